@@ -1,0 +1,57 @@
+"""Every error that a user can cause. Each derives from `Error` and from the fitting built-in."""
+
+
+class Error(Exception):
+    """Base class of this package's errors."""
+
+
+class InvalidArgument(Error, ValueError):
+    """An option or input has a value that cannot be used."""
+
+
+class ModelNotFound(Error, FileNotFoundError):
+    """The source names no model, or a file of the model is missing."""
+
+
+class FileAccessError(Error, OSError):
+    """A file could not be read or written."""
+
+
+class DownloadFailed(Error, OSError):
+    """The hub could not be reached, or refused the request."""
+
+
+class BadCheckpoint(Error, ValueError):
+    """A model file is damaged, inconsistent or not a model."""
+
+
+class UnsupportedModel(BadCheckpoint):
+    """A sound checkpoint uses an architecture or a feature that is not implemented."""
+
+
+class ChatTemplateError(Error, ValueError):
+    """A chat template is missing, is broken or rejects the messages."""
+
+
+class PromptTooLong(InvalidArgument):
+    """A prompt does not fit the context."""
+
+
+class InvalidBatch(InvalidArgument):
+    """A batch is malformed, or does not continue its sequences. The cache is unchanged."""
+
+
+class CacheFull(Error, RuntimeError):
+    """A batch needs more cells than are free. The cache is unchanged."""
+
+
+class WindowLost(Error, RuntimeError):
+    """Attention needs sliding-window cells that were released. The cache is unchanged."""
+
+
+class BadSavedState(Error, ValueError):
+    """A saved cache is damaged, belongs to another model or has a newer format. The live cache is unchanged."""
+
+
+class NumericalError(Error, ArithmeticError):
+    """The model produced NaN or infinite logits."""

@@ -1,0 +1,57 @@
+"""Tensor functions. Each runs native code where it can, and its definition in `reference` elsewhere."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from . import native, reference
+from .reference import masked_attention
+from .unpack import row_width
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _either(definition: Callable[_P, _R], fast: Callable[_P, _R]) -> Callable[_P, _R]:
+    @wraps(definition)
+    def kernel(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (fast if native.accepts(*args, *kwargs.values()) else definition)(*args, **kwargs)
+
+    return kernel
+
+
+altup_correct = _either(reference.altup_correct, native.altup_correct)
+altup_inject = _either(reference.altup_inject, native.altup_inject)
+altup_predict = _either(reference.altup_predict, native.altup_predict)
+attention = _either(reference.attention, native.attention)
+dequantize = _either(reference.dequantize, native.dequantize)
+embedding = _either(reference.embedding, native.embedding)
+gaussian_top_k = _either(reference.gaussian_top_k, native.gaussian_top_k)
+gelu = _either(reference.gelu, native.gelu)
+linear = _either(reference.linear, native.linear)
+match_magnitude = _either(reference.match_magnitude, native.match_magnitude)
+rms_norm = _either(reference.rms_norm, native.rms_norm)
+rotate = _either(reference.rotate, native.rotate)
+silu = _either(reference.silu, native.silu)
+store = _either(reference.store, native.store)
+tanh = _either(reference.tanh, native.tanh)
+
+__all__ = [
+    "altup_correct",
+    "altup_inject",
+    "altup_predict",
+    "attention",
+    "dequantize",
+    "embedding",
+    "gaussian_top_k",
+    "gelu",
+    "linear",
+    "masked_attention",
+    "match_magnitude",
+    "rms_norm",
+    "rotate",
+    "row_width",
+    "silu",
+    "store",
+    "tanh",
+]

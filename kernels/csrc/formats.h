@@ -1,0 +1,159 @@
+// Weight types. Every quantized one unpacks to the same form: value = scale * code - minimum, by groups.
+#pragma once
+
+// name, GGML's number, values and bytes per block, values per group, bits per code (8 means signed)
+#define QUANTIZED_TYPES(X)       \
+    X(Q4_0, 2, 32, 18, 32, 4)    \
+    X(Q4_1, 3, 32, 20, 32, 4)    \
+    X(Q5_0, 6, 32, 22, 32, 5)    \
+    X(Q5_1, 7, 32, 24, 32, 5)    \
+    X(Q8_0, 8, 32, 34, 32, 8)    \
+    X(Q4_K, 12, 256, 144, 32, 4) \
+    X(Q5_K, 13, 256, 176, 32, 5) \
+    X(Q6_K, 14, 256, 210, 16, 6) \
+    X(IQ4_XS, 23, 256, 136, 32, 8)
+#define DENSE_TYPES(X) X(F32, 0, 1, 4, 0, 0) X(F16, 1, 1, 2, 0, 0) X(BF16, 30, 1, 2, 0, 0)
+
+#define AS_ENUM(name, number, ...) name = number,
+enum { QUANTIZED_TYPES(AS_ENUM) DENSE_TYPES(AS_ENUM) };
+
+typedef struct { int block_values, block_bytes, group, bits; } Format;
+
+#define AS_FORMAT(name, number, ...) case name: return (Format){__VA_ARGS__};
+INLINE Format format_of(int type) {
+    switch (type) { QUANTIZED_TYPES(AS_FORMAT) DENSE_TYPES(AS_FORMAT) }
+    return (Format){0};
+}
+
+INLINE int is_dense(int type) { return format_of(type).block_values == 1; }
+
+INLINE int row_fits(int type, int64_t values, int64_t bytes) {
+    Format f = format_of(type);
+    return f.block_values && values % f.block_values == 0 && values / f.block_values * f.block_bytes == bytes;
+}
+static const char BAD_ROW[] = "the rows do not have this type and width";
+
+// SPECIALIZE(DENSE_TYPES, type) compiles the macro WITH_TYPE once for each type, with the type as a constant.
+#define AS_CASE(name, ...) case name: WITH_TYPE(name); break;
+#define SPECIALIZE(TYPES, type) switch (type) { TYPES(AS_CASE) }
+
+INLINE f32x8 load_dense(int type, const uint8_t *row, int64_t at) {
+    if (type == F32) return LOAD(f32x8, row + 4 * at);
+    return type == F16 ? from_halves(LOAD(u16x8, row + 2 * at)) : from_brain_halves(LOAD(u16x8, row + 2 * at));
+}
+
+INLINE f32x8 load_some_dense(int type, const uint8_t *row, int64_t at, int64_t n) {
+    if (n >= 8) return load_dense(type, row, at);
+    uint8_t padded[32] = {0};
+    memcpy(padded, row + at * format_of(type).block_bytes, n * format_of(type).block_bytes);
+    return load_dense(type, padded, 0);
+}
+
+#define CHUNK 256
+typedef struct {
+    u8x32 codes[8];
+    f32x8 scales[2], minimums[2];  // the second vectors only with groups of 16
+} Chunk;
+
+// The float16 at the start of each of eight blocks.
+INLINE f32x8 gather_halves(const uint8_t *blocks, int stride) {
+    u16x8 halves = {0};
+    UNROLL for (int i = 0; i < 8; i++) halves[i] = LOAD(uint16_t, blocks + i * stride);
+    return from_halves(halves);
+}
+
+INLINE f32x8 splat_half(const uint8_t *bytes) { return from_halves((u16x8){0} + LOAD(uint16_t, bytes)); }
+
+// Bits [from, from + width) of each byte, moved to bit `to`.
+INLINE u8x32 bit_field(u8x32 bytes, int from, int width, int to) {
+    u16x16 moved = from > to ? (u16x16)bytes >> (from - to) : (u16x16)bytes << (to - from);
+    return (u8x32)moved & (uint8_t)(((1 << width) - 1) << to);
+}
+
+// Q4_0 to Q8_0: eight blocks, each of a scale, perhaps an offset, perhaps 32 fifth bits, and the codes.
+INLINE void unpack_small_blocks(int type, const uint8_t *blocks, Chunk *out) {
+    Format f = format_of(type);
+    int has_offset = type == Q4_1 || type == Q5_1;
+    out->scales[0] = gather_halves(blocks, f.block_bytes);
+    out->minimums[0] = has_offset ? -gather_halves(blocks + 2, f.block_bytes)
+                                  : out->scales[0] * (float)(f.bits == 8 ? 0 : 1 << (f.bits - 1));
+    UNROLL for (int i = 0; i < 8; i++) {
+        const uint8_t *codes = blocks + i * f.block_bytes + (has_offset ? 4 : 2);
+        if (f.bits == 8) out->codes[i] = LOAD(u8x32, codes);
+        if (f.bits == 4) out->codes[i] = nibbles(codes);
+        if (f.bits == 5) out->codes[i] = nibbles(codes + 4) | (bit_mask(LOAD(uint32_t, codes)) & 16);
+    }
+}
+
+// Q4_K and Q5_K: two float16 factors, 6-bit scales and minimums in twelve bytes, perhaps fifth bits, and the codes.
+INLINE void unpack_k_block(int type, const uint8_t *block, Chunk *out) {
+    const uint32_t six = 0x3f3f3f3f, four = 0x0f0f0f0f, top_two = 0x30303030;
+    uint32_t scales = LOAD(uint32_t, block + 4), minimums = LOAD(uint32_t, block + 8), rest = LOAD(uint32_t, block + 12);
+    uint64_t late_scales = (rest & four) | (scales >> 2 & top_two);
+    uint64_t late_minimums = (rest >> 4 & four) | (minimums >> 2 & top_two);
+    out->scales[0] = from_bytes((scales & six) | late_scales << 32) * splat_half(block);
+    out->minimums[0] = from_bytes((minimums & six) | late_minimums << 32) * splat_half(block + 2);
+    UNROLL for (int i = 0; i < 8; i++) {
+        out->codes[i] = bit_field(LOAD(u8x32, block + (type == Q5_K ? 48 : 16) + i / 2 * 32), i % 2 * 4, 4, 0);
+        if (type == Q5_K) out->codes[i] |= bit_field(LOAD(u8x32, block + 16), i, 1, 4);
+    }
+}
+
+INLINE void unpack_q6_k(const uint8_t *block, Chunk *out) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        out->scales[half] = from_bytes(LOAD(uint64_t, block + 192 + 8 * half)) * splat_half(block + 208);
+        out->minimums[half] = out->scales[half] * 32;
+        UNROLL for (int i = 0; i < 4; i++) {
+            u8x32 low = LOAD(u8x32, block + 64 * half + i % 2 * 32), high = LOAD(u8x32, block + 128 + 32 * half);
+            out->codes[4 * half + i] = bit_field(low, i / 2 * 4, 4, 0) | bit_field(high, 2 * i, 2, 4);
+        }
+    }
+}
+
+INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
+    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    const u32x8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    u32x8 low = (u32x8){0} + LOAD(uint32_t, block + 4), high = (u32x8){0} + LOAD(uint16_t, block + 2);
+    i32x8 scales = (i32x8)((low >> 4 * lanes & 15) | (high >> 2 * lanes & 3) << 4) - 32;
+    out->scales[0] = CONVERT(scales, f32x8) * splat_half(block);
+    out->minimums[0] = splat(0);
+    UNROLL for (int i = 0; i < 8; i++) out->codes[i] = look_up(levels, nibbles(block + 8 + 16 * i));
+}
+
+// Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
+INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chunk *out) {
+    Format f = format_of(type);
+    const uint8_t *blocks = row + (uint64_t)at / f.block_values * f.block_bytes;
+    uint8_t padded[8 * 34];
+    if (f.block_values < CHUNK && width - at < CHUNK) {
+        memset(padded, 0, 8 * f.block_bytes);
+        blocks = memcpy(padded, blocks, (width - at) / f.block_values * f.block_bytes);
+    }
+    if (f.block_values < CHUNK) unpack_small_blocks(type, blocks, out);
+    else if (type == Q6_K) unpack_q6_k(blocks, out);
+    else if (type == IQ4_XS) unpack_iq4_xs(blocks, out);
+    else unpack_k_block(type, blocks, out);
+}
+
+INLINE void dequantize_row_as(int type, const uint8_t *row, int64_t width, float *out) {
+    if (is_dense(type)) {
+        for (int64_t i = 0; i < width; i += 8) store_some(out + i, load_some_dense(type, row, i, width - i), width - i);
+        return;
+    }
+    for (int64_t at = 0; at < width; at += CHUNK) {
+        Chunk chunk;
+        unpack(type, row, at, width, &chunk);
+        for (int i = 0; i < min64(CHUNK, width - at); i += 8) {
+            int group = i / format_of(type).group;
+            float scale = ((float *)chunk.scales)[group], minimum = ((float *)chunk.minimums)[group];
+            STORE(out + at + i, from_bytes(LOAD(uint64_t, (char *)chunk.codes + i)) * scale - minimum);
+        }
+    }
+}
+
+static void dequantize_row(int type, const uint8_t *row, int64_t width, float *out) {
+#define WITH_TYPE(T) dequantize_row_as(T, row, width, out)
+    SPECIALIZE(QUANTIZED_TYPES, type)
+    SPECIALIZE(DENSE_TYPES, type)
+#undef WITH_TYPE
+}

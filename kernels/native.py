@@ -1,0 +1,151 @@
+"""The C kernels, behind the signatures of `reference`. These wrappers only allocate and flatten."""
+
+import torch
+from torch import Tensor
+
+from . import extension, reference
+from .extension import launch
+from .unpack import row_width
+
+# GGML's type numbers, which csrc/formats.h uses too.
+PACKINGS = {"Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "IQ4_XS": 23}
+_DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def accepts(*args: object) -> bool:
+    """Whether native code can take these arguments: plain CPU tensors that need no gradient, in a known packing."""
+    if extension.active == extension.REFERENCE or torch.compiler.is_compiling():
+        return False
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if type(arg) not in _PLAIN_TYPES or not arg.is_cpu or arg.dtype == torch.float64:
+                return False
+            if arg.requires_grad and torch.is_grad_enabled():
+                return False
+        elif isinstance(arg, str) and arg not in PACKINGS:
+            return False
+    return True
+
+
+def _rows(x: Tensor, *shape: int) -> Tensor:
+    """x as contiguous float32 [-1, *shape]; by default, rows of its last dimension."""
+    return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int]:
+    """The bytes and the type number of a dense or packed tensor."""
+    if packing is None:
+        return weight.detach().contiguous().view(torch.uint8), _DENSE[weight.dtype]
+    return weight.contiguous(), PACKINGS[packing]
+
+
+def _map_rows(kernel: str, x: Tensor, *args: Tensor | float | None) -> Tensor:
+    rows = _rows(x)
+    out = _empty(*rows.shape)
+    launch(kernel, out, rows, *args)
+    return out.view(x.shape)
+
+
+def _map_streams(kernel: str, streams: Tensor, *args: Tensor | float) -> Tensor:
+    flat = streams.float().contiguous().view(len(streams), -1, streams.shape[-1])
+    out = _empty(*flat.shape)
+    launch(kernel, out, flat, *args)
+    return out.view(streams.shape)
+
+
+def dequantize(weight: Tensor, packing: str | None) -> Tensor:
+    if weight.dtype == torch.float32:
+        return weight
+    rows = weight.reshape(-1, weight.shape[-1])
+    return embedding(torch.arange(len(rows), device="cpu").view(weight.shape[:-1]), rows, packing)
+
+
+def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
+    out = _empty(ids.numel(), row_width(weight, packing))
+    launch("embedding", out, ids.long().contiguous().view(-1), *_stored(weight, packing))
+    return out.view(*ids.shape, out.shape[1])
+
+
+def linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
+) -> Tensor:
+    rows = _rows(x)
+    out = _empty(len(rows), len(weight))
+    kernel = "linear_int8" if packing is not None and dtype is None else "linear_float"
+    launch(kernel, out, rows, *_stored(weight, packing), None if gate is None else _rows(gate))
+    return out.view(*x.shape[:-1], len(weight))
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return _map_rows("rms_norm", x, None if weight is None else weight.float().contiguous(), eps)
+
+
+def match_magnitude(x: Tensor, target: Tensor) -> Tensor:
+    return _map_rows("match_magnitude", x, _rows(target))
+
+
+def gelu(x: Tensor) -> Tensor:
+    return _map_rows("gelu", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    return _map_rows("silu", x)
+
+
+def tanh(x: Tensor, limit: float = 1.0) -> Tensor:
+    return _map_rows("tanh", x, limit)
+
+
+def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
+    return _map_rows("gaussian_top_k", x, quantile)
+
+
+def add(x: Tensor, other: Tensor) -> Tensor:
+    """x + other, of one shape."""
+    return _map_rows("add", x, _rows(other))
+
+
+def multiply(x: Tensor, other: Tensor | float) -> Tensor:
+    """x * other, for a number, a tensor of x's shape, or one row."""
+    if not isinstance(other, Tensor):
+        return _map_rows("scale", x, other)
+    if other.ndim == 1:
+        return _map_rows("multiply_by_row", x, other.contiguous())
+    return _map_rows("multiply", x, _rows(other))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    heads, half = x.shape[-2], cos.shape[-1]
+    halves = _rows(x, heads, 2, half)
+    out = _empty(*halves.shape)
+    launch("rotate", out, halves, *(_rows(angle.expand(*x.shape[:-2], half)) for angle in (cos, sin)))
+    return out.view(x.shape)
+
+
+def altup_predict(streams: Tensor, mixing: Tensor) -> Tensor:
+    return _map_streams("altup_predict", streams, _rows(mixing, *mixing.shape[-2:]))
+
+
+def altup_correct(predictions: Tensor, computed: Tensor, gains: Tensor, active: int) -> Tensor:
+    return _map_streams("altup_correct", predictions, _rows(computed), _rows(gains), active)
+
+
+def altup_inject(streams: Tensor, update: Tensor) -> Tensor:
+    return _map_streams("altup_inject", streams, _rows(update))
+
+
+def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
+    launch("store", pool.view(torch.uint8), _DENSE[pool.dtype], _rows(x, *x.shape[1:]), slots)
+
+
+def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    if q.shape[-1] % 8 or k_pool.dtype != v_pool.dtype:
+        return reference.attention(q, k_pool, v_pool, slots, lo, hi)
+    out = _empty(*q.shape)
+    launch("attention", out, _rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
+    return out

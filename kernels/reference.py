@@ -1,0 +1,156 @@
+"""Every kernel in plain torch: differentiable, for any device, and the definition that native code must match.
+
+Activations are float32 throughout, because Gemma's residual streams overflow float16.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .unpack import row_width, unpack
+
+TILE_VALUES = 1 << 21  # how much of a weight matrix is unpacked at a time
+
+
+def row_tiles(weight: Tensor, packing: str | None) -> Iterator[slice]:
+    rows = max(1, TILE_VALUES // row_width(weight, packing))
+    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+
+
+def dequantize(weight: Tensor, packing: str | None) -> Tensor:
+    """Dense or packed [..., stored width] -> at least float32 [..., width]"""
+    if packing is None:
+        return weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return unpack(weight, packing)
+
+
+def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
+    """Rows `ids` [...] of a table -> [..., width]. The table may stay on another device."""
+    return dequantize(F.embedding(ids.to(weight.device), weight).to(ids.device), packing)
+
+
+def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype == torch.float16:
+        peak = x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)  # keeps outliers inside float16's range
+        return F.linear((x / peak).half(), weight.half()) * peak
+    dtype = dtype or x.dtype
+    return F.linear(x.to(dtype), weight.to(dtype)).to(x.dtype)
+
+
+class _TiledProduct(torch.autograd.Function):
+    """x @ weight.T for a frozen weight that never exists unpacked as a whole, not even for the backward pass."""
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+        tiles = row_tiles(weight, packing)
+        return torch.cat([_product(x, dequantize(weight[rows], packing), dtype) for rows in tiles], -1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _, ctx.weight, ctx.packing, _ = inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        weight, packing = ctx.weight, ctx.packing
+        parts = (grad[..., rows] @ dequantize(weight[rows], packing) for rows in row_tiles(weight, packing))
+        return sum(parts), None, None, None
+
+
+def linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
+) -> Tensor:
+    """x [..., in] times weight [out, in] transposed, times `gate` [..., out] if given.
+
+    `dtype` is the least precision of the operands. None also lets a native kernel round `x` to int8.
+    """
+    trained = weight.requires_grad and torch.is_grad_enabled()
+    if trained or weight.dtype == (dtype or x.dtype):
+        y = _product(x, weight, dtype)
+    else:
+        y = _TiledProduct.apply(x, weight, packing, dtype)
+    return y if gate is None else y * gate
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """x [..., width] over its root mean square, times weight [width]."""
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * weight
+
+
+def match_magnitude(x: Tensor, target: Tensor) -> Tensor:
+    """x [..., width], rescaled to the root mean square of target [..., width]."""
+    return x * target.square().mean(-1, keepdim=True).sqrt() / x.square().mean(-1, keepdim=True).clamp_min(1e-5).sqrt()
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def silu(x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+def tanh(x: Tensor, limit: float = 1.0) -> Tensor:
+    """Squashes x into (-limit, limit), with slope 1 at zero."""
+    return torch.tanh(x / limit) * limit
+
+
+def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
+    """How far each of x [..., width] lies above `quantile` standard deviations from its row's mean, or zero."""
+    std, mean = torch.std_mean(x, -1, correction=0, keepdim=True) if x.numel() else (x, x)
+    return F.relu(x - (mean + std * quantile))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Half-split RoPE of x [..., tokens, heads, dim] by angles [..., tokens, dim / 2]."""
+    first, second = x.chunk(2, -1)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def altup_predict(streams: Tensor, mixing: Tensor) -> Tensor:
+    """streams[i] + sum over j of mixing[i, j] * streams[j], for streams [n, ..., width] and mixing [..., n, n]."""
+    return streams + torch.einsum("...ij,j...d->i...d", mixing, streams)
+
+
+def altup_correct(predictions: Tensor, computed: Tensor, gains: Tensor, active: int) -> Tensor:
+    """predictions[i] + (1 + gains[i]) * (computed - predictions[active]).
+
+    predictions [n, ..., width], computed [..., width], gains [..., n].
+    """
+    return predictions + (1 + gains.movedim(-1, 0).unsqueeze(-1)) * (computed - predictions[active])
+
+
+def altup_inject(streams: Tensor, update: Tensor) -> Tensor:
+    """Adds update [..., width] to all of streams [n, ..., width] but the first."""
+    return torch.cat([streams[:1], streams[1:] + update])
+
+
+def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
+    """Writes x [tokens, kv heads, dim] to the cells `slots` [tokens] of pool [cells, kv heads, dim]."""
+    pool[slots] = x.to(pool.dtype)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Attention of q [batch, queries, heads, dim], already scaled, over k and v [batch, keys, kv heads, dim].
+
+    visible: bool [batch, queries, keys].
+    """
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
+
+
+def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """Paged attention: query t of q [tokens, heads, dim], already scaled, sees the cells slots[lo[t]:hi[t]].
+
+    The pools are [cells, kv heads, dim].
+    """
+    if not len(q):
+        return torch.empty_like(q)
+    index = torch.arange(len(slots), device=q.device)
+    visible = (index >= lo[:, None]) & (index < hi[:, None])
+    k, v = k_pool[slots].to(q.dtype), v_pool[slots].to(q.dtype)
+    return masked_attention(q[None], k[None], v[None], visible[None])[0]

@@ -1,0 +1,60 @@
+"""Norms, activations and the gated feed-forward network."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels
+from .weights import Linear, gated
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, learned: bool = True) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width)) if learned else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class GELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.gelu(x)
+
+
+class SiLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.silu(x)
+
+
+class GaussianTopK(nn.Module):
+    """Keeps a token's largest units without sorting: relu(x - mean - quantile * std)."""
+
+    def __init__(self, quantile: float) -> None:
+        super().__init__()
+        self.quantile = quantile
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.gaussian_top_k(x, self.quantile)
+
+    def extra_repr(self) -> str:
+        return f"quantile={self.quantile:.3f}"
+
+
+class GatedMLP(nn.Module):
+    """down(act(gate(x)) * up(x)), with an optionally sparse gate."""
+
+    def __init__(self, hidden: int, width: int, activation: nn.Module, quantile: float | None = None) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden, width)
+        self.sparsity = None if quantile is None else GaussianTopK(quantile)
+        self.act_fn = activation
+        self.up_proj = Linear(hidden, width)
+        self.down_proj = Linear(width, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., hidden] -> [..., hidden]"""
+        gate = self.gate_proj(x)
+        if self.sparsity is not None:
+            gate = self.sparsity(gate)
+        return self.down_proj(gated(self.up_proj, x, self.act_fn(gate)))

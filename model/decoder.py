@@ -1,0 +1,97 @@
+"""What the three architectures share: ids or embeddings in, a stack of layers, logits out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels
+from ..errors import InvalidArgument
+from .attention import Angles, Attend, DenseAttend, Scope, rope_frequencies
+from .blocks import RMSNorm
+from .config import Config
+from .weights import Embedding, Linear
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config, make_layer: Callable[[Config, int], nn.Module], embedding_scale: float) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, embedding_scale)
+        self.layers = nn.ModuleList(make_layer(config, layer) for layer in range(config.layers))
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        if config.tied_head:
+            self.lm_head.set_weight(self.embed_tokens.weight)
+        # Not buffers, which `.to(torch.bfloat16)` would round.
+        self.frequencies = {sliding: rope_frequencies(config, sliding) for sliding in set(config.sliding)}
+
+    def forward(
+        self,
+        ids: Tensor | None = None,
+        *,
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+        keep: Tensor | None = None,
+        attend: Attend | None = None,
+    ) -> Tensor:
+        """Returns float32 logits [batch, tokens, vocab].
+
+        ids: [batch, tokens].
+        embeddings: [batch, tokens, hidden], in place of `embed_tokens(ids)`.
+        positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ...
+        keep: ascending indices of the tokens that need logits. The others stop after the last layer that owns KV.
+        attend: attention over a cache, whose owner has checked the input; by default dense, over this call's tokens.
+        """
+        if attend is None:
+            self._check(ids, embeddings)
+        x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
+        if positions is None:
+            positions = torch.arange(x.shape[1], device=x.device)
+        positions = positions.expand(x.shape[:2])
+        scopes = self._scopes(positions, keep, attend or DenseAttend(self.config, positions, keep))
+        logits = self.lm_head(self.norm(self.transform(x, ids, scopes)))
+        return logits if self.config.logit_cap is None else kernels.tanh(logits, self.config.logit_cap)
+
+    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope]) -> Tensor:
+        """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
+        for layer, scope in zip(self.layers, scopes, strict=True):
+            x = self.run_layer(layer, x, scope)
+        return x
+
+    def run_layer(self, layer: nn.Module, *args: Any) -> Tensor:
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            from torch.utils.checkpoint import checkpoint
+
+            # The reentrant kind would cut the gradient that flows from sharing layers to their donors.
+            return checkpoint(layer, *args, use_reentrant=False)
+        return layer(*args)
+
+    def _scopes(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[Scope]:
+        every = self._angles(positions)
+        kept = every if keep is None else self._angles(positions[:, keep])
+        last_owner = self.config.owning_layers - 1
+        return [
+            Scope(attend, every[kind], (every if i < last_owner else kept)[kind], keep if i == last_owner else None)
+            for i, kind in enumerate(self.config.sliding)
+        ]
+
+    def _angles(self, positions: Tensor) -> dict[bool, Angles]:
+        radians = {kind: positions.unsqueeze(-1) * f.to(positions.device) for kind, f in self.frequencies.items()}
+        return {kind: (r.cos(), r.sin()) for kind, r in radians.items()}
+
+    def _check(self, ids: Tensor | None, embeddings: Tensor | None) -> None:
+        vocab, hidden = self.config.vocab_size, self.config.hidden_size
+        if embeddings is not None:
+            if embeddings.ndim != 3 or embeddings.shape[2] != hidden:
+                raise InvalidArgument(f"embeddings must be [batch, tokens, {hidden}], not {list(embeddings.shape)}")
+            if ids is None:
+                return
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+            raise InvalidArgument("ids must be an integer tensor of shape [batch, tokens]")
+        if embeddings is not None and embeddings.shape[:2] != ids.shape:
+            raise InvalidArgument(f"ids are {list(ids.shape)} but embeddings are {list(embeddings.shape)}")
+        if not ids.is_meta and len(outside := ids[(ids < 0) | (ids >= vocab)]):
+            raise InvalidArgument(f"token id {int(outside[0])} is outside the vocabulary, 0 to {vocab - 1}")

@@ -1,0 +1,32 @@
+"""Gemma 3's text model: norms on both sides of each block, and normalised queries and keys."""
+
+import math
+
+from torch import Tensor, nn
+
+from .attention import Attention, Scope
+from .blocks import GELU, GatedMLP, RMSNorm
+from .config import Config
+from .decoder import Decoder
+
+
+class Gemma3Layer(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        hidden, eps = config.hidden_size, config.norm_eps
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.self_attn = Attention(config, layer, qk_norm=True)
+        self.post_attention_layernorm = RMSNorm(hidden, eps)
+        self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
+        self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU())
+        self.post_feedforward_layernorm = RMSNorm(hidden, eps)
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
+        x = scope.kept(x) + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), scope))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+
+
+class Gemma3(Decoder):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, Gemma3Layer, embedding_scale=math.sqrt(config.hidden_size))

@@ -1,0 +1,140 @@
+"""Gemma 3n's text model: AltUp, LAuReL, per-layer embeddings, sparse gates and shared KV."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels
+from .attention import Attention, Scope
+from .blocks import GELU, GatedMLP, RMSNorm
+from .config import Config
+from .decoder import Decoder
+from .weights import Embedding, Linear
+
+SQRT_HALF = math.sqrt(0.5)
+
+
+class AltUp(nn.Module):
+    """Alternating Updates (Baykal et al., 2023).
+
+    The residual is several streams wide, but a layer computes on one. The others are predicted before the layer
+    and corrected after it, with coefficients that a router derives from the token.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        hidden, streams = config.hidden_size, config.streams
+        self.active = config.active_stream
+        self.router_norm = RMSNorm(hidden, config.norm_eps)
+        self.modality_router = Linear(hidden, streams)
+        self.prediction_coefs = Linear(streams, streams * streams)
+        self.correction_coefs = Linear(streams, streams)
+        self.correct_output_scale = nn.Parameter(torch.ones(hidden))
+
+    def route(self, x: Tensor) -> Tensor:
+        """[..., hidden] -> [..., streams], in (-1, 1)"""
+        return kernels.tanh(self.modality_router(self.router_norm(x) * (1 / x.shape[-1])))
+
+    def predict(self, streams: Tensor) -> Tensor:
+        """x̂ᵢ = xᵢ + Σⱼ pᵢⱼ xⱼ, for x of shape [streams, ..., hidden]"""
+        p = self.prediction_coefs(self.route(streams[self.active])).unflatten(-1, (len(streams), len(streams)))
+        return kernels.altup_predict(streams, p)
+
+    def correct(self, predictions: Tensor, computed: Tensor) -> Tensor:
+        """xᵢ = x̂ᵢ + (1 + gᵢ)(x̃ - x̂ₐ), where x̃ [..., hidden] is what the layer made of the active prediction x̂ₐ"""
+        g = self.correction_coefs(self.route(computed))
+        return kernels.altup_correct(predictions, computed, g, self.active)
+
+    def forward(self, corrected: Tensor) -> Tensor:
+        """Scales the corrected active stream [..., hidden] for the per-layer gate."""
+        return corrected * self.correct_output_scale
+
+
+class Laurel(nn.Module):
+    """Learned Augmented Residual Layer, low-rank form (Menghani et al., 2024): x + norm(R L x)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.linear_left = Linear(config.hidden_size, config.laurel_rank)
+        self.linear_right = Linear(config.laurel_rank, config.hidden_size)
+        self.post_laurel_norm = RMSNorm(config.hidden_size, config.norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))
+
+
+class Gemma3nLayer(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        hidden, eps = config.hidden_size, config.norm_eps
+        self.active, self.scale_corrected_output = config.active_stream, config.scale_corrected_output
+        self.altup = AltUp(config)
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.self_attn = Attention(config, layer, qk_norm=True, v_norm=True)
+        self.post_attention_layernorm = RMSNorm(hidden, eps)
+        self.laurel = Laurel(config)
+        self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
+        self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU(), config.sparsity_quantiles[layer])
+        self.post_feedforward_layernorm = RMSNorm(hidden, eps)
+        self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
+        self.act_fn = GELU()
+        self.per_layer_projection = Linear(config.per_layer_size, hidden)
+        self.post_per_layer_input_norm = RMSNorm(hidden, eps)
+
+    def forward(self, streams: Tensor, per_layer_input: Tensor, scope: Scope) -> Tensor:
+        """streams [streams, batch, tokens, hidden] and [batch, kept tokens, per-layer size] -> the next streams"""
+        predictions = self.altup.predict(streams)
+        normed = self.input_layernorm(predictions[self.active])
+        attended = self.post_attention_layernorm(self.self_attn(normed, scope))
+        predictions, normed = scope.kept(predictions), scope.kept(normed)
+
+        x = (predictions[self.active] + attended + self.laurel(normed)) * SQRT_HALF
+        x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        streams = self.altup.correct(predictions, x)
+
+        # The token's embedding for this layer, gated by the active stream, joins the other streams.
+        x = self.altup(streams[self.active]) if self.scale_corrected_output else streams[self.active]
+        update = self.per_layer_projection(self.act_fn(self.per_layer_input_gate(x)) * per_layer_input)
+        return kernels.altup_inject(streams, self.post_per_layer_input_norm(update))
+
+
+class Gemma3n(Decoder):
+    def __init__(self, config: Config) -> None:
+        hidden, size = config.hidden_size, config.per_layer_size
+        super().__init__(config, Gemma3nLayer, embedding_scale=math.sqrt(hidden))
+        self.embed_tokens_per_layer = Embedding(config.per_layer_vocab_size, config.layers * size, math.sqrt(size))
+        self.per_layer_model_projection = Linear(hidden, config.layers * size)
+        self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)
+        self.altup_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
+        self.altup_unembed_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
+
+    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope]) -> Tensor:
+        per_layer = self.per_layer_inputs(x, ids)
+        streams = self.to_streams(x)
+        for i, (layer, scope) in enumerate(zip(self.layers, scopes, strict=True)):
+            per_layer = scope.kept(per_layer)
+            streams = self.run_layer(layer, streams, per_layer[i], scope)
+        return self.from_streams(streams)
+
+    def per_layer_inputs(self, x: Tensor, ids: Tensor | None) -> Tensor:
+        """Embeddings [batch, tokens, hidden] and their ids -> [layers, batch, tokens, per-layer size]"""
+        config = self.config
+        if ids is None:
+            ids = x.new_zeros(x.shape[:-1], dtype=torch.long)
+        rows = torch.where(ids < config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
+        by_layer = (config.layers, config.per_layer_size)
+        looked_up = self.embed_tokens_per_layer(rows).unflatten(-1, by_layer)
+        projected = (self.per_layer_model_projection(x) * config.hidden_size**-0.5).unflatten(-1, by_layer)
+        return ((self.per_layer_projection_norm(projected) + looked_up) * SQRT_HALF).movedim(-2, 0)
+
+    def to_streams(self, x: Tensor) -> Tensor:
+        """[..., hidden] -> [streams, ..., hidden]: x, and projections of it with its magnitude."""
+        return torch.stack([x, *(kernels.match_magnitude(project(x), x) for project in self.altup_projections)])
+
+    def from_streams(self, streams: Tensor) -> Tensor:
+        """[streams, ..., hidden] -> [..., hidden]: the mean of the first stream and projections of the others."""
+        total = streams[0]
+        for i, project in enumerate(self.altup_unembed_projections, 1):
+            total = total + kernels.match_magnitude(project(streams[i]), streams[0])
+        return total * (1 / len(streams))

@@ -1,0 +1,27 @@
+"""Llama: the plain pre-norm transformer."""
+
+from torch import Tensor, nn
+
+from .attention import Attention, Scope
+from .blocks import GatedMLP, RMSNorm, SiLU
+from .config import Config
+from .decoder import Decoder
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = GatedMLP(config.hidden_size, config.ffn_widths[layer], SiLU())
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
+        x = scope.kept(x) + self.self_attn(self.input_layernorm(x), scope)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(Decoder):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, LlamaLayer, embedding_scale=1.0)

@@ -1,0 +1,80 @@
+"""The modules that hold matrices. A matrix is a dense parameter, or a frozen `uint8` buffer with a `packing`."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels
+
+
+class Matrix(nn.Module):
+    weight: Tensor  # [rows, columns], or [rows, bytes] when packed
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.packing: str | None = None
+        self.weight = nn.Parameter(torch.empty(rows, columns))
+        if not self.weight.is_meta:
+            nn.init.normal_(self.weight, std=columns**-0.5)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.weight), kernels.row_width(self.weight, self.packing)
+
+    def set_weight(self, weight: Tensor, packing: str | None = None) -> None:
+        """Replaces the matrix without copying it. Two modules that are given one parameter are tied."""
+        del self.weight
+        self.packing = packing
+        if packing is None:
+            self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
+        else:
+            self.register_buffer("weight", weight)
+
+    def dequantize(self) -> Tensor:
+        """The matrix as float32 [rows, columns]."""
+        return kernels.dequantize(self.weight, self.packing)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.shape)}, {self.packing or self.weight.dtype}"
+
+
+class Linear(Matrix):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(out_features, in_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., in] -> [..., out]"""
+        return kernels.linear(x, self.weight, self.packing, self.compute_dtype)
+
+
+class Embedding(Matrix):
+    def __init__(self, rows: int, columns: int, scale: float = 1.0) -> None:
+        super().__init__(rows, columns)
+        self.scale = scale
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[...] -> [..., columns]"""
+        return kernels.embedding(ids, self.weight, self.packing) * self.scale
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a hook or a patched `forward` would notice if the module were not called."""
+    everywhere = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or "forward" in vars(module)
+        or not type(module).forward.__module__.startswith((f"{__package__}.", "torch.nn.modules.module"))
+    )
+
+
+def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
+    """gate * linear(x). Unless someone is watching `linear`, units whose gate is zero are not computed."""
+    if type(linear) is Linear and not is_observed(linear):
+        return kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
+    return gate * linear(x)

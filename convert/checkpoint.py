@@ -1,0 +1,143 @@
+"""A checkpoint in a form that no longer depends on its file format."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..errors import BadCheckpoint, Error, InvalidArgument
+from ..kernels.reference import row_tiles
+from ..model import ARCHITECTURES, Config, Decoder
+from ..text import ChatTemplate, Tokenizer
+from .fields import Fields
+
+HEAD, TABLE, PER_LAYER_TABLE = "lm_head.weight", "embed_tokens.weight", "embed_tokens_per_layer.weight"
+DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor as the file has it, mapped: dense, or `uint8` rows with a packing."""
+
+    data: Tensor
+    packing: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.packing is None:
+            return tuple(self.data.shape)
+        return (*self.data.shape[:-1], kernels.row_width(self.data, self.packing))
+
+    @property
+    def type(self) -> str:
+        return self.packing or next(name for name, dtype in DENSE_TYPES.items() if dtype == self.data.dtype)
+
+    def __getitem__(self, rows: int | slice | Tensor) -> "Stored":
+        return replace(self, data=self.data[rows])
+
+    def dequantize(self) -> Tensor:
+        return kernels.dequantize(self.data, self.packing)
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    format: str  # "GGUF" or "Hugging Face"
+    config: Config
+    tensors: dict[str, Stored]  # exactly those that the model needs, by their names in it
+    tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None
+    sampling: dict[str, float]  # the file's defaults, by the names of our options
+
+
+def skeleton(config: Config) -> Decoder:
+    """The model without memory for its weights."""
+    with torch.device("meta"):
+        return ARCHITECTURES[config.architecture](config)
+
+
+def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """Every tensor that the model needs. A tied head is not listed."""
+    return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
+
+
+def make_config(origin: Path, **values: object) -> Config:
+    try:
+        return Config(**values)  # type: ignore[arg-type]
+    except InvalidArgument as error:
+        raise BadCheckpoint(f"{origin} describes an impossible model: {error}") from None
+
+
+def check_layer_count(origin: Path, layers: int, tensors: int) -> None:
+    if not 0 < layers <= tensors:
+        raise BadCheckpoint(f"{origin} claims {layers} layers but has {tensors} tensors")
+
+
+def fit_to_model(
+    origin: Path, config: Config, tensors: dict[str, Stored], file_name: Callable[[str], str]
+) -> tuple[Config, dict[str, Stored]]:
+    """Checks each tensor against the model, drops the unused ones, and settles whether the head is tied."""
+    tensors = {name: tensor for name, tensor in tensors.items() if not _is_unused_kv(name, config)}
+    if HEAD in tensors:
+        config = replace(config, tied_head=config.tied_head and _equal(tensors[HEAD], tensors.get(TABLE)))
+        if config.tied_head:
+            del tensors[HEAD]
+    shapes = tensor_shapes(config)
+    if missing := [file_name(name) for name in shapes if name not in tensors]:
+        raise BadCheckpoint(f"{origin} lacks the tensor {_some(missing)}")
+    if unknown := [file_name(name) for name in tensors if name not in shapes]:
+        raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {_some(unknown)}")
+    for name, shape in shapes.items():
+        if (found := tensors[name].shape) != shape:
+            raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
+    return config, tensors
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _is_unused_kv(name: str, config: Config) -> bool:
+    match = re.fullmatch(r"layers\.(\d{1,9})\.self_attn\.(?:k_proj|v_proj|k_norm)\.weight", name)
+    return bool(match and config.owning_layers <= int(match[1]) < config.layers)
+
+
+def _equal(a: Stored, b: Stored | None) -> bool:
+    if b is None or (a.type, a.shape) != (b.type, b.shape) or a.data.ndim != 2 or not a.data.numel():
+        return False
+    return all(torch.equal(a.data[rows], b.data[rows]) for rows in row_tiles(a.data, a.packing))
+
+
+def fallback_template(tokenizer: Tokenizer | None, name: str, known_tuned: bool = False) -> ChatTemplate | None:
+    """Gemma's template, for an instruction-tuned Gemma whose file has none."""
+    tuned = known_tuned or re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
+    return ChatTemplate.find("gemma") if tuned and tokenizer and "<start_of_turn>" in tokenizer.markers.ids else None
+
+
+@contextmanager
+def reading_tokenizer(origin: Path) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # the tokenizers library raises the bare class
+        raise BadCheckpoint(f"the tokenizer in {origin} is damaged: {error}") from None
+
+
+def sampling_defaults(fields: Fields, options: dict[str, str]) -> dict[str, float]:
+    """`options` maps the file's keys to our names."""
+    values = {
+        name: fields.get(key, int if name == "top_k" else float) for key, name in options.items() if key in fields
+    }
+    return values | {"top_k": 0} if values.get("top_k", 0) < 0 else values  # -1 is a common way to say "off"
+
+
+def checked_token(origin: Path, token: int, vocabulary: int) -> int:
+    if not 0 <= token < vocabulary:
+        raise BadCheckpoint(f"{origin} names the special token {token}, but its vocabulary has {vocabulary} pieces")
+    return token

@@ -1,0 +1,40 @@
+"""Says what a file is when it is not what its name promises."""
+
+from pathlib import Path
+
+from ..errors import BadCheckpoint, FileAccessError
+
+PICKLE_ADVICE = "which is never loaded because it can run code. Use a safetensors or GGUF copy of the model"
+
+_SIGNATURES: list[tuple[tuple[bytes, ...], str]] = [
+    ((b"version https://git-lfs",), "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"),
+    (
+        (b"<!doctype", b"<html", b"<head", b"<?xml"),
+        "is a saved web page. Download the file itself: on Hugging Face its address has /resolve/, not /blob/",
+    ),
+    ((b"pk\x03\x04", b"\x80\x02"), f"is a zip archive or a pickled PyTorch checkpoint, {PICKLE_ADVICE}"),
+    ((b"lmgg", b"fmgg", b"tjgg"), "is in the GGML format that preceded GGUF. Download a GGUF of the model"),
+]
+
+
+def first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(256)
+    except OSError as error:
+        raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
+
+
+def diagnose(path: Path) -> BadCheckpoint | None:
+    """The error for a recognisable impostor."""
+    start = first_bytes(path)
+    if not start:
+        return BadCheckpoint(f"{path} is empty. Download it again")
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((BadCheckpoint(f"{path} {what}") for magics, what in _SIGNATURES if start.startswith(magics)), None)
+
+
+def cut_short(path: Path, needed: int, size: int) -> BadCheckpoint:
+    return BadCheckpoint(
+        f"{path} is truncated or damaged: it needs at least {needed:,} bytes but has {size:,}. Download it again"
+    )

@@ -1,0 +1,72 @@
+"""Typed access to a checkpoint's metadata, whether it came from JSON or from a GGUF header."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import BadCheckpoint, InvalidArgument
+from ..text.files import read_text
+from .diagnose import diagnose
+
+_T = TypeVar("_T")
+_REQUIRED: Any = object()
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "an object"}
+
+
+class Fields:
+    def __init__(self, values: Mapping[str, Any], origin: object, prefix: str = "") -> None:
+        self.values, self.origin, self.prefix = values, origin, prefix
+
+    @classmethod
+    def from_json(cls, path: Path, optional: bool = False) -> "Fields":
+        if optional and not path.exists():
+            return cls({}, path)
+        try:
+            values = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            problem = str(error) if isinstance(error, InvalidArgument) else f"{path} is not valid JSON: {error}"
+            raise diagnose(path) or BadCheckpoint(problem) from None
+        if not isinstance(values, dict):
+            raise BadCheckpoint(f"{path} must hold a JSON object")
+        return cls(values, path)
+
+    def __contains__(self, key: str) -> bool:
+        return self.raw(key) is not None
+
+    def raw(self, key: str) -> Any:
+        return self.values.get(self.prefix + key)
+
+    def get(self, key: str, kind: type[_T], default: Any = _REQUIRED) -> _T:
+        if key in self:
+            return self._convert(key, self.raw(key), kind)
+        if default is _REQUIRED:
+            raise BadCheckpoint(f"{self.origin} lacks {self.prefix}{key}")
+        return default
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict, {}), self.origin)
+
+    def items(self, key: str, kind: type[_T], default: Any = _REQUIRED) -> list[_T]:
+        """A list. A single value counts as a list of one."""
+        values = self.raw(key)
+        if not isinstance(values, list):
+            return [self.get(key, kind)] if key in self or default is _REQUIRED else default
+        return values if set(map(type, values)) <= {kind} else [self._convert(key, value, kind) for value in values]
+
+    def per_layer(self, key: str, kind: type[_T], layers: int, default: Any = _REQUIRED) -> tuple[_T, ...]:
+        """One value for each layer, from a list or from a single value."""
+        if not isinstance(self.raw(key), list):
+            return (self.get(key, kind),) * layers if key in self or default is _REQUIRED else tuple(default)
+        values = self.items(key, kind)
+        if len(values) != layers:
+            raise BadCheckpoint(f"{self.origin}: {self.prefix}{key} has {len(values)} entries for {layers} layers")
+        return tuple(values)
+
+    def _convert(self, key: str, value: Any, kind: type) -> Any:
+        if type(value) is kind:
+            return value
+        whole = type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
+        if whole and (kind in (int, float) or (kind is bool and value in (0, 1))):
+            return kind(value)
+        raise BadCheckpoint(f"{self.origin}: {self.prefix}{key} must be {_NAMES[kind]}, not {value!r:.60}")

@@ -1,0 +1,90 @@
+"""A Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from ..errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fallback_template, fit_to_model, sampling_defaults
+from .diagnose import PICKLE_ADVICE, diagnose
+from .fields import Fields
+from .hf_config import read_architecture, read_config
+from .hf_tokenizer import read_chat_template, read_tokenizer
+
+CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
+_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    outer = Fields.from_json(folder / CONFIG)
+    architecture = read_architecture(outer)
+    loaded = {name: tensor for path in _weight_files(folder) for name, tensor in _map_file(path).items()}
+    names = text_tensor_names(loaded)
+    for name in names:
+        if loaded[name].dtype not in DENSE_TYPES.values():
+            raise UnsupportedModel(f"{folder}: tensor {name} is {loaded[name].dtype}; supported: F32, F16, BF16")
+    config = read_config(folder / CONFIG, outer, len(names))
+    tensors = {ours: Stored(loaded[name]) for name, ours in names.items()}
+    config, tensors = fit_to_model(folder, config, tensors, file_name=str)
+    if architecture == "gemma3":  # these files store each norm weight less one
+        tensors |= {name: Stored(t.data.float() + 1) for name, t in tensors.items() if name.endswith("norm.weight")}
+
+    settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
+    generation = Fields.from_json(folder / "generation_config.json", optional=True)
+    tokenizer = read_tokenizer(folder, architecture, settings, [generation, outer, outer.section("text_config")])
+    template = read_chat_template(folder, settings) or fallback_template(tokenizer, _model_name(folder))
+    sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
+    if not generation.get("do_sample", bool, True):
+        sampling["temperature"] = 0.0
+    return Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling)
+
+
+def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
+    """The file's names for the tensors of the text model, mapped to ours."""
+    names = [name for name in names if not name.endswith("rotary_emb.inv_freq")]
+    prefix = next((p for p in _PREFIXES if any(name.startswith((p + TABLE, p + "layers.")) for name in names)), "")
+    ours = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    return ours | {name: HEAD for name in names if name.endswith(HEAD)}
+
+
+def text_shards(index_path: Path) -> list[str]:
+    """The shards that hold the text model. Those with only vision or audio tensors are not needed."""
+    weight_map = Fields(Fields.from_json(index_path).get("weight_map", dict), index_path)
+    shards = sorted({weight_map.get(name, str) for name in text_tensor_names(weight_map.values)})
+    if outside := [shard for shard in shards if Path(shard).name != shard or not shard.endswith(".safetensors")]:
+        raise BadCheckpoint(f"{index_path} names {outside[0]!r}, which is not a safetensors file beside it")
+    return shards
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).exists():
+        paths = [folder / shard for shard in text_shards(folder / INDEX)]
+        if missing := [path for path in paths if not path.exists()]:
+            raise ModelNotFound(f"the shard {missing[0]} is missing. Download every shard into one folder")
+        return paths
+    if any(folder.glob("model-*.safetensors")):
+        raise ModelNotFound(f"{folder} has shards but no {INDEX}. Download it too")
+    if any(folder.glob("pytorch_model*.bin")):
+        raise UnsupportedModel(f"{folder} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
+    raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
+
+
+def _map_file(path: Path) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise diagnose(path) or BadCheckpoint(f"{path} is truncated or damaged ({error}). Download it again") from None
+    except OSError as error:
+        raise FileAccessError(f"cannot read {path}: {error}") from None
+
+
+def _model_name(folder: Path) -> str:
+    folder = folder.absolute()
+    return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name  # the hub's cache layout

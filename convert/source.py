@@ -1,0 +1,74 @@
+"""Finds the checkpoint that a path or a hub name stands for."""
+
+import os
+from pathlib import Path
+
+from ..errors import BadCheckpoint, FileAccessError, InvalidArgument, ModelNotFound
+from .checkpoint import Checkpoint
+from .diagnose import diagnose, first_bytes
+from .gguf_file import MAGIC, GGUFFile
+from .gguf_read import SHARD_NAME, read_gguf, side_file_kind
+from .hf_read import CONFIG, INDEX, WEIGHTS, read_folder
+from .hub import HUB_NAME, fetch
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Opens and checks a GGUF file, a Hugging Face folder or "owner/repo[:QUANT]". No weight is copied."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
+    path = Path(os.path.expanduser(source))
+    if not os.path.exists(path):
+        name = HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+        if not name or name[1].endswith((".gguf", ".safetensors", ".json")):
+            raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]" or "demo"')
+        path = fetch(name[1], name[2])
+    try:
+        return _open_folder(path) if path.is_dir() else _open_file(path)
+    except PermissionError as error:
+        raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".gguf" or first_bytes(path).startswith(MAGIC))
+
+
+def _open_file(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise BadCheckpoint(f"{path} is a pipe or a device; a model must be a file that can be mapped")
+    if _is_gguf(path):
+        return read_gguf(path)
+    if path.name.startswith("adapter_"):
+        raise BadCheckpoint(f"{path} belongs to a LoRA adapter, not a language model. Pass the model that it adapts")
+    if (path.parent / CONFIG).exists():
+        if path.suffix == ".safetensors" and path.name != WEIGHTS and not path.name.startswith("model-"):
+            raise BadCheckpoint(f"{path} is not its folder's model, which is {WEIGHTS} or the shards in {INDEX}")
+        return read_folder(path.parent)
+    if path.suffix == ".safetensors":
+        raise diagnose(path) or ModelNotFound(f"{path} needs the model's {CONFIG} and tokenizer beside it")
+    return read_gguf(path)  # which says what the file is
+
+
+def _open_folder(folder: Path) -> Checkpoint:
+    has_config = (folder / CONFIG).exists()
+    if has_config and ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
+        return read_folder(folder)
+    ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _is_gguf(path)]
+    one_shard_each = {shard[1] if (shard := SHARD_NAME.fullmatch(p.name)) else p.name: p for p in reversed(ggufs)}
+    candidates = sorted(one_shard_each.values())
+    models = candidates if len(candidates) == 1 else [path for path in candidates if _may_be_model(path)]
+    if len(models) == 1:
+        return read_gguf(models[0])
+    if models:
+        raise InvalidArgument(f"{folder} holds several models. Name one: {', '.join(path.name for path in models)}")
+    if has_config:
+        return read_folder(folder)
+    if (folder / "adapter_config.json").exists():
+        raise BadCheckpoint(f"{folder} is a LoRA adapter, not a language model. Pass the model that it adapts")
+    raise ModelNotFound(f"{folder} holds no model: it has no {CONFIG} and no language model in GGUF")
+
+
+def _may_be_model(path: Path) -> bool:
+    try:
+        return side_file_kind(GGUFFile(path).fields) is None
+    except BadCheckpoint:
+        return True  # perhaps the one that the user wants, cut short: never pass over it in silence

@@ -1,0 +1,7 @@
+"""Tokenizers, chat templates and streamed text."""
+
+from .chat import ChatTemplate, Messages
+from .stream import TextStream
+from .tokenizer import Tokenizer
+
+__all__ = ["ChatTemplate", "Messages", "TextStream", "Tokenizer"]

@@ -1,0 +1,102 @@
+"""Tokenizing with sentencepiece, from a tokenizer.model or from a list of pieces."""
+
+from typing import Any
+
+from .vocabulary import GEMMA_MARKER, SPACE, Kind, Vocabulary, byte_of
+
+
+def _model_proto() -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    return sentencepiece_model_pb2.ModelProto()
+
+
+def read_vocabulary(serialized: bytes) -> Vocabulary:
+    """The pieces of a tokenizer.model."""
+    pieces = _model_proto().FromString(serialized).pieces
+    return Vocabulary([p.piece for p in pieces], [p.type for p in pieces], [p.score for p in pieces])
+
+
+class SentencePieceBackend:
+    def __init__(self, proto: Any, controls: dict[str, int]) -> None:
+        import sentencepiece
+
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        self.size = len(proto.pieces)
+        self.controls = controls
+        self.adds_space = proto.normalizer_spec.add_dummy_prefix
+
+    @classmethod
+    def from_model(cls, serialized: bytes, added: dict[int, tuple[str, bool]], markers: set[str]) -> Any:
+        """From a tokenizer.model. `added` maps ids to (piece, is a marker), and may extend the vocabulary."""
+        proto = _model_proto().FromString(serialized)
+        if not proto.pieces:
+            raise ValueError("it has no pieces")
+        while len(proto.pieces) in added:
+            proto.pieces.add(piece=added[len(proto.pieces)][0], type=Kind.USER_DEFINED)
+        markers = markers | {piece for piece, is_marker in added.values() if is_marker}
+        controls = {}
+        for token, entry in enumerate(proto.pieces):
+            piece = entry.piece
+            if entry.type in (Kind.CONTROL, Kind.UNKNOWN):
+                controls[piece] = token
+            elif piece in markers or GEMMA_MARKER.fullmatch(piece):
+                entry.type, controls[piece] = Kind.CONTROL, token
+        return cls(proto, controls)
+
+    @classmethod
+    def from_vocabulary(cls, vocabulary: Vocabulary, adds_space: bool) -> Any:
+        proto = _model_proto()
+        proto.trainer_spec.model_type = proto.trainer_spec.BPE
+        proto.normalizer_spec.add_dummy_prefix = adds_space
+        proto.normalizer_spec.remove_extra_whitespaces = False
+        pieces = [piece.replace(" ", SPACE) for piece in vocabulary.pieces]
+        kinds, controls = _repair(pieces, vocabulary.kinds)
+        proto.trainer_spec.byte_fallback = Kind.BYTE in kinds
+        add = proto.pieces.add
+        for piece, kind, score in zip(pieces, kinds, vocabulary.scores, strict=True):
+            add(piece=piece, type=kind, score=score)
+        return cls(proto, controls)
+
+    def encode(self, text: str, at_start: bool) -> list[int]:
+        return self._processor.encode(text)
+
+    def piece(self, token: int) -> str:
+        return self._processor.id_to_piece(token)
+
+    def spell(self, token: int) -> bytes:
+        if self._processor.is_unused(token):
+            return b""
+        piece = self.piece(token)
+        return (self._processor.is_byte(token) and byte_of(piece)) or piece.replace(SPACE, " ").encode()
+
+
+def _repair(pieces: list[str], stored_kinds: list[int]) -> tuple[list[int], dict[str, int]]:
+    """Types the pieces as sentencepiece insists, renaming empty and repeated ones. Also returns the markers."""
+    kinds, controls = list(stored_kinds), {}
+    if len(set(pieces)) < len(pieces) or not all(pieces) or "\0" in "".join(pieces):
+        seen = {""}
+        for token, piece in enumerate(pieces):
+            if piece in seen or "\0" in piece:
+                pieces[token], kinds[token] = f"<unusable piece {token}>", Kind.UNUSED
+            seen.add(piece)
+    normal = int(Kind.NORMAL)
+    for token in [i for i, piece in enumerate(pieces) if kinds[i] != normal or piece[0] == "<"]:
+        piece = pieces[token]
+        if byte_of(piece):
+            kinds[token] = Kind.BYTE
+        elif kinds[token] in (Kind.CONTROL, Kind.UNKNOWN) or piece == "<unk>" or GEMMA_MARKER.fullmatch(piece):
+            kinds[token], controls[piece] = Kind.CONTROL, token
+    if Kind.UNKNOWN in stored_kinds:
+        kinds[stored_kinds.index(Kind.UNKNOWN)] = Kind.UNKNOWN
+    elif "<unk>" in controls:
+        kinds[controls["<unk>"]] = Kind.UNKNOWN
+    return kinds, controls
+
+
+def scores_from_merges(pieces: list[str], merges: list[str]) -> list[float]:
+    """Ranks each piece by the first merge that makes it."""
+    rank: dict[str, int] = {}
+    for order, merge in enumerate(merges):
+        rank.setdefault(merge.replace(" ", "", 1), order)
+    return [-float(rank.get(piece.replace(" ", SPACE), len(merges))) for piece in pieces]

@@ -1,0 +1,106 @@
+"""Text to ids and back, over either tokenizer library."""
+
+import operator
+from collections.abc import Iterable
+from typing import Protocol
+
+from ..errors import InvalidArgument
+from .markers import Markers
+from .vocabulary import END_MARKERS
+
+
+class Backend(Protocol):
+    size: int
+    controls: dict[str, int]
+    adds_space: bool  # whether encoding puts a space before the text
+
+    def encode(self, text: str, at_start: bool) -> list[int]:
+        """Plain text to ids. It never gives a control id."""
+
+    def piece(self, token: int) -> str:
+        """The token's entry in the vocabulary."""
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that the token stands for."""
+
+
+class Tokenizer:
+    def __init__(self, backend: Backend, bos_id: int | None, eos_ids: list[int], adds_bos: bool) -> None:
+        self._backend = backend
+        self._control_ids = set(backend.controls.values())
+        self.markers = Markers(backend.controls)
+        self.bos_id = bos_id
+        self.eos_id = eos_ids[0] if eos_ids else None
+        self.adds_bos = adds_bos and bos_id is not None
+        # Files often name only one of the markers that end a reply.
+        self.stop_ids = frozenset([*eos_ids, *(backend.controls[m] for m in END_MARKERS if m in backend.controls)])
+
+    def __len__(self) -> int:
+        return self._backend.size
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({len(self)} pieces)"
+
+    def encode(self, text: str, bos: bool = True, special: bool = False) -> list[int]:
+        """Ids for `text`.
+
+        bos: start with exactly one BOS, if the model uses one.
+        special: read control markers such as <end_of_turn> as their ids. By default they stay text.
+        """
+        if not isinstance(text, str):
+            raise InvalidArgument(f"the text to encode must be a str, not {type(text).__name__}")
+        return self.encode_parts(self.markers.split(text) if special else [text], bos)
+
+    def encode_parts(self, parts: Iterable[str | int], bos: bool) -> list[int]:
+        """Ids for a mix of plain text and control ids."""
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                _require_unicode(part)
+                ids += self._backend.encode(part, at_start=not ids)
+        if bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`. Control markers are left out unless `special`."""
+        data = b"".join(self.token_bytes(token, special) for token in ids)
+        return (data.removeprefix(b" ") if self._backend.adds_space else data).decode(errors="replace")
+
+    def token_bytes(self, token: int, special: bool = False) -> bytes:
+        """The bytes of one token, which may be part of a character."""
+        token = self._checked(token)
+        return b"" if token in self._control_ids and not special else self._backend.spell(token)
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's entry for a token, such as "▁the" or "<0x0A>"."""
+        return self._backend.piece(self._checked(token))
+
+    def difference(self, other: "Tokenizer") -> str | None:
+        """How two vocabularies differ, judged by a sample. Markers and a little padding at the end do not count."""
+        size = min(len(self), len(other))
+        if abs(len(self) - len(other)) > size // 100:
+            return f"{len(other)} pieces against {len(self)}"
+        for token in range(0, size, max(1, size // 1000)):
+            ours, theirs = self.token_bytes(token), other.token_bytes(token)
+            if ours and theirs and ours != theirs:
+                return f"token {token} is {other.piece(token)!r} against {self.piece(token)!r}"
+        return None
+
+    def _checked(self, token: int) -> int:
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise InvalidArgument(f"token ids are integers, not {type(token).__name__}") from None
+        if not 0 <= token < len(self):
+            raise InvalidArgument(f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
+        return token
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"the text is not valid Unicode at character {error.start}; was it UTF-8?") from None

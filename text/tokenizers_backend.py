@@ -1,0 +1,99 @@
+"""Tokenizing with the tokenizers library, from a tokenizer.json or from byte-level pieces and merges."""
+
+from functools import cached_property
+from typing import Any
+
+from ..errors import UnsupportedModel
+from .vocabulary import GEMMA_MARKER, SPACE, Kind, Vocabulary, byte_of
+
+_LLAMA3_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): bytes([b]) for b in printable} | {chr(0x100 + i): bytes([b]) for i, b in enumerate(others)}
+
+
+_BYTE_ALPHABET = _byte_alphabet()
+
+
+class TokenizersBackend:
+    def __init__(self, tokenizer: Any, markers: set[str]) -> None:
+        from tokenizers import AddedToken
+
+        added = tokenizer.get_added_tokens_decoder()
+        markers = {piece for piece in markers if tokenizer.token_to_id(piece) is not None}
+        markers |= {e.content for e in added.values() if e.special or GEMMA_MARKER.fullmatch(e.content)}
+        unflagged = markers - {e.content for e in added.values() if e.special}
+        tokenizer.add_special_tokens([AddedToken(piece, special=True, normalized=False) for piece in sorted(unflagged)])
+        tokenizer.encode_special_tokens = True  # that is, encode them as ordinary text
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer, self._added = tokenizer, set(added)
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self.size = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self.controls = {piece: tokenizer.token_to_id(piece) for piece in markers}
+        self.adds_space = b"".join(map(self.spell, self.encode("a", at_start=True))) == b" a"
+
+    @classmethod
+    def from_json(cls, text: str, markers: set[str]) -> Any:
+        from tokenizers import Tokenizer
+
+        return cls(Tokenizer.from_str(text), markers)
+
+    @classmethod
+    def from_vocabulary(cls, vocabulary: Vocabulary, splitter: str) -> Any:
+        """`splitter` is llama.cpp's name for the rule that cuts text into words."""
+        from tokenizers import AddedToken, Regex, Tokenizer, decoders, models
+        from tokenizers import pre_tokenizers as pre
+
+        llama3 = splitter in ("llama-bpe", "llama3", "llama-v3")
+        if llama3:
+            steps = [pre.Split(Regex(_LLAMA3_WORDS), "isolated")]
+        elif splitter in ("smollm", "gpt-2"):
+            steps = [pre.Digits(individual_digits=True)] if splitter == "smollm" else []
+        else:
+            raise UnsupportedModel(f"the pre-tokenizer {splitter!r} is not supported; llama-bpe, smollm and gpt-2 are")
+        ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
+        merges = [tuple(merge.split(" ", 1)) for merge in vocabulary.merges]
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
+        tokenizer.pre_tokenizer = pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not llama3)])
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_tokens(
+            [
+                AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)
+                for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
+                if kind != Kind.NORMAL
+            ]
+        )
+        return cls(tokenizer, set())
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return bool(self._tokenizer.encode("").ids)
+
+    @cached_property
+    def _after_marker(self) -> Any:
+        """The tokenizer for text that follows a marker, where a "first" prefix space does not belong."""
+        if getattr(self._tokenizer.pre_tokenizer, "prepend_scheme", None) != "first":
+            return self._tokenizer
+        tokenizer = self._tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.pre_tokenizer.prepend_scheme = "never"
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def encode(self, text: str, at_start: bool) -> list[int]:
+        return (self._tokenizer if at_start else self._after_marker).encode(text, add_special_tokens=False).ids
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
+    def spell(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if not self._byte_level:
+            return byte_of(piece) or piece.replace(SPACE, " ").encode()
+        if token in self._added:
+            return piece.encode()
+        return b"".join(_BYTE_ALPHABET.get(char) or char.encode() for char in piece)

@@ -1,0 +1,113 @@
+"""A pool of cells, handed out by pages. A cell holds one token's key and value in every layer of the pool."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import kernels
+from .layout import Layout
+
+PAGE = 16  # cells
+_FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capacity
+
+
+class Pool:
+    def __init__(self, layout: Layout, sliding: bool, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.sliding, self.capacity, self.device = sliding, capacity, device
+        self.frequencies = layout.frequencies.get(sliding)
+        empty = torch.empty(0, layout.kv_heads, layout.head_dim, dtype=dtype, device=device)
+        self.keys = dict.fromkeys(layout.owners(sliding), empty)  # by layer: [cells, kv heads, head dim]
+        self.values = dict(self.keys)
+        self.cell_bytes = 2 * len(self.keys) * layout.kv_heads * layout.head_dim * dtype.itemsize
+        self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
+        # The rest follows from the sequences' rows; see `recount`.
+        self.references = np.zeros(0, np.int32)
+        self.page_use = np.zeros(0, np.int32)
+        self.used = 0
+
+    @property
+    def size(self) -> int:
+        """How many cells have memory."""
+        return len(self.references)
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.keys.values(), *self.values.values()]
+
+    def allocate(self, count: int, after: int = -1) -> np.ndarray:
+        """Takes `count` free cells: those that follow cell `after` in its page, then empty pages, then any hole."""
+        cell = after + 1
+        while cell % PAGE and cell < self.size and cell - after <= count and not self.references[cell]:
+            cell += 1
+        cells = np.arange(after + 1, cell)
+        if missing := count - len(cells):
+            cells = np.concatenate([cells, self._empty_page_cells(missing)])
+        if missing := count - len(cells):
+            holes = np.setdiff1d(np.flatnonzero(self.references == 0), cells, assume_unique=True)
+            cells = np.concatenate([cells, holes[:missing]])
+        self.take(cells)
+        return cells
+
+    def take(self, cells: np.ndarray) -> None:
+        self.references[cells] = 1
+        np.add.at(self.page_use, cells // PAGE, 1)
+        self.used += len(cells)
+
+    def share(self, cells: np.ndarray) -> None:
+        self.references += np.bincount(cells, minlength=self.size).astype(np.int32)
+
+    def release(self, cells: np.ndarray) -> None:
+        cells, counts = np.unique(cells, return_counts=True)
+        self.references[cells] -= counts.astype(np.int32)
+        freed = cells[self.references[cells] == 0]
+        np.subtract.at(self.page_use, freed // PAGE, 1)
+        self.used -= len(freed)
+
+    def recount(self, cells: np.ndarray) -> None:
+        """Rebuilds the counts from every reference that exists."""
+        self.references = np.bincount(cells, minlength=self.size).astype(np.int32)
+        self.page_use = np.bincount(np.flatnonzero(self.references) // PAGE, minlength=-(-self.size // PAGE))
+        self.used = int(self.page_use.sum())
+
+    def index(self, cells: np.ndarray) -> Tensor:
+        return torch.from_numpy(cells).to(self.device)
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        source, target = self.index(sources), self.index(targets)
+        for tensor in self.tensors:
+            tensor[target] = tensor[source]
+        self.rotated_to[targets] = self.rotated_to[sources]
+
+    def rotated_keys(self, cells: np.ndarray, positions: np.ndarray) -> dict[int, Tensor]:
+        """By layer, the keys of `cells` as they would be at `positions`: [cells, kv heads, head dim]"""
+        if self.frequencies is None:
+            return {}
+        # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
+        old, new = (torch.from_numpy(p)[:, None] * self.frequencies for p in (self.rotated_to[cells], positions))
+        turn = new.double() - old.double()
+        cos, sin, index = turn.cos().float().to(self.device), turn.sin().float().to(self.device), self.index(cells)
+        return {layer: kernels.rotate(k[index].float(), cos, sin).to(k.dtype) for layer, k in self.keys.items()}
+
+    def _empty_page_cells(self, count: int) -> np.ndarray:
+        """Up to `count` cells of empty pages, lowest first, which keeps the memory in use compact."""
+        while True:
+            pages = np.flatnonzero(self.page_use == 0)[: -(-count // PAGE)]
+            cells = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()
+            cells = cells[cells < self.size][:count]
+            if len(cells) == count or self.size == self.capacity:
+                return cells
+            self._grow(min(self.capacity, max(_FIRST_SIZE, 2 * self.size)))
+
+    def _grow(self, size: int) -> None:
+        for tensors in (self.keys, self.values):
+            for layer, old in tensors.items():
+                grown = old.new_empty(size, *old.shape[1:])
+                grown[: self.size] = old[: self.size]
+                tensors[layer] = grown
+        self.rotated_to = np.pad(self.rotated_to[: self.size], (0, size - self.size))
+        self.page_use = np.pad(self.page_use, (0, -(-size // PAGE) - len(self.page_use)))
+        self.references = np.pad(self.references, (0, size - self.size))

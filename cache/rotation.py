@@ -1,0 +1,66 @@
+"""Settles the difference between the position that a row has and the one that its key is rotated to."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from .pool import Pool
+from .rows import RELEASED, Rows, cell_field
+from .store import Store, to_completion
+
+
+def _moved(store: Store, seqs: Iterable[int]) -> dict[int, Rows]:
+    return {seq: rows for seq in seqs if (rows := store.get(seq)).moved}
+
+
+def _stale(table: Rows, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose key must turn, and those among them that first need a cell of their own."""
+    cells = table.cells(pool.sliding)
+    live = np.flatnonzero(cells != RELEASED)
+    stale = live[pool.rotated_to[cells[live]] != table.positions[live]]
+    distinct, first, claims = np.unique(cells[stale], return_index=True, return_counts=True)
+    # Where every owner has moved, one of them can keep the cell.
+    return stale, np.delete(stale, first[claims == pool.references[distinct]])
+
+
+def _joined(sequences: dict[int, Rows]) -> Rows:
+    return Rows(np.concatenate([rows.table for rows in sequences.values()], axis=1), moved=True)
+
+
+def copies_needed(store: Store, seqs: Iterable[int], pool: Pool) -> int:
+    moved = _moved(store, seqs)
+    return len(_stale(_joined(moved), pool)[1]) if moved else 0
+
+
+def settle(store: Store, seqs: Iterable[int]) -> None:
+    """Rotates the moved keys of these sequences. Shared cells are copied first, so no other sequence changes."""
+    moved = _moved(store, seqs)
+    if not moved:
+        return
+    joined = _joined(moved)
+    ends = np.cumsum([len(rows) for rows in moved.values()])[:-1]
+    with store.changing():
+        stale, fresh = {}, {}
+        for pool in store.pools:
+            stale[pool], shared = _stale(joined, pool)
+            fresh[pool] = pool.allocate(len(shared))
+            pool.copy(joined.cells(pool.sliding)[shared], fresh[pool])
+            joined.table[cell_field(pool.sliding), shared] = fresh[pool]
+        tables = np.split(joined.table, ends, axis=1)
+        store.replace({seq: Rows(table.copy(), moved=True) for seq, table in zip(moved, tables, strict=True)})
+        for pool in store.pools:
+            pool.release(fresh[pool])
+            _rotate(pool, joined.cells(pool.sliding)[stale[pool]], joined.positions[stale[pool]])
+    for seq in moved:
+        store.get(seq).moved = False
+
+
+def _rotate(pool: Pool, cells: np.ndarray, positions: np.ndarray) -> None:
+    keys, index = pool.rotated_keys(cells, positions), pool.index(cells)
+
+    def write() -> None:
+        for layer, rotated in keys.items():
+            pool.keys[layer][index] = rotated
+        pool.rotated_to[cells] = positions
+
+    to_completion(write)

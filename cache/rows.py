@@ -1,0 +1,62 @@
+"""A sequence: rows sorted by position, each naming its cell in each pool."""
+
+from typing import Self
+
+import numpy as np
+
+# A row's fields. Its origin is a serial number that its copies inherit.
+POSITION, ORIGIN, FULL_CELL, SLIDING_CELL = range(4)
+RELEASED = -1  # in place of a sliding cell
+
+
+def cell_field(sliding: bool) -> int:
+    return SLIDING_CELL if sliding else FULL_CELL
+
+
+class Rows:
+    """Edits make a new `Rows`, so that a failed one leaves the old intact."""
+
+    def __init__(self, table: np.ndarray | None = None, moved: bool = False) -> None:
+        self.table = np.zeros((4, 0), np.int64) if table is None else table  # [field, row]
+        self.moved = moved  # whether some key may still be rotated to an earlier position
+        self._room = self.table  # `table` is the start of this
+
+    def __len__(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.table[POSITION]
+
+    @property
+    def last_position(self) -> int:
+        return int(self.table[POSITION, -1]) if len(self) else -1
+
+    def cells(self, sliding: bool) -> np.ndarray:
+        return self.table[cell_field(sliding)]
+
+    def live_cells(self, sliding: bool) -> np.ndarray:
+        cells = self.cells(sliding)
+        return cells[cells != RELEASED]
+
+    def span(self, p0: int, p1: int) -> slice:
+        """The rows with positions in [p0, p1). A negative bound is no bound."""
+        start = int(self.positions.searchsorted(p0))
+        return slice(start, len(self) if p1 < 0 else max(start, int(self.positions.searchsorted(p1))))
+
+    def select(self, which: slice | np.ndarray) -> Self:
+        return type(self)(self.table[:, which].copy(), self.moved)
+
+    def sorted(self) -> Self:
+        return self.select(np.argsort(self.positions, kind="stable"))
+
+    def extended(self, new: np.ndarray) -> Self:
+        """These rows and then `new` [field, row], in amortised constant time. The result takes over the spare room."""
+        length, room = len(self) + new.shape[1], self._room
+        if length > room.shape[1]:
+            room = np.empty((4, 2 * length), np.int64)
+            room[:, : len(self)] = self.table
+        room[:, len(self) : length] = new
+        longer = type(self)(room[:, :length], self.moved)
+        longer._room = room
+        return longer

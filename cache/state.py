@@ -1,0 +1,115 @@
+"""Sequences as a flat dict of CPU tensors, and back: rows, each shared cell once, and no physical slots.
+
+seqs, lengths      [sequences]   ids, and the number of rows of each
+rows               [4, rows]     position, origin, full cell, sliding cell; cells index the tensors below
+POOL.rotated_to    [cells]       POOL is "full" or "sliding"
+POOL.keys.LAYER    [cells, kv heads, head dim], and POOL.values.LAYER
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import BadSavedState
+from .pool import Pool
+from .rows import ORIGIN, POSITION, RELEASED, Rows, cell_field
+from .step import MAX_POSITION
+from .store import Store, live_cells
+
+State = dict[str, Tensor]
+
+
+def _name(pool: Pool) -> str:
+    return "sliding" if pool.sliding else "full"
+
+
+def _named_tensors(pool: Pool) -> dict[str, Tensor]:
+    kinds = {"keys": pool.keys, "values": pool.values}
+    return {f"{_name(pool)}.{kind}.{layer}": t for kind, tensors in kinds.items() for layer, t in tensors.items()}
+
+
+def _renumber(cells: np.ndarray) -> np.ndarray:
+    """Numbers the cells from 0, in place and in order of first use. Returns the old number of each."""
+    live = cells != RELEASED
+    distinct, first, inverse = np.unique(cells[live], return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    cells[live] = np.argsort(order)[inverse]
+    return distinct[order]
+
+
+def export_state(store: Store, seqs: list[int]) -> State:
+    sequences = [store.get(seq) for seq in seqs]
+    table = np.concatenate([Rows().table, *(rows.table for rows in sequences)], axis=1)
+    _renumber(table[ORIGIN])
+    state = {"seqs": torch.tensor(seqs).long(), "lengths": torch.tensor([len(rows) for rows in sequences]).long()}
+    for pool in store.pools:
+        cells = _renumber(table[cell_field(pool.sliding)])
+        state[f"{_name(pool)}.rotated_to"] = torch.from_numpy(pool.rotated_to[cells])
+        state |= {name: tensor[pool.index(cells)].cpu() for name, tensor in _named_tensors(pool).items()}
+    return state | {"rows": torch.from_numpy(table)}
+
+
+def import_state(
+    store: Store, state: State, targets: Mapping[int, int], dropped: Iterable[int] = (), max_rows: int | None = None
+) -> None:
+    """Each saved sequence in `targets` replaces the sequence that it maps to; those in `dropped` are removed."""
+    saved = {seq: rows[:, :max_rows] for seq, rows in _checked_sequences(store, state).items()}
+    table = np.concatenate([Rows().table, *(saved[seq] for seq in targets)], axis=1)
+    origins = store.new_origins(len(_renumber(table[ORIGIN])))
+    table[ORIGIN] = origins[table[ORIGIN]]
+    needed = {pool: _renumber(table[cell_field(pool.sliding)]) for pool in store.pools}
+    removal = {seq: Rows() for seq in [*dropped, *targets.values()]}
+    store.repair()
+    for pool, cells in needed.items():
+        held, claims = np.unique(live_cells(map(store.get, removal), pool), return_counts=True)
+        store.require_free(pool, len(cells), freed_first=np.count_nonzero(pool.references[held] == claims))
+
+    with store.changing():
+        if any(len(cells) > pool.free for pool, cells in needed.items()):
+            store.replace(dict(removal.items()))
+        fresh = {pool: pool.allocate(len(cells)) for pool, cells in needed.items()}
+        for pool, cells in needed.items():
+            for name, tensor in _named_tensors(pool).items():
+                tensor[pool.index(fresh[pool])] = state[name][cells].to(tensor)
+            pool.rotated_to[fresh[pool]] = state[f"{_name(pool)}.rotated_to"].numpy()[cells]
+            column = table[cell_field(pool.sliding)]
+            column[column != RELEASED] = fresh[pool][column[column != RELEASED]]
+        parts = np.split(table, np.cumsum([saved[seq].shape[1] for seq in targets], dtype=int), axis=1)
+        loaded = {seq: Rows(part.copy(), moved=True) for seq, part in zip(targets.values(), parts, strict=False)}
+        store.replace(dict((removal | loaded).items()))
+        for pool in store.pools:
+            pool.release(fresh[pool])
+
+
+def saved_sequence_ids(state: State) -> list[int]:
+    return _integers(state, "seqs", 1).tolist()
+
+
+def _require(condition: bool | np.bool_, problem: str) -> None:
+    if not condition:
+        raise BadSavedState(f"the saved cache is inconsistent: {problem}")
+
+
+def _integers(state: State, name: str, rank: int) -> np.ndarray:
+    _require(name in state and state[name].dtype == torch.int64 and state[name].ndim == rank, f"{name} is malformed")
+    return state[name].numpy()
+
+
+def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
+    seqs, lengths, table = saved_sequence_ids(state), _integers(state, "lengths", 1), _integers(state, "rows", 2)
+    _require(len(set(seqs)) == len(seqs) == len(lengths) and min(seqs, default=0) >= 0, "the sequence ids are wrong")
+    _require((lengths >= 0).all() and table.shape == (4, sum(lengths.tolist())), "the row counts are wrong")
+    _require(
+        (table[[POSITION, ORIGIN]] >= 0).all() and (table[POSITION] <= MAX_POSITION).all(), "a row is out of range"
+    )
+    for pool in store.pools:
+        count, cells = len(_integers(state, f"{_name(pool)}.rotated_to", 1)), table[cell_field(pool.sliding)]
+        _require(((RELEASED if pool.sliding else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
+        for name, tensor in _named_tensors(pool).items():
+            fits = name in state and state[name].is_floating_point() and state[name].shape == (count, *tensor.shape[1:])
+            _require(fits, f"{name} is missing or misshapen")
+    saved = dict(zip(seqs, np.split(table, np.cumsum(lengths), axis=1), strict=False))
+    _require(all((np.diff(rows[POSITION]) >= 0).all() for rows in saved.values()), "rows are not sorted")
+    return saved

@@ -1,0 +1,132 @@
+"""One decoding step: checked, planned once, and then run by each layer through `PagedAttend`."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..errors import InvalidBatch, WindowLost
+from .pool import Pool
+from .rotation import copies_needed, settle
+from .rows import ORIGIN, POSITION, RELEASED, Rows, cell_field
+from .store import Store
+
+_T = TypeVar("_T")
+MAX_POSITION = 2**31 - 1
+
+
+class Access(NamedTuple):
+    """How a step uses one pool. All are int32. Token t is written to write[t] and sees slots[lo[t]:hi[t]]."""
+
+    write: Tensor
+    slots: Tensor
+    lo: Tensor
+    hi: Tensor
+    kept_lo: Tensor  # lo and hi of the tokens that need logits
+    kept_hi: Tensor
+
+
+Plan = list[Access]  # by pool
+
+
+class PagedAttend:
+    """The model's `attend`, for a batch of one row that holds the step's tokens."""
+
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self._store, self._plan = store, plan
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
+        """q [1, queries, heads, dim], and k and v [1, tokens, kv heads, dim] or None -> like q"""
+        layout = self._store.layout
+        pool, access = self._store.pools[layout.sliding[layer]], self._plan[layout.sliding[layer]]
+        keys, values = pool.keys[layout.sources[layer]], pool.values[layout.sources[layer]]
+        if k is not None and v is not None:
+            kernels.store(k[0], keys, access.write)
+            kernels.store(v[0], values, access.write)
+        lo, hi = (access.lo, access.hi) if q.shape[1] == len(access.lo) else (access.kept_lo, access.kept_hi)
+        return kernels.attention(q[0], keys, values, access.slots, lo, hi)[None]
+
+
+def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:
+    """The indices of each sequence's tokens."""
+    order = np.argsort(seqs, kind="stable")
+    ids, starts = np.unique(seqs[order], return_index=True)
+    return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
+    """Checks that a whole batch can be decoded, and changes nothing. Returns its positions."""
+    store.repair()
+    groups = group_by_sequence(seqs)
+    checked = np.empty(len(seqs), np.int64)
+    for seq, tokens in groups.items():
+        rows = store.get(seq)
+        if positions is None:
+            checked[tokens] = np.arange(len(tokens)) + (rows.last_position + 1)
+        else:
+            checked[tokens] = positions[tokens]
+            _require_continuation(seq, rows, checked[tokens], may_repeat)
+        if checked[tokens[-1]] > MAX_POSITION:
+            raise InvalidBatch(f"sequence {seq} would pass the largest position, {MAX_POSITION}")
+        first = int(checked[tokens[0]])
+        if len(store.pools) > 1 and RELEASED in rows.cells(True)[rows.span(first - store.layout.window + 1, -1)]:
+            raise WindowLost(
+                f"position {first} of sequence {seq} needs sliding cells that were released. "
+                "Decode the sequence again from its start, or use keep_window=True"
+            )
+    for pool in store.pools:
+        store.require_free(pool, len(seqs) + copies_needed(store, groups, pool))
+    return checked
+
+
+def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repeat: bool) -> None:
+    if positions[0] < 0:
+        raise InvalidBatch(
+            f"sequence {seq} is given the negative position {positions[0]}; its last is {rows.last_position}"
+        )
+    previous = np.append(rows.last_position if len(rows) else positions[0] - 1, positions[:-1])
+    gaps = positions - previous
+    if len(wrong := np.flatnonzero((gaps > 1) | (gaps < (0 if may_repeat else 1)))):
+        last, given = previous[wrong[0]], positions[wrong[0]]
+        expected = f"{last} or {last + 1}" if may_repeat else last + 1
+        raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}")
+
+
+def run_step(store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, run: Callable[[Plan], _T]) -> _T:
+    """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns."""
+    groups = group_by_sequence(seqs)
+    settle(store, groups)
+    with store.changing():
+        new = np.full((4, len(seqs)), RELEASED, np.int64)
+        new[POSITION], new[ORIGIN] = positions, store.new_origins(len(seqs))
+        grown = {}
+        for seq, tokens in groups.items():
+            rows = store.get(seq)
+            for pool in store.pools:
+                tail = int(rows.cells(pool.sliding)[-1]) if len(rows) else -1
+                new[cell_field(pool.sliding), tokens] = pool.allocate(len(tokens), after=tail)
+            grown[seq] = rows.extended(new[:, tokens])
+        for pool in store.pools:
+            pool.rotated_to[new[cell_field(pool.sliding)]] = positions
+        result = run([_access(pool, store.layout.window, groups, grown, new, keep) for pool in store.pools])
+        store.rows.update(grown.items())
+    return result
+
+
+def _access(
+    pool: Pool, window: int, groups: dict[int, np.ndarray], grown: dict[int, Rows], new: np.ndarray, keep: np.ndarray
+) -> Access:
+    lo, hi = np.zeros((2, new.shape[1]), np.int64)
+    visible, offset = [], 0
+    for seq, tokens in groups.items():
+        rows, positions = grown[seq], new[POSITION, tokens]
+        starts = rows.positions.searchsorted(positions - window + 1) if pool.sliding else positions * 0
+        visible.append(rows.cells(pool.sliding)[starts[0] :])
+        lo[tokens] = starts + (offset - starts[0])
+        hi[tokens] = rows.positions.searchsorted(positions, "right") + (offset - starts[0])
+        offset += len(visible[-1])
+    arrays = (new[cell_field(pool.sliding)], np.concatenate(visible), lo, hi, lo[keep], hi[keep])
+    return Access(*(torch.from_numpy(array.astype(np.int32)).to(pool.device) for array in arrays))

@@ -1,0 +1,87 @@
+"""The cache's state, and the one way to change it.
+
+The rows are the truth; reference counts follow from them. New rows take effect in a single assignment, and after any
+failure the counts are rebuilt. So an interrupt at any moment leaves each operation either done or not done.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from ..errors import CacheFull
+from .layout import Layout
+from .pool import Pool
+from .rows import Rows
+
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class Store:
+    def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.layout = layout
+        kinds = (False, True) if any(layout.sliding) else (False,)
+        self.pools = [Pool(layout, sliding, capacity, dtype, device) for sliding in kinds]
+        self.rows: dict[Hashable, Rows] = {}  # by sequence id; snapshots keep theirs here under other keys
+        self._origins = 0
+        self._counts_trusted = True
+
+    def get(self, key: Hashable) -> Rows:
+        return self.rows.get(key) or Rows()
+
+    def new_origins(self, count: int) -> np.ndarray:
+        self._origins += count
+        return np.arange(self._origins - count, self._origins)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Wraps whatever touches the reference counts."""
+        self.repair()
+        self._counts_trusted = False
+        yield
+        self._counts_trusted = True
+
+    def repair(self) -> None:
+        """Rebuilds the counts if a change broke off. Call it before reading them."""
+        if not self._counts_trusted:
+            self.rows = {key: rows for key, rows in self.rows.items() if len(rows)}
+            for pool in self.pools:
+                pool.recount(live_cells(self.rows.values(), pool))
+            self._counts_trusted = True
+
+    def replace(self, changes: Mapping[Hashable, Rows]) -> None:
+        """Gives sequences new rows, whose cells are in use already. Only inside `changing`."""
+        old = [self.get(key) for key in changes]
+        self.rows.update(changes)
+        for pool in self.pools:
+            pool.share(live_cells(changes.values(), pool))
+            pool.release(live_cells(old, pool))
+        for key, rows in changes.items():
+            if not len(rows):
+                del self.rows[key]
+
+    def edit(self, changes: Mapping[Hashable, Rows]) -> None:
+        with self.changing():
+            self.replace(changes)
+
+    def require_free(self, pool: Pool, needed: int, freed_first: int = 0) -> None:
+        if needed > pool.free + freed_first:
+            raise CacheFull(
+                f"{needed} more cells are needed, but {pool.free + freed_first} of the cache's {pool.capacity} are "
+                "free. Remove a sequence, or use a larger capacity"
+            )
+
+
+def live_cells(sequences: Iterable[Rows], pool: Pool) -> np.ndarray:
+    """One entry for each reference that the sequences hold to a cell of the pool."""
+    return np.concatenate([_NO_ROWS, *(rows.live_cells(pool.sliding) for rows in sequences)])
+
+
+def to_completion(action: Callable[[], None]) -> None:
+    """Runs an action that is safe to repeat but not to leave half done. An interrupt is raised once it is complete."""
+    try:
+        action()
+    except BaseException:
+        action()
+        raise

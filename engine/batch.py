@@ -1,0 +1,112 @@
+"""A flat batch of tokens from one or more sequences, and its validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InvalidBatch
+from ..model import Config
+
+Integers = Sequence[int] | np.ndarray | Tensor
+
+
+@dataclass
+class Batch:
+    """One entry per token in each field.
+
+    tokens: ids. Beside `embeddings` they only choose Gemma 3n's per-layer rows.
+    seqs: the sequence of each token, or one id for all.
+    embeddings: [tokens, hidden], in place of the tokens' own. They may repeat a sequence's last position.
+    positions: by default, each sequence continues at its last position plus one.
+    logits: which tokens need logits; by default, the last of each sequence. Their rows come in batch order.
+    """
+
+    tokens: Integers | None = None
+    seqs: Integers | int = 0
+    embeddings: Tensor | None = None
+    positions: Integers | None = None
+    logits: Sequence[bool] | np.ndarray | Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch whose fields are known to be sound."""
+
+    tokens: np.ndarray
+    seqs: np.ndarray
+    embeddings: Tensor | None
+    positions: np.ndarray | None
+    wanted: np.ndarray  # bool
+
+
+def integers(name: str, values: Any, count: int | None = None) -> np.ndarray:
+    """A flat list of whole numbers as int64 [count]."""
+    try:
+        array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    except (ValueError, TypeError):
+        array = np.asarray(None)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in ("biu" if name == "logits" else "iu")):
+        raise InvalidBatch(f"{name} must be a flat list of {'booleans' if name == 'logits' else '64-bit integers'}")
+    if count is not None and len(array) != count:
+        raise InvalidBatch(f"{name} has {len(array)} entries for {count} tokens")
+    return array.astype(np.int64)
+
+
+def token_ids(values: Any, config: Config, count: int | None = None) -> np.ndarray:
+    tokens = integers("tokens", values, count)
+    if len(outside := tokens[(tokens < 0) | (tokens >= config.vocab_size)]):
+        raise InvalidBatch(f"token id {outside[0]} is outside the vocabulary, 0 to {config.vocab_size - 1}")
+    return tokens
+
+
+def validate(batch: Batch, config: Config) -> Inputs:
+    embeddings = None if batch.embeddings is None else _embeddings(batch.embeddings, config.hidden_size)
+    if batch.tokens is not None:
+        tokens = token_ids(batch.tokens, config, None if embeddings is None else len(embeddings))
+    else:
+        tokens = np.zeros(0 if embeddings is None else len(embeddings), np.int64)
+    if not (count := len(tokens)):
+        raise InvalidBatch("the batch has no tokens and no embeddings")
+    seqs = integers("seqs", [batch.seqs] * count if isinstance(batch.seqs, int | np.integer) else batch.seqs, count)
+    if seqs.min() < 0:
+        raise InvalidBatch(f"sequence ids cannot be negative, like {seqs.min()}")
+    if batch.logits is None:
+        wanted = np.zeros(count, bool)
+        wanted[count - 1 - np.unique(seqs[::-1], return_index=True)[1]] = True
+    else:
+        wanted = integers("logits", batch.logits, count) != 0
+    positions = None if batch.positions is None else integers("positions", batch.positions, count)
+    return Inputs(tokens, seqs, embeddings, positions, wanted)
+
+
+def _embeddings(values: Any, hidden: int) -> Tensor:
+    try:
+        embeddings = torch.as_tensor(values).detach().float()
+    except (ValueError, TypeError, RuntimeError):
+        raise InvalidBatch(f"embeddings must be a tensor of shape [tokens, {hidden}]") from None
+    if embeddings.ndim != 2 or embeddings.shape[1] != hidden:
+        raise InvalidBatch(f"embeddings must have shape [tokens, {hidden}], not {list(embeddings.shape)}")
+    if not embeddings.isfinite().all():
+        raise InvalidBatch("the embeddings contain NaN or infinity")
+    return embeddings
+
+
+def micro_batches(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[slice]:
+    """Cuts a batch into runs of about `size`. Equal positions of a sequence see each other, so they stay together."""
+    if len(seqs) <= size:
+        return [slice(0, len(seqs))]
+    order = np.argsort(seqs, kind="stable")
+    tied = (np.diff(seqs[order]) == 0) & (np.diff(positions[order]) == 0)
+    reach = np.arange(len(seqs))  # the last token that must be in the same run as each
+    reach[order[:-1][tied]] = order[1:][tied]
+    ends = np.flatnonzero(np.maximum.accumulate(reach) == np.arange(len(seqs))) + 1
+    cuts = [0]
+    while cuts[-1] < len(seqs):
+        nearest, furthest = ends.searchsorted([cuts[-1], cuts[-1] + size], "right")
+        cuts.append(int(ends[max(nearest, furthest - 1)]))
+    return [slice(start, stop) for start, stop in pairwise(cuts)]

@@ -1,0 +1,105 @@
+"""A cache, and the means to decode into it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cache import KVCache, Layout
+from ..cache.kv_cache import sequence_id
+from ..cache.state import export_state, import_state, saved_sequence_ids
+from ..cache.step import admit, run_step
+from ..errors import InvalidArgument, InvalidBatch
+from ..model import Decoder
+from .batch import Batch, Integers, micro_batches, validate
+from .runner import Runner
+from .saved import FilePath, read_state, write_state
+
+MICRO_BATCH = 256
+
+
+def cache_layout(model: Decoder) -> Layout:
+    config = model.config
+    sources = tuple(map(config.kv_source, range(config.layers)))
+    return Layout(config.kv_heads, config.head_dim, config.sliding, sources, config.window, model.frequencies)
+
+
+def rewind_slack(window: int) -> int:
+    """How many positions behind the window outlive a step, for rejected drafts and small rewinds."""
+    return max(8, window // 8)
+
+
+class Context:
+    def __init__(
+        self,
+        model: Decoder,
+        capacity: int,
+        cache_dtype: torch.dtype,
+        keep_window: bool = True,
+        micro_batch: int = MICRO_BATCH,
+    ) -> None:
+        if not isinstance(micro_batch, int) or micro_batch < 1:
+            raise InvalidArgument(f"micro_batch must be a positive integer, not {micro_batch!r}")
+        self._model, self._keep_window, self._micro_batch = model, keep_window, micro_batch
+        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, model.norm.weight.device)
+        self._runner = Runner(model, self.cache.store)
+
+    def __repr__(self) -> str:
+        return f"Context({self.cache!r})"
+
+    def decode(
+        self,
+        tokens: Integers | Batch,
+        seq: int = 0,
+        logits: Literal["last", "all", "none"] = "last",
+        positions: Integers | None = None,
+    ) -> Tensor:
+        """Appends tokens to a sequence, or a `Batch` to several. Returns float32 logits [wanted tokens, vocab].
+
+        `InvalidBatch`, `CacheFull` and `WindowLost` leave the cache unchanged. After any other failure, Ctrl-C
+        included, the finished micro-batches stay, and `cache.seq_pos_max` tells how far it got.
+        """
+        if logits not in ("last", "all", "none"):
+            raise InvalidBatch(f'logits must be "last", "all" or "none", not {logits!r}')
+        if not isinstance(tokens, Batch):
+            tokens = Batch(tokens, seq, positions=positions)
+        elif seq != 0 or positions is not None:
+            raise InvalidBatch("a Batch names its own sequences and positions")
+        batch = validate(tokens, self._model.config)
+        if logits != "last":
+            batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
+        store = self.cache.store
+        placed = admit(store, batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
+        rows = []
+        for part in micro_batches(batch.seqs, placed, self._micro_batch):
+            keep = np.flatnonzero(batch.wanted[part])
+            embeddings = None if batch.embeddings is None else batch.embeddings[part]
+            forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep)
+            rows.append(run_step(store, batch.seqs[part], placed[part], keep, forward))
+            for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
+                self.cache.release_window(stepped, rewind_slack(store.layout.window))
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def save(self, path: FilePath, seq: int | None = None) -> None:
+        """Writes every sequence, or one. An existing file is replaced only by a complete one."""
+        if seq is not None and self.cache.seq_pos_max(seq) < 0:
+            raise InvalidArgument(f"sequence {seq} is empty; the cache holds {self.cache.seqs()}")
+        seqs = self.cache.seqs() if seq is None else [sequence_id(seq)]
+        write_state(path, self._model, export_state(self.cache.store, seqs))
+
+    def load(self, path: FilePath, seq: int | None = None) -> None:
+        """Replaces every sequence with the file's.
+
+        With `seq`, replaces only that one: with the file's single sequence, or with its sequence of that id.
+        """
+        state, _ = read_state(path, self._model)
+        saved = saved_sequence_ids(state)
+        if seq is None:
+            import_state(self.cache.store, state, dict(zip(saved, saved, strict=True)), dropped=self.cache.seqs())
+        elif len(saved) == 1 or seq in saved:
+            import_state(self.cache.store, state, {saved[0] if len(saved) == 1 else seq: sequence_id(seq)})
+        else:
+            raise InvalidArgument(f"{path} holds the sequences {saved}, and none is {seq}")

@@ -1,0 +1,162 @@
+"""Serves generations from one shared cache. Whoever waits for a result runs the steps, for everyone."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..cache.state import export_state, import_state, saved_sequence_ids
+from ..errors import BadSavedState, InvalidArgument, PromptTooLong
+from ..model import Decoder
+from ..text import Tokenizer
+from .context import Context
+from .options import Options
+from .prefixes import Prefix, common_length
+from .request import Generation, Piece, Request
+from .saved import FilePath, read_state, write_state
+from .scheduler import Scheduler
+from .watch import ModelWatch, fingerprint
+
+_SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
+_GREEDY = Options(temperature=0)
+
+
+class Engine:
+    def __init__(self, model: Decoder, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
+        self.model, self._tokenizer = model, tokenizer
+        config = model.config
+        # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
+        vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
+        context = Context(model, capacity, cache_dtype)
+        self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
+        self._watch: ModelWatch = context._runner.watch
+        self._epoch, self._fingerprint = self._watch.epoch, ""
+        self._lock, self._holder = threading.Lock(), 0
+
+    def generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
+        """`options.n` results for each prompt, in order."""
+        for prompt in prompts:
+            self.check(prompt, options)
+        with self._submitted(prompts, options, streamed=False) as requests:
+            for request in requests:
+                while not request.done:
+                    self._step_for(request)
+                if request.error:
+                    raise request.error
+            return [request.result for request in requests]
+
+    def stream(self, prompt: list[int], options: Options) -> Iterator[Piece]:
+        with self._submitted([prompt], options, streamed=True) as (request,):
+            while request.pieces or not request.done:
+                if not request.pieces:
+                    self._step_for(request)
+                    continue
+                with self._locked():  # another thread may still be completing the result
+                    piece = request.pieces.popleft()
+                yield piece
+            if request.error:
+                raise request.error
+
+    def draft(self, tokens: list[int], count: int) -> list[int]:
+        """This model's greedy continuation, as a `Drafter` for another model."""
+        if len(tokens) > self.scheduler.limit or max(tokens) >= self.model.config.vocab_size:
+            return []
+        options = _GREEDY.updated({"max_tokens": count})
+        # Stale keys could only make the guesses worse, so the weights are not checked.
+        with self._submitted([tokens], options, streamed=False, check_weights=False) as (request,):
+            while not request.done:
+                self._step_for(request)
+            return request.result.tokens
+
+    def check(self, prompt: list[int], options: Options) -> None:
+        limit = self.scheduler.limit
+        if not prompt:
+            raise InvalidArgument("the prompt is empty")
+        if len(prompt) > limit and not options.context_shift:
+            raise PromptTooLong(f"the prompt has {len(prompt)} tokens, but the context holds {limit}")
+        if options.context_shift and options.keep >= limit:
+            raise InvalidArgument(f"keep is {options.keep}, which leaves no room in a context of {limit}")
+
+    def forget(self) -> None:
+        with self._locked():
+            self.scheduler.forget_prefixes()
+
+    def save(self, path: FilePath, notes: dict[str, Any]) -> None:
+        """Writes the most recently used prefix."""
+        with self._locked():
+            self._notice_changes(check_weights=True)
+            entries = self.scheduler.index.entries
+            chosen = [e for e in entries if common_length(e.tokens, entries[-1].tokens) == len(e.tokens)]
+            chosen = chosen[-_SAVED_PREFIXES:]
+            state = export_state(self.scheduler.cache.store, [entry.seq for entry in chosen])
+            state["tokens"] = torch.from_numpy(chosen[-1].tokens if chosen else np.zeros(0, np.int64))
+            write_state(path, self.model, state, notes)
+
+    def load(self, path: FilePath) -> dict[str, Any]:
+        """Adds a saved prefix to the index, as far as it fits. Returns the file's notes."""
+        state, notes = read_state(path, self.model)
+        if "tokens" not in state:
+            raise BadSavedState(f"{path} was written by Context.save, and does not say which tokens it holds")
+        with self._locked():
+            self._notice_changes(check_weights=True)
+            index, store = self.scheduler.index, self.scheduler.cache.store
+            while index.entries and len(state["tokens"]) > store.pools[0].free:
+                index.drop(index.entries[0])
+            lengths = dict(zip(saved_sequence_ids(state), state["lengths"].tolist(), strict=True))
+            targets = {seq: next(self.scheduler.ids) for seq in lengths}
+            import_state(store, state, targets, max_rows=min(self.scheduler.limit, store.pools[0].free))
+            for seq in targets.values():
+                index.adopt(Prefix(seq, state["tokens"][: len(store.get(seq))].numpy().copy()))
+        return notes
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if self._holder == threading.get_ident():
+            raise InvalidArgument("a hook cannot generate with the model that it is running in")
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                yield
+            finally:
+                self._holder = 0
+
+    @contextmanager
+    def _submitted(
+        self, prompts: list[list[int]], options: Options, streamed: bool, check_weights: bool = True
+    ) -> Iterator[list[Request]]:
+        scheduler = self.scheduler
+        requests = [
+            Request(next(scheduler.ids), prompt, options, self._tokenizer, sample, streamed)
+            for prompt in prompts
+            for sample in range(options.n or 1)
+        ]
+        try:
+            with self._locked():
+                self._notice_changes(check_weights)
+                scheduler.waiting += requests
+            yield requests
+        finally:
+            for request in requests:
+                request.cancelled = True
+            # The garbage collector may close a stream in the middle of a step. That step then retires it.
+            if not self._lock.locked():
+                with self._locked():
+                    scheduler.retire()
+
+    def _step_for(self, request: Request) -> None:
+        with self._locked():
+            if not (request.done or request.pieces):  # another thread's step may have served it
+                self._notice_changes(check_weights=False)
+                self.scheduler.step()
+
+    def _notice_changes(self, check_weights: bool) -> None:
+        """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""
+        self._watch.refresh()
+        weights = fingerprint(self.model) if check_weights else self._fingerprint
+        if (self._watch.epoch, weights) != (self._epoch, self._fingerprint):
+            self.scheduler.forget_prefixes()
+            self._epoch, self._fingerprint = self._watch.epoch, weights
+        self.scheduler.sharing = not self._watch.observed

@@ -1,0 +1,74 @@
+"""The options of one generation, checked."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..errors import InvalidArgument
+
+Drafter = Callable[[list[int], int], list[int]]
+"""drafter(tokens, count): up to `count` guesses at the tokens that follow."""
+
+MAX_DRAFT_TOKENS = 8
+# name: whole number?, least, most
+_RANGES = {
+    "max_tokens": (True, 0, math.inf),
+    "temperature": (False, 0, math.inf),
+    "top_k": (True, 0, math.inf),
+    "top_p": (False, 0, 1),
+    "min_p": (False, 0, 1),
+    "repetition_penalty": (False, 1e-3, 1e3),
+    "seed": (True, -math.inf, math.inf),
+    "top_logprobs": (True, 0, 100),
+    "n": (True, 1, 1024),
+    "keep": (True, 0, math.inf),
+    "draft_tokens": (True, 1, MAX_DRAFT_TOKENS),
+}
+_OPTIONAL = ("max_tokens", "seed", "n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_tokens: int | None = 1024
+    temperature: float = 1.0
+    top_k: int = 64
+    top_p: float = 0.95
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+    n: int | None = None
+    context_shift: bool = False
+    keep: int = 4
+    draft: Drafter | None = None
+    draft_tokens: int = 4
+
+    def __post_init__(self) -> None:
+        for name, (whole, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None and name in _OPTIONAL:
+                continue
+            is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+            if not is_number or not least <= value <= most or value == math.inf:
+                span = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
+                raise InvalidArgument(f"{name} must be a {'whole ' * whole}number{span}, not {value!r}")
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
+
+    def updated(self, given: Mapping[str, Any]) -> "Options":
+        """These options with the given ones in their place. None means the default, but no limit for `max_tokens`."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name, value in given.items():
+            if name not in values:
+                close = difflib.get_close_matches(name, values, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(values)}"
+                raise InvalidArgument(f"there is no option {name!r}; {hint}")
+            if value is not None or name == "max_tokens":
+                values[name] = value
+        stop = values["stop"]
+        return Options(**values | {"stop": tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)})

@@ -1,0 +1,248 @@
+"""Continuous batching: each step decodes one batch for all running requests, and decides who runs next.
+
+How far a request has got is always read from the cache, so a step can break off anywhere and the next is still right.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..cache.rotation import copies_needed
+from ..cache.state import export_state, import_state
+from ..cache.store import live_cells
+from ..errors import CacheFull
+from .batch import Batch
+from .context import MICRO_BATCH, Context, rewind_slack
+from .prefixes import Prefix, PrefixIndex, common_length, resumable_length
+from .request import Request
+
+MAX_RUNNING = 64
+# Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
+RETAINED_CELLS = 2048
+_WORTH_SHARING = 16  # tokens; a shorter common prefix is neither waited for nor indexed
+
+
+@dataclass
+class _Work:
+    request: Request
+    start: int
+    tokens: list[int]  # to decode from `start`, drafts included
+    drafts: int
+    samples: bool  # whether it reaches the end of the request's tokens
+
+
+class Scheduler:
+    def __init__(self, context: Context, limit: int, vocabulary: int) -> None:
+        """limit: the most tokens in one sequence. vocabulary: how many ids may be sampled."""
+        self.context, self.cache = context, context.cache
+        self.limit, self._vocabulary = limit, vocabulary
+        self.ids = itertools.count()
+        self.index = PrefixIndex(self.cache, self.ids)
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []  # oldest first
+        self.sharing = True  # off while hooks watch the model
+        self._window = self.cache.store.layout.window
+        self._slack = rewind_slack(self._window)
+        self._mid_step = False
+
+    def step(self) -> None:
+        if self._mid_step:  # the last one broke off, perhaps between making a sequence and recording its owner
+            owned = {owner.seq for owner in (*self.running, *self.index.entries)}
+            for seq in set(self.cache.seqs()) - owned:
+                self.cache.seq_rm(seq)
+        self._mid_step = True
+        self.retire()
+        self._admit()
+        if work := self._make_room(self._plan()):
+            self._decode(work)
+        self.retire()
+        self._mid_step = False
+
+    def retire(self) -> None:
+        """Frees the requests that have ended, leaving what they computed in the index."""
+        for request in [r for r in self.running if r.done]:
+            self._leave(request)
+        self.waiting = [request for request in self.waiting if not request.done]
+        in_windows = (len(self.running) + 2) * (self._window + self._slack + MICRO_BATCH)
+        self.index.shrink_windows(in_windows + RETAINED_CELLS, self._slack)
+
+    def forget_prefixes(self) -> None:
+        for request in self.running:
+            request.shareable = False
+        self.index.clear()
+
+    def _computed(self, request: Request) -> int:
+        return min(len(self.cache.store.get(request.seq)), len(request.tokens))
+
+    def _leave(self, request: Request) -> None:
+        self._remember(request, self._computed(request))
+        self.running.remove(request)
+        self.cache.seq_rm(request.seq)
+
+    def _remember(self, request: Request, length: int) -> None:
+        if request.shareable and not request.error:
+            self.index.add(request.seq, np.array(request.tokens[:length]))
+
+    def _admit(self) -> None:
+        for request in [r for r in self.waiting if not r.paused]:
+            active = [r for r in self.running if not r.paused]
+            if len(active) >= MAX_RUNNING or sum(len(r.tokens) - self._computed(r) for r in active) > 2 * MICRO_BATCH:
+                return
+            # The last token is always computed, for its logits.
+            prompt = np.array(request.tokens[: 0 if request.shifted or not self.sharing else -1], np.int64)
+            source, reused, common = self._find_prefix(prompt)
+            if self._awaits_sibling(prompt, reused, active):
+                continue
+            if active and not self._fits(request, active, source, reused):
+                return
+            if request.swapped is not None:
+                if not self._swap_in(request):
+                    return
+            elif source:
+                self.cache.seq_cp(source.seq, request.seq, 0, reused)
+            request.shareable = self.sharing and not request.shifted
+            if not request.started:
+                request.started, request.result.reused_tokens = True, reused
+            if common >= _WORTH_SHARING:  # two prompts part here, so a third may too
+                request.checkpoints.add(common)
+            self.running.append(request)
+            self.waiting.remove(request)
+
+    def _find_prefix(self, prompt: np.ndarray) -> tuple[Prefix | None, int, int]:
+        """The best start for a prompt and its usable length, and the longest match even where its window is lost."""
+        live = [Prefix(r.seq, np.array(r.tokens[: self._computed(r)])) for r in self.running if r.shareable]
+        best, usable, longest = None, 0, 0
+        for candidate in (*live, *reversed(self.index.entries)):
+            common = min(common_length(prompt, candidate.tokens), self.limit - 1)
+            longest = max(longest, common)
+            if common > usable and (length := resumable_length(self.cache, candidate.seq, common)) > usable:
+                best, usable = candidate, length
+        return best, usable, longest
+
+    def _awaits_sibling(self, prompt: np.ndarray, reused: int, active: list[Request]) -> bool:
+        """Whether a running request is about to compute a part of this prompt."""
+        for other in active:
+            computed = self._computed(other)
+            if other.shareable and computed < other.result.prompt_tokens:
+                common = common_length(prompt, np.array(other.tokens))
+                if common > computed and (common - reused >= _WORTH_SHARING or reused < common == len(prompt)):
+                    other.checkpoints.add(common)
+                    return True
+        return False
+
+    def _fits(self, request: Request, active: list[Request], source: Prefix | None, reused: int) -> bool:
+        """Whether the known tokens of all would fit, if every idle prefix and paused stream gave way."""
+        store = self.cache.store
+        pool = store.pools[0]
+        needed = min(len(request.tokens), self.limit) - reused + len(active)
+        needed += sum(min(len(r.tokens), self.limit) - self._computed(r) for r in active)
+        if needed <= pool.free:
+            return True
+        held = [store.get(r.seq) for r in active] + ([store.get(source.seq).select(slice(reused))] if source else [])
+        return len(np.unique(live_cells(held, pool))) + needed <= pool.capacity
+
+    def _swap_in(self, request: Request) -> bool:
+        assert request.swapped is not None
+        while True:
+            try:
+                import_state(self.cache.store, request.swapped, {request.seq: request.seq})
+            except CacheFull:
+                if not self._evict():
+                    return False
+            else:
+                return True
+
+    def _evict(self) -> bool:
+        """Frees the idlest holder of cells, if there is one."""
+        if self.index.entries:
+            self.index.drop(self.index.entries[0])
+        elif paused := [request for request in self.running if request.paused]:
+            self._preempt(paused[-1])
+        else:
+            return False
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        if request.shifted:
+            request.swapped = export_state(self.cache.store, [request.seq])
+        self.waiting.insert(0, request)
+        self._leave(request)
+
+    def _plan(self) -> list[_Work]:
+        work, budget = [], MICRO_BATCH
+        for request in [r for r in self.running if not r.paused]:
+            request.swapped = None
+            start = min(self._computed(request), len(request.tokens) - 1)
+            if start < len(self.cache.store.get(request.seq)):  # rejected drafts
+                self.cache.seq_rm(request.seq, start)
+            if start == self.limit:
+                start = self._shift(request)
+            pending = len(request.tokens) - start
+            count = 1 if pending == 1 else min(pending, budget, self.limit - start)
+            budget -= count if pending > 1 else 0
+            drafts = self._draft(request) if pending == 1 else []
+            if count:
+                tokens = request.tokens[start : start + count] + drafts
+                work.append(_Work(request, start, tokens, len(drafts), samples=count == pending))
+        return work
+
+    def _draft(self, request: Request) -> list[int]:
+        options = request.options
+        count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
+        return options.draft(request.tokens, count) if options.draft and count > 0 else []
+
+    def _shift(self, request: Request) -> int:
+        """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
+        keep, full = request.options.keep, self.limit
+        dropped = max(1, (full - keep) // 2)
+        if resumable_length(self.cache, request.seq, keep) < keep:  # then the window must not reach the kept tokens
+            dropped = min(dropped, full - keep - self._window + 1)
+        request.shareable, request.shifted = False, True
+        try:
+            if dropped < 1:  # it would in any case, so start afresh from the shortened text
+                dropped = max(1, (full - keep) // 2)
+                self.cache.seq_rm(request.seq)
+            self.cache.seq_rm(request.seq, keep, keep + dropped)
+            self.cache.seq_add(request.seq, keep + dropped, -1, -dropped)
+            del request.tokens[keep : keep + dropped]
+        except BaseException:
+            self.cache.seq_rm(request.seq)
+            raise
+        return self._computed(request)
+
+    def _make_room(self, work: list[_Work]) -> list[_Work]:
+        """Evicts, and then preempts the youngest requests, until the step fits. The oldest always does."""
+        store = self.cache.store
+        while work and any(
+            sum(len(w.tokens) for w in work) + copies_needed(store, (w.request.seq for w in work), pool) > pool.free
+            for pool in store.pools
+        ):
+            if not self._evict():
+                self._preempt(youngest := self.running[-1])
+                work = [w for w in work if w.request is not youngest]
+        return work
+
+    def _decode(self, work: list[_Work]) -> None:
+        rows = [w.samples * (1 + w.drafts) for w in work]
+        batch = Batch(
+            tokens=[token for w in work for token in w.tokens],
+            seqs=[w.request.seq for w in work for _ in w.tokens],
+            logits=[i >= len(w.tokens) - n for w, n in zip(work, rows, strict=True) for i in range(len(w.tokens))],
+        )
+        retained = max(self._slack, RETAINED_CELLS // len(self.running))
+        for w, logits in zip(work, self.context.decode(batch).cpu().split(rows), strict=True):
+            request = w.request
+            request.result.drafted_tokens += w.drafts
+            # A draft stands only where it is the very token that was sampled, so drafts cannot change the output.
+            for row, draft in zip(logits, [*w.tokens[len(w.tokens) - w.drafts :], -1], strict=False):
+                accepted = request.advance(row, self._vocabulary) == draft
+                request.result.accepted_tokens += accepted
+                if request.done or not accepted:
+                    break
+            if len(request.tokens) > self.limit and not (request.done or request.options.context_shift):
+                request.finish("length")
+            for length in sorted(n for n in request.checkpoints if n <= self._computed(request)):
+                self._remember(request, length)
+                request.checkpoints.remove(length)
+            self.cache.release_window(request.seq, retained)

@@ -1,0 +1,61 @@
+"""Gemma 3n in plain PyTorch modules. Start with `gemma3n.load`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    BadCheckpoint,
+    BadSavedState,
+    CacheFull,
+    ChatTemplateError,
+    DownloadFailed,
+    Error,
+    FileAccessError,
+    InvalidArgument,
+    InvalidBatch,
+    ModelNotFound,
+    NumericalError,
+    PromptTooLong,
+    UnsupportedModel,
+    WindowLost,
+)
+
+if TYPE_CHECKING:
+    from .engine import Batch, Context, Generation, Piece
+    from .lm import LM, load
+
+# These import torch, which `gemma3n --help` should not wait for.
+_LAZY = {"Batch": "engine", "Context": "engine", "Generation": "engine", "Piece": "engine", "LM": "lm", "load": "lm"}
+
+__all__ = [
+    "LM",
+    "BadCheckpoint",
+    "BadSavedState",
+    "Batch",
+    "CacheFull",
+    "ChatTemplateError",
+    "Context",
+    "DownloadFailed",
+    "Error",
+    "FileAccessError",
+    "Generation",
+    "InvalidArgument",
+    "InvalidBatch",
+    "ModelNotFound",
+    "NumericalError",
+    "Piece",
+    "PromptTooLong",
+    "UnsupportedModel",
+    "WindowLost",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

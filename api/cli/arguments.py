@@ -1,0 +1,103 @@
+"""Every command's flags. Nothing here imports torch."""
+
+import argparse
+from importlib.metadata import version
+
+DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
+_SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo"'
+_MODEL_HELP = f"{_SOURCES} (default: Gemma 3n E2B, a 3.0 GB download)"
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="gemma3n", description="Run Gemma 3n from GGUF or Hugging Face weights.")
+    root.add_argument("--version", action="version", version=f"gemma3n {version('gemma3n-torch')}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # Without abbreviations, a new flag can never break a script.
+        return commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+
+    generate = command("generate", "answer or complete one prompt")
+    prompt = generate.add_mutually_exclusive_group()
+    prompt.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
+    prompt.add_argument("-f", "--file", help="read the prompt from a file")
+    generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
+    generate.add_argument("--special", action="store_true", help="with --raw, read markers like <bos> as tokens")
+    generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
+    generate.add_argument("--samples", type=_positive, metavar="N", help="generate N results, which share the prompt")
+    generate.add_argument(
+        "--top-logprobs", type=int, metavar="N", help="with --json, the N likeliest ids at each token"
+    )
+    generate.add_argument("--prompt-cache", metavar="FILE", help="reuse the prompt's keys and values across runs")
+    _add_generation(generate)
+
+    chat = command("chat", "talk with a model; Ctrl-C stops a reply and Ctrl-D leaves")
+    chat.add_argument("--session", metavar="FILE", help="resume from this file, and save to it after each turn")
+    _add_generation(chat)
+
+    inspect = command("inspect", "show a model's architecture, tensor types and memory needs")
+    source = inspect.add_mutually_exclusive_group()
+    source.add_argument("source", nargs="?", metavar="MODEL", help=_MODEL_HELP)
+    source.add_argument("-m", "--model", default=DEFAULT_MODEL, help="the same, as a flag")
+    inspect.add_argument("-c", "--context", type=_positive, default=4096, help="tokens to size the cache for (4096)")
+    inspect.add_argument("--tensors", action="store_true", help="list every tensor")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    perplexity = command("perplexity", "score a text")
+    perplexity.add_argument("-f", "--file", help="the text (default: read from stdin)")
+    perplexity.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
+    perplexity.add_argument("--chunks", type=_positive, metavar="N", help="score only the first N chunks")
+    perplexity.add_argument("--json", action="store_true", help="print JSON")
+    _add_model(perplexity)
+
+    bench = command("bench", "measure prefill and decode speed")
+    bench.add_argument("-p", "--prompt-tokens", type=_positive, default=512, metavar="N", help="default: 512")
+    bench.add_argument("-n", "--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+    bench.add_argument("--sequences", type=_positive, default=1, metavar="N", help="decoded together (1)")
+    bench.add_argument("--repeats", type=_positive, default=3, metavar="N", help="the median is reported (3)")
+    bench.add_argument("--json", action="store_true", help="print JSON")
+    _add_model(bench)
+    return root
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _add_model(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = command.add_argument_group("model")
+    group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
+    group.add_argument("--device", help="a torch device (default: cpu)")
+    group.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="float32 is exact (default: fastest)"
+    )
+    group.add_argument("-t", "--threads", type=_positive, metavar="N", help="default: torch's choice")
+    return group
+
+
+def _add_generation(command: argparse.ArgumentParser) -> None:
+    model = _add_model(command)
+    model.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
+    model.add_argument("--system", metavar="TEXT", help="a system message")
+
+    group = command.add_argument_group("sampling (the defaults are the model's)")
+    group.add_argument(
+        "-n", "--max-tokens", type=int, default=1024, metavar="N", help="-1 for no limit (default: 1024)"
+    )
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--top-k", type=int, metavar="K", help="0 is off")
+    group.add_argument("--top-p", type=float, metavar="P", help="1 is off")
+    group.add_argument("--min-p", type=float, metavar="P", help="0 is off")
+    group.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is off")
+    group.add_argument("--seed", type=int)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
+
+    group = command.add_argument_group("context and drafts")
+    group.add_argument("-c", "--capacity", type=_positive, metavar="N", help="tokens held (default: the model's limit)")
+    group.add_argument("--context-shift", action="store_true", help="when full, drop old tokens and go on")
+    group.add_argument("--keep", type=int, metavar="N", help="first tokens that a shift keeps (default: 4)")
+    group.add_argument("--draft", metavar="ngram|MODEL", help="speculative decoding; the output does not change")
+    group.add_argument("--draft-tokens", type=int, metavar="N", help="guesses per step, 1 to 8 (default: 4)")

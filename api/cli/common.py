@@ -1,0 +1,70 @@
+"""What the commands share: input, loading, options and the speed line."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from ..engine import Generation, Options
+from ..errors import InvalidArgument
+from ..lm import LM, load
+from ..text.files import decode_text, read_text
+
+_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "context_shift",
+    "keep",
+    "draft_tokens",
+)
+_MAX_THREADS = 1024
+
+
+def read_input(file: str | None, what: str) -> str:
+    if file not in (None, "-"):
+        return read_text(str(file))
+    if sys.stdin is None or (file is None and sys.stdin.isatty()):
+        raise InvalidArgument(f"there is no {what}: pass -f FILE, or pipe it in")
+    return decode_text(sys.stdin.buffer.read(), "the input")
+
+
+def load_model(args: Namespace) -> LM:
+    if args.threads:
+        if args.threads > _MAX_THREADS:
+            raise InvalidArgument(f"--threads is at most {_MAX_THREADS}")
+        torch.set_num_threads(args.threads)
+    extras = {name: getattr(args, name, None) for name in ("chat_template", "capacity")}
+    return load(args.model, args.device, args.dtype, **extras)
+
+
+def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:
+    options = {name: getattr(args, name) for name in _OPTIONS} | more
+    options["max_tokens"] = None if args.max_tokens == -1 else args.max_tokens
+    Options().updated(options)  # a mistyped value should not have to wait for a download
+    lm = load_model(args)
+    options["draft"] = args.draft if args.draft in (None, "ngram") else load(args.draft, args.device, args.dtype)
+    return lm, options
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def report(result: Generation) -> None:
+    reused = f" ({result.reused_tokens} reused)" if result.reused_tokens else ""
+    parts = [f"prompt: {result.prompt_tokens} tokens{reused} in {result.prompt_seconds:.2f} s"]
+    steps = len(result.tokens) - (result.finish_reason == "length")  # the first token comes with the prompt
+    rate = f" at {steps / result.generation_seconds:.1f} tokens/s" if steps > 1 else ""
+    parts.append(f"output: {len(result.tokens)} tokens{rate}")
+    if result.drafted_tokens:
+        parts.append(f"drafts: {result.accepted_tokens} of {result.drafted_tokens} accepted")
+    if result.finish_reason == "length":
+        parts.append("stopped at the length limit")
+    note(f"[{'; '.join(parts)}]")

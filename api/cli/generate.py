@@ -1,0 +1,49 @@
+import json
+import os
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from ..errors import InvalidArgument
+from ..lm import LM
+from .common import load_with_options, read_input, report
+
+
+def run(args: Namespace) -> None:
+    if args.raw and (args.system is not None or args.chat_template):
+        raise InvalidArgument("--raw uses no chat template, so it cannot go with --system or --chat-template")
+    if args.special and not args.raw:
+        raise InvalidArgument("--special needs --raw: in a chat, what the user writes always stays text")
+    # An editor or `echo` ends the last line, but the author rarely means to.
+    text = args.prompt if args.prompt is not None else read_input(args.file, "prompt").removesuffix("\n")
+    lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
+    chat = not args.raw and (lm.has_chat_template or args.system is not None)
+    if chat and not text.strip():
+        raise InvalidArgument("the prompt is empty")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    prompt = [*system, {"role": "user", "content": text}] if chat else lm.tokenizer.encode(text, special=args.special)
+    if not prompt:
+        raise InvalidArgument("the prompt is empty")
+    resumes = args.prompt_cache and os.path.exists(os.path.expanduser(args.prompt_cache))
+    if resumes and "messages" in lm.load_cache(args.prompt_cache):
+        raise InvalidArgument(f"{args.prompt_cache} is a chat session, which --prompt-cache would overwrite")
+
+    if args.json or args.samples:
+        _print_whole(lm.chat if chat else lm.generate, prompt, options | {"n": args.samples or 1}, args.json)
+    else:
+        _print_streamed(lm, prompt, options)
+    if args.prompt_cache:
+        lm.save_cache(args.prompt_cache)
+
+
+def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:
+    for index, result in enumerate(generate(prompt, **options)):
+        print(json.dumps(asdict(result)) if as_json else "---\n" * bool(index) + result.text, flush=True)
+        report(result)
+
+
+def _print_streamed(lm: LM, prompt: Any, options: dict[str, Any]) -> None:
+    for piece in lm.stream(prompt, **options):
+        print(piece.text, end="\n" if piece.result else "", flush=True)
+        if piece.result:
+            report(piece.result)

@@ -1,0 +1,86 @@
+import json
+import math
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from ..convert import Checkpoint
+from ..convert.checkpoint import PER_LAYER_TABLE
+from ..kernels import extension, native
+from ..lm import open_source
+
+
+def run(args: Namespace) -> None:
+    checkpoint = open_source(args.source or args.model)
+    facts = _facts(checkpoint, args.context)
+    if args.tensors:
+        facts["tensors"] = {name: {"type": t.type, "shape": t.shape} for name, t in checkpoint.tensors.items()}
+    print(json.dumps(facts, indent=2) if args.json else "\n".join(_describe(checkpoint, facts)))
+
+
+def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
+    config, tensors = checkpoint.config, checkpoint.tensors
+    types: dict[str, dict[str, Any]] = {}
+    for tensor in tensors.values():
+        has_kernel = tensor.packing is None or tensor.packing in native.PACKINGS
+        entry = types.setdefault(tensor.type, {"tensors": 0, "parameters": 0, "bytes": 0, "native": has_kernel})
+        entry["tensors"] += 1
+        entry["parameters"] += math.prod(tensor.shape)
+        entry["bytes"] += tensor.data.nbytes
+    by_row = tensors[PER_LAYER_TABLE].data.nbytes if PER_LAYER_TABLE in tensors else 0
+    return {
+        "path": str(checkpoint.path),
+        "format": checkpoint.format,
+        "architecture": config.architecture,
+        "config": asdict(config),
+        "parameters": sum(entry["parameters"] for entry in types.values()),
+        "types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
+        "memory": {
+            "weights": sum(entry["bytes"] for entry in types.values()) - by_row,
+            "per_layer_table": by_row,
+            "cache": context * config.owning_layers * 2 * config.kv_heads * config.head_dim * 2,
+            "cache_tokens": context,
+        },
+        "tokenizer_pieces": len(checkpoint.tokenizer) if checkpoint.tokenizer else None,
+        "chat_template": checkpoint.chat_template is not None,
+        "sampling": checkpoint.sampling,
+        "kernels": extension.active,
+    }
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
+    config, memory, sliding = checkpoint.config, facts["memory"], sum(checkpoint.config.sliding)
+    widths = sorted(set(config.ffn_widths))
+    rows = {
+        "Model": f"{facts['path']} ({facts['format']})",
+        "Architecture": f"{config.architecture}, {facts['parameters']:,} parameters",
+        "Layers": f"{config.layers}" + (f", of which {sliding} slide over {config.window} tokens" if sliding else ""),
+        "Widths": f"hidden {config.hidden_size}, FFN {widths[0]}" + (f" to {widths[-1]}" if widths[1:] else ""),
+        "Attention": f"{config.heads} query and {config.kv_heads} KV heads of {config.head_dim}",
+        "Context": f"{config.context_length:,} tokens",
+        "Vocabulary": f"{config.vocab_size:,}" + ("" if checkpoint.tokenizer else " (no tokenizer)"),
+        "Chat template": "yes" if facts["chat_template"] else "no",
+    }
+    if config.architecture == "gemma3n":
+        sparse = sum(quantile is not None for quantile in config.sparsity_quantiles)
+        rows["Gemma 3n"] = (
+            f"{config.streams} AltUp streams, LAuReL rank {config.laurel_rank}, per-layer inputs of "
+            f"{config.per_layer_size}, {sparse} sparse layers, {config.shared_kv_layers} layers share KV"
+        )
+    rows["Memory needed"] = (
+        f"{_size(memory['weights'] + memory['cache'])} beside torch: {_size(memory['weights'])} of weights, "
+        f"and at most {_size(memory['cache'])} of cache for {memory['cache_tokens']:,} tokens"
+    )
+    if memory["per_layer_table"]:
+        rows["Left on disk"] = f"{_size(memory['per_layer_table'])} of per-layer embeddings, read by row"
+    rows["Kernels"] = facts["kernels"]
+    lines = [f"{label:<15}{text}" for label, text in rows.items()]
+    lines += ["", f"{'Type':<9}{'Tensors':>8}{'Size':>12}"]
+    for name, entry in facts["types"].items():
+        lines.append(f"{name:<9}{entry['tensors']:>8}{_size(entry['bytes']):>12}" + "  (slow)" * (not entry["native"]))
+    listed = [f"{name:<56}{t['type']:<8}{list(t['shape'])}" for name, t in facts.get("tensors", {}).items()]
+    return lines + [""] * bool(listed) + listed

@@ -1,0 +1,62 @@
+"""Perplexity and speed."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .engine import Batch
+from .errors import InvalidArgument
+from .lm import LM
+
+_ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
+
+
+def chunks(lm: LM, text: str, length: int) -> list[list[int]]:
+    """The text in consecutive runs of at most `length` tokens, each starting with BOS if the model uses one."""
+    if not 2 <= length <= lm.model.config.context_length:
+        raise InvalidArgument(f"the context must be from 2 to {lm.model.config.context_length} tokens, not {length}")
+    start, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(text, bos=False)
+    step = length - len(start)
+    runs = [run for i in range(0, len(ids), step) if len(run := start + ids[i : i + step]) > 1]
+    if not runs:
+        raise InvalidArgument("the text is too short to score")
+    return runs
+
+
+def log_probabilities(lm: LM, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """In slices: the model's log-probabilities [tokens, vocab], and the tokens [tokens] that really came next."""
+    context = lm.context(len(ids), keep_window=False)
+    for start in range(0, len(ids) - 1, _ROWS_AT_ONCE):
+        run = ids[start : start + _ROWS_AT_ONCE + 1]
+        yield context.decode(run[:-1], logits="all").log_softmax(-1).cpu(), torch.tensor(run[1:])
+
+
+def perplexity(lm: LM, runs: Iterator[list[int]] | list[list[int]]) -> tuple[float, int]:
+    """The perplexity over every token but the first of each run, and the number of those tokens."""
+    total, count = 0.0, 0
+    for ids in runs:
+        for rows, targets in log_probabilities(lm, ids):
+            total, count = total - rows.gather(1, targets[:, None]).double().sum().item(), count + len(targets)
+    return math.exp(min(total / count, 700)), count
+
+
+def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(vocabulary // 4, vocabulary * 3 // 4, count).tolist()
+
+
+def speed(lm: LM, prompt_tokens: int, new_tokens: int, sequences: int = 1) -> tuple[float, float]:
+    """Tokens a second: prefilling one random prompt, then decoding on `sequences` forks of it. Nothing is sampled."""
+    vocabulary = lm.model.config.vocab_size
+    context = lm.context(prompt_tokens + new_tokens * sequences, keep_window=False)
+    started = time.perf_counter()
+    context.decode(random_tokens(vocabulary, prompt_tokens)).cpu()
+    prefilled = time.perf_counter()
+    for seq in range(1, sequences):
+        context.cache.seq_cp(0, seq)
+    for step in range(new_tokens):
+        context.decode(Batch(random_tokens(vocabulary, sequences, step), range(sequences))).cpu()
+    return prompt_tokens / (prefilled - started), new_tokens * sequences / (time.perf_counter() - prefilled)

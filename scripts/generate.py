@@ -1,0 +1,8 @@
+"""`gemma3n generate`, as a script: python scripts/generate.py "Who goes there?" -m demo"""
+
+import sys
+
+from gemma3n.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["generate", *sys.argv[1:]]))

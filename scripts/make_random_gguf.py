@@ -1,0 +1,147 @@
+"""Writes a GGUF with the real shape and tensor types of Gemma 3n E2B or E4B, and random weights, for benchmarks.
+
+    python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf --type q4_k_m
+
+llama.cpp loads it too. Its output is noise. Its gates are Gaussian, so about 5% of the sparse units fire.
+"""
+
+import argparse
+import itertools
+import math
+import string
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import NormalDist
+
+import gguf
+import numpy as np
+
+from gemma3n.convert.gguf_config import gemma3n_metadata
+from gemma3n.convert.gguf_names import gguf_layout
+from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
+from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
+from gemma3n.model import Config
+from gemma3n.text import ChatTemplate
+from gemma3n.text.vocabulary import SPACE, Kind, Vocabulary
+
+SHAPES = {"e2b": (30, 8192), "e4b": (35, 16384)}  # layers, FFN width
+FILE_TYPES = {"q4_k_m": 15, "q4_0": 2, "q8_0": 7, "bf16": 32}
+POOL_BLOCKS = 1 << 14
+
+
+def real_config(shape: str) -> Config:
+    layers, width = SHAPES[shape]
+    return Config(
+        architecture="gemma3n",
+        vocab_size=262_144,
+        hidden_size=2048,
+        ffn_widths=(width,) * layers,
+        heads=8,
+        kv_heads=2,
+        head_dim=256,
+        context_length=32_768,
+        sliding=tuple(layer % 5 != 4 for layer in range(layers)),
+        window=512,
+        logit_cap=30.0,
+        shared_kv_layers=layers - 20,
+        sparsity_quantiles=(NormalDist().inv_cdf(0.95),) * 10 + (None,) * (layers - 10),
+        streams=4,
+        laurel_rank=64,
+        per_layer_size=256,
+        per_layer_vocab_size=262_144,
+    )
+
+
+def tensor_type(name: str, shape: tuple[int, ...], mix: str, layers: int) -> str:
+    """The type that llama.cpp's quantizer gives this tensor."""
+    if len(shape) == 1 or "_coef" in name:
+        return "F32"
+    if mix == "bf16":
+        return "BF16"
+    if any(part in name for part in ("altup", "laurel", "per_layer_model_proj")):
+        return "F16"
+    if mix == "q8_0":
+        return "Q8_0"
+    if name.endswith("token_embd.weight"):
+        return "Q6_K" if name == "token_embd.weight" else "Q4_K" if mix == "q4_k_m" else "Q4_0"
+    if mix == "q4_0":
+        return "Q4_0"
+    layer = int(name.split(".")[1])
+    favoured = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    return "Q6_K" if favoured and name.endswith(("attn_v.weight", "ffn_down.weight")) else "Q4_K"
+
+
+def block_pool(kind: str, std: float, rng: np.random.Generator) -> np.ndarray:
+    """Random blocks [n, bytes] whose values have about this deviation around zero."""
+    if kind not in ("Q4_K", "Q6_K"):
+        values = rng.normal(0, std, (POOL_BLOCKS, 32)).astype(np.float32)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)
+    # The gguf package cannot quantize to these two, but any codes are valid: only the scales need choosing.
+    blocks = rng.integers(0, 256, (POOL_BLOCKS, 144 if kind == "Q4_K" else 210), dtype=np.uint8)
+    if kind == "Q4_K":
+        blocks[:, 8:12] = blocks[:, 4:8]  # each minimum equals its scale, and 7.5 is the mean code
+        blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+        blocks[:, :4] = np.array([std / 168, 7.5 * std / 168], np.float16).view(np.uint8)
+    else:
+        blocks[:, 192:208] = rng.integers(-24, 25, (POOL_BLOCKS, 16)).astype(np.int8).view(np.uint8)
+        blocks[:, 208:] = np.array([std / 261], np.float16).view(np.uint8)
+    return blocks
+
+
+def random_bytes(name: str, shape: tuple[int, ...], kind: str) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if kind == "F32":
+        mean = 0 if len(shape) > 1 else shape[0] ** -0.5 if "attn_q_norm" in name else 1
+        yield rng.normal(mean, 0.1 * (mean or 1), shape).astype(np.float32)
+        return
+    pool = block_pool(kind, shape[-1] ** -0.5, rng)
+    blocks = math.prod(shape) // (256 if kind.endswith("_K") else 32)
+    for start in range(0, blocks, 1 << 18):
+        yield pool[rng.integers(0, len(pool), min(1 << 18, blocks - start))]
+
+
+def vocabulary(size: int) -> Vocabulary:
+    """Gemma's markers at their real ids, the bytes, and then ever longer runs of letters."""
+    markers = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<unused{i}>" for i in range(101))]
+    markers += ["<start_of_turn>", "<end_of_turn>"]
+    fallback = [f"<0x{byte:02X}>" for byte in range(256)]
+    runs = (
+        "".join(run) for n in itertools.count(1) for run in itertools.product(SPACE + string.ascii_lowercase, repeat=n)
+    )
+    words = list(itertools.islice(runs, size - len(markers) - len(fallback)))
+    kinds = [Kind.CONTROL] * len(markers) + [Kind.BYTE] * len(fallback) + [Kind.NORMAL] * len(words)
+    return Vocabulary(markers + fallback + words, list(kinds), [-float(token) for token in range(size)])
+
+
+def write(path: Path, config: Config, mix: str) -> None:
+    tensors = {}
+    # llama.cpp requires the unused K and V tensors of the sharing layers.
+    for name, (shape, _) in gguf_layout(replace(config, shared_kv_layers=0)).items():
+        kind = tensor_type(name, shape, mix, config.layers)
+        tensors[name] = PlannedTensor(shape, kind, partial(random_bytes, name, shape, kind))
+    about = {
+        "general.name": "random weights",
+        "general.file_type": FILE_TYPES[mix],
+        "general.quantization_version": 2,
+        "tokenizer.chat_template": ChatTemplate.find("gemma").source,
+    }
+    write_gguf(
+        path, gemma3n_metadata(config) | gemma_vocabulary_metadata(vocabulary(config.vocab_size)) | about, tensors
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--type", choices=FILE_TYPES, default="q4_k_m")
+    parser.add_argument("--shape", choices=SHAPES, default="e2b")
+    args = parser.parse_args()
+    write(args.output, real_config(args.shape), args.type)
+    print(f"{args.output}: {args.output.stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main()

@@ -66,7 +66,7 @@ class Engine:
             return []
         options = _GREEDY.updated({"max_tokens": count})
         # Stale keys could only make the guesses worse, so the weights are not checked.
-        with self._submitted([tokens], options, streamed=False, check_weights=False) as (request,):
+        with self._submitted([tokens], options, streamed=False, look=False) as (request,):
             while not request.done:
                 self._step_for(request)
             return request.result.tokens
@@ -87,7 +87,7 @@ class Engine:
     def save(self, path: FilePath, notes: dict[str, Any]) -> None:
         """Writes the most recently used prefix."""
         with self._locked():
-            self._notice_changes(check_weights=True)
+            self._notice_changes(look=True)
             entries = self.scheduler.index.entries
             chosen = [e for e in entries if common_length(e.tokens, entries[-1].tokens) == len(e.tokens)]
             chosen = chosen[-_SAVED_PREFIXES:]
@@ -101,7 +101,7 @@ class Engine:
         if "tokens" not in state:
             raise BadSavedState(f"{path} was written by Context.save, and does not say which tokens it holds")
         with self._locked():
-            self._notice_changes(check_weights=True)
+            self._notice_changes(look=True)
             index, store = self.scheduler.index, self.scheduler.cache.store
             while index.entries and len(state["tokens"]) > store.pools[0].free:
                 index.drop(index.entries[0])
@@ -125,7 +125,7 @@ class Engine:
 
     @contextmanager
     def _submitted(
-        self, prompts: list[list[int]], options: Options, streamed: bool, check_weights: bool = True
+        self, prompts: list[list[int]], options: Options, streamed: bool, look: bool = True
     ) -> Iterator[list[Request]]:
         scheduler = self.scheduler
         requests = [
@@ -135,7 +135,7 @@ class Engine:
         ]
         try:
             with self._locked():
-                self._notice_changes(check_weights)
+                self._notice_changes(look)
                 scheduler.waiting += requests
             yield requests
         finally:
@@ -149,13 +149,14 @@ class Engine:
     def _step_for(self, request: Request) -> None:
         with self._locked():
             if not (request.done or request.pieces):  # another thread's step may have served it
-                self._notice_changes(check_weights=False)
+                self._notice_changes(look=False)
                 self.scheduler.step()
 
-    def _notice_changes(self, check_weights: bool) -> None:
+    def _notice_changes(self, look: bool) -> None:
         """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""
-        self._watch.refresh()
-        weights = fingerprint(self.model) if check_weights else self._fingerprint
+        if look:  # otherwise the last step's own look will do
+            self._watch.refresh()
+        weights = fingerprint(self.model) if look else self._fingerprint
         if (self._watch.epoch, weights) != (self._epoch, self._fingerprint):
             self.scheduler.forget_prefixes()
             self._epoch, self._fingerprint = self._watch.epoch, weights

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from itertools import chain
-from operator import is_
+from operator import attrgetter, getitem, is_
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..model import Decoder
 from ..model.weights import is_observed
 
-_WATCHED = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _SAMPLED_RUNS, _RUN_LENGTH = 4, 64
 # Saved caches carry a hash of these, so the list must never change.
 _IDENTIFYING = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
@@ -22,31 +23,41 @@ class ModelWatch:
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self.epoch = 0  # goes up with every change
+        self._hooks_made = RemovableHandle.next_id
         self._remember()
 
     def refresh(self) -> None:
         """Looks for new hooks, swapped modules or weights, in-place edits and changed attributes."""
-        objects = self._objects_now()
-        same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
-        if not same or self._versions_now() != self._versions:
+        try:
+            same = all(map(is_, map(getitem, self._owners, self._keys), self._values))
+        except KeyError:
+            same = False
+        if self.observed or self._hooks_made != RemovableHandle.next_id:  # torch numbers every hook that it registers
+            self._hooks_made = RemovableHandle.next_id
+            same = same and self.observed == self._observed()
+        if not same or self._counters_now() != self._counters:
             self.epoch += 1
             self._remember()
 
     def _remember(self) -> None:
-        modules = list(self._model.modules())
-        self.observed = any(map(is_observed, modules))  # if so, its Python must run for every token
-        self._classes = list({type(module) for module in modules})
-        self._dicts: list[dict] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-        self._dicts += [d for module in modules for d in (vars(module), *(vars(module)[name] for name in _WATCHED))]
-        self._tensors: list[Tensor] = [*self._model.parameters(), *self._model.buffers()]
-        self._objects, self._versions = self._objects_now(), self._versions_now()
+        self._modules = list(self._model.modules())
+        self.observed = self._observed()  # if so, its Python must run for every token
+        # Every step checks these lists, so they leave out torch's many private attributes.
+        attributes: list[Any] = [*map(vars, self._modules), *map(vars, set(map(type, self._modules)))]
+        self._dicts = attributes + [d for m in self._modules for d in (m._modules, m._parameters, m._buffers) if d]
+        watched = [(d, key) for d in self._dicts for key in d if not key.startswith("_") and key != "training"]
+        self._owners, self._keys = zip(*watched, strict=True)
+        self._values = [d[key] for d, key in watched]
+        self._tensors = [*self._model.parameters(), *self._model.buffers()]
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._counters = self._counters_now()
 
-    def _objects_now(self) -> list[object]:
-        methods = (vars(cls) for cls in self._classes)
-        return [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(m.values() for m in methods)]
+    def _observed(self) -> bool:
+        return any(map(is_observed, self._modules))
 
-    def _versions_now(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._tensors), *[0 if t.is_inference() else t._version for t in self._tensors]]
+    def _counters_now(self) -> list[int]:
+        versions = map(attrgetter("_version"), self._versioned)
+        return [*map(len, self._dicts), *map(Tensor.data_ptr, self._tensors), *versions]
 
 
 def fingerprint(model: Decoder) -> str:

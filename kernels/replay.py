@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import extension, native
 
+_FREE = {"__get__", "__len__", "numel", "view", "detach", "empty"}  # they compute nothing, and are very frequent
 _HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 
@@ -23,8 +24,9 @@ class Recording:
             self.result = function()
         self.replayable = not recorder.read_on_host
         self._steps: list[Callable[[], object]] = []
-        for is_torch, steps in groupby(recorder.steps if self.replayable else (), callable):
-            self._steps += steps if is_torch else [partial(extension.run, tuple(steps))]
+        for is_torch, group in groupby(recorder.steps if self.replayable else (), callable):
+            steps = tuple(group)
+            self._steps += steps if is_torch else [partial(extension.run, steps)]
 
     def replay(self) -> Tensor:
         """Overwrites and returns `result`."""
@@ -41,6 +43,8 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if name in _FREE:
+            return func(*args, **kwargs)
         if func is extension.launch:
             self.steps.append(extension.prepare(*args))
             return extension.run((self.steps[-1],))
@@ -52,7 +56,7 @@ class _Recorder(TorchFunctionMode):
             self.read_on_host = True
         elif name in _IN_PLACE or "out" in kwargs or (name.endswith("_") and not name.endswith("__")):
             self.steps.append(partial(func, *args, **kwargs))
-        elif name != "empty" and not all(_is_view(output, args) for output in _tensors(result)):
+        elif not all(_is_view(output, args) for output in _tensors(result)):
             self.steps.append(partial(_recompute, _tensors(result), func, args, kwargs))
         return result
 

@@ -27,9 +27,13 @@ INLINE Format format_of(int type) {
 
 INLINE int is_dense(int type) { return format_of(type).block_values == 1; }
 
+INLINE int64_t row_offset(int type, uint64_t values) {
+    return values / format_of(type).block_values * format_of(type).block_bytes;
+}
+
 INLINE int row_fits(int type, int64_t values, int64_t bytes) {
     Format f = format_of(type);
-    return f.block_values && values % f.block_values == 0 && values / f.block_values * f.block_bytes == bytes;
+    return f.block_values && values % f.block_values == 0 && row_offset(type, values) == bytes;
 }
 static const char BAD_ROW[] = "the rows do not have this type and width";
 
@@ -123,11 +127,11 @@ INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
 // Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
 INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chunk *out) {
     Format f = format_of(type);
-    const uint8_t *blocks = row + (uint64_t)at / f.block_values * f.block_bytes;
+    const uint8_t *blocks = row + row_offset(type, at);
     uint8_t padded[8 * 34];
     if (f.block_values < CHUNK && width - at < CHUNK) {
         memset(padded, 0, 8 * f.block_bytes);
-        blocks = memcpy(padded, blocks, (width - at) / f.block_values * f.block_bytes);
+        blocks = memcpy(padded, blocks, row_offset(type, width - at));
     }
     if (f.block_values < CHUNK) unpack_small_blocks(type, blocks, out);
     else if (type == Q6_K) unpack_q6_k(blocks, out);

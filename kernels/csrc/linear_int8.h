@@ -9,17 +9,19 @@
 #define PANEL_ROWS 16
 #define PANEL_TOKENS 4
 
+// The rounded activations, in tiles of one token or of PANEL_TOKENS, with a tile's tokens interleaved.
 typedef struct {
     Product p;
-    int8_t *codes;         // [tokens, padded]
-    float *scales, *sums;  // [tokens, groups], by the weight's groups; a sum is of the rounded values
-    int64_t padded, groups;
+    int8_t *codes;         // [tiles, padded / 32, tile, 32]
+    float *scales, *sums;  // [tiles, groups, tile], by the weight's groups; a sum is of the rounded values
+    int64_t padded, groups, tile;
 } Int8Product;
 
 static const char *round_tokens(const void *context, int64_t begin, int64_t end) {
     const Int8Product *job = context;
     int halves = 32 / format_of(job->p.type).group;
     for (int64_t t = begin; t < end; t++) {
+        const int64_t tile = job->tile, in_tile = t % tile, first_token = t - in_tile;
         for (int64_t at = 0; at < job->padded; at += 32) {
             f32x8 x[4] = {{0}};
             if (t < job->p.tokens && at < job->p.width)
@@ -35,13 +37,13 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
             float largest = ((f32x8)peak)[0], scale = largest / 127, inverse = largest > 1e-30f ? 127 / largest : 0;
             i32x8 codes[4];
             UNROLL for (int i = 0; i < 4; i++) codes[i] = nearest(x[i] * inverse);
-            STORE(job->codes + t * job->padded + at, to_bytes(codes));
+            STORE(job->codes + first_token * job->padded + at * tile + 32 * in_tile, to_bytes(codes));
             f32x8 first = CONVERT(codes[0], f32x8) + CONVERT(codes[1], f32x8);
             f32x8 second = CONVERT(codes[2], f32x8) + CONVERT(codes[3], f32x8);
-            int64_t group = t * job->groups + at / 32 * halves;
-            job->scales[group] = job->scales[group + halves - 1] = scale;
+            int64_t group = first_token * job->groups + at / 32 * halves * tile + in_tile;
+            job->scales[group] = job->scales[group + (halves - 1) * tile] = scale;
             job->sums[group] = scale * sum_lanes(halves == 1 ? first + second : first);
-            if (halves == 2) job->sums[group + 1] = scale * sum_lanes(second);
+            if (halves == 2) job->sums[group + tile] = scale * sum_lanes(second);
         }
     }
     return NULL;
@@ -71,7 +73,7 @@ INLINE i32x8 sum_halves(int bits, const i16x16 x[4]) {
 // `ahead` is the distance to the bytes that are fetched meanwhile.
 INLINE float dot_int8(int type, const Int8Product *job, const uint8_t *row, int64_t token, int64_t ahead) {
     const Format f = format_of(type);
-    const int chunk_bytes = CHUNK / f.block_values * f.block_bytes;
+    const int chunk_bytes = row_offset(type, CHUNK);
     const int8_t *codes = job->codes + token * job->padded;
     const float *x_scales = job->scales + token * job->groups, *x_sums = job->sums + token * job->groups;
     const uint8_t *upcoming = row + ahead;
@@ -114,64 +116,88 @@ static const char *int8_rows(const void *context, int64_t begin, int64_t end) {
     return NULL;
 }
 
-// A chunk of each of a panel's rows. The last index is the half of the panel; each 32-bit lane is one row.
+// 32 values of each of a panel's rows. The last index is the half of the panel; each 32-bit lane is one row.
 typedef struct {
-    u8x32 codes[CHUNK / 4][2];
-    f32x8 scales[16][2], minimums[16][2];
-} PanelChunk;
+    u8x32 codes[8][2];
+    f32x8 factors[2][2][2];  // [group][scale, minimum]
+} PanelStep;
 
-INLINE void fill_panel(int type, const Product *p, int64_t first_row, PanelChunk *panel) {
+INLINE void fill_panel(int type, const Product *p, int64_t first_row, PanelStep *panel) {
     for (int half = 0; half < 2; half++) {
         for (int64_t at = 0; at < p->width; at += CHUNK) {
             Chunk w[8];
             for (int i = 0; i < 8; i++) {
                 const uint8_t *row = p->weight + min64(first_row + 8 * half + i, p->rows - 1) * p->row_bytes;
                 unpack(type, row, at, p->width, &w[i]);
+                const uint8_t *upcoming = row + 8 * p->row_bytes + row_offset(type, at);
+                for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(upcoming + line, 0, 2);
             }
-            PanelChunk *out = panel + at / CHUNK;
-            for (int i = 0; i < 8; i++) transpose(&out->codes[8 * i][half], 64, &w[0].codes[i], sizeof *w);
-            for (int v = 0; v < 32 / format_of(type).group; v++) {
-                transpose(&out->scales[8 * v][half], 64, &w[0].scales[v], sizeof *w);
-                transpose(&out->minimums[8 * v][half], 64, &w[0].minimums[v], sizeof *w);
+            PanelStep *steps = panel + at / 32;
+            for (int i = 0; i < 8; i++) transpose(&steps[i].codes[0][half], 64, &w[0].codes[i], sizeof *w);
+            const int per_step = 32 / format_of(type).group;
+            for (int v = 0; v < per_step; v++) {
+                f32x8 factors[2][8];
+                transpose(factors[0], 32, &w[0].scales[v], sizeof *w);
+                transpose(factors[1], 32, &w[0].minimums[v], sizeof *w);
+                UNROLL for (int i = 0; i < 16; i++) {
+                    int group = 8 * v + i / 2;
+                    steps[group / per_step].factors[group % per_step][i % 2][half] = factors[i % 2][i / 2];
+                }
             }
         }
     }
 }
 
-INLINE void multiply_panel(int type, const Int8Product *job, const PanelChunk *panel, int64_t row, int64_t token) {
-    const Format f = format_of(type);
-    const Product *p = &job->p;
-    const int quads = f.group / 4, depth = f.bits == 8 ? 1 : 128 >> f.bits;  // how many products fit an int16 sum
-    const int8_t *codes = job->codes + token * job->padded;
-    const float *x_scales = job->scales + token * job->groups, *x_sums = job->sums + token * job->groups;
-    f32x8 totals[8][PANEL_TOKENS][2] = {{{{0}}}};
-#define EACH_CELL UNROLL for (int t = 0; t < PANEL_TOKENS; t++) UNROLL for (int half = 0; half < 2; half++)
-    for (uint64_t group = 0; group < (uint64_t)p->width / f.group; group++, codes += f.group) {
-        const PanelChunk *w = panel + group / (CHUNK / f.group);
-        const int g = group % (CHUNK / f.group);
-        i32x8 dots[PANEL_TOKENS][2] = {{{0}}};
-        i16x16 partial[PANEL_TOKENS][2] = {{{0}}};
-        UNROLL for (int quad = 0; quad < quads; quad++) {
-            EACH_CELL {
-                i8x32 x = (i8x32)((i32x8){0} + LOAD(int32_t, codes + t * job->padded + 4 * quad));
-                i16x16 sum = pair_products(w->codes[g * quads + quad][half], x, f.bits == 8);
-                if (quad % depth) sum += partial[t][half];
+#define EACH_CELL(first, count) \
+    UNROLL for (int t = (first); t < (first) + (count); t++) UNROLL for (int half = 0; half < 2; half++)
+
+// One group's integer sums, from its first four values (`quad`) on, for a tile of tokens.
+INLINE void panel_dots(Format f, const PanelStep *w, const int8_t *codes, int quad, i32x8 dots[PANEL_TOKENS][2]) {
+    const int depth = f.bits == 8 ? 1 : 128 >> f.bits;  // how many pair products fit an int16
+    const int together = depth > 2 ? PANEL_TOKENS : 1;  // there are too few registers for both kinds of sums
+    UNROLL for (int run = 0; run < f.group / 4; run += depth) {
+        UNROLL for (int first = 0; first < PANEL_TOKENS; first += together) {
+            i16x16 partial[PANEL_TOKENS][2];
+            UNROLL for (int i = 0; i < depth; i++) EACH_CELL(first, together) {
+                i8x32 x = (i8x32)((i32x8){0} + LOAD(int32_t, codes + 32 * t + 4 * (quad + run + i)));
+                i16x16 sum = pair_products(w->codes[quad + run + i][half], x, f.bits == 8);
+                if (i) sum += partial[t][half];
                 SETTLE(sum);
                 partial[t][half] = sum;
-                if ((quad + 1) % depth == 0) {
-                    dots[t][half] += pair_sums(sum);
-                    SETTLE(dots[t][half]);
-                }
+            }
+            EACH_CELL(first, together) {
+                i32x8 sum = pair_sums(partial[t][half]);
+                if (run) sum += dots[t][half];
+                if (together == 1) SETTLE(sum);
+                dots[t][half] = sum;
             }
         }
-        EACH_CELL {
-            f32x8 *total = &totals[g % 8][t][half];
-            int64_t of_x = t * job->groups + group;
-            *total = add_groups(type, *total, dots[t][half], w->scales[g][half], w->minimums[g][half],
-                                splat(x_scales[of_x]), splat(x_sums[of_x]));
+    }
+}
+
+INLINE void multiply_panel(int type, const Int8Product *job, const PanelStep *w, int64_t row, int64_t token) {
+    const Format f = format_of(type);
+    const Product *p = &job->p;
+    const int8_t *codes = job->codes + token * job->padded;
+    const float *x_scales = job->scales + token * job->groups, *x_sums = job->sums + token * job->groups;
+    f32x8 totals[8][PANEL_TOKENS][2];
+    for (int g = 0; g < 8; g++) EACH_CELL(0, PANEL_TOKENS) {
+        f32x8 zero = {0};
+        SETTLE(zero);  // or this becomes a slow memset
+        totals[g][t][half] = zero;
+    }
+    unsigned group = 0;
+    for (const PanelStep *end = w + p->width / 32; w < end; w++, codes += 32 * PANEL_TOKENS) {
+        UNROLL for (int g = 0; g < 32 / f.group; g++, group++, x_scales += PANEL_TOKENS, x_sums += PANEL_TOKENS) {
+            i32x8 dots[PANEL_TOKENS][2];
+            panel_dots(f, w, codes, g * f.group / 4, dots);
+            f32x8(*total)[2] = totals[group % 8];
+            EACH_CELL(0, PANEL_TOKENS)
+                total[t][half] = add_groups(type, total[t][half], dots[t][half], w->factors[g][0][half],
+                                            w->factors[g][1][half], splat(x_scales[t]), splat(x_sums[t]));
         }
     }
-    EACH_CELL {
+    EACH_CELL(0, PANEL_TOKENS) {
         int64_t at = (token + t) * p->rows + row + 8 * half, left = p->rows - row - 8 * half;
         if (token + t >= p->tokens || left <= 0) continue;
 #define PAIR(g) (totals[g][t][half] + totals[g + 4][t][half])
@@ -179,10 +205,10 @@ INLINE void multiply_panel(int type, const Int8Product *job, const PanelChunk *p
 #undef PAIR
         store_some(p->out + at, p->gate ? sum * load_some(p->gate + at, left) : sum, left);
     }
-#undef EACH_CELL
 }
+#undef EACH_CELL
 
-INLINE void int8_panels_as(int type, const Int8Product *job, PanelChunk *panel, int64_t begin, int64_t end) {
+INLINE void int8_panels_as(int type, const Int8Product *job, PanelStep *panel, int64_t begin, int64_t end) {
     for (int64_t row = begin * PANEL_ROWS; row < end * PANEL_ROWS; row += PANEL_ROWS) {
         fill_panel(type, &job->p, row, panel);
         for (int64_t token = 0; token < job->p.tokens; token += PANEL_TOKENS) multiply_panel(type, job, panel, row, token);
@@ -191,7 +217,7 @@ INLINE void int8_panels_as(int type, const Int8Product *job, PanelChunk *panel, 
 
 static const char *int8_panels(const void *context, int64_t begin, int64_t end) {
     const Int8Product *job = context;
-    PanelChunk *panel = aligned_alloc(64, (job->padded / CHUNK + 1) * sizeof *panel);
+    PanelStep *panel = aligned_alloc(64, (job->padded / 32 + 1) * sizeof *panel);
     if (!panel) return OUT_OF_MEMORY;
 #define WITH_TYPE(T) int8_panels_as(T, job, panel, begin, end)
     SPECIALIZE(QUANTIZED_TYPES, job->p.type)
@@ -206,7 +232,8 @@ static const char *linear_int8(const Call *call) {
     if (!row_fits(p->type, p->width, p->row_bytes) || is_dense(p->type)) return BAD_ROW;
     if (!p->tokens) return NULL;
     int by_rows = p->tokens <= MAX_ROW_TOKENS;
-    int64_t tokens = by_rows ? p->tokens : round_up(p->tokens, PANEL_TOKENS);
+    job.tile = by_rows ? 1 : PANEL_TOKENS;
+    int64_t tokens = round_up(p->tokens, job.tile);
     job.padded = round_up(p->width, CHUNK);
     job.groups = job.padded / format_of(p->type).group;
     job.codes = aligned_alloc(64, tokens * (job.padded + 2 * job.groups * sizeof(float)) + 64);

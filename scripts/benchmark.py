@@ -1,0 +1,154 @@
+"""Measures gemma3n and llama.cpp in turn, on the same GGUF and the same number of threads.
+
+    pip install ".[llama-cpp]"
+    python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
+    python scripts/benchmark.py /tmp/e2b-q4_k_m.gguf
+
+Each run is a fresh process, and each figure is the median of the rounds. Keep the machine otherwise idle.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+
+import numpy as np
+
+PROMPT_TOKENS, NEW_TOKENS = 512, 48
+SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 32, 4096
+
+# decode(tokens, seqs, positions): runs one batch, and computes logits for the last token of each sequence.
+Decode = Callable[[list[int], list[int], list[int]], object]
+NewContext = Callable[[int, int], Decode]  # (cells per sequence, sequences)
+
+
+def open_gemma3n(path: str, threads: int) -> tuple[NewContext, int]:
+    import torch
+
+    import gemma3n
+
+    torch.set_num_threads(threads)
+    lm = gemma3n.load(path)
+
+    def new_context(cells: int, sequences: int) -> Decode:
+        context = lm.context(cells * sequences, keep_window=False)
+        return lambda tokens, seqs, positions: context.decode(gemma3n.Batch(tokens, seqs, positions=positions))
+
+    return new_context, lm.model.config.vocab_size
+
+
+def open_llama_cpp(path: str, threads: int) -> tuple[NewContext, int]:
+    """Through the C interface with its default settings, so that no Python of the binding is timed."""
+    import llama_cpp as lib
+
+    lib.llama_backend_init()
+    model = lib.llama_model_load_from_file(path.encode(), lib.llama_model_default_params())
+    if not model:
+        sys.exit(f"llama.cpp cannot load {path}")
+    contexts: list[object] = []
+
+    def new_context(cells: int, sequences: int) -> Decode:
+        while contexts:
+            lib.llama_free(contexts.pop())
+        settings = lib.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = cells * sequences
+        settings.n_seq_max, settings.swa_full = sequences, False
+        settings.n_threads = settings.n_threads_batch = threads
+        contexts.append(lib.llama_init_from_model(model, settings))
+        batch = lib.llama_batch_init(cells * sequences, 0, 1)
+
+        def decode(tokens: list[int], seqs: list[int], positions: list[int]) -> object:
+            batch.n_tokens = len(tokens)
+            for i, (token, seq, position) in enumerate(zip(tokens, seqs, positions, strict=True)):
+                batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, position, 1, seq
+                batch.logits[i] = seqs[i + 1 : i + 2] != [seq]
+            if status := lib.llama_decode(contexts[0], batch):
+                sys.exit(f"llama_decode failed with status {status}")
+            return lib.llama_get_logits(contexts[0])
+
+        return decode
+
+    return new_context, lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+
+
+RUNTIMES = {"gemma3n": open_gemma3n, "llama.cpp": open_llama_cpp}
+
+
+def measure(runtime: str, path: str, threads: int, full: bool) -> dict[str, float]:
+    new_context, vocabulary = RUNTIMES[runtime](path, threads)
+    random = np.random.default_rng(0)
+
+    def rates(prompt: int, steps: int, sequences: int = 1) -> tuple[float, float]:
+        decode = new_context(prompt + steps, sequences)
+
+        def timed(positions: range) -> float:
+            seqs = [seq for seq in range(sequences) for _ in positions]
+            tokens = random.integers(vocabulary // 4, vocabulary // 2, len(seqs)).tolist()
+            started = time.perf_counter()
+            decode(tokens, seqs, list(positions) * sequences)
+            return time.perf_counter() - started
+
+        prefill = timed(range(prompt))
+        decoding = sum(timed(range(position, position + 1)) for position in range(prompt, prompt + steps))
+        return prompt * sequences / prefill, steps * sequences / decoding
+
+    rates(8, 2)  # pages the weights in
+    prefill, decode = rates(PROMPT_TOKENS, NEW_TOKENS)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    figures = {"Prefill, 512 tokens (tokens/s)": prefill, "Decode (tokens/s)": decode, "Peak RSS (GB)": peak / 1e9}
+    if full:
+        figures["Decode, 16 sequences (tokens/s)"] = rates(SHORT_PROMPT, 16, SEQUENCES)[1]
+        figures["Decode after 4,096 tokens (tokens/s)"] = rates(LONG_PROMPT, NEW_TOKENS)[1]
+    return figures
+
+
+def seconds_to_first_token(path: str, threads: int) -> float:
+    """From the start of a `gemma3n generate` process to its first output."""
+    command = [sys.executable, "-P", "-m", "gemma3n", "generate", "Why is the sky blue?", "-n", "1", "--ignore-eos"]
+    started = time.perf_counter()
+    with subprocess.Popen([*command, "-m", path, "-t", str(threads)], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        assert run.stdout is not None
+        run.stdout.read(1)
+        elapsed = time.perf_counter() - started
+        problems = run.communicate()[1]
+    if run.returncode:
+        sys.exit(problems.decode())
+    return elapsed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--full", action="store_true", help="also 16 sequences, and a context of 4,096 tokens")
+    parser.add_argument("--worker", choices=RUNTIMES, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        print(json.dumps(measure(args.worker, args.model, args.threads, args.full)))
+        return
+
+    rounds: dict[str, list[dict[str, float]]] = {runtime: [] for runtime in RUNTIMES}
+    first_token = []
+    for _ in range(args.rounds):
+        for runtime in RUNTIMES:
+            worker = subprocess.run([sys.executable, *sys.argv, "--worker", runtime], capture_output=True, text=True)
+            if worker.returncode:
+                sys.exit(f"{runtime} failed:\n{worker.stderr[-2000:]}")
+            rounds[runtime].append(json.loads(worker.stdout))
+            print(runtime, {name: round(value, 2) for name, value in rounds[runtime][-1].items()}, file=sys.stderr)
+        first_token.append(seconds_to_first_token(args.model, args.threads))
+    print(f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | llama.cpp | Ratio |\n|---|---|---|---|")
+    for name in rounds["gemma3n"][0]:
+        ours, theirs = (median(figures[name] for figures in rounds[runtime]) for runtime in RUNTIMES)
+        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f}x |")
+    print(f"| First token from process start (s) | {median(first_token):.2g} | | |")
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import DownloadFailed, Error, ModelNotFound, UnsupportedModel
@@ -36,7 +36,9 @@ def fetch(repo: str, quant: str | None) -> Path:
         if snapshot is None:
             raise
         names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-        return snapshot if _is_folder_model(names, quant) else snapshot / _choose_gguf(repo, names, quant)[0]
+        with suppress(ModelNotFound):
+            return snapshot if _is_folder_model(names, quant) else snapshot / _choose_gguf(repo, names, quant)[0]
+        raise
 
     if not _is_folder_model(list(sizes), quant):
         return _download(repo, _choose_gguf(repo, list(sizes), quant), sizes)

@@ -153,4 +153,8 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     index = torch.arange(len(slots), device=q.device)
     visible = (index >= lo[:, None]) & (index < hi[:, None])
     k, v = k_pool[slots].to(q.dtype), v_pool[slots].to(q.dtype)
-    return masked_attention(q[None], k[None], v[None], visible[None])[0]
+    # A mask does not stop NaN, and one sequence's must not reach another.
+    broken = ~(k + v).isfinite().flatten(1).all(1)
+    k, v = (x.masked_fill(broken[:, None, None], 0) for x in (k, v))
+    out = masked_attention(q[None], k[None], v[None], visible[None])[0]
+    return out.masked_fill((visible & broken).any(1)[:, None, None], torch.nan)

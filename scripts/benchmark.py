@@ -111,7 +111,9 @@ def seconds_to_first_token(path: str, threads: int) -> float:
     """From the start of a `gemma3n generate` process to its first output."""
     command = [sys.executable, "-P", "-m", "gemma3n", "generate", "Why is the sky blue?", "-n", "1", "--ignore-eos"]
     started = time.perf_counter()
-    with subprocess.Popen([*command, "-m", path, "-t", str(threads)], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+    with subprocess.Popen(
+        [*command, "-m", path, "-t", str(threads)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as run:
         assert run.stdout is not None
         run.stdout.read(1)
         elapsed = time.perf_counter() - started
@@ -143,7 +145,9 @@ def main() -> None:
             rounds[runtime].append(json.loads(worker.stdout))
             print(runtime, {name: round(value, 2) for name, value in rounds[runtime][-1].items()}, file=sys.stderr)
         first_token.append(seconds_to_first_token(args.model, args.threads))
-    print(f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | llama.cpp | Ratio |\n|---|---|---|---|")
+    print(
+        f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | llama.cpp | Ratio |\n|---|---|---|---|"
+    )
     for name in rounds["gemma3n"][0]:
         ours, theirs = (median(figures[name] for figures in rounds[runtime]) for runtime in RUNTIMES)
         print(f"| {name} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f}x |")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .vocabulary import GEMMA_MARKER, SPACE, Kind, Vocabulary, byte_of
+from .vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
 
 
 def _model_proto() -> Any:
@@ -35,6 +35,8 @@ class SentencePieceBackend:
         while len(proto.pieces) in added:
             proto.pieces.add(piece=added[len(proto.pieces)][0], type=Kind.USER_DEFINED)
         markers = markers | {piece for piece, is_marker in added.values() if is_marker}
+        if any(entry.piece == "<start_of_turn>" for entry in proto.pieces):
+            markers = {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)}
         controls = {}
         for token, entry in enumerate(proto.pieces):
             piece = entry.piece

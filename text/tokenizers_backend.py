@@ -1,10 +1,11 @@
 """Tokenizing with the tokenizers library, from a tokenizer.json or from byte-level pieces and merges."""
 
+import json
 from functools import cached_property
 from typing import Any
 
 from ..errors import UnsupportedModel
-from .vocabulary import GEMMA_MARKER, SPACE, Kind, Vocabulary, byte_of
+from .vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -44,7 +45,15 @@ class TokenizersBackend:
     def from_json(cls, text: str, markers: set[str]) -> Any:
         from tokenizers import Tokenizer
 
-        return cls(Tokenizer.from_str(text), markers)
+        tokenizer = Tokenizer.from_str(text)
+        if tokenizer.token_to_id("<start_of_turn>") is None:
+            return cls(tokenizer, markers)
+        if any(e.special and GEMMA_TEXT.fullmatch(e.content) for e in tokenizer.get_added_tokens_decoder().values()):
+            settings = json.loads(text)
+            for entry in settings["added_tokens"]:
+                entry["special"] &= not GEMMA_TEXT.fullmatch(entry["content"])
+            tokenizer = Tokenizer.from_str(json.dumps(settings))
+        return cls(tokenizer, {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)})
 
     @classmethod
     def from_vocabulary(cls, vocabulary: Vocabulary, splitter: str) -> Any:

@@ -1,0 +1,52 @@
+import sys
+from pathlib import Path
+
+# `python -m pytest` puts the checkout on the path, where kernels/ would shadow the package that transformers imports.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent.parent]
+
+import pytest
+import torch
+from checkpoints import SHAPES, save_folder
+from hypothesis import HealthCheck, settings
+
+import gemma3n
+from gemma3n.kernels import extension
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A Hugging Face folder for each name in SHAPES, written on first use."""
+
+    class Folders(dict):
+        def __missing__(self, name):
+            assert name in SHAPES
+            self[name] = save_folder(name, tmp_path_factory.mktemp(name))
+            return self[name]
+
+    return Folders()
+
+
+@pytest.fixture(scope="session")
+def exact(folders):
+    """A random Gemma 3n in float32, with a window of 8. Tests must not change it."""
+    return gemma3n.load(folders["gemma3n"], dtype=torch.float32)
+
+
+@pytest.fixture
+def fresh(folders):
+    """Loads a private copy of that model."""
+    return lambda **options: gemma3n.load(folders["gemma3n"], **{"dtype": torch.float32} | options)
+
+
+@pytest.fixture
+def demo():
+    return gemma3n.load("demo")
+
+
+@pytest.fixture(params=extension.available())
+def kernel_set(request, monkeypatch):
+    monkeypatch.setattr(extension, "active", request.param)
+    return request.param

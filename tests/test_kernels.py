@@ -1,0 +1,220 @@
+"""Each native kernel against its torch reference, and each unpacker against the gguf package."""
+
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from checkpoints import random_blocks, relative_error
+
+from gemma3n import kernels
+from gemma3n.kernels import extension, native, reference
+from gemma3n.kernels.unpack import block_size, can_unpack
+
+DEQUANTIZABLE = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
+DENSE = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(params=[name for name in extension.available() if name != "reference"])
+def isa(request, monkeypatch):
+    monkeypatch.setattr(extension, "active", request.param)
+    torch.manual_seed(0)
+
+
+def weights(packing, rows, width):
+    """The packed matrix, and its values according to gguf."""
+    blocks = random_blocks(packing, rows, width)
+    return torch.from_numpy(blocks), torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
+
+
+def rounded_to_int8(x):
+    groups = x.unflatten(-1, (-1, 32))
+    peak = groups.abs().amax(-1, keepdim=True)
+    return ((groups * (127 / peak)).round() * (peak / 127)).flatten(-2)
+
+
+def with_outliers(*shape):
+    return torch.randn(shape) * torch.where(torch.rand(shape) < 0.01, 50, 1)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="a user's machine may lack a compiler")
+def test_ci_has_the_native_kernels_on_torchs_threads():
+    assert "portable" in extension.available() and extension.threaded
+
+
+@pytest.mark.parametrize("packing", DEQUANTIZABLE)
+def test_unpacking_matches_gguf(packing, kernel_set):
+    packed, expected = weights(packing, 5, block_size(packing)[0] * 11)
+    assert can_unpack(packing)
+    torch.testing.assert_close(kernels.dequantize(packed, packing), expected, rtol=1e-6, atol=1e-5)
+    ids = torch.tensor([[4, 0, 4]])
+    torch.testing.assert_close(kernels.embedding(ids, packed, packing), expected[ids], rtol=1e-6, atol=1e-5)
+    x = torch.randn(2, expected.shape[1])
+    assert relative_error(kernels.linear(x, packed, packing, torch.float32), x @ expected.T) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_float_converts_exactly_both_ways(isa, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 256)
+    torch.testing.assert_close(native.dequantize(values, None), values.float(), rtol=0, atol=0, equal_nan=True)
+    neighbours = values.float().flatten()
+    x = torch.cat([neighbours, (neighbours + neighbours.roll(1)) / 2, neighbours * 1.0003]).view(-1, 2, 3)
+    pool = torch.zeros(x.shape, dtype=dtype)
+    native.store(x, pool, torch.arange(len(x), dtype=torch.int32))
+    torch.testing.assert_close(pool, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("packing", native.PACKINGS)
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (37, 9), (300, 16)])
+def test_int8_product(isa, packing, rows, blocks):
+    packed, values = weights(packing, rows, block_size(packing)[0] * blocks)
+    x, gate = with_outliers(21, values.shape[1]), torch.randn(21, rows) * (torch.rand(21, rows) < 0.3)
+    expected = (rounded_to_int8(x).double() @ values.double().T).float()
+    whole = native.linear(x, packed, packing, None)
+    assert relative_error(whole, expected) < 1e-5
+    assert relative_error(whole, reference.linear(x, packed, packing, None)) < 0.03
+    for tokens in (0, 1, 2, 3, 4, 5, 17):
+        assert torch.equal(native.linear(x[:tokens], packed, packing, None), whole[:tokens])
+        assert torch.equal(native.linear(x[:tokens], packed, packing, None, gate[:tokens]), (whole * gate)[:tokens])
+
+
+@pytest.mark.parametrize("packing", native.PACKINGS)
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_int8_sums_do_not_saturate_at_the_extremes(isa, packing, byte):
+    values, size = block_size(packing)
+    blocks = np.full((16 * 256 // values, size), byte, np.uint8)
+    start = 208 if packing == "Q6_K" else 0
+    halves = 2 if packing in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1
+    blocks[:, start : start + 2 * halves] = np.ones(halves, np.float16).view(np.uint8)
+    blocks = blocks.reshape(16, -1)
+    matrix = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
+    for x in (torch.ones(1, 256), -torch.ones(1, 256), torch.ones(8, 256), -torch.ones(8, 256)):
+        torch.testing.assert_close(native.linear(x, torch.from_numpy(blocks), packing, None), x @ matrix.T)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_rounding_to_int8_does_not_hide_nan(isa, bad, tokens):
+    x = torch.randn(tokens, 256)
+    x[0, 77] = bad
+    out = native.linear(x, weights("Q4_K", 20, 256)[0], "Q4_K", None)
+    assert not out[0].isfinite().any() and out[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", DENSE + list(native.PACKINGS), ids=str)
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (37, 13), (300, 9)])
+def test_float_product(isa, kind, rows, blocks):
+    if kind in DENSE:
+        packing, stored = None, torch.randn(rows, blocks * (rows // 10 + 1)).to(kind)
+        values = stored.float()
+    else:
+        packing, (stored, values) = kind, weights(kind, rows, block_size(kind)[0] * blocks)
+    x, gate = with_outliers(11, values.shape[1]), torch.randn(11, rows) * (torch.rand(11, rows) < 0.3)
+    whole = native.linear(x, stored, packing, torch.float32)
+    assert relative_error(whole, (x.double() @ values.double().T).float()) < 1e-5
+    assert relative_error(whole, reference.linear(x, stored, packing, torch.float32)) < 1e-5
+    for tokens in (0, 1, 2, 3, 4):
+        gated = native.linear(x[:tokens], stored, packing, torch.float32, gate[:tokens])
+        assert torch.equal(gated, (whole * gate)[:tokens])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 2), (2, 3, 42), (1, 70, 2048), (1, 0, 8)])
+def test_small_operations(isa, shape):
+    x, y, streams = with_outliers(*shape), torch.randn(shape), torch.randn(3, *shape)
+    heads, angles = torch.randn(*shape[:2], 3, shape[2]), torch.randn(*shape[:2], shape[2] // 2)
+    cases = [
+        ("rms_norm", x, torch.randn(shape[-1]), 1e-6),
+        ("rms_norm", x * 1e-4, None, 1e-6),
+        ("rms_norm", x.transpose(0, 1), torch.randn(shape[-1]).bfloat16(), 1e-6),
+        ("match_magnitude", x, y),
+        ("match_magnitude", x * 1e-5, y),
+        ("gelu", x),
+        ("silu", x),
+        ("tanh", x * 1e-3),
+        ("tanh", x * 20, 30.0),
+        ("gaussian_top_k", y + 3, 1.645),
+        ("rotate", heads, angles.cos(), angles.sin()),
+        ("altup_predict", streams, torch.randn(*shape[:2], 3, 3)),
+        ("altup_correct", streams, y, torch.randn(*shape[:2], 3), 1),
+        ("altup_inject", streams, y),
+    ]
+    for name, *args in cases:
+        expected = getattr(reference, name)(*args)
+        floor = 2e-6 * min(1.0, expected.abs().max().item() * 2) if expected.numel() else 0
+        torch.testing.assert_close(getattr(native, name)(*args), expected, rtol=2e-5, atol=floor, msg=name)
+    assert torch.equal(native.add(x, y), x + y)
+    for other in (y, torch.randn(shape[-1]), 0.3):
+        assert torch.equal(native.multiply(x, other), x * other)
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "tanh"])
+def test_activations_at_the_extremes(isa, name):
+    x = torch.tensor([0.0, 1e-30, -1e-30, 88.0, -88.0, 1e4, -1e4, 1e12, -1e12, torch.nan])
+    torch.testing.assert_close(getattr(native, name)(x), getattr(reference, name)(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DENSE, ids=str)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 256), (9, 3, 64), (6, 1, 24), (2, 2, 8)])
+def test_paged_attention(isa, dtype, heads, kv_heads, dim):
+    slots = torch.randperm(700, dtype=torch.int32)[:600]
+    k, v = torch.randn(2, 600, kv_heads, dim)
+    pools = torch.full((2, 2, 700, kv_heads, dim), torch.nan, dtype=dtype)
+    for pool, module in zip(pools, (native, reference), strict=True):
+        module.store(k, pool[0], slots)
+        module.store(v, pool[1], slots)
+    torch.testing.assert_close(pools[0], pools[1], rtol=0, atol=0, equal_nan=True)
+    lo, hi = torch.tensor([[0, 0, 0, 5, 7, 60, 599], [1, 31, 600, 37, 40, 591, 600]], dtype=torch.int32)
+    q = torch.randn(7, heads, dim) * torch.tensor([0.1, 0.1, 0.1, 1, 10, 1, 1])[:, None, None]
+    out = native.attention(q, *pools[0], slots, lo, hi)
+    assert relative_error(out, reference.attention(q, *pools[0], slots, lo, hi)) < 5e-5
+    assert torch.equal(native.attention(q[2:3], *pools[0], slots, lo[2:3], hi[2:3]), out[2:3])
+
+
+def test_a_wrong_call_raises_instead_of_crashing(isa):
+    packed, _ = weights("Q4_K", 8, 256)
+    pool, q, one = torch.zeros(4, 1, 8), torch.zeros(1, 1, 8), torch.ones(1, dtype=torch.int32)
+    calls = [
+        lambda: native.linear(torch.zeros(1, 512), packed, "Q4_K", None),
+        lambda: native.linear(torch.zeros(1, 256), packed, "Q6_K", torch.float32),
+        lambda: native.linear(torch.zeros(1, 256), packed, "Q4_K", None, torch.zeros(1, 9)),
+        lambda: native.embedding(torch.tensor([8]), packed, "Q4_K"),
+        lambda: native.embedding(torch.tensor([-1]), packed, "Q4_K"),
+        lambda: native.rms_norm(torch.zeros(2, 8), torch.zeros(7), 1e-6),
+        lambda: native.altup_correct(torch.zeros(2, 1, 8), torch.zeros(1, 8), torch.zeros(1, 2), 2),
+        lambda: native.store(q, pool, one * 4),
+        lambda: native.store(q, pool, one.long()),
+        lambda: native.attention(q, pool, pool, -one, one * 0, one),
+        lambda: native.attention(q, pool, pool, one, one * 0, one * 2),
+        lambda: native.attention(q, pool, pool, one, one, one),
+        lambda: native.attention(q, pool, pool[:2], one, one * 0, one),
+        lambda: extension.launch("gelu", torch.zeros(2, 8)),
+        lambda: extension.launch("gelu", torch.zeros(2, 8), torch.zeros(8, 2).T),
+        lambda: extension.launch("no such kernel"),
+    ]
+    for call in calls:
+        with pytest.raises((ValueError, TypeError)):
+            call()
+
+
+def test_the_thread_count_changes_no_bit(isa):
+    (packed, _), x, threads = weights("Q4_K", 512, 512), torch.randn(9, 512), torch.get_num_threads()
+    try:
+        results = [torch.set_num_threads(n) or native.linear(x, packed, "Q4_K", None) for n in (1, 2, 5)]
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_without_the_extension_it_runs_and_says_so_once():
+    program = (
+        "import sys, warnings; sys.modules['gemma3n.kernels._native'] = None; warnings.simplefilter('always')\n"
+        "import gemma3n\n"
+        "for _ in range(2): print(len(gemma3n.load('demo').generate('KING', max_tokens=3, temperature=0).tokens))"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "GEMMA3N_KERNELS"}
+    run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True, env=environment)
+    assert run.stdout.split() == ["3", "3"]
+    assert run.stderr.count("native kernels are not built") == 1

@@ -1,0 +1,106 @@
+"""Replayed steps give the eager bits, and never hide a change that the user made."""
+
+import pytest
+import torch
+from checkpoints import gguf_contents, random_ids, write_gguf
+from torch import nn
+
+import gemma3n
+from gemma3n.kernels import extension
+from gemma3n.kernels.replay import Recording
+from gemma3n.model.gemma3n import Laurel
+
+pytestmark = pytest.mark.skipif(extension.active == "reference", reason="replay needs the native kernels")
+IDS = random_ids(12)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: calls.append(1) or replay(self))
+    return calls
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "gemma3n-unshared", "gemma3", "llama"])
+def test_steps_of_any_size_give_the_same_bits(name, tmp_path, replays):
+    lm, ids = gemma3n.load(write_gguf(tmp_path / "m.gguf", *gguf_contents(name), "Q4_0")), random_ids(60)
+    whole = lm.context().decode(ids, logits="all")
+    for size in (1, 2, 5):
+        context = lm.context()
+        assert torch.equal(
+            torch.cat([context.decode(ids[i : i + size], logits="all") for i in range(0, 60, size)]), whole
+        )
+        context.cache.clear()
+        last = torch.cat([context.decode(ids[i : i + size]) for i in range(0, 60, size)])
+        assert torch.equal(last, whole[size - 1 :: size])
+    assert len(replays) > 180
+
+
+def test_replay_follows_a_pool_that_grows(demo, replays):
+    ids, context = random_ids(1030), demo.context()
+    context.decode(ids[:1018])
+    stepped = torch.cat([context.decode([token]) for token in ids[1018:]])
+    assert torch.equal(stepped, demo.context().decode(ids, logits="all")[1018:]) and len(replays) > 4
+
+
+CHANGES = {
+    "hook": lambda layer, _: layer.mlp.up_proj.register_forward_hook(lambda _, __, out: out * 2),
+    "pre-hook": lambda layer, _: layer.mlp.register_forward_pre_hook(lambda _, args: (args[0] * 2,)),
+    "global hook": lambda layer, _: nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: out * 2 if module is layer.laurel else None
+    ),
+    "swapped module": lambda layer, _: setattr(layer, "laurel", nn.Identity()),
+    "attribute": lambda layer, _: setattr(layer.mlp.sparsity, "quantile", 0.0),
+    "removed module": lambda layer, _: setattr(layer.mlp, "sparsity", None),
+    "new weight": lambda layer, _: layer.mlp.up_proj.set_weight(torch.ones(96, 64)),
+    "new data": lambda layer, _: setattr(layer.input_layernorm.weight, "data", torch.ones(64)),
+    "edit in place": lambda layer, _: layer.mlp.up_proj.weight.data.mul_(-1),
+    "patched instance": lambda layer, _: setattr(layer.laurel, "forward", lambda x: x),
+    "patched class": lambda _, monkeypatch: monkeypatch.setattr(Laurel, "forward", lambda self, x: x),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_effect_at_the_next_step(fresh, change, replays, monkeypatch):
+    lm = fresh()
+    warm, cold = lm.context(), lm.context()
+    before = [warm.decode([token]) for token in IDS][-1]
+    assert replays
+    warm.cache.seq_rm(0, len(IDS) - 1)
+    cold.decode(IDS[:-1])
+    prompt = lm.generate(IDS, max_tokens=1, temperature=0)
+    handle = CHANGES[change](lm.model.layers[0], monkeypatch)
+    try:
+        after = warm.decode(IDS[-1:])
+        assert torch.equal(after, cold.decode(IDS[-1:])) and not torch.allclose(after, before)
+        changed = lm.generate(IDS, max_tokens=1, temperature=0)
+        assert changed.reused_tokens == 0 and changed.logprobs != prompt.logprobs
+    finally:
+        if hasattr(handle, "remove"):
+            handle.remove()
+
+
+def test_hooks_fire_at_every_step_and_replay_resumes_after_them(fresh, replays):
+    lm, fired = fresh(), []
+    context = lm.context()
+    with lm.model.layers[5].register_forward_hook(lambda *_: fired.append(1)):
+        for token in IDS:
+            context.decode([token])
+    assert len(fired) == len(IDS) and not replays
+    for token in IDS:
+        context.decode([token])
+    assert len(fired) == len(IDS) and replays
+
+
+def test_torch_operations_are_replayed_too_unless_python_reads_a_value():
+    x = torch.ones(2, 4)
+
+    def function():
+        y = (x.T.contiguous() + 1).exp()
+        y[0] += x[:, 1]
+        return torch.cat(y.max(0)[:1] * 2) * 0.5
+
+    recording = Recording(function)
+    x.copy_(torch.randn(2, 4))
+    assert torch.equal(recording.replay(), function())
+    assert not Recording(lambda: x * 2 if x.sum() > 0 else x).replayable

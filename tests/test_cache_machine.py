@@ -211,8 +211,8 @@ class CacheMachine(RuleBasedStateMachine):
         usage = self.cache.usage()
         assert all(p.pages == -(-p.cells // pool.PAGE) for p in (usage.full, usage.sliding))
 
-    @rule(seq=SEQ, slack=st.integers(0, 2), interrupt=INTERRUPT)
-    def release_window(self, seq, slack, interrupt):
+    @rule(seq=SEQ, slack=st.integers(0, 2), rewind=st.integers(0, 4), interrupt=INTERRUPT)
+    def release_window(self, seq, slack, rewind, interrupt):
         tally["release_window"] += 1
         with suppress(KeyboardInterrupt), interrupted_at(interrupt):
             self.cache.release_window(seq, slack)
@@ -221,6 +221,8 @@ class CacheMachine(RuleBasedStateMachine):
         self.lists[seq] = [
             replace(r, released=r.released or last - r.position >= WINDOW + slack) for r in self.lists[seq]
         ]
+        self.seq_rm(seq, max(last + 1 - rewind, 0), -1, None)
+        self.decode([seq], False, None)
 
     @rule(interrupt=INTERRUPT)
     def snapshot(self, interrupt):

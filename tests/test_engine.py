@@ -98,7 +98,7 @@ def test_the_same_prompt_again_recomputes_one_token(fresh, exact, steps, retenti
 @pytest.mark.parametrize("together", [False, True])
 def test_a_system_prompt_is_computed_once(fresh, exact, steps, together):
     lm, system = fresh(), random_ids(40 * W)
-    prompts = [system + [6 + i] + random_ids(4 * W, i) for i in range(4)]
+    prompts = [[*system, 6 + i, *random_ids(4 * W, i)] for i in range(4)]
     results = (
         lm.generate(prompts, max_tokens=1, **GREEDY)
         if together
@@ -112,7 +112,7 @@ def test_a_system_prompt_is_computed_once(fresh, exact, steps, together):
 def test_a_branch_behind_released_cells_is_recomputed_once_and_then_kept(fresh, exact, monkeypatch):
     monkeypatch.setattr(scheduler, "RETAINED_CELLS", 0)
     lm, system = fresh(), random_ids(5 * W)
-    prompts = [system + [6 + i] + random_ids(300, i) for i in range(5)]
+    prompts = [[*system, 6 + i, *random_ids(300, i)] for i in range(5)]
     lm.generate(prompts[0], max_tokens=1)
     lm._engine().scheduler.index.shrink_windows(limit=2 * W, slack=W)
     results = [lm.generate(prompt, max_tokens=3, **GREEDY) for prompt in prompts[1:]]

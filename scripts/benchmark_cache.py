@@ -1,0 +1,110 @@
+"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse and n-gram drafts.
+
+    python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
+    python scripts/benchmark_cache.py /tmp/e2b-q4_k_m.gguf
+
+Drafts need trained weights, so they are measured on another model. Keep the machine otherwise idle.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+import gemma3n
+from gemma3n.cache import KVCache
+from gemma3n.cache.step import admit, run_step
+from gemma3n.engine.context import MICRO_BATCH, rewind_slack
+from gemma3n.measure import random_tokens
+
+LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT = 32_768, 64, 2000
+EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.
+
+def summarise(orders, tax_rate):
+    """Adds up the orders and applies the tax."""
+    total = 0
+    for order in orders:
+        if order.cancelled:
+            continue
+        for item in order.items:
+            total += item.price * item.quantity
+        if order.express_delivery:
+            total += order.delivery_fee
+    tax = round(total * tax_rate, 2)
+    return {"net": total, "tax": tax, "gross": total + tax}
+'''
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def step_without_model(cache: KVCache, seqs: np.ndarray) -> None:
+    """All of the cache's work for one decoded batch."""
+    positions = admit(cache.store, seqs, None, may_repeat=False)
+    run_step(cache.store, seqs, positions, np.arange(len(seqs)), lambda plan: None)
+    for seq in set(seqs.tolist()):
+        cache.release_window(seq, rewind_slack(cache.store.layout.window))
+
+
+def long_sequence(lm: gemma3n.LM) -> None:
+    cache = lm.context(LONG_SEQUENCE).cache
+    for _ in range(LONG_SEQUENCE // MICRO_BATCH):
+        step_without_model(cache, np.zeros(MICRO_BATCH, np.int64))
+    usage = cache.usage()
+    reserved = usage.full.reserved_bytes + usage.sliding.reserved_bytes
+    print(f"| Cache of {LONG_SEQUENCE:,} tokens | {reserved / 1e6:.0f} MB |")
+    print(f"| Forking it | {median(seconds(partial(cache.seq_cp, 0, fork)) for fork in range(1, 10)) * 1e3:.2f} ms |")
+
+
+def bookkeeping(lm: gemma3n.LM) -> None:
+    vocabulary, seqs = lm.model.config.vocab_size, np.arange(SEQUENCES)
+    context = lm.context(keep_window=False)
+    context.decode(random_tokens(vocabulary, 640))  # past the window, so that cells are released
+    for seq in seqs[1:]:
+        context.cache.seq_cp(0, seq)
+    batches = [gemma3n.Batch(random_tokens(vocabulary, SEQUENCES, seed), seqs) for seed in range(5)]
+    whole = median(seconds(partial(context.decode, batch)) for batch in batches)
+    alone = median(seconds(partial(step_without_model, context.cache, seqs)) for _ in range(16))
+    print(
+        f"| Bookkeeping at {SEQUENCES} sequences | {alone * 1e3:.1f} ms of {whole * 1e3:.0f} ms, {alone / whole:.1%} |"
+    )
+
+
+def repeated_prompt(lm: gemma3n.LM) -> None:
+    generate = partial(lm.generate, random_tokens(lm.model.config.vocab_size, REPEATED_PROMPT, 1), max_tokens=1)
+    first, again = seconds(generate), seconds(generate)
+    outcome = f"{again:.2f} s, not {first:.1f} s: {first / again:.0f}x sooner"
+    print(f"| First token of a repeated {REPEATED_PROMPT:,}-token prompt | {outcome} |")
+
+
+def drafting(lm: gemma3n.LM) -> None:
+    reply = partial(lm.chat, [{"role": "user", "content": EDIT_TASK}], temperature=0, max_tokens=140)
+    rounds = [(reply(), reply(draft="ngram")) for _ in range(5)]
+    if any(plain.tokens != drafted.tokens for plain, drafted in rounds):
+        raise SystemExit("drafting changed the text")
+    gain = median(plain.generation_seconds / drafted.generation_seconds for plain, drafted in rounds)
+    result = rounds[0][1]
+    accepted = f"{result.accepted_tokens} of {result.drafted_tokens} drafts accepted in {len(result.tokens)} tokens"
+    print(f"| N-gram drafts on a copy-and-edit task | {gain:.2f}x the decode speed; {accepted} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--trained-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    lm = gemma3n.load(args.model)
+    print("| Measure | Result |\n|---|---|")
+    for measurement in (long_sequence, bookkeeping, repeated_prompt):
+        measurement(lm)
+    drafting(gemma3n.load(args.trained_model))
+
+
+if __name__ == "__main__":
+    main()

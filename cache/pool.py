@@ -70,7 +70,8 @@ class Pool:
     def recount(self, cells: np.ndarray) -> None:
         """Rebuilds the counts from every reference that exists."""
         self.references = np.bincount(cells, minlength=self.size).astype(np.int32)
-        self.page_use = np.bincount(np.flatnonzero(self.references) // PAGE, minlength=-(-self.size // PAGE))
+        pages = np.flatnonzero(self.references) // PAGE
+        self.page_use = np.bincount(pages, minlength=-(-self.size // PAGE)).astype(np.int32)
         self.used = int(self.page_use.sum())
 
     def index(self, cells: np.ndarray) -> Tensor:

@@ -64,7 +64,7 @@ def import_state(
     store.repair()
     for pool, cells in needed.items():
         held, claims = np.unique(live_cells(map(store.get, removal), pool), return_counts=True)
-        store.require_free(pool, len(cells), freed_first=np.count_nonzero(pool.references[held] == claims))
+        store.require_free(pool, len(cells), freed_first=int((pool.references[held] == claims).sum()))
 
     with store.changing():
         if any(len(cells) > pool.free for pool, cells in needed.items()):

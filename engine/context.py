@@ -44,7 +44,7 @@ class Context:
         if not isinstance(micro_batch, int) or micro_batch < 1:
             raise InvalidArgument(f"micro_batch must be a positive integer, not {micro_batch!r}")
         self._model, self._keep_window, self._micro_batch = model, keep_window, micro_batch
-        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, model.norm.weight.device)
+        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, next(model.norm.parameters()).device)
         self._runner = Runner(model, self.cache.store)
 
     def __repr__(self) -> str:

@@ -71,4 +71,5 @@ class Options:
             if value is not None or name == "max_tokens":
                 values[name] = value
         stop = values["stop"]
-        return Options(**values | {"stop": tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)})
+        values["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+        return Options(**values)

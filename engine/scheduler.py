@@ -48,7 +48,7 @@ class Scheduler:
 
     def step(self) -> None:
         if self._mid_step:  # the last one broke off, perhaps between making a sequence and recording its owner
-            owned = {owner.seq for owner in (*self.running, *self.index.entries)}
+            owned = {request.seq for request in self.running} | {entry.seq for entry in self.index.entries}
             for seq in set(self.cache.seqs()) - owned:
                 self.cache.seq_rm(seq)
         self._mid_step = True

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import NormalDist
+from typing import Any
 
 import gguf
 import numpy as np
@@ -60,13 +61,15 @@ LONG_EVERY = 16  # one step in this many is a single example of the whole contex
 
 def train_vocabulary(speeches: list[str]) -> Vocabulary:
     model = io.BytesIO()
+    special: dict[str, Any] = {}
+    for token, name in enumerate(["pad", "eos", "bos", "unk"]):
+        special |= {f"{name}_id": token, f"{name}_piece": f"<{name}>"}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(line for speech in speeches for line in speech.splitlines()),
         model_writer=model,
         model_type="bpe",
         vocab_size=CONFIG.vocab_size,
-        **{f"{name}_id": token for token, name in enumerate(["pad", "eos", "bos", "unk"])},
-        **{f"{name}_piece": f"<{name}>" for name in ["pad", "eos", "bos", "unk"]},
+        **special,
         control_symbols=["<start_of_turn>", "<end_of_turn>"],
         user_defined_symbols=["\n", "\n\n"],
         byte_fallback=True,
@@ -103,9 +106,9 @@ def new_model() -> Gemma3n:
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("_coefs.weight"):
-                weight *= 0.1
+                weight.mul_(0.1)
             elif name.endswith("q_norm.weight"):  # Gemma 3n has no other attention scale
-                weight *= CONFIG.head_dim**-0.5
+                weight.mul_(CONFIG.head_dim**-0.5)
         for module in model.modules():
             if isinstance(module, Embedding):
                 module.weight *= 0.5

@@ -62,6 +62,7 @@ class TokenizersBackend:
         from tokenizers import pre_tokenizers as pre
 
         llama3 = splitter in ("llama-bpe", "llama3", "llama-v3")
+        steps: list[pre.PreTokenizer]
         if llama3:
             steps = [pre.Split(Regex(_LLAMA3_WORDS), "isolated")]
         elif splitter in ("smollm", "gpt-2"):
@@ -69,7 +70,7 @@ class TokenizersBackend:
         else:
             raise UnsupportedModel(f"the pre-tokenizer {splitter!r} is not supported; llama-bpe, smollm and gpt-2 are")
         ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
-        merges = [tuple(merge.split(" ", 1)) for merge in vocabulary.merges]
+        merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
         tokenizer.pre_tokenizer = pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not llama3)])
         tokenizer.decoder = decoders.ByteLevel()

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
+from .. import kernels
 from ..cache.state import State
 from ..errors import NumericalError
 from ..text import TextStream, Tokenizer
@@ -95,7 +96,7 @@ class Request:
         if not self.tokens_left:
             self.finish("length")
             return None
-        scores, normaliser = logits.numpy()[:vocabulary], float(logits.logsumexp(0))
+        scores, normaliser = logits.numpy()[:vocabulary], float(kernels.log_sum_exp(logits))
         if not np.isfinite(normaliser):
             self.error = NumericalError(
                 "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "

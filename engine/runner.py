@@ -14,7 +14,7 @@ from ..kernels.replay import Recording
 from ..model import Decoder
 from .watch import ModelWatch
 
-_MAX_REPLAYED_TOKENS = 8  # a recording holds every activation, and larger steps hide their Python anyway
+_MAX_REPLAYED_TOKENS = 32  # larger steps hide their Python
 _MAX_RECORDINGS = 6
 
 

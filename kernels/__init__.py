@@ -5,6 +5,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from . import native, reference
+from .columns import ColumnCopy
 from .reference import masked_attention
 from .unpack import row_width
 
@@ -29,14 +30,17 @@ embedding = _either(reference.embedding, native.embedding)
 gaussian_top_k = _either(reference.gaussian_top_k, native.gaussian_top_k)
 gelu = _either(reference.gelu, native.gelu)
 linear = _either(reference.linear, native.linear)
+log_sum_exp = _either(reference.log_sum_exp, native.log_sum_exp)
 match_magnitude = _either(reference.match_magnitude, native.match_magnitude)
 rms_norm = _either(reference.rms_norm, native.rms_norm)
 rotate = _either(reference.rotate, native.rotate)
 silu = _either(reference.silu, native.silu)
+sparse_linear = _either(reference.sparse_linear, native.sparse_linear)
 store = _either(reference.store, native.store)
 tanh = _either(reference.tanh, native.tanh)
 
 __all__ = [
+    "ColumnCopy",
     "altup_correct",
     "altup_inject",
     "altup_predict",
@@ -46,12 +50,14 @@ __all__ = [
     "gaussian_top_k",
     "gelu",
     "linear",
+    "log_sum_exp",
     "masked_attention",
     "match_magnitude",
     "rms_norm",
     "rotate",
     "row_width",
     "silu",
+    "sparse_linear",
     "store",
     "tanh",
 ]

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from . import extension, reference
+from .buffers import allocate
+from .columns import ColumnCopy
 from .extension import launch
 from .unpack import row_width
 
@@ -33,10 +35,6 @@ def _rows(x: Tensor, *shape: int) -> Tensor:
     return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
 def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int]:
     """The bytes and the type number of a dense or packed tensor."""
     if packing is None:
@@ -46,14 +44,14 @@ def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int]:
 
 def _map_rows(kernel: str, x: Tensor, *args: Tensor | float | None) -> Tensor:
     rows = _rows(x)
-    out = _empty(*rows.shape)
+    out = allocate(*rows.shape)
     launch(kernel, out, rows, *args)
     return out.view(x.shape)
 
 
 def _map_streams(kernel: str, streams: Tensor, *args: Tensor | float) -> Tensor:
     flat = streams.float().contiguous().view(len(streams), -1, streams.shape[-1])
-    out = _empty(*flat.shape)
+    out = allocate(*flat.shape)
     launch(kernel, out, flat, *args)
     return out.view(streams.shape)
 
@@ -66,7 +64,7 @@ def dequantize(weight: Tensor, packing: str | None) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
-    out = _empty(ids.numel(), row_width(weight, packing))
+    out = allocate(ids.numel(), row_width(weight, packing))
     launch("embedding", out, ids.long().contiguous().view(-1), *_stored(weight, packing))
     return out.view(*ids.shape, out.shape[1])
 
@@ -75,10 +73,28 @@ def linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
 ) -> Tensor:
     rows = _rows(x)
-    out = _empty(len(rows), len(weight))
+    out = allocate(len(rows), len(weight))
     kernel = "linear_int8" if packing is not None and dtype is None else "linear_float"
     launch(kernel, out, rows, *_stored(weight, packing), None if gate is None else _rows(gate))
     return out.view(*x.shape[:-1], len(weight))
+
+
+def sparse_linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
+) -> Tensor:
+    if packing is None:
+        return linear(x, weight, packing, dtype)
+    rows = _rows(x)
+    out = allocate(len(rows), len(weight))
+    launch("linear_sparse", out, rows, *_stored(weight, packing), *copy.of(weight, packing, rows.shape[1]))
+    return out.view(*x.shape[:-1], len(weight))
+
+
+def log_sum_exp(x: Tensor) -> Tensor:
+    rows = _rows(x)
+    out = allocate(len(rows))
+    launch("log_sum_exp", out, rows)
+    return out.view(x.shape[:-1])
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -122,7 +138,7 @@ def multiply(x: Tensor, other: Tensor | float) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads, half = x.shape[-2], cos.shape[-1]
     halves = _rows(x, heads, 2, half)
-    out = _empty(*halves.shape)
+    out = allocate(*halves.shape)
     launch("rotate", out, halves, *(_rows(angle.expand(*x.shape[:-2], half)) for angle in (cos, sin)))
     return out.view(x.shape)
 
@@ -146,6 +162,6 @@ def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     if q.shape[-1] % 8 or k_pool.dtype != v_pool.dtype:
         return reference.attention(q, k_pool, v_pool, slots, lo, hi)
-    out = _empty(*q.shape)
+    out = allocate(*q.shape)
     launch("attention", out, _rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
     return out

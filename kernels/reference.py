@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .columns import ColumnCopy
 from .unpack import row_width, unpack
 
 TILE_VALUES = 1 << 21  # how much of a weight matrix is unpacked at a time
@@ -72,6 +73,18 @@ def linear(
     else:
         y = _TiledProduct.apply(x, weight, packing, dtype)
     return y if gate is None else y * gate
+
+
+def sparse_linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
+) -> Tensor:
+    """`linear`, for an x that is mostly zero. A native kernel keeps the weight by columns in `copy`."""
+    return linear(x, weight, packing, dtype)
+
+
+def log_sum_exp(x: Tensor) -> Tensor:
+    """[..., width] -> [...]"""
+    return x.logsumexp(-1)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

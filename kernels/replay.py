@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import extension, native
+from .buffers import Recycler, allocate
 
 _FREE = {"__get__", "__len__", "numel", "view", "detach", "empty"}  # they compute nothing, and are very frequent
 _HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__array__"}
@@ -39,14 +40,18 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         self.steps: list[Any] = []  # prepared native calls, and Python callables for what torch computes
         self.read_on_host = False  # if so, the Python may have branched on a value
+        self._memory = Recycler()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _FREE:
             return func(*args, **kwargs)
+        if func is allocate:
+            return self._memory.empty(*args)
         if func is extension.launch:
-            self.steps.append(extension.prepare(*args))
+            # A replay keeps this order, so memory that the Python has let go of can serve a later step there too.
+            self.steps.append(extension.prepare(*map(self._memory.alias, args)))
             return extension.run((self.steps[-1],))
         if not kwargs and (substitute := _native_arithmetic(name, args)):
             with self:

@@ -50,7 +50,7 @@ class GatedMLP(nn.Module):
         self.sparsity = None if quantile is None else GaussianTopK(quantile)
         self.act_fn = activation
         self.up_proj = Linear(hidden, width)
-        self.down_proj = Linear(width, hidden)
+        self.down_proj = Linear(width, hidden, sparse_input=quantile is not None and quantile > 1)  # under 16% fire
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., hidden]"""

@@ -38,13 +38,16 @@ class Matrix(nn.Module):
 
 
 class Linear(Matrix):
-    def __init__(self, in_features: int, out_features: int) -> None:
+    def __init__(self, in_features: int, out_features: int, sparse_input: bool = False) -> None:
         super().__init__(out_features, in_features)
         self.in_features, self.out_features = in_features, out_features
         self.compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
+        self.by_columns = kernels.ColumnCopy() if sparse_input else None
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out]"""
+        if self.by_columns is not None:
+            return kernels.sparse_linear(x, self.weight, self.packing, self.compute_dtype, self.by_columns)
         return kernels.linear(x, self.weight, self.packing, self.compute_dtype)
 
 

@@ -1,14 +1,18 @@
 """Each native kernel against its torch reference, and each unpacker against the gguf package."""
 
+import itertools
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import cache
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from checkpoints import random_blocks, relative_error
+from kernel_server import KernelServer, build
 
 from gemma3n import kernels
 from gemma3n.kernels import extension, native, reference
@@ -18,10 +22,24 @@ DEQUANTIZABLE = [kind.name for kind in gguf.quants._type_traits if kind.name != 
 DENSE = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(params=[name for name in extension.available() if name != "reference"])
-def isa(request, monkeypatch):
-    monkeypatch.setattr(extension, "active", request.param)
+NATIVE = [name for name in extension.available() if name != "reference"]
+ELSEWHERE = ["arm-neon", "arm-portable", *(f"sanitized-{name}" for name in NATIVE)]
+
+
+@pytest.fixture(scope="session")
+def server_command(tmp_path_factory):
+    return cache(lambda name: build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(params=NATIVE + [pytest.param(name, marks=pytest.mark.toolchain) for name in ELSEWHERE])
+def isa(request, monkeypatch, server_command):
+    place, _, name = request.param.rpartition("-")
+    monkeypatch.setattr(extension, "active", name)
     torch.manual_seed(0)
+    with KernelServer([*server_command(place), name]) if place else nullcontext(extension._native) as module:
+        monkeypatch.setattr(extension, "_native", module)
+        yield
+    assert not place or module.returncode == 0
 
 
 def weights(packing, rows, width):
@@ -34,6 +52,12 @@ def rounded_to_int8(x):
     groups = x.unflatten(-1, (-1, 32))
     peak = groups.abs().amax(-1, keepdim=True)
     return ((groups * (127 / peak)).round() * (peak / 127)).flatten(-2)
+
+
+def gates(most, rows):
+    """Token counts, with sparse and dense gates for them."""
+    for tokens, share in itertools.product((0, 1, 2, 5, most), (0.05, 0.6)):
+        yield tokens, torch.randn(tokens, rows) * (torch.rand(tokens, rows) < share)
 
 
 def with_outliers(*shape):
@@ -71,14 +95,41 @@ def test_every_16_bit_float_converts_exactly_both_ways(isa, dtype):
 @pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (37, 9), (300, 16)])
 def test_int8_product(isa, packing, rows, blocks):
     packed, values = weights(packing, rows, block_size(packing)[0] * blocks)
-    x, gate = with_outliers(21, values.shape[1]), torch.randn(21, rows) * (torch.rand(21, rows) < 0.3)
+    x = with_outliers(71, values.shape[1])
     expected = (rounded_to_int8(x).double() @ values.double().T).float()
     whole = native.linear(x, packed, packing, None)
     assert relative_error(whole, expected) < 1e-5
     assert relative_error(whole, reference.linear(x, packed, packing, None)) < 0.03
     for tokens in (0, 1, 2, 3, 4, 5, 17):
         assert torch.equal(native.linear(x[:tokens], packed, packing, None), whole[:tokens])
-        assert torch.equal(native.linear(x[:tokens], packed, packing, None, gate[:tokens]), (whole * gate)[:tokens])
+    for tokens, gate in gates(len(x), rows):
+        assert torch.equal(native.linear(x[:tokens], packed, packing, None, gate), whole[:tokens] * gate)
+    torch.testing.assert_close(native.dequantize(packed, packing), values, rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("packing", native.PACKINGS)
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (150, 9)])
+def test_product_with_sparse_input(isa, packing, rows, blocks):
+    packed, values = weights(packing, rows, block_size(packing)[0] * blocks)
+    x, copy = with_outliers(19, values.shape[1]), kernels.ColumnCopy()
+    x[1:] *= torch.rand(x[1:].shape) < 0.05
+    x[2] = 0
+    whole = native.sparse_linear(x, packed, packing, None, copy)
+    assert relative_error(whole, (x.double() @ values.double().T).float()) < 1e-5
+    assert relative_error(whole, reference.sparse_linear(x, packed, packing, None, copy)) < 1e-5
+    for tokens in (0, 1, 3):
+        assert torch.equal(native.sparse_linear(x[:tokens], packed, packing, None, copy), whole[:tokens])
+    x[3, -1] = torch.nan
+    assert native.sparse_linear(x, packed, packing, None, copy).isnan().any(1).nonzero().tolist() == [[3]]
+
+
+def test_the_copy_by_columns_follows_edits(isa):
+    (packed, _), x, copy = weights("Q8_0", 100, 512), torch.randn(2, 512), kernels.ColumnCopy()
+    edits = [lambda: None, lambda: packed[70, 5:6].add_(99), packed.data[80].zero_, packed.data[:, 34:68].zero_]
+    for edit in edits:
+        edit()
+        expected = reference.linear(x, packed, "Q8_0", None)
+        assert relative_error(native.sparse_linear(x, packed, "Q8_0", None, copy), expected) < 1e-5
 
 
 @pytest.mark.parametrize("packing", native.PACKINGS)
@@ -112,13 +163,12 @@ def test_float_product(isa, kind, rows, blocks):
         values = stored.float()
     else:
         packing, (stored, values) = kind, weights(kind, rows, block_size(kind)[0] * blocks)
-    x, gate = with_outliers(11, values.shape[1]), torch.randn(11, rows) * (torch.rand(11, rows) < 0.3)
+    x = with_outliers(67, values.shape[1])
     whole = native.linear(x, stored, packing, torch.float32)
     assert relative_error(whole, (x.double() @ values.double().T).float()) < 1e-5
     assert relative_error(whole, reference.linear(x, stored, packing, torch.float32)) < 1e-5
-    for tokens in (0, 1, 2, 3, 4):
-        gated = native.linear(x[:tokens], stored, packing, torch.float32, gate[:tokens])
-        assert torch.equal(gated, (whole * gate)[:tokens])
+    for tokens, gate in gates(len(x), rows):
+        assert torch.equal(native.linear(x[:tokens], stored, packing, torch.float32, gate), whole[:tokens] * gate)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 2), (2, 3, 42), (1, 70, 2048), (1, 0, 8)])
@@ -131,6 +181,7 @@ def test_small_operations(isa, shape):
         ("rms_norm", x.transpose(0, 1), torch.randn(shape[-1]).bfloat16(), 1e-6),
         ("match_magnitude", x, y),
         ("match_magnitude", x * 1e-5, y),
+        ("log_sum_exp", x),
         ("gelu", x),
         ("silu", x),
         ("tanh", x * 1e-3),
@@ -154,6 +205,12 @@ def test_small_operations(isa, shape):
 def test_activations_at_the_extremes(isa, name):
     x = torch.tensor([0.0, 1e-30, -1e-30, 88.0, -88.0, 1e4, -1e4, 1e12, -1e12, torch.nan])
     torch.testing.assert_close(getattr(native, name)(x), getattr(reference, name)(x), equal_nan=True)
+
+
+def test_log_sum_exp_of_a_whole_vocabulary(isa):
+    x = torch.randn(5, 262_147) * 3
+    x[0, 9], x[1, 9], x[2, 9], x[3, -1], x[4] = 30, torch.nan, torch.inf, -torch.inf, -torch.inf
+    torch.testing.assert_close(native.log_sum_exp(x), x.double().logsumexp(1).float(), equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DENSE, ids=str)
@@ -180,6 +237,10 @@ def test_a_wrong_call_raises_instead_of_crashing(isa):
         lambda: native.linear(torch.zeros(1, 512), packed, "Q4_K", None),
         lambda: native.linear(torch.zeros(1, 256), packed, "Q6_K", torch.float32),
         lambda: native.linear(torch.zeros(1, 256), packed, "Q4_K", None, torch.zeros(1, 9)),
+        lambda: native.sparse_linear(torch.zeros(1, 512), packed, "Q4_K", None, kernels.ColumnCopy()),
+        lambda: extension.launch(
+            "linear_sparse", q[0], torch.zeros(1, 256), packed, 12, pool.byte(), torch.zeros(4).long()
+        ),
         lambda: native.embedding(torch.tensor([8]), packed, "Q4_K"),
         lambda: native.embedding(torch.tensor([-1]), packed, "Q4_K"),
         lambda: native.rms_norm(torch.zeros(2, 8), torch.zeros(7), 1e-6),

@@ -6,6 +6,7 @@ from checkpoints import gguf_contents, random_ids, write_gguf
 from torch import nn
 
 import gemma3n
+from gemma3n import kernels
 from gemma3n.kernels import extension
 from gemma3n.kernels.replay import Recording
 from gemma3n.model.gemma3n import Laurel
@@ -25,7 +26,7 @@ def replays(monkeypatch):
 def test_steps_of_any_size_give_the_same_bits(name, tmp_path, replays):
     lm, ids = gemma3n.load(write_gguf(tmp_path / "m.gguf", *gguf_contents(name), "Q4_0")), random_ids(60)
     whole = lm.context().decode(ids, logits="all")
-    for size in (1, 2, 5):
+    for size in (1, 2, 5, 20):
         context = lm.context()
         assert torch.equal(
             torch.cat([context.decode(ids[i : i + size], logits="all") for i in range(0, 60, size)]), whole
@@ -90,6 +91,30 @@ def test_hooks_fire_at_every_step_and_replay_resumes_after_them(fresh, replays):
     for token in IDS:
         context.decode([token])
     assert len(fired) == len(IDS) and replays
+
+
+def test_a_recording_reuses_memory_but_never_what_is_still_needed():
+    x, addresses = torch.randn(4, 64), set()
+
+    def function():
+        y = first = kernels.gelu(x)
+        part = kernels.tanh(x)[1:]  # only a view keeps this alive
+        for _ in range(20):
+            y = kernels.silu(y + first)
+            addresses.add(y.data_ptr())
+        return y[1:] + part
+
+    recording = Recording(function)
+    assert len(addresses) <= 3
+    x.copy_(torch.randn(4, 64))
+    assert torch.equal(recording.replay(), function())
+
+
+def test_large_results_are_not_overwritten_while_they_are_held():
+    x = torch.randn(64, 1024)
+    held = [kernels.gelu(x + i)[1:].numpy() for i in range(4)]
+    for i, array in enumerate(held):
+        assert torch.equal(torch.from_numpy(array), kernels.gelu(x + i)[1:])
 
 
 def test_torch_operations_are_replayed_too_unless_python_reads_a_value():

@@ -3,13 +3,19 @@
 
 #define QUERY_BLOCK 4  // query heads that share one read of their KV head
 #define KEY_BLOCK 32
+#define KEYS_AHEAD 8
+#define SEGMENT 256    // keys that are summed on their own, so that threads can share a long context
 
 #define ATTENTION_SIGNATURE "F:thd f:thd b:cgr b:cgr # i:s i:t i:t"
 
 // scores[h][j] = q[h] . keys[j], for an even number of keys.
-INLINE void score_keys(int type, const float *const *q, const uint8_t *const *keys, int count, int64_t dim,
-                       float scores[QUERY_BLOCK][KEY_BLOCK]) {
+// Meanwhile, it fetches their values and later keys.
+INLINE void score_keys(int type, const float *const *q, const uint8_t *const *keys, const uint8_t *const *values,
+                       int count, int64_t dim, float scores[QUERY_BLOCK][KEY_BLOCK]) {
     for (int j = 0; j < count; j += 2) {
+        for (int64_t line = 0; line < row_offset(type, dim); line += 64)
+            UNROLL for (int i = j; i < j + 2; i++)
+                __builtin_prefetch(values[i] + line, 0, 2), __builtin_prefetch(keys[i + KEYS_AHEAD] + line, 0, 2);
         f32x8 sums[8] = {{0}};
         for (int64_t d = 0; d < dim; d += 8) {
             f32x8 first = load_dense(type, keys[j], d), second = load_dense(type, keys[j + 1], d);
@@ -24,7 +30,7 @@ INLINE void score_keys(int type, const float *const *q, const uint8_t *const *ke
 }
 
 // out[h][d...] = out[h][d...] * decay[h] + sum over j of weights[h][j] * values[j][d...], `vectors` vectors wide.
-INLINE void mix_values(int type, int vectors, float *out, int heads, int64_t dim, int64_t d, const float *decay,
+INLINE void mix_values(int type, int vectors, float *out, int64_t dim, int64_t d, const float *decay,
                        float weights[QUERY_BLOCK][KEY_BLOCK], const uint8_t *const *values, int count) {
     f32x8 sums[QUERY_BLOCK][2] = {{{0}}};
     for (int j = 0; j < count; j++)
@@ -34,32 +40,51 @@ INLINE void mix_values(int type, int vectors, float *out, int heads, int64_t dim
     UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
         UNROLL for (int v = 0; v < vectors; v++) {
             float *at = out + h * dim + d + 8 * v;
-            if (h < heads) STORE(at, LOAD(f32x8, at) * decay[h] + sums[h][v]);
+            STORE(at, LOAD(f32x8, at) * decay[h] + sums[h][v]);
         }
 }
 
-// One token's `heads` query heads from `head` on, with a running softmax over blocks of keys.
-INLINE void attend_as(int type, const Call *call, int64_t token, int64_t kv_head, int64_t head, int heads) {
-    const int64_t dim = SIZE('d'), cell_bytes = SIZE('g') * SIZE('r'), start = (token * SIZE('h') + head) * dim;
-    const int32_t *slots = call->data[5], lo = ((int32_t *)call->data[6])[token], hi = ((int32_t *)call->data[7])[token];
-    float *out = memset((float *)call->data[0] + start, 0, heads * dim * sizeof *out);
+// Up to QUERY_BLOCK query heads of one token, from q[start] on, and the slots [lo, hi) that they see.
+typedef struct { int64_t start, kv_head, heads, lo, hi; } Unit;
+
+// The softmax of some keys: by query head, the highest score, the sum of the weights and the weighted values.
+typedef struct { float peak[QUERY_BLOCK], total[QUERY_BLOCK], values[]; } Partial;
+
+typedef struct {
+    const Call *call;
+    char *partials;  // [units, segments] where there are too few units for the threads; otherwise NULL
+    int64_t segments, partial_bytes;
+} Attention;
+
+INLINE Unit unit_of(const Call *call, int64_t number) {
+    // Tokens are innermost: neighbours read nearly the same cells.
+    int64_t group = SIZE('h') / SIZE('g'), token = number % SIZE('t'), kv_head = number / SIZE('t') % SIZE('g');
+    int64_t in_group = number / SIZE('t') / SIZE('g') * QUERY_BLOCK;
+    return (Unit){(token * SIZE('h') + kv_head * group + in_group) * SIZE('d'), kv_head, min64(QUERY_BLOCK, group - in_group),
+                  ((const int32_t *)call->data[6])[token], ((const int32_t *)call->data[7])[token]};
+}
+
+INLINE void attend_as(int type, const Call *call, Unit unit, int64_t lo, Partial *out) {
+    const int64_t dim = SIZE('d'), cell_bytes = SIZE('g') * SIZE('r'), hi = min64(lo + SEGMENT, unit.hi);
+    const int32_t *slots = call->data[5];
     const float *q[QUERY_BLOCK];
-    float peak[QUERY_BLOCK], total[QUERY_BLOCK] = {0}, decay[QUERY_BLOCK], scores[QUERY_BLOCK][KEY_BLOCK];
+    float decay[QUERY_BLOCK], scores[QUERY_BLOCK][KEY_BLOCK];
+    memset(out->values, 0, QUERY_BLOCK * dim * sizeof(float));
     for (int h = 0; h < QUERY_BLOCK; h++) {
-        q[h] = (const float *)call->data[1] + start + min64(h, heads - 1) * dim;
-        peak[h] = -INFINITY;
+        q[h] = (const float *)call->data[1] + unit.start + min64(h, unit.heads - 1) * dim;
+        out->peak[h] = -INFINITY, out->total[h] = 0;
     }
     for (int64_t first = lo; first < hi; first += KEY_BLOCK) {
         int count = min64(KEY_BLOCK, hi - first);
-        const uint8_t *keys[KEY_BLOCK], *values[KEY_BLOCK];
-        for (int j = 0; j < round_up(count, 2); j++) {
-            int64_t offset = slots[first + min64(j, count - 1)] * cell_bytes + kv_head * SIZE('r');
+        const uint8_t *keys[KEY_BLOCK + KEYS_AHEAD], *values[KEY_BLOCK + KEYS_AHEAD];
+        for (int j = 0; j < KEY_BLOCK + KEYS_AHEAD; j++) {
+            int64_t offset = slots[min64(first + j, unit.hi - 1)] * cell_bytes + unit.kv_head * SIZE('r');
             keys[j] = (const uint8_t *)call->data[2] + offset;
             values[j] = (const uint8_t *)call->data[3] + offset;
         }
-        score_keys(type, q, keys, count, dim, scores);
+        score_keys(type, q, keys, values, count, dim, scores);
         for (int h = 0; h < QUERY_BLOCK; h++) {
-            float highest = peak[h];
+            float highest = out->peak[h];
             for (int j = count; j < KEY_BLOCK; j++) scores[h][j] = -INFINITY;
             for (int j = 0; j < count; j++) highest = scores[h][j] > highest ? scores[h][j] : highest;
             f32x8 sum = {0};
@@ -68,29 +93,61 @@ INLINE void attend_as(int type, const Call *call, int64_t token, int64_t kv_head
                 STORE(scores[h] + j, weights);
                 sum += weights;
             }
-            decay[h] = exponential(splat(peak[h] - highest))[0];
-            total[h] = total[h] * decay[h] + sum_lanes(sum);
-            peak[h] = highest;
+            decay[h] = exponential(splat(out->peak[h] - highest))[0];
+            out->total[h] = out->total[h] * decay[h] + sum_lanes(sum);
+            out->peak[h] = highest;
         }
         int64_t d = 0;
-        for (; d + 16 <= dim; d += 16) mix_values(type, 2, out, heads, dim, d, decay, scores, values, count);
-        if (d < dim) mix_values(type, 1, out, heads, dim, d, decay, scores, values, count);
+        for (; d + 16 <= dim; d += 16) mix_values(type, 2, out->values, dim, d, decay, scores, values, count);
+        if (d < dim) mix_values(type, 1, out->values, dim, d, decay, scores, values, count);
     }
-    for (int h = 0; h < heads; h++)
-        for (int64_t d = 0; d < dim; d++) out[h * dim + d] *= 1 / total[h];
 }
 
-static const char *attend_units(const void *context, int64_t begin, int64_t end) {
-    const Call *call = context;
-    int64_t group = SIZE('h') / SIZE('g');
-    for (int64_t unit = begin; unit < end; unit++) {
-        // Tokens are innermost: neighbours read nearly the same cells.
-        int64_t token = unit % SIZE('t'), kv_head = unit / SIZE('t') % SIZE('g');
-        int64_t in_group = unit / SIZE('t') / SIZE('g') * QUERY_BLOCK;
-#define WITH_TYPE(T) attend_as(T, call, token, kv_head, kv_head * group + in_group, min64(QUERY_BLOCK, group - in_group))
-        SPECIALIZE(DENSE_TYPES, (int)call->number[4])
+// Not inlined, so that both of its callers round alike.
+static __attribute__((noinline)) void attend_segment(const Call *call, Unit unit, int64_t lo, Partial *out) {
+#define WITH_TYPE(T) attend_as(T, call, unit, lo, out)
+    SPECIALIZE(DENSE_TYPES, (int)call->number[4])
 #undef WITH_TYPE
+}
+
+static const char *attend_segments(const void *context, int64_t begin, int64_t end) {
+    const Attention *job = context;
+    for (int64_t i = begin; i < end; i++) {
+        Unit unit = unit_of(job->call, i / job->segments);
+        int64_t lo = unit.lo + i % job->segments * SEGMENT;
+        if (lo < unit.hi) attend_segment(job->call, unit, lo, (Partial *)(job->partials + i * job->partial_bytes));
     }
+    return NULL;
+}
+
+// Merges each unit's segments in order, computing them here unless that is done.
+static const char *attend_units(const void *context, int64_t begin, int64_t end) {
+    const Attention *job = context;
+    const Call *call = job->call;
+    const int64_t dim = SIZE('d');
+    Partial *own = aligned_alloc(32, job->partial_bytes), *part = own;
+    if (!own) return OUT_OF_MEMORY;
+    for (int64_t number = begin; number < end; number++) {
+        Unit unit = unit_of(call, number);
+        float *out = memset((float *)call->data[0] + unit.start, 0, unit.heads * dim * sizeof *out);
+        float peak[QUERY_BLOCK], total[QUERY_BLOCK] = {0};
+        for (int h = 0; h < QUERY_BLOCK; h++) peak[h] = -INFINITY;
+        for (int64_t lo = unit.lo, i = number * job->segments; lo < unit.hi; lo += SEGMENT, i++) {
+            if (job->partials) part = (Partial *)(job->partials + i * job->partial_bytes);
+            else attend_segment(call, unit, lo, own);
+            for (int h = 0; h < unit.heads; h++) {
+                float highest = part->peak[h] > peak[h] ? part->peak[h] : peak[h];
+                f32x8 shares = exponential((f32x8){peak[h], part->peak[h]} - highest);
+                for (int64_t d = h * dim; d < (h + 1) * dim; d += 8)
+                    STORE(out + d, multiply_add(LOAD(f32x8, part->values + d), splat(shares[1]), LOAD(f32x8, out + d) * shares[0]));
+                total[h] = multiply_add(splat(part->total[h]), splat(shares[1]), splat(total[h] * shares[0]))[0];
+                peak[h] = highest;
+            }
+        }
+        for (int h = 0; h < unit.heads; h++)
+            for (int64_t d = 0; d < dim; d++) out[h * dim + d] *= 1 / total[h];
+    }
+    free(own);
     return NULL;
 }
 
@@ -113,7 +170,16 @@ static const char *attention(const Call *call) {
     }
     const char *error = check_slots(call->data[5], used, SIZE('c'));
     int64_t units = SIZE('t') * SIZE('g') * (round_up(SIZE('h') / SIZE('g'), QUERY_BLOCK) / QUERY_BLOCK);
-    return error ? error : parallel_for(call->threads, units, longest * SIZE('d') * QUERY_BLOCK, attend_units, call);
+    if (error) return error;
+    Attention job = {call, NULL, round_up(longest, SEGMENT) / SEGMENT, sizeof(Partial) + QUERY_BLOCK * SIZE('d') * sizeof(float)};
+    int64_t cost = SIZE('d') * QUERY_BLOCK;
+    if (units < 2 * call->threads && job.segments > 1) {
+        if (!(job.partials = aligned_alloc(32, units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;
+        parallel_for(call->threads, units * job.segments, SEGMENT * cost, attend_segments, &job);
+    }
+    error = parallel_for(call->threads, units, (job.partials ? job.segments : longest) * cost, attend_units, &job);
+    free(job.partials);
+    return error;
 }
 
 INLINE u16x8 to_brain_halves(f32x8 x) {

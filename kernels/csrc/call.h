@@ -24,7 +24,16 @@ typedef struct {
 } Kernel;
 
 extern const char OUT_OF_MEMORY[];
-extern const Kernel portable_kernels[], avx2_kernels[];  // each ends with a NULL name
+extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];  // each ends with a NULL name
+
+// Older Clang declares the dot product only if the whole build has it.
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
+#define BUILDS_NEON
+#endif
+
+// The instruction sets, fastest first, and the kernels of one if this CPU runs it.
+extern const char *const INSTRUCTION_SETS[4];
+const Kernel *kernels_for(const char *instruction_set);
 
 // Calls work(context, begin, end) on pieces of [0, count), on all threads if that is worth waking them.
 // `cost` is roughly the bytes or multiplications that one item takes. Returns an error that any piece returned.

@@ -1,23 +1,24 @@
 // Weight types. Every quantized one unpacks to the same form: value = scale * code - minimum, by groups.
 #pragma once
 
-// name, GGML's number, values and bytes per block, values per group, bits per code (8 means signed)
-#define QUANTIZED_TYPES(X)       \
-    X(Q4_0, 2, 32, 18, 32, 4)    \
-    X(Q4_1, 3, 32, 20, 32, 4)    \
-    X(Q5_0, 6, 32, 22, 32, 5)    \
-    X(Q5_1, 7, 32, 24, 32, 5)    \
-    X(Q8_0, 8, 32, 34, 32, 8)    \
-    X(Q4_K, 12, 256, 144, 32, 4) \
-    X(Q5_K, 13, 256, 176, 32, 5) \
-    X(Q6_K, 14, 256, 210, 16, 6) \
-    X(IQ4_XS, 23, 256, 136, 32, 8)
-#define DENSE_TYPES(X) X(F32, 0, 1, 4, 0, 0) X(F16, 1, 1, 2, 0, 0) X(BF16, 30, 1, 2, 0, 0)
+// name, GGML's number, values and bytes per block, values per group, bits per code (8 means signed), and whether the
+// minimum is stored. Otherwise it puts zero in the middle of the codes.
+#define QUANTIZED_TYPES(X)          \
+    X(Q4_0, 2, 32, 18, 32, 4, 0)    \
+    X(Q4_1, 3, 32, 20, 32, 4, 1)    \
+    X(Q5_0, 6, 32, 22, 32, 5, 0)    \
+    X(Q5_1, 7, 32, 24, 32, 5, 1)    \
+    X(Q8_0, 8, 32, 34, 32, 8, 0)    \
+    X(Q4_K, 12, 256, 144, 32, 4, 1) \
+    X(Q5_K, 13, 256, 176, 32, 5, 1) \
+    X(Q6_K, 14, 256, 210, 16, 6, 0) \
+    X(IQ4_XS, 23, 256, 136, 32, 8, 0)
+#define DENSE_TYPES(X) X(F32, 0, 1, 4) X(F16, 1, 1, 2) X(BF16, 30, 1, 2)
 
 #define AS_ENUM(name, number, ...) name = number,
 enum { QUANTIZED_TYPES(AS_ENUM) DENSE_TYPES(AS_ENUM) };
 
-typedef struct { int block_values, block_bytes, group, bits; } Format;
+typedef struct { int block_values, block_bytes, group, bits, has_minimum; } Format;
 
 #define AS_FORMAT(name, number, ...) case name: return (Format){__VA_ARGS__};
 INLINE Format format_of(int type) {
@@ -53,11 +54,16 @@ INLINE f32x8 load_some_dense(int type, const uint8_t *row, int64_t at, int64_t n
     return load_dense(type, padded, 0);
 }
 
+// 256 values of a row, laid out so that a lane is a group: lane g of codes[i] has the values 4i to 4i + 3 of group g.
+// A dot product then needs no sums across lanes. With groups of 16, codes[4...] have the second eight groups.
 #define CHUNK 256
 typedef struct {
-    u8x32 codes[8];
+    i32x8 codes[8];
     f32x8 scales[2], minimums[2];  // the second vectors only with groups of 16
 } Chunk;
+
+// Where the 16 bytes that lane 0 has in codes[4 * part...] lie among the 256 in their own order.
+INLINE int part_offset(int group, int part) { return part * (group == 32 ? 16 : 128); }
 
 // The float16 at the start of each of eight blocks.
 INLINE f32x8 gather_halves(const uint8_t *blocks, int stride) {
@@ -69,24 +75,33 @@ INLINE f32x8 gather_halves(const uint8_t *blocks, int stride) {
 INLINE f32x8 splat_half(const uint8_t *bytes) { return from_halves((u16x8){0} + LOAD(uint16_t, bytes)); }
 
 // Bits [from, from + width) of each byte, moved to bit `to`.
-INLINE u8x32 bit_field(u8x32 bytes, int from, int width, int to) {
-    u16x16 moved = from > to ? (u16x16)bytes >> (from - to) : (u16x16)bytes << (to - from);
-    return (u8x32)moved & (uint8_t)(((1 << width) - 1) << to);
+INLINE i32x8 bit_field(i32x8 bytes, int from, int width, int to) {
+    u32x8 moved = from > to ? (u32x8)bytes >> (from - to) : (u32x8)bytes << (to - from);
+    return (i32x8)(moved & (((1u << width) - 1) << to) * 0x01010101u);
+}
+
+INLINE i32x8 shift_lanes(i32x8 x, u32x8 right) { return (i32x8)((u32x8)x >> right); }
+
+// Eight groups of 16 bytes, whose low halves come before their high halves.
+INLINE void unpack_nibbles(const uint8_t *first, int stride, i32x8 codes[8]) {
+    load_by_lanes(first, stride, codes);
+    UNROLL for (int i = 0; i < 4; i++) codes[i + 4] = bit_field(codes[i], 4, 4, 0), codes[i] = bit_field(codes[i], 0, 4, 0);
 }
 
 // Q4_0 to Q8_0: eight blocks, each of a scale, perhaps an offset, perhaps 32 fifth bits, and the codes.
 INLINE void unpack_small_blocks(int type, const uint8_t *blocks, Chunk *out) {
-    Format f = format_of(type);
-    int has_offset = type == Q4_1 || type == Q5_1;
+    const Format f = format_of(type);
+    const uint8_t *rest = blocks + (f.has_minimum ? 4 : 2);
     out->scales[0] = gather_halves(blocks, f.block_bytes);
-    out->minimums[0] = has_offset ? -gather_halves(blocks + 2, f.block_bytes)
-                                  : out->scales[0] * (float)(f.bits == 8 ? 0 : 1 << (f.bits - 1));
-    UNROLL for (int i = 0; i < 8; i++) {
-        const uint8_t *codes = blocks + i * f.block_bytes + (has_offset ? 4 : 2);
-        if (f.bits == 8) out->codes[i] = LOAD(u8x32, codes);
-        if (f.bits == 4) out->codes[i] = nibbles(codes);
-        if (f.bits == 5) out->codes[i] = nibbles(codes + 4) | (bit_mask(LOAD(uint32_t, codes)) & 16);
-    }
+    out->minimums[0] = f.has_minimum ? -gather_halves(blocks + 2, f.block_bytes)
+                                     : out->scales[0] * (float)(f.bits == 8 ? 0 : 1 << (f.bits - 1));
+    if (f.bits == 8) UNROLL for (int i = 0; i < 2; i++) load_by_lanes(rest + 16 * i, f.block_bytes, out->codes + 4 * i);
+    else unpack_nibbles(rest + (f.bits == 5 ? 4 : 0), f.block_bytes, out->codes);
+    if (f.bits != 5) return;
+    i32x8 fifth[4];
+    load_by_lanes(rest, f.block_bytes, fifth);
+    // The product spreads four bits over four bytes.
+    UNROLL for (int i = 0; i < 8; i++) out->codes[i] |= (fifth[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
 }
 
 // Q4_K and Q5_K: two float16 factors, 6-bit scales and minimums in twelve bytes, perhaps fifth bits, and the codes.
@@ -97,20 +112,35 @@ INLINE void unpack_k_block(int type, const uint8_t *block, Chunk *out) {
     uint64_t late_minimums = (rest >> 4 & four) | (minimums >> 2 & top_two);
     out->scales[0] = from_bytes((scales & six) | late_scales << 32) * splat_half(block);
     out->minimums[0] = from_bytes((minimums & six) | late_minimums << 32) * splat_half(block + 2);
+    // Each 32 bytes hold two groups, in their low and their high halves.
+    UNROLL for (int part = 0; part < 2; part++) {
+        const uint8_t *codes = block + (type == Q5_K ? 48 : 16) + 16 * part;
+        i32x8 a = join(LOAD(i32x4, codes), LOAD(i32x4, codes + 64)), b = join(LOAD(i32x4, codes + 32), LOAD(i32x4, codes + 96));
+        i32x8 pairs[2] = {WITHIN_HALVES(a, b, 0, 4, 1, 5), WITHIN_HALVES(a, b, 2, 6, 3, 7)};
+        UNROLL for (int i = 0; i < 2; i++) {
+            i32x8 low = bit_field(pairs[i], 0, 4, 0), high = bit_field(pairs[i], 4, 4, 0);
+            out->codes[4 * part + 2 * i] = WITHIN_HALVES(low, high, 0, 4, 1, 5);
+            out->codes[4 * part + 2 * i + 1] = WITHIN_HALVES(low, high, 2, 6, 3, 7);
+        }
+    }
+    if (type != Q5_K) return;
     UNROLL for (int i = 0; i < 8; i++) {
-        out->codes[i] = bit_field(LOAD(u8x32, block + (type == Q5_K ? 48 : 16) + i / 2 * 32), i % 2 * 4, 4, 0);
-        if (type == Q5_K) out->codes[i] |= bit_field(LOAD(u8x32, block + 16), i, 1, 4);
+        i32x8 fifth = (i32x8){0} + LOAD(int32_t, block + 16 + 4 * i);
+        out->codes[i] |= bit_field(shift_lanes(fifth, (u32x8){0, 1, 2, 3, 4, 5, 6, 7}), 0, 1, 4);
     }
 }
 
 INLINE void unpack_q6_k(const uint8_t *block, Chunk *out) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        out->scales[half] = from_bytes(LOAD(uint64_t, block + 192 + 8 * half)) * splat_half(block + 208);
-        out->minimums[half] = out->scales[half] * 32;
-        UNROLL for (int i = 0; i < 4; i++) {
-            u8x32 low = LOAD(u8x32, block + 64 * half + i % 2 * 32), high = LOAD(u8x32, block + 128 + 32 * half);
-            out->codes[4 * half + i] = bit_field(low, i / 2 * 4, 4, 0) | bit_field(high, 2 * i, 2, 4);
+    const u32x8 later = {0, 0, 0, 0, 4, 4, 4, 4};  // groups g and g + 4 share their bytes
+    UNROLL for (int part = 0; part < 2; part++) {
+        out->scales[part] = from_bytes(LOAD(uint64_t, block + 192 + 8 * part)) * splat_half(block + 208);
+        out->minimums[part] = out->scales[part] * 32;
+        UNROLL for (int g = 0; g < 4; g++) {
+            i32x8 low = shift_lanes(load_twice(block + 64 * part + 16 * g), later);
+            i32x8 high = shift_lanes(load_twice(block + 128 + 32 * part + g % 2 * 16), later);
+            out->codes[4 * part + g] = bit_field(low, 0, 4, 0) | bit_field(high, g / 2 * 2, 2, 4);
         }
+        transpose(out->codes + 4 * part);
     }
 }
 
@@ -119,9 +149,10 @@ INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
     const u32x8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     u32x8 low = (u32x8){0} + LOAD(uint32_t, block + 4), high = (u32x8){0} + LOAD(uint16_t, block + 2);
     i32x8 scales = (i32x8)((low >> 4 * lanes & 15) | (high >> 2 * lanes & 3) << 4) - 32;
-    out->scales[0] = CONVERT(scales, f32x8) * splat_half(block);
+    out->scales[0] = to_floats(scales) * splat_half(block);
     out->minimums[0] = splat(0);
-    UNROLL for (int i = 0; i < 8; i++) out->codes[i] = look_up(levels, nibbles(block + 8 + 16 * i));
+    unpack_nibbles(block + 8, 16, out->codes);
+    UNROLL for (int i = 0; i < 8; i++) out->codes[i] = look_up(levels, out->codes[i]);
 }
 
 // Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
@@ -147,10 +178,16 @@ INLINE void dequantize_row_as(int type, const uint8_t *row, int64_t width, float
     for (int64_t at = 0; at < width; at += CHUNK) {
         Chunk chunk;
         unpack(type, row, at, width, &chunk);
+        const int group = format_of(type).group;
+        uint8_t codes[CHUNK];
+        UNROLL for (int part = 0; part < 2; part++) {
+            transpose(chunk.codes + 4 * part);
+            UNROLL for (int g = 0; g < 8; g++)
+                STORE(codes + part_offset(group, part) + g * group, half_of(chunk.codes[4 * part + g % 4], g / 4));
+        }
         for (int i = 0; i < min64(CHUNK, width - at); i += 8) {
-            int group = i / format_of(type).group;
-            float scale = ((float *)chunk.scales)[group], minimum = ((float *)chunk.minimums)[group];
-            STORE(out + at + i, from_bytes(LOAD(uint64_t, (char *)chunk.codes + i)) * scale - minimum);
+            float scale = ((float *)chunk.scales)[i / group], minimum = ((float *)chunk.minimums)[i / group];
+            STORE(out + at + i, from_bytes(LOAD(uint64_t, codes + i)) * scale - minimum);
         }
     }
 }

@@ -33,44 +33,39 @@ INLINE f32x8 from_brain_halves(u16x8 x) { return (f32x8)(CONVERT(x, u32x8) << 16
 // Eight signed bytes, lowest first.
 INLINE f32x8 from_bytes(uint64_t bytes) { return CONVERT(CONVERT(LOAD(i8x8, &bytes), i32x8), f32x8); }
 
-INLINE i8x32 to_bytes(const i32x8 x[4]) {
+// 32 integers as 32 bytes.
+INLINE i32x8 to_bytes(const i32x8 x[4]) {
     i8x8 bytes[4];
     for (int i = 0; i < 4; i++) bytes[i] = CONVERT(x[i], i8x8);
-    return LOAD(i8x32, bytes);
+    return LOAD(i32x8, bytes);
 }
 
-// The low halves of 16 bytes, then their high halves.
-INLINE u8x32 nibbles(const uint8_t *bytes) {
-    uint8_t out[32];
-    for (int i = 0; i < 16; i++) out[i] = bytes[i] & 15, out[i + 16] = bytes[i] >> 4;
-    return LOAD(u8x32, out);
+// For each byte, the table's entry.
+INLINE i32x8 look_up(const int8_t table[16], i32x8 indices) {
+    int8_t out[32];
+    for (int i = 0; i < 32; i++) out[i] = table[((u8x32)indices)[i]];
+    return LOAD(i32x8, out);
 }
 
-// Byte i is 0xff where bit i is set.
-INLINE u8x32 bit_mask(uint32_t bits) {
-    uint64_t words[4];
-    for (int i = 0; i < 4; i++) {
-        uint64_t own_bits = (bits >> 8 * i & 0xff) * 0x0101010101010101u & 0x8040201008040201u;
-        words[i] = ((own_bits + 0x7f7f7f7f7f7f7f7fu) >> 7 & 0x0101010101010101u) * 0xff;
-    }
-    return LOAD(u8x32, words);
-}
+// What is added to signed 8-bit codes before they are multiplied.
+#define BYTE_CENTRE 0
 
-INLINE u8x32 look_up(const int8_t table[16], u8x32 indices) {
-    uint8_t out[32];
-    for (int i = 0; i < 32; i++) out[i] = table[indices[i]];
-    return LOAD(u8x32, out);
-}
+// The next three keep eight integer sums in a form of their own. Here, below 8 bits, each is a pair of int16. That may
+// wrap on the way, but a centred sum fits at the end. finish_products gives the sums as int32.
+INLINE i32x8 finish_products(i32x8 sums, int bits) { return bits == 8 ? sums : ((i32x8)((u32x8)sums << 16) >> 16) + (sums >> 16); }
 
-// codes[2i] * x[2i] + codes[2i + 1] * x[2i + 1]. Unsigned codes are below 128, and x is above -128.
-INLINE i16x16 pair_products(u8x32 codes, i8x32 x, int codes_are_signed) {
+// Adds to each sum the products of its lane's four codes and four signed bytes of x, which are above -128.
+INLINE i32x8 add_products(i32x8 sums, i32x8 codes, i32x8 x, int bits) {
     i16x16 even_codes = (i16x16)((u16x16)codes << 8) >> 8, even_x = (i16x16)((u16x16)x << 8) >> 8;
-    return even_codes * even_x + ((i16x16)codes >> 8) * ((i16x16)x >> 8);
+    i16x16 pairs = even_codes * even_x + ((i16x16)codes >> 8) * ((i16x16)x >> 8);
+    return bits == 8 ? sums + finish_products((i32x8)pairs, 0) : (i32x8)((u16x16)sums + (u16x16)pairs);
 }
 
-INLINE i32x8 pair_sums(i16x16 x) { return ((i32x8)((u32x8)x << 16) >> 16) + ((i32x8)x >> 16); }
+// Only for sums of codes that have a centre.
+INLINE i32x8 negate_products(i32x8 sums) { return (i32x8)(0 - (u16x16)sums); }
 
-#define SETTLE(x)
+// x, which the compiler must finish here. Left alone, it reorders long integer sums and runs out of x86's registers.
+#define SETTLED(x) (x)
 
 #define KERNELS portable_kernels
 #include "kernels.h"

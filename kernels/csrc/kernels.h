@@ -2,19 +2,23 @@
 #include "call.h"
 #include "formats.h"
 #include "attention.h"
+#include "product.h"
 #include "linear_float.h"
 #include "linear_int8.h"
+#include "linear_sparse.h"
 #include "rowwise.h"
 
 const Kernel KERNELS[] = {
     {"linear_int8", PRODUCT_SIGNATURE, linear_int8},
     {"linear_float", PRODUCT_SIGNATURE, linear_float},
+    {"linear_sparse", SPARSE_SIGNATURE, linear_sparse},
     {"embedding", EMBEDDING_SIGNATURE, embedding},
     {"attention", ATTENTION_SIGNATURE, attention},
     {"store", STORE_SIGNATURE, store},
     {"rms_norm", "F:td f:td f?d #", rms_norm},
     {"match_magnitude", "F:td f:td f:td", match_magnitude},
     {"gaussian_top_k", "F:td f:td #", gaussian_top_k},
+    {"log_sum_exp", "F:t f:td", log_sum_exp},
     {"gelu", "F:td f:td", gelu},
     {"silu", "F:td f:td", silu},
     {"tanh", "F:td f:td #", squash},

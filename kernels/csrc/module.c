@@ -5,7 +5,6 @@
 
 #include "call.h"
 
-const char OUT_OF_MEMORY[] = "out of memory";
 static const char CAPSULE[] = "gemma3n.kernels.call";
 
 typedef struct {
@@ -14,16 +13,15 @@ typedef struct {
     Py_buffer buffers[MAX_ARGUMENTS];  // held until the prepared call is dropped
 } Prepared;
 
-static const Kernel *kernels_for(const char *instruction_set) {
-#if defined(__x86_64__)
-    if (!strcmp(instruction_set, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return avx2_kernels;
-#endif
-    return strcmp(instruction_set, "portable") ? NULL : portable_kernels;
-}
-
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
-    return kernels_for("avx2") ? Py_BuildValue("(ss)", "avx2", "portable") : Py_BuildValue("(s)", "portable");
+    PyObject *names = PyList_New(0);
+    for (size_t i = 0; names && i < sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS; i++) {
+        if (!kernels_for(INSTRUCTION_SETS[i])) continue;
+        PyObject *name = PyUnicode_FromString(INSTRUCTION_SETS[i]);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
 }
 
 static PyObject *use_openmp(PyObject *module, PyObject *address) {

@@ -50,10 +50,12 @@ ROW_KERNEL(match_magnitude) {
 
 ROW_KERNEL(gaussian_top_k) {
     float mean = moment(x, width, 0, 1), cutoff = mean + sqrtf(moment(x, width, mean, 2)) * (float)call->number[2];
-    MAP(choose(v <= cutoff, splat(0), v - cutoff))
+    MAP(choose(LESS(v, splat(cutoff)), splat(0), v - cutoff))
 }
 
-INLINE f32x8 times_sigmoid(f32x8 x, f32x8 of) { return choose(of < -60.0f, splat(0), x / (1 + exponential(-of))); }
+INLINE f32x8 times_sigmoid(f32x8 x, f32x8 of) {
+    return choose(LESS(of, splat(-60)), splat(0), x / (1 + exponential(-of)));
+}
 
 ROW_KERNEL(gelu) { MAP(times_sigmoid(v, 1.5957691216f * (v + 0.044715f * v * v * v))) }
 ROW_KERNEL(silu) { MAP(times_sigmoid(v, v)) }
@@ -66,6 +68,27 @@ INLINE f32x8 hyperbolic_tangent(f32x8 x) {
 ROW_KERNEL(squash) {
     float limit = call->number[2];
     MAP(hyperbolic_tangent(v / limit) * limit)
+}
+
+static const char *log_sum_exp(const Call *call) {
+    for (int64_t t = 0; t < SIZE('t'); t++) {
+        const float *x = ROW(1, t);
+        const int64_t width = SIZE('d'), whole = width / 8 * 8;
+        f32x8 tail = splat(-INFINITY);
+        for (int64_t i = whole; i < width; i++) tail[i - whole] = x[i];
+        f32x8 peaks = tail;
+        for (int64_t i = 0; i < whole; i += 8) peaks = choose(LESS(peaks, LOAD(f32x8, x + i)), LOAD(f32x8, x + i), peaks);
+        float peak = peaks[0];
+        for (int i = 1; i < 8; i++) peak = fmaxf(peak, peaks[i]);
+        double total = sum_lanes(exponential(tail - peak));
+        for (int64_t start = 0; start < whole; start += 512) {  // in runs, so that small terms are not rounded away
+            f32x8 sums = {0};
+            for (int64_t i = start; i < min64(start + 512, whole); i += 8) sums += exponential(LOAD(f32x8, x + i) - peak);
+            total += sum_lanes(sums);
+        }
+        ((float *)call->data[0])[t] = isinf(peak) ? peak : peak + log(total);
+    }
+    return NULL;
 }
 
 ROW_KERNEL(add) { MAP(v + load_some(ROW(2, t) + i, width - i)) }

@@ -5,6 +5,7 @@
 
 #define LEAST_PIECE_COST 32768
 
+const char OUT_OF_MEMORY[] = "out of memory";
 OpenMPEntry openmp_parallel;
 
 typedef struct {

@@ -6,7 +6,9 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef UNROLL
+#if !defined(UNROLL) && defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#elif !defined(UNROLL)
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define VECTOR(name, type, lanes) typedef type name __attribute__((vector_size(sizeof(type) * lanes)))
@@ -15,10 +17,10 @@ VECTOR(i32x8, int32_t, 8);
 VECTOR(u32x8, uint32_t, 8);
 VECTOR(i16x16, int16_t, 16);
 VECTOR(u16x16, uint16_t, 16);
-VECTOR(u16x8, uint16_t, 8);
 VECTOR(u8x32, uint8_t, 32);
-VECTOR(i8x32, int8_t, 32);
-VECTOR(u8x8, uint8_t, 8);
+VECTOR(f32x4, float, 4);
+VECTOR(i32x4, int32_t, 4);
+VECTOR(u16x8, uint16_t, 8);
 VECTOR(i8x8, int8_t, 8);
 
 // Neither needs an aligned address.
@@ -26,9 +28,35 @@ VECTOR(i8x8, int8_t, 8);
 #define STORE(address, value) ({ __typeof__(value) stored_ = (value); memcpy((address), &stored_, sizeof stored_); })
 #define CONVERT(value, type) __builtin_convertvector(value, type)
 #if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (i32x8){__VA_ARGS__})
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
+// WITHIN_HALVES picks four of the eight words that a and b have in each 128-bit half. LESS is a < b, as a mask.
+#if defined(HAS_256_BITS)
+INLINE i32x4 half_of(i32x8 x, int half) {
+    return (i32x4)(half ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
+}
+INLINE i32x8 join(i32x4 low, i32x4 high) { return (i32x8)_mm256_set_m128i((__m128i)high, (__m128i)low); }
+INLINE i32x8 load_twice(const void *half) { return (i32x8)_mm256_broadcastsi128_si256(LOAD(__m128i, half)); }
+#define PICK(i, half) ((i) / 4 * 8 + (i) % 4 + 4 * half)
+#define WITHIN_HALVES(a, b, i, j, k, l) \
+    SHUFFLE(i32x8, a, b, PICK(i, 0), PICK(j, 0), PICK(k, 0), PICK(l, 0), PICK(i, 1), PICK(j, 1), PICK(k, 1), PICK(l, 1))
+#define LESS(a, b) ((a) < (b))
+INLINE f32x8 to_floats(i32x8 x) { return CONVERT(x, f32x8); }
+#else
+// GCC does shuffles, comparisons and conversions lane by lane if a vector is wider than a register, so these go by halves.
+typedef union { i32x8 whole; i32x4 halves[2]; } Halves;
+INLINE i32x4 half_of(i32x8 x, int half) { return (Halves){x}.halves[half]; }
+INLINE i32x8 join(i32x4 low, i32x4 high) { return (Halves){.halves = {low, high}}.whole; }
+INLINE i32x8 load_twice(const void *half) { return join(LOAD(i32x4, half), LOAD(i32x4, half)); }
+#define WITHIN_HALVES(a, b, ...)                                                       \
+    join(SHUFFLE(i32x4, half_of((i32x8)(a), 0), half_of((i32x8)(b), 0), __VA_ARGS__), \
+         SHUFFLE(i32x4, half_of((i32x8)(a), 1), half_of((i32x8)(b), 1), __VA_ARGS__))
+INLINE i32x4 half_less(f32x8 a, f32x8 b, int h) { return (f32x4)half_of((i32x8)a, h) < (f32x4)half_of((i32x8)b, h); }
+#define LESS(a, b) join(half_less(a, b, 0), half_less(a, b, 1))
+INLINE f32x8 to_floats(i32x8 x) { return (f32x8)join((i32x4)CONVERT(half_of(x, 0), f32x4), (i32x4)CONVERT(half_of(x, 1), f32x4)); }
 #endif
 
 INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -49,38 +77,33 @@ INLINE void store_some(float *out, f32x8 x, int64_t n) {
     else for (int i = 0; i < n; i++) out[i] = x[i];
 }
 
+INLINE f32x4 add_halves(f32x8 x) { return (f32x4)half_of((i32x8)x, 0) + (f32x4)half_of((i32x8)x, 1); }
+
 INLINE float sum_lanes(f32x8 x) {
-    x += SHUFFLE(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
-    x += SHUFFLE(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
-    return x[0] + x[1];
+    f32x4 pairs = add_halves(x);
+    return (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]);
 }
 
-// Lane i of the result is the sum of x[i].
+// Transposes 4 x 4 words in each half.
+INLINE void transpose(i32x8 v[4]) {
+    i32x8 a = WITHIN_HALVES(v[0], v[1], 0, 4, 1, 5), b = WITHIN_HALVES(v[0], v[1], 2, 6, 3, 7);
+    i32x8 c = WITHIN_HALVES(v[2], v[3], 0, 4, 1, 5), d = WITHIN_HALVES(v[2], v[3], 2, 6, 3, 7);
+    v[0] = WITHIN_HALVES(a, c, 0, 1, 4, 5), v[1] = WITHIN_HALVES(a, c, 2, 3, 6, 7);
+    v[2] = WITHIN_HALVES(b, d, 0, 1, 4, 5), v[3] = WITHIN_HALVES(b, d, 2, 3, 6, 7);
+}
+
+// Reads 16 bytes at each of eight places, `stride` bytes apart. Lane g of out[i] is word i of place g.
+INLINE void load_by_lanes(const uint8_t *first, int stride, i32x8 out[4]) {
+    UNROLL for (int g = 0; g < 4; g++) out[g] = join(LOAD(i32x4, first + g * stride), LOAD(i32x4, first + (g + 4) * stride));
+    transpose(out);
+}
+
+// Lane i of the result is sum_lanes(x[i]), to the last bit.
 INLINE f32x8 sum_each(const f32x8 x[8]) {
-#define FOLD(a, b) (SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15))
-    f32x8 a = FOLD(x[0], x[1]), b = FOLD(x[2], x[3]), c = FOLD(x[4], x[5]), d = FOLD(x[6], x[7]);
-    f32x8 low = FOLD(a, b), high = FOLD(c, d);
-#undef FOLD
-    return SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
-}
-
-// Transposes 8 x 8 words of 32 bits. The strides are in bytes.
-INLINE void transpose(void *out, size_t out_stride, const void *in, size_t in_stride) {
-    i32x8 a[8], b[8];
-    UNROLL for (int i = 0; i < 8; i++) a[i] = LOAD(i32x8, (const char *)in + i * in_stride);
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        b[i] = SHUFFLE(a[i], a[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-        b[i + 1] = SHUFFLE(a[i], a[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        int from = i / 2 * 4 + i % 2;
-        a[2 * i] = SHUFFLE(b[from], b[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-        a[2 * i + 1] = SHUFFLE(b[from], b[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        STORE((char *)out + i * out_stride, SHUFFLE(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
-        STORE((char *)out + (i + 4) * out_stride, SHUFFLE(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
-    }
+    i32x8 v[4];
+    UNROLL for (int i = 0; i < 4; i++) v[i] = join((i32x4)add_halves(x[i]), (i32x4)add_halves(x[i + 4]));
+    transpose(v);
+    return ((f32x8)v[0] + (f32x8)v[2]) + ((f32x8)v[1] + (f32x8)v[3]);
 }
 
 // Adding this to a float below 2^22 leaves the nearest integer in its low bits.
@@ -89,9 +112,9 @@ INLINE i32x8 nearest(f32x8 x) { return (i32x8)((u32x8)(x + ROUNDER) - (u32x8)spl
 
 // e^x - s for x clamped to [-87, 87], as 2^n (e^r - 1) + (2^n - s). With s = 1 that stays accurate near zero.
 INLINE f32x8 exp_minus(f32x8 x, float subtracted) {
-    x = choose(x > 87.0f, splat(87), choose(x < -87.0f, splat(-87), x));
+    x = choose(LESS(splat(87), x), splat(87), choose(LESS(x, splat(-87)), splat(-87), x));
     i32x8 n = nearest(x * 1.44269504f);
-    f32x8 whole = CONVERT(n, f32x8), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    f32x8 whole = to_floats(n), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
     f32x8 series = splat(1.0f / 5040);
     UNROLL for (int k = 6, factorial = 720; k >= 1; factorial /= k--) series = series * r + 1.0f / factorial;
     f32x8 power = (f32x8)(((u32x8)n + 127) << 23);
@@ -99,4 +122,4 @@ INLINE f32x8 exp_minus(f32x8 x, float subtracted) {
 }
 
 // Flushes to zero early: a result near the smallest float would make denormals, which are slow.
-INLINE f32x8 exponential(f32x8 x) { return choose(x < -60.0f, splat(0), exp_minus(x, 0)); }
+INLINE f32x8 exponential(f32x8 x) { return choose(LESS(x, splat(-60)), splat(0), exp_minus(x, 0)); }

@@ -1,0 +1,157 @@
+// Quantized weights times mostly zero activations, in float32. Only the columns of the other activations are read.
+//
+// A file has its blocks along the rows, so this works on a copy by columns, with the same codes and scales.
+#pragma once
+
+#define STRIP_ROWS 64
+
+// CHUNK columns of a strip of rows.
+typedef struct {
+    int8_t codes[CHUNK][STRIP_ROWS];
+    float factors[16][STRIP_ROWS];  // the scales of 16 groups, or those of eight and then their minimums
+} Columns;
+
+// copy: [strips, chunks] of Columns. stamps [strips] say what each strip was copied from, and start as zero.
+#define SPARSE_SIGNATURE "F:tn f:tk b:nr # B:scw L:s"
+
+typedef struct { int32_t column; float value; } Active;
+typedef struct {
+    const Call *call;
+    Active *active;    // [tokens, room]
+    int32_t *offsets;  // [tokens, chunks + 1]: where each chunk's active columns start
+    int64_t room;
+} SparseProduct;
+
+static const char *list_active(const void *context, int64_t begin, int64_t end) {
+    const SparseProduct *job = context;
+    const Call *call = job->call;
+    for (int64_t t = begin; t < end; t++) {
+        const float *x = (const float *)call->data[1] + t * SIZE('k');
+        int32_t count = 0, *offsets = job->offsets + t * (SIZE('c') + 1);
+        Active *active = job->active + t * job->room;
+        for (int64_t at = 0; at < SIZE('k'); at += CHUNK) {
+            *offsets++ = count;
+            for (int32_t i = 0, width = min64(CHUNK, SIZE('k') - at); i < width; i++) {
+                active[count] = (Active){i, x[at + i]};
+                count += x[at + i] != 0;
+            }
+        }
+        *offsets = count;
+    }
+    return NULL;
+}
+
+// A hash of two bytes from each row. It shows edits that torch does not count, such as those through `.data`.
+INLINE uint64_t stamp_of(const Call *call, int64_t first, int64_t rows) {
+    uint64_t hash = 0;
+    for (int64_t row = first; row < first + rows; row++) {
+        const uint8_t *bytes = (const uint8_t *)call->data[2] + row * SIZE('r');
+        hash = (hash + LOAD(uint16_t, bytes + row * 61 % (SIZE('r') - 1))) * 0x9e3779b97f4a7c15u;
+    }
+    return hash | 1;
+}
+
+static void copy_by_columns(const Call *call, int64_t first, int64_t rows, Columns *strip) {
+    const int type = (int)call->number[3];
+    const Format f = format_of(type);
+    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1), parts = 32 / f.group;
+    for (int64_t at = 0; at < SIZE('k'); at += CHUNK, strip++) {
+        for (int r = 0; r < STRIP_ROWS; r += 4) {
+            Chunk w[4];
+            for (int i = 0; i < 4; i++) {
+                const uint8_t *row = (const uint8_t *)call->data[2] + (first + min64(r + i, rows - 1)) * SIZE('r');
+#define WITH_TYPE(T) unpack(T, row, at, SIZE('k'), &w[i])
+                SPECIALIZE(QUANTIZED_TYPES, type)
+#undef WITH_TYPE
+                for (int g = 0; g < 8; g++) {
+                    strip->factors[g][r + i] = w[i].scales[0][g];
+                    strip->factors[8 + g][r + i] = parts == 2 ? w[i].scales[1][g] : -w[i].minimums[0][g];
+                }
+            }
+            for (int quad = 0; quad < 8; quad++) {
+                for (int byte = 0; byte < 4; byte++) {
+                    i32x8 column = {0};  // of four rows, for each group
+                    UNROLL for (int i = 0; i < 4; i++) column |= (i32x8)((u32x8)(((w[i].codes[quad] >> 8 * byte) - centre) & 255) << 8 * i);
+                    int8_t(*codes)[STRIP_ROWS] = strip->codes + part_offset(f.group, quad / 4) + quad % 4 * 4 + byte;
+                    UNROLL for (int g = 0; g < 8; g++) STORE(codes[g * f.group] + r, column[g]);
+                }
+            }
+        }
+    }
+}
+
+INLINE void add_columns(int group, int has_minimum, const Columns *w, const Active *active, int count, float *out) {
+    f32x8 sums[STRIP_ROWS / 8];
+#define EACH_VECTOR UNROLL for (int v = 0; v < STRIP_ROWS / 8; v++)
+    EACH_VECTOR sums[v] = LOAD(f32x8, out + 8 * v);
+    for (int i = 0; i < count; i++) {
+        const float *scales = w->factors[(unsigned)active[i].column / group];
+        EACH_VECTOR {
+            f32x8 codes = from_bytes(LOAD(uint64_t, w->codes[active[i].column] + 8 * v)), scale = LOAD(f32x8, scales + 8 * v);
+            f32x8 values = has_minimum ? multiply_add(codes, scale, LOAD(f32x8, scales + 8 * (STRIP_ROWS + v))) : codes * scale;
+            sums[v] = multiply_add(values, splat(active[i].value), sums[v]);
+        }
+    }
+    EACH_VECTOR STORE(out + 8 * v, sums[v]);
+#undef EACH_VECTOR
+}
+
+INLINE void prefetch_columns(Format f, const Columns *w, const Active *active, int count) {
+    for (int i = 0; i < count; i++) {
+        __builtin_prefetch(w->codes[active[i].column]);
+        for (int part = 0; part <= f.has_minimum; part++)
+            UNROLL for (int r = 0; r < STRIP_ROWS; r += 16)
+                __builtin_prefetch(w->factors[8 * part + (active[i].column >> (f.group == 16 ? 4 : 5))] + r);
+    }
+}
+
+static const char *multiply_strips(const void *context, int64_t begin, int64_t end) {
+    const SparseProduct *job = context;
+    const Call *call = job->call;
+    const Format f = format_of((int)call->number[3]);
+    const int64_t chunks = SIZE('c'), tokens = SIZE('t');
+    float(*totals)[STRIP_ROWS] = aligned_alloc(64, (tokens + 1) * sizeof *totals);
+    if (!totals) return OUT_OF_MEMORY;
+    for (int64_t s = begin; s < end; s++) {
+        const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, SIZE('n') - first);
+        Columns *strip = (Columns *)call->data[4] + s * chunks;
+        uint64_t stamp = stamp_of(call, first, rows), *known = (uint64_t *)call->data[5] + s;
+        if (__atomic_load_n(known, __ATOMIC_ACQUIRE) != stamp) {
+            copy_by_columns(call, first, rows, strip);
+            __atomic_store_n(known, stamp, __ATOMIC_RELEASE);
+        }
+        memset(totals, 0, tokens * sizeof *totals);
+        for (int64_t c = 0; c < chunks; c++) {
+            for (int64_t t = 0; t < tokens; t++) {
+                const int32_t *at = job->offsets + t * (chunks + 1) + c;
+                const Active *active = job->active + t * job->room;
+                if (t + 2 < tokens) UNROLL for (int i = 0; i < 24; i += 8) __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
+                // Many tokens need most of the next columns, and each fetches a part of them.
+                if (tokens >= 16) for (size_t i = 64 * t; i < sizeof *strip; i += 64 * tokens) __builtin_prefetch((char *)(strip + c + 1) + i, 0, 2);
+                else if (c + 1 < chunks) prefetch_columns(f, strip + c + 1, active + at[1], at[2] - at[1]);
+                if (f.has_minimum) add_columns(32, 1, strip + c, active + at[0], at[1] - at[0], totals[t]);
+                else if (f.group == 32) add_columns(32, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
+                else add_columns(16, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
+            }
+        }
+        for (int64_t t = 0; t < tokens; t++) memcpy((float *)call->data[0] + t * SIZE('n') + first, totals[t], rows * sizeof(float));
+    }
+    free(totals);
+    return NULL;
+}
+
+static const char *linear_sparse(const Call *call) {
+    const int type = (int)call->number[3];
+    if (!row_fits(type, SIZE('k'), SIZE('r')) || is_dense(type) || !SIZE('k') || SIZE('k') >> 30) return BAD_ROW;
+    if (SIZE('s') * STRIP_ROWS != round_up(SIZE('n'), STRIP_ROWS) || SIZE('c') * CHUNK != round_up(SIZE('k'), CHUNK) ||
+        SIZE('w') != sizeof(Columns) || (uintptr_t)call->data[4] % sizeof(float))
+        return "the copy does not have the matrix's size";
+    SparseProduct job = {call, .room = SIZE('k') + 24};  // the extra keeps the tokens' lists in different cache sets
+    job.active = malloc(SIZE('t') * (job.room * sizeof(Active) + (SIZE('c') + 1) * sizeof(int32_t)) + 1);
+    if (!job.active) return OUT_OF_MEMORY;
+    job.offsets = (int32_t *)(job.active + SIZE('t') * job.room);
+    parallel_for(call->threads, SIZE('t'), 4 * SIZE('k'), list_active, &job);
+    const char *error = parallel_for(call->threads, SIZE('s'), 16 * SIZE('k') * SIZE('t'), multiply_strips, &job);
+    free(job.active);
+    return error;
+}

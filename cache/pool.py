@@ -103,6 +103,7 @@ class Pool:
                 return cells
             self._grow(min(self.capacity, max(_FIRST_SIZE, 2 * self.size)))
 
+    @torch.inference_mode(False)  # or the pool could never be edited outside that mode
     def _grow(self, size: int) -> None:
         for tensors in (self.keys, self.values):
             for layer, old in tensors.items():

@@ -16,6 +16,7 @@ from .hf_tokenizer import TOKENIZER_FILES
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")
 DEFAULT_QUANT = "Q4_K_M"
+_TIMEOUT_SECONDS = 10
 _SIDE_FILE = re.compile(r"mmproj|(?:^|/)(?:imatrix|adapter)[^/]*$|imatrix\.gguf$", re.I)
 _SETTINGS = (
     "generation_config.json",
@@ -76,7 +77,8 @@ def _choose_gguf(repo: str, names: list[str], quant: str | None) -> list[str]:
 def _remote_files(repo: str) -> dict[str, int]:
     from huggingface_hub import HfApi
 
-    return {entry.path: entry.size for entry in HfApi().list_repo_tree(repo, recursive=True) if hasattr(entry, "size")}
+    files = HfApi().model_info(repo, files_metadata=True, timeout=_TIMEOUT_SECONDS).siblings or []
+    return {file.rfilename: file.size or 0 for file in files}
 
 
 def _cached_snapshot(repo: str) -> Path | None:

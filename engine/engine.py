@@ -1,7 +1,7 @@
 """Serves generations from one shared cache. Whoever waits for a result runs the steps, for everyone."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,7 +50,7 @@ class Engine:
 
     def stream(self, prompt: list[int], options: Options) -> Iterator[Piece]:
         with self._submitted([prompt], options, streamed=True) as (request,):
-            while request.pieces or not request.done:
+            while not request.done or request.pieces:  # in this order: another thread adds pieces, then ends it
                 if not request.pieces:
                     self._step_for(request)
                     continue
@@ -84,7 +84,7 @@ class Engine:
         with self._locked():
             self.scheduler.forget_prefixes()
 
-    def save(self, path: FilePath, notes: dict[str, Any]) -> None:
+    def save(self, path: FilePath, notes: Mapping[str, Any] | None) -> None:
         """Writes the most recently used prefix."""
         with self._locked():
             self._notice_changes(look=True)
@@ -103,10 +103,12 @@ class Engine:
         with self._locked():
             self._notice_changes(look=True)
             index, store = self.scheduler.index, self.scheduler.cache.store
-            while index.entries and len(state["tokens"]) > store.pools[0].free:
+            seqs = saved_sequence_ids(state)
+            while index.entries and len(state["full.rotated_to"]) > store.pools[0].free:
                 index.drop(index.entries[0])
-            lengths = dict(zip(saved_sequence_ids(state), state["lengths"].tolist(), strict=True))
-            targets = {seq: next(self.scheduler.ids) for seq in lengths}
+            if len(state["full.rotated_to"]) > store.pools[0].free:
+                seqs = seqs[-1:]  # the others are its prefixes, but need not share its cells
+            targets = {seq: next(self.scheduler.ids) for seq in seqs}
             import_state(store, state, targets, max_rows=min(self.scheduler.limit, store.pools[0].free))
             for seq in targets.values():
                 index.adopt(Prefix(seq, state["tokens"][: len(store.get(seq))].numpy().copy()))

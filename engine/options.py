@@ -12,7 +12,7 @@ from ..errors import InvalidArgument
 Drafter = Callable[[list[int], int], list[int]]
 """drafter(tokens, count): up to `count` guesses at the tokens that follow."""
 
-MAX_DRAFT_TOKENS = 8
+MAX_DRAFT_TOKENS, MAX_SAMPLES = 8, 1024
 # name: whole number?, least, most
 _RANGES = {
     "max_tokens": (True, 0, math.inf),
@@ -23,7 +23,7 @@ _RANGES = {
     "repetition_penalty": (False, 1e-3, 1e3),
     "seed": (True, -math.inf, math.inf),
     "top_logprobs": (True, 0, 100),
-    "n": (True, 1, 1024),
+    "n": (True, 1, MAX_SAMPLES),
     "keep": (True, 0, math.inf),
     "draft_tokens": (True, 1, MAX_DRAFT_TOKENS),
 }

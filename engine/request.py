@@ -72,6 +72,7 @@ class Request:
         self.swapped: State | None = None
         self.checkpoints = {len(prompt)}  # the prefix lengths to index on passing them
 
+        self._tokenizer = tokenizer
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
         self._sampler, self._text = Sampler(options, sample), TextStream(tokenizer, options.stop)
         self._submitted = time.perf_counter()
@@ -104,9 +105,19 @@ class Request:
             )
             return None
         token = self._sampler.choose(scores, self.tokens, len(result.tokens))
-        if token in self._stop_ids:
-            self.finish("stop")
-            return None
+        lengths = len(self.tokens), len(result.tokens), len(self.pieces)
+        try:
+            if token in self._stop_ids:
+                self.finish("stop")
+                return None
+            self._add(token, scores, normaliser)
+            return token
+        except BaseException:  # Ctrl-C in another request's call: this one goes on, and samples the token again
+            self._take_back(*lengths)
+            raise
+
+    def _add(self, token: int, scores: np.ndarray, normaliser: float) -> None:
+        result = self.result
         self.tokens.append(token)
         result.tokens.append(token)
         result.logprobs.append(float(scores[token]) - normaliser)
@@ -115,7 +126,14 @@ class Request:
         self._emit(Piece(self._text.push(token), token, result.logprobs[-1]))
         if self._text.stopped or not self.tokens_left:
             self.finish("length")
-        return token
+
+    def _take_back(self, held: int, new: int, pieces: int) -> None:
+        result = self.result
+        del self.tokens[held:], result.tokens[new:], result.logprobs[new:], result.top_logprobs[new:]
+        while len(self.pieces) > pieces:
+            self.pieces.pop()
+        self._text = TextStream(self._tokenizer, self.options.stop)
+        result.text, result.finish_reason = "".join(map(self._text.push, result.tokens)), None
 
     def finish(self, reason: FinishReason) -> None:
         self._emit(Piece(self._text.finish(), result=self.result))

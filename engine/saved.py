@@ -3,32 +3,32 @@
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..cache.state import State
-from ..errors import BadSavedState, FileAccessError
+from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..model import Decoder
-from ..text.files import replacing
+from ..text.files import replacing, user_path
 from .watch import fingerprint
 
 FORMAT, VERSION = "gemma3n-cache", 1
 FilePath = str | os.PathLike[str]
 
 
-def write_state(path: FilePath, model: Decoder, state: State, notes: dict[str, Any] | None = None) -> None:
+def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str, Any] | None = None) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
+    try:
+        written_notes = json.dumps(dict(notes or {}))
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
     state = {name: tensor.contiguous() for name, tensor in state.items()}
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "model": fingerprint(model),
-        "notes": json.dumps(notes or {}),
-    }
+    metadata = {"format": FORMAT, "version": str(VERSION), "model": fingerprint(model), "notes": written_notes}
     with replacing(path) as partial:
         try:
             save_file(state, partial, metadata | {"checksum": _checksum(state, metadata["notes"])})
@@ -40,7 +40,7 @@ def read_state(path: FilePath, model: Decoder) -> tuple[State, dict[str, Any]]:
     """The tensors and the notes, once the file is known to be whole and to be this model's."""
     from safetensors import SafetensorError, safe_open
 
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         path.open("rb").close()  # for the system's own word on what is wrong
         with safe_open(path, "pt") as file:

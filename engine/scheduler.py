@@ -73,7 +73,8 @@ class Scheduler:
         self.index.clear()
 
     def _computed(self, request: Request) -> int:
-        return min(len(self.cache.store.get(request.seq)), len(request.tokens))
+        # With drafts, the row in the newest token's place may be a rejected guess.
+        return min(len(self.cache.store.get(request.seq)), len(request.tokens) - bool(request.options.draft))
 
     def _leave(self, request: Request) -> None:
         self._remember(request, self._computed(request))
@@ -196,7 +197,8 @@ class Scheduler:
         """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
         keep, full = request.options.keep, self.limit
         dropped = max(1, (full - keep) // 2)
-        if resumable_length(self.cache, request.seq, keep) < keep:  # then the window must not reach the kept tokens
+        # The window must not reach kept tokens that may have been released, which depends on the other requests.
+        if keep and len(self.cache.store.pools) > 1 and full > self._window + self._slack:
             dropped = min(dropped, full - keep - self._window + 1)
         request.shareable, request.shifted = False, True
         try:

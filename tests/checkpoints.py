@@ -49,6 +49,9 @@ SHAPES = {
         "hidden_size_per_layer_input": 5,
         "laurel_rank": 3,
         "final_logit_softcapping": 4.0,
+        "rms_norm_eps": 1e-3,
+        "rope_theta": 5e3,
+        "rope_local_base_freq": 300.0,
         "tie_word_embeddings": False,
     },
     "gemma3n-unshared": _GEMMA3N | {"num_kv_shared_layers": 0, "altup_num_inputs": 2, "head_dim": 24},
@@ -68,7 +71,7 @@ SHAPES = {
         "query_pre_attn_scalar": 16,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
-    "llama": _LLAMA | {"eos_token_id": 1},
+    "llama": _LLAMA | {"eos_token_id": 1, "rope_theta": 700.0, "rms_norm_eps": 1e-3},
     "llama3": _LLAMA
     | {
         "eos_token_id": 1,
@@ -237,6 +240,7 @@ def gguf_contents(name, dialect="current"):
 
 
 def _gemma3n_keys(config, dialect):
+    local_base = float(config.rope_parameters[S]["rope_theta"])
     quantiles = torch.distributions.Normal(0, 1).icdf(torch.tensor(config.activation_sparsity_pattern))
     keys = {
         "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
@@ -249,7 +253,7 @@ def _gemma3n_keys(config, dialect):
     return (
         keys
         | {
-            "current": {"final_logit_softcapping": config.final_logit_softcapping, "rope.freq_base_swa": 1e4},
+            "current": {"final_logit_softcapping": config.final_logit_softcapping, "rope.freq_base_swa": local_base},
             "launch": {
                 "attention.shared_kv_layers": float(config.num_kv_shared_layers),
                 "feed_forward_length": config.intermediate_size[0],
@@ -258,7 +262,7 @@ def _gemma3n_keys(config, dialect):
                 "attention.key_length": None,
                 "attention.value_length": None,
                 "head_dim": config.head_dim,
-                "rope.freq_base_local": 1e4,
+                "rope.freq_base_local": local_base,
             },
         }[dialect]
     )

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import select
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoints import reference_logits
+from safetensors.torch import load_file
 
 import gemma3n
 from gemma3n.cli import main
@@ -123,6 +125,36 @@ def test_a_prompt_cache_follows_the_latest_prompt(cli, demo, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+def test_a_prompt_cache_may_be_empty_larger_than_the_capacity_or_annotated(cli, demo, tmp_path):
+    path, raw = tmp_path / "cache", ["generate", "Hi there", "--raw", "--ignore-eos", *GREEDY]
+    path.touch()
+    for length in (30, 40):
+        cli(*raw, "--prompt-cache", path, "-n", length)
+    demo.load_cache(path)
+    demo.save_cache(path, {"mine": 1})
+    assert "(3 reused)" in cli(*raw, "--prompt-cache", path, "-c", 32).err
+    assert demo.load_cache(path) == {"mine": 1}
+    assert not cli(*raw, "--prompt-cache", tmp_path / "no/such/folder", status=1).out
+
+
+def test_a_shifting_chat_drops_whole_turns_and_clear_forgets_them(cli, demo, tmp_path):
+    chat = ["chat", *GREEDY, "-c", 300, "--context-shift", "--session", tmp_path / "s"]
+    reports = "".join(cli(*chat, stdin=b"Who goes there?\n" * 6).err for _ in range(2))
+    prompts = re.findall(r"prompt: (\d+) tokens(?: \((\d+) reused)?", reports)
+    assert len(prompts) == 12 and max(int(length) for length, _ in prompts) <= 225
+    assert sum(int(length) - int(reused or 0) < 30 for length, reused in prompts) >= 9
+    assert len(demo.load_cache(tmp_path / "s")["messages"]) == 24
+    cli(*chat, stdin=b"/clear\n")
+    assert not len(load_file(tmp_path / "s")["tokens"])
+
+
+def test_no_piped_input_is_dropped(cli):
+    expected = cli("generate", "Speak", *GREEDY).out
+    assert cli("chat", *GREEDY, stdin=b"Speak\\").out == cli("generate", "-", *GREEDY, stdin=b"Speak").out == expected
+    assert cli("chat", *GREEDY, stdin="Speak\r\n".encode("utf-16")).out == expected
+    assert "(line 2)" in cli("chat", *GREEDY, stdin=b"Speak\ncaf\xe9\n", status=1).err
+
+
 def test_ctrl_c_stops_the_reply_but_not_the_chat():
     command = [
         sys.executable,

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import gemma3n
 from gemma3n.engine import Context, Options, scheduler
 from gemma3n.engine.drafts import ngram_draft
+from gemma3n.text import TextStream
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -250,7 +251,8 @@ def test_drafts_never_change_the_text(demo, options):
     for draft in ("ngram", demo, gemma3n.load("demo", dtype="float32")):
         out = demo.generate(prompt, draft=draft, **options)
         assert out.tokens == plain.tokens and out.logprobs == pytest.approx(plain.logprobs, abs=0.01)
-        assert 0 < out.accepted_tokens <= out.drafted_tokens
+        by_luck = draft == "ngram" and options["temperature"]  # sampled text need not repeat itself
+        assert out.drafted_tokens > 0 and (by_luck or 0 < out.accepted_tokens <= out.drafted_tokens)
 
 
 def test_drafted_sampling_keeps_the_targets_distribution(fresh):
@@ -262,6 +264,52 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
     shares = [np.mean([out.tokens[0] == token for out in results]) for token in expected.indices]
     assert sum(out.drafted_tokens for out in results) > 500
     assert shares == pytest.approx(expected.values.softmax(0).tolist(), abs=0.06)
+
+
+@pytest.mark.parametrize("read", range(1, 4))
+def test_a_rejected_draft_never_becomes_a_prefix(fresh, exact, monkeypatch, read):
+    monkeypatch.setattr("gemma3n.lm.ngram_draft", lambda tokens, count: [7] * count)
+    lm, prompt = fresh(), random_ids(2 * W)
+    tokens = [piece.token for piece in islice(lm.stream(prompt, draft="ngram", **GREEDY), read)]
+    after = lm.generate([*prompt, *tokens, 9], max_tokens=1, **GREEDY)
+    expected = exact.context().decode([*prompt, *tokens, 9])[0].log_softmax(0)[after.tokens[0]]
+    assert after.reused_tokens >= len(prompt) and after.logprobs[0] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("call", range(1, 4))
+@pytest.mark.parametrize("method", ["push", "finish"])
+def test_ctrl_c_in_one_call_costs_another_stream_nothing(demo, monkeypatch, method, call):
+    expected = demo.generate("KING", max_tokens=4, **GREEDY)
+    stream = demo.stream("KING", max_tokens=4, **GREEDY)
+    pieces, calls, original = [next(stream)], iter(range(1, 1000)), getattr(TextStream, method)
+
+    def interrupted(*args):
+        text = original(*args)
+        if next(calls) == (call if method == "push" else 1):
+            raise KeyboardInterrupt
+        return text
+
+    monkeypatch.setattr(TextStream, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        demo.generate("QUEEN", max_tokens=9, **GREEDY)
+    pieces += stream
+    assert "".join(piece.text for piece in pieces) == pieces[-1].result.text == expected.text
+    assert [piece.token for piece in pieces] == [*expected.tokens, None]
+
+
+def test_inference_mode_leaves_the_cache_editable(fresh):
+    lm, options = fresh(capacity=40), {"max_tokens": 50, "context_shift": True} | GREEDY
+    with torch.inference_mode():
+        inside = lm.generate(random_ids(5), **options)
+    assert lm.generate(random_ids(5), **options).tokens == inside.tokens
+
+
+def test_a_shift_does_not_depend_on_what_was_released(fresh, monkeypatch):
+    results = []
+    for retained in (0, 2048):
+        monkeypatch.setattr(scheduler, "RETAINED_CELLS", retained)
+        results.append(fresh(capacity=40).generate(random_ids(38), max_tokens=9, context_shift=True, keep=28, **GREEDY))
+    assert results[0].logprobs == results[1].logprobs
 
 
 def test_a_draft_model_needs_the_same_tokenizer(exact, demo, folders):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from checkpoints import (
     S,
     edit_json,
@@ -20,6 +21,7 @@ from checkpoints import (
     unused_kv,
     write_gguf,
 )
+from huggingface_hub.hf_api import RepoSibling
 from safetensors.torch import load_file, save_file
 
 import gemma3n
@@ -68,6 +70,15 @@ def make_multimodal(folder):
 def test_multimodal_folder(folder):
     make_multimodal(folder)
     assert_right(folder)
+
+
+def test_constants_in_their_older_spelling(folders, tmp_path):
+    folder = shutil.copytree(folders["gemma3"], tmp_path / "old")
+    constants = {"rope_theta": 5e3, "rope_local_base_freq": 300.0, "query_pre_attn_scalar": 100, "rms_norm_eps": 1e-3}
+    edit_json(folder / "config.json", rope_parameters=None, **constants)
+    ids = torch.tensor([random_ids(20)])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    assert relative_error(gemma3n.load(folder, dtype=torch.float32).model(ids), expected) < 1e-4
 
 
 def test_bare_text_model(folder):
@@ -186,12 +197,13 @@ def hub(tmp_path, monkeypatch):
     (root / "refs").mkdir(parents=True)
     hub.repo.mkdir()
 
-    def list_repo_tree(_, repo, recursive):
+    def model_info(_, repo, files_metadata, timeout):
+        assert files_metadata and timeout <= 30  # a silent hub must not block a cached model
         hub.listings += 1
         if hub.failure:
             raise hub.failure
         files = [path for path in hub.repo.rglob("*") if path.is_file()]
-        return [SimpleNamespace(path=str(path.relative_to(hub.repo)), size=path.stat().st_size) for path in files]
+        return SimpleNamespace(siblings=[RepoSibling(str(p.relative_to(hub.repo)), p.stat().st_size) for p in files])
 
     def download(repo, name):
         hub.fetched.append(name)
@@ -199,7 +211,7 @@ def hub(tmp_path, monkeypatch):
         (root / "snapshots/abc" / name).parent.mkdir(parents=True, exist_ok=True)
         return shutil.copy(hub.repo / name, root / "snapshots/abc" / name)
 
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", list_repo_tree)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     return hub

@@ -219,3 +219,8 @@ def test_our_writer_replaces_a_file_only_when_done(tmp_path):
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
     our_write_gguf(path, metadata, {"t": PlannedTensor((2, 32), "F32", lambda: mapped.numpy() * 2)})
     assert np.array_equal(mapped, values) and np.array_equal(GGUFFile(path).tensor("t").data, values * 2)
+
+
+def test_ollamas_key_for_the_local_rope_base(tmp_path):
+    path = write_gguf(tmp_path / "blob", *gguf_contents("gemma3n-odd", "ollama"))
+    assert gemma3n.load(path).model.config.rope_base_sliding == 300

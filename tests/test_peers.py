@@ -11,6 +11,7 @@ from runpy import run_path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from checkpoints import random_ids
@@ -59,8 +60,10 @@ def divergence(logits, exact):
 @pytest.mark.download
 def test_smollm2_from_the_hub():
     lm, theirs = gemma3n.load(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    # transformers' GPT2Tokenizer ignores the file's rule for digits, which changes runs of spaces before a number.
+    by_the_file = tokenizers.Tokenizer.from_pretrained(SMOLLM)
     for text in TEXTS:
-        assert lm.tokenizer.encode(text) == theirs.encode(text)
+        assert lm.tokenizer.encode(text) == by_the_file.encode(text).ids
         assert lm.tokenizer.decode(lm.tokenizer.encode(text)) == theirs.decode(theirs.encode(text))
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -7,7 +7,17 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
-from checkpoints import BOS, END_OF_TURN, EOS, START_OF_TURN, edit_json, gguf_contents, tokenizer_model, write_gguf
+from checkpoints import (
+    BOS,
+    END_OF_TURN,
+    EOS,
+    START_OF_TURN,
+    TEMPLATE,
+    edit_json,
+    gguf_contents,
+    tokenizer_model,
+    write_gguf,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -170,6 +180,19 @@ def test_bad_templates(fresh, tmp_path, source, message):
     (tmp_path / "t.jinja").write_text(source)
     with pytest.raises(gemma3n.ChatTemplateError, match=message):
         fresh(chat_template=tmp_path / "t.jinja").encode_chat([user("Hi")])
+
+
+@pytest.mark.parametrize("source", ["", "Reply to the messages: {prompt}", "<html>{{ messages }}</html>"])
+def test_a_file_that_is_no_template_is_refused(fresh, tmp_path, source):
+    (tmp_path / "t.jinja").write_text(source)
+    with pytest.raises(gemma3n.ChatTemplateError, match="not a Jinja chat template"):
+        fresh(chat_template=tmp_path / "t.jinja")
+
+
+def test_blank_space_before_a_templates_bos_does_not_double_it(fresh, exact, tmp_path):
+    (tmp_path / "t.jinja").write_text("\n  " + TEMPLATE)
+    messages = [{"role": "user", "content": "Hi"}]
+    assert fresh(chat_template=tmp_path / "t.jinja").encode_chat(messages) == exact.encode_chat(messages)
 
 
 def test_the_template_dialect_of_transformers():

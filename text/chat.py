@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..errors import ChatTemplateError, InvalidArgument
 from .builtin_templates import BUILTIN_TEMPLATES
-from .files import read_text
+from .files import read_text, user_path
 from .tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -26,14 +26,19 @@ class ChatTemplate:
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "ChatTemplate":
         """A built-in template by its name, or the template in a file."""
-        if name in BUILTIN_TEMPLATES:
-            return cls(*BUILTIN_TEMPLATES[str(name)])
-        if not os.path.exists(os.path.expanduser(name)):
+        if isinstance(name, str) and name in BUILTIN_TEMPLATES:
+            return cls(*BUILTIN_TEMPLATES[name])
+        if not os.path.exists(user_path(name)):
             builtins = ", ".join(BUILTIN_TEMPLATES)
             raise ChatTemplateError(f"the chat template {str(name)!r} is neither a file nor one of: {builtins}")
-        source = read_text(name)
-        if "messages" not in source or str(name).endswith(".json"):
-            raise ChatTemplateError(f"{name} is not a Jinja chat template, which renders `messages`")
+        return cls.read(name)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "ChatTemplate":
+        source = read_text(path)
+        wrapped = str(path).endswith(".json") or re.match(r"\s*<(!doctype|html)", source, re.I)
+        if wrapped or not re.search(r"\{[{%][^}]*\bmessages\b", source):
+            raise ChatTemplateError(f"{path} is not a Jinja chat template, which renders `messages`")
         return cls(source)
 
     def stop_strings(self, tokenizer: Tokenizer) -> tuple[str, ...]:
@@ -49,8 +54,10 @@ class ChatTemplate:
             raise InvalidArgument("the messages use every private-use character of Unicode")
         defused = _map_strings(plain, lambda text: tokenizer.markers.defuse(text, guard))
         bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
-        parts = tokenizer.markers.split(self.render(defused, bos_token=bos, eos_token=eos))
-        return tokenizer.encode_parts((p.replace(guard, "") if isinstance(p, str) else p for p in parts), bos=True)
+        text = self.render(defused, bos_token=bos, eos_token=eos)
+        parts = tokenizer.markers.split(text.lstrip() if bos and text.lstrip().startswith(bos) else text)
+        restored = [part.replace(guard, "") if isinstance(part, str) else part for part in parts]
+        return tokenizer.encode_parts(restored, bos=True)
 
     def render(self, messages: Messages, bos_token: str = "", eos_token: str = "") -> str:
         try:

@@ -1,6 +1,6 @@
 """Reading text as people really save it, and writing files that are never seen half done."""
 
-import codecs
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,30 +8,28 @@ from pathlib import Path
 
 from ..errors import FileAccessError, InvalidArgument
 
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidArgument(f"{path!r} is not a path")
+    return Path(os.path.expanduser(path))
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, or what a byte order mark says, with every line ending turned into a newline."""
-    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8")
+def decode_text(data: bytes, name: str, first_line: int = 1) -> str:
+    """UTF-8, UTF-16 or UTF-32, with every line ending turned into a newline."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidArgument(f"{name} is not {encoding.upper()} text (line {line}); save it as UTF-8") from None
+        line = data.count(b"\n", 0, error.start) + first_line
+        raise InvalidArgument(f"{name} is not {error.encoding.upper()} text (line {line}); save it as UTF-8") from None
     if "\0" in text:
-        raise InvalidArgument(f"{name} has NUL bytes, so it is binary or UTF-16 without a mark; save it as UTF-8")
+        raise InvalidArgument(f"{name} has NUL bytes, so it is not text")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
     return decode_text(data, str(path))
@@ -40,7 +38,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a temporary path to write. It takes the place of `path` once it is complete and on disk."""
-    target = Path(path).expanduser().resolve()
+    target = user_path(path).resolve()
     if target.exists() and not target.is_file():
         raise FileAccessError(f"cannot write {path}: it is a folder or a device")
     partial = target.with_name(f".{target.name[:200]}.{os.urandom(4).hex()}.partial")

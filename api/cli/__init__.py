@@ -28,4 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `gemma3n generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # such as a full disk under stdout
+        print(f"gemma3n: error: {error}", file=sys.stderr)
+        return 1
     return 0

@@ -1,5 +1,5 @@
 import importlib
-import os
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,51 +9,71 @@ from typing import Any
 from ..errors import InvalidArgument, PromptTooLong
 from ..lm import LM
 from ..text.files import decode_text
-from .common import load_with_options, note, report
+from .common import load_with_options, note, report, resume
 
 Message = dict[str, str]
 
 
 def run(args: Namespace) -> None:
     lm, options = load_with_options(args)
-    messages = _resume(lm, args.session)
+    messages, dropped = _resume(lm, args.session)
     if args.system is not None:
         messages = [{"role": "system", "content": args.system}, *(m for m in messages if m["role"] != "system")]
     lm.encode_chat([*messages, {"role": "user", "content": "Hi"}])  # a missing template fails before anyone types
-    _save(lm, args.session, messages)  # and so does a path that cannot be written
+    _save(lm, args.session, messages, dropped)  # and so does a path that cannot be written
     if sys.stdin.isatty():
         note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it.")
     for text in _user_turns():
         if text in ("/exit", "/quit"):
             return
         if text == "/clear":
-            messages = [message for message in messages if message["role"] == "system"]
+            messages, dropped = [message for message in messages if message["role"] == "system"], 0
+            lm.clear_cache()  # or the session file would still hold the conversation's tokens
         else:
             asked = [*messages, {"role": "user", "content": text}]
+            dropped = _turns_to_drop(lm, asked, dropped) if args.context_shift else 0
             try:
-                reply = _reply(lm, asked, options)
+                reply = _reply(lm, _without_turns(asked, dropped), options)
             except PromptTooLong as error:
                 if not sys.stdin.isatty():
                     raise
                 note(f"gemma3n: error: {error}. Type /clear, or restart with --context-shift")
                 continue
             messages = messages if reply is None else [*asked, {"role": "assistant", "content": reply}]
-        _save(lm, args.session, messages)
+        _save(lm, args.session, messages, dropped)
 
 
-def _resume(lm: LM, path: str | None) -> list[Message]:
-    if not path or not os.path.exists(os.path.expanduser(path)):
-        return []
-    messages = lm.load_cache(path).get("messages")
-    if not isinstance(messages, list):
+def _without_turns(messages: list[Message], count: int) -> list[Message]:
+    """Leaves out the first `count` questions and their replies, but never the last question."""
+    questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    return messages[: questions[0]] + messages[questions[min(count, len(questions) - 1)] :]
+
+
+def _turns_to_drop(lm: LM, messages: list[Message], dropped: int) -> int:
+    """At three quarters of the context, it drops down to half. So the next turns find their prefix in the cache."""
+
+    def share(count: int) -> float:
+        return len(lm.encode_chat(_without_turns(messages, count))) / lm._engine().scheduler.limit
+
+    if share(dropped) <= 0.75:
+        return dropped
+    earlier = sum(message["role"] == "user" for message in messages) - 1
+    return next((count for count in range(dropped, earlier) if share(count) <= 0.5), earlier)
+
+
+def _resume(lm: LM, path: str | None) -> tuple[list[Message], int]:
+    """The messages, and how many of their turns no longer fit the context."""
+    if (notes := resume(lm, path)) is None:
+        return [], 0
+    if not isinstance(notes.get("messages"), list):
         raise InvalidArgument(f"{path} is a prompt cache, not a chat session")
-    note(f"[resumed {len(messages)} messages from {path}]")
-    return messages
+    note(f"[resumed {len(notes['messages'])} messages from {path}]")
+    return notes["messages"], notes.get("dropped_turns", 0)
 
 
-def _save(lm: LM, path: str | None, messages: list[Message]) -> None:
+def _save(lm: LM, path: str | None, messages: list[Message], dropped: int) -> None:
     if path:
-        lm.save_cache(path, {"messages": messages})
+        lm.save_cache(path, {"messages": messages} | ({"dropped_turns": dropped} if dropped else {}))
 
 
 def _user_turns() -> Iterator[str]:
@@ -64,6 +84,8 @@ def _user_turns() -> Iterator[str]:
             text, pending[:] = "\n".join(pending).strip(), []
             if text:
                 yield text
+    if not sys.stdin.isatty() and (text := "\n".join(pending).strip()):
+        yield text
 
 
 def _typed_lines(pending: list[str]) -> Iterator[str]:
@@ -84,9 +106,9 @@ def _typed_lines(pending: list[str]) -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        whole = line + sys.stdin.buffer.read() if line.startswith((b"\xff\xfe", b"\xfe\xff")) else line  # UTF-16
-        yield from decode_text(whole, "the input").removesuffix("\n").split("\n")
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        whole = line if json.detect_encoding(line).startswith("utf-8") else line + sys.stdin.buffer.read()
+        yield from decode_text(whole, "the input", first_line=number).removesuffix("\n").split("\n")
 
 
 def _reply(lm: LM, messages: list[Message], options: dict[str, Any]) -> str | None:

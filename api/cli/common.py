@@ -1,5 +1,6 @@
 """What the commands share: input, loading, options and the speed line."""
 
+import os
 import sys
 from argparse import Namespace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from ..engine import Generation, Options
 from ..errors import InvalidArgument
 from ..lm import LM, load
-from ..text.files import decode_text, read_text
+from ..text.files import decode_text, read_text, user_path
 
 _OPTIONS = (
     "temperature",
@@ -55,6 +56,13 @@ def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def resume(lm: LM, path: str | None) -> dict[str, Any] | None:
+    """Loads a saved cache and returns its notes; None if there is no file yet, or an empty one as `mktemp` makes."""
+    if not path or not os.path.exists(file := user_path(path)) or (file.is_file() and not file.stat().st_size):
+        return None
+    return lm.load_cache(path)
 
 
 def report(result: Generation) -> None:

@@ -1,12 +1,12 @@
 import json
-import os
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
+from ..engine.options import MAX_SAMPLES
 from ..errors import InvalidArgument
 from ..lm import LM
-from .common import load_with_options, read_input, report
+from .common import load_with_options, read_input, report, resume
 
 
 def run(args: Namespace) -> None:
@@ -14,8 +14,14 @@ def run(args: Namespace) -> None:
         raise InvalidArgument("--raw uses no chat template, so it cannot go with --system or --chat-template")
     if args.special and not args.raw:
         raise InvalidArgument("--special needs --raw: in a chat, what the user writes always stays text")
+    if args.top_logprobs and not args.json:
+        raise InvalidArgument("--top-logprobs needs --json")
+    if args.samples and args.samples > MAX_SAMPLES:
+        raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
     # An editor or `echo` ends the last line, but the author rarely means to.
-    text = args.prompt if args.prompt is not None else read_input(args.file, "prompt").removesuffix("\n")
+    text = (
+        read_input(args.file or args.prompt, "prompt").removesuffix("\n") if args.prompt in (None, "-") else args.prompt
+    )
     lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
     chat = not args.raw and (lm.has_chat_template or args.system is not None)
     if chat and not text.strip():
@@ -24,16 +30,18 @@ def run(args: Namespace) -> None:
     prompt = [*system, {"role": "user", "content": text}] if chat else lm.tokenizer.encode(text, special=args.special)
     if not prompt:
         raise InvalidArgument("the prompt is empty")
-    resumes = args.prompt_cache and os.path.exists(os.path.expanduser(args.prompt_cache))
-    if resumes and "messages" in lm.load_cache(args.prompt_cache):
+    notes = resume(lm, args.prompt_cache)
+    if "messages" in (notes or {}):
         raise InvalidArgument(f"{args.prompt_cache} is a chat session, which --prompt-cache would overwrite")
+    if args.prompt_cache and notes is None:
+        lm.save_cache(args.prompt_cache)  # a path that cannot be written fails before the wait
 
     if args.json or args.samples:
         _print_whole(lm.chat if chat else lm.generate, prompt, options | {"n": args.samples or 1}, args.json)
     else:
         _print_streamed(lm, prompt, options)
     if args.prompt_cache:
-        lm.save_cache(args.prompt_cache)
+        lm.save_cache(args.prompt_cache, notes)
 
 
 def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:

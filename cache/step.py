@@ -52,9 +52,10 @@ class PagedAttend:
 
 def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:
     """The indices of each sequence's tokens."""
-    order = np.argsort(seqs, kind="stable")
-    ids, starts = np.unique(seqs[order], return_index=True)
-    return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
+    groups: dict[int, list[int]] = {}
+    for index, seq in enumerate(seqs.tolist()):
+        groups.setdefault(seq, []).append(index)
+    return {seq: np.array(indices) for seq, indices in groups.items()}
 
 
 def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:

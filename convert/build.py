@@ -27,7 +27,7 @@ def build_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     if checkpoint.config.tied_head:
         model.lm_head.set_weight(model.embed_tokens.weight, model.embed_tokens.packing)
     for module in model.modules():
-        if isinstance(module, Linear):
+        if isinstance(module, Linear) and dtype is not None:
             module.compute_dtype = dtype
     if device.type == "cpu":
         extension.warn_once_if_slow()

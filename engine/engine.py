@@ -65,7 +65,7 @@ class Engine:
         if len(tokens) > self.scheduler.limit or max(tokens) >= self.model.config.vocab_size:
             return []
         options = _GREEDY.updated({"max_tokens": count})
-        # Stale keys could only make the guesses worse, so the weights are not checked.
+        # A stale model or stale keys could only make the guesses worse, so neither is checked.
         with self._submitted([tokens], options, streamed=False, look=False) as (request,):
             while not request.done:
                 self._step_for(request)
@@ -152,7 +152,11 @@ class Engine:
         with self._locked():
             if not (request.done or request.pieces):  # another thread's step may have served it
                 self._notice_changes(look=False)
-                self.scheduler.step()
+                try:
+                    self._watch.undisturbed = not request.streamed
+                    self.scheduler.step()
+                finally:
+                    self._watch.undisturbed = False
 
     def _notice_changes(self, look: bool) -> None:
         """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..cache.step import Access, PagedAttend, Plan
 from ..cache.store import Store
 from ..kernels import extension
+from ..kernels.buffers import allocate
 from ..kernels.replay import Recording
 from ..model import Decoder
 from .watch import ModelWatch
@@ -20,7 +21,7 @@ _MAX_RECORDINGS = 6
 
 @dataclass
 class _Recorded:
-    inputs: list[Tensor]
+    inputs: list[np.ndarray]  # the memory of the tensors that it reads
     recording: Recording
 
 
@@ -73,17 +74,24 @@ class Runner:
             return self._forward(inputs)
         if recorded:
             _fill(recorded.inputs, inputs)
-            return recorded.recording.replay().clone()
+            return _copy(recorded.recording.replay())
         static = [t.new_empty(room if any(t is access.slots for access in plan) else len(t)) for t in inputs]
-        _fill(static, inputs)
+        buffers = [tensor.numpy() for tensor in static]
+        _fill(buffers, inputs)
         recording = Recording(lambda: self._forward(static))
-        self._recorded[key] = _Recorded(static, recording)
-        return recording.result.clone()
+        self._recorded[key] = _Recorded(buffers, recording)
+        return _copy(recording.result)
 
 
-def _fill(static: list[Tensor], inputs: list[Tensor]) -> None:
+def _copy(result: Tensor) -> Tensor:
+    """The next replay overwrites the result. Recycled memory saves the page faults of a plain clone."""
+    return allocate(*result.shape).copy_(result)
+
+
+def _fill(buffers: list[np.ndarray], inputs: list[Tensor]) -> None:
     """Slot lists are shorter than their buffers. The rest is never attended to, but must name a written cell."""
-    for buffer, tensor in zip(static, inputs, strict=True):
-        target, values = buffer.numpy(), tensor.numpy()
-        target[: len(values)] = values
-        target[len(values) :] = values[:1]
+    for buffer, tensor in zip(buffers, inputs, strict=True):
+        values = tensor.numpy()
+        buffer[: len(values)] = values
+        if len(values) < len(buffer):
+            buffer[len(values) :] = values[0]

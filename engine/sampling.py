@@ -14,9 +14,14 @@ def highest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _above_floor(scores: np.ndarray, count: int) -> np.ndarray:
-    """A few more than the `count` highest, in two passes. Each column's maximum is a score, so many lie above it."""
-    peaks = scores[: len(scores) // _BLOCK * _BLOCK].reshape(_BLOCK, -1).max(axis=0)
-    return np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    """A few more than the `count` highest, in one pass. They lie in the columns with the highest maximums."""
+    whole = len(scores) // _BLOCK * _BLOCK
+    table = scores[:whole].reshape(_BLOCK, -1)
+    peaks = table.max(axis=0)
+    floor = np.partition(peaks, -count)[-count]
+    places = np.arange(0, whole, len(peaks))[:, None] + np.flatnonzero(peaks >= floor)
+    places = np.append(places, np.arange(whole, len(scores)))
+    return places[scores[places] >= floor]
 
 
 def distribution(logits: np.ndarray, options: Options, history: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -23,11 +23,14 @@ class ModelWatch:
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self.epoch = 0  # goes up with every change
+        self.undisturbed = False  # set while the caller's code has had no turn since the last look
         self._hooks_made = RemovableHandle.next_id
         self._remember()
 
     def refresh(self) -> None:
         """Looks for new hooks, swapped modules or weights, in-place edits and changed attributes."""
+        if self.undisturbed and not self.observed and self._hooks_made == RemovableHandle.next_id:
+            return
         try:
             same = all(map(is_, map(getitem, self._owners, self._keys), self._values))
         except KeyError:

@@ -38,11 +38,21 @@ class Matrix(nn.Module):
 
 
 class Linear(Matrix):
+    compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
+    by_columns: kernels.ColumnCopy | None = None
+
     def __init__(self, in_features: int, out_features: int, sparse_input: bool = False) -> None:
         super().__init__(out_features, in_features)
-        self.in_features, self.out_features = in_features, out_features
-        self.compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
-        self.by_columns = kernels.ColumnCopy() if sparse_input else None
+        if sparse_input:
+            self.by_columns = kernels.ColumnCopy()
+
+    @property
+    def in_features(self) -> int:
+        return self.shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return self.shape[0]
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out]"""

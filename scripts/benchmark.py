@@ -1,6 +1,6 @@
-"""Measures gemma3n and llama.cpp in turn, on the same GGUF and the same number of threads.
+"""Measures gemma3n and a peer in turn, on the same model and threads: llama.cpp for a GGUF, transformers for a folder.
 
-    pip install ".[llama-cpp]"
+    pip install ".[llama-cpp,test]"
     python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
     python scripts/benchmark.py /tmp/e2b-q4_k_m.gguf
 
@@ -19,8 +19,9 @@ from statistics import median
 
 import numpy as np
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 48
-SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 32, 4096
+PROMPT_TOKENS, NEW_TOKENS = 512, 128
+SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 16, 4096
+PREFILL, DECODE = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)"
 
 # decode(tokens, seqs, positions): runs one batch, and computes logits for the last token of each sequence.
 Decode = Callable[[list[int], list[int], list[int]], object]
@@ -76,10 +77,27 @@ def open_llama_cpp(path: str, threads: int) -> tuple[NewContext, int]:
     return new_context, lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
 
 
-RUNTIMES = {"gemma3n": open_gemma3n, "llama.cpp": open_llama_cpp}
+def open_transformers(path: str, threads: int) -> tuple[NewContext, int]:
+    """In bfloat16, and for one sequence only."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+
+    def new_context(cells: int, sequences: int) -> Decode:
+        cache = transformers.DynamicCache(config=model.config)
+        return torch.inference_mode()(
+            lambda tokens, *_: model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
+        )
+
+    return new_context, model.config.vocab_size
 
 
-def measure(runtime: str, path: str, threads: int, full: bool) -> dict[str, float]:
+RUNTIMES = {"gemma3n": open_gemma3n, "llama.cpp": open_llama_cpp, "transformers": open_transformers}
+
+
+def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, float]:
     new_context, vocabulary = RUNTIMES[runtime](path, threads)
     random = np.random.default_rng(0)
 
@@ -97,12 +115,14 @@ def measure(runtime: str, path: str, threads: int, full: bool) -> dict[str, floa
         decoding = sum(timed(range(position, position + 1)) for position in range(prompt, prompt + steps))
         return prompt * sequences / prefill, steps * sequences / decoding
 
+    is_gguf = os.path.isfile(path)
     rates(8, 2)  # pages the weights in
-    prefill, decode = rates(PROMPT_TOKENS, NEW_TOKENS)
+    prefill, decode = rates(PROMPT_TOKENS, NEW_TOKENS if is_gguf else NEW_TOKENS // 4)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    figures = {"Prefill, 512 tokens (tokens/s)": prefill, "Decode (tokens/s)": decode, "Peak RSS (GB)": peak / 1e9}
-    if full:
-        figures["Decode, 16 sequences (tokens/s)"] = rates(SHORT_PROMPT, 16, SEQUENCES)[1]
+    figures = {PREFILL: prefill, DECODE: decode, "Peak RSS (GB)": peak / 1e9}
+    if is_gguf:
+        figures["Decode, 16 sequences (tokens/s)"] = rates(SHORT_PROMPT, 24, SEQUENCES)[1]
+    if is_gguf and long:
         figures["Decode after 4,096 tokens (tokens/s)"] = rates(LONG_PROMPT, NEW_TOKENS)[1]
     return figures
 
@@ -128,30 +148,35 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--full", action="store_true", help="also 16 sequences, and a context of 4,096 tokens")
+    parser.add_argument("--long", action="store_true", help="also decode after a context of 4,096 tokens")
     parser.add_argument("--worker", choices=RUNTIMES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        print(json.dumps(measure(args.worker, args.model, args.threads, args.full)))
+        print(json.dumps(measure(args.worker, args.model, args.threads, args.long)))
         return
 
-    rounds: dict[str, list[dict[str, float]]] = {runtime: [] for runtime in RUNTIMES}
+    peer = "llama.cpp" if os.path.isfile(args.model) else "transformers"
+    ceilings = [os.path.join(os.path.dirname(__file__), "ceilings.py"), args.model, "--threads", str(args.threads)]
+    commands = {name: [*sys.argv, "--worker", name] for name in ("gemma3n", peer)} | {"ceilings": ceilings}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     first_token = []
     for _ in range(args.rounds):
-        for runtime in RUNTIMES:
-            worker = subprocess.run([sys.executable, *sys.argv, "--worker", runtime], capture_output=True, text=True)
+        for name, command in commands.items():
+            worker = subprocess.run([sys.executable, *command], capture_output=True, text=True)
             if worker.returncode:
-                sys.exit(f"{runtime} failed:\n{worker.stderr[-2000:]}")
-            rounds[runtime].append(json.loads(worker.stdout))
-            print(runtime, {name: round(value, 2) for name, value in rounds[runtime][-1].items()}, file=sys.stderr)
+                sys.exit(f"{name} failed:\n{worker.stderr[-2000:]}")
+            rounds[name].append(json.loads(worker.stdout))
+            print(name, {key: round(value, 2) for key, value in rounds[name][-1].items()}, file=sys.stderr)
         first_token.append(seconds_to_first_token(args.model, args.threads))
-    print(
-        f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | llama.cpp | Ratio |\n|---|---|---|---|"
-    )
-    for name in rounds["gemma3n"][0]:
-        ours, theirs = (median(figures[name] for figures in rounds[runtime]) for runtime in RUNTIMES)
-        print(f"| {name} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f}x |")
-    print(f"| First token from process start (s) | {median(first_token):.2g} | | |")
+    ours, theirs, limits = ({key: median(run[key] for run in runs) for key in runs[0]} for runs in rounds.values())
+
+    print(f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | {peer} | Ratio |\n|---|---|---|---|")
+    for key in ours:
+        print(f"| {key} | {ours[key]:.3g} | {theirs[key]:.3g} | {ours[key] / theirs[key]:.2f}x |")
+    print(f"| First token from process start (s) | {median(first_token):.2g} | | |\n")
+    for rate, work, ceiling in ((DECODE, "GB a decoded token", "GB/s"), (PREFILL, "GOP a prefilled token", "GOP/s")):
+        share = ours[rate] * limits[work] / limits[ceiling]
+        print(f"At {limits[work]:.2f} {work}, gemma3n reaches {share:.0%} of {limits[ceiling]:.0f} {ceiling}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse and n-gram drafts.
+"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse, Python's share and drafts.
 
     python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
     python scripts/benchmark_cache.py /tmp/e2b-q4_k_m.gguf
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +19,7 @@ import gemma3n
 from gemma3n.cache import KVCache
 from gemma3n.cache.step import admit, run_step
 from gemma3n.engine.context import MICRO_BATCH, rewind_slack
+from gemma3n.kernels import extension
 from gemma3n.measure import random_tokens
 
 LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT = 32_768, 64, 2000
@@ -83,6 +85,40 @@ def repeated_prompt(lm: gemma3n.LM) -> None:
     print(f"| First token of a repeated {REPEATED_PROMPT:,}-token prompt | {outcome} |")
 
 
+def python_share(lm: gemma3n.LM) -> None:
+    """All time outside the native kernels, sampling included."""
+    native_calls: list[tuple[float, float]] = []
+    run = extension.run
+
+    def timed(calls: tuple) -> None:
+        started = time.perf_counter()
+        run(calls)
+        native_calls.append((started, time.perf_counter()))
+
+    prompt, options = random_tokens(lm.model.config.vocab_size, 512, 2), {"max_tokens": 80, "ignore_eos": True}
+    with mock.patch.object(extension, "run", timed):
+        for name, call in (("generate", lm.generate), ("stream", lambda *a, **k: list(lm.stream(*a, **k)))):
+            call(prompt, **options)
+            native_calls.clear()
+            call(prompt, **options)  # now every step is replayed
+            native = sum(end - start for start, end in native_calls)
+            whole = native_calls[-1][1] - native_calls[0][0]
+            print(f"| Python's share of a step, in `{name}` | {1 - native / whole:.1%} |")
+
+
+def verifying_drafts(lm: gemma3n.LM) -> None:
+    context, vocabulary = lm.context(), lm.model.config.vocab_size
+    context.decode(random_tokens(vocabulary, 256))
+
+    def step(count: int, seed: int) -> float:
+        context.cache.seq_rm(0, 256)
+        return seconds(partial(context.decode, random_tokens(vocabulary, count, seed), logits="all"))
+
+    rounds = [[step(count, seed) for count in (1, 2, 4, 5)] for seed in range(23)][3:]
+    costs = ", ".join(f"{median(times[i] / times[0] for times in rounds):.2f}x" for i in (1, 2, 3))
+    print(f"| A step of 2, 4 and 5 tokens, against one | {costs} |")
+
+
 def drafting(lm: gemma3n.LM) -> None:
     reply = partial(lm.chat, [{"role": "user", "content": EDIT_TASK}], temperature=0, max_tokens=140)
     rounds = [(reply(), reply(draft="ngram")) for _ in range(5)]
@@ -101,8 +137,9 @@ def main() -> None:
     args = parser.parse_args()
     lm = gemma3n.load(args.model)
     print("| Measure | Result |\n|---|---|")
-    for measurement in (long_sequence, bookkeeping, repeated_prompt):
+    for measurement in (long_sequence, bookkeeping, repeated_prompt, verifying_drafts):
         measurement(lm)
+    python_share(gemma3n.load(args.model))
     drafting(gemma3n.load(args.trained_model))
 
 

@@ -28,7 +28,8 @@ int main(int argc, char **argv) {
             if (bytes < 0) continue;
             call.data[i] = malloc(bytes);
             if (fread(call.data[i], 1, bytes, stdin) != (size_t)bytes) return 1;
-            for (size_t axis = 2; axis < strcspn(word, " "); axis++) call.size[word[axis] - 'a'] = request.arguments[i].shape[axis - 2];
+            for (size_t axis = 2; axis < strcspn(word, " "); axis++)
+                call.size[word[axis] - 'a'] = request.arguments[i].shape[axis - 2];
         }
         const char *error = kernel->run(&call);
         printf("%s\n", error ? error : "");

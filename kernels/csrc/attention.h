@@ -9,11 +9,11 @@
 #define ATTENTION_SIGNATURE "F:thd f:thd b:cgr b:cgr # i:s i:t i:t"
 
 // scores[h][j] = q[h] . keys[j], for an even number of keys.
-// Meanwhile, it fetches their values and later keys.
+// Meanwhile, it fetches `cold_bytes` of their values and of later keys.
 INLINE void score_keys(int type, const float *const *q, const uint8_t *const *keys, const uint8_t *const *values,
-                       int count, int64_t dim, float scores[QUERY_BLOCK][KEY_BLOCK]) {
+                       int count, int64_t dim, int64_t cold_bytes, float scores[QUERY_BLOCK][KEY_BLOCK]) {
     for (int j = 0; j < count; j += 2) {
-        for (int64_t line = 0; line < row_offset(type, dim); line += 64)
+        for (int64_t line = 0; line < cold_bytes; line += 64)
             UNROLL for (int i = j; i < j + 2; i++)
                 __builtin_prefetch(values[i] + line, 0, 2), __builtin_prefetch(keys[i + KEYS_AHEAD] + line, 0, 2);
         f32x8 sums[8] = {{0}};
@@ -45,7 +45,8 @@ INLINE void mix_values(int type, int vectors, float *out, int64_t dim, int64_t d
 }
 
 // Up to QUERY_BLOCK query heads of one token, from q[start] on, and the slots [lo, hi) that they see.
-typedef struct { int64_t start, kv_head, heads, lo, hi; } Unit;
+// Those are cold unless the token before has just read them.
+typedef struct { int64_t start, kv_head, heads, lo, hi, is_cold; } Unit;
 
 // The softmax of some keys: by query head, the highest score, the sum of the weights and the weighted values.
 typedef struct { float peak[QUERY_BLOCK], total[QUERY_BLOCK], values[]; } Partial;
@@ -60,8 +61,13 @@ INLINE Unit unit_of(const Call *call, int64_t number) {
     // Tokens are innermost: neighbours read nearly the same cells.
     int64_t group = SIZE('h') / SIZE('g'), token = number % SIZE('t'), kv_head = number / SIZE('t') % SIZE('g');
     int64_t in_group = number / SIZE('t') / SIZE('g') * QUERY_BLOCK;
-    return (Unit){(token * SIZE('h') + kv_head * group + in_group) * SIZE('d'), kv_head, min64(QUERY_BLOCK, group - in_group),
-                  ((const int32_t *)call->data[6])[token], ((const int32_t *)call->data[7])[token]};
+    const int32_t *lo = call->data[6], *hi = call->data[7];
+    return (Unit){(token * SIZE('h') + kv_head * group + in_group) * SIZE('d'),
+                  kv_head,
+                  min64(QUERY_BLOCK, group - in_group),
+                  lo[token],
+                  hi[token],
+                  !token || lo[token] >= hi[token - 1]};
 }
 
 INLINE void attend_as(int type, const Call *call, Unit unit, int64_t lo, Partial *out) {
@@ -82,7 +88,7 @@ INLINE void attend_as(int type, const Call *call, Unit unit, int64_t lo, Partial
             keys[j] = (const uint8_t *)call->data[2] + offset;
             values[j] = (const uint8_t *)call->data[3] + offset;
         }
-        score_keys(type, q, keys, values, count, dim, scores);
+        score_keys(type, q, keys, values, count, dim, unit.is_cold ? SIZE('r') : 0, scores);
         for (int h = 0; h < QUERY_BLOCK; h++) {
             float highest = out->peak[h];
             for (int j = count; j < KEY_BLOCK; j++) scores[h][j] = -INFINITY;
@@ -139,7 +145,8 @@ static const char *attend_units(const void *context, int64_t begin, int64_t end)
                 float highest = part->peak[h] > peak[h] ? part->peak[h] : peak[h];
                 f32x8 shares = exponential((f32x8){peak[h], part->peak[h]} - highest);
                 for (int64_t d = h * dim; d < (h + 1) * dim; d += 8)
-                    STORE(out + d, multiply_add(LOAD(f32x8, part->values + d), splat(shares[1]), LOAD(f32x8, out + d) * shares[0]));
+                    STORE(out + d, multiply_add(LOAD(f32x8, part->values + d), splat(shares[1]),
+                                                LOAD(f32x8, out + d) * shares[0]));
                 total[h] = multiply_add(splat(part->total[h]), splat(shares[1]), splat(total[h] * shares[0]))[0];
                 peak[h] = highest;
             }
@@ -171,7 +178,8 @@ static const char *attention(const Call *call) {
     const char *error = check_slots(call->data[5], used, SIZE('c'));
     int64_t units = SIZE('t') * SIZE('g') * (round_up(SIZE('h') / SIZE('g'), QUERY_BLOCK) / QUERY_BLOCK);
     if (error) return error;
-    Attention job = {call, NULL, round_up(longest, SEGMENT) / SEGMENT, sizeof(Partial) + QUERY_BLOCK * SIZE('d') * sizeof(float)};
+    Attention job = {call, NULL, round_up(longest, SEGMENT) / SEGMENT,
+                     sizeof(Partial) + QUERY_BLOCK * SIZE('d') * sizeof(float)};
     int64_t cost = SIZE('d') * QUERY_BLOCK;
     if (units < 2 * call->threads && job.segments > 1) {
         if (!(job.partials = aligned_alloc(32, units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;

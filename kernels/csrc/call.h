@@ -27,7 +27,8 @@ extern const char OUT_OF_MEMORY[];
 extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];  // each ends with a NULL name
 
 // Older Clang declares the dot product only if the whole build has it.
-#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
+#if defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
 #define BUILDS_NEON
 #endif
 

@@ -85,7 +85,8 @@ INLINE i32x8 shift_lanes(i32x8 x, u32x8 right) { return (i32x8)((u32x8)x >> righ
 // Eight groups of 16 bytes, whose low halves come before their high halves.
 INLINE void unpack_nibbles(const uint8_t *first, int stride, i32x8 codes[8]) {
     load_by_lanes(first, stride, codes);
-    UNROLL for (int i = 0; i < 4; i++) codes[i + 4] = bit_field(codes[i], 4, 4, 0), codes[i] = bit_field(codes[i], 0, 4, 0);
+    UNROLL for (int i = 0; i < 4; i++)
+        codes[i + 4] = bit_field(codes[i], 4, 4, 0), codes[i] = bit_field(codes[i], 0, 4, 0);
 }
 
 // Q4_0 to Q8_0: eight blocks, each of a scale, perhaps an offset, perhaps 32 fifth bits, and the codes.
@@ -107,7 +108,8 @@ INLINE void unpack_small_blocks(int type, const uint8_t *blocks, Chunk *out) {
 // Q4_K and Q5_K: two float16 factors, 6-bit scales and minimums in twelve bytes, perhaps fifth bits, and the codes.
 INLINE void unpack_k_block(int type, const uint8_t *block, Chunk *out) {
     const uint32_t six = 0x3f3f3f3f, four = 0x0f0f0f0f, top_two = 0x30303030;
-    uint32_t scales = LOAD(uint32_t, block + 4), minimums = LOAD(uint32_t, block + 8), rest = LOAD(uint32_t, block + 12);
+    uint32_t scales = LOAD(uint32_t, block + 4), minimums = LOAD(uint32_t, block + 8),
+             rest = LOAD(uint32_t, block + 12);
     uint64_t late_scales = (rest & four) | (scales >> 2 & top_two);
     uint64_t late_minimums = (rest >> 4 & four) | (minimums >> 2 & top_two);
     out->scales[0] = from_bytes((scales & six) | late_scales << 32) * splat_half(block);
@@ -115,7 +117,8 @@ INLINE void unpack_k_block(int type, const uint8_t *block, Chunk *out) {
     // Each 32 bytes hold two groups, in their low and their high halves.
     UNROLL for (int part = 0; part < 2; part++) {
         const uint8_t *codes = block + (type == Q5_K ? 48 : 16) + 16 * part;
-        i32x8 a = join(LOAD(i32x4, codes), LOAD(i32x4, codes + 64)), b = join(LOAD(i32x4, codes + 32), LOAD(i32x4, codes + 96));
+        i32x8 a = join(LOAD(i32x4, codes), LOAD(i32x4, codes + 64)),
+              b = join(LOAD(i32x4, codes + 32), LOAD(i32x4, codes + 96));
         i32x8 pairs[2] = {WITHIN_HALVES(a, b, 0, 4, 1, 5), WITHIN_HALVES(a, b, 2, 6, 3, 7)};
         UNROLL for (int i = 0; i < 2; i++) {
             i32x8 low = bit_field(pairs[i], 0, 4, 0), high = bit_field(pairs[i], 4, 4, 0);

@@ -17,7 +17,8 @@
 
 // A vector is two registers. The expression sees the half that it is for as HALF(type, vector).
 #define HALF(type, x) (type) half_of((i32x8)(x), h)
-#define BY_HALVES(type, expression) (type) join(({ enum { h }; (i32x4)(expression); }), ({ enum { h = 1 }; (i32x4)(expression); }))
+#define FOR_HALF(half, expression) ({ enum { h = half }; (i32x4)(expression); })
+#define BY_HALVES(type, expression) (type) join(FOR_HALF(0, expression), FOR_HALF(1, expression))
 
 INLINE f32x8 multiply_add(f32x8 a, f32x8 b, f32x8 c) {
     return BY_HALVES(f32x8, vfmaq_f32(HALF(float32x4_t, c), HALF(float32x4_t, a), HALF(float32x4_t, b)));
@@ -40,8 +41,12 @@ INLINE f32x8 from_bytes(uint64_t bytes) {
     return BY_HALVES(f32x8, vcvtq_f32_s32(h ? vmovl_high_s16(wide) : vmovl_s16(vget_low_s16(wide))));
 }
 
-INLINE int8x16_t low_halves(i32x8 x) { return (int8x16_t)vuzp1q_s16((int16x8_t)half_of(x, 0), (int16x8_t)half_of(x, 1)); }
-INLINE i32x8 to_bytes(const i32x8 x[4]) { return BY_HALVES(i32x8, vuzp1q_s8(low_halves(x[2 * h]), low_halves(x[2 * h + 1]))); }
+INLINE int8x16_t low_halves(i32x8 x) {
+    return (int8x16_t)vuzp1q_s16((int16x8_t)half_of(x, 0), (int16x8_t)half_of(x, 1));
+}
+INLINE i32x8 to_bytes(const i32x8 x[4]) {
+    return BY_HALVES(i32x8, vuzp1q_s8(low_halves(x[2 * h]), low_halves(x[2 * h + 1])));
+}
 
 INLINE i32x8 look_up(const int8_t table[16], i32x8 indices) {
     return BY_HALVES(i32x8, vqtbl1q_s8(vld1q_s8(table), HALF(uint8x16_t, indices)));

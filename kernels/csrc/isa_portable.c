@@ -52,7 +52,9 @@ INLINE i32x8 look_up(const int8_t table[16], i32x8 indices) {
 
 // The next three keep eight integer sums in a form of their own. Here, below 8 bits, each is a pair of int16. That may
 // wrap on the way, but a centred sum fits at the end. finish_products gives the sums as int32.
-INLINE i32x8 finish_products(i32x8 sums, int bits) { return bits == 8 ? sums : ((i32x8)((u32x8)sums << 16) >> 16) + (sums >> 16); }
+INLINE i32x8 finish_products(i32x8 sums, int bits) {
+    return bits == 8 ? sums : ((i32x8)((u32x8)sums << 16) >> 16) + (sums >> 16);
+}
 
 // Adds to each sum the products of its lane's four codes and four signed bytes of x, which are above -128.
 INLINE i32x8 add_products(i32x8 sums, i32x8 codes, i32x8 x, int bits) {

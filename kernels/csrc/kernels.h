@@ -3,6 +3,7 @@
 #include "formats.h"
 #include "attention.h"
 #include "product.h"
+#include "rounding.h"
 #include "linear_float.h"
 #include "linear_int8.h"
 #include "linear_sparse.h"

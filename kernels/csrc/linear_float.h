@@ -6,8 +6,8 @@
 #define CACHED_BYTES (192 * 1024)  // of weights, kept in L2 while a block's tokens pass over them
 
 // `rows` rows from `row` on, whose values start at w, times the listed tokens. Rows past `last` repeat that one.
-INLINE void float_tile(int type, int rows, int count, const Product *p, const int64_t *tokens, int64_t row, int64_t last,
-                       const uint8_t *w) {
+INLINE void float_tile(int type, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
+                       int64_t last, const uint8_t *w) {
     const int64_t bytes = p->width * format_of(type).block_bytes;
     f32x8 sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
 #define EACH_CELL UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < count; t++)
@@ -48,7 +48,8 @@ static const char *float_block(const Product *p, const Block *block) {
     if (block->open) at_once = 1;
     float *unpacked = is_dense(p->type) ? NULL : malloc(at_once * bytes + 1);
     if (!is_dense(p->type) && !unpacked) return OUT_OF_MEMORY;
-    for (int64_t row = next_open_row(block, block->begin); row < block->end; row = next_open_row(block, row + at_once)) {
+    for (int64_t row = next_open_row(block, block->begin); row < block->end;
+         row = next_open_row(block, row + at_once)) {
         int64_t tokens[BLOCK_TOKENS], end = min64(row + at_once, block->end);
         int count = list_tokens(block, row, tokens);
         for (int64_t r = row; unpacked && r < end; r++)

@@ -71,7 +71,8 @@ static void copy_by_columns(const Call *call, int64_t first, int64_t rows, Colum
             for (int quad = 0; quad < 8; quad++) {
                 for (int byte = 0; byte < 4; byte++) {
                     i32x8 column = {0};  // of four rows, for each group
-                    UNROLL for (int i = 0; i < 4; i++) column |= (i32x8)((u32x8)(((w[i].codes[quad] >> 8 * byte) - centre) & 255) << 8 * i);
+                    UNROLL for (int i = 0; i < 4; i++)
+                        column |= (i32x8)((u32x8)(((w[i].codes[quad] >> 8 * byte) - centre) & 255) << 8 * i);
                     int8_t(*codes)[STRIP_ROWS] = strip->codes + part_offset(f.group, quad / 4) + quad % 4 * 4 + byte;
                     UNROLL for (int g = 0; g < 8; g++) STORE(codes[g * f.group] + r, column[g]);
                 }
@@ -87,8 +88,10 @@ INLINE void add_columns(int group, int has_minimum, const Columns *w, const Acti
     for (int i = 0; i < count; i++) {
         const float *scales = w->factors[(unsigned)active[i].column / group];
         EACH_VECTOR {
-            f32x8 codes = from_bytes(LOAD(uint64_t, w->codes[active[i].column] + 8 * v)), scale = LOAD(f32x8, scales + 8 * v);
-            f32x8 values = has_minimum ? multiply_add(codes, scale, LOAD(f32x8, scales + 8 * (STRIP_ROWS + v))) : codes * scale;
+            f32x8 codes = from_bytes(LOAD(uint64_t, w->codes[active[i].column] + 8 * v)),
+                  scale = LOAD(f32x8, scales + 8 * v);
+            f32x8 values =
+                has_minimum ? multiply_add(codes, scale, LOAD(f32x8, scales + 8 * (STRIP_ROWS + v))) : codes * scale;
             sums[v] = multiply_add(values, splat(active[i].value), sums[v]);
         }
     }
@@ -125,16 +128,20 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
             for (int64_t t = 0; t < tokens; t++) {
                 const int32_t *at = job->offsets + t * (chunks + 1) + c;
                 const Active *active = job->active + t * job->room;
-                if (t + 2 < tokens) UNROLL for (int i = 0; i < 24; i += 8) __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
+                for (int i = 0; t + 2 < tokens && i < 24; i += 8)  // the list of the token after next
+                    __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
                 // Many tokens need most of the next columns, and each fetches a part of them.
-                if (tokens >= 16) for (size_t i = 64 * t; i < sizeof *strip; i += 64 * tokens) __builtin_prefetch((char *)(strip + c + 1) + i, 0, 2);
+                if (tokens >= 16)
+                    for (size_t i = 64 * t; i < sizeof *strip; i += 64 * tokens)
+                        __builtin_prefetch((char *)(strip + c + 1) + i, 0, 2);
                 else if (c + 1 < chunks) prefetch_columns(f, strip + c + 1, active + at[1], at[2] - at[1]);
                 if (f.has_minimum) add_columns(32, 1, strip + c, active + at[0], at[1] - at[0], totals[t]);
                 else if (f.group == 32) add_columns(32, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
                 else add_columns(16, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
             }
         }
-        for (int64_t t = 0; t < tokens; t++) memcpy((float *)call->data[0] + t * SIZE('n') + first, totals[t], rows * sizeof(float));
+        for (int64_t t = 0; t < tokens; t++)
+            memcpy((float *)call->data[0] + t * SIZE('n') + first, totals[t], rows * sizeof(float));
     }
     free(totals);
     return NULL;

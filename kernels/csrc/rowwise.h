@@ -77,13 +77,15 @@ static const char *log_sum_exp(const Call *call) {
         f32x8 tail = splat(-INFINITY);
         for (int64_t i = whole; i < width; i++) tail[i - whole] = x[i];
         f32x8 peaks = tail;
-        for (int64_t i = 0; i < whole; i += 8) peaks = choose(LESS(peaks, LOAD(f32x8, x + i)), LOAD(f32x8, x + i), peaks);
+        for (int64_t i = 0; i < whole; i += 8)
+            peaks = choose(LESS(peaks, LOAD(f32x8, x + i)), LOAD(f32x8, x + i), peaks);
         float peak = peaks[0];
         for (int i = 1; i < 8; i++) peak = fmaxf(peak, peaks[i]);
         double total = sum_lanes(exponential(tail - peak));
         for (int64_t start = 0; start < whole; start += 512) {  // in runs, so that small terms are not rounded away
             f32x8 sums = {0};
-            for (int64_t i = start; i < min64(start + 512, whole); i += 8) sums += exponential(LOAD(f32x8, x + i) - peak);
+            for (int64_t i = start; i < min64(start + 512, whole); i += 8)
+                sums += exponential(LOAD(f32x8, x + i) - peak);
             total += sum_lanes(sums);
         }
         ((float *)call->data[0])[t] = isinf(peak) ? peak : peak + log(total);
@@ -129,7 +131,8 @@ ROW_KERNEL(correct_streams) {
     const float *computed = ROW(2, t), *predicted = x + (int64_t)call->number[4] * stride;
     for (int64_t s = 0; s < n; s++) {
         float gain = 1 + ((const float *)call->data[3])[t * n + s];
-        for (int64_t i = 0; i < width; i++) out[s * stride + i] = x[s * stride + i] + gain * (computed[i] - predicted[i]);
+        for (int64_t i = 0; i < width; i++)
+            out[s * stride + i] = x[s * stride + i] + gain * (computed[i] - predicted[i]);
     }
 }
 

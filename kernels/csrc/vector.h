@@ -46,7 +46,7 @@ INLINE i32x8 load_twice(const void *half) { return (i32x8)_mm256_broadcastsi128_
 #define LESS(a, b) ((a) < (b))
 INLINE f32x8 to_floats(i32x8 x) { return CONVERT(x, f32x8); }
 #else
-// GCC does shuffles, comparisons and conversions lane by lane if a vector is wider than a register, so these go by halves.
+// GCC does shuffles, comparisons and conversions lane by lane on vectors wider than a register, so these use halves.
 typedef union { i32x8 whole; i32x4 halves[2]; } Halves;
 INLINE i32x4 half_of(i32x8 x, int half) { return (Halves){x}.halves[half]; }
 INLINE i32x8 join(i32x4 low, i32x4 high) { return (Halves){.halves = {low, high}}.whole; }
@@ -56,7 +56,9 @@ INLINE i32x8 load_twice(const void *half) { return join(LOAD(i32x4, half), LOAD(
          SHUFFLE(i32x4, half_of((i32x8)(a), 1), half_of((i32x8)(b), 1), __VA_ARGS__))
 INLINE i32x4 half_less(f32x8 a, f32x8 b, int h) { return (f32x4)half_of((i32x8)a, h) < (f32x4)half_of((i32x8)b, h); }
 #define LESS(a, b) join(half_less(a, b, 0), half_less(a, b, 1))
-INLINE f32x8 to_floats(i32x8 x) { return (f32x8)join((i32x4)CONVERT(half_of(x, 0), f32x4), (i32x4)CONVERT(half_of(x, 1), f32x4)); }
+INLINE f32x8 to_floats(i32x8 x) {
+    return (f32x8)join((i32x4)CONVERT(half_of(x, 0), f32x4), (i32x4)CONVERT(half_of(x, 1), f32x4));
+}
 #endif
 
 INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -94,7 +96,8 @@ INLINE void transpose(i32x8 v[4]) {
 
 // Reads 16 bytes at each of eight places, `stride` bytes apart. Lane g of out[i] is word i of place g.
 INLINE void load_by_lanes(const uint8_t *first, int stride, i32x8 out[4]) {
-    UNROLL for (int g = 0; g < 4; g++) out[g] = join(LOAD(i32x4, first + g * stride), LOAD(i32x4, first + (g + 4) * stride));
+    UNROLL for (int g = 0; g < 4; g++)
+        out[g] = join(LOAD(i32x4, first + g * stride), LOAD(i32x4, first + (g + 4) * stride));
     transpose(out);
 }
 

@@ -1,0 +1,71 @@
+// Rounds activations to int8, with one scale for every 32, in the layout of a weight's Chunk.
+#pragma once
+
+// The code that counts as zero in the integer sums. Centred sums stay small enough for AVX2's 16 bits.
+INLINE int centre_of(Format f) {
+    return f.bits == 8 ? BYTE_CENTRE : f.bits == 4 && f.has_minimum ? 0 : 1 << (f.bits - 1);
+}
+
+// CHUNK activations of one token. They are stored as [blocks of tokens, chunks, tokens].
+typedef struct {
+    i32x8 codes[8];
+    struct {
+        f32x8 scales;
+        i32x8 start;  // what the integer sums start from: minus the centre times the codes
+    } groups[2];      // with groups of 32, the second has only `scales`: minus each group's sum, for the minimums
+} Rounded;
+
+INLINE int64_t chunks_of(const Product *p) { return round_up(p->width, CHUNK) / CHUNK; }
+INLINE Rounded *rounded_block(const Product *p, int64_t token) { return (Rounded *)p->rounded + token * chunks_of(p); }
+
+// Rounds 32 values and returns their scale.
+INLINE float round_group(const float *values, uint8_t *codes) {
+    // Compared as integers, NaN is the largest magnitude, so it reaches the result.
+    int32_t peak = 0;
+    for (int i = 0; i < 32; i++) {
+        int32_t magnitude = LOAD(int32_t, values + i) & 0x7fffffff;
+        peak = magnitude > peak ? magnitude : peak;
+    }
+    float largest = LOAD(float, &peak), inverse = largest > 1e-30f ? 127 / largest : 0;
+    i32x8 whole[4];
+    UNROLL for (int i = 0; i < 4; i++) whole[i] = nearest(LOAD(f32x8, values + 8 * i) * inverse);
+    STORE(codes, to_bytes(whole));
+    return largest / 127;
+}
+
+// The sum of each group of codes, times a code.
+INLINE i32x8 times_constant(Format f, const i32x8 *codes, uint32_t constant) {
+    i32x8 sums = {0};
+    for (int i = 0; i < f.group / 4; i++)
+        sums = add_products(sums, (i32x8)((u32x8){0} + constant * 0x01010101u), codes[i], f.bits);
+    return sums;
+}
+
+static const char *round_tokens(const void *context, int64_t begin, int64_t end) {
+    const Product *p = context;
+    const Format f = format_of(p->type);
+    for (int64_t t = begin; t < end; t++) {
+        int64_t first = t - t % BLOCK_TOKENS, tokens = min64(BLOCK_TOKENS, p->tokens - first);
+        Rounded *x = rounded_block(p, first) + (t - first);
+        for (int64_t at = 0; at < p->width; at += CHUNK, x += tokens) {
+            uint8_t codes[CHUNK];
+            float scales[16];
+            for (int i = 0; i < CHUNK; i += 32) {
+                static const float padding[32];
+                float scale = round_group(at + i < p->width ? p->x + t * p->width + at + i : padding, codes + i);
+                scales[i / f.group] = scales[(i + 16) / f.group] = scale;
+            }
+            for (int part = 0; part < 2; part++)
+                load_by_lanes(codes + part_offset(f.group, part), f.group, x->codes + 4 * part);
+            for (int v = 0; v < 32 / f.group; v++) {
+                x->groups[v].scales = LOAD(f32x8, scales + 8 * v);
+                if (centre_of(f))
+                    x->groups[v].start = negate_products(times_constant(f, x->codes + 4 * v, centre_of(f)));
+            }
+            if (f.has_minimum)
+                x->groups[1].scales =
+                    -x->groups[0].scales * to_floats(finish_products(times_constant(f, x->codes, 1), f.bits));
+        }
+    }
+    return NULL;
+}

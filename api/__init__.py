@@ -21,11 +21,21 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .conversion import Conversion, convert_model
     from .engine import Batch, Context, Generation, Piece
     from .lm import LM, load
 
 # These import torch, which `gemma3n --help` should not wait for.
-_LAZY = {"Batch": "engine", "Context": "engine", "Generation": "engine", "Piece": "engine", "LM": "lm", "load": "lm"}
+_LAZY = {
+    "Batch": "engine",
+    "Context": "engine",
+    "Generation": "engine",
+    "Piece": "engine",
+    "LM": "lm",
+    "load": "lm",
+    "Conversion": "conversion",
+    "convert_model": "conversion",
+}
 
 __all__ = [
     "LM",
@@ -35,6 +45,7 @@ __all__ = [
     "CacheFull",
     "ChatTemplateError",
     "Context",
+    "Conversion",
     "DownloadFailed",
     "Error",
     "FileAccessError",
@@ -47,6 +58,7 @@ __all__ = [
     "PromptTooLong",
     "UnsupportedModel",
     "WindowLost",
+    "convert_model",
     "load",
 ]
 

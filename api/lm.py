@@ -1,7 +1,8 @@
 """`load`, and the object that it returns."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,11 @@ import numpy as np
 import torch
 
 from .convert import Checkpoint, build_model, open_checkpoint
+from .convert.destination import Destination
+from .convert.export import Conversion, export
+from .convert.from_model import snapshot, to_transformers
+from .convert.options import WriteOptions
+from .convert.slicing import Slice
 from .engine import Context, Engine, Options, Piece
 from .engine.batch import token_ids
 from .engine.context import MICRO_BATCH
@@ -33,6 +39,9 @@ def load(
     *,
     chat_template: Source | None = None,
     capacity: int | None = None,
+    prune_layers: Iterable[int] | None = None,
+    ffn_widths: int | Iterable[int] | None = None,
+    slice: str | None = None,
 ) -> "LM":
     """Opens a model.
 
@@ -41,12 +50,16 @@ def load(
     dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
     chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
     capacity: how many tokens `generate`, `chat` and `stream` may hold at once. Memory is taken only as they come.
+    prune_layers: layers to leave out, counted from 0.
+    ffn_widths: how many leading units of each FFN to keep: one number, or one for each layer.
+    slice: "e2b" takes Gemma 3n E2B out of E4B.
     """
     device, dtype = _checked_device(device), _checked_dtype(dtype)
     if capacity is not None and (type(capacity) is not int or not 0 < capacity < 2**31):
         raise InvalidArgument(f"capacity must be a positive number of tokens, not {capacity!r}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
-    checkpoint = open_source(source)
+    cut = Slice.checked(prune_layers, ffn_widths, slice)
+    checkpoint = cut.apply(open_source(source))
     checkpoint.chat_template = template or checkpoint.chat_template
     return LM(checkpoint, device, dtype, capacity)
 
@@ -63,6 +76,7 @@ class LM:
     ) -> None:
         self.model: Decoder = build_model(checkpoint, device, dtype)
         self._path, self._tokenizer, self._template = checkpoint.path, checkpoint.tokenizer, checkpoint.chat_template
+        self._origin = replace(checkpoint, tensors={})
         self._cache_dtype = dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
         self._engines: dict[str, Engine] = {}
@@ -118,6 +132,27 @@ class LM:
         """The ids that `chat` generates from."""
         ids = self._required_template().encode(messages, self.tokenizer)
         return self._prompt_ids(ids)
+
+    def save(
+        self,
+        dest: Source,
+        *,
+        type: str | None = None,
+        tensor_types: Mapping[str, str] | None = None,
+        imatrix: Source | None = None,
+        override_kv: Mapping[str, Any] | None = None,
+        split_max_size: int | str | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> Conversion:
+        """Writes the model with its present weights, to a .gguf file or a folder. See `convert_model`."""
+        destination = Destination(dest, force)
+        options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+        return export(snapshot(self.model, self._origin), destination, options, Slice(), dry_run)
+
+    def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
+        """A transformers model with a copy of the present weights: in their type, or float32 if they are quantized."""
+        return to_transformers(snapshot(self.model, self._origin), _checked_dtype(dtype))
 
     def save_cache(self, path: Source, notes: Mapping[str, Any] | None = None) -> None:
         """Writes the keys and values of the latest generation, and any JSON `notes`."""

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ..kernels.reference import row_tiles
 from ..model import ARCHITECTURES, Config, Decoder
 from ..text import ChatTemplate, Tokenizer
 from .fields import Fields
+from .mapped import MappedFile
 
 HEAD, TABLE, PER_LAYER_TABLE = "lm_head.weight", "embed_tokens.weight", "embed_tokens_per_layer.weight"
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -26,6 +28,7 @@ class Stored:
 
     data: Tensor
     packing: str | None = None
+    file: MappedFile | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,6 +46,11 @@ class Stored:
     def dequantize(self) -> Tensor:
         return kernels.dequantize(self.data, self.packing)
 
+    def release(self) -> None:
+        """Keeps a pass over a large tensor from filling memory. See `MappedFile.release` for when that is safe."""
+        if self.file:
+            self.file.release()
+
 
 @dataclass
 class Checkpoint:
@@ -53,6 +61,13 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     sampling: dict[str, float]  # the file's defaults, by the names of our options
+
+    # What running the model does not need, but a conversion carries over
+    unused: dict[str, Stored] = field(default_factory=dict)  # K and V tensors of the layers that share KV
+    unshifted_norms: dict[str, Tensor] = field(default_factory=dict)  # see norm_shift.py
+    gguf_values: dict[str, bytes] = field(default_factory=dict)  # metadata, still encoded
+    hf_config: dict[str, Any] = field(default_factory=dict)  # the text model's part of config.json
+    hf_generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
 
 
 def skeleton(config: Config) -> Decoder:
@@ -102,6 +117,10 @@ def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
+def unused_kv(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    return {name: tensor for name, tensor in tensors.items() if _is_unused_kv(name, config)}
+
+
 def _is_unused_kv(name: str, config: Config) -> bool:
     match = re.fullmatch(r"layers\.(\d{1,9})\.self_attn\.(?:k_proj|v_proj|k_norm)\.weight", name)
     return bool(match and config.owning_layers <= int(match[1]) < config.layers)
@@ -110,7 +129,19 @@ def _is_unused_kv(name: str, config: Config) -> bool:
 def _equal(a: Stored, b: Stored | None) -> bool:
     if b is None or (a.type, a.shape) != (b.type, b.shape) or a.data.ndim != 2 or not a.data.numel():
         return False
-    return all(torch.equal(a.data[rows], b.data[rows]) for rows in row_tiles(a.data, a.packing))
+    for rows in row_tiles(a.data, a.packing):
+        if not torch.equal(a.data[rows].cpu(), b.data[rows].cpu()):
+            return False
+        a.release()
+        b.release()
+    return True
+
+
+def model_name(path: Path) -> str:
+    path = path.absolute()
+    if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return path.parent.parent.name.split("--", 2)[-1]
+    return path.name
 
 
 def fallback_template(tokenizer: Tokenizer | None, name: str, known_tuned: bool = False) -> ChatTemplate | None:

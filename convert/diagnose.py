@@ -17,10 +17,10 @@ _SIGNATURES: list[tuple[tuple[bytes, ...], str]] = [
 ]
 
 
-def first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path, count: int = 256) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(256)
+            return file.read(count)
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
 

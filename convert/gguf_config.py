@@ -1,6 +1,7 @@
 """A model's `Config` from GGUF metadata in any of its dialects, and back."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def read_config(path: Path, architecture: str, metadata: Fields, tensors: dict[s
     head_dim = fields.get("attention.key_length", int, size("blk.0.attn_q.weight", 0) // max(heads, 1))
     if fields.get("expert_count", int, 0) or fields.get("rope.dimension_count", int, head_dim) != head_dim:
         raise UnsupportedModel(f"{path} uses experts or partial RoPE, which are not supported")
-    scaled_by = hidden / max(heads, 1) if (architecture, layers) == ("gemma3", _GEMMA3_27B_LAYERS) else head_dim
+    scale = _attention_scale(architecture, layers, hidden / max(heads, 1), head_dim)
     gemma3n = architecture == "gemma3n"
     values: dict[str, Any] = {
         "architecture": architecture,
@@ -42,7 +43,7 @@ def read_config(path: Path, architecture: str, metadata: Fields, tensors: dict[s
         "sliding": _sliding_layers(fields, architecture, layers),
         "window": fields.get("attention.sliding_window", int, 0),
         "norm_eps": fields.get("attention.layer_norm_rms_epsilon", float, 1e-6),
-        "attention_scale": fields.get("attention.scale", float, 1.0 if gemma3n else max(scaled_by, 1) ** -0.5),
+        "attention_scale": fields.get("attention.scale", float, scale),
         "rope_base": fields.get("rope.freq_base", float, 1e4 if architecture == "llama" else 1e6),
         "rope_base_sliding": fields.get("rope.freq_base_swa", float, fields.get("rope.freq_base_local", float, 1e4)),
         "rope_stretch": _rope_stretch(fields, tensors, min(head_dim, size("blk.0.attn_q.weight", 0))),
@@ -82,17 +83,38 @@ def _rope_stretch(fields: Fields, tensors: dict[str, Stored], head_dim: int) -> 
     return () if factor in (0, 1) else (factor,) * (head_dim // 2)
 
 
-def gemma3n_metadata(config: Config) -> dict[str, Any]:
-    """The keys that llama.cpp's converter writes for a Gemma 3n."""
-    keys = {
+def default_attention_scale(config: Config) -> float:
+    return _attention_scale(config.architecture, config.layers, config.hidden_size / config.heads, config.head_dim)
+
+
+def _attention_scale(architecture: str, layers: int, hidden_per_head: float, head_dim: int) -> float:
+    """What llama.cpp assumes."""
+    scaled_by = hidden_per_head if (architecture, layers) == ("gemma3", _GEMMA3_27B_LAYERS) else head_dim
+    return 1.0 if architecture == "gemma3n" else max(scaled_by, 1) ** -0.5
+
+
+def has_rope_factors(config: Config) -> bool:
+    """Whether RoPE scaling takes a tensor, because one number in the metadata cannot describe it."""
+    return len(set(config.rope_stretch)) > 1
+
+
+def config_metadata(config: Config) -> dict[str, Any]:
+    """The keys that llama.cpp's converter writes, and any more that `read_config` needs to find this config."""
+    architecture = config.architecture
+    keys: dict[str, Any] = {
         "block_count": config.layers,
         "context_length": config.context_length,
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.ffn_widths[0] if len(set(config.ffn_widths)) == 1 else list(config.ffn_widths),
-        "embedding_length_per_layer_input": config.per_layer_size,
-        "altup.active_idx": config.active_stream,
-        "altup.num_inputs": config.streams,
-        "activation_sparsity_scale": [-math.inf if q is None else q for q in config.sparsity_quantiles],
+    }
+    if architecture == "gemma3n":
+        keys |= {
+            "embedding_length_per_layer_input": config.per_layer_size,
+            "altup.active_idx": config.active_stream,
+            "altup.num_inputs": config.streams,
+            "activation_sparsity_scale": [-math.inf if q is None else q for q in config.sparsity_quantiles],
+        }
+    keys |= {
         "final_logit_softcapping": float(config.logit_cap or 0),
         "rope.freq_base": float(config.rope_base),
         "rope.freq_base_swa": float(config.rope_base_sliding),
@@ -100,9 +122,19 @@ def gemma3n_metadata(config: Config) -> dict[str, Any]:
         "attention.head_count_kv": config.kv_heads,
         "attention.key_length": config.head_dim,
         "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.norm_eps,
+        "attention.layer_norm_rms_epsilon": float(config.norm_eps),
         "attention.sliding_window": config.window,
         "attention.sliding_window_pattern": list(config.sliding),
-        "attention.shared_kv_layers": config.shared_kv_layers,
     }
-    return {"general.architecture": "gemma3n"} | {f"gemma3n.{key}": value for key, value in keys.items()}
+    if architecture == "gemma3n":
+        keys["attention.shared_kv_layers"] = config.shared_kv_layers
+    elif architecture == "llama":
+        keys = {key: value for key, value in keys.items() if not re.search("sliding|swa", key)}
+        keys["rope.dimension_count"] = config.head_dim
+    if architecture != "gemma3n" and not config.logit_cap:
+        del keys["final_logit_softcapping"]
+    if config.rope_stretch and not has_rope_factors(config):
+        keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(config.rope_stretch[0])}
+    if config.attention_scale != default_attention_scale(config):
+        keys["attention.scale"] = float(config.attention_scale)
+    return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}

@@ -4,7 +4,6 @@
 """
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import BadCheckpoint, FileAccessError, UnsupportedModel
+from ..errors import BadCheckpoint, UnsupportedModel
 from ..kernels.unpack import block_size, can_unpack
 from .checkpoint import DENSE_TYPES, Stored
 from .diagnose import cut_short, diagnose, first_bytes
 from .fields import Fields
+from .mapped import MappedFile
 
 MAGIC = b"GGUF"
-_STRING, _ARRAY = 8, 9
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_NESTING = 4
 _MAX_ENTRIES = 1 << 24  # far beyond any vocabulary; a damaged count must not fill memory with Python objects
 
@@ -43,18 +43,16 @@ class GGUFFile:
         self.path = path
         if not first_bytes(path).startswith(MAGIC):
             raise diagnose(path) or BadCheckpoint(f"{path} is not a GGUF file, nor part of a Hugging Face folder")
-        try:
-            with path.open("rb") as file:  # a private mapping: weights can be edited, and the file never changes
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise FileAccessError(f"cannot map {path}: {error.strerror}") from None
+        self._file = MappedFile(path)
+        self._map = self._file.memory
         self._at = len(MAGIC)
         version = self._scalar("I")
         if version not in (2, 3):
             found = "big-endian" if version in (2 << 24, 3 << 24) else f"version {version}"
             raise UnsupportedModel(f"{path} is a {found} GGUF; little-endian versions 2 and 3 are supported")
         tensor_count, key_count = self._count(24), self._count(13)
-        self.fields = Fields(self._entries(key_count, lambda _: self._value(self._scalar("I"))), path)
+        self.encoded_values: dict[str, bytes] = {}  # each behind its type code, which `fields` does not keep
+        self.fields = Fields(self._entries(key_count, self._metadata_value), path)
         self.infos: dict[str, TensorInfo] = self._entries(tensor_count, self._tensor_info)
         alignment = self.fields.get("general.alignment", int, 32)
         if alignment < 1 or alignment & (alignment - 1):
@@ -67,11 +65,8 @@ class GGUFFile:
         dtype = DENSE_TYPES.get(info.type, torch.uint8)
         if info.type not in DENSE_TYPES and not can_unpack(info.type):
             raise UnsupportedModel(f"{self.path}: tensor {name} has type {info.type}, which cannot be dequantized")
-        start = self._data_start + info.offset
-        data = torch.frombuffer(self._map, dtype=torch.uint8, count=info.size, offset=start)
-        if start % 4:  # only under an alignment of 1 or 2
-            data = data.clone()
-        return Stored(data.view(dtype).view(*info.shape[:-1], -1), None if info.type in DENSE_TYPES else info.type)
+        data = self._file.values(self._data_start + info.offset, info.size, dtype).view(*info.shape[:-1], -1)
+        return Stored(data, None if info.type in DENSE_TYPES else info.type, self._file)
 
     def _damaged(self, problem: str) -> BadCheckpoint:
         return BadCheckpoint(f"{self.path} is damaged: {problem}")
@@ -116,19 +111,24 @@ class GGUFFile:
             entries[name] = read(name)
         return entries
 
+    def _metadata_value(self, key: str) -> Any:
+        start, value = self._at, self._value(self._scalar("I"))
+        self.encoded_values[key] = self._map[start : self._at]
+        return value
+
     def _value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _SCALARS:
-            return self._scalar(_SCALARS[kind])
-        if kind == _STRING:
+        if kind in SCALARS:
+            return self._scalar(SCALARS[kind])
+        if kind == STRING:
             return self._strings(1)[0]
-        if kind != _ARRAY or depth == _MAX_NESTING:
+        if kind != ARRAY or depth == _MAX_NESTING:
             raise self._damaged(f"its header has a value of unknown type {kind} at byte {self._at}")
         kind = self._scalar("I")
-        if kind in _SCALARS:
-            dtype = np.dtype("<" + _SCALARS[kind])
+        if kind in SCALARS:
+            dtype = np.dtype("<" + SCALARS[kind])
             return np.frombuffer(self._take(self._count(dtype.itemsize) * dtype.itemsize), dtype).tolist()
         count = self._count(8)
-        return self._strings(count) if kind == _STRING else [self._value(kind, depth + 1) for _ in range(count)]
+        return self._strings(count) if kind == STRING else [self._value(kind, depth + 1) for _ in range(count)]
 
     def _tensor_info(self, name: str) -> TensorInfo:
         from gguf import GGMLQuantizationType

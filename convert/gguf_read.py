@@ -9,12 +9,21 @@ import torch
 from ..errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ..model import ARCHITECTURES, Config
 from ..text import ChatTemplate
-from .checkpoint import PER_LAYER_TABLE, Checkpoint, Stored, fallback_template, fit_to_model, sampling_defaults
+from .checkpoint import (
+    PER_LAYER_TABLE,
+    Checkpoint,
+    Stored,
+    fallback_template,
+    fit_to_model,
+    sampling_defaults,
+    unused_kv,
+)
 from .fields import Fields
 from .gguf_config import ROPE_FACTORS, read_config
 from .gguf_file import GGUFFile
 from .gguf_names import STACKED, gguf_layout, gguf_name
-from .gguf_tokenizer import read_tokenizer
+from .gguf_tokenizer import is_mislabelled, read_tokenizer
+from .norm_shift import read_unshifted
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _SIDE_FILES = {
@@ -25,7 +34,7 @@ _SIDE_FILES = {
     "imatrix": "an importance matrix",
     "controlvector": "a control vector",
 }
-_SAMPLING_KEYS = {
+SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -55,6 +64,7 @@ def read_gguf(path: Path) -> Checkpoint:
     config = read_config(path, architecture, fields, stored)
     stored.pop(ROPE_FACTORS, None)
     tensors, file_names = _rename(path, config, stored)
+    unused = unused_kv(config, tensors)
     config, tensors = fit_to_model(path, config, tensors, lambda name: file_names.get(name, name))
     if architecture == "llama":
         tensors |= _half_split_heads(config, tensors)
@@ -70,8 +80,12 @@ def read_gguf(path: Path) -> Checkpoint:
         from_ollama = "gemma3n.rope.freq_base_local" in fields  # which publishes only the tuned models
         ends_turns = bool(tokenizer and tokenizer.eos_id == tokenizer.markers.ids.get("<end_of_turn>"))
         template = fallback_template(tokenizer, names, known_tuned=from_ollama or ends_turns)
-    sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), _SAMPLING_KEYS)
-    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling)
+    sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
+    values = shards[0].encoded_values
+    if is_mislabelled(fields):
+        values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
+    norms = read_unshifted(fields)
+    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
 
 
 def _open_shards(path: Path) -> list[GGUFFile]:

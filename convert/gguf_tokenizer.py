@@ -1,17 +1,26 @@
-"""A tokenizer from GGUF metadata, and the metadata for a SentencePiece vocabulary."""
+"""A tokenizer from GGUF metadata, and back."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadCheckpoint, UnsupportedModel
+from ..model import Config
 from ..text import Tokenizer
+from ..text.interchange import vocabulary_of
 from ..text.sentencepiece_backend import SentencePieceBackend, scores_from_merges
 from ..text.tokenizers_backend import TokenizersBackend
-from ..text.vocabulary import SPACE, Kind, Vocabulary
+from ..text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
+from .caveats import warn
 from .checkpoint import checked_token, reading_tokenizer
 from .fields import Fields
 
 _PREFIX = "tokenizer.ggml."
+_SPLITTERS = ("gpt-2", "smollm", "llama-bpe")
+_PROBE = (
+    "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
+    "na\u00efve e\u0301 \u65e5\u672c \U0001f999!"
+)
 
 
 def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer | None:
@@ -46,11 +55,74 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
     )
     bos_id = bos[0] if bos else backend.controls.get("<bos>")
     eos_ids = [token for tokens in eos for token in tokens]
-    return Tokenizer(backend, bos_id, eos_ids, gemma or fields.get("add_bos_token", bool, adds_bos))
+    pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
+    return Tokenizer(backend, bos_id, eos_ids, gemma or fields.get("add_bos_token", bool, adds_bos), pad_id)
 
 
-def gemma_vocabulary_metadata(vocabulary: Vocabulary) -> dict[str, Any]:
-    keys = {
+def is_mislabelled(metadata: Fields) -> bool:
+    """Whether the vocabulary is SentencePiece's under the name gpt2, as Ollama writes it and llama.cpp rejects it."""
+    return metadata.raw(_PREFIX + "model") == "gpt2" and SPACE in metadata.items(_PREFIX + "tokens", str, [])
+
+
+def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    if tokenizer is None:
+        warn(f"{origin} has no tokenizer, so the result has none")
+        return {_PREFIX + "model": "none"}
+    vocabulary = _resized(vocabulary_of(tokenizer), config.vocab_size)
+    if vocabulary.scores:
+        keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
+    else:
+        keys = {
+            "model": "gpt2",
+            "pre": _splitter(origin, tokenizer),
+            "tokens": vocabulary.pieces,
+            "token_type": [int(kind) for kind in vocabulary.kinds],
+            "merges": vocabulary.merges,
+        }
+    unknown = vocabulary.kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in vocabulary.kinds else None
+    ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unknown": unknown, "padding": tokenizer.pad_id}
+    # Readers know the usual end markers by name. llama.cpp has keys for two more, and we read a list of any length.
+    stops = sorted(t for t in tokenizer.stop_ids - {tokenizer.eos_id} if tokenizer.piece(t) not in END_MARKERS)
+    ids |= dict(zip(("eot", "eom"), stops, strict=False))
+    keys |= {
+        f"{role}_token_id": token for role, token in ids.items() if token is not None and token < config.vocab_size
+    }
+    keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
+    metadata = {_PREFIX + key: value for key, value in keys.items()}
+    written = read_tokenizer(origin, config.architecture, Fields(metadata, origin))
+    if written is None or written.encode(_PROBE) != tokenizer.encode(_PROBE):
+        warn(f"the tokenizer in {origin} has rules that a GGUF cannot hold, so some text will get other ids")
+    return metadata
+
+
+def _resized(vocabulary: Vocabulary, size: int) -> Vocabulary:
+    """llama.cpp wants one named piece for each row of the table."""
+    missing = max(size - len(vocabulary.pieces), 0)
+    return replace(
+        vocabulary,
+        pieces=[piece or f"[PAD{token}]" for token, piece in enumerate(vocabulary.pieces[:size] + [""] * missing)],
+        kinds=vocabulary.kinds[:size] + [Kind.UNUSED] * missing,
+        scores=vocabulary.scores and vocabulary.scores[:size] + [-10_000.0] * missing,
+    )
+
+
+def _splitter(origin: Path, tokenizer: Tokenizer) -> str:
+    """llama.cpp's name for the rule by which this tokenizer cuts text into words."""
+    from tokenizers import Tokenizer as Fast
+
+    def words(serialized: Any) -> object:
+        rule = Fast.from_str(serialized).pre_tokenizer
+        return rule and rule.pre_tokenize_str(_PROBE)
+
+    found = words(tokenizer.backend.serialized())
+    for name in _SPLITTERS:
+        if found == words(TokenizersBackend.from_vocabulary(Vocabulary([], []), name).serialized()):
+            return name
+    raise UnsupportedModel(f"{origin} has a pre-tokenizer other than those supported in GGUF: {', '.join(_SPLITTERS)}")
+
+
+def _sentencepiece_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {
         "model": "llama",
         "pre": "default",
         "tokens": [
@@ -59,6 +131,11 @@ def gemma_vocabulary_metadata(vocabulary: Vocabulary) -> dict[str, Any]:
         ],
         "scores": vocabulary.scores,
         "token_type": [int(kind) for kind in vocabulary.kinds],
+    }
+
+
+def gemma_vocabulary_metadata(vocabulary: Vocabulary) -> dict[str, Any]:
+    keys = _sentencepiece_keys(vocabulary) | {
         "bos_token_id": vocabulary.pieces.index("<bos>"),
         "eos_token_id": vocabulary.pieces.index("<eos>"),
         "padding_token_id": vocabulary.pieces.index("<pad>"),

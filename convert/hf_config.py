@@ -104,7 +104,7 @@ def read_config(path: Path, outer: Fields, tensor_count: int) -> Config:
             "per_layer_vocab_size": fields.get("vocab_size_per_layer_input", int, 262_144),
         }
     unscaled = make_config(path, **values)
-    return make_config(path, **values, rope_stretch=_rope_stretch(full_rope, unscaled))
+    return make_config(path, **values, rope_stretch=rope_stretch(full_rope, unscaled))
 
 
 def _reject_unsupported(fields: Fields, architecture: str) -> None:
@@ -138,7 +138,7 @@ def _rope_type(rope: Fields) -> str:
     return rope.get("type", str, rope.get("rope_type", str, "default"))
 
 
-def _rope_stretch(rope: Fields, config: Config) -> tuple[float, ...]:
+def rope_stretch(rope: Fields, config: Config) -> tuple[float, ...]:
     kind = _rope_type(rope)
     if kind == "default":
         return ()

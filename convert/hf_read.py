@@ -1,16 +1,28 @@
 """A Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch import Tensor
-
 from ..errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
-from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fallback_template, fit_to_model, sampling_defaults
+from .checkpoint import (
+    DENSE_TYPES,
+    HEAD,
+    TABLE,
+    Checkpoint,
+    Stored,
+    fallback_template,
+    fit_to_model,
+    model_name,
+    sampling_defaults,
+    unused_kv,
+)
 from .diagnose import PICKLE_ADVICE, diagnose
 from .fields import Fields
 from .hf_config import read_architecture, read_config
 from .hf_tokenizer import read_chat_template, read_tokenizer
+from .mapped import MappedFile
+from .norm_shift import is_shifted
 
 CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
@@ -23,22 +35,26 @@ def read_folder(folder: Path) -> Checkpoint:
     loaded = {name: tensor for path in _weight_files(folder) for name, tensor in _map_file(path).items()}
     names = text_tensor_names(loaded)
     for name in names:
-        if loaded[name].dtype not in DENSE_TYPES.values():
-            raise UnsupportedModel(f"{folder}: tensor {name} is {loaded[name].dtype}; supported: F32, F16, BF16")
+        if (dtype := loaded[name].data.dtype) not in DENSE_TYPES.values():
+            raise UnsupportedModel(f"{folder}: tensor {name} is {dtype}; supported: F32, F16, BF16")
     config = read_config(folder / CONFIG, outer, len(names))
-    tensors = {ours: Stored(loaded[name]) for name, ours in names.items()}
+    tensors = {ours: loaded[name] for name, ours in names.items()}
+    unused = unused_kv(config, tensors)
     config, tensors = fit_to_model(folder, config, tensors, file_name=str)
-    if architecture == "gemma3":  # these files store each norm weight less one
-        tensors |= {name: Stored(t.data.float() + 1) for name, t in tensors.items() if name.endswith("norm.weight")}
+    norms = {name: tensor.data for name, tensor in tensors.items() if is_shifted(name, config)}
+    tensors |= {name: Stored(norm.float() + 1) for name, norm in norms.items()}
 
     settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
     generation = Fields.from_json(folder / "generation_config.json", optional=True)
     tokenizer = read_tokenizer(folder, architecture, settings, [generation, outer, outer.section("text_config")])
-    template = read_chat_template(folder, settings) or fallback_template(tokenizer, _model_name(folder))
+    template = read_chat_template(folder, settings) or fallback_template(tokenizer, model_name(folder))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.get("do_sample", bool, True):
         sampling["temperature"] = 0.0
-    return Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling)
+    checkpoint = Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling, unused, norms)
+    checkpoint.hf_config = dict(outer.get("text_config", dict, outer.values))
+    checkpoint.hf_generation = dict(generation.values)
+    return checkpoint
 
 
 def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
@@ -73,18 +89,25 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
 
 
-def _map_file(path: Path) -> dict[str, Tensor]:
+def _map_file(path: Path) -> dict[str, Stored]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     try:
-        return load_file(path)
+        checked = load_file(path)
     except SafetensorError as error:
         raise diagnose(path) or BadCheckpoint(f"{path} is truncated or damaged ({error}). Download it again") from None
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error}") from None
-
-
-def _model_name(folder: Path) -> str:
-    folder = folder.absolute()
-    return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name  # the hub's cache layout
+    # The library has checked the header. The mapping is our own, so that a conversion can give its pages back.
+    file = MappedFile(path)
+    start = 8 + int.from_bytes(file.memory[:8], "little")
+    offsets = {
+        name: start + entry["data_offsets"][0]
+        for name, entry in json.loads(file.memory[8:start]).items()
+        if name in checked
+    }
+    return {
+        name: Stored(file.values(offsets[name], t.nbytes, t.dtype).view(t.shape), None, file)
+        for name, t in checked.items()
+    }

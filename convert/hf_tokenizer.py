@@ -12,6 +12,14 @@ from .diagnose import diagnose
 from .fields import Fields
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # in order of preference: only the first has every added token
+TOKENIZER_SIDE_FILES = (
+    *TOKENIZER_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+)
 _MARKER_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens", "extra_special_tokens")
 
 
@@ -38,7 +46,9 @@ def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: l
 
     bos_id = next(iter(ids("bos")), backend.controls.get("<bos>"))
     adds_bos = architecture != "llama" or settings.get("add_bos_token", bool, adds_bos)
-    return Tokenizer(backend, bos_id, ids("eos"), adds_bos)
+    # Only a conversion uses the pad token, and configs often give -1 or another id that does not exist.
+    pads = [backend.controls.get(piece) for piece in _pieces(settings.raw("pad_token"))]
+    return Tokenizer(backend, bos_id, ids("eos"), adds_bos, next(iter(pads), backend.controls.get("<pad>")))
 
 
 def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:

@@ -19,7 +19,7 @@ from statistics import NormalDist
 import gguf
 import numpy as np
 
-from gemma3n.convert.gguf_config import gemma3n_metadata
+from gemma3n.convert.gguf_config import config_metadata
 from gemma3n.convert.gguf_names import gguf_layout
 from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
@@ -129,7 +129,7 @@ def write(path: Path, config: Config, mix: str) -> None:
         "tokenizer.chat_template": ChatTemplate.find("gemma").source,
     }
     write_gguf(
-        path, gemma3n_metadata(config) | gemma_vocabulary_metadata(vocabulary(config.vocab_size)) | about, tensors
+        path, config_metadata(config) | gemma_vocabulary_metadata(vocabulary(config.vocab_size)) | about, tensors
     )
 
 

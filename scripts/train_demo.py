@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemma3n.convert.gguf_config import gemma3n_metadata
+from gemma3n.convert.gguf_config import config_metadata
 from gemma3n.convert.gguf_names import gguf_layout
 from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
@@ -159,7 +159,7 @@ def save(model: Gemma3n, vocabulary: Vocabulary, path: Path) -> None:
         "general.sampling.temp": 0.7,
         "tokenizer.chat_template": ChatTemplate.find("gemma").source,
     }
-    write_gguf(path, gemma3n_metadata(CONFIG) | gemma_vocabulary_metadata(vocabulary) | about, tensors)
+    write_gguf(path, config_metadata(CONFIG) | gemma_vocabulary_metadata(vocabulary) | about, tensors)
 
 
 def main() -> None:

@@ -63,6 +63,9 @@ class SentencePieceBackend:
     def encode(self, text: str, at_start: bool) -> list[int]:
         return self._processor.encode(text)
 
+    def serialized(self) -> bytes:
+        return self._processor.serialized_model_proto()
+
     def piece(self, token: int) -> str:
         return self._processor.id_to_piece(token)
 

@@ -23,17 +23,26 @@ class Backend(Protocol):
     def spell(self, token: int) -> bytes:
         """The bytes that the token stands for."""
 
+    def serialized(self) -> bytes | str:
+        """The bytes of a tokenizer.model, or the text of a tokenizer.json."""
+
 
 class Tokenizer:
-    def __init__(self, backend: Backend, bos_id: int | None, eos_ids: list[int], adds_bos: bool) -> None:
+    def __init__(
+        self, backend: Backend, bos_id: int | None, eos_ids: list[int], adds_bos: bool, pad_id: int | None = None
+    ) -> None:
         self._backend = backend
         self._control_ids = set(backend.controls.values())
         self.markers = Markers(backend.controls)
-        self.bos_id = bos_id
+        self.bos_id, self.pad_id = bos_id, pad_id
         self.eos_id = eos_ids[0] if eos_ids else None
         self.adds_bos = adds_bos and bos_id is not None
         # Files often name only one of the markers that end a reply.
         self.stop_ids = frozenset([*eos_ids, *(backend.controls[m] for m in END_MARKERS if m in backend.controls)])
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
 
     def __len__(self) -> int:
         return self._backend.size

@@ -100,6 +100,9 @@ class TokenizersBackend:
     def encode(self, text: str, at_start: bool) -> list[int]:
         return (self._tokenizer if at_start else self._after_marker).encode(text, add_special_tokens=False).ids
 
+    def serialized(self) -> str:
+        return self._tokenizer.to_str()
+
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""
 

@@ -1,6 +1,7 @@
 """Every command's flags. Nothing here imports torch."""
 
 import argparse
+import re
 from importlib.metadata import version
 
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
@@ -44,9 +45,7 @@ def parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     perplexity = command("perplexity", "score a text")
-    perplexity.add_argument("-f", "--file", help="the text (default: read from stdin)")
-    perplexity.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
-    perplexity.add_argument("--chunks", type=_positive, metavar="N", help="score only the first N chunks")
+    _add_text(perplexity)
     perplexity.add_argument("--json", action="store_true", help="print JSON")
     _add_model(perplexity)
 
@@ -57,6 +56,22 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--repeats", type=_positive, default=3, metavar="N", help="the median is reported (3)")
     bench.add_argument("--json", action="store_true", help="print JSON")
     _add_model(bench)
+
+    _add_conversion(command("convert", "convert, quantize or slice a model"))
+
+    imatrix = command("imatrix", "collect an importance matrix from a text, for better quantization")
+    _add_text(imatrix)
+    imatrix.add_argument("-o", "--output", default="imatrix.gguf", metavar="FILE", help="default: imatrix.gguf")
+    imatrix.add_argument("--force", action="store_true", help="replace that file if it exists")
+    _add_model(imatrix)
+
+    compare = command("compare", "measure how far one model's predictions are from another's")
+    compare.add_argument("a", metavar="A", help=f"the reference: {_SOURCES}")
+    compare.add_argument("b", metavar="B", help="the model to judge")
+    _add_text(compare)
+    compare.add_argument("--layers", action="store_true", help="also show the error in each layer's output")
+    compare.add_argument("--json", action="store_true", help="print JSON")
+    _add_compute(compare.add_argument_group("models"))
     return root
 
 
@@ -66,15 +81,96 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _numbers(text: str) -> list[int]:
+    """Such as 3,5,20-24."""
+    numbers: list[int] = []
+    for item in text.split(","):
+        span = re.fullmatch(r"(\d{1,9})|(\d{1,4})-(\d{1,4})", item.strip())
+        if not span or (span[2] and int(span[2]) > int(span[3])):
+            raise argparse.ArgumentTypeError(f"{item!r} is neither a whole number nor a range like 20-24")
+        numbers += range(int(span[1] or span[2]), int(span[1] or span[3]) + 1)
+    return numbers
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _pattern_and_type(text: str) -> tuple[str, str]:
+    pattern, _, kind = text.rpartition("=")  # a pattern can have an equals sign of its own
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE")
+    return pattern, kind
+
+
+def _add_text(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-f", "--file", help="the text (default: read from stdin)")
+    command.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
+    command.add_argument("--chunks", type=_positive, metavar="N", help="use only the first N chunks")
+
+
+def _add_conversion(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", metavar="SOURCE", help=_SOURCES)
+    command.add_argument("dest", metavar="DEST", help="a file ending in .gguf, or else a Hugging Face folder")
+    command.add_argument(
+        "--type",
+        help="f32, f16 or bf16; for GGUF also q8_0, q4_0, q4_1, q5_0, q5_1, q4_k_m, q5_k_m, q6_k or iq4_xs "
+        "(default: no value changes)",
+    )
+    command.add_argument(
+        "--tensor-type",
+        type=_pattern_and_type,
+        action="append",
+        default=[],
+        metavar="REGEX=TYPE",
+        help="a type for the matrices whose names match, such as ffn_down=q6_k; may be repeated",
+    )
+    command.add_argument("--imatrix", metavar="FILE", help="an importance matrix from `gemma3n imatrix` or llama.cpp")
+    command.add_argument(
+        "--override-kv",
+        type=_key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set GGUF metadata, or an entry of config.json; may be repeated",
+    )
+    command.add_argument("--split-max-size", metavar="SIZE", help="write shards of at most this size, such as 2G")
+    command.add_argument("--dry-run", action="store_true", help="print the plan and its size, and write nothing")
+    command.add_argument("--force", action="store_true", help="replace a model that is at DEST")
+    _add_threads(command)
+    _add_slicing(command)
+
+
+def _add_slicing(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("slicing")
+    group.add_argument(
+        "--prune-layers", type=_numbers, action="extend", metavar="LIST", help="layers to drop, such as 20,21,22"
+    )
+    group.add_argument("--ffn-widths", type=_numbers, metavar="LIST", help="FFN units to keep: one, or one per layer")
+    group.add_argument("--slice", metavar="e2b", help="take Gemma 3n E2B out of E4B")
+
+
 def _add_model(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = command.add_argument_group("model")
     group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
+    _add_compute(group)
+    _add_slicing(command)
+    return group
+
+
+def _add_compute(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--device", help="a torch device (default: cpu)")
     group.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="float32 is exact (default: fastest)"
     )
+    _add_threads(group)
+
+
+def _add_threads(group: argparse._ActionsContainer) -> None:
     group.add_argument("-t", "--threads", type=_positive, metavar="N", help="default: torch's choice")
-    return group
 
 
 def _add_generation(command: argparse.ArgumentParser) -> None:

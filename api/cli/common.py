@@ -35,12 +35,17 @@ def read_input(file: str | None, what: str) -> str:
     return decode_text(sys.stdin.buffer.read(), "the input")
 
 
-def load_model(args: Namespace) -> LM:
-    if args.threads:
-        if args.threads > _MAX_THREADS:
+def set_threads(threads: int | None) -> None:
+    if threads:
+        if threads > _MAX_THREADS:
             raise InvalidArgument(f"--threads is at most {_MAX_THREADS}")
-        torch.set_num_threads(args.threads)
-    extras = {name: getattr(args, name, None) for name in ("chat_template", "capacity")}
+        torch.set_num_threads(threads)
+
+
+def load_model(args: Namespace) -> LM:
+    set_threads(args.threads)
+    names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice")
+    extras = {name: getattr(args, name, None) for name in names}
     return load(args.model, args.device, args.dtype, **extras)
 
 
@@ -51,6 +56,10 @@ def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]
     lm = load_model(args)
     options["draft"] = args.draft if args.draft in (None, "ngram") else load(args.draft, args.device, args.dtype)
     return lm, options
+
+
+def readable_size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def note(text: str) -> None:

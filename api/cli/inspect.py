@@ -8,6 +8,7 @@ from ..convert import Checkpoint
 from ..convert.checkpoint import PER_LAYER_TABLE
 from ..kernels import extension, native
 from ..lm import open_source
+from .common import readable_size as _size
 
 
 def run(args: Namespace) -> None:
@@ -46,10 +47,6 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         "sampling": checkpoint.sampling,
         "kernels": extension.active,
     }
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:

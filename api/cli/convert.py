@@ -1,0 +1,62 @@
+import math
+import signal
+import sys
+import threading
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..conversion import convert_model
+from ..convert.export import Conversion
+from .common import readable_size, set_threads
+
+_PASSED_ON = ("type", "imatrix", "split_max_size", "prune_layers", "ffn_widths", "slice", "dry_run", "force")
+
+
+def run(args: Namespace) -> None:
+    set_threads(args.threads)
+    first_matches: dict[str, str] = {}
+    for pattern, kind in args.tensor_type:
+        first_matches.setdefault(pattern, kind)
+    options = {name: getattr(args, name) for name in _PASSED_ON}
+    with _terminate_as_interrupt():
+        result = convert_model(
+            args.source, args.dest, tensor_types=first_matches, override_kv=dict(args.override_kv), **options
+        )
+    if args.dry_run:
+        print("\n".join(_plan(result)))
+    weights = sum(math.prod(tensor.shape) for tensor in result.tensors.values())
+    bits = 8 * sum(tensor.size for tensor in result.tensors.values()) / weights
+    files = f" in {len(result.files)} files" * (len(result.files) > 1)
+    print(
+        f"{'Would write' if args.dry_run else 'Wrote'} {result.path}: {readable_size(result.size)} "
+        f"({result.size:,} bytes){files}, {bits:.2f} bits a weight"
+    )
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """So that `kill` removes the unfinished files, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _plan(result: Conversion) -> list[str]:
+    lines, width = [], max(map(len, result.tensors)) + 2
+    sizes: Counter[str] = Counter()
+    for name, tensor in result.tensors.items():
+        change = (
+            tensor.type if tensor.source_type == tensor.type else f"{tensor.source_type or 'zeros'} -> {tensor.type}"
+        )
+        lines.append(f"{name:<{width}}{list(tensor.shape)!s:<18}{change:<16}{tensor.size:>15,}")
+        sizes[tensor.type] += tensor.size
+    counts = Counter(tensor.type for tensor in result.tensors.values())
+    totals = [f"{kind:<8}{counts[kind]:>5} tensors{readable_size(size):>12}" for kind, size in sizes.most_common()]
+    return [*lines, "", *totals, ""]

@@ -1,0 +1,27 @@
+from argparse import Namespace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .. import measure
+from ..convert.destination import Destination
+from ..convert.export import write
+from ..convert.imatrix import Collector
+from ..errors import InvalidArgument
+from .common import load_model, read_input
+
+
+def run(args: Namespace) -> None:
+    destination = Destination(args.output, args.force)
+    if not destination.is_gguf:
+        raise InvalidArgument(f"an importance matrix is a GGUF file, so {args.output} must end in .gguf")
+    models = [path] if (path := Path(args.model).expanduser()).exists() else []
+    destination.check([destination.path.name], models)
+    text = read_input(args.file, "text").rstrip("\n")
+    lm = load_model(args)
+    runs = measure.chunks(lm, text, args.context)[: args.chunks]
+    collector = Collector()
+    with collector.watching(lm.model):
+        perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
+    write(destination, [collector.file(destination.path.name, Path(args.file or "-").name, len(runs), args.context)])
+    print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

@@ -1,0 +1,45 @@
+"""`convert_model`. It is not called `convert`, because that is the name of a subpackage."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .convert.destination import Destination
+from .convert.export import Conversion, export
+from .convert.options import WriteOptions
+from .convert.slicing import Slice
+from .lm import Source, open_source
+
+
+def convert_model(
+    source: Source,
+    dest: Source,
+    *,
+    type: str | None = None,
+    tensor_types: Mapping[str, str] | None = None,
+    imatrix: Source | None = None,
+    override_kv: Mapping[str, Any] | None = None,
+    split_max_size: int | str | None = None,
+    prune_layers: Iterable[int] | None = None,
+    ffn_widths: int | Iterable[int] | None = None,
+    slice: str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+) -> Conversion:
+    """Converts, quantizes and slices a model, as `gemma3n convert` does.
+
+    source: anything that `load` takes.
+    dest: a file ending in .gguf, or else a Hugging Face folder.
+    type: such as "bf16", "q8_0" or "q4_k_m". By default no value changes.
+    tensor_types: a type for the matrices whose names match each regular expression.
+    imatrix: an importance matrix, as `gemma3n imatrix` writes it.
+    override_kv: GGUF metadata, or entries of config.json.
+    split_max_size: the most that one file may hold, in bytes or such as "2G".
+    prune_layers, ffn_widths, slice: as in `load`.
+    dry_run: only plan.
+    force: replace a model that is at `dest`.
+    """
+    destination, cut = Destination(dest, force), Slice.checked(prune_layers, ffn_widths, slice)
+    options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+    if not dry_run:  # a refusal should not have to wait for a download
+        destination.check([] if split_max_size else [destination.path.name])
+    return export(open_source(source), destination, options, cut, dry_run)

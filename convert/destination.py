@@ -1,0 +1,129 @@
+"""Where a conversion goes. Its files are written in a hidden folder, and get their names once all are complete."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import FileAccessError, InvalidArgument
+from .hf_read import CONFIG
+from .hf_tokenizer import TOKENIZER_SIDE_FILES
+
+# What would be read as part of the new model, if an old one left it in the folder.
+_MODEL_FILE = re.compile(r"(generation_)?config\.json|chat_template\.j(inja|son)|model(-.*)?\.safetensors(\..*json)?")
+
+
+class Destination:
+    def __init__(self, path: object, force: bool) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+            raise InvalidArgument(f"the destination must be a path, not {path!r}")
+        self.given, self.force = Path(os.path.expanduser(path)), force
+        self.is_gguf = self.given.suffix.lower() == ".gguf"
+        if self.given.suffix == ".safetensors":
+            raise InvalidArgument(f"{path}: name a folder for safetensors, or a file ending in .gguf")
+        self.path = Path(os.path.realpath(self.given))
+        self.folder = self.path.parent if self.is_gguf else self.path
+
+    def check(self, names: Iterable[str] = (), sources: Iterable[Path] = ()) -> None:
+        """Refuses to replace anything without `force`, and to replace the `sources` at all."""
+        with self._explained():
+            if self.path.exists() and not (self.path.is_file() if self.is_gguf else self.path.is_dir()):
+                problem = "is a folder or a device" if self.is_gguf else "is not a folder, and does not end in .gguf"
+                raise FileAccessError(f"cannot write {self.given}: it {problem}")
+            replaced = self._replaced(list(names))
+            for source in sources:
+                if any(path.exists() and path.samefile(source) for path in replaced):
+                    raise InvalidArgument(f"cannot write over {source}, which is being read. Choose another name")
+            taken = replaced if self.is_gguf else [p for p in self.path.glob("*") if p != self._stage]
+        if taken and not self.force:
+            what = f"{taken[0]} exists" if self.is_gguf else f"{self.given} is not empty"
+            raise FileAccessError(f"{what}. To replace the model there, pass --force (in Python, force=True)")
+
+    @contextmanager
+    def staged(self, names: list[str], size: int) -> Iterator[Path]:
+        """Gives a folder in which to write `names`. The first of them is what makes the others a model."""
+        with self._explained(), self._locked_stage() as stage:
+            if (free := shutil.disk_usage(stage).free) < size:
+                raise FileAccessError(f"cannot write {self.given}: it needs {size:,} bytes, and {free:,} are free")
+            (stage / "new").mkdir()
+            yield stage / "new"
+            self.check(names)  # something may have appeared there meanwhile
+            self._commit(stage, names)
+
+    @property
+    def _stage(self) -> Path:
+        # Inside a folder that exists, because that may be a mount point.
+        parent = self.path if self.path.is_dir() else self.path.parent
+        return parent / f".{self.path.name[:200]}.partial"
+
+    @contextmanager
+    def _locked_stage(self) -> Iterator[Path]:
+        from filelock import FileLock, Timeout
+
+        stage = self._stage
+        stage.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(stage / "lock").acquire(blocking=False)
+        except Timeout:
+            raise FileAccessError(f"another process is writing {self.given}") from None
+        try:
+            with lock:
+                if any(stage.glob("old/*")):
+                    raise FileAccessError(
+                        f"an earlier conversion was killed while it replaced {self.given}. The files that it had moved "
+                        f"aside are in {stage / 'old'}: move them back, or delete them"
+                    )
+                for leftover in ("new", "replaced"):  # of a conversion that was killed
+                    shutil.rmtree(stage / leftover, ignore_errors=True)
+                yield stage
+        finally:
+            if not any(stage.glob("old/*")):
+                shutil.rmtree(stage, ignore_errors=True)
+
+    def _replaced(self, names: list[str]) -> list[Path]:
+        if self.is_gguf:
+            return [self.folder / name for name in names if os.path.lexists(self.folder / name)]
+        paths = [p for p in self.path.glob("*") if _MODEL_FILE.fullmatch(p.name) or p.name in TOKENIZER_SIDE_FILES]
+        return sorted(paths, key=lambda path: path.name != CONFIG)
+
+    def _commit(self, stage: Path, names: list[str]) -> None:
+        new, old, replaced = stage / "new", stage / "old", self._replaced(names)
+        for path in replaced:
+            if path.is_dir():
+                raise FileAccessError(f"cannot replace {path}: it is a folder")
+            if path.name in names and path.exists():
+                shutil.copymode(path, new / path.name)
+        if self.is_gguf and len(names) == 1:
+            (new / names[0]).replace(self.folder / names[0])
+        elif not self.folder.exists():
+            new.rename(self.folder)
+        else:
+            # No system renames several files at once. In this order, old and new ones never pass for a model.
+            old.mkdir(exist_ok=True)
+            moves = [(path, old / path.name) for path in replaced]
+            _move_all_or_none(moves + [(new / name, self.folder / name) for name in reversed(names)])
+            old.rename(stage / "replaced")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except FileAccessError:
+            raise
+        except OSError as error:
+            raise FileAccessError(f"cannot write {self.given}: {error.strerror or error}") from None
+
+
+def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
+    started = []
+    try:
+        for source, target in moves:
+            started.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(started):
+            with suppress(OSError):
+                target.rename(source)
+        raise

@@ -1,0 +1,56 @@
+"""A model in memory, edits included, as a checkpoint or as a transformers model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import BadCheckpoint, InvalidArgument
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fit_to_model
+from .hf_config_write import config_json, generation_json
+from .hf_export import folder_tensors, lossless_type
+from .selection import select_all
+
+
+def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
+    """`origin` with the model's present weights, which are not copied."""
+    weights = model.state_dict(keep_vars=True)
+    tensors = {}
+    for name, weight in weights.items():
+        packing = getattr(model.get_submodule(name.rpartition(".")[0]), "packing", None)
+        is_plain = packing is not None or weight.dtype in DENSE_TYPES.values()
+        tensors[name] = Stored(weight.detach() if is_plain else weight.detach().float(), packing)
+    if origin.config.tied_head and weights.get(HEAD) is weights.get(TABLE):
+        tensors.pop(HEAD, None)
+    try:
+        config, tensors = fit_to_model(Path("the model"), origin.config, tensors, file_name=str)
+    except BadCheckpoint as error:
+        raise InvalidArgument(f"{error}. Only weights may differ from those loaded: merge any added modules") from None
+    # Without their files, which a conversion would release, and the edits with them.
+    unused = {name: replace(tensor, file=None) for name, tensor in origin.unused.items()}
+    return replace(origin, config=config, tensors=tensors, unused=unused)
+
+
+def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise InvalidArgument("to_transformers needs the transformers package: pip install transformers") from None
+
+    config, tensors = checkpoint.config, select_all(checkpoint.tensors)
+    if config.architecture != "gemma3n" and len(set(config.ffn_widths)) > 1:
+        raise InvalidArgument("transformers has an FFN width per layer only in Gemma 3n")
+    kind = next((name for name, each in DENSE_TYPES.items() if each == dtype), None) or lossless_type(tensors)
+    state = {}
+    for name, tensor in folder_tensors(checkpoint, config, tensors, kind, keep_values=False).items():
+        state[name] = torch.empty(tensor.shape, dtype=DENSE_TYPES[kind])
+        for block, step in zip(tensor.parts[0].blocks(), tensor.steps(name), strict=True):
+            torch.atleast_2d(state[name])[block] = step().data
+    settings = config_json(checkpoint, config, kind)
+    model = getattr(transformers, settings["architectures"][0]).from_pretrained(
+        None, config=transformers.AutoConfig.for_model(**settings), state_dict=state, dtype=DENSE_TYPES[kind]
+    )
+    model.generation_config = transformers.GenerationConfig(**generation_json(checkpoint))
+    return model

@@ -1,0 +1,83 @@
+"""The options of a conversion, checked before anything is read."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidArgument
+from .checkpoint import DENSE_TYPES
+from .mixes import MIXES, WRITABLE_TYPES
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    mix: str | None  # a key of MIXES; None keeps every value as it is
+    tensor_types: dict[re.Pattern[str], str]
+    overrides: dict[str, Any]
+    imatrix: Path | None
+    shard_size: int | None
+
+    @classmethod
+    def checked(
+        cls, to_gguf: bool, mix: object, tensor_types: object, overrides: object, imatrix: Any, shard_size: object
+    ) -> "WriteOptions":
+        if imatrix is not None and not isinstance(imatrix, str | os.PathLike):
+            raise InvalidArgument(f"imatrix must be a path, not {imatrix!r}")
+        options = cls(
+            None if mix is None else _one_of("the type", mix, MIXES).lower(),
+            {
+                _pattern(pattern): _one_of(f"the type for {pattern!r}", kind, WRITABLE_TYPES).upper()
+                for pattern, kind in _mapping("tensor_types", tensor_types).items()
+            },
+            _mapping("override_kv", overrides),
+            None if imatrix is None else Path(os.path.expanduser(imatrix)),
+            None if shard_size is None else _byte_count(shard_size),
+        )
+        kinds = {MIXES[options.mix or "f32"][0], *options.tensor_types.values()}
+        if not to_gguf and (options.imatrix or not kinds <= set(DENSE_TYPES)):
+            raise InvalidArgument("a folder holds only f32, f16 or bf16. To quantize, end the destination in .gguf")
+        return options
+
+    def chosen_types(self, matrices: Collection[str]) -> dict[str, str]:
+        """The types that `tensor_types` gives to these names. The first pattern that matches counts."""
+        chosen: dict[str, str] = {}
+        for pattern, kind in self.tensor_types.items():
+            if not (names := list(filter(pattern.search, matrices))):
+                raise InvalidArgument(
+                    f"the pattern {pattern.pattern!r} matches no matrix. They have names like "
+                    f"{list(matrices)[-1]}, and a dry run lists them"
+                )
+            chosen = dict.fromkeys(names, kind) | chosen
+        return chosen
+
+
+def _one_of(what: str, value: object, names: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in map(str.lower, names):
+        raise InvalidArgument(f"{what} must be one of {', '.join(names).lower()}, not {value!r}")
+    return value
+
+
+def _mapping(option: str, value: object) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
+        raise InvalidArgument(f"{option} must be a dict whose keys are text, not {value!r:.80}")
+    return dict(value)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise InvalidArgument(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _byte_count(size: object) -> int:
+    if parts := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower()):
+        unit = (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " ")
+        if (count := int(float(parts[1]) * unit)) >= 1000:
+            return count
+    raise InvalidArgument(f"the shard size must be like 500M, 2G or 2GiB, and at least 1,000 bytes, not {size!r}")

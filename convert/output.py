@@ -1,0 +1,124 @@
+"""Files as they are planned, and streaming them to disk by row blocks on every core."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..kernels.unpack import block_size
+from .checkpoint import Stored
+from .quantize import encode
+from .selection import Selection
+
+_T = TypeVar("_T")
+_ENTRY_BYTES = 256  # more than a tensor's header entry and padding take, in either format
+_BLOCKS_PER_RELEASE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class OutputTensor:
+    shape: tuple[int, ...]
+    type: str
+    parts: list[Selection]  # their rows follow one another, and zero rows fill what is left
+    importance: Tensor | None = None  # [columns]
+
+    @property
+    def size(self) -> int:
+        values, size = block_size(self.type)
+        return math.prod(self.shape) // values * size
+
+    @property
+    def is_copied(self) -> bool:
+        return all(part.stored.type == self.type and not part.splits_blocks for part in self.parts)
+
+    def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
+        """One call for each block of rows."""
+        return (partial(self._block, name, part, block) for part in self.parts for block in part.blocks())
+
+    def _block(self, name: str, part: Selection, block: slice) -> Stored:
+        return encode(name, part.read(block), self.type, self.importance)
+
+
+@dataclass(frozen=True, eq=False)
+class OutputFile:
+    name: str
+    header: bytes  # all of the file, if it has no tensors
+    tensors: dict[str, OutputTensor] = field(default_factory=dict)
+    alignment: int = 1  # each tensor is padded to a multiple of this
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(t.size + -t.size % self.alignment for t in self.tensors.values())
+
+
+def shards(tensors: dict[str, OutputTensor], limit: int | None, reserved: int = 0) -> list[dict[str, OutputTensor]]:
+    """Runs of tensors whose files stay within `limit` bytes, but for a larger tensor, which gets a file to itself.
+
+    reserved: the bytes of metadata in the first file.
+    """
+    groups: list[dict[str, OutputTensor]] = [{}]
+    used = reserved
+    for name, tensor in tensors.items():
+        size = tensor.size + _ENTRY_BYTES
+        if limit and used and used + size + _ENTRY_BYTES > limit:
+            groups.append({})
+            used = 0
+        groups[-1][name] = tensor
+        used += size
+    return groups
+
+
+def write_files(folder: Path, files: list[OutputFile]) -> None:
+    from tqdm import tqdm
+
+    steps = (step for file in files for name, tensor in file.tensors.items() for step in tensor.steps(name))
+    total = sum(file.size for file in files)
+    with closing(_in_order(steps)) as blocks, tqdm(total=total, unit="B", unit_scale=True, disable=None) as progress:
+        for file in files:
+            with (folder / file.name).open("wb") as stream:
+                for data in _contents(file, blocks):
+                    progress.update(stream.write(data))
+                stream.flush()
+                os.fsync(stream.fileno())
+
+
+def _contents(file: OutputFile, blocks: Iterator[Stored]) -> Iterator[bytes | memoryview]:
+    yield file.header
+    for tensor in file.tensors.values():
+        left = tensor.size + -tensor.size % file.alignment
+        for part in tensor.parts:
+            for index, _ in enumerate(part.blocks()):
+                data = next(blocks).data.contiguous().view(torch.uint8).numpy().data
+                left -= data.nbytes
+                yield data
+                if index % _BLOCKS_PER_RELEASE == 0:
+                    part.stored.release()
+            part.stored.release()
+        yield bytes(left)  # in every type, zero bytes are zero values
+
+
+def _in_order(steps: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
+    """The results of the steps, computed a little ahead on as many threads as torch uses."""
+    threads = torch.get_num_threads()
+    pending: deque[Future[_T]] = deque()
+    # Otherwise each worker's torch operations would start that many threads again.
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for step in steps:
+            pending.append(pool.submit(step))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

@@ -1,0 +1,72 @@
+"""Rows and columns of a stored tensor, chosen now and read later, a block at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.unpack import block_size
+from .checkpoint import Stored
+
+BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A vector counts as one row."""
+
+    name: str  # in the source model
+    stored: Stored
+    rows: Tensor | None = None  # indices; None is all
+    columns: tuple[range, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *rows, width = self.stored.shape
+        if self.rows is not None:
+            rows = [len(self.rows)]
+        return (*rows, width if self.columns is None else sum(map(len, self.columns)))
+
+    @property
+    def splits_blocks(self) -> bool:
+        """Whether the columns end inside a quantized block, so that its bytes cannot be copied."""
+        values = block_size(self.stored.type)[0]
+        return any(span.start % values or span.stop % values for span in self.columns or ())
+
+    def with_rows(self, rows: Tensor) -> "Selection":
+        return replace(self, rows=rows if self.rows is None else self.rows[rows])
+
+    def blocks(self) -> Iterator[slice]:
+        rows, step = math.prod(self.shape[:-1]), max(1, BLOCK_VALUES // self.stored.shape[-1])
+        return (slice(start, start + step) for start in range(0, rows, step))
+
+    def read(self, block: slice) -> Stored:
+        """[rows, columns] on the CPU: as stored, or float32 if `splits_blocks`."""
+        data, packing = torch.atleast_2d(self.stored.data), self.stored.packing
+        data = data[block if self.rows is None else self.rows[block]].cpu()
+        if self.columns is None:
+            return Stored(data, packing)
+        if self.splits_blocks:
+            data, packing = Stored(data, packing).dequantize(), None
+        values, size = block_size(packing) if packing else (1, 1)
+        spans = [data[:, span.start // values * size : span.stop // values * size] for span in self.columns]
+        return Stored(torch.cat(spans, 1), packing)
+
+    def whole(self) -> Stored:
+        """Leading rows stay mapped. Anything else is copied."""
+        if self.rows is None and self.columns is None:
+            return self.stored
+        if self.columns is None and self.rows is not None and torch.equal(self.rows, torch.arange(len(self.rows))):
+            return self.stored[: len(self.rows)]
+        first = self.read(slice(1))
+        data = first.data.new_empty(self.shape[0], first.data.shape[1])
+        for block in self.blocks():
+            data[block] = self.read(block).data
+            self.stored.release()
+        return Stored(data, first.packing)
+
+
+def select_all(tensors: dict[str, Stored]) -> dict[str, Selection]:
+    return {name: Selection(name, stored) for name, stored in tensors.items()}

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from .caveats import warn, warn_of_llama_cpp
 from .checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_name
 from .fields import Fields
 from .gguf_config import ROPE_FACTORS, config_metadata, has_rope_factors, read_config
+from .gguf_file import GGUFFile
 from .gguf_names import gguf_layout
 from .gguf_read import SAMPLING_KEYS
-from .gguf_tokenizer import tokenizer_metadata
-from .gguf_write import ALIGNMENT, encoded, header
+from .gguf_tokenizer import read_tokenizer, tokenizer_metadata
+from .gguf_write import ALIGNMENT, encoded, header, write_gguf
 from .imatrix import ImportanceMatrix
 from .mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
 from .norm_shift import UNSHIFTED_PREFIX, is_shifted, lost_by_shift
@@ -43,7 +45,9 @@ def plan_gguf(
     if imatrix and any(tensor.importance is not None for tensor in outputs.values()):
         metadata |= imatrix.metadata()
     if all(tensor.type in DENSE_TYPES for tensor in outputs.values()):
-        norms = {key: lost_by_shift(norm, checkpoint) for key, norm in tensors.items() if is_shifted(key, config)}
+        norms = {
+            key: lost_by_shift(norm, checkpoint) for key, norm in sorted(tensors.items()) if is_shifted(key, config)
+        }
         metadata |= {UNSHIFTED_PREFIX + key: norm.numpy() for key, norm in norms.items() if norm is not None}
     metadata |= {key: gguf_override(key, value, metadata.get(key)) for key, value in options.overrides.items()}
     warn_of_llama_cpp(_overridden(config, metadata, outputs) if options.overrides else config)
@@ -147,20 +151,23 @@ def _metadata(
 
 
 def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
-    """The config that a reader will find."""
-    values = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in metadata.items()}
+    """The config that a reader will find, if it can load the file."""
     shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
     shapes |= {name: tensor.parts[0].stored for name, tensor in outputs.items() if name == ROPE_FACTORS}
     origin = Path("the overridden metadata")
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_gguf(Path(folder) / "header", metadata, {})
+        fields = Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
     try:
-        found = read_config(origin, config.architecture, Fields(values, origin), shapes)
+        found = read_config(origin, config.architecture, fields, shapes)
+        tokenizer = read_tokenizer(origin, config.architecture, fields)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
+    sizes = {fields.raw(f"{config.architecture}.vocab_size"), len(tokenizer) if tokenizer else config.vocab_size}
+    if sizes != {config.vocab_size}:
+        raise InvalidArgument(f"{origin} must keep a vocabulary of {config.vocab_size}, as the tensors have")
     found = replace(found, tied_head=config.tied_head, per_layer_vocab_size=config.per_layer_vocab_size)
     check_same_tensors(config, found)
-    for key, token in values.items():
-        if key.endswith("_token_id") and isinstance(token, int) and not 0 <= token < config.vocab_size:
-            raise InvalidArgument(f"{key} cannot be {token}: the vocabulary has {config.vocab_size} tokens")
     return found
 
 

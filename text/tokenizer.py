@@ -90,7 +90,8 @@ class Tokenizer:
     def difference(self, other: "Tokenizer") -> str | None:
         """How two vocabularies differ, judged by a sample. Markers and a little padding at the end do not count."""
         size = min(len(self), len(other))
-        if abs(len(self) - len(other)) > size // 100:
+        longer = max(self, other, key=len)
+        if sum(bool(longer.token_bytes(token)) for token in range(size, len(longer))) > size // 100:
             return f"{len(other)} pieces against {len(self)}"
         for token in range(0, size, max(1, size // 1000)):
             ours, theirs = self.token_bytes(token), other.token_bytes(token)

@@ -27,7 +27,7 @@ from .norm_shift import UNSHIFTED_PREFIX, is_shifted, lost_by_shift
 from .options import WriteOptions
 from .output import OutputFile, OutputTensor, shards
 from .overrides import check_same_tensors, gguf_override
-from .quantize import SEARCHED_TYPES, can_search, uses_importance
+from .quantize import has_libgguf, needs_libgguf, uses_importance
 from .selection import Selection
 
 
@@ -105,14 +105,14 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
         warn(f"the importance matrix has no data for {len(missing)} of the layers' matrices, such as {missing[0]}")
     elif all(importance is None for importance in found.values()):
         warn("the importance matrix has no effect: no matrix of the layers is being quantized below 8 bits")
-    elif not can_search():
+    elif not has_libgguf():
         warn("the importance matrix has no effect, because the libgguf package is not installed")
-    return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()} if can_search() else outputs
+    return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()} if has_libgguf() else outputs
 
 
 def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:
     quantized = [tensor for tensor in outputs.values() if tensor.type not in DENSE_TYPES and not tensor.is_copied]
-    if (searched := {tensor.type for tensor in quantized} & set(SEARCHED_TYPES)) and not can_search():
+    if (searched := {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}) and not has_libgguf():
         raise InvalidArgument(f"quantizing to {min(searched)} needs the libgguf package. Install it, or choose q8_0")
     if again := sum(tensor.parts[0].stored.packing is not None for tensor in quantized):
         warn(f"{again} quantized tensors are quantized again, which adds error. Start from bf16 weights if you can")

@@ -6,15 +6,21 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
+from . import k_quants
 from .checkpoint import DENSE_TYPES, Stored
 
-SEARCHED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL")  # the gguf package cannot write these
+_SEARCHED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL")  # the gguf package cannot write these
 _HALF_MAX = torch.finfo(torch.float16).max
 _BEYOND_ANY_SCALE = _HALF_MAX * 2**13  # a block's scale is a float16, and no type multiplies it by this much
 
 
-def can_search() -> bool:
+def has_libgguf() -> bool:
     return find_spec("libgguf") is not None
+
+
+def needs_libgguf(kind: str) -> bool:
+    """Any type needs it to use an importance matrix. These need it without one too."""
+    return kind in _SEARCHED_TYPES and not k_quants.supports(kind)
 
 
 def uses_importance(kind: str) -> bool:
@@ -52,9 +58,12 @@ def _quantize(values: Tensor, kind: str, importance: Tensor | None) -> Tensor:
     import numpy as np
 
     code = gguf.GGMLQuantizationType[kind]
-    if kind not in SEARCHED_TYPES and importance is None:
+    if importance is None and not needs_libgguf(kind):
         with np.errstate(over="ignore", invalid="ignore"):  # the caller reports an overflow
-            return torch.from_numpy(gguf.quantize(values.numpy(), code))
+            rows = values.numpy()
+            return torch.from_numpy(
+                k_quants.quantize(rows, kind) if k_quants.supports(kind) else gguf.quantize(rows, code)
+            )
     import libgguf
 
     weights = None if importance is None else importance.numpy()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from checkpoints import SHAPES, gguf_contents, random_ids, relative_error, write_gguf
@@ -172,7 +173,9 @@ def test_smollm2_there_and_back(tmp_path):
     assert folder_bits(folder) == folder_bits(Path(hf_hub_download(SMOLLM, "model.safetensors")).parent)
     back, original = (transformers.AutoTokenizer.from_pretrained(source) for source in (folder, SMOLLM))
     chat = [{"role": "user", "content": "Hi"}]
-    assert [back.encode(text) for text in HARD_TEXTS] == [original.encode(text) for text in HARD_TEXTS]
+    # Given the hub's folder, transformers 5 drops the rule for digits that its tokenizer.json has.
+    described = tokenizers.Tokenizer.from_file(hf_hub_download(SMOLLM, "tokenizer.json"))
+    assert [back.encode(text) for text in HARD_TEXTS] == [described.encode(text).ids for text in HARD_TEXTS]
     assert back.apply_chat_template(chat)["input_ids"] == original.apply_chat_template(chat)["input_ids"]
 
 

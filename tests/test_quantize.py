@@ -1,9 +1,11 @@
 """Types and mixes, importance matrices, and `compare`."""
 
 import json
+import os
 import sys
 
 import gguf
+import libgguf
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,9 @@ from conversions import (
 import gemma3n
 from gemma3n import convert_model
 from gemma3n.cli import main
+from gemma3n.convert import k_quants
+from gemma3n.convert.checkpoint import Stored
+from gemma3n.convert.quantize import encode
 
 pytestmark = ignore_caveats
 # The error of each type on Gaussian values, as a share of their norm, with a tenth to spare.
@@ -104,13 +109,37 @@ def test_types_in_a_folder(folders, tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf").dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_the_native_search_finds_libggufs_values(kind):
+    if not k_quants.supports(kind) and not os.environ.get("CI"):
+        pytest.skip("the C extension is not built")
+    rng, shape = np.random.default_rng(0), (32, 1024)
+    normal = rng.normal(size=shape)
+    by_group = np.repeat(rng.normal(size=(32, 32)), 32, 1)
+    cases = [normal * size for size in (0, 1e-42, 1e-20, 1e-6, 0.02, 1e4)]
+    cases += [rng.standard_cauchy(shape).clip(-1e4, 1e4), abs(normal), -abs(normal), normal + 50, normal.round()]
+    cases += [by_group, normal * (by_group > 0), normal * (rng.random(shape) < 0.02), normal * 10**by_group]
+    code = gguf.GGMLQuantizationType[kind]
+    for index, case in enumerate(cases):
+        values = torch.tensor(case).bfloat16().float().numpy()
+        ours = gguf.dequantize(encode("case", Stored(torch.tensor(values)), kind).data.numpy(), code)
+        assert np.array_equal(ours, gguf.dequantize(libgguf.quantize_rows(values, code), code)), index
+
+
+def test_without_a_compiler_libgguf_gives_the_same_model(wide, tmp_path, monkeypatch):
+    expected = gguf_values(convert_model(wide, tmp_path / "a.gguf", type="q4_k_m").path)
+    monkeypatch.setattr(k_quants, "_search", None)
+    found = gguf_values(convert_model(wide, tmp_path / "b.gguf", type="q4_k_m").path)
+    assert all(np.array_equal(found[name], values) for name, values in expected.items())
+
+
 def test_only_k_and_iq_types_need_libgguf(wide, tmp_path, monkeypatch):
     quantized = convert_model(wide, tmp_path / "k.gguf", type="q6_k").path
     monkeypatch.setitem(sys.modules, "libgguf", None)
     convert_model(wide, tmp_path / "q8.gguf", type="q8_0")
     assert gguf_tensors(convert_model(quantized, tmp_path / "copy.gguf").path) == gguf_tensors(quantized)
     with pytest.raises(gemma3n.InvalidArgument, match="libgguf"):
-        convert_model(wide, tmp_path / "m.gguf", type="q4_k_m")
+        convert_model(wide, tmp_path / "m.gguf", type="iq4_xs")
     with pytest.warns(RuntimeWarning, match="quantized again"):
         convert_model(quantized, tmp_path / "again.gguf", type="q8_0")
 

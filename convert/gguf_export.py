@@ -101,13 +101,14 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
         for name, tensor in outputs.items()
         if uses_importance(tensor.type) and not tensor.is_copied and tensor.parts[0].name not in unused
     }
+    if not has_libgguf():
+        warn("the importance matrix has no effect, because the libgguf package is not installed")
+        return outputs
     if missing := [name for name, importance in found.items() if importance is None and name.startswith("blk.")]:
         warn(f"the importance matrix has no data for {len(missing)} of the layers' matrices, such as {missing[0]}")
     elif all(importance is None for importance in found.values()):
         warn("the importance matrix has no effect: no matrix of the layers is being quantized below 8 bits")
-    elif not has_libgguf():
-        warn("the importance matrix has no effect, because the libgguf package is not installed")
-    return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()} if has_libgguf() else outputs
+    return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
 
 
 def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:

@@ -126,6 +126,14 @@ def test_the_native_search_finds_libggufs_values(kind):
         assert np.array_equal(ours, gguf.dequantize(libgguf.quantize_rows(values, code), code)), index
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_a_block_scale_that_overflows_is_refused(kind):
+    values = torch.ones(1, 256)
+    values[0, 7] = -4e8
+    with pytest.raises(gemma3n.NumericalError, match=f"table holds 4e.08, which overflows {kind}"):
+        encode("table", Stored(values), kind)
+
+
 def test_without_a_compiler_libgguf_gives_the_same_model(wide, tmp_path, monkeypatch):
     expected = gguf_values(convert_model(wide, tmp_path / "a.gguf", type="q4_k_m").path)
     monkeypatch.setattr(k_quants, "_search", None)
@@ -140,6 +148,9 @@ def test_only_k_and_iq_types_need_libgguf(wide, tmp_path, monkeypatch):
     assert gguf_tensors(convert_model(quantized, tmp_path / "copy.gguf").path) == gguf_tensors(quantized)
     with pytest.raises(gemma3n.InvalidArgument, match="libgguf"):
         convert_model(wide, tmp_path / "m.gguf", type="iq4_xs")
+    imatrix = write_imatrix(tmp_path / "i.gguf", wide, lambda _, width: np.ones(width))
+    with pytest.warns(RuntimeWarning, match="no effect.*libgguf"):
+        convert_model(wide, tmp_path / "q4.gguf", type="q4_0", imatrix=imatrix)
     with pytest.warns(RuntimeWarning, match="quantized again"):
         convert_model(quantized, tmp_path / "again.gguf", type="q8_0")
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .convert import Checkpoint, build_model, open_checkpoint
+from .convert.checkpoint import model_name
 from .convert.destination import Destination
 from .convert.export import Conversion, export
 from .convert.from_model import snapshot, to_transformers
@@ -87,7 +88,7 @@ class LM:
 
     def __repr__(self) -> str:
         config = self.model.config
-        return f"LM({self._path.name!r}, {config.architecture}, {config.layers} layers)"
+        return f"LM({model_name(self._path)!r}, {config.architecture}, {config.layers} layers)"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -156,7 +157,7 @@ class LM:
 
     def save_cache(self, path: Source, notes: Mapping[str, Any] | None = None) -> None:
         """Writes the keys and values of the latest generation, and any JSON `notes`."""
-        self._engine().save(path, dict(notes or {}))
+        self._engine().save(path, notes)
 
     def load_cache(self, path: Source) -> dict[str, Any]:
         """Lets later prompts reuse what they have in common with a saved cache. Returns its notes."""
@@ -178,6 +179,9 @@ class LM:
         return results if several else results[0]
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
+        if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not prompt):
+            raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
         return token_ids(
             self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, self.model.config
         ).tolist()
@@ -185,7 +189,7 @@ class LM:
     def _required_template(self) -> ChatTemplate:
         if self._template is None:
             raise ChatTemplateError(
-                f"{self._path.name} has no chat template, so it is probably a base model. Use generate, "
+                f"{model_name(self._path)} has no chat template, so it is probably a base model. Use generate, "
                 "or load it with a chat template: gemma, chatml, rwkv-world or a file"
             )
         return self._template
@@ -219,6 +223,8 @@ def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def _checked_device(device: str | torch.device | None) -> torch.device:
     try:
-        return torch.empty(0, device=device or "cpu").device
+        probe = torch.zeros(1, device=device or "cpu")
+        probe.cpu()  # fails on the meta device, which holds no values
+        return probe.device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidArgument(f"the device {device!r} cannot be used: {str(error).splitlines()[0]:.200}") from None

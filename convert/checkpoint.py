@@ -146,8 +146,11 @@ def model_name(path: Path) -> str:
 
 def fallback_template(tokenizer: Tokenizer | None, name: str, known_tuned: bool = False) -> ChatTemplate | None:
     """Gemma's template, for an instruction-tuned Gemma whose file has none."""
-    tuned = known_tuned or re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
-    return ChatTemplate.find("gemma") if tuned and tokenizer and "<start_of_turn>" in tokenizer.markers.ids else None
+    if not tokenizer or "<start_of_turn>" not in tokenizer.markers.ids:
+        return None
+    ends_turns = tokenizer.eos_id == tokenizer.markers.ids.get("<end_of_turn>")
+    named_so = re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
+    return ChatTemplate.find("gemma") if known_tuned or ends_turns or named_so else None
 
 
 @contextmanager

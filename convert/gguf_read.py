@@ -78,8 +78,7 @@ def read_gguf(path: Path) -> Checkpoint:
     else:
         names = " ".join([path.name, *(fields.get(f"general.{key}", str, "") for key in ("name", "finetune"))])
         from_ollama = "gemma3n.rope.freq_base_local" in fields  # which publishes only the tuned models
-        ends_turns = bool(tokenizer and tokenizer.eos_id == tokenizer.markers.ids.get("<end_of_turn>"))
-        template = fallback_template(tokenizer, names, known_tuned=from_ollama or ends_turns)
+        template = fallback_template(tokenizer, names, known_tuned=from_ollama)
     sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
     values = shards[0].encoded_values
     if is_mislabelled(fields):

@@ -32,11 +32,12 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = read_architecture(outer)
-    loaded = {name: tensor for path in _weight_files(folder) for name, tensor in _map_file(path).items()}
-    names = text_tensor_names(loaded)
-    for name in names:
-        if (dtype := loaded[name].data.dtype) not in DENSE_TYPES.values():
-            raise UnsupportedModel(f"{folder}: tensor {name} is {dtype}; supported: F32, F16, BF16")
+    files = [_map_file(path) for path in _weight_files(folder)]
+    loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
+    unreadable = {name: kind for _, others in files for name, kind in others.items()}
+    names = text_tensor_names([*loaded, *unreadable])
+    if name := next(filter(unreadable.__contains__, names), None):
+        raise UnsupportedModel(f"{folder}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
     config = read_config(folder / CONFIG, outer, len(names))
     tensors = {ours: loaded[name] for name, ours in names.items()}
     unused = unused_kv(config, tensors)
@@ -89,12 +90,13 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
 
 
-def _map_file(path: Path) -> dict[str, Stored]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+def _map_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors that we can read, and the types of the others."""
+    from safetensors import SafetensorError, safe_open
 
     try:
-        checked = load_file(path)
+        with safe_open(path, "numpy") as checked:  # for torch, it would reserve memory for the whole file
+            names = checked.keys()
     except SafetensorError as error:
         raise diagnose(path) or BadCheckpoint(f"{path} is truncated or damaged ({error}). Download it again") from None
     except OSError as error:
@@ -102,12 +104,12 @@ def _map_file(path: Path) -> dict[str, Stored]:
     # The library has checked the header. The mapping is our own, so that a conversion can give its pages back.
     file = MappedFile(path)
     start = 8 + int.from_bytes(file.memory[:8], "little")
-    offsets = {
-        name: start + entry["data_offsets"][0]
-        for name, entry in json.loads(file.memory[8:start]).items()
-        if name in checked
-    }
-    return {
-        name: Stored(file.values(offsets[name], t.nbytes, t.dtype).view(t.shape), None, file)
-        for name, t in checked.items()
-    }
+    header, tensors, others = json.loads(file.memory[8:start]), {}, {}
+    for name in names:
+        (first, end), kind = header[name]["data_offsets"], header[name]["dtype"]
+        if kind in DENSE_TYPES:
+            values = file.values(start + first, end - first, DENSE_TYPES[kind])
+            tensors[name] = Stored(values.view(header[name]["shape"]), None, file)
+        else:
+            others[name] = kind
+    return tensors, others

@@ -52,8 +52,10 @@ def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: l
 
 
 def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:
-    if (folder / "chat_template.jinja").exists():
-        return ChatTemplate(read_text(folder / "chat_template.jinja"))
+    if (path := folder / "chat_template.jinja").exists():
+        if impostor := diagnose(path):
+            raise impostor
+        return ChatTemplate.read(path)
     if "chat_template" not in settings:
         settings = Fields.from_json(folder / "chat_template.json", optional=True)
     if isinstance(settings.raw("chat_template"), list):

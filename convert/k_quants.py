@@ -1,33 +1,31 @@
-"""Q4_K, Q5_K and Q6_K without an importance matrix: the values that libgguf gives, several times faster.
+"""Q4_K, Q5_K and Q6_K without an importance matrix: as accurate as libgguf, which is too slow for a large model.
 
-csrc/search.c finds each group's scale. Here the scales are rounded and packed, as the inverse of kernels/unpack.py.
+A kernel fits each group's scale. Here the scales are rounded and packed, as the inverse of kernels/unpack.py.
 """
 
-import importlib
 from functools import reduce
 from operator import or_
-from typing import Any
 
 import numpy as np
+import torch
 
-try:
-    _search: Any = importlib.import_module("._search", __package__)
-except ImportError:  # installed without a C compiler
-    _search = None
+from .. import kernels
 
-_BITS = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
-
-
-def supports(kind: str) -> bool:
-    return _search is not None and kind in _BITS
+BITS = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
+_OVERHANGS = (-0.45, -0.1, 0.25, 0.6)  # how many codes a group's extremes may lie beyond the first and the last
 
 
 def quantize(values: np.ndarray, kind: str) -> np.ndarray:
     """Contiguous float32 [rows, columns] -> uint8 [rows, bytes]"""
-    bits = _BITS[kind]
-    groups = values.reshape((-1, 16, 16) if bits == 6 else (-1, 8, 32))
-    scales, offsets = fitted = np.zeros((2, *groups.shape[:2]), np.float32)
-    _search.fit(groups, fitted, bits)
+    bits = BITS[kind]
+    if bits == 6:  # the peak goes to the negative side, which has one code more
+        groups, lowest, highest = values.reshape(-1, 16, 16), -32, 31
+        trials = [(-stretch, 0) for stretch in np.linspace(32.5, 29, 16)]
+    else:
+        groups, lowest, highest = values.reshape(-1, 8, 32), 0, 2**bits - 1
+        trials = [(highest + below + above, -below) for below in _OVERHANGS for above in _OVERHANGS]
+    fitted = kernels.fit_scales(torch.from_numpy(groups).flatten(0, 1), torch.tensor(trials).float(), lowest, highest)
+    scales, offsets = fitted.numpy().T.reshape(2, *groups.shape[:2]).copy()
     parts = _signed_block(groups, scales) if bits == 6 else _offset_block(groups, scales, 0 - offsets, bits)
     return np.concatenate([part.view(np.uint8) for part in parts], 1).reshape(len(values), -1)
 
@@ -37,9 +35,8 @@ def _offset_block(groups: np.ndarray, scales: np.ndarray, mins: np.ndarray, bits
     codes = _codes(groups + _product(min_unit, mins), _product(scale_unit, scales), 0, 2**bits - 1).view(np.uint8)
     firsts = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scales, mins)]
     head = [scale_unit, min_unit, *firsts, scales[:, 4:] & 15 | mins[:, 4:] << 4]
-    return (
-        [*head, _packed(codes, 4, 32)] if bits == 4 else [*head, _packed(codes >> 4, 1, 32), _packed(codes & 15, 4, 32)]
-    )
+    fifth_bits = [_packed(codes >> 4, 1, 32)] if bits == 5 else []
+    return [*head, *fifth_bits, _packed(codes & 15, 4, 32)]
 
 
 def _signed_block(groups: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
@@ -54,9 +51,8 @@ def _signed_block(groups: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
 def _six_bits(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """[blocks, 8] as a float16 unit [blocks, 1] and multiples of it from 0 to 63."""
     peak = values.max(1, keepdims=True, initial=0)
-    return (peak / 63).astype(np.float16), np.rint(_quotient(np.float32(63), peak) * values).clip(0, 63).astype(
-        np.uint8
-    )
+    multiples = np.rint(_quotient(np.float32(63), peak) * values).clip(0, 63)
+    return (peak / 63).astype(np.float16), multiples.astype(np.uint8)
 
 
 def _quotient(top: np.float32, bottom: np.ndarray) -> np.ndarray:

@@ -1,12 +1,18 @@
 """A file as private mapped memory: its weights can be edited, and the file never changes."""
 
 import mmap
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import FileAccessError
+
+# Without MAP_NORESERVE, Linux refuses a file that is larger than memory and swap together.
+_LINUX = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)} if sys.platform == "linux" else None
+_PRIVATE: dict[str, Any] = _LINUX or {"access": mmap.ACCESS_COPY}
 
 
 class MappedFile:
@@ -14,7 +20,7 @@ class MappedFile:
         self.path = path
         try:
             with path.open("rb") as file:
-                self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                self.memory = mmap.mmap(file.fileno(), 0, **_PRIVATE)
         except OSError as error:
             raise FileAccessError(f"cannot map {path}: {error.strerror}") from None
 

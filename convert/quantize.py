@@ -9,7 +9,6 @@ from ..errors import NumericalError
 from . import k_quants
 from .checkpoint import DENSE_TYPES, Stored
 
-_SEARCHED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL")  # the gguf package cannot write these
 _HALF_MAX = torch.finfo(torch.float16).max
 _BEYOND_ANY_SCALE = _HALF_MAX * 2**13  # a block's scale is a float16, and no type multiplies it by this much
 
@@ -20,7 +19,7 @@ def has_libgguf() -> bool:
 
 def needs_libgguf(kind: str) -> bool:
     """Any type needs it to use an importance matrix. These need it without one too."""
-    return kind in _SEARCHED_TYPES and not k_quants.supports(kind)
+    return kind in ("IQ4_XS", "IQ4_NL")
 
 
 def uses_importance(kind: str) -> bool:
@@ -62,7 +61,7 @@ def _quantize(values: Tensor, kind: str, importance: Tensor | None) -> Tensor:
         with np.errstate(over="ignore", invalid="ignore"):  # the caller reports an overflow
             rows = values.numpy()
             return torch.from_numpy(
-                k_quants.quantize(rows, kind) if k_quants.supports(kind) else gguf.quantize(rows, code)
+                k_quants.quantize(rows, kind) if kind in k_quants.BITS else gguf.quantize(rows, code)
             )
     import libgguf
 

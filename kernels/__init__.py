@@ -27,6 +27,7 @@ altup_predict = _either(reference.altup_predict, native.altup_predict)
 attention = _either(reference.attention, native.attention)
 dequantize = _either(reference.dequantize, native.dequantize)
 embedding = _either(reference.embedding, native.embedding)
+fit_scales = _either(reference.fit_scales, native.fit_scales)
 gaussian_top_k = _either(reference.gaussian_top_k, native.gaussian_top_k)
 gelu = _either(reference.gelu, native.gelu)
 linear = _either(reference.linear, native.linear)
@@ -47,6 +48,7 @@ __all__ = [
     "attention",
     "dequantize",
     "embedding",
+    "fit_scales",
     "gaussian_top_k",
     "gelu",
     "linear",

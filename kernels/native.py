@@ -165,3 +165,9 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     out = allocate(*q.shape)
     launch("attention", out, _rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
     return out
+
+
+def fit_scales(x: Tensor, trials: Tensor, lowest: int, highest: int) -> Tensor:
+    out = allocate(len(x), 2)
+    launch("fit_scales", out, _rows(x), _rows(trials), lowest, highest)
+    return out

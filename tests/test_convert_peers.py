@@ -37,6 +37,7 @@ import gemma3n
 from gemma3n import convert_model, measure
 from gemma3n.cli import main
 from gemma3n.comparison import compare
+from gemma3n.convert import k_quants
 from gemma3n.convert.mixes import MIXES
 
 IDS = random_ids(40)
@@ -140,14 +141,17 @@ def dense(request, tmp_path_factory):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if mix.startswith(("q", "iq"))])
-def test_every_mix_has_the_weights_of_llama_cpps_quantizer(dense, tmp_path, mix, weighted):
+def test_every_mix_matches_llama_cpps_quantizer(dense, tmp_path, mix, weighted):
     source, imatrix = dense[0], dense[1] if weighted else None
     ours = convert_model(source, tmp_path / "ours.gguf", type=mix, imatrix=imatrix).path
     theirs = their_quantizer(source, tmp_path / "theirs.gguf", mix, imatrix)
     assert gguf_types(ours) == gguf_types(theirs)
     expected = gguf_values(theirs)
-    # Values, not bytes: a row of zeros has more than one encoding.
-    assert [name for name, values in gguf_values(ours).items() if not np.array_equal(values, expected[name])] == []
+    exact, kinds = gguf_values(source), gguf_types(ours)
+    for name, values in gguf_values(ours).items():
+        if not np.array_equal(values, expected[name]):  # not bytes: a row of zeros has more than one encoding
+            assert kinds[name] in k_quants.BITS, name  # whose scales we find in another way
+            assert np.linalg.norm(values - exact[name]) <= 1.03 * np.linalg.norm(expected[name] - exact[name]), name
     assert llama_cpp_logits(ours, IDS).isfinite().all()
 
 

@@ -1,6 +1,8 @@
 """GGUF files: every dialect, and every way in which one can be wrong."""
 
+import os
 import struct
+import sys
 
 import gguf
 import numpy as np
@@ -224,3 +226,13 @@ def test_our_writer_replaces_a_file_only_when_done(tmp_path):
 def test_ollamas_key_for_the_local_rope_base(tmp_path):
     path = write_gguf(tmp_path / "blob", *gguf_contents("gemma3n-odd", "ollama"))
     assert gemma3n.load(path).model.config.rope_base_sliding == 300
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="about Linux's accounting of private mappings")
+def test_a_file_larger_than_memory_opens(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", *gguf_contents("gemma3n"))
+    os.truncate(path, 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))  # sparse
+    try:
+        assert_right(path)
+    finally:
+        path.unlink()

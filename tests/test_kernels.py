@@ -207,6 +207,20 @@ def test_activations_at_the_extremes(isa, name):
     torch.testing.assert_close(getattr(native, name)(x), getattr(reference, name)(x), equal_nan=True)
 
 
+@pytest.mark.parametrize(("size", "lowest", "highest"), [(32, 0, 15), (16, -32, 31)])
+def test_fitted_scales(isa, size, lowest, highest):
+    x = with_outliers(203, size)
+    x[0], x[1], x[2], x[3] = 0, -3, 3, x[3].abs()
+    trials = torch.tensor([(15, 0), (16, -0.5), (14.6, 0.3)] if lowest == 0 else [(-32, 0), (-31.3, 0), (-30.1, 0)])
+    found, expected = (module.fit_scales(x, trials, lowest, highest) for module in (native, reference))
+    same = torch.isclose(found, expected, rtol=1e-3, atol=1e-4).all(1)
+    assert same[:4].all() and same.float().mean() > 0.95  # trials that nearly tie may swap
+    errors = []
+    for scale, offset in (fit[4:].T[..., None] for fit in (found, expected)):
+        errors.append((((x[4:] - offset) / scale).round().clamp(lowest, highest) * scale + offset - x[4:]).norm())
+    assert errors[0] < 1.01 * errors[1]
+
+
 def test_log_sum_exp_of_a_whole_vocabulary(isa):
     x = torch.randn(5, 262_147) * 3
     x[0, 9], x[1, 9], x[2, 9], x[3, -1], x[4] = 30, torch.nan, torch.inf, -torch.inf, -torch.inf

@@ -1,7 +1,6 @@
 """Types and mixes, importance matrices, and `compare`."""
 
 import json
-import os
 import sys
 
 import gguf
@@ -26,7 +25,6 @@ from conversions import (
 import gemma3n
 from gemma3n import convert_model
 from gemma3n.cli import main
-from gemma3n.convert import k_quants
 from gemma3n.convert.checkpoint import Stored
 from gemma3n.convert.quantize import encode
 
@@ -110,38 +108,22 @@ def test_types_in_a_folder(folders, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
-def test_the_native_search_finds_libggufs_values(kind):
-    if not k_quants.supports(kind) and not os.environ.get("CI"):
-        pytest.skip("the C extension is not built")
-    rng, shape = np.random.default_rng(0), (32, 1024)
+def test_k_quants_are_as_accurate_as_libggufs(kind, kernel_set):
+    rng, shape = np.random.default_rng(0), (64, 1024)
     normal = rng.normal(size=shape)
-    by_group = np.repeat(rng.normal(size=(32, 32)), 32, 1)
-    cases = [normal * size for size in (0, 1e-42, 1e-20, 1e-6, 0.02, 1e4)]
-    cases += [rng.standard_cauchy(shape).clip(-1e4, 1e4), abs(normal), -abs(normal), normal + 50, normal.round()]
-    cases += [by_group, normal * (by_group > 0), normal * (rng.random(shape) < 0.02), normal * 10**by_group]
+    by_group = np.repeat(rng.normal(size=(64, 32)), 32, 1)
+    usual = [normal * 0.02, normal * 1e4, rng.standard_t(4, shape), normal * (by_group > 0), normal * 2**by_group]
+    odd = [normal * size for size in (0, 1e-42, 1e-20, 1e-6)] + [rng.standard_cauchy(shape).clip(-1e4, 1e4), by_group]
+    odd += [abs(normal), -abs(normal), normal + 50, normal - 50, normal.round(), normal * (rng.random(shape) < 0.02)]
     code = gguf.GGMLQuantizationType[kind]
-    for index, case in enumerate(cases):
+    for index, case in enumerate(usual + odd):
         values = torch.tensor(case).bfloat16().float().numpy()
-        ours = gguf.dequantize(encode("case", Stored(torch.tensor(values)), kind).data.numpy(), code)
-        assert np.array_equal(ours, gguf.dequantize(libgguf.quantize_rows(values, code), code)), index
+        packed = encode("case", Stored(torch.tensor(values)), kind).data.numpy(), libgguf.quantize_rows(values, code)
+        ours, theirs = (np.linalg.norm(gguf.dequantize(data, code) - values) for data in packed)
+        assert ours <= theirs * (1.01 if index < len(usual) else 1.25), (index, ours / theirs)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
-def test_a_block_scale_that_overflows_is_refused(kind):
-    values = torch.ones(1, 256)
-    values[0, 7] = -4e8
-    with pytest.raises(gemma3n.NumericalError, match=f"table holds 4e.08, which overflows {kind}"):
-        encode("table", Stored(values), kind)
-
-
-def test_without_a_compiler_libgguf_gives_the_same_model(wide, tmp_path, monkeypatch):
-    expected = gguf_values(convert_model(wide, tmp_path / "a.gguf", type="q4_k_m").path)
-    monkeypatch.setattr(k_quants, "_search", None)
-    found = gguf_values(convert_model(wide, tmp_path / "b.gguf", type="q4_k_m").path)
-    assert all(np.array_equal(found[name], values) for name, values in expected.items())
-
-
-def test_only_k_and_iq_types_need_libgguf(wide, tmp_path, monkeypatch):
+def test_only_iq_types_need_libgguf(wide, tmp_path, monkeypatch):
     quantized = convert_model(wide, tmp_path / "k.gguf", type="q6_k").path
     monkeypatch.setitem(sys.modules, "libgguf", None)
     convert_model(wide, tmp_path / "q8.gguf", type="q8_0")

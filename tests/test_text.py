@@ -195,6 +195,20 @@ def test_blank_space_before_a_templates_bos_does_not_double_it(fresh, exact, tmp
     assert fresh(chat_template=tmp_path / "t.jinja").encode_chat(messages) == exact.encode_chat(messages)
 
 
+@pytest.mark.parametrize("source", ["", "version https://git-lfs.github.com/spec/v1", "Access to model is restricted"])
+def test_a_folders_bad_template_file_fails_at_open(folders, tmp_path, source):
+    folder = shutil.copytree(folders["gemma3n"], tmp_path / "m")
+    (folder / "chat_template.jinja").write_text(source)
+    with pytest.raises(gemma3n.Error, match=r"chat_template\.jinja is"):
+        gemma3n.load(folder)
+
+
+def test_a_folder_that_ends_turns_is_tuned(folders, tmp_path):
+    folder = shutil.copytree(folders["gemma3n"], tmp_path / "m")
+    edit_json(folder / "tokenizer_config.json", chat_template=None, eos_token="<end_of_turn>")
+    assert gemma3n.load(folder).has_chat_template
+
+
 def test_the_template_dialect_of_transformers():
     source = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
     assert json.loads(ChatTemplate(source).render([user("<é>"), user("b")])) == user("<é>")

@@ -8,6 +8,7 @@
 #include "linear_int8.h"
 #include "linear_sparse.h"
 #include "rowwise.h"
+#include "fitting.h"
 
 const Kernel KERNELS[] = {
     {"linear_int8", PRODUCT_SIGNATURE, linear_int8},
@@ -31,5 +32,6 @@ const Kernel KERNELS[] = {
     {"altup_predict", "F:ntd f:ntd f:tnn", altup_predict},
     {"altup_correct", "F:ntd f:ntd f:td f:tn #", altup_correct},
     {"altup_inject", "F:ntd f:ntd f:td", altup_inject},
+    {"fit_scales", FIT_SIGNATURE, fit_scales},
     {NULL},
 };

@@ -90,6 +90,9 @@ class LM:
         config = self.model.config
         return f"LM({model_name(self._path)!r}, {config.architecture}, {config.layers} layers)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engines": {}}  # a copy starts with an empty cache
+
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

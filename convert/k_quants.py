@@ -20,7 +20,7 @@ def quantize(values: np.ndarray, kind: str) -> np.ndarray:
     bits = BITS[kind]
     if bits == 6:  # the peak goes to the negative side, which has one code more
         groups, lowest, highest = values.reshape(-1, 16, 16), -32, 31
-        trials = [(-stretch, 0) for stretch in np.linspace(32.5, 29, 16)]
+        trials = [(-stretch, 0.0) for stretch in np.linspace(32.5, 29, 16)]
     else:
         groups, lowest, highest = values.reshape(-1, 8, 32), 0, 2**bits - 1
         trials = [(highest + below + above, -below) for below in _OVERHANGS for above in _OVERHANGS]

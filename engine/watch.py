@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..model import Decoder
-from ..model.weights import is_observed
+from ..model.weights import is_observed, own_classes
 
 _SAMPLED_RUNS, _RUN_LENGTH = 4, 64
 # Saved caches carry a hash of these, so the list must never change.
@@ -46,9 +46,10 @@ class ModelWatch:
         self._modules = list(self._model.modules())
         self.observed = self._observed()  # if so, its Python must run for every token
         # Every step checks these lists, so they leave out torch's many private attributes.
-        attributes: list[Any] = [*map(vars, self._modules), *map(vars, set(map(type, self._modules)))]
+        classes = set(chain.from_iterable(map(own_classes, self._modules)))
+        attributes: list[Any] = [*map(vars, self._modules), *map(vars, classes), self._model.frequencies]
         self._dicts = attributes + [d for m in self._modules for d in (m._modules, m._parameters, m._buffers) if d]
-        watched = [(d, key) for d in self._dicts for key in d if not key.startswith("_") and key != "training"]
+        watched = [(d, key) for d in self._dicts for key in d if not str(key).startswith("_") and key != "training"]
         self._owners, self._keys = zip(*watched, strict=True)
         self._values = [d[key] for d, key in watched]
         self._tensors = [*self._model.parameters(), *self._model.buffers()]

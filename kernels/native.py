@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import extension, reference
 from .buffers import allocate
@@ -17,7 +18,9 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def accepts(*args: object) -> bool:
     """Whether native code can take these arguments: plain CPU tensors that need no gradient, in a known packing."""
-    if extension.active == extension.REFERENCE or torch.compiler.is_compiling():
+    if extension.active == extension.REFERENCE or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return False
     for arg in args:
         if isinstance(arg, Tensor):
@@ -86,7 +89,7 @@ def sparse_linear(
         return linear(x, weight, packing, dtype)
     rows = _rows(x)
     out = allocate(len(rows), len(weight))
-    launch("linear_sparse", out, rows, *_stored(weight, packing), *copy.of(weight, packing, rows.shape[1]))
+    launch("linear_sparse", out, rows, *_stored(weight, packing), *copy.of(weight, packing))
     return out.view(*x.shape[:-1], len(weight))
 
 

@@ -1,9 +1,13 @@
 """The modules that hold matrices. A matrix is a dense parameter, or a frozen `uint8` buffer with a `packing`."""
 
+import os
+
 import torch
 from torch import Tensor, nn
 
 from .. import kernels
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class Matrix(nn.Module):
@@ -46,6 +50,11 @@ class Linear(Matrix):
         if sparse_input:
             self.by_columns = kernels.ColumnCopy()
 
+    def set_weight(self, weight: Tensor, packing: str | None = None) -> None:
+        super().set_weight(weight, packing)
+        if self.by_columns is not None:
+            self.by_columns = kernels.ColumnCopy()
+
     @property
     def in_features(self) -> int:
         return self.shape[1]
@@ -72,7 +81,7 @@ class Embedding(Matrix):
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether a hook or a patched `forward` would notice if the module were not called."""
+    """Whether a hook or a patched method would notice if the module were not called."""
     everywhere = nn.modules.module
     return bool(
         module._forward_hooks
@@ -81,9 +90,21 @@ def is_observed(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
-        or "forward" in vars(module)
-        or not type(module).forward.__module__.startswith((f"{__package__}.", "torch.nn.modules.module"))
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+        or any(map(callable, vars(module).values()))
+        or any(_is_foreign(method) for cls in own_classes(module) for method in vars(cls).values())
     )
+
+
+def own_classes(module: nn.Module) -> list[type]:
+    return [cls for cls in type(module).__mro__ if cls not in (nn.ModuleList, nn.Module, object)]
+
+
+def _is_foreign(method: object) -> bool:
+    # By its file, because `functools.wraps` copies `__module__`.
+    code = getattr(method, "__code__", None)
+    return callable(method) and not (code and code.co_filename.startswith(_OUR_FOLDER))
 
 
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:

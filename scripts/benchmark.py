@@ -8,6 +8,7 @@ Each run is a fresh process, and each figure is the median of the rounds. Keep t
 """
 
 import argparse
+import importlib
 import json
 import os
 import resource
@@ -106,7 +107,7 @@ def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, floa
 
         def timed(positions: range) -> float:
             seqs = [seq for seq in range(sequences) for _ in positions]
-            tokens = random.integers(vocabulary // 4, vocabulary // 2, len(seqs)).tolist()
+            tokens = random.integers(vocabulary, size=len(seqs)).tolist()
             started = time.perf_counter()
             decode(tokens, seqs, list(positions) * sequences)
             return time.perf_counter() - started
@@ -146,7 +147,7 @@ def seconds_to_first_token(path: str, threads: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, help="default: torch's choice, which is one for each core")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long", action="store_true", help="also decode after a context of 4,096 tokens")
     parser.add_argument("--worker", choices=RUNTIMES, help=argparse.SUPPRESS)
@@ -155,14 +156,24 @@ def main() -> None:
         print(json.dumps(measure(args.worker, args.model, args.threads, args.long)))
         return
 
+    import torch
+
+    from gemma3n.kernels import extension
+
+    args.threads = args.threads or torch.get_num_threads()
     peer = "llama.cpp" if os.path.isfile(args.model) else "transformers"
-    ceilings = [os.path.join(os.path.dirname(__file__), "ceilings.py"), args.model, "--threads", str(args.threads)]
-    commands = {name: [*sys.argv, "--worker", name] for name in ("gemma3n", peer)} | {"ceilings": ceilings}
+    print(f"gemma3n's kernels: {extension.active}", file=sys.stderr)
+    if peer == "llama.cpp":  # a build without the CPU's vector instructions is no baseline
+        print(f"llama.cpp: {importlib.import_module('llama_cpp').llama_print_system_info().decode()}", file=sys.stderr)
+    commands = {name: [*sys.argv, "--worker", name] for name in ("gemma3n", peer)}
+    commands["ceilings"] = [os.path.join(os.path.dirname(__file__), "ceilings.py"), args.model]
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     first_token = []
     for _ in range(args.rounds):
         for name, command in commands.items():
-            worker = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+            worker = subprocess.run(
+                [sys.executable, *command, f"--threads={args.threads}"], capture_output=True, text=True
+            )
             if worker.returncode:
                 sys.exit(f"{name} failed:\n{worker.stderr[-2000:]}")
             rounds[name].append(json.loads(worker.stdout))

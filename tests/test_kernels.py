@@ -13,6 +13,7 @@ import pytest
 import torch
 from checkpoints import random_blocks, relative_error
 from kernel_server import KernelServer, build
+from torch.autograd import forward_ad
 
 from gemma3n import kernels
 from gemma3n.kernels import extension, native, reference
@@ -124,12 +125,24 @@ def test_product_with_sparse_input(isa, packing, rows, blocks):
 
 
 def test_the_copy_by_columns_follows_edits(isa):
-    (packed, _), x, copy = weights("Q8_0", 100, 512), torch.randn(2, 512), kernels.ColumnCopy()
-    edits = [lambda: None, lambda: packed[70, 5:6].add_(99), packed.data[80].zero_, packed.data[:, 34:68].zero_]
-    for edit in edits:
+    packed, x, copy = weights("Q8_0", 100, 256)[0].repeat(1, 32), torch.randn(2, 8192), kernels.ColumnCopy()
+    with pytest.raises(ValueError):
+        native.sparse_linear(x[:, :256], packed, "Q8_0", None, copy)
+    edits = [lambda: None, lambda: packed[70, 5:6].add_(99), packed.data[80].zero_]
+    for edit in edits + [packed.data[:, byte].zero_ for byte in (2, 3402, 6000, -1)]:
         edit()
         expected = reference.linear(x, packed, "Q8_0", None)
         assert relative_error(native.sparse_linear(x, packed, "Q8_0", None, copy), expected) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchs_transforms_get_the_reference():
+    x, tangent = torch.randn(2, 3, 64)
+    value, slope = torch.func.jvp(reference.gelu, (x,), (tangent,))
+    with forward_ad.dual_level():
+        assert torch.equal(forward_ad.unpack_dual(kernels.gelu(forward_ad.make_dual(x, tangent))).tangent, slope)
+    assert torch.equal(torch.func.vmap(kernels.gelu)(x), value)
+    assert torch.equal(torch.jit.trace(lambda x: kernels.gelu(x), tangent)(x), value)
 
 
 @pytest.mark.parametrize("packing", native.PACKINGS)
@@ -276,11 +289,19 @@ def test_a_wrong_call_raises_instead_of_crashing(isa):
 
 def test_the_thread_count_changes_no_bit(isa):
     (packed, _), x, threads = weights("Q4_K", 512, 512), torch.randn(9, 512), torch.get_num_threads()
+    q, pool, slots = torch.randn(3, 8, 64), torch.randn(900, 2, 64), torch.arange(900, dtype=torch.int32)
+
+    def results(count):
+        torch.set_num_threads(count)
+        yield native.linear(x, packed, "Q4_K", None)
+        yield native.sparse_linear(x, packed, "Q4_K", None, kernels.ColumnCopy())
+        yield native.attention(q, pool, pool, slots, slots[:3], slots[-3:])
+
     try:
-        results = [torch.set_num_threads(n) or native.linear(x, packed, "Q4_K", None) for n in (1, 2, 5)]
+        one, two, five = (list(results(count)) for count in (1, 2, 5))
     finally:
         torch.set_num_threads(threads)
-    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+    assert all(map(torch.equal, one, two)) and all(map(torch.equal, one, five))
 
 
 def test_without_the_extension_it_runs_and_says_so_once():

@@ -1,5 +1,8 @@
 """Replayed steps give the eager bits, and never hide a change that the user made."""
 
+from copy import deepcopy
+from functools import wraps
+
 import pytest
 import torch
 from checkpoints import gguf_contents, random_ids, write_gguf
@@ -9,7 +12,9 @@ import gemma3n
 from gemma3n import kernels
 from gemma3n.kernels import extension
 from gemma3n.kernels.replay import Recording
+from gemma3n.model import Decoder
 from gemma3n.model.gemma3n import Laurel
+from gemma3n.model.weights import Linear
 
 pytestmark = pytest.mark.skipif(extension.active == "reference", reason="replay needs the native kernels")
 IDS = random_ids(12)
@@ -91,6 +96,32 @@ def test_hooks_fire_at_every_step_and_replay_resumes_after_them(fresh, replays):
     for token in IDS:
         context.decode([token])
     assert len(fired) == len(IDS) and replays
+
+
+@pytest.mark.parametrize("target", ["instance", "class", "base class", "linear"])
+def test_patched_python_runs_at_every_step(fresh, monkeypatch, target):
+    lm, calls = fresh(), []
+    owner, name, per_step = {
+        "instance": (lm.model.layers[0].altup, "correct", 1),
+        "class": (Laurel, "forward", 6),
+        "base class": (Decoder, "run_layer", 6),
+        "linear": (Linear, "forward", sum(isinstance(module, Linear) for module in lm.model.modules()) + 6),
+    }[target]  # a layer's router runs twice
+    context, original = lm.context(), getattr(owner, name)
+    for token in IDS:
+        context.decode([token])
+    monkeypatch.setattr(owner, name, wraps(original)(lambda *args: calls.append(1) or original(*args)))
+    for token in IDS:
+        context.decode([token])
+    assert len(calls) == per_step * len(IDS)
+
+
+def test_new_rope_frequencies_take_effect(fresh):
+    lm = fresh()
+    before = lm.generate(IDS, max_tokens=4, temperature=0).logprobs
+    lm.model.frequencies[True] = lm.model.frequencies[True] / 4
+    after = lm.generate(IDS, max_tokens=4, temperature=0).logprobs
+    assert before != after == deepcopy(lm).generate(IDS, max_tokens=4, temperature=0).logprobs
 
 
 def test_a_recording_reuses_memory_but_never_what_is_still_needed():

@@ -41,14 +41,21 @@ static const char *list_active(const void *context, int64_t begin, int64_t end) 
     return NULL;
 }
 
-// A hash of two bytes from each row. It shows edits that torch does not count, such as those through `.data`.
+INLINE uint64_t stir(uint64_t hash) { return (hash ^ hash >> 29) * 0x9e3779b97f4a7c15u; }
+
+// A hash of a strip's diagonal, which crosses every row and every column of bytes. It shows most of the edits that
+// torch does not count, such as those through `.data`.
 INLINE uint64_t stamp_of(const Call *call, int64_t first, int64_t rows) {
+    const int64_t span = round_up(SIZE('r'), 8 * rows) / rows;
     uint64_t hash = 0;
-    for (int64_t row = first; row < first + rows; row++) {
-        const uint8_t *bytes = (const uint8_t *)call->data[2] + row * SIZE('r');
-        hash = (hash + LOAD(uint16_t, bytes + row * 61 % (SIZE('r') - 1))) * 0x9e3779b97f4a7c15u;
+    for (int64_t r = 0; r < rows; r++) {
+        const uint8_t *bytes = (const uint8_t *)call->data[2] + (first + r) * SIZE('r');
+        uint64_t row_hash = 0;
+        for (int64_t at = r * span; at < (r + 1) * span; at += 8)
+            row_hash = stir(row_hash) + LOAD(uint64_t, bytes + min64(at, SIZE('r') - 8));
+        hash = stir(hash) + row_hash;
     }
-    return hash | 1;
+    return hash ? hash : 1;
 }
 
 static void copy_by_columns(const Call *call, int64_t first, int64_t rows, Columns *strip) {

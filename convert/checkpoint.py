@@ -68,6 +68,8 @@ class Checkpoint:
     gguf_values: dict[str, bytes] = field(default_factory=dict)  # metadata, still encoded
     hf_config: dict[str, Any] = field(default_factory=dict)  # the text model's part of config.json
     hf_generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
+    files: tuple[Path, ...] = ()  # those with weights or GGUF metadata, which a conversion must not replace
+    tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf_tokenizer.side_file_stamps
 
 
 def skeleton(config: Config) -> Decoder:

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import FileAccessError, InvalidArgument
+from ..errors import Error, FileAccessError, InvalidArgument
+from .fields import Fields
 from .hf_read import CONFIG
 from .hf_tokenizer import TOKENIZER_SIDE_FILES
 
 # What would be read as part of the new model, if an old one left it in the folder.
-_MODEL_FILE = re.compile(r"(generation_)?config\.json|chat_template\.j(inja|son)|model(-.*)?\.safetensors(\..*json)?")
+_MODEL_FILE = re.compile(
+    r"(generation_)?config\.json|chat_template\.j(inja|son)|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
+)
 
 
 class Destination:
@@ -25,17 +28,20 @@ class Destination:
             raise InvalidArgument(f"{path}: name a folder for safetensors, or a file ending in .gguf")
         self.path = Path(os.path.realpath(self.given))
         self.folder = self.path.parent if self.is_gguf else self.path
+        self._sources: list[Path] | None = None  # until the source is open
 
-    def check(self, names: Iterable[str] = (), sources: Iterable[Path] = ()) -> None:
+    def check(self, names: Iterable[str] = (), sources: Iterable[Path] | None = None) -> None:
         """Refuses to replace anything without `force`, and to replace the `sources` at all."""
         with self._explained():
             if self.path.exists() and not (self.path.is_file() if self.is_gguf else self.path.is_dir()):
                 problem = "is a folder or a device" if self.is_gguf else "is not a folder, and does not end in .gguf"
                 raise FileAccessError(f"cannot write {self.given}: it {problem}")
+            self._sources = self._sources if sources is None else list(sources)
             replaced = self._replaced(list(names))
-            for source in sources:
-                if any(path.exists() and path.samefile(source) for path in replaced):
-                    raise InvalidArgument(f"cannot write over {source}, which is being read. Choose another name")
+            if source := next(filter(self._is_source, replaced), None):
+                raise InvalidArgument(f"cannot write over {source}, which is being read. Choose another name")
+            if self.path / CONFIG in replaced and (reason := _irreplaceable(self.path / CONFIG)):
+                raise FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
             taken = replaced if self.is_gguf else [p for p in self.path.glob("*") if p != self._stage]
         if taken and not self.force:
             what = f"{taken[0]} exists" if self.is_gguf else f"{self.given} is not empty"
@@ -82,9 +88,18 @@ class Destination:
             if not any(stage.glob("old/*")):
                 shutil.rmtree(stage, ignore_errors=True)
 
+    def _is_source(self, path: Path) -> bool:
+        return path.exists() and any(source.exists() and path.samefile(source) for source in self._sources or ())
+
     def _replaced(self, names: list[str]) -> list[Path]:
         if self.is_gguf:
-            return [self.folder / name for name in names if os.path.lexists(self.folder / name)]
+            paths = [self.folder / name for name in names if os.path.lexists(self.folder / name)]
+            if self._sources is None:
+                return paths
+            # Left there, the same name in another number of shards would still load as the old model.
+            namesakes = re.compile(rf"{re.escape(self.path.stem)}(-\d{{5}}-of-\d{{5}})?\.gguf")
+            others = (p for p in sorted(self.folder.glob("*.gguf")) if namesakes.fullmatch(p.name) and p not in paths)
+            return paths + [path for path in others if not self._is_source(path)]
         paths = [p for p in self.path.glob("*") if _MODEL_FILE.fullmatch(p.name) or p.name in TOKENIZER_SIDE_FILES]
         return sorted(paths, key=lambda path: path.name != CONFIG)
 
@@ -95,7 +110,7 @@ class Destination:
                 raise FileAccessError(f"cannot replace {path}: it is a folder")
             if path.name in names and path.exists():
                 shutil.copymode(path, new / path.name)
-        if self.is_gguf and len(names) == 1:
+        if self.is_gguf and len({*names, *(path.name for path in replaced)}) == 1:
             (new / names[0]).replace(self.folder / names[0])
         elif not self.folder.exists():
             new.rename(self.folder)
@@ -114,6 +129,16 @@ class Destination:
             raise
         except OSError as error:
             raise FileAccessError(f"cannot write {self.given}: {error.strerror or error}") from None
+
+
+def _irreplaceable(config: Path) -> str | None:
+    try:
+        values = Fields.from_json(config).values
+    except Error:
+        values = {}
+    if "text_config" in values:
+        return "it holds a multimodal model, whose vision and audio weights would be lost"
+    return None if "model_type" in values else f"its {CONFIG} is not a model's"
 
 
 def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:

@@ -40,7 +40,7 @@ def export(
     else:
         files = plan_folder(checkpoint, config, tensors, options)
     if not dry_run:
-        sources = {tensor.file.path for tensor in checkpoint.tensors.values() if tensor.file}
+        sources = set(checkpoint.files)
         write(destination, files, sources | {options.imatrix} if options.imatrix else sources)
     paths = tuple(destination.folder / file.name for file in files)
     summary = {

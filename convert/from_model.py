@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import BadCheckpoint, InvalidArgument
-from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fit_to_model
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fit_to_model, skeleton
 from .hf_config_write import config_json, generation_json
 from .hf_export import folder_tensors, lossless_type
 from .selection import select_all
@@ -28,9 +28,20 @@ def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
         config, tensors = fit_to_model(Path("the model"), origin.config, tensors, file_name=str)
     except BadCheckpoint as error:
         raise InvalidArgument(f"{error}. Only weights may differ from those loaded: merge any added modules") from None
+    _require_same_structure(model, skeleton(config))
     # Without their files, which a conversion would release, and the edits with them.
     unused = {name: replace(tensor, file=None) for name, tensor in origin.unused.items()}
-    return replace(origin, config=config, tensors=tensors, unused=unused)
+    return replace(origin, config=config, tensors=tensors, unused=unused, files=())
+
+
+def _require_same_structure(model: nn.Module, loaded: nn.Module) -> None:
+    """A file records weights and the config, so it would lose a moved layer or a changed constant."""
+    found = dict(model.named_modules(remove_duplicate=False))
+    for name, expected in loaded.named_modules():
+        constants = {key: value for key, value in vars(expected).items() if type(value) in (int, float)}
+        module = found.get(name)
+        if type(module) is not type(expected) or any(getattr(module, key) != value for key, value in constants.items()):
+            raise InvalidArgument(f"{name or 'the model'} was moved, replaced or changed. Only weights can be saved")
 
 
 def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:

@@ -13,12 +13,12 @@ import torch
 from ..errors import BadCheckpoint, InvalidArgument
 from ..model import Config
 from .caveats import warn, warn_of_llama_cpp
-from .checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_name
+from .checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_name, sampling_defaults
 from .fields import Fields
 from .gguf_config import ROPE_FACTORS, config_metadata, has_rope_factors, read_config
 from .gguf_file import GGUFFile
 from .gguf_names import gguf_layout
-from .gguf_read import SAMPLING_KEYS
+from .gguf_read import PER_LAYER_ROWS, SAMPLING_KEYS
 from .gguf_tokenizer import read_tokenizer, tokenizer_metadata
 from .gguf_write import ALIGNMENT, encoded, header, write_gguf
 from .imatrix import ImportanceMatrix
@@ -49,7 +49,10 @@ def plan_gguf(
             key: lost_by_shift(norm, checkpoint) for key, norm in sorted(tensors.items()) if is_shifted(key, config)
         }
         metadata |= {UNSHIFTED_PREFIX + key: norm.numpy() for key, norm in norms.items() if norm is not None}
+    unknown = [key for key in options.overrides if key not in metadata and "." not in key]
     metadata |= {key: gguf_override(key, value, metadata.get(key)) for key, value in options.overrides.items()}
+    if unknown:
+        warn(f"{unknown[0]} is a new key, which no reader knows. The model's own begin with {config.architecture}.")
     warn_of_llama_cpp(_overridden(config, metadata, outputs) if options.overrides else config)
     return _files(name, {key: encoded(value) for key, value in metadata.items()}, outputs, options.shard_size)
 
@@ -140,6 +143,8 @@ def _metadata(
         "general.file_type": MIXES[mix][1] if mix else commonest[0],
         "general.quantization_version": 2,
     }
+    if config.architecture == "gemma3n":
+        metadata[PER_LAYER_ROWS] = min(config.per_layer_vocab_size, config.vocab_size)
     for key, option in SAMPLING_KEYS.items():
         if (value := checkpoint.sampling.get(option)) is not None:
             metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
@@ -162,8 +167,12 @@ def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, Out
     try:
         found = read_config(origin, config.architecture, fields, shapes)
         tokenizer = read_tokenizer(origin, config.architecture, fields)
+        sampling = sampling_defaults(Fields(fields.values, origin, "general.sampling."), SAMPLING_KEYS)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
+    for option, value in sampling.items():
+        if not 0 <= value <= (1 if option.endswith("_p") else 1e9) or (option == "repetition_penalty" and not value):
+            raise InvalidArgument(f"{origin} gives {option} the impossible value {value}")
     sizes = {fields.raw(f"{config.architecture}.vocab_size"), len(tokenizer) if tokenizer else config.vocab_size}
     if sizes != {config.vocab_size}:
         raise InvalidArgument(f"{origin} must keep a vocabulary of {config.vocab_size}, as the tensors have")

@@ -41,6 +41,7 @@ SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+PER_LAYER_ROWS = "gemma3n.vocab_size_per_layer_input"  # our own key: it tells real zero rows from padding
 _MAX_PADDING_ROWS = 1024
 
 
@@ -69,7 +70,8 @@ def read_gguf(path: Path) -> Checkpoint:
     if architecture == "llama":
         tensors |= _half_split_heads(config, tensors)
     if architecture == "gemma3n":
-        tensors[PER_LAYER_TABLE] = _without_padding(tensors[PER_LAYER_TABLE])
+        table, rows = tensors[PER_LAYER_TABLE], fields.get(PER_LAYER_ROWS, int, 0)
+        tensors[PER_LAYER_TABLE] = table[:rows] if 0 < rows <= table.shape[0] else _without_padding(table)
         config = replace(config, per_layer_vocab_size=tensors[PER_LAYER_TABLE].shape[0])
 
     tokenizer = read_tokenizer(path, architecture, fields)
@@ -84,7 +86,8 @@ def read_gguf(path: Path) -> Checkpoint:
     if is_mislabelled(fields):
         values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
     norms = read_unshifted(fields)
-    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
+    files = tuple(shard.path for shard in shards)
+    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values, files=files)
 
 
 def _open_shards(path: Path) -> list[GGUFFile]:

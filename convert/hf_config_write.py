@@ -75,6 +75,8 @@ def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.hf_generation:
         return _token_ids(checkpoint) | values
     sampling = {key: value if key == "top_k" else _short(value) for key, value in checkpoint.sampling.items()}
+    if checkpoint.config.architecture != "llama":  # Gemma's published defaults; without any, transformers is greedy
+        sampling = {"temperature": 1.0, "top_k": 64, "top_p": 0.95} | sampling
     penalty = {key: sampling.pop(key) for key in ["repetition_penalty"] if key in sampling}
     if sampling:  # transformers rejects sampling options beside greedy decoding
         sampling = {"do_sample": False} if sampling.get("temperature") == 0 else sampling | {"do_sample": True}

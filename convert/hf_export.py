@@ -15,13 +15,13 @@ from ..model import Config
 from ..text.files import read_text
 from ..text.interchange import tokenizer_files
 from .caveats import warn, warn_of_transformers
-from .checkpoint import DENSE_TYPES, HEAD, Checkpoint
+from .checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token
 from .diagnose import first_bytes
 from .fields import Fields
 from .hf_config import read_config
 from .hf_config_write import config_json, generation_json
 from .hf_read import CONFIG, INDEX, WEIGHTS
-from .hf_tokenizer import TOKENIZER_FILES, TOKENIZER_SIDE_FILES
+from .hf_tokenizer import TOKENIZER_FILES, side_file_stamps
 from .mixes import needs_float32
 from .norm_shift import is_shifted, unshifted
 from .options import WriteOptions
@@ -45,8 +45,9 @@ def plan_folder(
         _check_overridden(config, settings, len(outputs))
     warn_of_transformers(config)
     files = [_json_file(CONFIG, settings), _json_file("generation_config.json", generation_json(checkpoint))]
-    files += [OutputFile(name, data) for name, data in _tokenizer_files(checkpoint, config).items()]
-    if checkpoint.chat_template:
+    tokenizer = _tokenizer_files(checkpoint, config)
+    files += [OutputFile(name, data) for name, data in tokenizer.items()]
+    if checkpoint.chat_template and checkpoint.chat_template.source != _default_among_named_templates(tokenizer):
         files.append(OutputFile("chat_template.jinja", checkpoint.chat_template.source.encode(errors="replace")))
     return files + _weight_files(outputs, options.shard_size)
 
@@ -82,6 +83,9 @@ def _check_overridden(config: Config, settings: dict[str, Any], tensor_count: in
     origin = Path(f"the overridden {CONFIG}")
     try:
         check_same_tensors(config, read_config(origin, Fields(settings, origin), tensor_count))
+        fields = Fields(settings, origin)
+        for token in (t for role in ("bos", "eos", "pad") for t in fields.items(f"{role}_token_id", int, [])):
+            checked_token(origin, token, config.vocab_size)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
 
@@ -91,10 +95,17 @@ def _tokenizer_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]
     if checkpoint.tokenizer is None:
         warn(f"{checkpoint.path} has no tokenizer, so the result has none")
         return {}
-    paths = [checkpoint.path / name for name in TOKENIZER_SIDE_FILES if (checkpoint.path / name).is_file()]
-    if any(path.name in TOKENIZER_FILES for path in paths):
-        return {path.name: _portable(path) for path in paths}
+    stamps = checkpoint.tokenizer_stamps
+    if stamps.keys() & set(TOKENIZER_FILES) and stamps == side_file_stamps(checkpoint.path):
+        return {name: _portable(checkpoint.path / name) for name in stamps}
     return tokenizer_files(checkpoint.tokenizer, config.context_length)
+
+
+def _default_among_named_templates(files: dict[str, bytes]) -> str | None:
+    """A chat_template.jinja would hide the other templates of such a list."""
+    named = json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
+    entries = [entry for entry in named if isinstance(entry, dict)] if isinstance(named, list) else []
+    return next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
 
 
 def _portable(path: Path) -> bytes:

@@ -20,7 +20,7 @@ from .checkpoint import (
 from .diagnose import PICKLE_ADVICE, diagnose
 from .fields import Fields
 from .hf_config import read_architecture, read_config
-from .hf_tokenizer import read_chat_template, read_tokenizer
+from .hf_tokenizer import read_chat_template, read_tokenizer, side_file_stamps
 from .mapped import MappedFile
 from .norm_shift import is_shifted
 
@@ -32,7 +32,8 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = read_architecture(outer)
-    files = [_map_file(path) for path in _weight_files(folder)]
+    paths = tuple(_weight_files(folder))
+    files = list(map(_map_file, paths))
     loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
     unreadable = {name: kind for _, others in files for name, kind in others.items()}
     names = text_tensor_names([*loaded, *unreadable])
@@ -55,6 +56,7 @@ def read_folder(folder: Path) -> Checkpoint:
     checkpoint = Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling, unused, norms)
     checkpoint.hf_config = dict(outer.get("text_config", dict, outer.values))
     checkpoint.hf_generation = dict(generation.values)
+    checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
     return checkpoint
 
 

@@ -51,6 +51,12 @@ def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: l
     return Tokenizer(backend, bos_id, ids("eos"), adds_bos, next(iter(pads), backend.controls.get("<pad>")))
 
 
+def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each of the tokenizer's files, to tell later whether they are still those that were read."""
+    found = {name: (folder / name).stat() for name in TOKENIZER_SIDE_FILES if (folder / name).is_file()}
+    return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+
+
 def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:
     if (path := folder / "chat_template.jinja").exists():
         if impostor := diagnose(path):

@@ -71,7 +71,7 @@ def _mapping(option: str, value: object) -> dict[str, Any]:
 def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise InvalidArgument(f"{text!r} is not a regular expression: {error}") from None
 
 

@@ -53,7 +53,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     if has_config and ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
         return read_folder(folder)
     ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _is_gguf(path)]
-    one_shard_each = {shard[1] if (shard := SHARD_NAME.fullmatch(p.name)) else p.name: p for p in reversed(ggufs)}
+    one_shard_each = {SHARD_NAME.sub(r"\1-of-\3", path.name): path for path in reversed(ggufs)}
     candidates = sorted(one_shard_each.values())
     models = candidates if len(candidates) == 1 else [path for path in candidates if _may_be_model(path)]
     if len(models) == 1:

@@ -30,7 +30,7 @@ from conversions import (
     transformers_logits,
 )
 from safetensors.torch import save_file
-from test_peers import SMOLLM, gemma3, llama_cpp_logits  # noqa: F401
+from test_peers import PROSE, SMOLLM, divergence, gemma3, llama_cpp_logits  # noqa: F401
 from test_peers import TEXTS as HARD_TEXTS
 
 import gemma3n
@@ -167,6 +167,18 @@ def test_smollm2_is_quantized_as_well_as_by_llama_cpp(tmp_path, mix, weighted):
     found, expected = (compare(reference, gemma3n.load(path), runs).kl_divergence for path in (ours, theirs))
     print(f"{mix}: KL divergence {found:.5f}, and llama.cpp's {expected:.5f}")
     assert found == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.download
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("mix", ["q4_k_m", "q8_0"])
+def test_smollm2_runs_at_least_as_accurately_as_in_llama_cpp(tmp_path, mix):
+    lm = gemma3n.load(path := convert_model(SMOLLM, tmp_path / "m.gguf", type=mix).path)
+    ids = lm.tokenizer.encode(PROSE)[:600]
+    exact = gemma3n.load(path, dtype=torch.float32).context().decode(ids, logits="all")
+    ours, theirs = (divergence(x, exact) for x in (lm.context().decode(ids, logits="all"), llama_cpp_logits(path, ids)))
+    print(f"{mix}: KL divergence from float32: ours {ours:.5f}, llama.cpp {theirs:.5f}")
+    assert ours <= theirs
 
 
 @pytest.mark.download

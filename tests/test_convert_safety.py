@@ -16,6 +16,7 @@ from conversions import ignore_caveats
 
 import gemma3n
 from gemma3n import convert_model
+from gemma3n.cli import main
 from gemma3n.convert.checkpoint import Stored
 from gemma3n.convert.mapped import MappedFile
 from gemma3n.convert.output import OutputTensor
@@ -59,9 +60,11 @@ def test_nothing_is_replaced_without_force(folders, tmp_path, dest, split):
 
 def test_force_replaces_only_the_model_in_a_folder(folders, tmp_path):
     convert_model("demo", tmp_path)
-    (tmp_path / "notes.txt").write_text("mine")
+    mine = [tmp_path / "notes.txt", tmp_path / "model-backup.safetensors"]
+    for path in mine:
+        path.write_text("mine")
     result = convert_model(folders["llama"], tmp_path, split_max_size="200K", force=True)
-    assert set(tmp_path.iterdir()) == {*result.files, tmp_path / "notes.txt"}
+    assert set(tmp_path.iterdir()) == {*result.files, *mine}
     assert not (tmp_path / "model.safetensors").exists() and not (tmp_path / "tokenizer.json").exists()
 
 
@@ -80,6 +83,48 @@ def test_a_write_that_fails_halfway_keeps_the_old_model(folders, tmp_path, dest,
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("config", ['{"model_type": "gemma3n", "text_config": {}}', '{"editor": "vi"}', "nonsense"])
+def test_force_spares_a_folder_that_holds_more_than_a_text_model(demo, tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(gemma3n.FileAccessError, match="another folder"):
+        demo.save(tmp_path, force=True)
+    assert contents(tmp_path) == {Path("config.json"): config.encode()}
+
+
+def test_force_replaces_a_gguf_in_any_number_of_shards(folders, tmp_path):
+    for width, split in [(96, "200K"), (95, "100K"), (94, None), (93, "200K")]:
+        result = convert_model(
+            folders["llama"], tmp_path / "m.gguf", split_max_size=split, ffn_widths=width, force=True
+        )
+        assert set(tmp_path.iterdir()) == set(result.files)
+        assert gemma3n.load(tmp_path).model.config.ffn_widths[0] == width
+    merged = convert_model(result.path, tmp_path / "m.gguf")  # its shards are the source, so they stay
+    assert set(tmp_path.iterdir()) == {*result.files, merged.path}
+
+
+def test_no_command_writes_over_any_file_of_its_source(folders, tmp_path, capsys):
+    first = convert_model(folders["llama"], tmp_path / "model/m.gguf", split_max_size="10K").path  # only metadata
+    (tmp_path / "text").write_text("the king and the queen")
+    before = contents(tmp_path)
+    for command in (["convert", first, first], ["imatrix", "-m", first.parent, "-f", tmp_path / "text", "-o", first]):
+        assert main([*map(str, command), "--force"]) == 1 and "being read" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("dest", "key", "value"),
+    [
+        ("hf", "eos_token_id", "99999"),
+        ("hf", "bos_token_id", "abc"),
+        ("m.gguf", "general.sampling.temp", "-1"),
+        ("m.gguf", "general.sampling.top_p", "0,9"),
+    ],
+)
+def test_an_override_that_would_not_load_is_refused(tmp_path, dest, key, value):
+    with pytest.raises(gemma3n.InvalidArgument, match="overridden"):
+        convert_model("demo", tmp_path / dest, override_kv={key: value})
 
 
 def test_a_failure_among_the_last_renames_puts_the_old_files_back(folders, tmp_path, monkeypatch):

@@ -1,8 +1,21 @@
 """`lm.save` and `lm.to_transformers`."""
 
+import shutil
+
 import pytest
 import torch
-from checkpoints import SHAPES, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
+import transformers
+from checkpoints import (
+    PIECES,
+    SHAPES,
+    TEMPLATE,
+    edit_json,
+    gguf_contents,
+    random_ids,
+    reference_logits,
+    relative_error,
+    write_gguf,
+)
 from conversions import folder_bits, gguf_tensors, ignore_caveats, our_logits, save_model, transformers_logits
 
 import gemma3n
@@ -77,3 +90,39 @@ def test_a_module_that_no_file_can_hold_is_refused(fresh, tmp_path):
     with pytest.raises(gemma3n.InvalidArgument, match=r"layers\.0\.mlp\.up_proj\.bias"):
         lm.save(tmp_path / "m.gguf")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_changed_structure_is_refused(fresh, tmp_path):
+    swapped, denser = fresh(), fresh()
+    layers = swapped.model.layers
+    layers[2], layers[3] = layers[3], layers[2]
+    denser.model.layers[0].mlp.sparsity.quantile = 0.0
+    for lm in (swapped, denser):
+        with pytest.raises(gemma3n.InvalidArgument, match="Only weights"):
+            lm.save(tmp_path / "m.gguf")
+
+
+def test_zero_rows_at_the_end_of_the_per_layer_table_are_kept(fresh, tmp_path):
+    lm, ids = fresh(), [2, PIECES - 1, PIECES - 2, 7]
+    lm.model.embed_tokens_per_layer.weight[-3:] = 0
+    assert relative_error(our_logits(lm.save(tmp_path / "m.gguf").path, ids), lm.model(torch.tensor([ids]))[0]) < 1e-5
+
+
+def test_the_saved_tokenizer_is_the_one_in_memory(folders, tmp_path):
+    lm = gemma3n.load(gemma3n.convert_model(folders["gemma3n"], tmp_path / "base").path)
+    gemma3n.convert_model("demo", tmp_path / "base", force=True)
+    assert gemma3n.load(lm.save(tmp_path / "out").path).tokenizer.encode("the king") == lm.tokenizer.encode("the king")
+
+
+def test_transformers_gets_named_templates_and_gemmas_sampling(folders, tmp_path):
+    source = shutil.copytree(folders["gemma3n"], tmp_path / "source")
+    templates = {"default": TEMPLATE, "tool_use": "{{ messages }}"}
+    edit_json(
+        source / "tokenizer_config.json", chat_template=[{"name": k, "template": v} for k, v in templates.items()]
+    )
+    saved = gemma3n.load(source).save(tmp_path / "out").path
+    assert transformers.AutoTokenizer.from_pretrained(saved).chat_template == templates
+    defaults = (
+        gemma3n.load(write_gguf(tmp_path / "m.gguf", *gguf_contents("gemma3n"))).to_transformers().generation_config
+    )
+    assert (defaults.do_sample, defaults.top_k, defaults.top_p) == (True, 64, 0.95)

@@ -15,13 +15,14 @@ def run(args: Namespace) -> None:
     destination = Destination(args.output, args.force)
     if not destination.is_gguf:
         raise InvalidArgument(f"an importance matrix is a GGUF file, so {args.output} must end in .gguf")
-    models = [path] if (path := Path(args.model).expanduser()).exists() else []
-    destination.check([destination.path.name], models)
+    destination.check([destination.path.name])
     text = read_input(args.file, "text").rstrip("\n")
     lm = load_model(args)
+    destination.check([destination.path.name], lm._origin.files)
     runs = measure.chunks(lm, text, args.context)[: args.chunks]
     collector = Collector()
     with collector.watching(lm.model):
         perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
-    write(destination, [collector.file(destination.path.name, Path(args.file or "-").name, len(runs), args.context)])
+    file = collector.file(destination.path.name, Path(args.file or "-").name, len(runs), args.context)
+    write(destination, [file], lm._origin.files)
     print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

@@ -16,7 +16,9 @@ INLINE void float_tile(int type, int rows, int count, const Product *p, const in
                                         load_some(p->x + tokens[t] * p->width + at, n), sums[r][t])
     int64_t at = 0;
     for (; at + 8 <= p->width; at += 8) {
-        if (count < TILE_TOKENS && rows > 1) __builtin_prefetch(w + rows * (bytes + at * format_of(type).block_bytes));
+        if (count < TILE_TOKENS && at % 16 == 0)
+            UNROLL for (int r = 0; r < rows; r++)
+                __builtin_prefetch(w + (r + rows) * bytes + at * format_of(type).block_bytes);
         ACCUMULATE(8);
     }
     if (at < p->width) ACCUMULATE(p->width - at);

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import InvalidArgument, NumericalError
 from .lm import LM
-from .measure import log_probabilities
+from .measure import log_probabilities, perplexity_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def compare(a: LM, b: LM, runs: Iterable[list[int]], layers: bool = False) -> Co
             raise NumericalError(f"model {name} produced NaN or infinite logits")
     return Comparison(
         tokens=len(divergence),
-        perplexity_a=math.exp(min(loss_a.mean().item(), 700)),
-        perplexity_b=math.exp(min(loss_b.mean().item(), 700)),
+        perplexity_a=perplexity_of(loss_a.mean().item()),
+        perplexity_b=perplexity_of(loss_b.mean().item()),
         kl_divergence=divergence.mean().item(),
         kl_divergence_p99=divergence.kthvalue(math.ceil(0.99 * len(divergence))).values.item(),
         top_token_agreement=agrees.mean().item(),

@@ -76,7 +76,6 @@ class LM:
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, capacity: int | None
     ) -> None:
         self.model: Decoder = build_model(checkpoint, device, dtype)
-        self._path, self._tokenizer, self._template = checkpoint.path, checkpoint.tokenizer, checkpoint.chat_template
         self._origin = replace(checkpoint, tensors={})
         self._cache_dtype = dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
@@ -88,23 +87,23 @@ class LM:
 
     def __repr__(self) -> str:
         config = self.model.config
-        return f"LM({model_name(self._path)!r}, {config.architecture}, {config.layers} layers)"
+        return f"LM({model_name(self._origin.path)!r}, {config.architecture}, {config.layers} layers)"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}}  # a copy starts with an empty cache
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+        if self._origin.tokenizer is None:
             raise ModelNotFound(
-                f"{self._path} has no tokenizer (in a folder: tokenizer.json or tokenizer.model), "
+                f"{self._origin.path} has no tokenizer (in a folder: tokenizer.json or tokenizer.model), "
                 "so only lm.model and lm.context() work"
             )
-        return self._tokenizer
+        return self._origin.tokenizer
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._origin.chat_template is not None
 
     def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int = MICRO_BATCH) -> Context:
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
@@ -190,12 +189,12 @@ class LM:
         ).tolist()
 
     def _required_template(self) -> ChatTemplate:
-        if self._template is None:
+        if self._origin.chat_template is None:
             raise ChatTemplateError(
-                f"{model_name(self._path)} has no chat template, so it is probably a base model. Use generate, "
-                "or load it with a chat template: gemma, chatml, rwkv-world or a file"
+                f"{model_name(self._origin.path)} has no chat template, so it is probably a base model. "
+                "Use generate, or load it with a chat template: gemma, chatml, rwkv-world or a file"
             )
-        return self._template
+        return self._origin.chat_template
 
     def _options(self, given: dict[str, Any], chat: bool = False) -> Options:
         options = self._defaults.updated(given | {"draft": self._drafter(given.get("draft"))})

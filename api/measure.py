@@ -41,7 +41,11 @@ def perplexity(lm: LM, runs: Iterator[list[int]] | list[list[int]]) -> tuple[flo
     for ids in runs:
         for rows, targets in log_probabilities(lm, ids):
             total, count = total - rows.gather(1, targets[:, None]).double().sum().item(), count + len(targets)
-    return math.exp(min(total / count, 700)), count
+    return perplexity_of(total / count), count
+
+
+def perplexity_of(mean_loss: float) -> float:
+    return math.exp(min(mean_loss, 700))  # beyond that it would overflow
 
 
 def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..errors import FileAccessError
 
-# Without MAP_NORESERVE, Linux refuses a file that is larger than memory and swap together.
-_LINUX = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)} if sys.platform == "linux" else None
-_PRIVATE: dict[str, Any] = _LINUX or {"access": mmap.ACCESS_COPY}
+_PRIVATE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
+if sys.platform == "linux":  # without MAP_NORESERVE, it refuses a file that is larger than memory and swap together
+    _PRIVATE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
 
 
 class MappedFile:

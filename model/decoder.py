@@ -36,6 +36,7 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         keep: Tensor | None = None,
         attend: Attend | None = None,
+        table_rows: Tensor | None = None,
     ) -> Tensor:
         """Returns float32 logits [batch, tokens, vocab].
 
@@ -44,7 +45,20 @@ class Decoder(nn.Module):
         positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ...
         keep: ascending indices of the tokens that need logits. The others stop after the last layer that owns KV.
         attend: attention over a cache, whose owner has checked the input; by default dense, over this call's tokens.
+        table_rows: `host_rows(ids)`, already on the model's device, so that the call need not wait for the host.
         """
+        return self.logits(self.hidden_states(ids, embeddings, positions, keep, attend, table_rows))
+
+    def hidden_states(
+        self,
+        ids: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+        keep: Tensor | None = None,
+        attend: Attend | None = None,
+        table_rows: Tensor | None = None,
+    ) -> Tensor:
+        """`forward` up to the final norm: [batch, kept tokens, hidden]"""
         if attend is None:
             self._check(ids, embeddings)
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
@@ -52,10 +66,18 @@ class Decoder(nn.Module):
             positions = torch.arange(x.shape[1], device=x.device)
         positions = positions.expand(x.shape[:2])
         scopes = self._scopes(positions, keep, attend or DenseAttend(self.config, positions, keep))
-        logits = self.lm_head(self.norm(self.transform(x, ids, scopes)))
+        return self.norm(self.transform(x, ids, scopes, table_rows))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., hidden] -> [..., vocab]"""
+        logits = self.lm_head(hidden)
         return logits if self.config.logit_cap is None else kernels.tanh(logits, self.config.logit_cap)
 
-    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope]) -> Tensor:
+    def host_rows(self, ids: Tensor) -> Tensor | None:
+        """What ids [...] on the host need from a table that stays there, as it is stored: [..., stored width]"""
+        return None
+
+    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope], table_rows: Tensor | None) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
         for layer, scope in zip(self.layers, scopes, strict=True):
             x = self.run_layer(layer, x, scope)

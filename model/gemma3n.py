@@ -109,24 +109,32 @@ class Gemma3n(Decoder):
         self.altup_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
         self.altup_unembed_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
 
-    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope]) -> Tensor:
-        per_layer = self.per_layer_inputs(x, ids)
+    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope], table_rows: Tensor | None) -> Tensor:
+        per_layer = self.per_layer_inputs(x, ids, table_rows)
         streams = self.to_streams(x)
         for i, (layer, scope) in enumerate(zip(self.layers, scopes, strict=True)):
             per_layer = scope.kept(per_layer)
             streams = self.run_layer(layer, streams, per_layer[i], scope)
         return self.from_streams(streams)
 
-    def per_layer_inputs(self, x: Tensor, ids: Tensor | None) -> Tensor:
+    def per_layer_inputs(self, x: Tensor, ids: Tensor | None, table_rows: Tensor | None = None) -> Tensor:
         """Embeddings [batch, tokens, hidden] and their ids -> [layers, batch, tokens, per-layer size]"""
         config = self.config
         if ids is None:
             ids = x.new_zeros(x.shape[:-1], dtype=torch.long)
-        rows = torch.where(ids < config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
         by_layer = (config.layers, config.per_layer_size)
-        looked_up = self.embed_tokens_per_layer(rows).unflatten(-1, by_layer)
+        table = self.embed_tokens_per_layer
+        rows = table(self._table_ids(ids)) if table_rows is None else table.unpack(table_rows)
+        looked_up = rows.unflatten(-1, by_layer)
         projected = (self.per_layer_model_projection(x) * config.hidden_size**-0.5).unflatten(-1, by_layer)
         return ((self.per_layer_projection_norm(projected) + looked_up) * SQRT_HALF).movedim(-2, 0)
+
+    def host_rows(self, ids: Tensor) -> Tensor | None:
+        table = self.embed_tokens_per_layer.weight
+        return table[self._table_ids(ids)] if table.is_cpu else None
+
+    def _table_ids(self, ids: Tensor) -> Tensor:
+        return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
 
     def to_streams(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [streams, ..., hidden]: x, and projections of it with its magnitude."""

@@ -79,6 +79,10 @@ class Embedding(Matrix):
         """[...] -> [..., columns]"""
         return kernels.embedding(ids, self.weight, self.packing) * self.scale
 
+    def unpack(self, rows: Tensor) -> Tensor:
+        """`forward`, for rows of the weight [..., stored width] that the caller has looked up."""
+        return kernels.dequantize(rows, self.packing) * self.scale
+
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a patched method would notice if the module were not called."""

@@ -1,7 +1,7 @@
 """Tensor functions. Each runs native code where it can, and its definition in `reference` elsewhere."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
 from . import native, reference
@@ -30,13 +30,13 @@ embedding = _either(reference.embedding, native.embedding)
 fit_scales = _either(reference.fit_scales, native.fit_scales)
 gaussian_top_k = _either(reference.gaussian_top_k, native.gaussian_top_k)
 gelu = _either(reference.gelu, native.gelu)
-linear = _either(reference.linear, native.linear)
+linear = _either(partial(reference.linear, unpacker=dequantize), native.linear)
 log_sum_exp = _either(reference.log_sum_exp, native.log_sum_exp)
 match_magnitude = _either(reference.match_magnitude, native.match_magnitude)
 rms_norm = _either(reference.rms_norm, native.rms_norm)
 rotate = _either(reference.rotate, native.rotate)
 silu = _either(reference.silu, native.silu)
-sparse_linear = _either(reference.sparse_linear, native.sparse_linear)
+sparse_linear = _either(partial(reference.sparse_linear, unpacker=dequantize), native.sparse_linear)
 store = _either(reference.store, native.store)
 tanh = _either(reference.tanh, native.tanh)
 

@@ -3,7 +3,7 @@
 Activations are float32 throughout, because Gemma's residual streams overflow float16.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .columns import ColumnCopy
 from .unpack import row_width, unpack
 
 TILE_VALUES = 1 << 21  # how much of a weight matrix is unpacked at a time
+Unpacker = Callable[[Tensor, str | None], Tensor]  # a version of `dequantize`
 
 
 def row_tiles(weight: Tensor, packing: str | None) -> Iterator[slice]:
@@ -45,41 +46,53 @@ class _TiledProduct(torch.autograd.Function):
     """x @ weight.T for a frozen weight that never exists unpacked as a whole, not even for the backward pass."""
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    def forward(
+        x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, unpacker: Unpacker
+    ) -> Tensor:
         tiles = row_tiles(weight, packing)
-        return torch.cat([_product(x, dequantize(weight[rows], packing), dtype) for rows in tiles], -1)
+        return torch.cat([_product(x, unpacker(weight[rows], packing), dtype) for rows in tiles], -1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        _, ctx.weight, ctx.packing, _ = inputs
+        _, ctx.weight, ctx.packing, _, ctx.unpacker = inputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        weight, packing = ctx.weight, ctx.packing
-        parts = (grad[..., rows] @ dequantize(weight[rows], packing) for rows in row_tiles(weight, packing))
-        return sum(parts), None, None, None
+        weight, packing = ctx.weight.detach(), ctx.packing
+        parts = (grad[..., rows] @ ctx.unpacker(weight[rows], packing) for rows in row_tiles(weight, packing))
+        return sum(parts), None, None, None, None
 
 
 def linear(
-    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    packing: str | None,
+    dtype: torch.dtype | None,
+    gate: Tensor | None = None,
+    unpacker: Unpacker = dequantize,
 ) -> Tensor:
     """x [..., in] times weight [out, in] transposed, times `gate` [..., out] if given.
 
-    `dtype` is the least precision of the operands. None also lets a native kernel round `x` to int8.
+    `dtype` is the least precision of the operands. None also lets a native kernel round `x` to int8 or bfloat16.
     """
     trained = weight.requires_grad and torch.is_grad_enabled()
     if trained or weight.dtype == (dtype or x.dtype):
         y = _product(x, weight, dtype)
     else:
-        y = _TiledProduct.apply(x, weight, packing, dtype)
+        y = _TiledProduct.apply(x, weight, packing, dtype, unpacker)
     return y if gate is None else y * gate
 
 
 def sparse_linear(
-    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
+    x: Tensor,
+    weight: Tensor,
+    packing: str | None,
+    dtype: torch.dtype | None,
+    copy: ColumnCopy,
+    unpacker: Unpacker = dequantize,
 ) -> Tensor:
     """`linear`, for an x that is mostly zero. A native kernel keeps the weight by columns in `copy`."""
-    return linear(x, weight, packing, dtype)
+    return linear(x, weight, packing, dtype, unpacker=unpacker)
 
 
 def log_sum_exp(x: Tensor) -> Tensor:

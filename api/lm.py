@@ -76,7 +76,9 @@ class LM:
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, capacity: int | None
     ) -> None:
         self.model: Decoder = build_model(checkpoint, device, dtype)
-        self._origin = replace(checkpoint, tensors={})
+        # Without their files: a map cannot be copied, and a conversion would release it, and any edits with it.
+        unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
+        self._origin = replace(checkpoint, tensors={}, unused=unused)
         self._cache_dtype = dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
         self._engines: dict[str, Engine] = {}

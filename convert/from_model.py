@@ -29,9 +29,7 @@ def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
     except BadCheckpoint as error:
         raise InvalidArgument(f"{error}. Only weights may differ from those loaded: merge any added modules") from None
     _require_same_structure(model, skeleton(config))
-    # Without their files, which a conversion would release, and the edits with them.
-    unused = {name: replace(tensor, file=None) for name, tensor in origin.unused.items()}
-    return replace(origin, config=config, tensors=tensors, unused=unused, files=())
+    return replace(origin, config=config, tensors=tensors, files=())
 
 
 def _require_same_structure(model: nn.Module, loaded: nn.Module) -> None:

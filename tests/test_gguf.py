@@ -1,5 +1,6 @@
 """GGUF files: every dialect, and every way in which one can be wrong."""
 
+import copy
 import os
 import struct
 import sys
@@ -236,3 +237,9 @@ def test_a_file_larger_than_memory_opens(tmp_path):
         assert_right(path)
     finally:
         path.unlink()
+
+
+def test_a_model_with_unused_tensors_can_be_copied(sound):
+    lm = gemma3n.load(sound)
+    assert lm._origin.unused
+    assert copy.deepcopy(lm).generate(IDS, max_tokens=4, seed=1).tokens == lm.generate(IDS, max_tokens=4, seed=1).tokens

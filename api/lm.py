@@ -1,5 +1,6 @@
 """`load`, and the object that it returns."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from .convert import Checkpoint, build_model, open_checkpoint
+from .convert.build import Placement
 from .convert.checkpoint import model_name
 from .convert.destination import Destination
 from .convert.export import Conversion, export
@@ -18,10 +20,11 @@ from .convert.options import WriteOptions
 from .convert.slicing import Slice
 from .engine import Context, Engine, Options, Piece
 from .engine.batch import token_ids
-from .engine.context import MICRO_BATCH
 from .engine.drafts import ngram_draft
+from .engine.embedding import Embedder
 from .engine.options import Drafter
 from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
+from .kernels import devices
 from .model import Decoder
 from .text import ChatTemplate, Messages, Tokenizer
 
@@ -43,26 +46,33 @@ def load(
     prune_layers: Iterable[int] | None = None,
     ffn_widths: int | Iterable[int] | None = None,
     slice: str | None = None,
+    unpack: bool | None = None,
+    table_on_device: bool = False,
 ) -> "LM":
     """Opens a model.
 
     source: a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo".
-    device: any torch device; by default the CPU.
+    device: any torch device; by default a CUDA or Apple GPU if there is one, and else the CPU.
     dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
     chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
     capacity: how many tokens `generate`, `chat` and `stream` may hold at once. Memory is taken only as they come.
     prune_layers: layers to leave out, counted from 0.
     ffn_widths: how many leading units of each FFN to keep: one number, or one for each layer.
     slice: "e2b" takes Gemma 3n E2B out of E4B.
+    unpack: whether to unpack quantized weights once, to 16 bits or to `dtype`. By default, only on a GPU that has no
+        kernels for them and has the memory.
+    table_on_device: puts Gemma 3n's per-layer table on the GPU. By default only the rows in use travel there.
     """
-    device, dtype = _checked_device(device), _checked_dtype(dtype)
+    if unpack not in (None, True, False) or table_on_device not in (True, False):
+        raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
+    placement = Placement(devices.choose(device), _checked_dtype(dtype), unpack, table_on_device)
     if capacity is not None and (type(capacity) is not int or not 0 < capacity < 2**31):
         raise InvalidArgument(f"capacity must be a positive number of tokens, not {capacity!r}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source))
     checkpoint.chat_template = template or checkpoint.chat_template
-    return LM(checkpoint, device, dtype, capacity)
+    return LM(checkpoint, placement, capacity)
 
 
 def open_source(source: Source) -> Checkpoint:
@@ -72,14 +82,12 @@ def open_source(source: Source) -> Checkpoint:
 class LM:
     """A model with its tokenizer and a cache. docs/python.md lists the options of `generate`, `chat` and `stream`."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, capacity: int | None
-    ) -> None:
-        self.model: Decoder = build_model(checkpoint, device, dtype)
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, capacity: int | None) -> None:
+        self.model: Decoder = build_model(checkpoint, placement)
         # Without their files: a map cannot be copied, and a conversion would release it, and any edits with it.
         unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
         self._origin = replace(checkpoint, tensors={}, unused=unused)
-        self._cache_dtype = dtype or torch.float16
+        self._cache_dtype = placement.dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
         self._engines: dict[str, Engine] = {}
         try:
@@ -104,17 +112,21 @@ class LM:
         return self._origin.tokenizer
 
     @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return next(self.model.norm.parameters()).device
+
+    @property
     def has_chat_template(self) -> bool:
         return self._origin.chat_template is not None
 
-    def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int = MICRO_BATCH) -> Context:
+    def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int | None = None) -> Context:
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
         return Context(self.model, capacity, self._cache_dtype, keep_window, micro_batch)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """Completes text or ids, giving a `Generation`. A list of prompts gives a list, and so does `n`."""
-        several = isinstance(prompt, list | tuple) and (not prompt or not _is_id(prompt[0]))
-        prompts: Any = prompt if several else [prompt]
+        prompts, several = _as_list(prompt)
         return self._generate([self._prompt_ids(each) for each in prompts], self._options(options), several)
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
@@ -125,13 +137,39 @@ class LM:
 
     def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
-        chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        ids = self.encode_chat(prompt) if chat else self._prompt_ids(prompt)  # type: ignore[arg-type]
-        checked = self._options(options, chat)
+        ids, checked = self._any_ids(prompt), self._options(options, _is_chat(prompt))
         if checked.n not in (None, 1):
             raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
-        self._engine().check(ids, checked)
         return self._engine().stream(ids, checked)
+
+    def embed(self, texts: Prompt | Sequence[Prompt], pooling: str = "mean", *, normalize: bool = False) -> Any:
+        """The final hidden states, pooled: float32 [hidden] on the CPU, or [texts, hidden] for a list.
+
+        pooling: "mean", "last", "cls" for the first token, or "none" for [tokens, hidden], and a list of those.
+        normalize: scales each vector to length 1.
+        """
+        prompts, several = _as_list(texts)
+        embedder = self._embedder([self._prompt_ids(each) for each in prompts], pooling)
+        for _ in embedder.steps():
+            pass
+        vectors = embedder.results(normalize)
+        if not several or pooling == "none":
+            return vectors if several else vectors[0]
+        return torch.stack(vectors) if vectors else torch.empty(0, self.model.config.hidden_size)
+
+    def score(
+        self, prompt: Prompt | Messages, continuation: Prompt | Sequence[Prompt], *, per_token: bool = False
+    ) -> Any:
+        """The log-likelihood of text or ids after a prompt, or as the reply to messages. A list gives a list.
+
+        per_token: gives each token's log-probability, in place of their sum.
+        """
+        continuations, several = _as_list(continuation)
+        # After a first part, so that no tokenizer puts BOS or a space before the text.
+        encoded = [self.tokenizer.encode_parts([0, c], False)[1:] if isinstance(c, str) else c for c in continuations]
+        logprobs = self._engine().score(self._any_ids(prompt), [self._prompt_ids(ids) for ids in encoded])
+        scores: list[Any] = logprobs if per_token else [math.fsum(each) for each in logprobs]
+        return scores if several else scores[0]
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The ids that `chat` generates from."""
@@ -172,7 +210,8 @@ class LM:
         self._engine().forget()
 
     def _engine(self, role: str = "main") -> Engine:
-        if role not in self._engines or self._engines[role].model is not self.model:
+        engine = self._engines.get(role)
+        if engine is None or engine.model is not self.model or engine.scheduler.context._device != self.device:
             self._engines[role] = Engine(self.model, self.tokenizer, self._capacity, self._cache_dtype)
         return self._engines[role]
 
@@ -181,6 +220,13 @@ class LM:
         if n := options.n:
             results = [results[start : start + n] for start in range(0, len(results), n)]
         return results if several else results[0]
+
+    def _embedder(self, texts: list[list[int]], pooling: str) -> Embedder:
+        limit = min(self._capacity, self.model.config.context_length)
+        return Embedder(self.model, self._cache_dtype, texts, pooling, limit)
+
+    def _any_ids(self, prompt: Any) -> list[int]:
+        return self.encode_chat(prompt) if _is_chat(prompt) else self._prompt_ids(prompt)
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
@@ -214,6 +260,16 @@ class LM:
         return lambda tokens, count: [min(token, vocabulary - 1) for token in engine.draft(tokens, count)]
 
 
+def _as_list(prompt: Any) -> tuple[Sequence[Prompt], bool]:
+    """One prompt or several as a list, and whether they were several."""
+    several = isinstance(prompt, list | tuple) and (not prompt or not _is_id(prompt[0]))
+    return prompt if several else [prompt], several
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def _is_id(item: object) -> bool:
     return isinstance(item, int | float) or getattr(item, "ndim", None) == 0
 
@@ -223,12 +279,3 @@ def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None or (isinstance(dtype, torch.dtype) and dtype in _DTYPES.values()):
         return dtype
     raise InvalidArgument(f"dtype must be None or one of {', '.join(_DTYPES)}, not {dtype!r}")
-
-
-def _checked_device(device: str | torch.device | None) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=device or "cpu")
-        probe.cpu()  # fails on the meta device, which holds no values
-        return probe.device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InvalidArgument(f"the device {device!r} cannot be used: {str(error).splitlines()[0]:.200}") from None

@@ -87,8 +87,9 @@ class Pool:
         """By layer, the keys of `cells` as they would be at `positions`: [cells, kv heads, head dim]"""
         if self.frequencies is None:
             return {}
+        frequencies = self.frequencies.cpu()  # MPS has no float64
         # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
-        old, new = (torch.from_numpy(p)[:, None] * self.frequencies for p in (self.rotated_to[cells], positions))
+        old, new = (torch.from_numpy(p)[:, None] * frequencies for p in (self.rotated_to[cells], positions))
         turn = new.double() - old.double()
         cos, sin, index = turn.cos().float().to(self.device), turn.sin().float().to(self.device), self.index(cells)
         return {layer: kernels.rotate(k[index].float(), cos, sin).to(k.dtype) for layer, k in self.keys.items()}

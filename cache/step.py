@@ -29,7 +29,7 @@ class Access(NamedTuple):
     kept_hi: Tensor
 
 
-Plan = list[Access]  # by pool
+Plan = list[Access]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
 
 
 class PagedAttend:
@@ -130,4 +130,4 @@ def _access(
         hi[tokens] = rows.positions.searchsorted(positions, "right") + (offset - starts[0])
         offset += len(visible[-1])
     arrays = (new[cell_field(pool.sliding)], np.concatenate(visible), lo, hi, lo[keep], hi[keep])
-    return Access(*(torch.from_numpy(array.astype(np.int32)).to(pool.device) for array in arrays))
+    return Access(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))

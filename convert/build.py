@@ -1,37 +1,106 @@
-"""Puts a checkpoint's tensors into a model."""
+"""Puts a checkpoint's tensors into a model, on a device."""
 
+import math
 import warnings
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..kernels import extension, native
+from .. import kernels
+from ..kernels import cuda, devices, extension, native
+from ..kernels.reference import row_tiles
 from ..model import Decoder
 from ..model.weights import Linear, Matrix
-from .checkpoint import PER_LAYER_TABLE, Checkpoint, skeleton
+from .checkpoint import PER_LAYER_TABLE, Checkpoint, Stored, skeleton
+
+_ROOMY = 0.6  # the share of free memory that unpacked weights may take unasked
 
 
-def build_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Decoder:
-    """On the CPU, matrices stay mapped from the file. Under float32, dense ones are converted, for exact gradients."""
+@dataclass(frozen=True)
+class Placement:
+    """Where the weights go, and in what form. `load` explains the fields."""
+
+    device: torch.device
+    dtype: torch.dtype | None = None
+    unpack: bool | None = None
+    table_on_device: bool = False
+
+    def stays_mapped(self, name: str) -> bool:
+        """The per-layer table is nearly half of all weights, and is read one row a token."""
+        return name == PER_LAYER_TABLE and (self.device.type == "cpu" or not self.table_on_device)
+
+    def dense_type(self, name: str, stored: Stored, unpack: bool) -> torch.dtype | None:
+        """The type that a matrix is converted to, if any. Dense ones become float32 for its exact gradients."""
+        if name == PER_LAYER_TABLE:
+            return None
+        if stored.packing is None:
+            return self.dtype if self.dtype == torch.float32 else None
+        needs_host = self.device.type != "cpu" and stored.packing not in native.PACKINGS
+        return self.dtype or torch.float16 if unpack or (needs_host and self.unpack is None) else None
+
+    def device_bytes(self, checkpoint: Checkpoint, unpack: bool) -> int:
+        total = 0
+        for name, stored in checkpoint.tensors.items():
+            dtype = self.dense_type(name, stored, unpack)
+            size = math.prod(stored.shape) * dtype.itemsize if dtype else stored.data.nbytes
+            total += 0 if self.stays_mapped(name) else size
+        return total
+
+    def unpacks(self, checkpoint: Checkpoint) -> bool:
+        """By default, only on a GPU that has the memory for it, and no kernels for packed weights."""
+        if self.unpack is not None or self.device.type == "cpu" or cuda.serves(self.device):
+            return bool(self.unpack)
+        return self.device_bytes(checkpoint, True) <= _ROOMY * (devices.free_memory(self.device) or 0)
+
+    def advice(self) -> str:
+        choices = ["unpack=True"] * bool(self.unpack) + ["table_on_device=True"] * self.table_on_device
+        choices += ["dtype=float32"] * (self.dtype == torch.float32)
+        leave_out = f"Leave out {' or '.join(choices)}, or use" if choices else "Use"
+        return f'{leave_out} a smaller quantization, a slice of the model or the device "cpu"'
+
+
+def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
+    """On the CPU, matrices stay mapped from the file."""
+    device, unpack = placement.device, placement.unpacks(checkpoint)
+    devices.require_memory(device, placement.device_bytes(checkpoint, unpack), "the model", placement.advice())
     model = skeleton(checkpoint.config)
-    for name, stored in checkpoint.tensors.items():
-        owner, _, attribute = name.rpartition(".")
-        module = model.get_submodule(owner)
-        if not isinstance(module, Matrix):
-            setattr(module, attribute, nn.Parameter(stored.dequantize().to(device)))
-        elif name == PER_LAYER_TABLE:  # nearly half of all weights, read one row a token: it stays in the file
-            module.set_weight(stored.data, stored.packing)
-        else:
-            widen = dtype == torch.float32 and stored.packing is None
-            module.set_weight(stored.data.to(device, dtype if widen else None), stored.packing)
+    with devices.explaining_memory(device, "the model", placement.advice()):
+        for name, stored in checkpoint.tensors.items():
+            owner, _, attribute = name.rpartition(".")
+            module = model.get_submodule(owner)
+            if not isinstance(module, Matrix):
+                setattr(module, attribute, nn.Parameter(stored.dequantize().to(device)))
+            elif dtype := placement.dense_type(name, stored, unpack):
+                module.set_weight(_converted(stored, device, dtype))
+            else:
+                module.set_weight(
+                    stored.data if placement.stays_mapped(name) else stored.data.to(device), stored.packing
+                )
     if checkpoint.config.tied_head:
         model.lm_head.set_weight(model.embed_tokens.weight, model.embed_tokens.packing)
     for module in model.modules():
-        if isinstance(module, Linear) and dtype is not None:
-            module.compute_dtype = dtype
+        if isinstance(module, Linear) and placement.dtype is not None:
+            module.compute_dtype = placement.dtype
+    _warn_if_slow(model, device)
+    return model.eval()
+
+
+def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if stored.packing is None:
+        return stored.data.to(device, dtype)
+    dense = torch.empty(stored.shape, dtype=dtype, device=device)
+    for rows in row_tiles(stored.data, stored.packing):
+        dense[rows].copy_(kernels.dequantize(stored.data[rows], stored.packing).to(dtype))
+    return dense
+
+
+def _warn_if_slow(model: Decoder, device: torch.device) -> None:
     if device.type == "cpu":
         extension.warn_once_if_slow()
-    if slow := sorted({t.packing for t in checkpoint.tensors.values() if t.packing} - set(native.PACKINGS)):
+    elif device.type == "cuda":
+        cuda.warn_if_missing()
+    packings = {module.packing for module in model.modules() if isinstance(module, Matrix) and module.packing}
+    if slow := sorted(packings - set(native.PACKINGS)):
         message = f"{', '.join(slow)} weights have no native kernel and will be very slow; Q4_K_M has one"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return model.eval()
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -13,12 +13,16 @@ from ..cache.kv_cache import sequence_id
 from ..cache.state import export_state, import_state, saved_sequence_ids
 from ..cache.step import admit, run_step
 from ..errors import InvalidArgument, InvalidBatch
+from ..kernels import cuda
+from ..kernels.devices import explaining_memory
 from ..model import Decoder
-from .batch import Batch, Integers, micro_batches, validate
+from .batch import Batch, Inputs, Integers, micro_batches, validate
 from .runner import Runner
 from .saved import FilePath, read_state, write_state
 
 MICRO_BATCH = 256
+_TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had launched it
+_MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or the number of tokens that need logits"
 
 
 def cache_layout(model: Decoder) -> Layout:
@@ -39,12 +43,15 @@ class Context:
         capacity: int,
         cache_dtype: torch.dtype,
         keep_window: bool = True,
-        micro_batch: int = MICRO_BATCH,
+        micro_batch: int | None = None,
     ) -> None:
+        self._device = next(model.norm.parameters()).device
+        if micro_batch is None:
+            micro_batch = _TRITON_MICRO_BATCH if cuda.serves(self._device) else MICRO_BATCH
         if not isinstance(micro_batch, int) or micro_batch < 1:
             raise InvalidArgument(f"micro_batch must be a positive integer, not {micro_batch!r}")
-        self._model, self._keep_window, self._micro_batch = model, keep_window, micro_batch
-        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, next(model.norm.parameters()).device)
+        self._model, self._keep_window, self.micro_batch = model, keep_window, micro_batch
+        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, self._device)
         self._runner = Runner(model, self.cache.store)
 
     def __repr__(self) -> str:
@@ -71,17 +78,23 @@ class Context:
         batch = validate(tokens, self._model.config)
         if logits != "last":
             batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
+        return self._run(batch)
+
+    def _run(self, batch: Inputs, hidden: bool = False) -> Tensor:
+        """A row for each wanted token: its logits, or else its final hidden state."""
         store = self.cache.store
         placed = admit(store, batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
-        rows = []
-        for part in micro_batches(batch.seqs, placed, self._micro_batch):
-            keep = np.flatnonzero(batch.wanted[part])
-            embeddings = None if batch.embeddings is None else batch.embeddings[part]
-            forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep)
-            rows.append(run_step(store, batch.seqs[part], placed[part], keep, forward))
-            for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
-                self.cache.release_window(stepped, rewind_slack(store.layout.window))
-        return rows[0] if len(rows) == 1 else torch.cat(rows)
+        task = f"decoding {len(placed)} tokens after {store.pools[0].used} cached ones"
+        with explaining_memory(self._device, task, _MEMORY_ADVICE):
+            rows = []
+            for part in micro_batches(batch.seqs, placed, self.micro_batch):
+                keep = np.flatnonzero(batch.wanted[part])
+                embeddings = None if batch.embeddings is None else batch.embeddings[part]
+                forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep, hidden)
+                rows.append(run_step(store, batch.seqs[part], placed[part], keep, forward))
+                for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
+                    self.cache.release_window(stepped, rewind_slack(store.layout.window))
+            return rows[0] if len(rows) == 1 else torch.cat(rows)
 
     def save(self, path: FilePath, seq: int | None = None) -> None:
         """Writes every sequence, or one. An existing file is replaced only by a complete one."""

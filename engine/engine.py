@@ -18,10 +18,11 @@ from .prefixes import Prefix, common_length
 from .request import Generation, Piece, Request
 from .saved import FilePath, read_state, write_state
 from .scheduler import Scheduler
+from .schema import Constraint, SchemaCompiler
 from .watch import ModelWatch, fingerprint
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
-_GREEDY = Options(temperature=0)
+_GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
 
 
 class Engine:
@@ -32,24 +33,71 @@ class Engine:
         vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
         context = Context(model, capacity, cache_dtype)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
+        self.schemas = SchemaCompiler(tokenizer, vocabulary)
         self._watch: ModelWatch = context._runner.watch
         self._epoch, self._fingerprint = self._watch.epoch, ""
         self._lock, self._holder = threading.Lock(), 0
 
     def generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
+        return [request.result for request in self._finished(self.requests(prompts, options))]
+
+    def score(self, prompt: list[int], continuations: list[list[int]]) -> list[list[float]]:
+        """The log-probability of each token of each continuation."""
+        if not prompt:
+            raise InvalidArgument("the prompt is empty, and this model has no BOS to predict the first token from")
+        requests = self.requests([prompt + tokens for tokens in continuations], _SCORING, scored_from=len(prompt))
+        return [[choice.logprob for choice in request.prompt_scores] for request in self._finished(requests)]
+
+    def stream(self, prompt: list[int], options: Options) -> Iterator[Piece]:
+        """A bad request raises here, and not at the first piece."""
+        return self._pieces(*self.requests([prompt], options, streamed=True))
+
+    def requests(
+        self, prompts: list[list[int]], options: Options, streamed: bool = False, scored_from: int | None = None
+    ) -> list[Request]:
+        """`options.n` checked requests for each prompt, not yet submitted. Only a prompt's first one scores it."""
         for prompt in prompts:
-            self.check(prompt, options)
-        with self._submitted(prompts, options, streamed=False) as requests:
+            self._check(prompt, options)
+        start: Constraint | None = None if options.schema is None else self.schemas.compile(options.schema)
+        return [
+            Request(
+                next(self.scheduler.ids),
+                prompt,
+                options,
+                self._tokenizer,
+                sample,
+                streamed,
+                constraint=start.copy() if start else None,
+                scored_from=None if sample else scored_from,
+            )
+            for prompt in prompts
+            for sample in range(options.n or 1)
+        ]
+
+    def serve_step(self, arrivals: list[Request]) -> None:
+        """One step for an owner who alone uses the model, and never changes it. A failure ends only its own request."""
+        with self._locked():
+            self.scheduler.waiting += arrivals
+            try:
+                self._watch.undisturbed = True
+                self.scheduler.step()
+            except Exception as error:
+                self.scheduler.blame(error)
+            finally:
+                self._watch.undisturbed = False
+
+    def _finished(self, requests: list[Request], look: bool = True) -> list[Request]:
+        with self._submitted(requests, look):
             for request in requests:
                 while not request.done:
                     self._step_for(request)
                 if request.error:
                     raise request.error
-            return [request.result for request in requests]
+        return requests
 
-    def stream(self, prompt: list[int], options: Options) -> Iterator[Piece]:
-        with self._submitted([prompt], options, streamed=True) as (request,):
+    def _pieces(self, request: Request) -> Iterator[Piece]:
+        with self._submitted([request]):
             while not request.done or request.pieces:  # in this order: another thread adds pieces, then ends it
                 if not request.pieces:
                     self._step_for(request)
@@ -66,12 +114,9 @@ class Engine:
             return []
         options = _GREEDY.updated({"max_tokens": count})
         # A stale model or stale keys could only make the guesses worse, so neither is checked.
-        with self._submitted([tokens], options, streamed=False, look=False) as (request,):
-            while not request.done:
-                self._step_for(request)
-            return request.result.tokens
+        return self._finished(self.requests([tokens], options), look=False)[0].result.tokens
 
-    def check(self, prompt: list[int], options: Options) -> None:
+    def _check(self, prompt: list[int], options: Options) -> None:
         limit = self.scheduler.limit
         if not prompt:
             raise InvalidArgument("the prompt is empty")
@@ -126,20 +171,13 @@ class Engine:
                 self._holder = 0
 
     @contextmanager
-    def _submitted(
-        self, prompts: list[list[int]], options: Options, streamed: bool, look: bool = True
-    ) -> Iterator[list[Request]]:
+    def _submitted(self, requests: list[Request], look: bool = True) -> Iterator[None]:
         scheduler = self.scheduler
-        requests = [
-            Request(next(scheduler.ids), prompt, options, self._tokenizer, sample, streamed)
-            for prompt in prompts
-            for sample in range(options.n or 1)
-        ]
         try:
             with self._locked():
                 self._notice_changes(look)
                 scheduler.waiting += requests
-            yield requests
+            yield
         finally:
             for request in requests:
                 request.cancelled = True

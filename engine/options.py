@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import InvalidArgument
+from .schema import schema_text
 
 Drafter = Callable[[list[int], int], list[int]]
 """drafter(tokens, count): up to `count` guesses at the tokens that follow."""
@@ -47,6 +48,7 @@ class Options:
     keep: int = 4
     draft: Drafter | None = None
     draft_tokens: int = 4
+    schema: str | None = None  # as JSON text
 
     def __post_init__(self) -> None:
         for name, (whole, least, most) in _RANGES.items():
@@ -59,6 +61,8 @@ class Options:
                 raise InvalidArgument(f"{name} must be a {'whole ' * whole}number{span}, not {value!r}")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
+        if self.schema is not None and self.ignore_eos:
+            raise InvalidArgument("ignore_eos cannot go with a schema, which ends the text")
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones in their place. None means the default, but no limit for `max_tokens`."""
@@ -69,7 +73,7 @@ class Options:
                 hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(values)}"
                 raise InvalidArgument(f"there is no option {name!r}; {hint}")
             if value is not None or name == "max_tokens":
-                values[name] = value
+                values[name] = schema_text(value) if name == "schema" else value
         stop = values["stop"]
         values["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
         return Options(**values)

@@ -1,19 +1,17 @@
 """One generation in progress, and what it yields."""
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-from torch import Tensor
-
-from .. import kernels
 from ..cache.state import State
-from ..errors import NumericalError
+from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
 from .options import Options
-from .sampling import Sampler, highest
+from .sampling import Choice, Draws, Question
+from .schema import Constraint
 
 FinishReason = Literal["stop", "length"]
 _MAX_UNREAD_PIECES = 16
@@ -56,13 +54,23 @@ class Piece:
 
 class Request:
     def __init__(
-        self, seq: int, prompt: list[int], options: Options, tokenizer: Tokenizer, sample: int, streamed: bool
+        self,
+        seq: int,
+        prompt: list[int],
+        options: Options,
+        tokenizer: Tokenizer,
+        sample: int = 0,
+        streamed: bool = False,
+        constraint: Constraint | None = None,
+        scored_from: int | None = None,
     ) -> None:
+        """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
         self.seq, self.options, self.streamed = seq, options, streamed
         self.result = Generation(prompt_tokens=len(prompt))
         self.pieces: deque[Piece] = deque()
         self.error: Exception | None = None
         self.cancelled = False
+        self.prompt_scores: list[Choice] = []
 
         # The scheduler's state
         self.tokens = list(prompt)  # the prompt and the output, less what context shifts removed
@@ -74,7 +82,8 @@ class Request:
 
         self._tokenizer = tokenizer
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
-        self._sampler, self._text = Sampler(options, sample), TextStream(tokenizer, options.stop)
+        self._draws, self._text = Draws(options.seed, sample), TextStream(tokenizer, options.stop)
+        self._constraint, self._scored_from = constraint, len(prompt) if scored_from is None else scored_from
         self._submitted = time.perf_counter()
 
     @property
@@ -88,43 +97,75 @@ class Request:
 
     @property
     def tokens_left(self) -> float:
-        return np.inf if self.options.max_tokens is None else self.options.max_tokens - len(self.result.tokens)
+        return math.inf if self.options.max_tokens is None else self.options.max_tokens - len(self.result.tokens)
 
-    def advance(self, logits: Tensor, vocabulary: int) -> int | None:
-        """Samples among the first `vocabulary` of logits [vocab]. Returns the token, if one was added."""
+    @property
+    def unscored(self) -> range:
+        """The places in the prompt whose tokens still await their score."""
+        return range(self._scored_from + len(self.prompt_scores), self.result.prompt_tokens)
+
+    def questions(self, end: int, drafts: list[int]) -> list[Question]:
+        """For the last rows of a step that decodes its tokens up to `end`, and then the drafts."""
+        options, unscored = self.options, self.unscored
+        asked = [Question(options, token=token) for token in self.tokens[unscored.start : min(end + 1, unscored.stop)]]
+        if end < len(self.tokens):
+            return asked
+        try:
+            allowed = self._constraint.allowed(self.result.tokens) if self._constraint else None
+        except Error as error:
+            self.error = error
+            return []
+        for guessed in range(len(drafts) + 1):
+            history = self.tokens + drafts[:guessed] if options.repetition_penalty != 1 else []
+            asked.append(Question(options, history, self._draws[len(self.result.tokens) + guessed], allowed))
+        return asked
+
+    def advance(self, choices: list[Choice], drafts: list[int]) -> None:
+        """Takes the answers to `questions`."""
+        guesses = iter(drafts)
+        self.result.drafted_tokens += len(drafts)
+        for choice in choices:
+            if self.done:
+                return
+            if math.isnan(choice.logprob):
+                self.error = NumericalError(
+                    "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "
+                    "overflowed float16; dtype=float32 rules out the second"
+                )
+            elif self.unscored:
+                self.prompt_scores.append(choice)
+            # A draft stands only where it is the very token that was sampled, so drafts cannot change the output.
+            elif self._take(choice) and choice.token == next(guesses, None):
+                self.result.accepted_tokens += 1
+            else:
+                return
+
+    def _take(self, choice: Choice) -> bool:
+        """Returns whether a token was added."""
         result = self.result
         result.prompt_seconds = result.prompt_seconds or time.perf_counter() - self._submitted
-        if not self.tokens_left:
-            self.finish("length")
-            return None
-        scores, normaliser = logits.numpy()[:vocabulary], float(kernels.log_sum_exp(logits))
-        if not np.isfinite(normaliser):
-            self.error = NumericalError(
-                "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "
-                "overflowed float16; dtype=float32 rules out the second"
-            )
-            return None
-        token = self._sampler.choose(scores, self.tokens, len(result.tokens))
         lengths = len(self.tokens), len(result.tokens), len(self.pieces)
         try:
-            if token in self._stop_ids:
-                self.finish("stop")
-                return None
-            self._add(token, scores, normaliser)
-            return token
+            if not self.tokens_left or choice.token in self._stop_ids:
+                self.finish("stop" if self.tokens_left else "length")
+                return False
+            self._add(choice)
+            return True
         except BaseException:  # Ctrl-C in another request's call: this one goes on, and samples the token again
             self._take_back(*lengths)
             raise
 
-    def _add(self, token: int, scores: np.ndarray, normaliser: float) -> None:
+    def _add(self, choice: Choice) -> None:
         result = self.result
-        self.tokens.append(token)
-        result.tokens.append(token)
-        result.logprobs.append(float(scores[token]) - normaliser)
-        if count := self.options.top_logprobs:
-            result.top_logprobs.append({int(t): float(scores[t]) - normaliser for t in highest(scores, count)})
-        self._emit(Piece(self._text.push(token), token, result.logprobs[-1]))
-        if self._text.stopped or not self.tokens_left:
+        self.tokens.append(choice.token)
+        result.tokens.append(choice.token)
+        result.logprobs.append(choice.logprob)
+        if self.options.top_logprobs:
+            result.top_logprobs.append(choice.top_logprobs)
+        self._emit(Piece(self._text.push(choice.token), choice.token, choice.logprob))
+        if self._constraint and self._constraint.is_complete(result.tokens):
+            self.finish("stop")
+        elif self._text.stopped or not self.tokens_left:
             self.finish("length")
 
     def _take_back(self, held: int, new: int, pieces: int) -> None:

@@ -1,97 +1,78 @@
-"""Runs the model for one planned step: eagerly, or by replaying a recording of an earlier step of the same shape."""
+"""Runs the model for one planned step: eagerly, or by replay where nobody could tell the difference."""
 
 import os
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache.step import Access, PagedAttend, Plan
+from ..cache.step import PagedAttend, Plan
 from ..cache.store import Store
 from ..kernels import extension
-from ..kernels.buffers import allocate
-from ..kernels.replay import Recording
+from ..kernels.staging import upload
+from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
+from .replays import Graphs, Replays
+from .step_inputs import StepInputs
 from .watch import ModelWatch
-
-_MAX_REPLAYED_TOKENS = 32  # larger steps hide their Python
-_MAX_RECORDINGS = 6
-
-
-@dataclass
-class _Recorded:
-    inputs: list[np.ndarray]  # the memory of the tensors that it reads
-    recording: Recording
 
 
 class Runner:
     def __init__(self, model: Decoder, store: Store) -> None:
-        self._model, self._store = model, store
+        self._model, self._store, self._device = model, store, store.pools[0].device
+        # A step must copy nothing from the host.
+        model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
-        self._replays = os.environ.get("GEMMA3N_REPLAY") != "0"
-        self._recorded: dict[tuple, _Recorded | None] = {}  # None: seen once. Least recently used first.
-        self._recorded_under: tuple = ()
+        self._forward = partial(_forward, model, store)
+        self._replays = _replays_for(model, self._device, self._forward)
 
     @torch.no_grad()
     def run(
-        self, tokens: np.ndarray, embeddings: Tensor | None, positions: np.ndarray, keep: np.ndarray, plan: Plan
+        self,
+        tokens: np.ndarray,
+        embeddings: Tensor | None,
+        positions: np.ndarray,
+        keep: np.ndarray,
+        hidden: bool,
+        plan: Plan,
     ) -> Tensor:
-        """Logits [kept tokens, vocab]"""
-        device = self._store.pools[0].device
-        inputs = [torch.from_numpy(array).to(device) for array in (tokens, positions, keep)]
-        inputs += [tensor for access in plan for tensor in access]
-        if embeddings is not None:
-            return self._forward(inputs, embeddings.to(device)[None])
-        small = len(tokens) <= _MAX_REPLAYED_TOKENS and device.type == "cpu"
-        if small and self._replays and extension.active != extension.REFERENCE and not self._is_observed():
-            return self._replay(inputs, plan)
-        return self._forward(inputs)
+        """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
+        step = StepInputs(torch.from_numpy(tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
+        device, replays = self._device, self._replays
+        plain = not self._is_observed()
+        if plain and device.type != "cpu":
+            step = step._replace(table_rows=self._model.host_rows(step.tokens))
+        if replays and plain and embeddings is None and not hidden and len(tokens) <= replays.max_tokens:
+            # A recording points into the weights and the pools, which move when they are replaced or grow.
+            addresses = [tensor.data_ptr() for pool in self._store.pools for tensor in pool.tensors]
+            if (logits := replays.run(step, (self.watch.epoch, extension.active, *addresses))) is not None:
+                return logits
+        embeddings = None if embeddings is None else embeddings.to(device)[None]
+        return self._forward(step.holding(upload(step.tensors(), device)), embeddings, hidden)
 
     def _is_observed(self) -> bool:
         self.watch.refresh()
-        return self.watch.observed or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
-
-    def _forward(self, inputs: list[Tensor], embeddings: Tensor | None = None) -> Tensor:
-        tokens, positions, keep, *rest = inputs
-        fields = len(Access._fields)
-        attend = PagedAttend(self._store, [Access(*rest[i : i + fields]) for i in range(0, len(rest), fields)])
-        kept = None if len(keep) == len(tokens) else keep
-        return self._model(tokens[None], embeddings=embeddings, positions=positions, keep=kept, attend=attend)[0]
-
-    def _replay(self, inputs: list[Tensor], plan: Plan) -> Tensor:
-        # A recording points into the weights and the pools, which move when they are replaced or grow.
-        conditions = (self.watch.epoch, extension.active, *(t.data_ptr() for p in self._store.pools for t in p.tensors))
-        if conditions != self._recorded_under:
-            self._recorded, self._recorded_under = {}, conditions
-        room = max(1024, 1 << max(len(access.slots) for access in plan).bit_length())
-        key = (len(inputs[0]), len(inputs[2]), room)
-        seen = key in self._recorded
-        recorded = self._recorded[key] = self._recorded.pop(key, None)
-        if len(self._recorded) > _MAX_RECORDINGS:
-            del self._recorded[next(iter(self._recorded))]
-        if not seen or (recorded and not recorded.recording.replayable):
-            return self._forward(inputs)
-        if recorded:
-            _fill(recorded.inputs, inputs)
-            return _copy(recorded.recording.replay())
-        static = [t.new_empty(room if any(t is access.slots for access in plan) else len(t)) for t in inputs]
-        buffers = [tensor.numpy() for tensor in static]
-        _fill(buffers, inputs)
-        recording = Recording(lambda: self._forward(static))
-        self._recorded[key] = _Recorded(buffers, recording)
-        return _copy(recording.result)
+        return self.watch.observed or torch.is_inference_mode_enabled() or torch.is_autocast_enabled(self._device.type)
 
 
-def _copy(result: Tensor) -> Tensor:
-    """The next replay overwrites the result. Recycled memory saves the page faults of a plain clone."""
-    return allocate(*result.shape).copy_(result)
+def _forward(
+    model: Decoder, store: Store, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
+) -> Tensor:
+    return (model.hidden_states if hidden else model)(
+        step.tokens[None],
+        embeddings=embeddings,
+        positions=step.positions,
+        keep=None if len(step.keep) == len(step.tokens) else step.keep,
+        attend=PagedAttend(store, step.plan),
+        table_rows=None if step.table_rows is None else step.table_rows[None],
+    )[0]
 
 
-def _fill(buffers: list[np.ndarray], inputs: list[Tensor]) -> None:
-    """Slot lists are shorter than their buffers. The rest is never attended to, but must name a written cell."""
-    for buffer, tensor in zip(buffers, inputs, strict=True):
-        values = tensor.numpy()
-        buffer[: len(values)] = values
-        if len(values) < len(buffer):
-            buffer[len(values) :] = values[0]
+def _replays_for(model: Decoder, device: torch.device, forward: partial) -> Replays | None:
+    if os.environ.get("GEMMA3N_REPLAY") == "0":
+        return None
+    if device.type == "cuda":  # other packings are unpacked on the host, which a graph cannot wait for
+        packings = {getattr(module, "packing", None) for module in model.modules()}
+        return Graphs(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
+    return Replays(forward, device) if device.type == "cpu" and extension.active != extension.REFERENCE else None

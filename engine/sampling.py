@@ -1,10 +1,31 @@
 """Chooses a token: repetition penalty, then temperature, top-k, top-p and min-p, in that order."""
 
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+from torch import Tensor
+
+from .. import kernels
 from .options import Options
 
 _BLOCK = 64
+
+
+class Question(NamedTuple):
+    """What a request asks of one row of logits."""
+
+    options: Options
+    history: Sequence[int] = ()  # for the repetition penalty
+    draw: float = 0.0  # uniform in [0, 1)
+    allowed: np.ndarray | None = None  # bool [vocabulary]
+    token: int | None = None  # if given, it is only scored
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: float  # NaN if the logits are broken
+    top_logprobs: dict[int, float]
 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
@@ -24,12 +45,22 @@ def _above_floor(scores: np.ndarray, count: int) -> np.ndarray:
     return places[scores[places] >= floor]
 
 
-def distribution(logits: np.ndarray, options: Options, history: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def distribution(
+    logits: np.ndarray, options: Options, history: Sequence[int], allowed: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that can be drawn from logits [vocab], and their probabilities."""
     if options.repetition_penalty != 1:
         seen = np.array([token for token in set(history) if token < len(logits)], np.int64)
         logits = logits.copy()
         logits[seen] *= np.where(logits[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
+    if allowed is None:
+        return _filtered(logits, options)
+    ids = np.flatnonzero(allowed)
+    places, probabilities = _filtered(logits[ids], options)
+    return ids[places], probabilities
+
+
+def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
     if options.temperature == 0:
         return np.array([logits.argmax()]), np.ones(1)
     needs_order = options.top_k or options.top_p < 1
@@ -40,21 +71,31 @@ def distribution(logits: np.ndarray, options: Options, history: list[int]) -> tu
     if options.top_p < 1:
         count = np.cumsum(weights).searchsorted(options.top_p * weights.sum()) + 1
         tokens, weights = tokens[:count], weights[:count]
-    allowed = (weights >= options.min_p) & (weights > 0)
-    return tokens[allowed], weights[allowed] / weights[allowed].sum()
+    likely = (weights >= options.min_p) & (weights > 0)
+    return tokens[likely], weights[likely] / weights[likely].sum()
 
 
-class Sampler:
-    """Uses one random number per token, so a seed gives the same text however the steps are batched or drafted."""
+def choose(logits: Tensor, question: Question, vocabulary: int) -> Choice:
+    """logits: [vocab] on the CPU, of which the first `vocabulary` can be drawn."""
+    scores, normaliser = logits.numpy(), float(kernels.log_sum_exp(logits))
+    if not np.isfinite(normaliser):
+        return Choice(0, np.nan, {})
+    options, token = question.options, question.token
+    if token is None:
+        tokens, probabilities = distribution(scores[:vocabulary], options, question.history, question.allowed)
+        token = int(tokens[np.cumsum(probabilities)[:-1].searchsorted(question.draw, "right")])
+    likeliest = highest(scores[:vocabulary], options.top_logprobs).tolist() if options.top_logprobs else []
+    return Choice(token, float(scores[token]) - normaliser, {t: float(scores[t]) - normaliser for t in likeliest})
 
-    def __init__(self, options: Options, sample: int) -> None:
-        self._options = options
-        self._random = np.random.default_rng(None if options.seed is None else [int(options.seed) % 2**64, sample])
-        self._draws: list[float] = []
 
-    def choose(self, logits: np.ndarray, history: list[int], index: int) -> int:
-        """The `index`-th new token."""
-        while len(self._draws) <= index:
-            self._draws.append(self._random.random())
-        tokens, probabilities = distribution(logits, self._options, history)
-        return int(tokens[np.cumsum(probabilities)[:-1].searchsorted(self._draws[index], "right")])
+class Draws:
+    """One random number for each new token, so a seed gives the same text however the steps are batched or drafted."""
+
+    def __init__(self, seed: int | None, sample: int) -> None:
+        self._random = np.random.default_rng(None if seed is None else [int(seed) % 2**64, sample])
+        self._drawn: list[float] = []
+
+    def __getitem__(self, index: int) -> float:
+        while len(self._drawn) <= index:
+            self._drawn.append(self._random.random())
+        return self._drawn[index]

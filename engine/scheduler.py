@@ -7,29 +7,33 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ..cache.rotation import copies_needed
 from ..cache.state import export_state, import_state
 from ..cache.store import live_cells
 from ..errors import CacheFull
+from ..kernels.devices import explaining_memory
 from .batch import Batch
-from .context import MICRO_BATCH, Context, rewind_slack
+from .context import Context, rewind_slack
+from .device_sampling import choose_all
 from .prefixes import Prefix, PrefixIndex, common_length, resumable_length
 from .request import Request
+from .sampling import Choice, Question, choose
 
 MAX_RUNNING = 64
 # Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
 RETAINED_CELLS = 2048
+_SCORED_ROWS = 128  # of prompts' logits in one step: 134 MB with Gemma's vocabulary
 _WORTH_SHARING = 16  # tokens; a shorter common prefix is neither waited for nor indexed
 
 
 @dataclass
 class _Work:
     request: Request
-    start: int
-    tokens: list[int]  # to decode from `start`, drafts included
-    drafts: int
-    samples: bool  # whether it reaches the end of the request's tokens
+    tokens: list[int]  # to decode, drafts included
+    drafts: list[int]
+    questions: list[Question]  # for the last tokens
 
 
 class Scheduler:
@@ -45,26 +49,36 @@ class Scheduler:
         self._window = self.cache.store.layout.window
         self._slack = rewind_slack(self._window)
         self._mid_step = False
+        self._stepped: list[Request] = []  # those in the last step
+        self._suspects: list[Request] = []  # they were in a step that failed, and each gets one alone
 
     def step(self) -> None:
         if self._mid_step:  # the last one broke off, perhaps between making a sequence and recording its owner
             owned = {request.seq for request in self.running} | {entry.seq for entry in self.index.entries}
             for seq in set(self.cache.seqs()) - owned:
                 self.cache.seq_rm(seq)
-        self._mid_step = True
+        self._mid_step, self._stepped = True, []
         self.retire()
         self._admit()
         if work := self._make_room(self._plan()):
+            self._stepped = [w.request for w in work]
             self._decode(work)
         self.retire()
-        self._mid_step = False
+        self._mid_step, self._stepped, self._suspects = False, [], self._suspects[1:]
+
+    def blame(self, error: Exception) -> None:
+        """After `step` raised: ends the request that was alone in it, or has the next steps find out which it was."""
+        if len(self._stepped) > 1:
+            self._suspects = self._stepped
+        elif culprits := self._stepped or self.running[-1:] or self.waiting[:1]:
+            culprits[0].error = error
 
     def retire(self) -> None:
         """Frees the requests that have ended, leaving what they computed in the index."""
         for request in [r for r in self.running if r.done]:
             self._leave(request)
         self.waiting = [request for request in self.waiting if not request.done]
-        in_windows = (len(self.running) + 2) * (self._window + self._slack + MICRO_BATCH)
+        in_windows = (len(self.running) + 2) * (self._window + self._slack + self.context.micro_batch)
         self.index.shrink_windows(in_windows + RETAINED_CELLS, self._slack)
 
     def forget_prefixes(self) -> None:
@@ -74,7 +88,8 @@ class Scheduler:
 
     def _computed(self, request: Request) -> int:
         # With drafts, the row in the newest token's place may be a rejected guess.
-        return min(len(self.cache.store.get(request.seq)), len(request.tokens) - bool(request.options.draft))
+        rows = min(len(self.cache.store.get(request.seq)), len(request.tokens) - bool(request.options.draft))
+        return min(rows, request.unscored.start - 1) if request.unscored else rows
 
     def _leave(self, request: Request) -> None:
         self._remember(request, self._computed(request))
@@ -88,10 +103,14 @@ class Scheduler:
     def _admit(self) -> None:
         for request in [r for r in self.waiting if not r.paused]:
             active = [r for r in self.running if not r.paused]
-            if len(active) >= MAX_RUNNING or sum(len(r.tokens) - self._computed(r) for r in active) > 2 * MICRO_BATCH:
+            if (
+                len(active) >= MAX_RUNNING
+                or sum(len(r.tokens) - self._computed(r) for r in active) > 2 * self.context.micro_batch
+            ):
                 return
-            # The last token is always computed, for its logits.
-            prompt = np.array(request.tokens[: 0 if request.shifted or not self.sharing else -1], np.int64)
+            # Tokens whose logits are needed are always computed: the last one, and those before the scored ones.
+            reusable = request.unscored.start - 1 if request.unscored else -1
+            prompt = np.array(request.tokens[: 0 if request.shifted or not self.sharing else reusable], np.int64)
             source, reused, common = self._find_prefix(prompt)
             if self._awaits_sibling(prompt, reused, active):
                 continue
@@ -171,8 +190,9 @@ class Scheduler:
         self._leave(request)
 
     def _plan(self) -> list[_Work]:
-        work, budget = [], MICRO_BATCH
-        for request in [r for r in self.running if not r.paused]:
+        work, budget, scorable = [], self.context.micro_batch, _SCORED_ROWS
+        self._suspects = [request for request in self._suspects if request in self.running and not request.paused]
+        for request in self._suspects[:1] or [r for r in self.running if not r.paused]:
             request.swapped = None
             start = min(self._computed(request), len(request.tokens) - 1)
             if start < len(self.cache.store.get(request.seq)):  # rejected drafts
@@ -181,17 +201,20 @@ class Scheduler:
                 start = self._shift(request)
             pending = len(request.tokens) - start
             count = 1 if pending == 1 else min(pending, budget, self.limit - start)
+            if unscored := request.unscored:
+                count = min(count, unscored.start - 1 - start + scorable)
+                scorable -= max(0, start + count - (unscored.start - 1))
             budget -= count if pending > 1 else 0
             drafts = self._draft(request) if pending == 1 else []
             if count:
                 tokens = request.tokens[start : start + count] + drafts
-                work.append(_Work(request, start, tokens, len(drafts), samples=count == pending))
+                work.append(_Work(request, tokens, drafts, request.questions(start + count, drafts)))
         return work
 
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
-        return options.draft(request.tokens, count) if options.draft and count > 0 else []
+        return options.draft(request.tokens, count) if options.draft and count > 0 and not options.schema else []
 
     def _shift(self, request: Request) -> int:
         """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
@@ -226,25 +249,27 @@ class Scheduler:
         return work
 
     def _decode(self, work: list[_Work]) -> None:
-        rows = [w.samples * (1 + w.drafts) for w in work]
         batch = Batch(
             tokens=[token for w in work for token in w.tokens],
             seqs=[w.request.seq for w in work for _ in w.tokens],
-            logits=[i >= len(w.tokens) - n for w, n in zip(work, rows, strict=True) for i in range(len(w.tokens))],
+            logits=[i >= len(w.tokens) - len(w.questions) for w in work for i in range(len(w.tokens))],
         )
+        choices = iter(self._choose(self.context.decode(batch), [asked for w in work for asked in w.questions]))
         retained = max(self._slack, RETAINED_CELLS // len(self.running))
-        for w, logits in zip(work, self.context.decode(batch).cpu().split(rows), strict=True):
+        for w in work:
             request = w.request
-            request.result.drafted_tokens += w.drafts
-            # A draft stands only where it is the very token that was sampled, so drafts cannot change the output.
-            for row, draft in zip(logits, [*w.tokens[len(w.tokens) - w.drafts :], -1], strict=False):
-                accepted = request.advance(row, self._vocabulary) == draft
-                request.result.accepted_tokens += accepted
-                if request.done or not accepted:
-                    break
+            request.advance([next(choices) for _ in w.questions], w.drafts)
             if len(request.tokens) > self.limit and not (request.done or request.options.context_shift):
                 request.finish("length")
             for length in sorted(n for n in request.checkpoints if n <= self._computed(request)):
                 self._remember(request, length)
                 request.checkpoints.remove(length)
             self.cache.release_window(request.seq, retained)
+
+    def _choose(self, logits: Tensor, questions: list[Question]) -> list[Choice]:
+        if questions and not logits.is_cpu:
+            with explaining_memory(
+                logits.device, f"sampling {len(questions)} tokens", "Set top_k, or use fewer sequences"
+            ):
+                return choose_all(logits, questions, self._vocabulary)
+        return [choose(row, question, self._vocabulary) for row, question in zip(logits, questions, strict=True)]

@@ -1,10 +1,10 @@
-"""Tensor functions. Each runs native code where it can, and its definition in `reference` elsewhere."""
+"""Tensor functions. Each runs C or Triton where it can, and its definition in `reference` elsewhere."""
 
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
-from . import native, reference
+from . import cuda, native, reference
 from .columns import ColumnCopy
 from .reference import masked_attention
 from .unpack import row_width
@@ -14,9 +14,16 @@ _R = TypeVar("_R")
 
 
 def _either(definition: Callable[_P, _R], fast: Callable[_P, _R]) -> Callable[_P, _R]:
-    @wraps(definition)
+    name = fast.__name__
+    has_triton = name in cuda.KERNELS
+
+    @wraps(fast)
     def kernel(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (fast if native.accepts(*args, *kwargs.values()) else definition)(*args, **kwargs)
+        if native.accepts(*args, *kwargs.values()):
+            return fast(*args, **kwargs)
+        if has_triton and cuda.accepts(*args, *kwargs.values()):
+            return cuda.run(name, definition, *args, **kwargs)
+        return definition(*args, **kwargs)
 
     return kernel
 

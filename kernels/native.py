@@ -14,17 +14,24 @@ from .unpack import row_width
 PACKINGS = {"Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "IQ4_XS": 23}
 _DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
 
 
 def accepts(*args: object) -> bool:
-    """Whether native code can take these arguments: plain CPU tensors that need no gradient, in a known packing."""
-    if extension.active == extension.REFERENCE or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    return extension.active != extension.REFERENCE and are_plain(args, _CPU)
+
+
+def are_plain(args: tuple, device: torch.device) -> bool:
+    """Whether compiled code can take these: plain tensors on the device that need no gradient, in a known packing."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return False
     for arg in args:
         if isinstance(arg, Tensor):
-            if type(arg) not in _PLAIN_TYPES or not arg.is_cpu or arg.dtype == torch.float64:
+            if type(arg) not in _PLAIN_TYPES or arg.dtype == torch.float64:
+                return False
+            if not (arg.is_cpu if device is _CPU else arg.device == device):
                 return False
             if arg.requires_grad and torch.is_grad_enabled():
                 return False
@@ -33,7 +40,7 @@ def accepts(*args: object) -> bool:
     return True
 
 
-def _rows(x: Tensor, *shape: int) -> Tensor:
+def as_rows(x: Tensor, *shape: int) -> Tensor:
     """x as contiguous float32 [-1, *shape]; by default, rows of its last dimension."""
     return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))
 
@@ -46,7 +53,7 @@ def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int]:
 
 
 def _map_rows(kernel: str, x: Tensor, *args: Tensor | float | None) -> Tensor:
-    rows = _rows(x)
+    rows = as_rows(x)
     out = allocate(*rows.shape)
     launch(kernel, out, rows, *args)
     return out.view(x.shape)
@@ -75,10 +82,10 @@ def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
 def linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
 ) -> Tensor:
-    rows = _rows(x)
+    rows = as_rows(x)
     out = allocate(len(rows), len(weight))
     kernel = "linear_int8" if packing is not None and dtype is None else "linear_float"
-    launch(kernel, out, rows, *_stored(weight, packing), None if gate is None else _rows(gate))
+    launch(kernel, out, rows, *_stored(weight, packing), None if gate is None else as_rows(gate))
     return out.view(*x.shape[:-1], len(weight))
 
 
@@ -87,14 +94,14 @@ def sparse_linear(
 ) -> Tensor:
     if packing is None:
         return linear(x, weight, packing, dtype)
-    rows = _rows(x)
+    rows = as_rows(x)
     out = allocate(len(rows), len(weight))
     launch("linear_sparse", out, rows, *_stored(weight, packing), *copy.of(weight, packing))
     return out.view(*x.shape[:-1], len(weight))
 
 
 def log_sum_exp(x: Tensor) -> Tensor:
-    rows = _rows(x)
+    rows = as_rows(x)
     out = allocate(len(rows))
     launch("log_sum_exp", out, rows)
     return out.view(x.shape[:-1])
@@ -105,7 +112,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def match_magnitude(x: Tensor, target: Tensor) -> Tensor:
-    return _map_rows("match_magnitude", x, _rows(target))
+    return _map_rows("match_magnitude", x, as_rows(target))
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -126,7 +133,7 @@ def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
 
 def add(x: Tensor, other: Tensor) -> Tensor:
     """x + other, of one shape."""
-    return _map_rows("add", x, _rows(other))
+    return _map_rows("add", x, as_rows(other))
 
 
 def multiply(x: Tensor, other: Tensor | float) -> Tensor:
@@ -135,42 +142,42 @@ def multiply(x: Tensor, other: Tensor | float) -> Tensor:
         return _map_rows("scale", x, other)
     if other.ndim == 1:
         return _map_rows("multiply_by_row", x, other.contiguous())
-    return _map_rows("multiply", x, _rows(other))
+    return _map_rows("multiply", x, as_rows(other))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads, half = x.shape[-2], cos.shape[-1]
-    halves = _rows(x, heads, 2, half)
+    halves = as_rows(x, heads, 2, half)
     out = allocate(*halves.shape)
-    launch("rotate", out, halves, *(_rows(angle.expand(*x.shape[:-2], half)) for angle in (cos, sin)))
+    launch("rotate", out, halves, *(as_rows(angle.expand(*x.shape[:-2], half)) for angle in (cos, sin)))
     return out.view(x.shape)
 
 
 def altup_predict(streams: Tensor, mixing: Tensor) -> Tensor:
-    return _map_streams("altup_predict", streams, _rows(mixing, *mixing.shape[-2:]))
+    return _map_streams("altup_predict", streams, as_rows(mixing, *mixing.shape[-2:]))
 
 
 def altup_correct(predictions: Tensor, computed: Tensor, gains: Tensor, active: int) -> Tensor:
-    return _map_streams("altup_correct", predictions, _rows(computed), _rows(gains), active)
+    return _map_streams("altup_correct", predictions, as_rows(computed), as_rows(gains), active)
 
 
 def altup_inject(streams: Tensor, update: Tensor) -> Tensor:
-    return _map_streams("altup_inject", streams, _rows(update))
+    return _map_streams("altup_inject", streams, as_rows(update))
 
 
 def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
-    launch("store", pool.view(torch.uint8), _DENSE[pool.dtype], _rows(x, *x.shape[1:]), slots)
+    launch("store", pool.view(torch.uint8), _DENSE[pool.dtype], as_rows(x, *x.shape[1:]), slots)
 
 
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     if q.shape[-1] % 8 or k_pool.dtype != v_pool.dtype:
         return reference.attention(q, k_pool, v_pool, slots, lo, hi)
     out = allocate(*q.shape)
-    launch("attention", out, _rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
+    launch("attention", out, as_rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
     return out
 
 
 def fit_scales(x: Tensor, trials: Tensor, lowest: int, highest: int) -> Tensor:
     out = allocate(len(x), 2)
-    launch("fit_scales", out, _rows(x), _rows(trials), lowest, highest)
+    launch("fit_scales", out, as_rows(x), as_rows(trials), lowest, highest)
     return out

@@ -18,7 +18,8 @@ Unpacker = Callable[[Tensor, str | None], Tensor]  # a version of `dequantize`
 
 
 def row_tiles(weight: Tensor, packing: str | None) -> Iterator[slice]:
-    rows = max(1, TILE_VALUES // row_width(weight, packing))
+    values = TILE_VALUES if weight.is_cpu else 8 * TILE_VALUES  # a GPU pays for each launch, and not for each byte
+    rows = max(1, values // row_width(weight, packing))
     return (slice(start, start + rows) for start in range(0, len(weight), rows))
 
 
@@ -34,9 +35,14 @@ def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
     return dequantize(F.embedding(ids.to(weight.device), weight).to(ids.device), packing)
 
 
+def row_peaks(x: Tensor) -> Tensor:
+    """[..., width] -> [..., 1]. Dividing by them keeps outliers inside float16's range."""
+    return x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)
+
+
 def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype == torch.float16:
-        peak = x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)  # keeps outliers inside float16's range
+        peak = row_peaks(x)
         return F.linear((x / peak).half(), weight.half()) * peak
     dtype = dtype or x.dtype
     return F.linear(x.to(dtype), weight.to(dtype)).to(x.dtype)
@@ -73,9 +79,11 @@ def linear(
 ) -> Tensor:
     """x [..., in] times weight [out, in] transposed, times `gate` [..., out] if given.
 
-    `dtype` is the least precision of the operands. None also lets a native kernel round `x` to int8 or bfloat16.
+    `dtype` is the least precision of the operands. None also lets `x` be rounded to int8 or to 16 bits.
     """
     trained = weight.requires_grad and torch.is_grad_enabled()
+    if dtype is None and not x.is_cpu and weight.element_size() == 2 and not torch.is_grad_enabled():
+        dtype = weight.dtype  # a GPU multiplies in it far faster than it widens the weights
     if trained or weight.dtype == (dtype or x.dtype):
         y = _product(x, weight, dtype)
     else:
@@ -121,7 +129,7 @@ def silu(x: Tensor) -> Tensor:
 
 def tanh(x: Tensor, limit: float = 1.0) -> Tensor:
     """Squashes x into (-limit, limit), with slope 1 at zero."""
-    return torch.tanh(x / limit) * limit
+    return torch.tanh(x) if limit == 1 else torch.tanh(x / limit) * limit
 
 
 def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
@@ -165,8 +173,17 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
     visible: bool [batch, queries, keys].
     """
+    if not q.is_cpu:  # there, torch would copy the keys for every head and then do the same
+        return grouped_attention(q, k, v, visible)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
+
+
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """`masked_attention` by two plain products."""
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k)
+    weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+    return torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2, 3)
 
 
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:

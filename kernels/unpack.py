@@ -84,7 +84,8 @@ def _q6_k(blocks: Tensor) -> Tensor:
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
     scales = ((_fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4).float() - 32) * _half(blocks, 0)
-    levels = torch.tensor(_IQ4_LEVELS, dtype=torch.float32, device=blocks.device)
+    # Filled in on the device, since a CUDA graph cannot copy from the host.
+    levels = torch.stack([scales.new_full((), level) for level in _IQ4_LEVELS])
     return levels[_fields(blocks[:, 8:], 4, 16).int()].unflatten(1, (8, 32)) * scales[..., None]
 
 

@@ -35,7 +35,7 @@ def open_gemma3n(path: str, threads: int) -> tuple[NewContext, int]:
     import gemma3n
 
     torch.set_num_threads(threads)
-    lm = gemma3n.load(path)
+    lm = gemma3n.load(path, "cpu")
 
     def new_context(cells: int, sequences: int) -> Decode:
         context = lm.context(cells * sequences, keep_window=False)
@@ -133,7 +133,7 @@ def seconds_to_first_token(path: str, threads: int) -> float:
     command = [sys.executable, "-P", "-m", "gemma3n", "generate", "Why is the sky blue?", "-n", "1", "--ignore-eos"]
     started = time.perf_counter()
     with subprocess.Popen(
-        [*command, "-m", path, "-t", str(threads)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [*command, "-m", path, "-t", str(threads), "--device=cpu"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as run:
         assert run.stdout is not None
         run.stdout.read(1)

@@ -135,12 +135,12 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--trained-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    lm = gemma3n.load(args.model)
+    lm = gemma3n.load(args.model, "cpu")
     print("| Measure | Result |\n|---|---|")
     for measurement in (long_sequence, bookkeeping, repeated_prompt, verifying_drafts):
         measurement(lm)
-    python_share(gemma3n.load(args.model))
-    drafting(gemma3n.load(args.trained_model))
+    python_share(gemma3n.load(args.model, "cpu"))
+    drafting(gemma3n.load(args.trained_model, "cpu"))
 
 
 if __name__ == "__main__":

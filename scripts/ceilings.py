@@ -74,4 +74,4 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    print(json.dumps(machine() | work(gemma3n.load(args.model).model)))
+    print(json.dumps(machine() | work(gemma3n.load(args.model, "cpu").model)))

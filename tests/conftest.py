@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -6,6 +7,11 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__fi
 
 import pytest
 import torch
+
+os.environ["GEMMA3N_DEVICE"] = "cpu"  # a test that wants a GPU names it
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
 from checkpoints import SHAPES, save_folder
 from hypothesis import HealthCheck, settings
 

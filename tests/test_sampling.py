@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemma3n.engine import Options
-from gemma3n.engine.sampling import Sampler, distribution, highest
+from gemma3n.engine.device_sampling import choose_all
+from gemma3n.engine.sampling import Draws, Question, choose, distribution, highest
 
 
 @given(
@@ -40,11 +41,49 @@ def test_highest_equals_a_stable_sort(size, count, levels):
     assert highest(scores, count).tolist() == sorted(range(size), key=lambda i: -scores[i])[:count]
 
 
-def test_draws_follow_the_distribution():
-    probabilities = np.array([0.1, 0.5, 0.15, 0.25])
-    sampler = Sampler(Options(top_p=1, seed=0), sample=0)
-    counts = np.bincount([sampler.choose(np.log(probabilities), [], index) for index in range(8000)])
-    np.testing.assert_allclose(counts / 8000, probabilities, atol=0.02)
+@pytest.mark.parametrize("top_k", [0, 64])
+def test_draws_follow_the_distribution(top_k):
+    probabilities, draws = torch.tensor([0.1, 0.5, 0.15, 0.25]), Draws(0, sample=0)
+    questions = [Question(Options(top_p=1, top_k=top_k), draw=draws[index]) for index in range(8000)]
+    on_host = [choose(probabilities.log(), question, 4) for question in questions]
+    for choices in (on_host, choose_all(probabilities.log().expand(8000, 4), questions, 4)):
+        np.testing.assert_allclose(np.bincount([c.token for c in choices]) / 8000, probabilities, atol=0.02)
+
+
+QUESTIONS = st.builds(
+    Question,
+    options=st.builds(
+        Options,
+        temperature=st.sampled_from([0, 1e-320, 0.3, 1.0, 2.5, 1e300]),
+        top_k=st.sampled_from([1, 7, 64, 9000]),
+        top_p=st.sampled_from([0, 0.123, 0.953, 1.0]),
+        min_p=st.sampled_from([0.0, 0.05, 1]),
+        repetition_penalty=st.sampled_from([1.0, 3.0]),
+        top_logprobs=st.sampled_from([0, 1, 5]),
+    ).filter(lambda options: options.temperature < 1e300 or options.min_p < 1),
+    history=st.lists(st.integers(0, 99), max_size=60),
+    draw=st.sampled_from([0.0, 0.3137, 0.7713, 0.9791]),
+    allowed=st.sampled_from([None, np.arange(90) % 7 == 3, np.arange(90) == 89]),
+    token=st.sampled_from([None, None, 0, 95]),
+)
+
+
+@given(st.lists(QUESTIONS, min_size=1, max_size=5), st.integers(0, 100))
+def test_sampling_on_a_device_chooses_what_the_host_does(questions, seed):
+    logits = torch.randn(len(questions), 100, generator=torch.Generator().manual_seed(seed)) * 3
+    for row, question, found in zip(logits, questions, choose_all(logits, questions, 90), strict=True):
+        expected = choose(row, question, 90)
+        assert found.token == expected.token and list(found.top_logprobs) == list(expected.top_logprobs)
+        assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert found.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_broken_logits_show_in_their_own_row_only(bad):
+    logits, questions = torch.randn(3, 100), [Question(Options())] * 3
+    logits[1, 95] = bad
+    for choices in (choose_all(logits, questions, 90), [choose(row, questions[0], 90) for row in logits]):
+        assert np.isnan([choice.logprob for choice in choices]).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e-320}, {"top_p": 0}, {"min_p": 1}])

@@ -29,11 +29,13 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--top-logprobs", type=int, metavar="N", help="with --json, the N likeliest ids at each token"
     )
+    _add_schema(generate)
     generate.add_argument("--prompt-cache", metavar="FILE", help="reuse the prompt's keys and values across runs")
     _add_generation(generate)
 
     chat = command("chat", "talk with a model; Ctrl-C stops a reply and Ctrl-D leaves")
     chat.add_argument("--session", metavar="FILE", help="resume from this file, and save to it after each turn")
+    _add_schema(chat)
     _add_generation(chat)
 
     inspect = command("inspect", "show a model's architecture, tensor types and memory needs")
@@ -48,6 +50,18 @@ def parser() -> argparse.ArgumentParser:
     _add_text(perplexity)
     perplexity.add_argument("--json", action="store_true", help="print JSON")
     _add_model(perplexity)
+
+    embed = command("embed", "print a vector for each text, as JSON Lines")
+    embed.add_argument("texts", nargs="*", metavar="TEXT", help="default: each line of stdin")
+    embed.add_argument("-f", "--file", help="embed each line of a file")
+    embed.add_argument("--pooling", choices=["mean", "last", "cls", "none"], default="mean", help="default: mean")
+    embed.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
+    _add_model(embed)
+
+    doctor = command("doctor", "show the device and versions, and check and time each kernel on this hardware")
+    doctor.add_argument("--quick", action="store_true", help="only check")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+    _add_compute(doctor.add_argument_group("device"))
 
     bench = command("bench", "measure prefill and decode speed")
     bench.add_argument("-p", "--prompt-tokens", type=_positive, default=512, metavar="N", help="default: 512")
@@ -106,6 +120,10 @@ def _pattern_and_type(text: str) -> tuple[str, str]:
     return pattern, kind
 
 
+def _add_schema(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json-schema", metavar="FILE|JSON", help="write only JSON that matches this schema")
+
+
 def _add_text(command: argparse.ArgumentParser) -> None:
     command.add_argument("-f", "--file", help="the text (default: read from stdin)")
     command.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
@@ -157,12 +175,18 @@ def _add_model(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = command.add_argument_group("model")
     group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
     _add_compute(group)
+    group.add_argument(
+        "--unpack",
+        action=argparse.BooleanOptionalAction,
+        help="unpack quantized weights once, at load (default: on a GPU that has no kernels for them, if they fit)",
+    )
+    group.add_argument("--table-on-device", action="store_true", help="put the per-layer table on the GPU too")
     _add_slicing(command)
     return group
 
 
 def _add_compute(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--device", help="a torch device (default: cpu)")
+    group.add_argument("--device", help="cpu, cuda, mps or another torch device (default: a GPU if there is one)")
     group.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="float32 is exact (default: fastest)"
     )

@@ -6,7 +6,7 @@ import torch
 
 from .. import measure
 from ..errors import PromptTooLong
-from ..kernels import extension
+from ..kernels import devices
 from .common import load_model, note
 
 
@@ -21,7 +21,7 @@ def run(args: Namespace) -> None:
         runs.append(measure.speed(lm, args.prompt_tokens, args.new_tokens, args.sequences))
         note(f"[run {repeat + 1} of {args.repeats}: prefill {runs[-1][0]:.1f}, decode {runs[-1][1]:.1f} tokens/s]")
     prefill, decode = map(median, zip(*runs, strict=True))
-    kernels, threads = extension.active, torch.get_num_threads()
+    kernels, threads = devices.kernel_set(lm.device), torch.get_num_threads()
     if args.json:
         print(json.dumps({"prefill": prefill, "decode": decode, "kernels": kernels, "threads": threads}))
     else:

@@ -9,6 +9,7 @@ import torch
 
 from ..engine import Generation, Options
 from ..errors import InvalidArgument
+from ..kernels.devices import readable_size as readable_size
 from ..lm import LM, load
 from ..text.files import decode_text, read_text, user_path
 
@@ -45,22 +46,20 @@ def set_threads(threads: int | None) -> None:
 
 def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
-    names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice")
-    extras = {name: getattr(args, name, None) for name in names}
+    names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice", "unpack", "table_on_device")
+    extras = {name: getattr(args, name) for name in names if name in args}
     return load(args.model, args.device, args.dtype, **extras)
 
 
 def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:
     options = {name: getattr(args, name) for name in _OPTIONS} | more
     options["max_tokens"] = None if args.max_tokens == -1 else args.max_tokens
+    if (schema := getattr(args, "json_schema", None)) is not None:
+        options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     Options().updated(options)  # a mistyped value should not have to wait for a download
     lm = load_model(args)
     options["draft"] = args.draft if args.draft in (None, "ngram") else load(args.draft, args.device, args.dtype)
     return lm, options
-
-
-def readable_size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def note(text: str) -> None:

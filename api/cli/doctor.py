@@ -1,0 +1,66 @@
+import json
+import math
+import platform
+from argparse import Namespace
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+from ..diagnosis import TIMED_TOKENS, Finding, examine_kernel, examine_model
+from ..errors import NumericalError
+from ..kernels import checks, devices
+from .common import set_threads
+
+
+def run(args: Namespace) -> None:
+    set_threads(args.threads)
+    device, dtype = devices.choose(args.device), args.dtype and getattr(torch, args.dtype)
+    facts = _facts(device)
+    if not args.json:
+        print("\n".join(f"{name:<10}{value}" for name, value in facts.items()))
+        timings = "".join(f"{f'{tokens} token' + 's' * (tokens > 1):>14}" for tokens in TIMED_TOKENS * (not args.quick))
+        print(f"\n{'':<34}{'error':>8}{timings}")
+    findings = []
+    for variant in [*checks.variants(dtype), None]:
+        findings.append(examine_kernel(variant, device, not args.quick) if variant else examine_model(device, dtype))
+        if not args.json:
+            print(_line(findings[-1]), flush=True)
+    if args.json:
+        rows = [asdict(each) | {"error": each.error if math.isfinite(each.error) else None} for each in findings]
+        print(json.dumps(facts | {"checks": rows}))
+    if failed := [finding.name for finding in findings if finding.problem]:
+        raise NumericalError(f"{len(failed)} of {len(findings)} checks failed, the first being {failed[0]}")
+    if not args.json:
+        print(f"\nAll {len(findings)} checks passed.")
+
+
+def _facts(device: torch.device) -> dict[str, str]:
+    about = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        about = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, CUDA {torch.version.cuda}"
+    if (free := devices.free_memory(device)) is not None:
+        about += f", {devices.readable_size(free)} free"
+    return {
+        "device": f"{device} ({about})",
+        "kernels": devices.kernel_set(device),
+        "gemma3n": _version("gemma3n-torch"),
+        "torch": torch.__version__,
+        "triton": _version("triton"),
+        "python": f"{platform.python_version()} on {platform.system()}",
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _line(finding: Finding) -> str:
+    timings = "".join(f"{seconds * 1e6:>11,.0f} us" for seconds in finding.seconds.values())
+    return f"{finding.name:<34}{finding.error:>8.0e}{timings}" + (
+        f"  FAILED: {finding.problem}" if finding.problem else ""
+    )

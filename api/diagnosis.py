@@ -1,0 +1,91 @@
+"""Checks and times the kernels, and a whole small model, on the hardware at hand."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .kernels import checks, cuda, devices, native, reference
+from .kernels.checks import Variant
+from .kernels.graph import Graph
+from .lm import load
+
+TIMED_TOKENS = (1, 256)
+_MODEL_TOLERANCE = 0.05  # of the largest logit; rounding to int8 stays under half of that
+_LEAST_SECONDS, _CALLS_IN_A_GRAPH = 0.02, 20
+
+
+@dataclass
+class Finding:
+    name: str
+    tolerance: float
+    error: float = math.inf  # as a share of the largest result
+    problem: str | None = None
+    seconds: dict[int, float] = field(default_factory=dict)  # of one call, by its number of tokens
+
+    def judge(self, measure: Callable[[], float]) -> None:
+        try:
+            self.error = measure()
+            if not self.error <= self.tolerance:
+                self.problem = f"its error is above {self.tolerance:g}"
+        except Exception as error:  # whatever a driver or a compiler raises is the finding
+            self.problem = cuda.reason(error)
+
+
+def examine_kernel(variant: Variant, device: torch.device, timed: bool) -> Finding:
+    def measure() -> float:
+        function = _implementation(variant.kernel, device)
+        for tokens in TIMED_TOKENS if timed else ():
+            args = checks.moved(checks.random_call(variant, tokens, full_size=True), device)
+            finding.seconds[tokens] = _seconds(function, args, device)
+        return checks.worst_error(variant, function, device)
+
+    finding = Finding(str(variant), variant.tolerance)
+    finding.judge(measure)
+    return finding
+
+
+def examine_model(device: torch.device, dtype: torch.dtype | None) -> Finding:
+    """The demo's logits, from a prefill and from replayed steps, against float32 on the CPU."""
+
+    def measure() -> float:
+        exact = load("demo", "cpu", torch.float32)
+        ids = exact.tokenizer.encode("First Citizen:\nBefore we proceed any further, hear me speak.\n\n" * 5)
+        context, expected = load("demo", device, dtype).context(), exact.model(torch.tensor([ids]))[0].detach()
+        found = torch.cat([context.decode(ids[:-6], logits="all"), *(context.decode([token]) for token in ids[-6:])])
+        return float((found.cpu() - expected).abs().max() / expected.abs().max())
+
+    finding = Finding("the demo model", 1e-3 if dtype == torch.float32 else _MODEL_TOLERANCE)
+    finding.judge(measure)
+    return finding
+
+
+def _implementation(name: str, device: torch.device) -> Callable[..., Any]:
+    kernels = devices.kernel_set(device)
+    if kernels == "triton" and name in cuda.KERNELS:
+        return cuda.kernel(name)
+    return getattr(reference if kernels in ("triton", "reference") else native, name)
+
+
+@torch.no_grad()
+def _seconds(function: Callable[..., Any], args: tuple, device: torch.device) -> float:
+    def repeatedly(calls: int) -> torch.Tensor:
+        for _ in range(calls):
+            function(*args)
+        return args[0]
+
+    run, calls = lambda: repeatedly(1), 1
+    if device.type == "cuda":  # or the figure would be Python's time to launch it
+        graph = Graph(lambda: repeatedly(_CALLS_IN_A_GRAPH), device)
+        run, calls = (graph.replay, _CALLS_IN_A_GRAPH) if graph.replayable else (run, calls)
+    run()
+    devices.synchronize(device)
+    started, runs = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < _LEAST_SECONDS or not runs:
+        run()
+        devices.synchronize(device)
+        runs += 1
+    return elapsed / runs / calls

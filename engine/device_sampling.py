@@ -1,0 +1,75 @@
+"""`sampling.choose` for all rows of a step at once, on their device. Only the choices travel back, in one copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.staging import upload
+from .sampling import Choice, Question
+
+
+def choose_all(logits: Tensor, questions: Sequence[Question], vocabulary: int) -> list[Choice]:
+    """logits: [questions, vocab], of which the first `vocabulary` can be drawn."""
+    choices = []
+    for question, (token, logprob, *top) in zip(
+        questions, answers(logits, questions, vocabulary).tolist(), strict=True
+    ):
+        ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :][: question.options.top_logprobs]
+        choices.append(Choice(int(token), logprob, dict(zip(map(int, ids), logprobs, strict=False))))
+    return choices
+
+
+def answers(logits: Tensor, questions: Sequence[Question], vocabulary: int) -> Tensor:
+    """float32 [rows, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs."""
+    settings = [_settings(question, vocabulary) for question in questions]
+    (table,) = upload([torch.tensor(settings, dtype=torch.float32, device="cpu")], logits.device)
+    top_k, temperature, top_p, min_p, penalty, draw, given = table.split(1, 1)
+    scores = _restricted(_penalised(logits[:, :vocabulary], questions, penalty), questions)
+    if (width := int(max(row[0] for row in settings))) == 1:
+        token = scores.argmax(1, keepdim=True)
+    else:
+        scores, tokens = scores.topk(width)
+        rank = torch.arange(width, device=logits.device)
+        weights = ((scores - scores[:, :1]) / temperature).exp() * (rank < top_k)
+        sums = weights.cumsum(1)
+        weights *= ((sums - weights < top_p * sums[:, -1:]) | (rank == 0)) & (weights >= min_p)
+        sums = weights.cumsum(1)
+        place = (sums <= draw * sums[:, -1:]).sum(1, keepdim=True).minimum((weights > 0).sum(1, keepdim=True) - 1)
+        token = tokens.gather(1, place.clamp_min(0))
+    token = torch.where(given < 0, token, given.long())
+    normaliser = logits.logsumexp(1, keepdim=True)
+    columns = [token.float(), logits.gather(1, token) - normaliser + normaliser * 0]  # NaN unless that is finite
+    if count := min(vocabulary, max(question.options.top_logprobs for question in questions)):
+        best, ids = logits[:, :vocabulary].topk(count)
+        columns += [ids.float(), best - normaliser]
+    return torch.cat(columns, 1)
+
+
+def _settings(question: Question, vocabulary: int) -> list[float]:
+    options = question.options
+    is_drawn = question.token is None and options.temperature > 0
+    top_k = min(options.top_k or vocabulary, vocabulary) if is_drawn else 1
+    temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
+    given = -1 if question.token is None else question.token
+    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, question.draw, given]
+
+
+def _penalised(scores: Tensor, questions: Sequence[Question], penalty: Tensor) -> Tensor:
+    if all(question.options.repetition_penalty == 1 for question in questions):
+        return scores
+    seen = np.zeros(scores.shape, bool)
+    for row, question in zip(seen, questions, strict=True):
+        row[[token for token in set(question.history) if token < len(row)]] = True
+    (mask,) = upload([torch.from_numpy(seen)], scores.device)
+    return torch.where(mask, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+
+
+def _restricted(scores: Tensor, questions: Sequence[Question]) -> Tensor:
+    if all(question.allowed is None for question in questions):
+        return scores
+    anything = np.ones(scores.shape[1], bool)
+    allowed = np.stack([anything if question.allowed is None else question.allowed for question in questions])
+    (mask,) = upload([torch.from_numpy(allowed)], scores.device)
+    return torch.where(mask, scores, -torch.inf)

@@ -1,0 +1,98 @@
+"""Keeps a generation to JSON that matches a schema. llguidance says which tokens may come next."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidArgument
+from ..text import Tokenizer
+
+# With free white space, a small model can write it until the tokens run out.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def schema_text(schema: object) -> str:
+    """A dict, JSON text or a pydantic model's class, as JSON text."""
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(schema)
+        elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if isinstance(schema, Mapping):
+            return json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the schema is not valid JSON: {error}") from None
+    raise InvalidArgument(f"a schema is a JSON object or a pydantic model's class, not {type(schema).__name__}")
+
+
+class Constraint:
+    """One generation's place in its schema."""
+
+    def __init__(self, matcher: Any, stop_ids: list[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
+        self._consumed: list[int] = []
+
+    def copy(self) -> "Constraint":
+        """Another one, at the start."""
+        return Constraint(self._matcher.deep_copy(), self._stop_ids)
+
+    def allowed(self, tokens: list[int]) -> np.ndarray:
+        """bool [vocabulary]: what may follow the output so far."""
+        self._follow(tokens)
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        if self._matcher.is_error():
+            raise InvalidArgument(f"the schema cannot be followed any further: {_reason(self._matcher)}")
+        mask[self._stop_ids] = mask[-1]
+        return mask[:-1]
+
+    def is_complete(self, tokens: list[int]) -> bool:
+        self._follow(tokens)
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def _follow(self, tokens: list[int]) -> None:
+        consumed, self._consumed = self._consumed, [-1]  # so that an interrupt here leads to a fresh start
+        if tokens[: len(consumed)] != consumed:
+            self._matcher.reset()
+            consumed = []
+        self._matcher.consume_tokens(tokens[len(consumed) :])
+        self._consumed = list(tokens)
+
+
+class SchemaCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+
+    def compile(self, schema: str) -> Constraint:
+        from llguidance import LLMatcher
+
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InvalidArgument(f"the schema cannot be used: {error}") from None
+        matcher = LLMatcher(self._trie, grammar, log_level=0)
+        if matcher.is_error():
+            raise InvalidArgument(f"the schema cannot be used: {_reason(matcher)}")
+        return Constraint(matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary])
+
+    @cached_property
+    def _trie(self) -> Any:
+        """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        tokenizer, end = self._tokenizer, self._vocabulary
+        pieces = [b"" if token in tokenizer.stop_ids else tokenizer.token_bytes(token) for token in range(end)]
+
+        class Vocabulary(SimpleNamespace):
+            def __call__(self, text: bytes) -> list[int]:
+                return tokenizer.backend.encode(text.decode(), at_start=False)
+
+        described = Vocabulary(eos_token_id=end, bos_token_id=None, tokens=[*pieces, b"<end>"], special_token_ids=[end])
+        return LLTokenizer(TokenizerWrapper(described))
+
+
+def _reason(matcher: Any) -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300]

@@ -1,0 +1,79 @@
+"""Decides when the Triton kernels run. Each is checked at its first use, and gives way to the reference if it fails."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from . import checks, native
+from .checks import Variant
+from .extension import REFERENCE
+
+DEVICE_TYPE = "cuda"  # the tests say "cpu", for Triton's interpreter
+KERNELS = ("linear", "sparse_linear", "embedding", "dequantize", "store", "attention", *checks.ROWWISE)
+
+_sound: dict[tuple[Variant, torch.device], bool] = {}
+
+
+@cache
+def enabled() -> bool:
+    return os.environ.get("GEMMA3N_KERNELS") != REFERENCE and importlib.util.find_spec("triton") is not None
+
+
+def warn_if_missing() -> None:
+    if importlib.util.find_spec("triton") is None:
+        message = "Triton is not installed, so the GPU runs torch's slower operations in place of gemma3n's kernels"
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == DEVICE_TYPE and enabled()
+
+
+def accepts(*args: Any) -> bool:
+    return serves(device := args[0].device) and native.are_plain(args, device)
+
+
+def kernel(name: str) -> Callable[..., Any]:
+    """The Triton version itself, without a guard."""
+    return getattr(_gpu(), name)
+
+
+@cache
+def _gpu() -> Any:
+    return importlib.import_module(".gpu", __package__)
+
+
+def run(name: str, definition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    key = Variant.of(name, args), args[0].device
+    try:
+        if key not in _sound:
+            _check(*key)
+            _sound[key] = True
+        if _sound[key]:
+            return kernel(name)(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as problem:  # Triton's compiler raises many kinds
+        result = definition(*args, **kwargs)  # if this raises too, the call was at fault and not the kernel
+        _sound[key] = False
+        message = f"the Triton kernel for {key[0]} gives way to torch's slower operations: {reason(problem)}"
+        warnings.warn(f"{message}. Run `gemma3n doctor`", RuntimeWarning, stacklevel=2)
+        return result
+    return definition(*args, **kwargs)
+
+
+def _check(variant: Variant, device: torch.device) -> None:
+    if (error := checks.worst_error(variant, kernel(variant.kernel), device)) > variant.tolerance:
+        raise ArithmeticError(f"its result is off by {error:.1e} of the largest value")
+
+
+def reason(problem: Exception) -> str:
+    """One line of it. Triton's compiler quotes the source first, and ends with the cause."""
+    lines = [line for line in str(problem).splitlines() if line.strip(" ^")] or [type(problem).__name__]
+    return lines[-1 if type(problem).__name__ == "CompilationError" else 0].strip()[:200]

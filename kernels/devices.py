@@ -1,0 +1,85 @@
+"""Choosing a device, naming its kernels, and explaining a lack of memory on it."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import InvalidArgument
+from ..errors.device import OutOfMemory
+from . import cuda, extension
+
+
+def choose(device: str | torch.device | None) -> torch.device:
+    """The device that is asked for, or else $GEMMA3N_DEVICE, or else a GPU that works, or else the CPU."""
+    if (device := device if device not in (None, "") else os.environ.get("GEMMA3N_DEVICE") or None) is not None:
+        return _probed(device)
+    for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
+        try:
+            if backend.is_available():
+                return _probed(name)
+        except InvalidArgument as error:
+            warnings.warn(f"{error}. Using the CPU", RuntimeWarning, stacklevel=3)
+    return torch.device("cpu")
+
+
+def _probed(device: str | torch.device) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.add(1).cpu()  # fails on the meta device, and on a GPU that this build of torch has no code for
+        return probe.device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InvalidArgument(f"the device {device!r} cannot be used: {str(error).splitlines()[0]:.200}") from None
+
+
+def kernel_set(device: torch.device) -> str:
+    """An instruction set, "triton" or "reference"."""
+    if cuda.serves(device):
+        return "triton"
+    return extension.active if device.type == "cpu" else extension.REFERENCE
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that new tensors can still take, where that is known."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return None
+
+
+def require_memory(device: torch.device, size: int, task: str, advice: str) -> None:
+    if (free := free_memory(device)) is not None and size > free:
+        raise _shortage(device, readable_size(size), task, advice)
+
+
+@contextmanager
+def explaining_memory(device: torch.device, task: str, advice: str) -> Iterator[None]:
+    """Turns torch's failure to allocate into `OutOfMemory`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, OutOfMemory) or "out of memory" not in str(error):  # MPS has no class for it
+            raise
+        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        # A notebook keeps the last error, whose frames would hold the very tensors that filled the device.
+        error.__traceback__ = None
+        raise _shortage(device, f"another {asked[1]}" if asked else "more", task, advice) from None
+
+
+def _shortage(device: torch.device, needed: str, task: str, advice: str) -> OutOfMemory:
+    free = "" if (size := free_memory(device)) is None else f", but {readable_size(size)} is free"
+    return OutOfMemory(f"{device} is out of memory: {task} needs {needed}{free}. {advice}")
+
+
+def readable_size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

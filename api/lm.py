@@ -21,7 +21,6 @@ from .convert.slicing import Slice
 from .engine import Context, Engine, Options, Piece
 from .engine.batch import token_ids
 from .engine.drafts import ngram_draft
-from .engine.embedding import Embedder
 from .engine.options import Drafter
 from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
 from .kernels import devices
@@ -149,7 +148,7 @@ class LM:
         normalize: scales each vector to length 1.
         """
         prompts, several = _as_list(texts)
-        embedder = self._embedder([self._prompt_ids(each) for each in prompts], pooling)
+        embedder = self._engine().embedder([self._prompt_ids(each) for each in prompts], pooling)
         for _ in embedder.steps():
             pass
         vectors = embedder.results(normalize)
@@ -220,10 +219,6 @@ class LM:
         if n := options.n:
             results = [results[start : start + n] for start in range(0, len(results), n)]
         return results if several else results[0]
-
-    def _embedder(self, texts: list[list[int]], pooling: str) -> Embedder:
-        limit = min(self._capacity, self.model.config.context_length)
-        return Embedder(self.model, self._cache_dtype, texts, pooling, limit)
 
     def _any_ids(self, prompt: Any) -> list[int]:
         return self.encode_chat(prompt) if _is_chat(prompt) else self._prompt_ids(prompt)

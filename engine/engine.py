@@ -13,6 +13,7 @@ from ..errors import BadSavedState, InvalidArgument, PromptTooLong
 from ..model import Decoder
 from ..text import Tokenizer
 from .context import Context
+from .embedding import Embedder
 from .options import Options
 from .prefixes import Prefix, common_length
 from .request import Generation, Piece, Request
@@ -27,13 +28,13 @@ _GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
 
 class Engine:
     def __init__(self, model: Decoder, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
-        self.model, self._tokenizer = model, tokenizer
+        self.model, self.tokenizer, self._cache_dtype = model, tokenizer, cache_dtype
         config = model.config
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
         vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
         context = Context(model, capacity, cache_dtype)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
-        self.schemas = SchemaCompiler(tokenizer, vocabulary)
+        self._schemas = SchemaCompiler(tokenizer, vocabulary)
         self._watch: ModelWatch = context._runner.watch
         self._epoch, self._fingerprint = self._watch.epoch, ""
         self._lock, self._holder = threading.Lock(), 0
@@ -56,24 +57,19 @@ class Engine:
     def requests(
         self, prompts: list[list[int]], options: Options, streamed: bool = False, scored_from: int | None = None
     ) -> list[Request]:
-        """`options.n` checked requests for each prompt, not yet submitted. Only a prompt's first one scores it."""
+        """`options.n` checked requests for each prompt, not yet submitted."""
         for prompt in prompts:
             self._check(prompt, options)
-        start: Constraint | None = None if options.schema is None else self.schemas.compile(options.schema)
+        start: Constraint | None = None if options.schema is None else self._schemas.compile(options.schema)
+        ids, tokenizer = self.scheduler.ids, self.tokenizer
         return [
-            Request(
-                next(self.scheduler.ids),
-                prompt,
-                options,
-                self._tokenizer,
-                sample,
-                streamed,
-                constraint=start.copy() if start else None,
-                scored_from=None if sample else scored_from,
-            )
+            Request(next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from)
             for prompt in prompts
             for sample in range(options.n or 1)
         ]
+
+    def embedder(self, texts: list[list[int]], pooling: str) -> Embedder:
+        return Embedder(self.model, self._cache_dtype, texts, pooling, self.scheduler.limit)
 
     def serve_step(self, arrivals: list[Request]) -> None:
         """One step for an owner who alone uses the model, and never changes it. A failure ends only its own request."""

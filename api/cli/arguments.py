@@ -16,7 +16,9 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         # Without abbreviations, a new flag can never break a script.
-        return commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
 
     generate = command("generate", "answer or complete one prompt")
     prompt = generate.add_mutually_exclusive_group()
@@ -29,14 +31,15 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--top-logprobs", type=int, metavar="N", help="with --json, the N likeliest ids at each token"
     )
-    _add_schema(generate)
     generate.add_argument("--prompt-cache", metavar="FILE", help="reuse the prompt's keys and values across runs")
     _add_generation(generate)
 
     chat = command("chat", "talk with a model; Ctrl-C stops a reply and Ctrl-D leaves")
     chat.add_argument("--session", metavar="FILE", help="resume from this file, and save to it after each turn")
-    _add_schema(chat)
     _add_generation(chat)
+
+    _add_server(command("serve", "serve a model through OpenAI's HTTP interface"))
+    _add_batch(command("batch", "run a file of prompts or chats; it resumes after a kill"))
 
     inspect = command("inspect", "show a model's architecture, tensor types and memory needs")
     source = inspect.add_mutually_exclusive_group()
@@ -120,10 +123,6 @@ def _pattern_and_type(text: str) -> tuple[str, str]:
     return pattern, kind
 
 
-def _add_schema(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json-schema", metavar="FILE|JSON", help="write only JSON that matches this schema")
-
-
 def _add_text(command: argparse.ArgumentParser) -> None:
     command.add_argument("-f", "--file", help="the text (default: read from stdin)")
     command.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
@@ -197,11 +196,38 @@ def _add_threads(group: argparse._ActionsContainer) -> None:
     group.add_argument("-t", "--threads", type=_positive, metavar="N", help="default: torch's choice")
 
 
-def _add_generation(command: argparse.ArgumentParser) -> None:
+def _add_server(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
+    command.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    command.add_argument("--api-key", metavar="KEY", help="require this bearer token (default: $GEMMA3N_API_KEY)")
+    command.add_argument("--name", help="what to call the model (default: its file or repository)")
+    command.add_argument("--pooling", choices=["mean", "last"], default="mean", help="for embeddings (default: mean)")
+    command.add_argument(
+        "--max-queue", type=_positive, default=256, metavar="N", help="sequences accepted at once (default: 256)"
+    )
+    command.add_argument(
+        "--max-body-size", type=_positive, default=2 << 20, metavar="BYTES", help="of a request (default: 2 MiB)"
+    )
+    _add_engine(command)
+
+
+def _add_batch(command: argparse.ArgumentParser) -> None:
+    command.add_argument("input", metavar="IN", help='JSON Lines, each with a "prompt" or "messages"')
+    command.add_argument("output", metavar="OUT", help="gets a line for each; if it exists, the job resumes")
+    command.add_argument("--ray", metavar="ADDRESS", help='run on this Ray cluster: HOST:PORT, "auto" or "local"')
+    command.add_argument("--workers", type=_positive, metavar="N", help="with --ray (default: one per GPU or node)")
+    _add_engine(command)
+    _add_sampling(command)
+
+
+def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     model = _add_model(command)
     model.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
-    model.add_argument("--system", metavar="TEXT", help="a system message")
+    model.add_argument("-c", "--capacity", type=_positive, metavar="N", help="tokens held (default: the model's limit)")
+    return model
 
+
+def _add_sampling(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("sampling (the defaults are the model's)")
     group.add_argument(
         "-n", "--max-tokens", type=int, default=1024, metavar="N", help="-1 for no limit (default: 1024)"
@@ -214,9 +240,13 @@ def _add_generation(command: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int)
     group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
+    group.add_argument("--json-schema", metavar="FILE|JSON", help="write only JSON that matches this schema")
 
+
+def _add_generation(command: argparse.ArgumentParser) -> None:
+    _add_engine(command).add_argument("--system", metavar="TEXT", help="a system message")
+    _add_sampling(command)
     group = command.add_argument_group("context and drafts")
-    group.add_argument("-c", "--capacity", type=_positive, metavar="N", help="tokens held (default: the model's limit)")
     group.add_argument("--context-shift", action="store_true", help="when full, drop old tokens and go on")
     group.add_argument("--keep", type=int, metavar="N", help="first tokens that a shift keeps (default: 4)")
     group.add_argument("--draft", metavar="ngram|MODEL", help="speculative decoding; the output does not change")

@@ -1,5 +1,6 @@
 """What the commands share: input, loading, options and the speed line."""
 
+import importlib.util
 import os
 import sys
 from argparse import Namespace
@@ -51,15 +52,25 @@ def load_model(args: Namespace) -> LM:
     return load(args.model, args.device, args.dtype, **extras)
 
 
-def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:
-    options = {name: getattr(args, name) for name in _OPTIONS} | more
+def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in _OPTIONS if name in args} | more
     options["max_tokens"] = None if args.max_tokens == -1 else args.max_tokens
-    if (schema := getattr(args, "json_schema", None)) is not None:
+    if (schema := args.json_schema) is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     Options().updated(options)  # a mistyped value should not have to wait for a download
+    return options
+
+
+def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:
+    options = sampling_options(args, **more)
     lm = load_model(args)
     options["draft"] = args.draft if args.draft in (None, "ngram") else load(args.draft, args.device, args.dtype)
     return lm, options
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise InvalidArgument(f'{missing[0]} is not installed. In the clone, run: pip install ".[{extra}]"')
 
 
 def note(text: str) -> None:

@@ -1,0 +1,25 @@
+import ipaddress
+import os
+import warnings
+from argparse import Namespace
+
+from ..errors import InvalidArgument
+from .common import note, require_extra
+from .serving import open_served
+
+
+def run(args: Namespace) -> None:
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    from ..serve.app import Settings, create_app
+    from ..serve.listening import address, listen, make_server
+
+    key = os.environ.get("GEMMA3N_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise InvalidArgument("the API key must be printable ASCII, not empty, and without spaces at its ends")
+    with listen(args.host, args.port) as listener:  # first: a port that is taken should not wait for a download
+        if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            warnings.warn("anyone who can reach this machine can use the server; set --api-key", stacklevel=1)
+        served = open_served(args)
+        server = make_server(create_app(served, Settings(key, args.max_body_size, args.max_queue, args.pooling)))
+        note(f"Serving {served.name} at {address(listener)}/v1")
+        server.run([listener])

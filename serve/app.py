@@ -1,0 +1,89 @@
+"""The routes."""
+
+import hmac
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from .endpoints import Endpoints
+from .exchange import Exchange, json_response, problem_response
+from .problems import Problem
+from .served import Served
+from .worker import Worker
+
+
+@dataclass(frozen=True)
+class Settings:
+    api_key: str | None
+    max_body: int  # bytes
+    max_queue: int  # sequences
+    pooling: str
+
+
+def create_app(served: Served, settings: Settings) -> FastAPI:
+    worker = Worker(served.engine, settings.max_queue)
+    endpoints = Endpoints(served, settings.max_queue, settings.pooling)
+    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
+    card["max_model_len"] = served.engine.scheduler.limit
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        worker.start()
+        try:
+            yield
+        finally:
+            worker.stop()
+
+    async def require_key(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        is_right = hmac.compare_digest(key.encode("latin-1"), (settings.api_key or "").encode())
+        if settings.api_key and not (scheme.lower() == "bearer" and is_right):
+            raise Problem(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def refuse(request: Request, error: Any) -> Response:
+        if isinstance(error, HTTPException):
+            error = Problem(error.status_code, f"{error.detail}: {request.method} {request.url.path:.200}")
+        return problem_response(error)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers={Problem: refuse, HTTPException: refuse})
+    app.state.worker = worker
+    guarded = APIRouter(dependencies=[Depends(require_key)])
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"}) if worker.alive else problem_response(Problem(503, "the engine stopped"))
+
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @guarded.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @guarded.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != served.name:
+            raise Problem(404, f"this server's model is {served.name}", "model", "model_not_found")
+        return json_response(card)
+
+    @guarded.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Exchange(endpoints.chat, worker, settings.max_body)
+
+    @guarded.post("/v1/completions")
+    async def complete() -> Response:
+        return Exchange(endpoints.complete, worker, settings.max_body)
+
+    @guarded.post("/v1/embeddings")
+    async def embed() -> Response:
+        return Exchange(endpoints.embed, worker, settings.max_body)
+
+    app.include_router(guarded)
+    return app

@@ -1,0 +1,32 @@
+"""Runs lines through the engine, in bounded memory, and gives their results in order."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from ..engine.scheduler import MAX_RUNNING
+from .records import Line, Task
+from .served import Served
+
+_MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished ones that wait for an earlier line
+
+
+def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
+    """A bad flag is no line's fault, so it should stop the job."""
+    served.engine.requests([[0]], served.options(defaults, False))
+
+
+def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:
+    """One line of JSON for each line."""
+    unread, scheduler = iter(lines), served.engine.scheduler
+    held: deque[Task] = deque()
+    while True:
+        room = min(_MAX_HELD - len(held), MAX_RUNNING - len(scheduler.running) - len(scheduler.waiting))
+        arrivals = [Task.of(line, served, defaults) for line in islice(unread, max(room, not held))]
+        held += arrivals
+        if not held:
+            return
+        served.engine.serve_step([task.request for task in arrivals if task.request])
+        while held and held[0].done:
+            yield held.popleft().output()

@@ -1,0 +1,146 @@
+"""The JSON that clients send. A field that is not supported is refused, unless it cannot change the result."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..text.files import decode_text
+from .problems import Problem
+
+MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
+
+# Bookkeeping and hints, which leave the result alone at any value
+_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
+_IGNORED |= {"prediction", "prompt_cache_key", "prompt_cache_retention", "cache_prompt"}
+# What many clients send to mean "off"
+_NEUTRAL: dict[str, tuple] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "best_of": (1,),
+    "suffix": ("",),
+}
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos", "n")
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class Body(_Strict):
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            fields = json.loads(decode_text(data, "the body"))
+        except (ValueError, RecursionError) as error:
+            raise Problem(400, f"the body is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise Problem(400, "the body must be a JSON object")
+        fields = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
+        for name, value in fields.items():
+            if name not in cls.model_fields and value not in _NEUTRAL.get(name, ()):
+                raise Problem(400, f"{name:.100} is not supported here", name[:100], "unsupported_parameter")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Problem(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}", str(first["loc"][0])) from None
+
+
+class _JSONSchema(_Strict):
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JSONSchema | None = None
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+
+
+class _Generating(Body):
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    stop: Any = ()
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+
+    def _options(self, max_tokens: int | None, top_logprobs: int | None) -> dict[str, Any]:
+        limits = [limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None]
+        options = {name: getattr(self, name) for name in _SAMPLING} | {"stop": self._stops(), "schema": self._schema()}
+        if self.top_k == -1:  # other servers' way to say "off"
+            options["top_k"] = 0
+        return options | {"max_tokens": limits[0] if limits else max_tokens, "top_logprobs": top_logprobs}
+
+    def _stops(self) -> list[str]:
+        stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop]
+        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
+            raise Problem(400, f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
+        return [stop for stop in stops if stop]
+
+    def _schema(self) -> dict[str, Any] | None:
+        form = self.response_format
+        if form.type == "text":
+            return None
+        if form.type == "json_schema" and not form.json_schema:
+            raise Problem(400, "response_format needs json_schema.schema", "response_format")
+        return form.json_schema.value if form.json_schema else {"type": "object"}
+
+
+class ChatBody(_Generating):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._options(None, self.top_logprobs)
+
+    def conversation(self) -> list[dict[str, Any]]:
+        if any(m.get("tool_calls") or m.get("function_call") or m.get("role") == "tool" for m in self.messages):
+            raise Problem(400, "tool calls are not supported", "messages", "unsupported_parameter")
+        return [m | {"role": "system"} if m.get("role") == "developer" else m for m in self.messages]
+
+
+class CompletionBody(_Generating):
+    prompt: Any
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    def options(self) -> dict[str, Any]:
+        return self._options(16, self.logprobs)
+
+
+class EmbeddingBody(Body):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+def text_list(value: Any, name: str, most: int) -> list[str | list[int]]:
+    """OpenAI's four forms of a prompt: a text, ids, or a list of either."""
+    texts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    if len(texts) > most:
+        raise Problem(400, f"{name} has {len(texts)} entries, and the most is {most}", name)
+    if not all(isinstance(t, str) or (isinstance(t, list) and t and set(map(type, t)) == {int}) for t in texts):
+        raise Problem(400, f"{name} must be a text, a non-empty list of token ids, or a list of those", name)
+    return texts

@@ -1,0 +1,115 @@
+"""One POST from its first byte to its last: read within limits, queued, answered, and dropped if the client leaves."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .endpoints import Answer
+from .jobs import Job
+from .problems import Problem
+from .replies import Reply
+from .worker import Worker
+
+BODY_SECONDS = 60
+_CLIENT_LEFT = 499
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encoded(body), status, headers, "application/json")
+
+
+def problem_response(problem: Problem) -> Response:
+    return json_response(problem.body, problem.status, problem.headers)
+
+
+class Exchange(Response):
+    def __init__(self, prepare: Callable[[bytes], Answer], worker: Worker, max_body: int) -> None:
+        super().__init__()
+        self._prepare, self._worker, self._max_body = prepare, worker, max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            status = await self._answer(scope, receive, send)
+        except ClientDisconnect:
+            status = _CLIENT_LEFT
+        except Exception as error:
+            status = (problem := Problem.of(error)).status
+            await problem_response(problem)(scope, receive, send)
+        self._worker.metrics.requests.labels(status).inc()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
+        data = await self._body(Request(scope, receive))
+        self._worker.require_room()  # before the work of tokenizing
+        answer = await run_in_threadpool(self._prepare, data)
+        self._worker.submit(job := answer.job)
+        watcher = asyncio.create_task(_cancel_on_leaving(job, receive))
+        try:
+            if answer.streamed:
+                return await _stream(job, answer.streamed, answer.include_usage, send)
+            await _until_done(job)
+            response = await run_in_threadpool(lambda: json_response(answer.whole()))
+            await response(scope, receive, send)
+            return 200
+        finally:
+            watcher.cancel()
+            job.cancel()
+
+    async def _body(self, request: Request) -> bytes:
+        too_large = Problem(413, f"the body is larger than {self._max_body} bytes", code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > self._max_body:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for part in request.stream():
+                    data += part
+                    if len(data) > self._max_body:
+                        raise too_large
+        except TimeoutError:
+            raise Problem(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+        return bytes(data)
+
+
+async def _cancel_on_leaving(job: Job, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.cancel()
+
+
+async def _until_done(job: Job) -> None:
+    async for _ in job.pieces():
+        pass
+    if job.cancelled:
+        raise ClientDisconnect
+
+
+async def _stream(job: Job, reply: Reply, include_usage: bool, send: Send) -> int:
+    async def events(*bodies: bytes, more: bool = True) -> None:
+        data = b"".join(b"data: %b\n\n" % body for body in bodies)
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await events(*map(_encoded, reply.opening()))
+    try:
+        async for pieces in job.pieces():
+            if chunks := [chunk for index, piece in pieces if (chunk := reply.chunk(index, piece))]:
+                await events(*map(_encoded, chunks))
+    except Exception as error:  # the status has been sent
+        problem = Problem.of(error)
+        await events(_encoded(problem.body), more=False)
+        return problem.status
+    if job.cancelled:
+        return _CLIENT_LEFT
+    await events(*([_encoded(reply.usage_chunk())] if include_usage else []), b"[DONE]", more=False)
+    return 200
+
+
+def _encoded(body: Any) -> bytes:
+    return json.dumps(body, allow_nan=False, separators=(",", ":")).encode()

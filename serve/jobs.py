@@ -1,0 +1,60 @@
+"""One HTTP request's work. The worker's thread computes it, and the event loop waits for it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from ..engine import Piece
+from ..engine.embedding import Embedder
+from ..engine.request import Request
+
+Pieces = list[tuple[int, Piece]]  # each with the index of its request
+
+
+class Job:
+    def __init__(self, requests: list[Request] | None = None, embedder: Embedder | None = None) -> None:
+        self.requests, self.steps = requests or [], embedder.steps() if embedder else None
+        self.places = max(1, len(self.requests))  # in the queue
+        self.arrived = time.perf_counter()
+        self.cancelled = False
+        self.error: Exception | None = None
+        self._news: asyncio.Queue[Pieces | None] = asyncio.Queue()
+
+    # For the worker's thread
+
+    @property
+    def done(self) -> bool:
+        return self.cancelled or (self.steps is None and all(request.done for request in self.requests))
+
+    def collect(self) -> Pieces:
+        """The new pieces. One request's failure ends them all."""
+        if error := next((request.error for request in self.requests if request.error), None):
+            self.fail(error)
+        pieces = []
+        for index, request in enumerate(self.requests):
+            pieces += [(index, piece) for piece in request.pieces]
+            request.pieces.clear()
+        return [] if self.cancelled else pieces
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.cancel()
+
+    # For the event loop
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for request in self.requests:
+            request.cancelled = True
+
+    def deliver(self, pieces: Pieces, done: bool) -> None:
+        self._news.put_nowait(pieces)
+        if done:
+            self._news.put_nowait(None)
+
+    async def pieces(self) -> AsyncIterator[Pieces]:
+        """Until the job has ended, for whatever reason. Raises if it failed."""
+        while (pieces := await self._news.get()) is not None:
+            yield pieces
+        if self.error:
+            raise self.error

@@ -1,0 +1,84 @@
+"""A batch job's output file. It holds results in the input's order, so it is its own record of progress."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import Error, FileAccessError, InvalidArgument
+from .records import Line
+
+_START = b'{"line": '
+_SYNC_SECONDS = 1
+
+
+class Journal:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._synced = path, file, time.monotonic()
+        self.results = self.errors = 0
+
+    def resume(self, lines: Iterator[Line], model: str) -> None:
+        """Takes from `lines` those that have their result, and removes a last result that a kill cut short."""
+        self._file.seek(0)
+        whole = 0
+        for written in self._file:
+            if not written.endswith(b"\n") and _START.startswith(written[: len(_START)].rstrip(b"\0")):
+                self._file.truncate(whole)
+                break
+            self._check(written, next(lines, None), model)
+            whole += len(written)
+        self._file.seek(0, os.SEEK_END)
+
+    def add(self, result: str) -> None:
+        self._file.write(result.encode() + b"\n")
+        self._file.flush()
+        self._count(json.loads(result))
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def _count(self, result: dict) -> None:
+        self.results += 1
+        self.errors += "error" in result
+
+    def _check(self, written: bytes, line: Line | None, model: str) -> None:
+        try:
+            result = json.loads(written)
+            origin, author = (result["line"], result["checksum"]), result["model"]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise self._refusal(f"its line {self.results + 1} is not a batch job's result") from None
+        if line is None or origin != (line.number, line.checksum):
+            raise self._refusal(f"its result for line {origin[0]} was made from another input")
+        if author != model:
+            raise self._refusal(f"its results are from the model {author}, not {model}")
+        if not written.endswith(b"\n"):
+            raise self._refusal("its last line has no end")
+        self._count(result)
+
+    def _refusal(self, reason: str) -> InvalidArgument:
+        return InvalidArgument(f"cannot resume {self._path}: {reason}. Name another output file, or delete this one")
+
+
+@contextmanager
+def open_journal(path: Path) -> Iterator[Journal]:
+    from filelock import FileLock, Timeout
+
+    if path.exists() and not path.is_file():
+        raise FileAccessError(f"cannot write {path}: it is a folder or a device")
+    target = path.resolve()
+    try:
+        with target.open("a+b") as file, FileLock(target.with_name(f".{target.name[:200]}.lock"), blocking=False):
+            yield (journal := Journal(path, file))
+            journal.sync()
+    except Timeout:
+        raise FileAccessError(f"another batch job is writing {path}") from None
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from None

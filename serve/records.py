@@ -1,0 +1,76 @@
+"""A batch job's lines: what one asks for, and the line that answers it."""
+
+import difflib
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ..engine.request import Request
+from ..errors import Error, InvalidArgument
+from ..text.lines import parse_json_line
+from .served import Served
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+OPTIONS = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
+_REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
+# Other keys are a data set's own columns. These would be ignored against their author's intent.
+_ELSEWHERE = ("n", "max_new_tokens", "max_completion_tokens", "response_format", "system")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+    @property
+    def checksum(self) -> str:
+        """Ties a result to its input, so that a job is never resumed on another."""
+        return f"{zlib.crc32(self.text.strip().encode(errors='surrogateescape')):08x}"
+
+
+@dataclass
+class Task:
+    head: dict[str, Any]
+    request: Request | None = None
+    error: Exception | None = None
+
+    @classmethod
+    def of(cls, line: Line, served: Served, defaults: dict[str, Any]) -> "Task":
+        task = cls({"line": line.number, "checksum": line.checksum, "model": served.name})
+        try:
+            record = parse_json_line(line.text)
+            if not isinstance(record, dict):
+                raise InvalidArgument('a line is an object such as {"prompt": "Once upon"} or {"messages": [...]}')
+            task.head |= {"id": record["id"]} if "id" in record else {}
+            task.request = _request(record, line.number, served, defaults)
+        except Error as error:
+            task.error = error
+        except RecursionError:
+            task.error = InvalidArgument("the line is nested too deeply")
+        return task
+
+    @property
+    def done(self) -> bool:
+        return self.request is None or self.request.done
+
+    def output(self) -> str:
+        if self.request is None or self.request.error:
+            error = self.request.error if self.request else self.error
+            return json.dumps(self.head | {"error": f"line {self.head['line']}: {error}"})
+        result = asdict(self.request.result)
+        names = _REPORTED + ("top_logprobs",) * bool(result["top_logprobs"])
+        return json.dumps(self.head | {name: result[name] for name in names})
+
+
+def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> Request:
+    record = {key: value for key, value in record.items() if value is not None}  # as a table's empty cells
+    for key in record.keys() - OPTIONS:
+        if key in _ELSEWHERE or difflib.get_close_matches(key, OPTIONS, cutoff=0.9):
+            raise InvalidArgument(f"there is no option {key!r}; a line can set {', '.join(OPTIONS)}")
+    if (chat := "messages" in record) == ("prompt" in record):
+        raise InvalidArgument('a line needs either "prompt" or "messages"')
+    given = defaults | {name: record[name] for name in OPTIONS if name in record}
+    if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
+        given["seed"] = defaults["seed"] * 2**32 + number
+    ids = served.chat_ids(record["messages"]) if chat else served.prompt_ids(record["prompt"])
+    return served.engine.requests([ids], served.options(given, chat))[0]

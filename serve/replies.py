@@ -1,0 +1,154 @@
+"""Generations in OpenAI's shapes: whole, and as the chunks of a stream."""
+
+import codecs
+import time
+import uuid
+from typing import Any
+
+from ..engine import Piece
+from ..engine.request import Request
+from ..engine.sampling import Choice
+from ..text import Tokenizer
+
+JSON = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply:
+    """The choices of one HTTP request: `samples` for each of its prompts."""
+
+    _id_prefix: str
+    _kinds: tuple[str, str]  # of the whole, and of a chunk
+
+    def __init__(self, model: str, tokenizer: Tokenizer, requests: list[Request], samples: int, logprobs: bool) -> None:
+        self.requests, self._tokenizer, self._samples, self._logprobs = requests, tokenizer, samples, logprobs
+        self._head = {"id": f"{self._id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._told = [0] * len(requests)  # tokens of each
+
+    def whole(self) -> JSON:
+        choices = []
+        for index, request in enumerate(self.requests):
+            choice = self._choice(index, request.result.text, self._untold(index, len(request.result.tokens)), None)
+            choices.append({"index": index, "finish_reason": request.result.finish_reason} | choice)
+        return self._head | {"object": self._kinds[0], "choices": choices, "usage": self._usage()}
+
+    def opening(self) -> list[JSON]:
+        """The chunks that a stream starts with."""
+        return []
+
+    def chunk(self, index: int, piece: Piece) -> JSON | None:
+        first = not self._told[index]
+        tokens = self._untold(index, piece.token is not None)
+        if not (first or piece.text or piece.result or self._logprobs):
+            return None
+        return self._chunk(index, piece.finish_reason, self._choice(index, piece.text, tokens, first))
+
+    def usage_chunk(self) -> JSON:
+        return self._head | {"object": self._kinds[1], "choices": [], "usage": self._usage()}
+
+    def _chunk(self, index: int, finish_reason: str | None, choice: JSON) -> JSON:
+        choices = [{"index": index, "finish_reason": finish_reason} | choice]
+        return self._head | {"object": self._kinds[1], "choices": choices}
+
+    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
+        """first_chunk is None for the whole."""
+        raise NotImplementedError
+
+    def _untold(self, index: int, count: int) -> list[Choice]:
+        result, start = self.requests[index].result, self._told[index]
+        self._told[index] += count
+        tops = result.top_logprobs
+        return [
+            Choice(result.tokens[i], result.logprobs[i], tops[i] if tops else {}) for i in range(start, start + count)
+        ]
+
+    def _usage(self) -> JSON:
+        results = [request.result for request in self.requests]
+        prompt = sum(result.prompt_tokens for result in results[:: self._samples])
+        completion = sum(len(result.tokens) for result in results)
+        cached = sum(result.reused_tokens for result in results[:: self._samples])
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token, special=True)
+
+    def _spelling(self, token: int) -> str:
+        try:
+            return self._bytes(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
+
+
+class ChatReply(Reply):
+    _id_prefix, _kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def opening(self) -> list[JSON]:
+        start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        return [self._chunk(index, None, start) for index in range(len(self.requests))]
+
+    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
+        logprobs = {"content": list(map(self._entries, tokens))} if self._logprobs else None
+        if first_chunk is None:
+            return {"message": {"role": "assistant", "content": text}, "logprobs": logprobs}
+        return {"delta": {"content": text}, "logprobs": logprobs}
+
+    def _entries(self, choice: Choice) -> JSON:
+        likeliest = [self._entry(*item) for item in choice.top_logprobs.items()]
+        return self._entry(choice.token, choice.logprob) | {"top_logprobs": likeliest}
+
+    def _entry(self, token: int, logprob: float) -> JSON:
+        return {
+            "token": self._spelling(token),
+            "logprob": max(logprob, _LEAST_LOGPROB),
+            "bytes": list(self._bytes(token)),
+        }
+
+
+class _Cursor:
+    """Where each token starts in the text, in characters."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int) -> None:
+        self._tokenizer, self._at = tokenizer, start
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def passing(self, token: int) -> int:
+        start = self._at
+        self._at += len(self._utf8.decode(self._tokenizer.token_bytes(token)))
+        return max(start, 0)
+
+
+class CompletionReply(Reply):
+    _id_prefix, _kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, *args: Any, echoed: list[str] | None) -> None:
+        """echoed: each prompt's text, if the choices are to start with it."""
+        super().__init__(*args)
+        self._echoed = echoed
+        # Decoding a prompt drops the space that such a tokenizer puts before it.
+        start = -1 if echoed and self._tokenizer.backend.adds_space else 0
+        self._cursors = [_Cursor(self._tokenizer, start) for _ in self.requests]
+
+    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
+        unscored = []
+        if self._echoed and first_chunk is not False:
+            request = self.requests[index]
+            text = self._echoed[index // self._samples] + text
+            unscored, tokens = request.tokens[:1], request.prompt_scores + tokens
+        if not self._logprobs:
+            return {"text": text, "logprobs": None}
+        ids, nothing = unscored + [choice.token for choice in tokens], [None] * len(unscored)
+        logprobs = {
+            "tokens": list(map(self._spelling, ids)),
+            "token_logprobs": nothing + [max(choice.logprob, _LEAST_LOGPROB) for choice in tokens],
+            "top_logprobs": nothing + list(map(self._likeliest, tokens)),
+            "text_offset": list(map(self._cursors[index].passing, ids)),
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _likeliest(self, choice: Choice) -> dict[str, float]:
+        """With the chosen token, as OpenAI has it. Of two tokens that are spelled alike, the likelier counts."""
+        likeliest: dict[str, float] = {}
+        for token, logprob in (choice.top_logprobs | {choice.token: choice.logprob}).items():
+            likeliest.setdefault(self._spelling(token), max(logprob, _LEAST_LOGPROB))
+        return likeliest

@@ -1,0 +1,85 @@
+"""The one thread that runs the model, for all clients together."""
+
+import asyncio
+import queue
+import threading
+
+from ..engine import Engine
+from .jobs import Job, Pieces
+from .metrics import Metrics
+from .problems import Problem
+
+
+class Worker:
+    def __init__(self, engine: Engine, max_queue: int) -> None:
+        self._engine, self.max_queue = engine, max_queue
+        self.metrics = Metrics(engine.scheduler)
+        self._taken = 0  # places in the queue; only the event loop touches it
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="gemma3n-engine", daemon=True)
+        self._stopping = False
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Ends after the step in progress."""
+        self._stopping = True
+        self._inbox.put(None)
+        if self.alive:
+            self._thread.join()
+
+    def require_room(self, places: int = 1) -> None:
+        if self._taken + places > self.max_queue:
+            message = f"the queue holds {self._taken} of {self.max_queue} sequences, and has no room for {places} more"
+            raise Problem(429, message, code="queue_full")
+
+    def submit(self, job: Job) -> None:
+        self.require_room(job.places)
+        self._taken += job.places
+        self.metrics.queue.set(self._taken)
+        self._inbox.put(job)
+
+    def _run(self) -> None:
+        jobs: list[Job] = []
+        scheduler = self._engine.scheduler
+        while True:
+            arrivals = self._arrivals(wait=not (jobs or scheduler.running or scheduler.waiting))
+            if self._stopping:
+                return
+            jobs += arrivals
+            self._engine.serve_step([request for job in arrivals for request in job.requests])
+            self._embed(jobs)
+            news = [(job, job.collect(), job.done) for job in jobs]
+            self.metrics.observe(jobs, ended=[job for job, _, done in news if done])
+            jobs = [job for job, _, done in news if not done]
+            if news := [(job, pieces, done) for job, pieces, done in news if pieces or done]:
+                self._loop.call_soon_threadsafe(self._deliver, news)
+
+    def _arrivals(self, wait: bool) -> list[Job]:
+        arrivals = [self._inbox.get()] if wait else []
+        while not self._inbox.empty():
+            arrivals.append(self._inbox.get())
+        return [job for job in arrivals if job]
+
+    @staticmethod
+    def _embed(jobs: list[Job]) -> None:
+        """A step of the oldest job only, because each has a cache of its own."""
+        for job in [job for job in jobs if job.steps and not job.cancelled][:1]:
+            try:
+                next(job.steps)  # type: ignore[arg-type]
+            except StopIteration:
+                job.steps = None
+            except Exception as error:
+                job.fail(error)
+
+    def _deliver(self, news: list[tuple[Job, Pieces, bool]]) -> None:
+        for job, pieces, done in news:
+            self._taken -= job.places * done
+            job.deliver(pieces, done)
+        self.metrics.queue.set(self._taken)

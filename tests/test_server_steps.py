@@ -1,0 +1,135 @@
+"""The server in this process, with a model that takes a step only when the test lets it."""
+
+import http.client
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+import uvicorn
+
+import gemma3n
+from gemma3n.engine.scheduler import Scheduler
+from gemma3n.serve import Served
+from gemma3n.serve.app import Settings, create_app
+from gemma3n.serve.listening import listen
+
+MAX_QUEUE, POISON = 4, 333
+LONG = {"prompt": [9] * 700, "max_tokens": 200, "ignore_eos": True}  # three steps of prefill
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.fixture
+def stepped(monkeypatch):
+    lm, gate = gemma3n.load("demo", capacity=1000), threading.Semaphore(0)
+    state = SimpleNamespace(lm=lm, scheduler=lm._engine().scheduler, allow=gate.release, started=0)
+    decode = Scheduler._decode
+
+    def gated(self, work):
+        state.started += self is state.scheduler
+        assert self is not state.scheduler or gate.acquire(timeout=60)
+        decode(self, work)
+
+    def post(body):
+        connection = http.client.HTTPConnection("127.0.0.1", listener.getsockname()[1], timeout=60)
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        return connection
+
+    monkeypatch.setattr(Scheduler, "_decode", gated)
+    served, state.post = Served("demo", lm._engine(), lm._prompt_ids, lm.encode_chat, lm._options), post
+    app = create_app(served, Settings(None, 10**6, MAX_QUEUE, "mean"))
+    state.worker = app.state.worker
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(server.run, [listener])
+        yield state
+        server.should_exit = True
+        gate.release(10**4)
+
+
+def answer(connection):
+    with closing(connection):
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def assert_only_prefixes_remain(scheduler):
+    until(lambda: not scheduler.running and not scheduler.waiting)
+    scheduler.forget_prefixes()
+    usage = scheduler.cache.usage()
+    assert usage.full.pages == usage.sliding.pages == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("steps", [0, 5], ids=["prefill", "decode"])
+def test_work_stops_within_a_step_of_the_client_leaving(stepped, steps, stream):
+    connection = stepped.post(LONG | {"stream": stream})
+    for _ in range(steps):
+        stepped.allow()
+    until(lambda: stepped.started == steps + 1)
+    (request,) = stepped.scheduler.running
+    connection.close()
+    until(lambda: request.cancelled)
+    stepped.allow(100)
+    assert_only_prefixes_remain(stepped.scheduler)
+    assert stepped.started == steps + 1 and bool(request.result.tokens) == bool(steps)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_the_queue_costs_nothing(stepped, stream):
+    first = stepped.post(LONG | {"max_tokens": 10})
+    until(lambda: stepped.started == 1)
+    second = stepped.post(LONG | {"prompt": [8] * 700, "stream": stream})  # the cache has no room for both
+    until(lambda: stepped.worker._taken == 2)
+    stepped.allow(4)
+    until(lambda: stepped.started == 5)
+    (request,) = stepped.scheduler.waiting
+    second.close()
+    until(lambda: request.cancelled)
+    stepped.allow(100)
+    assert answer(first)[0] == 200 and not request.started and stepped.started == 12
+    assert_only_prefixes_remain(stepped.scheduler)
+
+
+def test_a_full_queue_is_a_429_without_waiting_for_a_step(stepped):
+    held = stepped.post({"prompt": "A", "n": MAX_QUEUE - 1})
+    until(lambda: stepped.started)
+    status, body = answer(stepped.post({"prompt": "B", "n": 2}))
+    assert status == 429 and json.loads(body)["error"]["type"] == "rate_limit_error"
+    stepped.allow(1000)
+    assert answer(held)[0] == answer(stepped.post({"prompt": "B", "n": MAX_QUEUE}))[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fault", ["exception", "nan"])
+def test_one_requests_fault_never_touches_another(stepped, fault, stream):
+    def poisoned(module, args, out):
+        if fault == "exception" and POISON in args[0]:
+            raise ZeroDivisionError("a secret of the server's")
+        return torch.where(args[0][..., None] == POISON, torch.nan, out)
+
+    sound = [{"prompt": [2, token, 40], "max_tokens": 12, "temperature": 0} for token in (50, 60, 70)]
+    expected = [gemma3n.load("demo").generate(**asked).text for asked in sound]
+    stepped.lm.model.embed_tokens.register_forward_hook(poisoned)
+    connections = [stepped.post(sound[0])]
+    until(lambda: stepped.started)
+    connections += map(stepped.post, [sound[1], {"prompt": [2, POISON], "stream": stream}, sound[2]])
+    until(lambda: stepped.worker._taken == 4)
+    stepped.allow(1000)
+    answers = list(map(answer, connections))
+    status, body = answers.pop(2)
+    assert [json.loads(body)["choices"][0]["text"] for _, body in answers] == expected
+    error = json.loads(body.removeprefix("data: "))["error"]
+    assert status == (200 if stream else 500) and error["type"] == "server_error" and "secret" not in body
+    assert ("NaN" in error["message"]) == (fault == "nan")
+    assert_only_prefixes_remain(stepped.scheduler)

@@ -1,7 +1,6 @@
 """Batch jobs: alone, resumed, and on Ray."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -155,12 +154,14 @@ def test_lines_are_read_no_faster_than_they_are_answered(demo):
 def test_two_ray_workers_give_the_same_greedy_results(job, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
-    monkeypatch.chdir(tmp_path)
+    # Without this file, Ray asks the clouds' metadata services where it runs, even with its statistics off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(tmp_path))
     from ray.cluster_utils import Cluster
 
     def on_ray(*flags):
         command = [sys.executable, "-P", "-m", "gemma3n", *job.arguments, "--ray", cluster.address, *flags]
-        return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ)
+        return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
     job.run(CLEAN.encode() + b"caf\xe9\n" + many(150).encode())
     alone = job.target.read_bytes()

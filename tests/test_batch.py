@@ -153,6 +153,7 @@ def test_lines_are_read_no_faster_than_they_are_answered(demo):
 @pytest.mark.ray
 def test_two_ray_workers_give_the_same_greedy_results(job, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "nowhere://")  # or Ray reports that they are off
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
     # Without this file, Ray asks the clouds' metadata services where it runs, even with its statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")

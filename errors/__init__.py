@@ -55,3 +55,13 @@ class BadSavedState(Error, ValueError):
 
 class NumericalError(Error, ArithmeticError):
     """The model produced NaN or infinite logits."""
+
+
+class NotTraced(Error, KeyError):
+    """A trace does not hold the path that is asked of it."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
+class MissingExtra(Error, ImportError):
+    """An optional dependency is not installed."""

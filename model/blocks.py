@@ -1,10 +1,30 @@
-"""Norms, activations and the gated feed-forward network."""
+"""Norms, activations, the gated feed-forward network, and the places where an experiment can reach in."""
 
 import torch
 from torch import Tensor, nn
 
 from .. import kernels
 from .weights import Linear, gated
+
+
+class Tap(nn.Module):
+    """Changes nothing. It gives a value a module path, for hooks."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Steer(nn.Module):
+    """Adds a control vector's direction [hidden], if it has one."""
+
+    direction: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("direction", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if self.direction is None else x + self.direction
 
 
 class RMSNorm(nn.Module):

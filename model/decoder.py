@@ -28,6 +28,20 @@ class Decoder(nn.Module):
         # Not buffers, which `.to(torch.bfloat16)` would round.
         self.frequencies = {sliding: rope_frequencies(config, sliding) for sliding in set(config.sliding)}
 
+    def __repr__(self) -> str:
+        """Layers differ in their weight types, so torch's own would spell out nearly every one."""
+        lines = [
+            f"  ({name}): {len(child)} x {type(child[0]).__name__}"
+            if isinstance(child, nn.ModuleList) and child
+            else f"  ({name}): {' '.join(repr(child).split())}"
+            for name, child in self.named_children()
+        ]
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.norm.parameters()).device
+
     def forward(
         self,
         ids: Tensor | None = None,

@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from .attention import Attention, Scope
-from .blocks import GELU, GatedMLP, RMSNorm
+from .blocks import GELU, GatedMLP, RMSNorm, Steer
 from .config import Config
 from .decoder import Decoder
 
@@ -20,11 +20,12 @@ class Gemma3Layer(nn.Module):
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
         self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU())
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
+        self.steer = Steer()
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
         x = scope.kept(x) + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), scope))
-        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        return self.steer(x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x))))
 
 
 class Gemma3(Decoder):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from .attention import Attention, Scope
-from .blocks import GELU, GatedMLP, RMSNorm
+from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
 from .config import Config
 from .decoder import Decoder
 from .weights import Embedding, Linear
@@ -31,20 +31,21 @@ class AltUp(nn.Module):
         self.prediction_coefs = Linear(streams, streams * streams)
         self.correction_coefs = Linear(streams, streams)
         self.correct_output_scale = nn.Parameter(torch.ones(hidden))
+        self.router, self.predictions, self.corrections = Tap(), Tap(), Tap()
 
     def route(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., streams], in (-1, 1)"""
-        return kernels.tanh(self.modality_router(self.router_norm(x) * (1 / x.shape[-1])))
+        return self.router(kernels.tanh(self.modality_router(self.router_norm(x) * (1 / x.shape[-1]))))
 
     def predict(self, streams: Tensor) -> Tensor:
         """x̂ᵢ = xᵢ + Σⱼ pᵢⱼ xⱼ, for x of shape [streams, ..., hidden]"""
         p = self.prediction_coefs(self.route(streams[self.active])).unflatten(-1, (len(streams), len(streams)))
-        return kernels.altup_predict(streams, p)
+        return self.predictions(kernels.altup_predict(streams, p))
 
     def correct(self, predictions: Tensor, computed: Tensor) -> Tensor:
         """xᵢ = x̂ᵢ + (1 + gᵢ)(x̃ - x̂ₐ), where x̃ [..., hidden] is what the layer made of the active prediction x̂ₐ"""
         g = self.correction_coefs(self.route(computed))
-        return kernels.altup_correct(predictions, computed, g, self.active)
+        return self.corrections(kernels.altup_correct(predictions, computed, g, self.active))
 
     def forward(self, corrected: Tensor) -> Tensor:
         """Scales the corrected active stream [..., hidden] for the per-layer gate."""
@@ -77,10 +78,12 @@ class Gemma3nLayer(nn.Module):
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
         self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU(), config.sparsity_quantiles[layer])
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
+        self.per_layer_input = Tap()
         self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
         self.act_fn = GELU()
         self.per_layer_projection = Linear(config.per_layer_size, hidden)
         self.post_per_layer_input_norm = RMSNorm(hidden, eps)
+        self.steer = Steer()
 
     def forward(self, streams: Tensor, per_layer_input: Tensor, scope: Scope) -> Tensor:
         """streams [streams, batch, tokens, hidden] and [batch, kept tokens, per-layer size] -> the next streams"""
@@ -95,8 +98,9 @@ class Gemma3nLayer(nn.Module):
 
         # The token's embedding for this layer, gated by the active stream, joins the other streams.
         x = self.altup(streams[self.active]) if self.scale_corrected_output else streams[self.active]
-        update = self.per_layer_projection(self.act_fn(self.per_layer_input_gate(x)) * per_layer_input)
-        return kernels.altup_inject(streams, self.post_per_layer_input_norm(update))
+        x = self.act_fn(self.per_layer_input_gate(x)) * self.per_layer_input(per_layer_input)
+        update = self.post_per_layer_input_norm(self.per_layer_projection(x))
+        return self.steer(kernels.altup_inject(streams, update))
 
 
 class Gemma3n(Decoder):

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from .attention import Attention, Scope
-from .blocks import GatedMLP, RMSNorm, SiLU
+from .blocks import GatedMLP, RMSNorm, SiLU, Steer
 from .config import Config
 from .decoder import Decoder
 
@@ -15,11 +15,12 @@ class LlamaLayer(nn.Module):
         self.self_attn = Attention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = GatedMLP(config.hidden_size, config.ffn_widths[layer], SiLU())
+        self.steer = Steer()
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
         x = scope.kept(x) + self.self_attn(self.input_layernorm(x), scope)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return self.steer(x + self.mlp(self.post_attention_layernorm(x)))
 
 
 class Llama(Decoder):

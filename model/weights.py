@@ -1,6 +1,8 @@
 """The modules that hold matrices. A matrix is a dense parameter, or a frozen `uint8` buffer with a `packing`."""
 
 import os
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +12,35 @@ from .. import kernels
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
+class LowRank(nn.Module):
+    """LoRA (Hu et al., 2021): a matrix W acts as W + scale B A, with A [rank, columns] and B [rows, rank]."""
+
+    scale: Tensor  # [rank]; a tensor, so that whatever identifies a model by its tensors sees it
+
+    def __init__(self, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
+        super().__init__()
+        self.a, self.b = a, b
+        self.register_buffer("scale", torch.full([len(a)], scale, dtype=torch.float32, device=a.device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """scale B A x: [..., columns] -> [..., rows]"""
+        return kernels.linear(kernels.linear(x, self.a, None, None) * self.scale, self.b, None, None)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Rows of scale B A: [...] -> [..., columns]"""
+        return kernels.linear(kernels.embedding(ids, self.b, None) * self.scale, self.a.t(), None, None)
+
+    def extra_repr(self) -> str:
+        return f"rank={len(self.a)}"
+
+
 class Matrix(nn.Module):
     weight: Tensor  # [rows, columns], or [rows, bytes] when packed
 
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
         self.packing: str | None = None
+        self.adapters: Iterable[Any] = ()  # of LowRank
         self.weight = nn.Parameter(torch.empty(rows, columns))
         if not self.weight.is_meta:
             nn.init.normal_(self.weight, std=columns**-0.5)
@@ -33,8 +58,12 @@ class Matrix(nn.Module):
         else:
             self.register_buffer("weight", weight)
 
+    def set_adapters(self, adapters: Sequence[LowRank]) -> None:
+        del self.adapters
+        self.adapters = nn.ModuleList(adapters) if adapters else ()
+
     def dequantize(self) -> Tensor:
-        """The matrix as float32 [rows, columns]."""
+        """The matrix, without its adapters, as float32 [rows, columns]."""
         return kernels.dequantize(self.weight, self.packing)
 
     def extra_repr(self) -> str:
@@ -66,8 +95,12 @@ class Linear(Matrix):
     def forward(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out]"""
         if self.by_columns is not None:
-            return kernels.sparse_linear(x, self.weight, self.packing, self.compute_dtype, self.by_columns)
-        return kernels.linear(x, self.weight, self.packing, self.compute_dtype)
+            y = kernels.sparse_linear(x, self.weight, self.packing, self.compute_dtype, self.by_columns)
+        else:
+            y = kernels.linear(x, self.weight, self.packing, self.compute_dtype)
+        for adapter in self.adapters:
+            y = y + adapter(x)
+        return y
 
 
 class Embedding(Matrix):
@@ -77,7 +110,10 @@ class Embedding(Matrix):
 
     def forward(self, ids: Tensor) -> Tensor:
         """[...] -> [..., columns]"""
-        return kernels.embedding(ids, self.weight, self.packing) * self.scale
+        rows = kernels.embedding(ids, self.weight, self.packing)
+        for adapter in self.adapters:
+            rows = rows + adapter.rows(ids)
+        return rows * self.scale
 
     def unpack(self, rows: Tensor) -> Tensor:
         """`forward`, for rows of the weight [..., stored width] that the caller has looked up."""
@@ -113,6 +149,9 @@ def _is_foreign(method: object) -> bool:
 
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     """gate * linear(x). Unless someone is watching `linear`, units whose gate is zero are not computed."""
-    if type(linear) is Linear and not is_observed(linear):
-        return kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
-    return gate * linear(x)
+    if type(linear) is not Linear or is_observed(linear):
+        return gate * linear(x)
+    y = kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
+    for adapter in linear.adapters:
+        y = y + gate * adapter(x)
+    return y

@@ -45,8 +45,8 @@ class ChatTemplate:
         """The ends of a turn that this vocabulary has no stop token for."""
         return tuple(end for end in self._end_of_turn if tokenizer.markers.ids.get(end) not in tokenizer.stop_ids)
 
-    def encode(self, messages: Messages, tokenizer: Tokenizer) -> list[int]:
-        """The prompt that asks for the next reply."""
+    def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True) -> list[int]:
+        """The messages and, with `ask`, the opening of the next reply."""
         plain = _checked(messages)
         used = set(self.source + json.dumps(plain, ensure_ascii=False, default=str))
         guard = next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None)
@@ -54,15 +54,15 @@ class ChatTemplate:
             raise InvalidArgument("the messages use every private-use character of Unicode")
         defused = _map_strings(plain, lambda text: tokenizer.markers.defuse(text, guard))
         bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
-        text = self.render(defused, bos_token=bos, eos_token=eos)
+        text = self.render(defused, bos_token=bos, eos_token=eos, ask=ask)
         parts = tokenizer.markers.split(text.lstrip() if bos and text.lstrip().startswith(bos) else text)
         restored = [part.replace(guard, "") if isinstance(part, str) else part for part in parts]
         return tokenizer.encode_parts(restored, bos=True)
 
-    def render(self, messages: Messages, bos_token: str = "", eos_token: str = "") -> str:
+    def render(self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True) -> str:
         try:
             return self._compiled.render(
-                messages=messages, add_generation_prompt=True, bos_token=bos_token, eos_token=eos_token
+                messages=messages, add_generation_prompt=ask, bos_token=bos_token, eos_token=eos_token
             )
         except ChatTemplateError:
             raise

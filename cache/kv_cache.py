@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import InvalidArgument
+from .drawing import draw
 from .inspection import PoolUsage, Usage, integrity_problems, pool_usage
 from .layout import Layout
 from .pool import PAGE
@@ -43,6 +44,12 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache({len(self.seqs())} sequences, {self.store.pools[0].used} of {self.capacity} cells)"
+
+    def to_svg(self) -> str:
+        """A drawing of the sequences and the pages, which a notebook shows by itself."""
+        return draw(self.store, self.seqs(), repr(self))
+
+    _repr_svg_ = to_svg
 
     def seqs(self) -> list[int]:
         """The ids of the sequences that have rows."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,13 @@ class Stored:
             self.file.release()
 
 
+class Factors(NamedTuple):
+    """A low-rank change B A to a matrix."""
+
+    a: Tensor  # [rank, columns]
+    b: Tensor  # [rows, rank]
+
+
 @dataclass
 class Checkpoint:
     path: Path
@@ -67,9 +74,11 @@ class Checkpoint:
     unshifted_norms: dict[str, Tensor] = field(default_factory=dict)  # see norm_shift.py
     gguf_values: dict[str, bytes] = field(default_factory=dict)  # metadata, still encoded
     hf_config: dict[str, Any] = field(default_factory=dict)  # the text model's part of config.json
+    multimodal: bool = False  # whether the folder's text model is part of a larger one
     hf_generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     files: tuple[Path, ...] = ()  # those with weights or GGUF metadata, which a conversion must not replace
     tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf_tokenizer.side_file_stamps
+    updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
 
 
 def skeleton(config: Config) -> Decoder:
@@ -99,31 +108,31 @@ def fit_to_model(
     origin: Path, config: Config, tensors: dict[str, Stored], file_name: Callable[[str], str]
 ) -> tuple[Config, dict[str, Stored]]:
     """Checks each tensor against the model, drops the unused ones, and settles whether the head is tied."""
-    tensors = {name: tensor for name, tensor in tensors.items() if not _is_unused_kv(name, config)}
+    tensors = {name: tensor for name, tensor in tensors.items() if not is_unused_kv(name, config)}
     if HEAD in tensors:
         config = replace(config, tied_head=config.tied_head and _equal(tensors[HEAD], tensors.get(TABLE)))
         if config.tied_head:
             del tensors[HEAD]
     shapes = tensor_shapes(config)
     if missing := [file_name(name) for name in shapes if name not in tensors]:
-        raise BadCheckpoint(f"{origin} lacks the tensor {_some(missing)}")
+        raise BadCheckpoint(f"{origin} lacks the tensor {some(missing)}")
     if unknown := [file_name(name) for name in tensors if name not in shapes]:
-        raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {_some(unknown)}")
+        raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {some(unknown)}")
     for name, shape in shapes.items():
         if (found := tensors[name].shape) != shape:
             raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
     return config, tensors
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def unused_kv(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    return {name: tensor for name, tensor in tensors.items() if _is_unused_kv(name, config)}
+    return {name: tensor for name, tensor in tensors.items() if is_unused_kv(name, config)}
 
 
-def _is_unused_kv(name: str, config: Config) -> bool:
+def is_unused_kv(name: str, config: Config) -> bool:
     match = re.fullmatch(r"layers\.(\d{1,9})\.self_attn\.(?:k_proj|v_proj|k_norm)\.weight", name)
     return bool(match and config.owning_layers <= int(match[1]) < config.layers)
 

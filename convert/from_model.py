@@ -8,15 +8,21 @@ import torch
 from torch import nn
 
 from ..errors import BadCheckpoint, InvalidArgument
-from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Stored, fit_to_model, skeleton
+from ..model.blocks import Steer
+from ..model.weights import LowRank
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, skeleton
 from .hf_config_write import config_json, generation_json
 from .hf_export import folder_tensors, lossless_type
+from .lora import with_updates
 from .selection import select_all
 
 
 def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
-    """`origin` with the model's present weights, which are not copied."""
-    weights = model.state_dict(keep_vars=True)
+    """`origin` with the model's present weights, which are not copied. Its adapters are merged as it is written."""
+    if any(isinstance(module, Steer) and module.direction is not None for module in model.modules()):
+        raise InvalidArgument("a model file has no place for a control vector. Call set_control_vector(None) first")
+    adapters = {path: module for path, module in model.named_modules() if isinstance(module, LowRank)}
+    weights = {n: w for n, w in model.state_dict(keep_vars=True).items() if n.rpartition(".")[0] not in adapters}
     tensors = {}
     for name, weight in weights.items():
         packing = getattr(model.get_submodule(name.rpartition(".")[0]), "packing", None)
@@ -29,7 +35,8 @@ def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
     except BadCheckpoint as error:
         raise InvalidArgument(f"{error}. Only weights may differ from those loaded: merge any added modules") from None
     _require_same_structure(model, skeleton(config))
-    return replace(origin, config=config, tensors=tensors, files=())
+    updates = [(p.partition(".adapters.")[0], Factors(m.a, m.b * m.scale)) for p, m in adapters.items()]
+    return with_updates(replace(origin, config=config, tensors=tensors, files=()), updates)
 
 
 def _require_same_structure(model: nn.Module, loaded: nn.Module) -> None:
@@ -48,7 +55,7 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     except ImportError:
         raise InvalidArgument("to_transformers needs the transformers package: pip install transformers") from None
 
-    config, tensors = checkpoint.config, select_all(checkpoint.tensors)
+    config, tensors = checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
     if config.architecture != "gemma3n" and len(set(config.ffn_widths)) > 1:
         raise InvalidArgument("transformers has an FFN width per layer only in Gemma 3n")
     kind = next((name for name, each in DENSE_TYPES.items() if each == dtype), None) or lossless_type(tensors)

@@ -17,7 +17,7 @@ from .checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_
 from .fields import Fields
 from .gguf_config import ROPE_FACTORS, config_metadata, has_rope_factors, read_config
 from .gguf_file import GGUFFile
-from .gguf_names import gguf_layout
+from .gguf_names import gguf_layout, interleaved_rows, is_interleaved
 from .gguf_read import PER_LAYER_ROWS, SAMPLING_KEYS
 from .gguf_tokenizer import read_tokenizer, tokenizer_metadata
 from .gguf_write import ALIGNMENT, encoded, header, write_gguf
@@ -74,9 +74,8 @@ def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, Output
 
 
 def _adapted(tensor: Selection, config: Config) -> Selection:
-    if config.architecture == "llama" and tensor.name.endswith(("q_proj.weight", "k_proj.weight")):
-        halves = torch.arange(tensor.shape[0]).view(-1, 2, config.head_dim // 2)
-        return tensor.with_rows(halves.transpose(1, 2).flatten())  # GGUF interleaves a head's two RoPE halves
+    if is_interleaved(tensor.name, config):
+        return tensor.with_rows(interleaved_rows(tensor.shape[0], config))
     if tensor.name == PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
         return tensor.with_rows(torch.arange(config.vocab_size))
     if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
@@ -91,6 +90,8 @@ def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptio
         tensor, width = outputs[name], outputs[name].shape[-1]
         mixed = options.mix and matrix_type(name, width, options.mix, config, options.imatrix is not None)
         kept = tensor.type if tensor.is_copied or tensor.type in WRITABLE_TYPES else "Q8_0"
+        if kept not in DENSE_TYPES and any(part.update for part in tensor.parts):
+            kept = "F16"  # most of an adapter's changes are smaller than a step between quantized values
         kinds[name] = fitted(chosen.get(name) or mixed or kept, width)
     if unfit := [name for name in chosen if kinds[name] != chosen[name]]:
         name = unfit[0]

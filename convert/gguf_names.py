@@ -2,6 +2,9 @@
 
 import re
 
+import torch
+from torch import Tensor
+
 from ..model import Config
 from .checkpoint import tensor_shapes
 
@@ -52,6 +55,16 @@ def gguf_name(name: str, architecture: str) -> str:
         table = _IN_LAYER | _IN_LLAMA_LAYER if architecture == "llama" else _IN_LAYER
         return f"blk.{layer[1]}.{table[layer[2]]}.weight"
     return f"{_TOP_LEVEL[module.partition('.')[0]]}.weight"
+
+
+def is_interleaved(name: str, config: Config) -> bool:
+    """GGUF interleaves the two RoPE halves of each of Llama's query and key heads."""
+    return config.architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight"))
+
+
+def interleaved_rows(rows: int, config: Config) -> Tensor:
+    """For each row of such a matrix in GGUF, its index in ours: [rows]"""
+    return torch.arange(rows).view(-1, 2, config.head_dim // 2).transpose(1, 2).flatten()
 
 
 def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:

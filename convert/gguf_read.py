@@ -4,8 +4,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from ..errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ..model import ARCHITECTURES, Config
 from ..text import ChatTemplate
@@ -21,7 +19,7 @@ from .checkpoint import (
 from .fields import Fields
 from .gguf_config import ROPE_FACTORS, read_config
 from .gguf_file import GGUFFile
-from .gguf_names import STACKED, gguf_layout, gguf_name
+from .gguf_names import STACKED, gguf_layout, gguf_name, interleaved_rows, is_interleaved
 from .gguf_tokenizer import is_mislabelled, read_tokenizer
 from .norm_shift import read_unshifted
 
@@ -67,8 +65,7 @@ def read_gguf(path: Path) -> Checkpoint:
     tensors, file_names = _rename(path, config, stored)
     unused = unused_kv(config, tensors)
     config, tensors = fit_to_model(path, config, tensors, lambda name: file_names.get(name, name))
-    if architecture == "llama":
-        tensors |= _half_split_heads(config, tensors)
+    tensors |= _half_split_heads(config, tensors)
     if architecture == "gemma3n":
         table, rows = tensors[PER_LAYER_TABLE], fields.get(PER_LAYER_ROWS, int, 0)
         tensors[PER_LAYER_TABLE] = table[:rows] if 0 < rows <= table.shape[0] else _without_padding(table)
@@ -135,11 +132,11 @@ def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict
 
 
 def _half_split_heads(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """GGUF interleaves the two RoPE halves of each of Llama's query and key heads. Whole rows move, still packed."""
+    """Whole rows move, still packed."""
     return {
-        name: tensor[torch.arange(tensor.shape[0]).view(-1, config.head_dim // 2, 2).transpose(1, 2).flatten()]
+        name: tensor[interleaved_rows(tensor.shape[0], config).argsort()]
         for name, tensor in tensors.items()
-        if name.endswith(("q_proj.weight", "k_proj.weight"))
+        if is_interleaved(name, config)
     }
 
 

@@ -25,7 +25,7 @@ from .mapped import MappedFile
 from .norm_shift import is_shifted
 
 CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
-_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -33,7 +33,7 @@ def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = read_architecture(outer)
     paths = tuple(_weight_files(folder))
-    files = list(map(_map_file, paths))
+    files = list(map(map_safetensors, paths))
     loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
     unreadable = {name: kind for _, others in files for name, kind in others.items()}
     names = text_tensor_names([*loaded, *unreadable])
@@ -55,6 +55,7 @@ def read_folder(folder: Path) -> Checkpoint:
         sampling["temperature"] = 0.0
     checkpoint = Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling, unused, norms)
     checkpoint.hf_config = dict(outer.get("text_config", dict, outer.values))
+    checkpoint.multimodal = "text_config" in outer
     checkpoint.hf_generation = dict(generation.values)
     checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
     return checkpoint
@@ -63,7 +64,7 @@ def read_folder(folder: Path) -> Checkpoint:
 def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
     """The file's names for the tensors of the text model, mapped to ours."""
     names = [name for name in names if not name.endswith("rotary_emb.inv_freq")]
-    prefix = next((p for p in _PREFIXES if any(name.startswith((p + TABLE, p + "layers.")) for name in names)), "")
+    prefix = next((p for p in PREFIXES if any(name.startswith((p + TABLE, p + "layers.")) for name in names)), "")
     ours = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     return ours | {name: HEAD for name in names if name.endswith(HEAD)}
 
@@ -92,7 +93,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
 
 
-def _map_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors that we can read, and the types of the others."""
     from safetensors import SafetensorError, safe_open
 

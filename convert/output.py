@@ -38,7 +38,7 @@ class OutputTensor:
 
     @property
     def is_copied(self) -> bool:
-        return all(part.stored.type == self.type and not part.splits_blocks for part in self.parts)
+        return all(part.stored.type == self.type and not (part.splits_blocks or part.update) for part in self.parts)
 
     def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
         """One call for each block of rows."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.unpack import block_size
-from .checkpoint import Stored
+from .checkpoint import Factors, Stored
 
 BLOCK_VALUES = 1 << 20
 
@@ -21,6 +21,7 @@ class Selection:
     stored: Stored
     rows: Tensor | None = None  # indices; None is all
     columns: tuple[range, ...] | None = None
+    update: Factors | None = None  # added to the stored matrix
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,9 +44,11 @@ class Selection:
         return (slice(start, start + step) for start in range(0, rows, step))
 
     def read(self, block: slice) -> Stored:
-        """[rows, columns] on the CPU: as stored, or float32 if `splits_blocks`."""
-        data, packing = torch.atleast_2d(self.stored.data), self.stored.packing
-        data = data[block if self.rows is None else self.rows[block]].cpu()
+        """[rows, columns] on the CPU: as stored, or float32 if it `splits_blocks` or has an `update`."""
+        rows = block if self.rows is None else self.rows[block]
+        data, packing = torch.atleast_2d(self.stored.data)[rows].cpu(), self.stored.packing
+        if self.update:
+            data, packing = Stored(data, packing).dequantize().addmm(self.update.b[rows], self.update.a), None
         if self.columns is None:
             return Stored(data, packing)
         if self.splits_blocks:
@@ -68,5 +71,5 @@ class Selection:
         return Stored(data, first.packing)
 
 
-def select_all(tensors: dict[str, Stored]) -> dict[str, Selection]:
-    return {name: Selection(name, stored) for name, stored in tensors.items()}
+def select_all(tensors: dict[str, Stored], updates: dict[str, Factors]) -> dict[str, Selection]:
+    return {name: Selection(name, stored, update=updates.get(name)) for name, stored in tensors.items()}

@@ -46,7 +46,7 @@ class Slice:
             shared_kv_layers=sum(layer >= source.owning_layers for layer in kept),
         )
         tensors = {}
-        for name, tensor in select_all(checkpoint.tensors | checkpoint.unused).items():
+        for name, tensor in select_all(checkpoint.tensors | checkpoint.unused, checkpoint.updates).items():
             if not (parts := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
                 tensors[name] = _without_layers(tensor, kept, source.per_layer_size) if self.pruned else tensor
             elif int(parts[1]) in kept:

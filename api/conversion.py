@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .convert.adapter import merged, read_adapter
 from .convert.destination import Destination
 from .convert.export import Conversion, export
 from .convert.options import WriteOptions
 from .convert.slicing import Slice
+from .lab.checks import weighted
 from .lm import Source, open_source
+from .text.files import user_path
 
 
 def convert_model(
@@ -22,6 +25,7 @@ def convert_model(
     prune_layers: Iterable[int] | None = None,
     ffn_widths: int | Iterable[int] | None = None,
     slice: str | None = None,
+    merge_lora: Source | Mapping[Source, float] | None = None,
     dry_run: bool = False,
     force: bool = False,
 ) -> Conversion:
@@ -35,11 +39,17 @@ def convert_model(
     override_kv: GGUF metadata, or entries of config.json.
     split_max_size: the most that one file may hold, in bytes or such as "2G".
     prune_layers, ffn_widths, slice: as in `load`.
+    merge_lora: an adapter of the source to add into its weights, or several, each with its scale.
     dry_run: only plan.
     force: replace a model that is at `dest`.
     """
     destination, cut = Destination(dest, force), Slice.checked(prune_layers, ffn_widths, slice)
     options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+    adapters = weighted(merge_lora, 1.0, "scale")
     if not dry_run:  # a refusal should not have to wait for a download
         destination.check([] if split_max_size else [destination.path.name])
-    return export(open_source(source), destination, options, cut, dry_run)
+    checkpoint = open_source(source)
+    for path, scale in adapters.items():
+        checkpoint = merged(checkpoint, read_adapter(path, checkpoint), scale)
+        checkpoint.files += (user_path(path),)
+    return export(checkpoint, destination, options, cut, dry_run)

@@ -22,6 +22,7 @@ from .engine.context import MICRO_BATCH
 from .engine.drafts import ngram_draft
 from .engine.options import Drafter
 from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
+from .experiments import Experiments
 from .model import Decoder
 from .text import ChatTemplate, Messages, Tokenizer
 
@@ -69,7 +70,7 @@ def open_source(source: Source) -> Checkpoint:
     return open_checkpoint(_DEMO if source == "demo" else source)
 
 
-class LM:
+class LM(Experiments):
     """A model with its tokenizer and a cache. docs/python.md lists the options of `generate`, `chat` and `stream`."""
 
     def __init__(

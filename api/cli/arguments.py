@@ -4,6 +4,8 @@ import argparse
 import re
 from importlib.metadata import version
 
+from . import adapter_flags
+
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
 _SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo"'
 _MODEL_HELP = f"{_SOURCES} (default: Gemma 3n E2B, a 3.0 GB download)"
@@ -58,6 +60,10 @@ def parser() -> argparse.ArgumentParser:
     _add_model(bench)
 
     _add_conversion(command("convert", "convert, quantize or slice a model"))
+
+    finetune = command("finetune", "train a LoRA adapter, also on quantized weights")
+    adapter_flags.add_training(finetune)
+    _add_model(finetune, adapters=False)
 
     imatrix = command("imatrix", "collect an importance matrix from a text, for better quantization")
     _add_text(imatrix)
@@ -140,6 +146,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument("--split-max-size", metavar="SIZE", help="write shards of at most this size, such as 2G")
     command.add_argument("--dry-run", action="store_true", help="print the plan and its size, and write nothing")
     command.add_argument("--force", action="store_true", help="replace a model that is at DEST")
+    adapter_flags.add_merging(command)
     _add_threads(command)
     _add_slicing(command)
 
@@ -153,11 +160,13 @@ def _add_slicing(command: argparse.ArgumentParser) -> None:
     group.add_argument("--slice", metavar="e2b", help="take Gemma 3n E2B out of E4B")
 
 
-def _add_model(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def _add_model(command: argparse.ArgumentParser, adapters: bool = True) -> argparse._ArgumentGroup:
     group = command.add_argument_group("model")
     group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
     _add_compute(group)
     _add_slicing(command)
+    if adapters:
+        adapter_flags.add_applying(command)
     return group
 
 

@@ -11,6 +11,7 @@ from ..engine import Generation, Options
 from ..errors import InvalidArgument
 from ..lm import LM, load
 from ..text.files import decode_text, read_text, user_path
+from .adapters import apply_adapters
 
 _OPTIONS = (
     "temperature",
@@ -47,7 +48,9 @@ def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
     names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice")
     extras = {name: getattr(args, name, None) for name in names}
-    return load(args.model, args.device, args.dtype, **extras)
+    lm = load(args.model, args.device, args.dtype, **extras)
+    apply_adapters(lm, args)
+    return lm
 
 
 def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..conversion import convert_model
+from ..convert.adapter import read_adapter
 from ..convert.export import Conversion
+from ..errors import InvalidArgument
+from ..lm import open_source
+from .adapters import summed
 from .common import readable_size, set_threads
 
 _PASSED_ON = ("type", "imatrix", "split_max_size", "prune_layers", "ffn_widths", "slice", "dry_run", "force")
@@ -16,11 +20,17 @@ _PASSED_ON = ("type", "imatrix", "split_max_size", "prune_layers", "ffn_widths",
 
 def run(args: Namespace) -> None:
     set_threads(args.threads)
+    if args.base:
+        _convert_adapter(args)
+        return
+    if args.multimodal:
+        raise InvalidArgument("--multimodal is for converting an adapter, which needs --base")
     first_matches: dict[str, str] = {}
     for pattern, kind in args.tensor_type:
         first_matches.setdefault(pattern, kind)
     options = {name: getattr(args, name) for name in _PASSED_ON}
-    with _terminate_as_interrupt():
+    options["merge_lora"] = summed(args.merge_lora)
+    with terminate_as_interrupt():
         result = convert_model(
             args.source, args.dest, tensor_types=first_matches, override_kv=dict(args.override_kv), **options
         )
@@ -35,8 +45,16 @@ def run(args: Namespace) -> None:
     )
 
 
+def _convert_adapter(args: Namespace) -> None:
+    for name in (*_PASSED_ON, "tensor_type", "override_kv", "merge_lora"):
+        if name != "force" and getattr(args, name):
+            raise InvalidArgument(f"--{name.replace('_', '-')} is for models, but with --base the source is an adapter")
+    adapter = read_adapter(args.source, open_source(args.base))
+    print(f"Wrote {adapter.save(args.dest, multimodal=args.multimodal, force=args.force)}: {adapter}")
+
+
 @contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
+def terminate_as_interrupt() -> Iterator[None]:
     """So that `kill` removes the unfinished files, as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -1,0 +1,10 @@
+"""Notebook tools: tracing, editing, steering, sessions, LoRA training and pictures. `LM` has a method for each."""
+
+from ..convert.adapter import Adapter
+from ..convert.control_vector import ControlVector
+from .lens import Lens
+from .session import Session
+from .trace import Trace
+from .training import Training
+
+__all__ = ["Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"]

@@ -1,0 +1,45 @@
+"""Changes the outputs of modules for the length of a block."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InvalidArgument
+from ..model import Decoder
+from .paths import addressable, batch_axis, select
+
+Edit = Callable[[Tensor], Tensor | None]
+"""edit(output) -> the new output, or None after changing it in place. Its shape is as in a trace."""
+
+
+@contextmanager
+def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
+    if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
+        raise InvalidArgument('edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}')
+    modules = addressable(model)
+    with ExitStack() as hooks:
+        for pattern, edit in edits.items():
+            if str(pattern).endswith("self_attn.weights"):
+                raise InvalidArgument("attention weights can be traced, but not edited; edit q_proj, k_proj or v_proj")
+            for path in select([pattern], modules):
+                hook = partial(_apply, edit, path, batch_axis(path, modules[path], model))
+                hooks.enter_context(modules[path].register_forward_hook(hook))
+        yield
+
+
+def _apply(edit: Edit, path: str, axis: int, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
+    # A copy, because an output may be the very tensor that another part of the layer still needs.
+    given = (output.flatten(axis, axis + 1) if output.ndim > 2 else output).clone()
+    result = edit(given)
+    if result is None:
+        result = given
+    if not isinstance(result, Tensor):
+        raise InvalidArgument(f"the edit of {path} returned {type(result).__name__}, not a tensor or None")
+    try:
+        return torch.broadcast_to(result, given.shape).to(output).reshape(output.shape)
+    except RuntimeError:
+        shapes = f"{list(given.shape)} and returned {list(result.shape)}"
+        raise InvalidArgument(f"the edit of {path} was given {shapes}, which does not broadcast to that") from None

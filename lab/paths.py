@@ -1,0 +1,59 @@
+"""Module paths as addresses. In a pattern, `*` stays within one part of a path, and `**` spans any number."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from ..errors import InvalidArgument
+from ..model import Decoder
+from ..model.gemma3n import Gemma3nLayer
+
+
+def addressable(model: Decoder) -> dict[str, nn.Module]:
+    """The modules that have an output."""
+    return {path: m for path, m in model.named_modules() if path and not isinstance(m, nn.ModuleList)}
+
+
+def attention_weights_path(layer: int) -> str:
+    return f"layers.{layer}.self_attn.weights"
+
+
+def batch_axis(path: str, module: nn.Module, model: Decoder) -> int:
+    """1 in an output that has AltUp's streams first, and otherwise 0. The tokens' axis follows it."""
+    has_streams = isinstance(module, Gemma3nLayer) or path.endswith((".predictions", ".corrections", ".steer"))
+    return int(has_streams and model.config.architecture == "gemma3n")
+
+
+def select(patterns: Iterable[str], paths: Collection[str], among: str = "module", anywhere: bool = False) -> list[str]:
+    """The paths that match, in their own order. With `anywhere`, a pattern may leave out the start of a path."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise InvalidArgument(f'a pattern is text such as "layers.*.mlp", not {pattern!r:.80}')
+        parts = ["**"] * anywhere + pattern.split(".")
+        if not (found := [path for path in paths if _matches(parts, path.split("."))]):
+            raise InvalidArgument(f"{pattern!r} matches no {among}. Nearby: {', '.join(neighbours(pattern, paths))}")
+        chosen.update(found)
+    return [path for path in paths if path in chosen]
+
+
+def neighbours(pattern: str, paths: Collection[str]) -> list[str]:
+    """Paths that are spelled like the pattern, or that end like it."""
+    if not any(part.isdecimal() for part in pattern.split(".")):
+        paths = dict.fromkeys(".".join("*" if p.isdecimal() else p for p in path.split(".")) for path in paths)
+
+    def likeness(path: str) -> float:
+        pairs = (pattern, path), (pattern.rpartition(".")[2], path.rpartition(".")[2])
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return sorted(paths, key=likeness, reverse=True)[:4]
+
+
+def _matches(pattern: list[str], path: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_matches(pattern[1:], path[skipped:]) for skipped in range(len(path) + 1))
+    if not pattern or not path:
+        return pattern == path
+    return fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:])

@@ -1,0 +1,133 @@
+"""Pictures of a trace and of training. They use no pyplot, so they open no window and leave no global state."""
+
+import io
+import math
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..errors import MissingExtra
+from .checks import whole
+from .display import visible
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_LABELS, _LONGEST_LABEL = 40, 12
+_BLUE, _ORANGE = "#2a78d6", "#e8702a"
+
+
+def attention(weights: dict[int, Tensor], tokens: list[str], title: str) -> "Figure":
+    """weights: [queries, keys] by head."""
+    columns = min(len(weights), 4)
+    rows, side = math.ceil(len(weights) / columns), min(6.0, max(3.0, 0.15 * len(tokens) + 0.6))
+    side = side if len(tokens) <= _MOST_LABELS else 3.5
+    figure = _figure(columns * side + 1.4, rows * side + 1.2)
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    for axes, (head, values) in zip(panels, weights.items(), strict=False):
+        image = axes.imshow(values.cpu().numpy(), cmap="Blues", norm=_root_scale())
+        axes.set_title(f"head {head}", fontsize=10)
+        if len(tokens) <= _MOST_LABELS:
+            axes.set_xticks(range(len(tokens)), _labels(tokens), rotation=90, fontsize=8, **_AS_TEXT)
+            axes.set_yticks(range(len(tokens)), _labels(tokens), fontsize=8, **_AS_TEXT)
+    for axes in panels[len(weights) :]:
+        axes.set_visible(False)
+    figure.colorbar(image, ax=panels, shrink=0.8, label="weight")
+    figure.suptitle(title)
+    figure.supxlabel("key", fontsize=10)
+    figure.supylabel("query", fontsize=10)
+    return figure
+
+
+def stream_norms(layers: list[int], norms: Tensor, active: int) -> "Figure":
+    """norms: [layers, streams]"""
+    figure, axes = _chart("Residual streams", "after layer", "norm, mean over tokens")
+    for stream, values in enumerate(norms.T.tolist()):
+        label = f"stream {stream}" + " (active)" * (stream == active)
+        axes.plot(layers, values, marker="o", markersize=4, linewidth=2.5 if stream == active else 1.2, label=label)
+    axes.set_ylim(bottom=0)
+    if norms.shape[1] > 1:
+        axes.legend(frameon=False)
+    return figure
+
+
+def sparsity(layers: list[int], shares: Tensor) -> "Figure":
+    """shares: [layers, tokens]"""
+    figure, axes = _chart("FFN units that fire: mean and range over tokens", "layer", "% of units")
+    percent = 100 * shares.cpu()
+    mean = percent.mean(1)
+    spread = [(mean - percent.amin(1)).clamp_min(0).tolist(), (percent.amax(1) - mean).clamp_min(0).tolist()]
+    bars = axes.bar(layers, mean.tolist(), yerr=spread, color=_BLUE)
+    axes.bar_label(bars, fmt="%.0f", fontsize=8, padding=2)
+    axes.set_ylim(0, 110)
+    return figure
+
+
+def lens(layers: list[int], tokens: list[str], best: list[list[str]], probabilities: Tensor, last: int) -> "Figure":
+    """best and probabilities: [layers, tokens]"""
+    shown = slice(-whole("last", last, 1), None)
+    tokens, values = tokens[shown], probabilities[:, shown].numpy()
+    figure = _figure(max(5.0, 0.72 * len(tokens) + 1.6), 0.32 * len(layers) + 1.4)
+    axes = figure.subplots()
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    for y, row in enumerate(best):
+        for x, label in enumerate(_labels(row[shown])):
+            colour = "white" if values[y, x] > 0.6 else "black"
+            axes.text(x, y, label, ha="center", va="center", fontsize=9 if len(label) < 9 else 7, c=colour, **_AS_TEXT)
+    axes.set_xticks(range(len(tokens)), _labels(tokens), fontsize=9, fontweight="bold", **_AS_TEXT)
+    axes.set_yticks(range(len(layers)), list(map(str, layers)))
+    axes.set(title="Logit lens: the likeliest next token", xlabel="prompt", ylabel="after layer")
+    figure.colorbar(image, label="probability", pad=0.01)
+    return figure
+
+
+def losses(training: list[float], held_out: dict[int, float]) -> "Figure":
+    figure, axes = _chart("Fine-tuning", "step", "loss per token")
+    axes.plot(range(1, len(training) + 1), training, color=_BLUE, label="training")
+    if held_out:
+        axes.plot(list(held_out), list(held_out.values()), "o", color=_ORANGE, label="held out")
+    axes.legend(frameon=False)
+    return figure
+
+
+def _labels(tokens: list[str]) -> list[str]:
+    return [text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…" for text in map(visible, tokens)]
+
+
+def _root_scale() -> Any:
+    from matplotlib.colors import PowerNorm
+
+    return PowerNorm(0.5, 0, 1)  # on a linear scale, the weights of a long prompt would all look like zero
+
+
+def _chart(title: str, x: str, y: str) -> tuple["Figure", Any]:
+    figure = _figure(7, 3.4)
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params("x", integer=True)
+    return figure, axes
+
+
+def _figure(width: float, height: float) -> "Figure":
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError:
+        raise MissingExtra('plots need matplotlib, from the extra "plot": pip install "gemma3n-torch[plot]"') from None
+    return _shown_figure()(figsize=(width, height), layout="constrained")
+
+
+@cache
+def _shown_figure() -> Any:
+    from matplotlib.figure import Figure
+
+    class ShownFigure(Figure):
+        """A notebook shows a plain `Figure` only once pyplot has been used."""
+
+        def _repr_png_(self) -> bytes:
+            self.savefig(png := io.BytesIO(), format="png")
+            return png.getvalue()
+
+    return ShownFigure

@@ -1,0 +1,210 @@
+"""Trains a LoRA adapter with AdamW, on a model whose own weights stay as they are, packed or not."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..convert.adapter import Adapter
+from ..errors import BadSavedState, InvalidArgument, NumericalError
+from ..model import Decoder
+from . import plots
+from .checks import finite, whole
+from .examples import Example
+from .loss import mean_loss
+from .resume import read_checkpoint, write_checkpoint
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WARMUP_SHARE, _MAX_GRADIENT_NORM = 0.05, 1.0
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(repr=False)
+class Training:
+    adapter: Adapter
+    losses: list[float] = field(default_factory=list)  # per scored token, of each step's batch before its update
+    eval_losses: dict[int, float] = field(default_factory=dict)  # on the held-out data, by the steps taken
+
+    def __repr__(self) -> str:
+        curves = {"loss": self.losses, "held-out loss": list(self.eval_losses.values())}
+        changes = "".join(f", {name} {values[0]:.3f} -> {values[-1]:.3f}" for name, values in curves.items() if values)
+        return f"Training({len(self.losses)} steps{changes})"
+
+    def plot(self) -> "Figure":
+        return plots.losses(self.losses, self.eval_losses)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    epochs: int | None
+    steps: int | None
+    batch_size: int
+    learning_rate: float
+    seed: int
+    eval_every: int | None
+    checkpoint_seconds: float
+    gradient_checkpointing: bool
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise InvalidArgument("give epochs or steps, not both")
+        for name in ("epochs", "steps", "eval_every"):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), 1)
+        whole("batch_size", self.batch_size, 1)
+        whole("seed", self.seed, 0, 2**32 - 1)
+        finite("learning_rate", self.learning_rate, positive=True)
+        finite("checkpoint_seconds", self.checkpoint_seconds)
+
+
+class Trainer:
+    """The adapter must be in the model already. A step depends only on its number, so a resumed run ends the same."""
+
+    def __init__(
+        self, model: Decoder, adapter: Adapter, examples: list[Example], held_out: list[Example], schedule: Schedule
+    ) -> None:
+        self._model, self._examples, self._held_out, self._schedule = model, examples, held_out, schedule
+        self.result = Training(adapter)
+        self._steps_per_epoch = math.ceil(len(examples) / schedule.batch_size)
+        self._steps = int(schedule.steps or (schedule.epochs or 1) * self._steps_per_epoch)
+        self._parameters = {
+            f"{module}.{half}": factor
+            for module, pair in adapter.factors.items()
+            for half, factor in pair._asdict().items()
+        }
+        self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=0)
+        self._between_steps = True
+
+    def run(self, checkpoint: Path | None, force: bool, identity: dict[str, Any], progress: bool) -> Training:
+        """identity: what else decides the result. force: discard a checkpoint of another run."""
+        from tqdm import tqdm
+
+        run = identity | self._identity()
+        if checkpoint and checkpoint.exists():
+            try:
+                self._restore(read_checkpoint(checkpoint, run))
+            except BadSavedState:
+                if not force:
+                    raise
+
+        def save() -> float:
+            if checkpoint and self._between_steps:
+                write_checkpoint(checkpoint, run, self._state())
+            return time.monotonic()
+
+        saved_at, done = save(), len(self.result.losses)  # a path that cannot be written fails before any work
+        title = f"resumed at step {done}" if done else "training"
+        bar = tqdm(desc=title, total=self._steps, initial=done, unit="step", mininterval=1, disable=not progress)
+        with bar, _training(self._model, self._parameters.values(), self._schedule.gradient_checkpointing):
+            try:
+                for step in range(done, self._steps):
+                    self._evaluate(step)
+                    self._step(step)
+                    bar.set_postfix_str(self._status(), refresh=False)
+                    bar.update()
+                    if time.monotonic() - saved_at >= self._schedule.checkpoint_seconds:
+                        saved_at = save()
+                self._evaluate(self._steps)
+                bar.set_postfix_str(self._status())
+            except (KeyboardInterrupt, SystemExit):
+                save()
+                raise
+        save()  # in case the adapter itself cannot be written
+        return self.result
+
+    def _step(self, step: int) -> None:
+        schedule = self._schedule
+        epoch, index = divmod(step, self._steps_per_epoch)
+        # Unlike NumPy's newer generators, RandomState gives the same numbers in every version.
+        order = np.random.RandomState([schedule.seed, epoch]).permutation(len(self._examples))
+        batch = [self._examples[i] for i in order[index * schedule.batch_size :][: schedule.batch_size]]
+        self._optimizer.zero_grad()
+        loss = mean_loss(self._model, batch, backward=True)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
+        if not math.isfinite(loss + norm.item()):
+            raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. Lower the learning rate")
+        warmup = math.ceil(_WARMUP_SHARE * self._steps)
+        share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup + 1))
+        self._optimizer.param_groups[0]["lr"] = schedule.learning_rate * share
+        self._between_steps = False
+        self._optimizer.step()
+        self.result.losses.append(loss)
+        self._between_steps = True
+
+    def _evaluate(self, step: int) -> None:
+        due = step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
+        if self._held_out and due and step not in self.result.eval_losses:
+            self.result.eval_losses[step] = mean_loss(self._model, self._held_out, backward=False)
+
+    def _status(self) -> str:
+        held_out = [f"held out {loss:.3f}" for loss in self.result.eval_losses.values()][-1:]
+        return ", ".join([f"loss {np.mean(self.result.losses[-10:]):.3f}", *held_out])
+
+    def _identity(self) -> dict[str, Any]:
+        schedule = self._schedule
+        return {
+            "data": _digest(self._examples),
+            "eval_data": _digest(self._held_out),
+            "steps": self._steps,
+            "batch_size": int(schedule.batch_size),
+            "learning_rate": float(schedule.learning_rate),
+            "seed": int(schedule.seed),
+            "alpha": self.result.adapter.alpha,
+            "rank or targets": {name: list(factor.shape) for name, factor in self._parameters.items()},
+        }
+
+    def _state(self) -> dict[str, Tensor]:
+        result = self.result
+        tensors = self._parameters | {
+            "losses": torch.tensor(result.losses, dtype=torch.float64),
+            "eval_losses": torch.tensor(list(result.eval_losses.items()), dtype=torch.float64),
+        }
+        for name, factor in self._parameters.items():
+            moments = self._optimizer.state.get(factor, {})
+            tensors |= {f"{name}.{moment}": moments[moment] for moment in _MOMENTS if moment in moments}
+        return tensors
+
+    @torch.no_grad()
+    def _restore(self, tensors: dict[str, Tensor]) -> None:
+        self.result.losses = tensors["losses"].tolist()
+        self.result.eval_losses = {int(step): loss for step, loss in tensors["eval_losses"].tolist()}
+        for name, factor in self._parameters.items():
+            factor.copy_(tensors[name])
+            if f"{name}.{_MOMENTS[0]}" in tensors:
+                moments = {moment: tensors[f"{name}.{moment}"].to(factor.device) for moment in _MOMENTS}
+                self._optimizer.state[factor] = moments | {"step": torch.tensor(float(len(self.result.losses)))}
+
+
+@contextmanager
+def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
+    """Freezes everything else: a dense matrix that wants a gradient would get one of its own size."""
+    trained, checkpointed = set(trained), model.gradient_checkpointing
+    frozen = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in trained]
+    try:
+        model.gradient_checkpointing = checkpointing
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        model.gradient_checkpointing = checkpointed
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        for factor in trained:
+            factor.grad = None
+
+
+def _digest(examples: list[Example]) -> str:
+    digest = hashlib.sha256()
+    for ids, scored in examples:
+        digest.update(ids.astype("<i4").tobytes() + scored.tobytes())
+    return digest.hexdigest()

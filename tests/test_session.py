@@ -1,0 +1,148 @@
+"""Sessions, and closing a model."""
+
+import io
+import shutil
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from adapters import chat, randomise, run_cli
+from checkpoints import gguf_contents, write_gguf
+from safetensors.torch import load_file
+
+import gemma3n
+
+GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+LONG = "What news from the north, my good lord, and from the armies of the king? " * 3
+
+
+def test_a_session_streams_what_chat_would_answer(demo, capsys):
+    session = demo.session("Be brief.", **GREEDY)
+    first = session.send("Who comes?")
+    assert capsys.readouterr().out == first.text + "\n" and first.text not in repr(first)
+    second = session.send("Why?", echo=False, max_tokens=5)
+    asked = [{"role": "system", "content": "Be brief."}, *chat("Who comes?", first.text), *chat("Why?", second.text)]
+    assert session.messages == asked and not capsys.readouterr().out and second.reused_tokens >= first.prompt_tokens
+    assert second.tokens == gemma3n.load("demo").chat(asked[:-1], **GREEDY | {"max_tokens": 5}).tokens
+
+
+def test_a_fork_shares_cells_and_a_rewind_repeats_the_past(demo):
+    session = demo.session(**GREEDY)
+    first, cache = session.send(LONG), demo._engine().scheduler.cache
+    cells, fork = cache.usage().full.cells, session.fork()
+    assert cache.usage().full.cells == cells
+    branched = fork.send("Peace!")
+    assert branched.reused_tokens >= first.prompt_tokens
+    assert cache.usage().full.cells - cells < branched.prompt_tokens - first.prompt_tokens + 12
+    assert (len(session.messages), len(fork.messages)) == (2, 4)
+    session.send("War!")
+    session.rewind()
+    again = session.send("Peace!")
+    assert again.logprobs == branched.logprobs and again.reused_tokens == again.prompt_tokens - 1
+    with pytest.raises(gemma3n.InvalidArgument, match="from 0 to 2, not 3"):
+        session.rewind(3)
+    session.rewind(0)
+    assert session.messages == fork.messages
+    session.rewind(2)
+    assert session.messages == []
+
+
+def test_a_saved_session_holds_its_own_conversation_and_resumes(demo, tmp_path):
+    session, other = demo.session(**GREEDY), demo.session(**GREEDY)
+    first = session.send(LONG)
+    other.send("A secret. " * 40)
+    session.save(tmp_path / "after")
+    held = demo.tokenizer.decode(load_file(tmp_path / "after")["tokens"].tolist())
+    assert first.text.strip() in held and "secret" not in held
+    resumed = gemma3n.load("demo").load_session(tmp_path / "after", **GREEDY)
+    reply = resumed.send("And then?")
+    assert reply.logprobs == session.send("And then?").logprobs and reply.reused_tokens > first.prompt_tokens
+    demo.session().save(tmp_path / "empty")
+    assert demo.load_session(tmp_path / "empty").messages == []
+    demo.save_cache(tmp_path / "prompt")
+    with pytest.raises(gemma3n.BadSavedState, match="not a chat session"):
+        demo.load_session(tmp_path / "prompt")
+
+
+def test_the_command_line_shares_the_file(demo, tmp_path, capsys, monkeypatch):
+    session = demo.session(**GREEDY)
+    session.send("Who comes?")
+    session.save(tmp_path / "s")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?\n")))
+    flags = ["--temperature", "0", "-n", "12", "--ignore-eos"]
+    assert "reused" in run_cli(capsys, "chat", "-m", "demo", "--session", tmp_path / "s", *flags).err
+    session.send("Why?")
+    assert demo.load_session(tmp_path / "s").messages == session.messages
+
+    demo.save_cache(tmp_path / "s", {"messages": session.messages, "dropped_turns": 1})
+    shifted = demo.load_session(tmp_path / "s", **GREEDY)
+    assert shifted.send("So?").prompt_tokens == len(demo.encode_chat(shifted.messages[2:-1]))
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(0, 0), (4, 2)])
+def test_an_interrupt_leaves_it_usable(demo, steps, kept):
+    session, calls = demo.session(**GREEDY), []
+
+    def interrupt(*_):
+        calls.append(1)
+        if len(calls) > steps:
+            raise KeyboardInterrupt
+
+    with demo.model.layers[2].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        session.send("Who comes?")
+    assert len(session.messages) == kept
+    reply = session.send("Speak!")
+    assert reply.logprobs == gemma3n.load("demo").chat(session.messages[:-1], **GREEDY).logprobs
+    demo._engine().scheduler.cache.check()
+
+
+def test_an_interrupt_while_printing_frees_the_request(demo, monkeypatch):
+    class Interrupting(io.StringIO):
+        def flush(self):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept_by_the_notebook:
+        patch.setattr(sys, "stdout", Interrupting())
+        demo.session(**GREEDY).send("Who comes?")
+    assert kept_by_the_notebook.traceback and not demo._engine().scheduler.running
+
+
+def test_mistakes_show_at_once_and_add_no_message(demo):
+    with pytest.raises(gemma3n.InvalidArgument, match="did you mean 'temperature'"):
+        demo.session(temprature=0)
+    session = gemma3n.load("demo", capacity=32).session()
+    for text, error in [(LONG, gemma3n.PromptTooLong), (5, gemma3n.InvalidArgument)]:
+        with pytest.raises(error):
+            session.send(text)
+    assert session.messages == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's maps")
+@pytest.mark.parametrize("form", ["gguf", "folder"])
+def test_closing_frees_the_model_and_leaves_another_alone(folders, demo, tmp_path, form):
+    if form == "gguf":
+        source = write_gguf(tmp_path / "m.gguf", *gguf_contents("gemma3n"), "Q4_0")
+    else:
+        source = shutil.copytree(folders["gemma3"], tmp_path / "m")
+    expected = demo.generate("ROMEO:", **GREEDY).logprobs
+    with gemma3n.load(source) as lm:
+        adapter, session, run, layer = randomise(lm.new_lora()), lm.session(**GREEDY), lm.trace("a"), lm.model.layers[0]
+        session.send("the dog")
+        pool = weakref.ref(lm._engine().scheduler.cache.store.pools[0].tensors[0])
+        assert str(source) in Path("/proc/self/maps").read_text()
+    assert str(source) not in Path("/proc/self/maps").read_text() and pool() is None
+    uses = [
+        lambda: lm.generate("a"),
+        lm.context,
+        lambda: session.send("a"),
+        run.lens,
+        lambda: layer.mlp(torch.ones(64)),
+    ]
+    for use in [*uses, lambda: lm.save(tmp_path / "out.gguf"), lambda: lm.model]:
+        with pytest.raises(gemma3n.Error, match="the model was closed"):
+            use()
+    lm.close()
+    assert "closed" in lm._repr_html_() and adapter.save(tmp_path / "a").exists() and len(session.messages) == 2
+    assert demo.generate("ROMEO:", **GREEDY).logprobs == expected

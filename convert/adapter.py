@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import FileAccessError, InvalidArgument
 from ..text.files import user_path
@@ -25,10 +25,10 @@ class Adapter:
     def __init__(
         self, factors: Mapping[str, Factors], alpha: float, base: Checkpoint, device: torch.device | None = None
     ) -> None:
-        self.factors = {
-            module: Factors(*(nn.Parameter(torch.empty(f.shape, device=device).copy_(f.detach())) for f in pair))
-            for module, pair in factors.items()
-        }
+        def own(factor: Tensor) -> Tensor:
+            return nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor.detach()))
+
+        self.factors = {module: Factors(own(a), own(b)) for module, (a, b) in factors.items()}
         self.alpha = alpha
         self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
 
@@ -37,7 +37,7 @@ class Adapter:
         count = sum(parameter.numel() for parameter in self.parameters())
         return f"Adapter(rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices, {count:,} parameters)"
 
-    def parameters(self) -> list[torch.Tensor]:
+    def parameters(self) -> list[Tensor]:
         return [factor for pair in self.factors.values() for factor in pair]
 
     def save(self, path: FilePath, *, multimodal: bool | None = None, force: bool = False) -> Path:

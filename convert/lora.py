@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from .checkpoint import HEAD, PER_LAYER_TABLE, TABLE, Checkpoint, Factors, is_un
 EMBEDDING = TABLE.removesuffix(".weight")
 
 
+@lru_cache(maxsize=4)  # so that switching adapters does not build a skeleton each time
 def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that can have an adapter, by its module's path."""
     shapes = tensor_shapes(replace(config, tied_head=False))

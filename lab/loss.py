@@ -1,6 +1,7 @@
 """Next-token loss and its gradient, in little memory: a few examples at a time, and a slice of the logits."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..model import Config, Decoder
 from .examples import Example
+from .memory import trimming_heap
 
 _LOGITS_AT_ONCE = 1 << 24  # 64 rows of Gemma's vocabulary
 _TOKENS_AT_ONCE = 512  # short examples share a pass, because each pass unpacks every matrix
@@ -25,8 +27,9 @@ def mean_loss(model: Decoder, examples: Sequence[Example], backward: bool) -> fl
         for group in _groups(examples):
             ids, scored = (_padded(rows).to(model.device) for rows in zip(*group, strict=True))
             ids, scored = ids.long(), scored[:, 1:]
-            hidden = model.hidden_states(ids[:, :-1])[scored]
-            total += _head_loss(model, hidden, ids[:, 1:][scored], 1 / count)
+            with trimming_heap(model, ids.numel()) if backward else nullcontext():
+                hidden = model.hidden_states(ids[:, :-1])[scored]
+                total += _head_loss(model, hidden, ids[:, 1:][scored], 1 / count)
     return total
 
 

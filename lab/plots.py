@@ -34,7 +34,7 @@ def attention(weights: dict[int, Tensor], tokens: list[str], title: str) -> "Fig
             axes.set_yticks(range(len(tokens)), _labels(tokens), fontsize=8, **_AS_TEXT)
     for axes in panels[len(weights) :]:
         axes.set_visible(False)
-    figure.colorbar(image, ax=panels, shrink=0.8, label="weight")
+    figure.colorbar(image, ax=panels, shrink=0.8, label="weight, on a square-root scale")
     figure.suptitle(title)
     figure.supxlabel("key", fontsize=10)
     figure.supylabel("query", fontsize=10)

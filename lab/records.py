@@ -34,9 +34,9 @@ def read_records(data: Data) -> list[Record]:
 
 def _from_file(path: str | os.PathLike[str]) -> list[Record]:
     text = read_text(path)
-    looks_like_json = re.match(r'\s*(\[\s*)*\{\s*"', text)
-    if user_path(path).suffix.lower() not in _JSON_SUFFIXES and not looks_like_json:
-        return [Record(str(path), text, complete=False)] if text.strip() else []
+    if user_path(path).suffix.lower() not in _JSON_SUFFIXES and not _looks_like_json(text):
+        text = re.sub(r"\A\s*\n", "", text.rstrip())  # blank lines at the ends are an editor's
+        return [Record(str(path), text + "\n", complete=False)] if text else []
     decoder, space = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")  # joining files leaves their BOMs inside
     records, line, start, end = [], 1, 0, 0
     while (found := space.match(text, end)) and found.end() < len(text):
@@ -53,6 +53,12 @@ def _from_file(path: str | os.PathLike[str]) -> list[Record]:
         else:
             records.append(_record(f"{path}, line {line}", value))
     return records
+
+
+def _looks_like_json(text: str) -> bool:
+    """By its start or by most of its lines, so that a bad first line is reported and not learnt as prose."""
+    opening, lines = re.compile(r'[\s\[]*\{\s*"'), [line for line in text.split("\n") if line.strip()]
+    return bool(opening.match(text)) or 2 * sum(bool(opening.match(line)) for line in lines) > len(lines)
 
 
 def _is_conversation(value: object) -> bool:

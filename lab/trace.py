@@ -1,5 +1,6 @@
 """One run of the model over a prompt, with the outputs of chosen modules."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -31,9 +32,11 @@ def record(model: Decoder, ids: list[int], patterns: Iterable[str], logits: bool
         raise PromptTooLong(f"the prompt has {len(ids)} tokens, but the context holds {config.context_length}")
     paths = select(patterns, [*modules, *map(attention_weights_path, range(config.layers))])
     calls: dict[str, list[Tensor]] = defaultdict(list)
+    thread = threading.get_ident()
 
     def keep(path: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        calls[path].append(output.select(batch_axis(path, module, model), 0).clone())
+        if threading.get_ident() == thread:  # another may be generating with the same modules
+            calls[path].append(output.select(batch_axis(path, module, model), 0).clone())
 
     batch = torch.tensor([ids], device=model.device)
     with ExitStack() as hooks, torch.no_grad():

@@ -20,10 +20,8 @@ from gemma3n.lab import ControlVector
 
 def step(lm: gemma3n.LM, rank: int, tokens: int) -> None:
     text = lm.tokenizer.decode(measure.random_tokens(len(lm.tokenizer), 4 * tokens))
-    started = time.perf_counter()
-    # A longer text would end in a shorter example, which the one step might draw.
-    text = lm.tokenizer.decode(lm.tokenizer.encode(text, bos=False)[:tokens])
-    length = len(lm.tokenizer.encode(text))
+    text = lm.tokenizer.decode(lm.tokenizer.encode(text)[:tokens])
+    length, started = len(lm.tokenizer.encode(text)), time.perf_counter()
     result = lm.finetune([text], rank=rank, steps=1, max_length=length + 1, progress=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{result.adapter}: a step of {length} tokens took {time.perf_counter() - started:.1f} s")

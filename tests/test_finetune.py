@@ -118,7 +118,8 @@ def test_only_replies_are_scored(fresh, tmp_path):
 
 
 def test_a_long_text_is_split_and_a_long_conversation_is_reported(demo, tmp_path):
-    (tmp_path / "play.txt").write_text(text := "[Enter a sailor]\n\nAhoy, my lord!\n" * 9)
+    text = "[Enter a sailor]\n\nAhoy, my lord!\n" * 9
+    (tmp_path / "play.txt").write_text(f"\n{text} \n\n", encoding="utf-16", newline="\r\n")
     examples = demo._examples(tmp_path / "play.txt", 16)
     assert all(len(ids) <= 16 and ids[0] == demo.tokenizer.bos_id for ids, _ in examples)
     assert "".join(scored_text(demo, tmp_path / "play.txt", 16)) == text
@@ -171,6 +172,9 @@ def test_a_bad_record_is_reported_with_its_line_before_anything_is_written(demo,
         with pytest.raises(gemma3n.Error, match=f"d.jsonl, line 3: .*{message}"):
             demo.finetune(tmp_path / "d.jsonl", tmp_path / "a")
     assert [path.name for path in tmp_path.iterdir()] == ["d.jsonl"] and not demo.lora
+    (tmp_path / "d.txt").write_text("My chats\n" + json_lines(CHATS))
+    with pytest.raises(gemma3n.InvalidArgument, match=r"d\.txt, line 1"):
+        demo.finetune(tmp_path / "d.txt")
 
 
 def test_bad_settings_are_named(demo, tmp_path):

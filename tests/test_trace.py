@@ -1,6 +1,7 @@
 """Tracing and editing, against transformers."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -98,6 +99,20 @@ def test_tokens_label_the_trace(demo):
     assert run["layers.5"].shape == (4, len(run.tokens), 128) and run.logits is None
     messages = [{"role": "user", "content": "Hi"}]
     assert demo.trace(messages).ids == demo.encode_chat(messages)
+
+
+def test_a_trace_ignores_another_threads_work(fresh):
+    lm, done = fresh(), []
+    expected = lm.trace(IDS)["layers.0"]
+
+    def generate_meanwhile(*_):
+        if not done:
+            done.append(1)
+            with ThreadPoolExecutor() as pool:
+                pool.submit(lm.generate, IDS, **GREEDY).result()
+
+    with lm.model.layers[1].register_forward_hook(generate_meanwhile):
+        assert torch.equal(lm.trace(IDS)["layers.0"], expected) and done
 
 
 def test_mistakes_name_their_neighbours(exact):

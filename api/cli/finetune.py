@@ -3,7 +3,7 @@ from argparse import Namespace
 from ..convert.adapter import adapter_destination
 from ..lab.records import read_records
 from ..text.files import user_path
-from .common import load_model
+from .common import load_model, note
 from .convert import terminate_as_interrupt
 
 _PASSED_ON = (
@@ -33,6 +33,10 @@ def run(args: Namespace) -> None:
             read_records(path)
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
     lm = load_model(args)
-    with terminate_as_interrupt():
-        result = lm.finetune(args.data, args.output, **options)
+    try:
+        with terminate_as_interrupt():
+            result = lm.finetune(args.data, args.output, **options)
+    except KeyboardInterrupt:
+        note("[interrupted; repeat the command to resume]")
+        raise
     print(f"Wrote {args.output}: {result.adapter}\n{result}")

@@ -1,0 +1,34 @@
+"""Keeps the memory that gradient checkpointing frees from staying with the process."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from ..model import Decoder
+
+_WORTH_TRIMMING = 1 << 17  # values in one hidden state
+
+
+@contextmanager
+def trimming_heap(model: Decoder, tokens: int) -> Iterator[None]:
+    """Hands free pages back to the system before each layer runs, or runs again for the backward pass.
+
+    Autograd's small nodes stay between a layer's freed activations, and glibc then does not reuse those holes for
+    aligned blocks of the same size. Without this, each layer of E2B keeps about 130 MB of them for 256 tokens.
+    """
+    trim = _malloc_trim()
+    with ExitStack() as hooks:
+        if trim and model.device.type == "cpu" and tokens * model.config.hidden_size >= _WORTH_TRIMMING:
+            for layer in model.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: trim(ctypes.c_size_t(0))))
+        yield
+
+
+@cache
+def _malloc_trim() -> Callable[[ctypes.c_size_t], None] | None:
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if trim:
+        trim.restype = None
+    return trim

@@ -20,7 +20,7 @@ def draw(store: Store, seqs: list[int], title: str) -> str:
     canvas = _Canvas()
     canvas.text(10, title, bold=True)
     canvas.y += 1.6 * _LINE
-    colours = {seq: _COLOURS[index % len(_COLOURS)] for index, seq in enumerate(seqs)}
+    colours = {seq: _COLOURS[seq % len(_COLOURS)] for seq in seqs}
     _draw_sequences(canvas, store, seqs[:_MOST_SEQUENCES], colours)
     canvas.more(len(seqs) - _MOST_SEQUENCES, "sequences")
     for pool in store.pools:

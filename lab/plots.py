@@ -60,7 +60,7 @@ def sparsity(layers: list[int], shares: Tensor) -> "Figure":
     mean = percent.mean(1)
     spread = [(mean - percent.amin(1)).clamp_min(0).tolist(), (percent.amax(1) - mean).clamp_min(0).tolist()]
     bars = axes.bar(layers, mean.tolist(), yerr=spread, color=_BLUE)
-    axes.bar_label(bars, fmt="%.0f", fontsize=8, padding=2)
+    axes.bar_label(bars, [f"{share:.0f}" * (share < 99.5) for share in mean.tolist()], fontsize=8, padding=2)
     axes.set_ylim(0, 110)
     return figure
 

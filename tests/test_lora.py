@@ -145,6 +145,17 @@ def test_steps_are_still_replayed_and_follow_every_switch(packed, monkeypatch):
     assert torch.equal(seen[0], seen[-1]) and len({float(logits.sum()) for logits in seen}) == 4
 
 
+def test_adapters_and_directions_follow_the_model_to_its_device(fresh):
+    lm = fresh()
+    adapter, vector = lm.new_lora(targets=["up_proj", "embed_tokens"]), lm.derive_control_vector("a", "b")
+    lm.set_lora(None)
+    lm.model.to("meta")  # where a forward fails if it reads a value, or meets a tensor that was left behind
+    lm.set_lora(adapter)
+    lm.set_control_vector(vector)
+    assert all(tensor.is_meta for tensor in lm.model.state_dict().values()) and adapter.parameters()[0].is_cpu
+    assert lm.model(torch.tensor([IDS], device="meta")).shape == (1, len(IDS), 496)
+
+
 def test_cached_prefixes_belong_to_an_adapter_and_its_scale(fresh, tmp_path):
     lm = fresh()
     plain, before = fingerprint(lm.model), lm.generate(IDS, **GREEDY)

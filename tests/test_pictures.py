@@ -112,8 +112,8 @@ def test_the_cache_draws_each_cell_in_its_state(exact):
     boxes = [box.attrib for box in ElementTree.fromstring(context.cache.to_svg()) if box.tag.endswith("rect")]
     cells = Counter(box["fill"] for box in boxes[:-4] if box["width"] == "9.0")
     first, second = drawing._COLOURS[:2]
-    # Each pool has 3 pages. In the sliding one, the first sequence has kept only the 7 cells of its window.
-    assert cells == {drawing._SHARED: 6, first: 12 + 7, second: 3 + 9, drawing._HOLE: 2 * 48 - 37}
+    # Each pool has 3 pages. In the sliding one, the first sequence has kept only its last 8 cells.
+    assert cells == {drawing._SHARED: 6, first: 12 + 8, second: 3 + 9, drawing._HOLE: 2 * 48 - 38}
     windows = [float(box["width"]) / (drawing._SPAN / 20) for box in boxes if box["height"] == "1.5"]
     assert windows == pytest.approx([7, 7]) and any(box["fill"] == drawing._RELEASED for box in boxes[:-4])
 

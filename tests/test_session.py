@@ -109,6 +109,17 @@ def test_an_interrupt_while_printing_frees_the_request(demo, monkeypatch):
     assert kept_by_the_notebook.traceback and not demo._engine().scheduler.running
 
 
+def test_a_context_and_a_stream_stop_when_their_model_is_closed(demo):
+    context, stream = demo.context(), demo.stream("ROMEO:", **GREEDY)
+    for _ in range(3):  # by now both replay their steps
+        context.decode([20])
+        next(stream)
+    demo.close()
+    for use in (lambda: context.decode([20]), lambda: next(stream)):
+        with pytest.raises(gemma3n.Error, match="the model was closed"):
+            use()
+
+
 def test_mistakes_show_at_once_and_add_no_message(demo):
     with pytest.raises(gemma3n.InvalidArgument, match="did you mean 'temperature'"):
         demo.session(temprature=0)

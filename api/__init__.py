@@ -13,8 +13,11 @@ from .errors import (
     FileAccessError,
     InvalidArgument,
     InvalidBatch,
+    MissingExtra,
     ModelNotFound,
+    NotTraced,
     NumericalError,
+    OutOfMemory,
     PromptTooLong,
     UnsupportedModel,
     WindowLost,
@@ -23,6 +26,7 @@ from .errors import (
 if TYPE_CHECKING:
     from .conversion import Conversion, convert_model
     from .engine import Batch, Context, Generation, Piece
+    from .lab import Adapter, ControlVector, Lens, Session, Trace, Training
     from .lm import LM, load
 
 # These import torch, which `gemma3n --help` should not wait for.
@@ -35,16 +39,18 @@ _LAZY = {
     "load": "lm",
     "Conversion": "conversion",
     "convert_model": "conversion",
-}
+} | dict.fromkeys(("Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"), "lab")
 
 __all__ = [
     "LM",
+    "Adapter",
     "BadCheckpoint",
     "BadSavedState",
     "Batch",
     "CacheFull",
     "ChatTemplateError",
     "Context",
+    "ControlVector",
     "Conversion",
     "DownloadFailed",
     "Error",
@@ -52,10 +58,17 @@ __all__ = [
     "Generation",
     "InvalidArgument",
     "InvalidBatch",
+    "Lens",
+    "MissingExtra",
     "ModelNotFound",
+    "NotTraced",
     "NumericalError",
+    "OutOfMemory",
     "Piece",
     "PromptTooLong",
+    "Session",
+    "Trace",
+    "Training",
     "UnsupportedModel",
     "WindowLost",
     "convert_model",

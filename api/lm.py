@@ -23,6 +23,7 @@ from .engine.batch import token_ids
 from .engine.drafts import ngram_draft
 from .engine.options import Drafter
 from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
+from .experiments import Experiments
 from .kernels import devices
 from .model import Decoder
 from .text import ChatTemplate, Messages, Tokenizer
@@ -78,7 +79,7 @@ def open_source(source: Source) -> Checkpoint:
     return open_checkpoint(_DEMO if source == "demo" else source)
 
 
-class LM:
+class LM(Experiments):
     """A model with its tokenizer and a cache. docs/python.md lists the options of `generate`, `chat` and `stream`."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, capacity: int | None) -> None:
@@ -93,10 +94,6 @@ class LM:
             self._defaults = Options().updated(checkpoint.sampling)
         except InvalidArgument as error:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
-
-    def __repr__(self) -> str:
-        config = self.model.config
-        return f"LM({model_name(self._origin.path)!r}, {config.architecture}, {config.layers} layers)"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}}  # a copy starts with an empty cache
@@ -113,7 +110,7 @@ class LM:
     @property
     def device(self) -> torch.device:
         """Where the model computes."""
-        return next(self.model.norm.parameters()).device
+        return self.model.device
 
     @property
     def has_chat_template(self) -> bool:

@@ -45,7 +45,7 @@ class Context:
         keep_window: bool = True,
         micro_batch: int | None = None,
     ) -> None:
-        self._device = next(model.norm.parameters()).device
+        self._device = model.device
         if micro_batch is None:
             micro_batch = _TRITON_MICRO_BATCH if cuda.serves(self._device) else MICRO_BATCH
         if not isinstance(micro_batch, int) or micro_batch < 1:

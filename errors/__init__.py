@@ -49,9 +49,23 @@ class WindowLost(Error, RuntimeError):
     """Attention needs sliding-window cells that were released. The cache is unchanged."""
 
 
+class OutOfMemory(Error, RuntimeError):
+    """A GPU has too little free memory. The message says what is needed, what is free and what to lower."""
+
+
 class BadSavedState(Error, ValueError):
     """A saved cache is damaged, belongs to another model or has a newer format. The live cache is unchanged."""
 
 
 class NumericalError(Error, ArithmeticError):
     """The model produced NaN or infinite logits."""
+
+
+class NotTraced(Error, KeyError):
+    """A trace does not hold the path that is asked of it."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
+class MissingExtra(Error, ImportError):
+    """An optional dependency is not installed."""

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ..errors import InvalidArgument
-from ..errors.device import OutOfMemory
+from ..errors import InvalidArgument, OutOfMemory
 from . import cuda, extension
 
 

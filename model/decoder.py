@@ -28,6 +28,20 @@ class Decoder(nn.Module):
         # Not buffers, which `.to(torch.bfloat16)` would round.
         self.frequencies = {sliding: rope_frequencies(config, sliding) for sliding in set(config.sliding)}
 
+    def __repr__(self) -> str:
+        """Layers differ in their weight types, so torch's own would spell out nearly every one."""
+        lines = [
+            f"  ({name}): {len(child)} x {type(child[0]).__name__}"
+            if isinstance(child, nn.ModuleList) and child
+            else f"  ({name}): {' '.join(repr(child).split())}"
+            for name, child in self.named_children()
+        ]
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.norm.parameters()).device
+
     def forward(
         self,
         ids: Tensor | None = None,
@@ -61,6 +75,8 @@ class Decoder(nn.Module):
         """`forward` up to the final norm: [batch, kept tokens, hidden]"""
         if attend is None:
             self._check(ids, embeddings)
+            given = (ids, embeddings, positions, keep)  # which may be on the host, whichever device was chosen
+            ids, embeddings, positions, keep = (x.to(self.device) if isinstance(x, Tensor) else x for x in given)
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)

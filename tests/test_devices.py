@@ -25,7 +25,6 @@ from gemma3n.engine import Options, device_sampling, replays, runner
 from gemma3n.engine.context import cache_layout
 from gemma3n.engine.sampling import Question
 from gemma3n.engine.step_inputs import StepInputs
-from gemma3n.errors.device import OutOfMemory
 from gemma3n.kernels import devices, extension, native, staging
 from gemma3n.kernels.replay import Recording
 from gemma3n.lm import open_source
@@ -321,7 +320,7 @@ def test_running_out_of_memory_says_what_to_lower_and_loses_nothing(fresh, failu
     context.decode(IDS[:5])
     monkeypatch.setattr(devices, "free_memory", lambda device: 1_200_000_000)
     expected = r"19 tokens after 5 cached ones needs another 2\.50 GiB, but 1\.20 GB is free\. Lower the capacity"
-    with lm.model.layers[2].register_forward_hook(fail), pytest.raises(OutOfMemory, match=expected):
+    with lm.model.layers[2].register_forward_hook(fail), pytest.raises(gemma3n.OutOfMemory, match=expected):
         context.decode(IDS[5:])
     assert relative_error(context.decode(IDS[5:]), lm.context().decode(IDS)) < 1e-5
 

@@ -9,7 +9,6 @@ from checkpoints import W, gguf_contents, random_ids, reference_logits, relative
 
 import gemma3n
 from gemma3n.cli import main
-from gemma3n.errors.device import OutOfMemory
 from gemma3n.kernels.graph import Graph
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:the Triton kernel", "error:a CUDA graph")]
@@ -160,6 +159,6 @@ def test_running_out_of_memory_is_explained_and_survived(fresh):
     lm = fresh(device="cuda")
     context = lm.context()
     hook = lm.model.norm.register_forward_hook(lambda _, __, out: out.new_empty(1 << 40))
-    with hook, pytest.raises(OutOfMemory, match=r"needs another 4096.00 GiB, but .* is free\. Lower"):
+    with hook, pytest.raises(gemma3n.OutOfMemory, match=r"needs another 4096.00 GiB, but .* is free\. Lower"):
         context.decode(IDS)
     assert relative_error(context.decode(IDS).cpu(), reference_logits("gemma3n", IDS)[-1:]) < 2e-4

@@ -7,11 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import InvalidArgument, PromptTooLong
+from ..lab.session import Message, without_turns
 from ..lm import LM
 from ..text.files import decode_text
 from .common import load_with_options, note, report, resume
-
-Message = dict[str, str]
 
 
 def run(args: Namespace) -> None:
@@ -33,7 +32,7 @@ def run(args: Namespace) -> None:
             asked = [*messages, {"role": "user", "content": text}]
             dropped = _turns_to_drop(lm, asked, dropped) if args.context_shift else 0
             try:
-                reply = _reply(lm, _without_turns(asked, dropped), options)
+                reply = _reply(lm, without_turns(asked, dropped), options)
             except PromptTooLong as error:
                 if not sys.stdin.isatty():
                     raise
@@ -43,17 +42,11 @@ def run(args: Namespace) -> None:
         _save(lm, args.session, messages, dropped)
 
 
-def _without_turns(messages: list[Message], count: int) -> list[Message]:
-    """Leaves out the first `count` questions and their replies, but never the last question."""
-    questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    return messages[: questions[0]] + messages[questions[min(count, len(questions) - 1)] :]
-
-
 def _turns_to_drop(lm: LM, messages: list[Message], dropped: int) -> int:
     """At three quarters of the context, it drops down to half. So the next turns find their prefix in the cache."""
 
     def share(count: int) -> float:
-        return len(lm.encode_chat(_without_turns(messages, count))) / lm._engine().scheduler.limit
+        return len(lm.encode_chat(without_turns(messages, count))) / lm._engine().scheduler.limit
 
     if share(dropped) <= 0.75:
         return dropped

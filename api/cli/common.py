@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..engine import Generation, Options
-from ..errors import InvalidArgument
-from ..kernels.devices import readable_size as readable_size
+from ..errors import InvalidArgument, MissingExtra
 from ..lm import LM, load
 from ..text.files import decode_text, read_text, user_path
+from .adapters import apply_adapters
 
 _OPTIONS = (
     "temperature",
@@ -49,7 +49,9 @@ def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
     names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice", "unpack", "table_on_device")
     extras = {name: getattr(args, name) for name in names if name in args}
-    return load(args.model, args.device, args.dtype, **extras)
+    lm = load(args.model, args.device, args.dtype, **extras)
+    apply_adapters(lm, args)
+    return lm
 
 
 def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise InvalidArgument(f'{missing[0]} is not installed. In the clone, run: pip install ".[{extra}]"')
+        raise MissingExtra(f'{missing[0]} is not installed. In the clone, run: pip install ".[{extra}]"')
 
 
 def note(text: str) -> None:

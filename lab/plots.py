@@ -115,7 +115,7 @@ def _figure(width: float, height: float) -> "Figure":
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise MissingExtra('plots need matplotlib, from the extra "plot": pip install "gemma3n-torch[plot]"') from None
+        raise MissingExtra('plots need matplotlib, which is the extra "plot": pip install matplotlib') from None
     return _shown_figure()(figsize=(width, height), layout="constrained")
 
 

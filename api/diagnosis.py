@@ -13,7 +13,7 @@ from .kernels.checks import Variant
 from .kernels.graph import Graph
 from .lm import load
 
-TIMED_TOKENS = (1, 256)
+TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)
 _MODEL_TOLERANCE = 0.05  # of the largest logit; rounding to int8 stays under half of that
 _LEAST_SECONDS, _CALLS_IN_A_GRAPH = 0.02, 20
 
@@ -35,13 +35,16 @@ class Finding:
             self.problem = cuda.reason(error)
 
 
-def examine_kernel(variant: Variant, device: torch.device, timed: bool) -> Finding:
+def examine_kernel(variant: Variant, device: torch.device, thorough: bool) -> Finding:
     def measure() -> float:
         function = _implementation(variant.kernel, device)
-        for tokens in TIMED_TOKENS if timed else ():
-            args = checks.moved(checks.random_call(variant, tokens, full_size=True), device)
-            finding.seconds[tokens] = _seconds(function, args, device)
-        return checks.worst_error(variant, function, device)
+        errors = [checks.worst_error(variant, function, device)]
+        for tokens in _FULL_SIZE_TOKENS if thorough else ():  # Triton compiles other code for other sizes
+            args = checks.random_call(variant, tokens, full_size=True)
+            errors.append(checks.error(variant, function, args, device))
+            if tokens in TIMED_TOKENS:
+                finding.seconds[tokens] = _seconds(function, checks.moved(args, device), device)
+        return max(errors)
 
     finding = Finding(str(variant), variant.tolerance)
     finding.judge(measure)

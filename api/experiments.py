@@ -20,6 +20,7 @@ from .convert.side_files import make_folder
 from .engine import Engine
 from .engine.watch import fingerprint
 from .errors import InvalidArgument
+from .kernels.devices import explaining_memory
 from .lab import Session, Trace, Training, steering
 from .lab.checks import weighted, whole
 from .lab.display import labelled_rows, model_facts, spell
@@ -35,6 +36,8 @@ from .text import ChatTemplate, Tokenizer
 
 Adapters = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
 ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector, float] | None
+_TRACING_ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
+_TRAINING_ADVICE = "Lower max_length or the rank, and keep gradient checkpointing on"
 
 
 class Experiments(ABC):
@@ -93,7 +96,8 @@ class Experiments(ABC):
         """Runs text, ids or messages, and keeps the outputs of the modules that match; by default, of the layers."""
         ids = self._any_ids(prompt)
         flat = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
-        outputs = record(self.model, ids, cast(list[str], flat) or ["layers.*"], logits)
+        with explaining_memory(self.model.device, f"tracing {len(ids)} tokens", _TRACING_ADVICE):
+            outputs = record(self.model, ids, cast(list[str], flat) or ["layers.*"], logits)
         tokenizer = self._origin.tokenizer
         return Trace(outputs, ids, partial(spell, tokenizer) if tokenizer else str, lambda: self.model)
 
@@ -209,7 +213,7 @@ class Experiments(ABC):
             self.set_lora(adapter if start is not None else None)  # a new adapter's values follow from the seed
             identity = {"model": fingerprint(self.model)}
             self.set_lora(adapter)
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), explaining_memory(self.model.device, "training", _TRAINING_ADVICE):
                 result = Trainer(self.model, adapter, examples, held_out, schedule).run(
                     checkpoint, force, identity, progress
                 )

@@ -65,14 +65,15 @@ def load(
     """
     if unpack not in (None, True, False) or table_on_device not in (True, False):
         raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
-    placement = Placement(devices.choose(device), _checked_dtype(dtype), unpack, table_on_device)
+    automatic = devices.named(device) is None
+    placement = Placement(devices.choose(device), _checked_dtype(dtype), unpack, table_on_device, automatic)
     if capacity is not None and (type(capacity) is not int or not 0 < capacity < 2**31):
         raise InvalidArgument(f"capacity must be a positive number of tokens, not {capacity!r}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source))
     checkpoint.chat_template = template or checkpoint.chat_template
-    return LM(checkpoint, placement, capacity)
+    return LM(checkpoint, placement.settled(checkpoint), capacity)
 
 
 def open_source(source: Source) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class Placement:
     dtype: torch.dtype | None = None
     unpack: bool | None = None
     table_on_device: bool = False
+    automatic: bool = False  # whether nobody asked for this device
 
     def stays_mapped(self, name: str) -> bool:
         """The per-layer table is nearly half of all weights, and is read one row a token."""
@@ -52,6 +53,20 @@ class Placement:
         if self.unpack is not None or self.device.type == "cpu" or cuda.serves(self.device):
             return bool(self.unpack)
         return self.device_bytes(checkpoint, True) <= _ROOMY * (devices.free_memory(self.device) or 0)
+
+    def settled(self, checkpoint: Checkpoint) -> "Placement":
+        """Unpacking at every use is slower than the CPU's kernels, so nobody gets that without being told."""
+        packed = any(stored.packing for name, stored in checkpoint.tensors.items() if name != PER_LAYER_TABLE)
+        has_kernels = self.device.type == "cpu" or cuda.serves(self.device)
+        if not packed or has_kernels or self.unpack is not None or self.unpacks(checkpoint):
+            return self
+        size = devices.readable_size(self.device_bytes(checkpoint, True))
+        problem = f"{self.device} has no kernels for packed weights, and too little memory for {size} of unpacked ones"
+        if self.automatic and extension.active != extension.REFERENCE:
+            warnings.warn(f"{problem}. Using the CPU", RuntimeWarning, stacklevel=3)
+            return replace(self, device=torch.device("cpu"))
+        warnings.warn(f'{problem}. The device "cpu" is probably faster', RuntimeWarning, stacklevel=3)
+        return self
 
     def advice(self) -> str:
         choices = ["unpack=True"] * bool(self.unpack) + ["table_on_device=True"] * self.table_on_device
@@ -98,8 +113,6 @@ def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tens
 def _warn_if_slow(model: Decoder, device: torch.device) -> None:
     if device.type == "cpu":
         extension.warn_once_if_slow()
-    elif device.type == "cuda":
-        cuda.warn_if_missing()
     packings = {module.packing for module in model.modules() if isinstance(module, Matrix) and module.packing}
     if slow := sorted(packings - set(native.PACKINGS)):
         message = f"{', '.join(slow)} weights have no native kernel and will be very slow; Q4_K_M has one"

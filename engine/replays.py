@@ -31,8 +31,8 @@ class Replays:
         if conditions != self._conditions:
             self._recorded, self._conditions = {}, conditions
         tokens, kept = self._sizes(step)
-        room = max(_LEAST_SLOTS, 1 << max(len(access.slots) for access in step.plan).bit_length())
-        key = (tokens, kept, room)
+        rooms = [max(_LEAST_SLOTS, 1 << len(access.slots).bit_length()) for access in step.plan]
+        key = (tokens, kept, *rooms)
         seen = key in self._recorded  # a shape that comes only once is not worth recording
         recorded = self._recorded[key] = self._recorded.pop(key, None)
         if len(self._recorded) > self._max_recordings:
@@ -43,7 +43,8 @@ class Replays:
         if recorded:
             recorded[0].fill(step.tensors())
             return self._own(recorded[1].replay(), step)
-        lengths = [tokens, tokens, kept, *[tokens, room, tokens, tokens, kept, kept] * len(step.plan), tokens]
+        plan = [length for room in rooms for length in (tokens, room, tokens, tokens, kept, kept)]
+        lengths = [tokens, tokens, kept, *plan, tokens]
         staging = Staging(step.tensors(), lengths[: len(step.tensors())], self._device)
         staging.fill(step.tensors())
         static = step.holding(staging.tensors)

@@ -46,14 +46,16 @@ class Runner:
         if replays and plain and embeddings is None and not hidden and len(tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
             addresses = [tensor.data_ptr() for pool in self._store.pools for tensor in pool.tensors]
-            if (logits := replays.run(step, (self.watch.epoch, extension.active, *addresses))) is not None:
+            with torch.inference_mode(False), torch.no_grad():  # its buffers must outlive the caller's mode
+                logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
+            if logits is not None:
                 return logits
         embeddings = None if embeddings is None else embeddings.to(device)[None]
         return self._forward(step.holding(upload(step.tensors(), device)), embeddings, hidden)
 
     def _is_observed(self) -> bool:
         self.watch.refresh()
-        return self.watch.observed or torch.is_inference_mode_enabled() or torch.is_autocast_enabled(self._device.type)
+        return self.watch.observed or torch.is_autocast_enabled(self._device.type)
 
 
 def _forward(

@@ -70,10 +70,12 @@ def fingerprint(model: Decoder) -> str:
     sizes = [getattr(config, name) for name in _IDENTIFYING]
     constants = [f"{getattr(config, name):.5g}" for name in _IDENTIFYING_CONSTANTS]
     digest = hashlib.sha256(json.dumps([sizes, constants]).encode())
+    samples = []
     for name, weight in sorted(chain(model.named_parameters(), model.named_buffers()), key=lambda item: item[0]):
         flat = weight.detach().reshape(-1)
         # A control vector is small, and may differ from another in a single value.
         stride = 0 if name.endswith(".steer.direction") else len(flat) // _SAMPLED_RUNS
         sample = flat.as_strided((_SAMPLED_RUNS, min(_RUN_LENGTH, stride)), (stride, 1)) if stride else flat
-        digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
+        samples.append(sample.float().reshape(-1))
+    digest.update(torch.cat([sample.to(model.device) for sample in samples]).cpu().numpy().tobytes())  # one wait
     return digest.hexdigest()

@@ -18,6 +18,7 @@ DEVICE_TYPE = "cuda"  # the tests say "cpu", for Triton's interpreter
 KERNELS = ("linear", "sparse_linear", "embedding", "dequantize", "store", "attention", *checks.ROWWISE)
 
 _sound: dict[tuple[Variant, torch.device], bool] = {}
+_unusable: set[torch.device] = set()
 
 
 @cache
@@ -25,14 +26,22 @@ def enabled() -> bool:
     return os.environ.get("GEMMA3N_KERNELS") != REFERENCE and importlib.util.find_spec("triton") is not None
 
 
-def warn_if_missing() -> None:
-    if importlib.util.find_spec("triton") is None:
-        message = "Triton is not installed, so the GPU runs torch's slower operations in place of gemma3n's kernels"
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
-
-
 def serves(device: torch.device) -> bool:
-    return device.type == DEVICE_TYPE and enabled()
+    return device.type == DEVICE_TYPE and enabled() and device not in _unusable
+
+
+def start(device: torch.device) -> None:
+    """Finds out whether Triton runs on the device at all. It also needs a C compiler and Python's headers."""
+    if device.type != DEVICE_TYPE or device in _unusable or os.environ.get("GEMMA3N_KERNELS") == REFERENCE:
+        return
+    try:
+        kernel("rms_norm")(*checks.moved(checks.random_call(Variant("rms_norm"), 1), device))
+    except torch.OutOfMemoryError:
+        pass  # which loading the model will explain
+    except Exception as problem:
+        _unusable.add(device)
+        message = f"Triton cannot be used, so {device} runs torch's slower operations: {reason(problem)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def accepts(*args: Any) -> bool:

@@ -12,9 +12,13 @@ from ..errors import InvalidArgument, OutOfMemory
 from . import cuda, extension
 
 
+def named(device: str | torch.device | None) -> str | torch.device | None:
+    return device if device not in (None, "") else os.environ.get("GEMMA3N_DEVICE") or None
+
+
 def choose(device: str | torch.device | None) -> torch.device:
     """The device that is asked for, or else $GEMMA3N_DEVICE, or else a GPU that works, or else the CPU."""
-    if (device := device if device not in (None, "") else os.environ.get("GEMMA3N_DEVICE") or None) is not None:
+    if (device := named(device)) is not None:
         return _probed(device)
     for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
         try:
@@ -29,9 +33,10 @@ def _probed(device: str | torch.device) -> torch.device:
     try:
         probe = torch.zeros(1, device=device)
         probe.add(1).cpu()  # fails on the meta device, and on a GPU that this build of torch has no code for
-        return probe.device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidArgument(f"the device {device!r} cannot be used: {str(error).splitlines()[0]:.200}") from None
+    cuda.start(probe.device)
+    return probe.device
 
 
 def kernel_set(device: torch.device) -> str:

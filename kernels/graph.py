@@ -1,12 +1,16 @@
 """A CUDA graph, with the interface of the CPU's `Recording`."""
 
 import gc
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch import Tensor
+
+_side_streams_lock = threading.Lock()  # or one thread's warm-up could land in another's capture
 
 
 class Graph:
@@ -14,9 +18,9 @@ class Graph:
 
     def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
         self._device, self._graph, self.replayable = device, torch.cuda.CUDAGraph(), False
-        with torch.cuda.device(device):
+        with _side_streams_lock, torch.cuda.device(device):
             usual, side = torch.cuda.current_stream(), _side_stream(device)
-            # Compiling, the kernels' checks and cuBLAS's set-up for this stream cannot happen inside a capture.
+            # Compiling and the kernels' checks cannot happen inside a capture.
             side.wait_stream(usual)
             try:
                 with torch.cuda.stream(side):
@@ -24,10 +28,8 @@ class Graph:
             finally:
                 usual.wait_stream(side)
             self.result.record_stream(usual)
-            collecting = gc.isenabled()
-            gc.disable()  # destroying an older graph would spoil the capture
             try:
-                with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                with _isolated(), torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
                     self._output = function()
                 self.replayable = True
             except RuntimeError as error:
@@ -35,8 +37,6 @@ class Graph:
                 warnings.warn(f"a CUDA graph could not be made, so steps are slower: {reason}", RuntimeWarning, 2)
             finally:
                 torch.cuda.set_stream(usual)  # a failed capture leaves its own stream current
-                if collecting:
-                    gc.enable()
 
     def replay(self) -> Tensor:
         """The next replay overwrites what it returns."""
@@ -45,7 +45,20 @@ class Graph:
         return self._output
 
 
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keeps older graphs out of a capture. Destroying one would spoil it, or free a cuBLAS workspace that both use."""
+    collecting = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()  # so that the next one comes from the new graph's own memory
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()
+
+
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, because cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)

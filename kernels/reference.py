@@ -60,12 +60,13 @@ class _TiledProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        _, ctx.weight, ctx.packing, _, ctx.unpacker = inputs
+        _, ctx.weight, ctx.packing, ctx.dtype, ctx.unpacker = inputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         weight, packing = ctx.weight.detach(), ctx.packing
-        parts = (grad[..., rows] @ ctx.unpacker(weight[rows], packing) for rows in row_tiles(weight, packing))
+        tiles = row_tiles(weight, packing)
+        parts = (_product(grad[..., rows], ctx.unpacker(weight[rows], packing).T, ctx.dtype) for rows in tiles)
         return sum(parts), None, None, None, None
 
 
@@ -82,9 +83,10 @@ def linear(
     `dtype` is the least precision of the operands. None also lets `x` be rounded to int8 or to 16 bits.
     """
     trained = weight.requires_grad and torch.is_grad_enabled()
-    if dtype is None and not x.is_cpu and weight.element_size() == 2 and not torch.is_grad_enabled():
-        dtype = weight.dtype  # a GPU multiplies in it far faster than it widens the weights
-    if trained or weight.dtype == (dtype or x.dtype):
+    if dtype is None and not (x.is_cpu or trained) and weight.element_size() < 4:  # for a GPU's tensor cores
+        dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
+    fragile = dtype == torch.float16 and x.requires_grad  # a gradient needs scaling too, which autograd would not do
+    if trained or (weight.dtype == (dtype or x.dtype) and not fragile):
         y = _product(x, weight, dtype)
     else:
         y = _TiledProduct.apply(x, weight, packing, dtype, unpacker)

@@ -232,7 +232,9 @@ def test_one_graph_serves_a_bucket_until_the_model_changes(fresh, graphs):
         assert steps() == (1, 2)
     assert steps() == (2, 4)
     lm.model.layers[0].mlp.up_proj.set_weight(torch.ones(96, 64))
-    assert steps() == (3, 6)
+    with torch.inference_mode():
+        assert steps() == (3, 6)
+    assert steps() == (3, 10)
 
 
 def test_staging_pads_and_keeps_its_addresses():
@@ -292,6 +294,37 @@ def test_weights_are_unpacked_unasked_only_where_they_fit(packed, monkeypatch):
     for free, expected in ((2 * size, True), (size, False), (None, False)):
         monkeypatch.setattr(devices, "free_memory", lambda device, free=free: free)
         assert placement.unpacks(checkpoint) == expected
+
+
+@pytest.mark.skipif(extension.active == "reference", reason="the CPU would be no faster")
+def test_nobody_gets_unpacking_at_every_use_unawares(packed, monkeypatch, recwarn):
+    checkpoint, mps = open_source(packed), torch.device("mps")
+    monkeypatch.setattr(devices, "free_memory", lambda device: 10**9)
+    assert Placement(mps, automatic=True).settled(checkpoint).device == mps
+    monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
+    assert Placement(mps, unpack=False, automatic=True).settled(checkpoint).device == mps and not recwarn
+    with pytest.warns(RuntimeWarning, match="too little memory.*Using the CPU"):
+        assert Placement(mps, automatic=True).settled(checkpoint).device.type == "cpu"
+    with pytest.warns(RuntimeWarning, match="probably faster"):
+        assert Placement(mps).settled(checkpoint).device == mps
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e9])
+@pytest.mark.parametrize("packing", [None, "Q8_0"])
+def test_a_gradient_through_float16_neither_vanishes_nor_overflows(packing, size):
+    weight = torch.from_numpy(random_blocks(packing, 40, 64)) if packing else torch.randn(40, 64).half()
+    x, slope = torch.randn(3, 64, requires_grad=True), torch.randn(3, 40) * size
+    kernels.linear(x, weight, packing, torch.float16).backward(slope)
+    assert relative_error(x.grad, slope @ kernels.dequantize(weight, packing)) < 2e-3
+
+
+@pytest.mark.parametrize("call", [lambda lm: lm.trace("A"), lambda lm: lm.finetune(["To be"], progress=False)])
+def test_tracing_and_training_explain_a_lack_of_memory(demo, call):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.50 GiB.")
+
+    with demo.model.norm.register_forward_hook(fail), pytest.raises(gemma3n.OutOfMemory, match=r"shorter|max_length"):
+        call(demo)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_both_sizes(packed, monkeypatch, capsys):

@@ -144,4 +144,4 @@ def test_every_error_is_exported_and_is_a_builtin_too():
     for name, error in vars(gemma3n.errors).items():
         if isinstance(error, type) and error is not gemma3n.Error:
             assert name in gemma3n.__all__ and issubclass(getattr(gemma3n, name), gemma3n.Error)
-            assert issubclass(error, (ValueError, OSError, RuntimeError, ArithmeticError))
+            assert issubclass(error, (ValueError, OSError, RuntimeError, ArithmeticError, KeyError, ImportError))

@@ -46,6 +46,7 @@ def test_the_gpu_is_the_default(device, monkeypatch):
 def test_float32_matches_transformers_in_any_chunks(device, folders, name):
     lm, expected = gemma3n.load(folders[name], device, torch.float32), reference_logits(name, IDS)
     assert relative_error(lm.model(torch.tensor([IDS]))[0].cpu(), expected) < 2e-4
+    assert relative_error(lm.context(micro_batch=8).decode(IDS).cpu(), expected[-1:]) < 2e-4  # steps without logits
     for size in (1, 3, W + 1):
         context = lm.context()
         found = torch.cat([context.decode(IDS[i : i + size], logits="all") for i in range(0, len(IDS), size)])

@@ -90,7 +90,7 @@ try:
 except gemma3n.Error as error:
     print(error)
 """
-    assert "gemma3n-torch[plot]" in subprocess.check_output([sys.executable, "-P", "-c", script], text=True)
+    assert "pip install matplotlib" in subprocess.check_output([sys.executable, "-P", "-c", script], text=True)
 
 
 def test_reprs_are_compact(demo):

@@ -170,6 +170,12 @@ def test_paged_attention(gpu, device, launched, dtype, heads, kv_heads, dim):
     assert launched[2:] == ["attention_kernel", "merge_kernel", "attention_kernel"]
 
 
+def test_padding_the_slots_as_a_graph_does_changes_no_bit(gpu):
+    q, pools, slots = torch.randn(1, 2, 16), torch.randn(2, 70, 1, 16).half(), torch.arange(70, dtype=torch.int32)
+    lo, hi = torch.tensor([[0], [70]], dtype=torch.int32)
+    assert torch.equal(gpu.attention(q, *pools, slots, lo, hi), gpu.attention(q, *pools, slots.repeat(15), lo, hi))
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("pool", [0, 1])
 @pytest.mark.parametrize("tokens", [6, 70])
@@ -220,6 +226,18 @@ def test_a_whole_model_matches_transformers(device, launched, folders, name, dty
     assert relative_error(found, reference_logits(name, ids)) < tolerance
     everything = {each for module in ("paged", "products", "rowwise") for each in dir(getattr(cuda._gpu(), module))}
     assert name != "gemma3n" or set(launched) == {each for each in everything if each.endswith("_kernel")}
+
+
+def test_a_triton_that_cannot_run_is_given_up_once(device, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(cuda, "_unusable", set())
+    monkeypatch.setattr(cuda._gpu(), "rms_norm", fail)
+    with pytest.warns(RuntimeWarning, match="Triton cannot be used.*C compiler") as caught:
+        for _ in range(2):
+            assert gemma3n.load("demo", device).generate("A", max_tokens=2, ignore_eos=True).tokens
+    assert len(caught) == 1 and not cuda.serves(device)
 
 
 def test_a_packed_model_matches_the_exact_one(device, launched, tmp_path):

@@ -64,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
     _add_model(embed)
 
     doctor = command("doctor", "show the device and versions, and check and time each kernel on this hardware")
-    doctor.add_argument("--quick", action="store_true", help="only check")
+    doctor.add_argument("--quick", action="store_true", help="check only small sizes, and time nothing")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     _add_compute(doctor.add_argument_group("device"))
 

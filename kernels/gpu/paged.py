@@ -98,7 +98,8 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     small = operand == torch.float32 or target.capability(q.device) < 80  # for want of shared memory
     rows, keys = max(16, power_of_two(group)), 16 if small else 32
     if tokens <= MAX_DECODE_QUERIES:
-        queries, splits = 1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // max(1, tokens * kv_heads), len(slots) // keys)
+        # Not by the number of slots, which a graph pads: that would round otherwise than an eager step.
+        queries, splits = 1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // power_of_two(tokens) // kv_heads)
     else:
         rows = rows if small else max(rows, 64)
         queries, splits = rows // group, 1

@@ -67,6 +67,8 @@ class Experiments(ABC):
     def _repr_html_(self) -> str:
         facts = list(model_facts(self.model).items()) if "model" in vars(self) else []
         facts += [("LoRA", f"{adapter} at scale {scale:g}") for adapter, scale in self.lora.items()]
+        if "model" in vars(self) and (layers := steering.steered_layers(self.model)):
+            facts.append(("Control vector", f"in layers {', '.join(map(str, layers))}"))
         return labelled_rows(Experiments.__repr__(self), facts)
 
     def __enter__(self) -> Self:
@@ -198,6 +200,10 @@ class Experiments(ABC):
             checkpoint_seconds=checkpoint_seconds,
             gradient_checkpointing=gradient_checkpointing,
         )
+        if eval_every and eval_data is None:
+            raise InvalidArgument("eval_every needs eval_data")
+        if steering.steered_layers(self.model):
+            raise InvalidArgument("the adapter would be fitted to the control vector in use: set_control_vector(None)")
         dest = None if output is None else adapter_destination(output, force).absolute()
         adapter = self._first_adapter(start, rank, alpha, targets, seed)
         examples = self._examples(data, max_length)
@@ -207,18 +213,17 @@ class Experiments(ABC):
             if is_gguf_name(dest):
                 gguf_names(self._origin.config, list(adapter.factors))  # a refusal should not wait for the training
             make_folder(dest.parent)
-            checkpoint = dest.with_name(f"{dest.name}.checkpoint")
-        earlier = self.lora
+            checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
+        earlier, trainer = self.lora, Trainer(self.model, adapter, examples, held_out, schedule)
         try:
             self.set_lora(adapter if start is not None else None)  # a new adapter's values follow from the seed
             identity = {"model": fingerprint(self.model)}
             self.set_lora(adapter)
             with torch.inference_mode(False), explaining_memory(self.model.device, "training", _TRAINING_ADVICE):
-                result = Trainer(self.model, adapter, examples, held_out, schedule).run(
-                    checkpoint, force, identity, progress
-                )
-        except Exception:  # but after an interrupt, what has been learnt so far stays in use
-            self.set_lora(earlier)
+                result = trainer.run(checkpoint, force, identity, progress)
+        except BaseException as error:
+            if isinstance(error, Exception) or not trainer.result.losses:  # an interrupt keeps what has been learnt
+                self.set_lora(earlier)
             raise
         if dest and checkpoint:
             adapter.save(dest, force=force)

@@ -29,8 +29,12 @@ class Adapter:
             return nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor.detach()))
 
         self.factors = {module: Factors(own(a), own(b)) for module, (a, b) in factors.items()}
-        self.alpha = alpha
+        self._alpha = alpha
         self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
 
     def __repr__(self) -> str:
         ranks = "/".join(map(str, sorted({len(a) for a, _ in self.factors.values()})))

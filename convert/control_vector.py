@@ -1,10 +1,12 @@
 """Control vectors, and llama.cpp's GGUF form of them."""
 
+import operator
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..errors import BadCheckpoint, InvalidArgument
@@ -16,6 +18,17 @@ from .side_files import CONTROL_VECTOR, check_replaceable, open_side_file, write
 class ControlVector:
     directions: dict[int, Tensor]  # by layer: what is added to its output, [hidden]
     architecture: str = ""  # of the model that it was made for
+
+    def __post_init__(self) -> None:
+        try:
+            self.directions = {
+                operator.index(layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
+            }
+            is_sound = all(direction.ndim == 1 for direction in self.directions.values())
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            is_sound = False
+        if not is_sound:
+            raise InvalidArgument("a control vector's directions are {layer number: vector [hidden]}")
 
     def __repr__(self) -> str:
         layers = f"{min(self.directions)} to {max(self.directions)}" if self.directions else "none"

@@ -42,6 +42,8 @@ class Destination:
                 raise InvalidArgument(f"cannot write over {source}, which is being read. Choose another name")
             if self.path / CONFIG in replaced and (reason := _irreplaceable(self.path / CONFIG)):
                 raise FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
+            if (self.path / "adapter_config.json").exists():  # transformers would apply it to the new model
+                raise FileAccessError(f"cannot write into {self.given}: it holds an adapter. Choose another folder")
             taken = replaced if self.is_gguf else [p for p in self.path.glob("*") if p != self._stage]
         if taken and not self.force:
             what = f"{taken[0]} exists" if self.is_gguf else f"{self.given} is not empty"

@@ -25,7 +25,8 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
 _HARMLESS = re.compile(r"\b(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|base_layer)\.")
 # Each makes the adapter compute something other than W + scale B A.
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "arrow_config")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other starts, such as PiSSA, also change the base weights.
+_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_peft(folder: Path, config: Config) -> tuple[dict[str, Factors], float]:
@@ -38,7 +39,7 @@ def read_peft(folder: Path, config: Config) -> tuple[dict[str, Factors], float]:
     unused, their_names = [], {}
     for name, stored in tensors.items():
         if _HARMLESS.search(name):
-            unused.append(name)
+            unused.append(name + " (a base weight: any change to it is lost)" * (".base_layer." in name))
             continue
         parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
         if not parts or stored.data.ndim != 2:
@@ -70,7 +71,7 @@ def _settings(folder: Path) -> Fields:
     if (kind := settings.get("peft_type", str, "LORA")).upper() != "LORA":
         raise UnsupportedModel(f"{folder} is an adapter of type {kind}; only LoRA is supported")
     variants = list(filter(settings.raw, _VARIANTS))
-    if (start := str(settings.raw("init_lora_weights"))).lower().startswith(_CHANGE_THE_BASE):
+    if (start := str(settings.raw("init_lora_weights"))).lower() not in _PLAIN_STARTS:
         variants.append(f"init_lora_weights={start}")
     if variants:
         raise UnsupportedModel(f"{folder} has {variants[0]}, so it is not plain LoRA. Merge the adapter with PEFT")

@@ -11,6 +11,8 @@ from .gguf_read import SHARD_NAME, read_gguf, side_file_kind
 from .hf_read import CONFIG, INDEX, WEIGHTS, read_folder
 from .hub import HUB_NAME, fetch
 
+_AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
+
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Opens and checks a GGUF file, a Hugging Face folder or "owner/repo[:QUANT]". No weight is copied."""
@@ -38,7 +40,7 @@ def _open_file(path: Path) -> Checkpoint:
     if _is_gguf(path):
         return read_gguf(path)
     if path.name.startswith("adapter_"):
-        raise BadCheckpoint(f"{path} belongs to a LoRA adapter, not a language model. Pass the model that it adapts")
+        raise BadCheckpoint(f"{path} belongs to {_AN_ADAPTER}")
     if (path.parent / CONFIG).exists():
         if path.suffix == ".safetensors" and path.name != WEIGHTS and not path.name.startswith("model-"):
             raise BadCheckpoint(f"{path} is not its folder's model, which is {WEIGHTS} or the shards in {INDEX}")
@@ -63,7 +65,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     if has_config:
         return read_folder(folder)
     if (folder / "adapter_config.json").exists():
-        raise BadCheckpoint(f"{folder} is a LoRA adapter, not a language model. Pass the model that it adapts")
+        raise BadCheckpoint(f"{folder} is {_AN_ADAPTER}")
     raise ModelNotFound(f"{folder} holds no model: it has no {CONFIG} and no language model in GGUF")
 
 

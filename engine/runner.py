@@ -1,6 +1,7 @@
 """Runs the model for one planned step: eagerly, or by replay where nobody could tell the difference."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,6 @@ class Runner:
         self._forward = partial(_forward, model, store)
         self._replays = _replays_for(model, self._device, self._forward)
 
-    @torch.no_grad()
     def run(
         self,
         tokens: np.ndarray,
@@ -39,14 +39,23 @@ class Runner:
     ) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
         step = StepInputs(torch.from_numpy(tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
+        gradients = torch.is_grad_enabled()
+        try:
+            with torch.no_grad():
+                return self._run(step, embeddings, hidden)
+        finally:  # Ctrl-C can land inside torch's own switch, and would leave a notebook without gradients
+            torch.set_grad_enabled(gradients)
+
+    def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
         device, replays = self._device, self._replays
         plain = not self._is_observed()
         if plain and device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
-        if replays and plain and embeddings is None and not hidden and len(tokens) <= replays.max_tokens:
+        if replays and plain and embeddings is None and not hidden and len(step.tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
             addresses = [tensor.data_ptr() for pool in self._store.pools for tensor in pool.tensors]
-            with torch.inference_mode(False), torch.no_grad():  # its buffers must outlive the caller's mode
+            # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
                 logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
             if logits is not None:
                 return logits

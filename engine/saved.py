@@ -4,6 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
         written_notes = json.dumps(dict(notes or {}))
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
+    _refuse_weights(user_path(path))
     state = {name: tensor.contiguous() for name, tensor in state.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "model": fingerprint(model), "notes": written_notes}
     with replacing(path) as partial:
@@ -34,6 +36,18 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
             save_file(state, partial, metadata | {"checksum": _checksum(state, metadata["notes"])})
         except SafetensorError as error:
             raise OSError(str(error)) from None
+
+
+def _refuse_weights(path: Path) -> None:
+    """A slip of the name must not replace a model or an adapter."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, SafetensorError):
+        if path.is_file():
+            with path.open("rb") as file:
+                is_weights = file.read(4) == b"GGUF"
+            if is_weights or (safe_open(path, "pt").metadata() or {}).get("format") != FORMAT:
+                raise InvalidArgument(f"{path} holds weights, and a saved cache will not replace it")
 
 
 def read_state(path: FilePath, model: Decoder) -> tuple[State, dict[str, Any]]:

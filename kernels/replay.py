@@ -21,8 +21,14 @@ class Recording:
     """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors."""
 
     def __init__(self, function: Callable[[], Tensor]) -> None:
-        with _Recorder() as recorder:
+        recorder, depth = _Recorder(), torch._C._len_torch_function_stack()
+        try:  # not `with`: Ctrl-C inside torch's own pushing and popping of modes leaves the stack uneven
+            recorder.__enter__()
             self.result = function()
+        finally:
+            recorder.finished = True
+            while torch._C._len_torch_function_stack() > depth:
+                torch._C._pop_torch_function_stack()
         self.replayable = not recorder.read_on_host
         self._steps: list[Callable[[], object]] = []
         for is_torch, group in groupby(recorder.steps if self.replayable else (), callable):
@@ -40,12 +46,13 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         self.steps: list[Any] = []  # prepared native calls, and Python callables for what torch computes
         self.read_on_host = False  # if so, the Python may have branched on a value
+        self.finished = False  # from then on it does nothing, should torch ever put it back on the stack
         self._memory = Recycler()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name in _FREE:
+        if name in _FREE or self.finished:
             return func(*args, **kwargs)
         if func is allocate:
             return self._memory.empty(*args)
@@ -54,8 +61,10 @@ class _Recorder(TorchFunctionMode):
             self.steps.append(extension.prepare(*map(self._memory.alias, args)))
             return extension.run((self.steps[-1],))
         if not kwargs and (substitute := _native_arithmetic(name, args)):
-            with self:
-                return substitute(*args)
+            self.__enter__()
+            result = substitute(*args)  # after a failure, `Recording` evens the stack
+            self.__exit__(None, None, None)
+            return result
         result = func(*args, **kwargs)
         if name in _HOST_READS:
             self.read_on_host = True

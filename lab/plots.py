@@ -43,7 +43,7 @@ def attention(weights: dict[int, Tensor], tokens: list[str], title: str) -> "Fig
 
 def stream_norms(layers: list[int], norms: Tensor, active: int) -> "Figure":
     """norms: [layers, streams]"""
-    figure, axes = _chart("Residual streams", "after layer", "norm, mean over tokens")
+    figure, axes = _chart("Residual streams", "after layer", "norm, median over tokens")
     for stream, values in enumerate(norms.T.tolist()):
         label = f"stream {stream}" + " (active)" * (stream == active)
         axes.plot(layers, values, marker="o", markersize=4, linewidth=2.5 if stream == active else 1.2, label=label)
@@ -76,7 +76,8 @@ def lens(layers: list[int], tokens: list[str], best: list[list[str]], probabilit
         for x, label in enumerate(_labels(row[shown])):
             colour = "white" if values[y, x] > 0.6 else "black"
             axes.text(x, y, label, ha="center", va="center", fontsize=9 if len(label) < 9 else 7, c=colour, **_AS_TEXT)
-    axes.set_xticks(range(len(tokens)), _labels(tokens), fontsize=9, fontweight="bold", **_AS_TEXT)
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if max(map(len, _labels(tokens))) > 8 else {}
+    axes.set_xticks(range(len(tokens)), _labels(tokens), fontsize=9, fontweight="bold", **slant, **_AS_TEXT)
     axes.set_yticks(range(len(layers)), list(map(str, layers)))
     axes.set(title="Logit lens: the likeliest next token", xlabel="prompt", ylabel="after layer")
     figure.colorbar(image, label="probability", pad=0.01)
@@ -93,7 +94,12 @@ def losses(training: list[float], held_out: dict[int, float]) -> "Figure":
 
 
 def _labels(tokens: list[str]) -> list[str]:
-    return [text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…" for text in map(visible, tokens)]
+    """Characters that the chosen font lacks are given by their code, and not drawn as boxes."""
+    from matplotlib import font_manager
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    drawn = ("".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in visible(t)) for t in tokens)
+    return [text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…" for text in drawn]
 
 
 def _root_scale() -> Any:

@@ -49,7 +49,10 @@ def _from_file(path: str | os.PathLike[str]) -> list[Record]:
             problem = getattr(error, "msg", str(error)).removesuffix(" at")
             raise InvalidArgument(f"{path}, line {line}: this is not valid JSON: {problem}{noticed}") from None
         if isinstance(value, list) and value and not _is_conversation(value):  # a whole data set in one array
-            records += [_record(f"{path}, line {line}, item {i}", item) for i, item in enumerate(value, 1)]
+            records += [
+                _record(f"{path}, item {i} of the array that starts on line {line}", item)
+                for i, item in enumerate(value, 1)
+            ]
         else:
             records.append(_record(f"{path}, line {line}", value))
     return records

@@ -26,7 +26,7 @@ def write_checkpoint(path: Path, run: Mapping[str, Any], tensors: Mapping[str, T
 
 
 def read_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors, if the file is whole and belongs to this very run."""
+    """The tensors, if the file is whole and belongs to this very run. Nothing for another that took no step."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -45,6 +45,8 @@ def read_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Tensor]:
     if metadata.get("checksum") != _checksum(tensors):
         raise BadSavedState(f"{path} is damaged: its checksum does not match. {_ADVICE}")
     if changed := [key for key in run if saved.get(key) != run[key]]:
+        if "losses" in tensors and not len(tensors["losses"]):
+            return {}
         raise BadSavedState(f"{path} is from an unfinished run that differs in: {', '.join(changed)}. {_ADVICE}")
     return tensors
 

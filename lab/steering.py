@@ -34,6 +34,8 @@ def _pooled(model: Decoder, ids: list[int], pooling: str) -> Tensor:
 def steer(model: Decoder, strengths: Mapping[ControlVector, float], layers: Iterable[int] | None) -> None:
     """Replaces the model's directions with the sum of these."""
     config, total = model.config, dict[int, Tensor]()
+    if layers is not None and hasattr(layers, "tolist"):
+        layers = layers.tolist()
     if layers is not None and not isinstance(layers, Iterable):
         layers = [layers]
     chosen = range(config.layers) if layers is None else [whole("a layer", n, 0, config.layers - 1) for n in layers]
@@ -46,6 +48,10 @@ def steer(model: Decoder, strengths: Mapping[ControlVector, float], layers: Iter
             total[layer] = strength * direction + total.get(layer, 0)
     for index, module in enumerate(model.layers):
         module.get_submodule("steer").register_buffer("direction", total.get(index))
+
+
+def steered_layers(model: Decoder) -> list[int]:
+    return [i for i, layer in enumerate(model.layers) if getattr(layer.steer, "direction", None) is not None]
 
 
 def _check(vector: object, model: Decoder) -> None:

@@ -79,6 +79,8 @@ class Trace(Mapping[str, Tensor]):
 
     def __getitem__(self, path: str) -> Tensor:
         if path not in self._outputs:
+            if "*" in str(path):
+                raise NotTraced(f"{path!r} is a pattern: name one path, or use stack({path!r})")
             raise NotTraced(f"{path!r} was not traced. Nearby: {', '.join(neighbours(str(path), self._outputs))}")
         return self._outputs[path]
 
@@ -119,15 +121,15 @@ class Trace(Mapping[str, Tensor]):
 
     def plot_attention(self, layer: int, head: int | None = None) -> "Figure":
         """Every head of a layer, or one."""
-        weights = self[attention_weights_path(layer)]
+        weights = self[attention_weights_path(whole("layer", layer, 0, self._config.layers - 1))]
         heads = range(len(weights)) if head is None else [whole("head", head, 0, len(weights) - 1)]
         kind = "sliding" if self._config.sliding[layer] else "full"
         return plots.attention({head: weights[head] for head in heads}, self.tokens, f"Layer {layer}, {kind} attention")
 
     def plot_stream_norms(self) -> "Figure":
-        """The norm of each residual stream after each layer, as the mean over the tokens."""
+        """The norm of each residual stream after each layer, as the median over the tokens: the first's can be huge."""
         outputs = self._by_layer("layers.*")
-        norms = torch.stack([x.norm(dim=-1).mean(-1).reshape(-1) for x in outputs.values()])
+        norms = torch.stack([x.norm(dim=-1).cpu().median(-1).values.reshape(-1) for x in outputs.values()])
         return plots.stream_norms(list(outputs), norms, self._config.active_stream)
 
     def plot_sparsity(self) -> "Figure":

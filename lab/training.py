@@ -92,7 +92,8 @@ class Trainer:
         run = identity | self._identity()
         if checkpoint and checkpoint.exists():
             try:
-                self._restore(read_checkpoint(checkpoint, run))
+                if tensors := read_checkpoint(checkpoint, run):
+                    self._restore(tensors)
             except BadSavedState:
                 if not force:
                     raise
@@ -144,7 +145,9 @@ class Trainer:
     def _evaluate(self, step: int) -> None:
         due = step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
         if self._held_out and due and step not in self.result.eval_losses:
-            self.result.eval_losses[step] = mean_loss(self._model, self._held_out, backward=False)
+            if not math.isfinite(loss := mean_loss(self._model, self._held_out, backward=False)):
+                raise NumericalError(f"the held-out loss is not finite after {step} steps. Lower the learning rate")
+            self.result.eval_losses[step] = loss
 
     def _status(self) -> str:
         held_out = [f"held out {loss:.3f}" for loss in self.result.eval_losses.values()][-1:]

@@ -270,3 +270,31 @@ def test_the_command_resumes_after_a_kill(tmp_path, capsys):
     files = [(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("a", "whole")]
     assert files[0] == files[1] and not checkpoint.exists()
     assert "pass --force" in run_cli(capsys, *command, output, status=1).err
+
+
+def test_a_run_that_diverges_saves_no_adapter_and_does_not_block_the_next(demo, tmp_path):
+    for diverging in ({"learning_rate": 1e8}, {"learning_rate": 1e25, "steps": 1, "eval_data": CHATS}):
+        with pytest.raises(gemma3n.NumericalError, match="Lower the learning rate"):
+            demo.finetune(CHATS, tmp_path / "tuned", **QUICK | diverging)
+        assert not (tmp_path / "tuned").exists()
+    assert len(demo.finetune(CHATS, tmp_path / "tuned", **QUICK).losses) == 6
+
+
+def test_an_interrupt_before_the_first_step_keeps_the_adapter_in_use(demo):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    adapter = demo.new_lora()
+    with demo.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        demo.finetune(CHATS, **QUICK)
+    assert list(demo.lora) == [adapter]
+
+
+def test_training_through_a_control_vector_is_refused(demo):
+    vector = gemma3n.ControlVector({np.int64(2): np.ones(demo.model.config.hidden_size)})
+    demo.set_control_vector(vector, layers=torch.arange(2, 4))
+    with pytest.raises(gemma3n.InvalidArgument, match="control vector"):
+        demo.finetune(CHATS, **QUICK)
+    assert "in layers 2" in demo._repr_html_()
+    with pytest.raises(gemma3n.InvalidArgument, match="directions are"):
+        gemma3n.ControlVector({2: torch.ones(2, 2)})

@@ -217,6 +217,7 @@ def rename(old, new):
 FAULTS = {
     "use_dora": lambda folder: edit_json(folder / SETTINGS, use_dora=True),
     "pissa": lambda folder: edit_json(folder / SETTINGS, init_lora_weights="pissa"),
+    "astra": lambda folder: edit_json(folder / SETTINGS, init_lora_weights="astra"),
     "type IA3": lambda folder: edit_json(folder / SETTINGS, peft_type="IA3"),
     "lora_alpha must be a number": lambda folder: edit_json(folder / SETTINGS, lora_alpha="8"),
     "not valid JSON": lambda folder: (folder / SETTINGS).write_text("{"),
@@ -289,3 +290,9 @@ def test_peft_finds_the_base_model_by_itself(fresh, tmp_path):
     folder = randomise(lm.new_lora()).save(tmp_path / "a")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert relative_error(logits_of(theirs), logits_of(lm)) < 1e-4
+
+
+def test_a_merge_does_not_land_beside_its_adapter(demo, tmp_path):
+    folder = demo.new_lora().save(tmp_path / "tuned")
+    with pytest.raises(gemma3n.FileAccessError, match="holds an adapter"):
+        gemma3n.convert_model("demo", folder, merge_lora=folder, force=True)

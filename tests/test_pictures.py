@@ -70,7 +70,7 @@ def test_plots_show_the_traced_values(folders, name):
     assert len(run.plot_attention(1).axes) == 4 + 1
     last_stream = run["layers.1"].reshape(-1, 12, 64)[-1]
     assert run.plot_stream_norms().axes[0].lines[-1].get_ydata()[1] == pytest.approx(
-        last_stream.norm(dim=1).mean().item()
+        last_stream.norm(dim=1).median().item()
     )
     firing = run.plot_sparsity().axes[0].patches[0].get_height()
     assert firing == pytest.approx(5 if name == "gemma3n" else 100, abs=2)
@@ -142,3 +142,9 @@ def test_a_notebook_runs_and_shows_pictures(path, tmp_path):
 
 def test_the_notebooks_are_found():
     assert len(NOTEBOOKS) == 3
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_characters_that_the_font_lacks_are_named():
+    figure = plots.lens([0], ["日", "é"], [["क", "x"]], torch.ones(1, 2), last=2)
+    assert figure._repr_png_() and [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["\\u65e5", "é"]

@@ -160,3 +160,33 @@ def test_torch_operations_are_replayed_too_unless_python_reads_a_value():
     x.copy_(torch.randn(2, 4))
     assert torch.equal(recording.replay(), function())
     assert not Recording(lambda: x * 2 if x.sum() > 0 else x).replayable
+
+
+@pytest.mark.parametrize("switch", ["_push_mode", "_pop_mode"])
+@pytest.mark.parametrize("after", [0, 1, 2, 5, 40])
+def test_an_interrupt_inside_torchs_modes_leaves_none_behind(fresh, monkeypatch, switch, after):
+    context, real, calls = fresh().context(), getattr(torch.overrides, switch), iter(range(after, -(10**6), -1))
+
+    def interrupted(*args):
+        result = real(*args)
+        if not next(calls):
+            raise KeyboardInterrupt
+        return result
+
+    context.decode(IDS[:1])
+    monkeypatch.setattr(torch.overrides, switch, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        context.decode(IDS[1:2])
+    assert torch._C._len_torch_function_stack() == 0
+    assert torch.equal(context.decode(IDS[1:2]), fresh().context().decode(IDS[:2]))
+
+
+def test_an_interrupt_inside_no_grad_leaves_gradients_on(fresh, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    context = fresh().context()
+    monkeypatch.setattr(torch.no_grad, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        context.decode(IDS)
+    assert torch.is_grad_enabled()

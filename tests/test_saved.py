@@ -144,3 +144,14 @@ def test_format_version_1_still_opens():
     torch.testing.assert_close(saved.decode(batch), rebuilt.decode(batch), rtol=0, atol=5e-3)
     assert lm.load_cache(DATA / "cache-v1-session.safetensors") == {"messages": [{"role": "user", "content": "Hi"}]}
     assert lm.generate(ids, max_tokens=1).reused_tokens == len(ids) - 1
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp")
+@pytest.mark.parametrize("name", ["model.gguf", "folder/model.safetensors"])
+def test_a_slip_of_the_name_does_not_replace_weights(demo, tmp_path, name):
+    demo.save(tmp_path / name.partition("/")[0])
+    before = (tmp_path / name).read_bytes()
+    for save in (demo.save_cache, demo.context().save, demo.session().save):
+        with pytest.raises(gemma3n.InvalidArgument, match="holds weights"):
+            save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before

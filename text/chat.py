@@ -23,6 +23,9 @@ class ChatTemplate:
         self.source = source
         self._end_of_turn = end_of_turn
 
+    def __reduce__(self) -> tuple:
+        return ChatTemplate, (self.source, self._end_of_turn)  # a compiled template cannot be copied
+
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "ChatTemplate":
         """A built-in template by its name, or the template in a file."""
@@ -101,7 +104,8 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
         if isinstance(content, list) and all(_is_text_part(part) for part in content):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):
-            raise InvalidArgument(f'the "content" of message {index} must be text; images and audio are not supported')
+            why = "; images and audio are not supported" if isinstance(content, list) else f", not {content!r:.40}"
+            raise InvalidArgument(f'the "content" of message {index} must be text{why}')
         checked.append({**message, "content": content})
     return checked
 

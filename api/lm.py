@@ -255,6 +255,8 @@ class LM(Experiments):
 
 def _as_list(prompt: Any) -> tuple[Sequence[Prompt], bool]:
     """One prompt or several as a list, and whether they were several."""
+    if isinstance(prompt, Iterator) or (getattr(prompt, "ndim", 0) == 1 and isinstance(next(iter(prompt), 0), str)):
+        prompt = list(prompt)  # such as a generator, or a table's column
     several = isinstance(prompt, list | tuple) and (not prompt or not _is_id(prompt[0]))
     return prompt if several else [prompt], several
 
@@ -264,7 +266,7 @@ def _is_chat(prompt: object) -> bool:
 
 
 def _is_id(item: object) -> bool:
-    return isinstance(item, int | float) or getattr(item, "ndim", None) == 0
+    return isinstance(item, int | float) or (getattr(item, "ndim", None) == 0 and not isinstance(item, str))
 
 
 def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -29,6 +29,7 @@ class Embedder:
                 raise PromptTooLong(f"text {index} has {len(ids)} tokens, but the context holds {limit}")
         self._model, self._cache_dtype, self._pooling = model, cache_dtype, pooling
         self._texts = [ids[:1] for ids in texts] if pooling == "cls" else texts
+        self.tokens = sum(map(len, self._texts))
         self._parts: list[list[Tensor]] = [[] for _ in texts]
 
     def steps(self) -> Iterator[None]:

@@ -61,6 +61,9 @@ class Options:
                 raise InvalidArgument(f"{name} must be a {'whole ' * whole}number{span}, not {value!r}")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
+        for name in ("ignore_eos", "context_shift"):
+            if getattr(self, name) not in (True, False):
+                raise InvalidArgument(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.schema is not None and self.ignore_eos:
             raise InvalidArgument("ignore_eos cannot go with a schema, which ends the text")
 

@@ -71,6 +71,7 @@ class Request:
         self.error: Exception | None = None
         self.cancelled = False
         self.prompt_scores: list[Choice] = []
+        self.stop_choice: Choice | None = None  # the stop token that ended it
 
         # The scheduler's state
         self.tokens = list(prompt)  # the prompt and the output, less what context shifts removed
@@ -147,6 +148,7 @@ class Request:
         lengths = len(self.tokens), len(result.tokens), len(self.pieces)
         try:
             if not self.tokens_left or choice.token in self._stop_ids:
+                self.stop_choice = choice if self.tokens_left else None
                 self.finish("stop" if self.tokens_left else "length")
                 return False
             self._add(choice)

@@ -63,13 +63,18 @@ def distribution(
 def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
     if options.temperature == 0:
         return np.array([logits.argmax()]), np.ones(1)
-    needs_order = options.top_k or options.top_p < 1
-    tokens = highest(logits, options.top_k or len(logits)) if needs_order else np.arange(len(logits))
+    tokens = highest(logits, options.top_k) if options.top_k else np.arange(len(logits))
     scores = logits[tokens].astype(np.float64)
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / options.temperature)
     if options.top_p < 1:
-        count = np.cumsum(weights).searchsorted(options.top_p * weights.sum()) + 1
+        wanted = options.top_p * weights.sum()
+        if not options.top_k:
+            # Sort only the tokens above this floor. The others together weigh less than top-p leaves out.
+            tokens = np.flatnonzero(weights >= (weights.sum() - wanted) / len(weights) / 2)
+            tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
+            weights = weights[tokens]
+        count = np.cumsum(weights).searchsorted(wanted) + 1
         tokens, weights = tokens[:count], weights[:count]
     likely = (weights >= options.min_p) & (weights > 0)
     return tokens[likely], weights[likely] / weights[likely].sum()

@@ -13,6 +13,10 @@ from ..text import Tokenizer
 
 # With free white space, a small model can write it until the tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance follows references by recursion, and a few thousand levels would overflow the stack and end the process.
+MAX_DEPTH, MAX_VALUES = 1000, 10_000
+_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "title", "description", "default", "examples"}
+_TOP_KEYWORDS = {"type", "$ref", "enum", "const", "anyOf", "oneOf", "allOf", "not", "properties", "required", "items"}
 
 
 def schema_text(schema: object) -> str:
@@ -23,10 +27,37 @@ def schema_text(schema: object) -> str:
         elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
         if isinstance(schema, Mapping):
-            return json.dumps(dict(schema), allow_nan=False)
+            text = json.dumps(dict(schema), allow_nan=False)
+            _check(json.loads(text))
+            return text
+    except InvalidArgument:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the schema is not valid JSON: {error}") from None
     raise InvalidArgument(f"a schema is a JSON object or a pydantic model's class, not {type(schema).__name__}")
+
+
+def _check(schema: dict[str, Any]) -> None:
+    """Refuses what llguidance would take, and then crash on or get wrong."""
+    if not schema.keys() & _TOP_KEYWORDS and (others := schema.keys() - _ANNOTATIONS):
+        hint = 'Pass only the value of "schema"' if "schema" in schema else 'Give it a "type"'
+        raise InvalidArgument(f"the schema has only {sorted(others)!s:.100}, and would allow any JSON. {hint}")
+    depths: dict[str | None, int] = {}  # of each reference, and under None of anything; no chain exceeds their sum
+    pending: list[tuple[Any, int, bool]] = [(schema, 1, False)]
+    count = 0
+    while pending:
+        value, depth, is_literal = pending.pop()
+        count += 1
+        for name in (None, str(value["$ref"])) if isinstance(value, dict) and "$ref" in value else (None,):
+            depths[name] = max(depths.get(name, 0), depth)
+        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        pending += [(item, depth + 1, is_literal or key in ("enum", "const")) for key, item in items]
+        if count + len(pending) > MAX_VALUES:
+            raise InvalidArgument(f"the schema has more than {MAX_VALUES} values")
+        if is_literal and isinstance(value, int) and abs(value) > 2**53:
+            raise InvalidArgument(f"the schema names {value}, but integers are exact only up to 2**53")
+    if (total := sum(depths.values())) > MAX_DEPTH:
+        raise InvalidArgument(f"the depths of the schema's references add up to {total}, and the most is {MAX_DEPTH}")
 
 
 class Constraint:
@@ -45,7 +76,9 @@ class Constraint:
         self._follow(tokens)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         if self._matcher.is_error():
-            raise InvalidArgument(f"the schema cannot be followed any further: {_reason(self._matcher)}")
+            raise InvalidArgument(
+                f"the schema is too complex to follow; try fewer optional parts: {_reason(self._matcher)}"
+            )
         mask[self._stop_ids] = mask[-1]
         return mask[:-1]
 

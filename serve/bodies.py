@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..text.files import decode_text
 from .problems import Problem
+from .served import whole_numbers
 
 MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
 
@@ -26,6 +27,7 @@ _NEUTRAL: dict[str, tuple] = {
     "reasoning_effort": ("none",),
     "best_of": (1,),
     "suffix": ("",),
+    "echo": (False,),
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos", "n")
 
@@ -44,6 +46,10 @@ class Body(_Strict):
         if not isinstance(fields, dict):
             raise Problem(400, "the body must be a JSON object")
         fields = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
+        for name, neutral in (("logprobs", False), ("best_of", fields.get("n"))):
+            if name in fields and (fields[name], type(fields[name])) == (neutral, type(neutral)):
+                del fields[name]
+        fields = whole_numbers(fields)
         for name, value in fields.items():
             if name not in cls.model_fields and value not in _NEUTRAL.get(name, ()):
                 raise Problem(400, f"{name:.100} is not supported here", name[:100], "unsupported_parameter")
@@ -61,6 +67,7 @@ class _JSONSchema(_Strict):
 class _ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JSONSchema | None = None
+    value: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp's clients put it
 
 
 class _StreamOptions(_Strict):
@@ -100,9 +107,10 @@ class _Generating(Body):
         form = self.response_format
         if form.type == "text":
             return None
-        if form.type == "json_schema" and not form.json_schema:
+        schema = form.json_schema.value if form.json_schema else form.value
+        if form.type == "json_schema" and schema is None:
             raise Problem(400, "response_format needs json_schema.schema", "response_format")
-        return form.json_schema.value if form.json_schema else {"type": "object"}
+        return {"type": "object"} if schema is None else schema
 
 
 class ChatBody(_Generating):
@@ -118,7 +126,7 @@ class ChatBody(_Generating):
     def conversation(self) -> list[dict[str, Any]]:
         if any(m.get("tool_calls") or m.get("function_call") or m.get("role") == "tool" for m in self.messages):
             raise Problem(400, "tool calls are not supported", "messages", "unsupported_parameter")
-        return [m | {"role": "system"} if m.get("role") == "developer" else m for m in self.messages]
+        return self.messages
 
 
 class CompletionBody(_Generating):

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +19,7 @@ class Journal:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._synced = path, file, time.monotonic()
         self.results = self.errors = 0
+        self._weights: str | None = None
 
     def resume(self, lines: Iterator[Line], model: str) -> None:
         """Takes from `lines` those that have their result, and removes a last result that a kill cut short."""
@@ -33,9 +34,9 @@ class Journal:
         self._file.seek(0, os.SEEK_END)
 
     def add(self, result: str) -> None:
+        self._count(json.loads(result))
         self._file.write(result.encode() + b"\n")
         self._file.flush()
-        self._count(json.loads(result))
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
@@ -44,6 +45,9 @@ class Journal:
         self._synced = time.monotonic()
 
     def _count(self, result: dict) -> None:
+        if self.results and result.get("weights") != self._weights:
+            raise self._refusal("its results are from other weights or adapters")
+        self._weights = result.get("weights")
         self.results += 1
         self.errors += "error" in result
 
@@ -72,10 +76,17 @@ def open_journal(path: Path) -> Iterator[Journal]:
     if path.exists() and not path.is_file():
         raise FileAccessError(f"cannot write {path}: it is a folder or a device")
     target = path.resolve()
+    lock, is_new = target.with_name(f".{target.name[:200]}.lock"), not target.exists()
     try:
-        with target.open("a+b") as file, FileLock(target.with_name(f".{target.name[:200]}.lock"), blocking=False):
-            yield (journal := Journal(path, file))
-            journal.sync()
+        with target.open("a+b") as file, FileLock(lock, blocking=False):
+            try:
+                yield (journal := Journal(path, file))
+                journal.sync()
+                is_new = False
+            finally:
+                for leftover in [lock] + [target] * (is_new and not file.tell()):
+                    with suppress(OSError):
+                        leftover.unlink()
     except Timeout:
         raise FileAccessError(f"another batch job is writing {path}") from None
     except OSError as error:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from ..engine.request import Request
 from ..errors import Error, InvalidArgument
 from ..text.lines import parse_json_line
-from .served import Served
+from .served import Served, whole_numbers
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 OPTIONS = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
 # Other keys are a data set's own columns. These would be ignored against their author's intent.
-_ELSEWHERE = ("n", "max_new_tokens", "max_completion_tokens", "response_format", "system")
+_ELSEWHERE = {"n", "max_new_tokens", "max_completion_tokens", "response_format", "json_schema", "stop_sequences"}
+_ELSEWHERE |= {"system", "system_prompt", "frequency_penalty", "presence_penalty", "logit_bias", "tools"}
 
 
 class Line(NamedTuple):
@@ -36,7 +37,7 @@ class Task:
 
     @classmethod
     def of(cls, line: Line, served: Served, defaults: dict[str, Any]) -> "Task":
-        task = cls({"line": line.number, "checksum": line.checksum, "model": served.name})
+        task = cls({"line": line.number, "checksum": line.checksum, "model": served.name, "weights": served.weights})
         try:
             record = parse_json_line(line.text)
             if not isinstance(record, dict):
@@ -45,8 +46,6 @@ class Task:
             task.request = _request(record, line.number, served, defaults)
         except Error as error:
             task.error = error
-        except RecursionError:
-            task.error = InvalidArgument("the line is nested too deeply")
         return task
 
     @property
@@ -65,11 +64,11 @@ class Task:
 def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> Request:
     record = {key: value for key, value in record.items() if value is not None}  # as a table's empty cells
     for key in record.keys() - OPTIONS:
-        if key in _ELSEWHERE or difflib.get_close_matches(key, OPTIONS, cutoff=0.9):
+        if difflib.get_close_matches(key.lower().replace("-", "_"), [*OPTIONS, *_ELSEWHERE], cutoff=0.9):
             raise InvalidArgument(f"there is no option {key!r}; a line can set {', '.join(OPTIONS)}")
     if (chat := "messages" in record) == ("prompt" in record):
         raise InvalidArgument('a line needs either "prompt" or "messages"')
-    given = defaults | {name: record[name] for name in OPTIONS if name in record}
+    given = defaults | whole_numbers({name: record[name] for name in OPTIONS if name in record})
     if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
         given["seed"] = defaults["seed"] * 2**32 + number
     ids = served.chat_ids(record["messages"]) if chat else served.prompt_ids(record["prompt"])

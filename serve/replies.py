@@ -3,7 +3,7 @@
 import codecs
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine import Piece
 from ..engine.request import Request
@@ -12,6 +12,16 @@ from ..text import Tokenizer
 
 JSON = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class _Part(NamedTuple):
+    """What a chunk says of one choice, or all of it."""
+
+    text: str
+    tokens: list[Choice]
+    is_first: bool = True
+    is_last: bool = True
+    streamed: bool = False
 
 
 class Reply:
@@ -28,7 +38,7 @@ class Reply:
     def whole(self) -> JSON:
         choices = []
         for index, request in enumerate(self.requests):
-            choice = self._choice(index, request.result.text, self._untold(index, len(request.result.tokens)), None)
+            choice = self._choice(index, _Part(request.result.text, self._untold(index, len(request.result.tokens))))
             choices.append({"index": index, "finish_reason": request.result.finish_reason} | choice)
         return self._head | {"object": self._kinds[0], "choices": choices, "usage": self._usage()}
 
@@ -41,7 +51,8 @@ class Reply:
         tokens = self._untold(index, piece.token is not None)
         if not (first or piece.text or piece.result or self._logprobs):
             return None
-        return self._chunk(index, piece.finish_reason, self._choice(index, piece.text, tokens, first))
+        part = _Part(piece.text, tokens, first, piece.result is not None, streamed=True)
+        return self._chunk(index, piece.finish_reason, self._choice(index, part))
 
     def usage_chunk(self) -> JSON:
         return self._head | {"object": self._kinds[1], "choices": [], "usage": self._usage()}
@@ -50,8 +61,7 @@ class Reply:
         choices = [{"index": index, "finish_reason": finish_reason} | choice]
         return self._head | {"object": self._kinds[1], "choices": choices}
 
-    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
-        """first_chunk is None for the whole."""
+    def _choice(self, index: int, part: _Part) -> JSON:
         raise NotImplementedError
 
     def _untold(self, index: int, count: int) -> list[Choice]:
@@ -87,11 +97,11 @@ class ChatReply(Reply):
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         return [self._chunk(index, None, start) for index in range(len(self.requests))]
 
-    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
-        logprobs = {"content": list(map(self._entries, tokens))} if self._logprobs else None
-        if first_chunk is None:
-            return {"message": {"role": "assistant", "content": text}, "logprobs": logprobs}
-        return {"delta": {"content": text}, "logprobs": logprobs}
+    def _choice(self, index: int, part: _Part) -> JSON:
+        logprobs = {"content": list(map(self._entries, part.tokens))} if self._logprobs else None
+        if not part.streamed:
+            return {"message": {"role": "assistant", "content": part.text}, "logprobs": logprobs}
+        return {"delta": {"content": part.text}, "logprobs": logprobs}
 
     def _entries(self, choice: Choice) -> JSON:
         likeliest = [self._entry(*item) for item in choice.top_logprobs.items()]
@@ -129,12 +139,14 @@ class CompletionReply(Reply):
         start = -1 if echoed and self._tokenizer.backend.adds_space else 0
         self._cursors = [_Cursor(self._tokenizer, start) for _ in self.requests]
 
-    def _choice(self, index: int, text: str, tokens: list[Choice], first_chunk: bool | None) -> JSON:
-        unscored = []
-        if self._echoed and first_chunk is not False:
-            request = self.requests[index]
+    def _choice(self, index: int, part: _Part) -> JSON:
+        text, tokens, unscored, request = part.text, part.tokens, [], self.requests[index]
+        if self._echoed and part.is_first:
             text = self._echoed[index // self._samples] + text
             unscored, tokens = request.tokens[:1], request.prompt_scores + tokens
+        # Harnesses ask for one new token and drop the last entry. Without this, they would drop one of the prompt's.
+        if self._echoed and request.stop_choice and part.is_last:
+            tokens = [*tokens, request.stop_choice]
         if not self._logprobs:
             return {"text": text, "logprobs": None}
         ids, nothing = unscored + [choice.token for choice in tokens], [None] * len(unscored)

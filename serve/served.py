@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..engine import Engine, Options
+from ..engine.watch import fingerprint
 from ..text import Messages
 
 
@@ -15,3 +17,13 @@ class Served:
     prompt_ids: Callable[[Any], list[int]]  # of a text, or of ids that it checks
     chat_ids: Callable[[Messages], list[int]]
     options: Callable[[dict[str, Any], bool], Options]  # (given, for a chat): checked, with the model's defaults
+
+    @cached_property
+    def weights(self) -> str:
+        """A short fingerprint of the model, with any adapters."""
+        return fingerprint(self.engine.model)[:8]
+
+
+def whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON does not tell 3.0 from 3, and pandas writes the first for a column with empty cells."""
+    return {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in fields.items()}

@@ -49,11 +49,10 @@ class Worker:
         jobs: list[Job] = []
         scheduler = self._engine.scheduler
         while True:
-            arrivals = self._arrivals(wait=not (jobs or scheduler.running or scheduler.waiting))
+            jobs += self._arrivals(wait=not (jobs or scheduler.running or scheduler.waiting))
             if self._stopping:
                 return
-            jobs += arrivals
-            self._engine.serve_step([request for job in arrivals for request in job.requests])
+            self._engine.serve_step([request for job in jobs for request in job.release()])
             self._embed(jobs)
             news = [(job, job.collect(), job.done) for job in jobs]
             self.metrics.observe(jobs, ended=[job for job, _, done in news if done])
@@ -69,14 +68,10 @@ class Worker:
 
     @staticmethod
     def _embed(jobs: list[Job]) -> None:
-        """A step of the oldest job only, because each has a cache of its own."""
-        for job in [job for job in jobs if job.steps and not job.cancelled][:1]:
-            try:
-                next(job.steps)  # type: ignore[arg-type]
-            except StopIteration:
-                job.steps = None
-            except Exception as error:
-                job.fail(error)
+        """The oldest brief job, and a step of the oldest long one, which holds a cache of its own meanwhile."""
+        for brief in (True, False):
+            if job := next((job for job in jobs if job.steps and not job.cancelled and job.is_brief == brief), None):
+                job.embed()
 
     def _deliver(self, news: list[tuple[Job, Pieces, bool]]) -> None:
         for job, pieces, done in news:

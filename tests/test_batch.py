@@ -16,7 +16,7 @@ from gemma3n.text import lines
 FLAGS = ["-m", "demo", "--temperature", "0", "-n", "8"]
 RECORDS = [
     {"id": "a", "prompt": "ROMEO:", "label": "a data set's own column"},
-    {"messages": [{"role": "user", "content": "Qui va là?\u2028Speak."}], "max_tokens": 30, "prompt": None},
+    {"messages": [{"role": "user", "content": "Qui va là?\u2028Speak."}], "max_tokens": 30.0, "prompt": None},
     {"prompt": [2, 50, 60], "temperature": 1, "seed": 4, "top_logprobs": 1},
     {"prompt": "Yes?", "schema": {"type": "boolean"}},
 ]
@@ -77,6 +77,9 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
         b'{"prompt": "caf\xe9"}': "not UTF-8",
         b'{"prompt": "\\ud800"}': "not valid Unicode",
         b'{"prompt": "a", "max_token": 3}': "no option 'max_token'",
+        b'{"prompt": "a", "maxTokens": 3}': "no option 'maxTokens'",
+        b'{"prompt": "a", "json_schema": {}}': "no option 'json_schema'",
+        b'{"prompt": "a", "ignore_eos": "false"}': "true or false",
         b'{"prompt": "a", "temperature": -1}': "temperature must be",
         b'{"prompt": "a", "schema": {"type": 3}}': "schema cannot be used",
         b'{"messages": [{"role": "user"}]}': "must be text",
@@ -139,7 +142,15 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job, change, cause):
 
 def test_a_bad_flag_stops_the_job(job):
     assert "schema cannot be used" in job.run(CLEAN, "--json-schema", '{"type": 3}', status=1)
-    assert len(job.run()) == len(RECORDS)
+    assert "JSON Lines" in job.run(json.dumps(RECORDS, indent=1), status=1)
+    assert list(job.source.parent.iterdir()) == [job.source]
+
+
+def test_a_job_is_not_resumed_with_other_weights_of_the_same_name(job, demo, tmp_path):
+    job.run(CLEAN)
+    before, adapter = job.target.read_bytes(), demo.new_lora().save(tmp_path / "tuned")
+    assert "other weights or adapters" in job.run(CLEAN + many(1), "--lora", str(adapter), status=1)
+    assert job.target.read_bytes() == before
 
 
 def test_lines_are_read_no_faster_than_they_are_answered(demo):

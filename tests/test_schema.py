@@ -24,6 +24,11 @@ PERSON = {
 ASK = [{"role": "user", "content": "Invent a person, and describe them in JSON."}]
 
 
+def chain(length):
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
 def assert_valid(results):
     for result in results:
         jsonschema.validate(json.loads(result.text), PERSON)
@@ -74,6 +79,10 @@ def test_a_pydantic_class_is_a_schema(demo):
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "(?i)unsatisfiable"),
         ({"schema": {"$ref": "#/nowhere"}}, "cannot be used"),
+        ({"schema": {"name": "x", "description": "y", "schema": PERSON}}, 'only the value of "schema"'),
+        ({"schema": {"enum": [2**53 + 1]}}, "exact only up to"),
+        ({"schema": chain(5000)}, "more than 10000 values"),
+        ({"schema": chain(250)}, "add up to 1006"),
         ({"schema": {}, "ignore_eos": True}, "ignore_eos"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import random_ids, reference, reference_logits, relative_error
@@ -24,6 +25,7 @@ def test_embeddings_pool_transformers_last_hidden_state(folders, name):
     mean = states[1].mean(0)
     assert relative_error(lm.embed(TEXTS[1], normalize=True), mean / mean.norm()) < 1e-4
     assert lm.embed([]).shape == (0, 64)
+    assert torch.equal(lm.embed(np.array(["a", "bc"])), lm.embed(text for text in ("a", "bc")))
 
 
 def expected_logprobs(prompt, continuation):

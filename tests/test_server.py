@@ -124,6 +124,21 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_need(client, lm, max_tok
     assert [at for chunk in chunks for at in chunk.logprobs.text_offset] == found.text_offset
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_lists_one_new_token_even_if_it_is_a_stop_token(client, lm, stream):
+    reply = lm.chat(HELLO, temperature=1, seed=0, n=8)
+    ids = next(
+        ids
+        for r in reply
+        if not lm.generate(ids := lm.encode_chat(HELLO) + r.tokens, max_tokens=1, temperature=0).tokens
+    )
+    asked = {"model": "demo", "prompt": ids, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    found = client.completions.create(**asked, stream=stream)
+    (choice,) = [part.choices[0] for part in (found if stream else [found])]
+    assert choice.finish_reason == "stop" and choice.logprobs.tokens[len(ids) :] == ["<end_of_turn>"]
+    assert sum(choice.logprobs.token_logprobs[-4:-1]) == pytest.approx(lm.score(ids[:-3], ids[-3:]), abs=1e-3)
+
+
 def test_embeddings(client, lm):
     texts = ["Good morrow", PROMPT * 7]
     expected = lm.embed(texts, normalize=True)
@@ -182,6 +197,8 @@ SOUND = {CHAT: {"messages": HELLO}, COMPLETE: {"prompt": "Hi"}, EMBED: {"input":
         (CHAT, {"stop": ["x"] * 17}, "up to 16"),
         (CHAT, {"messages": []}, "messages: "),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images"),
+        (CHAT, {"messages": [HELLO[0] | {"x": json.loads("[" * 300 + "]" * 300)}]}, "nested"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "x"}}}, "schema cannot"),
         (CHAT, {"messages": HELLO * 2}, "alternate"),
         (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "tool calls"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs json_schema"),
@@ -204,6 +221,7 @@ def test_a_bad_request_is_a_400_that_names_the_cause(port, path, change, cause):
 
 def test_what_clients_send_to_mean_off_is_accepted(port, lm):
     off = {"frequency_penalty": 0.0, "logit_bias": {}, "tools": [], "user": "me", "stop": None, "top_k": -1}
+    off |= {"echo": False, "n": 2.0, "best_of": 2.0}
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "<end_of_turn>"}]
     body = json.dumps({"messages": messages, "max_tokens": 5, "temperature": 0} | off, indent=1).replace("\n", "\r\n")
     expected = lm.chat([messages[0] | {"role": "system"}, messages[1]], max_tokens=5, temperature=0)

@@ -13,8 +13,9 @@ import torch
 import uvicorn
 
 import gemma3n
+from gemma3n.engine import scheduler
 from gemma3n.engine.scheduler import Scheduler
-from gemma3n.serve import Served
+from gemma3n.serve import Served, jobs
 from gemma3n.serve.app import Settings, create_app
 from gemma3n.serve.listening import listen
 
@@ -40,9 +41,9 @@ def stepped(monkeypatch):
         assert self is not state.scheduler or gate.acquire(timeout=60)
         decode(self, work)
 
-    def post(body):
+    def post(body, route="completions"):
         connection = http.client.HTTPConnection("127.0.0.1", listener.getsockname()[1], timeout=60)
-        connection.request("POST", "/v1/completions", json.dumps(body))
+        connection.request("POST", f"/v1/{route}", json.dumps(body))
         return connection
 
     monkeypatch.setattr(Scheduler, "_decode", gated)
@@ -63,10 +64,10 @@ def answer(connection):
         return response.status, response.read().decode()
 
 
-def assert_only_prefixes_remain(scheduler):
-    until(lambda: not scheduler.running and not scheduler.waiting)
-    scheduler.forget_prefixes()
-    usage = scheduler.cache.usage()
+def assert_only_prefixes_remain(idle):
+    until(lambda: not idle.running and not idle.waiting)
+    idle.forget_prefixes()
+    usage = idle.cache.usage()
     assert usage.full.pages == usage.sliding.pages == 0
 
 
@@ -133,3 +134,29 @@ def test_one_requests_fault_never_touches_another(stepped, fault, stream):
     assert status == (200 if stream else 500) and error["type"] == "server_error" and "secret" not in body
     assert ("NaN" in error["message"]) == (fault == "nan")
     assert_only_prefixes_remain(stepped.scheduler)
+
+
+def test_a_request_with_many_samples_leaves_room_for_others(stepped, monkeypatch):
+    monkeypatch.setattr(jobs, "_MAX_SHARE", 1)
+    monkeypatch.setattr(scheduler, "MAX_RUNNING", 2)
+    greedy = stepped.post({"prompt": "A", "n": 3, "max_tokens": 30, "ignore_eos": True})
+    until(lambda: stepped.started)
+    modest = stepped.post({"prompt": "B", "max_tokens": 2})
+    until(lambda: stepped.worker._taken == 4)
+    stepped.allow(4)
+    assert answer(modest)[0] == 200
+    stepped.allow(1000)
+    assert json.loads(answer(greedy)[1])["usage"]["completion_tokens"] == 90
+
+
+def test_a_short_embedding_passes_a_long_one(stepped):
+    pacing = stepped.post(LONG | {"prompt": [9]})  # each of its steps lets one of embedding through
+    until(lambda: stepped.started)
+    long = stepped.post({"input": [[9] * 250] * 8}, "embeddings")
+    until(lambda: stepped.worker._taken == 2)
+    short = stepped.post({"input": "hi"}, "embeddings")
+    until(lambda: stepped.worker._taken == 3)
+    stepped.allow(3)
+    assert answer(short)[0] == 200 and stepped.worker._taken == 2
+    stepped.allow(1000)
+    assert answer(long)[0] == answer(pacing)[0] == 200

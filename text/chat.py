@@ -16,6 +16,7 @@ from .tokenizer import Tokenizer
 Messages = Sequence[Mapping[str, Any]]
 
 _PRIVATE_CHARACTERS = range(0xF0000, 0x10FFFE)
+_MAX_NESTING = 64
 
 
 class ChatTemplate:
@@ -50,7 +51,7 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply."""
-        plain = _checked(messages)
+        plain = _map_strings(_checked(messages), str)
         used = set(self.source + json.dumps(plain, ensure_ascii=False, default=str))
         guard = next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None)
         if guard is None:
@@ -106,7 +107,8 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
         if not isinstance(content, str):
             why = "; images and audio are not supported" if isinstance(content, list) else f", not {content!r:.40}"
             raise InvalidArgument(f'the "content" of message {index} must be text{why}')
-        checked.append({**message, "content": content})
+        role = "system" if message["role"] == "developer" else message["role"]  # OpenAI's newer name
+        checked.append({**message, "role": role, "content": content})
     return checked
 
 
@@ -114,9 +116,11 @@ def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str], room: int = _MAX_NESTING) -> Any:
+    if not room:
+        raise InvalidArgument(f"the messages are nested more than {_MAX_NESTING} deep")
     if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+        return {_map_strings(key, change): _map_strings(item, change, room - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        return [_map_strings(item, change, room - 1) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -41,7 +41,7 @@ def parse_json_line(line: str) -> Any:
         raise InvalidArgument(f"the line is longer than {MAX_LINE} characters")
     try:
         line.encode()
-        return json.loads(line)
+        return json.loads(line, parse_constant=lambda _: None)  # NaN is how Python writes an empty cell
     except UnicodeEncodeError:
         raise InvalidArgument("the line is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:

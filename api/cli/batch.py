@@ -32,6 +32,8 @@ def run(args: Namespace) -> None:
         if resumed := journal.results:
             note(f"[{resumed} results were already there]")
         if first := next(lines, None):
+            if not resumed and first.text.lstrip().startswith("[") and not first.text.rstrip().endswith("]"):
+                raise InvalidArgument(f"{source} is one JSON array. Write JSON Lines: each object on a line of its own")
             results = _results(chain([first], lines), defaults, args)
             for result in tqdm(results, initial=resumed, total=total, unit="line", disable=None):
                 journal.add(result)

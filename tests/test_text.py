@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tomllib
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -20,6 +22,7 @@ from checkpoints import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 import gemma3n
 from gemma3n.text import ChatTemplate, TextStream
@@ -272,3 +275,11 @@ def test_a_stream_ends_where_the_first_stop_string_does(exact, text, data):
     stream = TextStream(exact.tokenizer, stops)
     assert "".join(map(stream.push, exact.tokenizer.encode(text))) + stream.finish() == expected
     assert stream.stopped == (expected != text)
+
+
+def test_a_plain_install_gets_no_later_major_version_of_tokenizers_than_the_tested_one():
+    """transformers holds it back here, but a user may not have transformers."""
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    allowed = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}["tokenizers"]
+    major = int(tokenizers.__version__.partition(".")[0])
+    assert tokenizers.__version__ in allowed and f"{major + 1}.0.0" not in allowed

@@ -19,6 +19,7 @@ class Journal:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._synced = path, file, time.monotonic()
         self.results = self.errors = 0
+        self.first_error: str | None = None
         self._weights: str | None = None
 
     def resume(self, lines: Iterator[Line], model: str) -> None:
@@ -44,18 +45,26 @@ class Journal:
         os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
-    def _count(self, result: dict) -> None:
-        if self.results and result.get("weights") != self._weights:
+    def check_weights(self, weights: str | None) -> None:
+        if self.results and weights != self._weights:
             raise self._refusal("its results are from other weights or adapters")
+
+    def _count(self, result: dict) -> None:
+        self.check_weights(result.get("weights"))
         self._weights = result.get("weights")
         self.results += 1
         self.errors += "error" in result
+        self.first_error = self.first_error or result.get("error")
 
     def _check(self, written: bytes, line: Line | None, model: str) -> None:
         try:
             result = json.loads(written)
             origin, author = (result["line"], result["checksum"]), result["model"]
         except (ValueError, TypeError, KeyError, RecursionError):
+            if not self.results:  # someone's own file, perhaps the input: no advice to delete it
+                raise InvalidArgument(
+                    f"{self._path} exists, and is not a batch job's result. Name the input first, then a new output"
+                ) from None
             raise self._refusal(f"its line {self.results + 1} is not a batch job's result") from None
         if line is None or origin != (line.number, line.checksum):
             raise self._refusal(f"its result for line {origin[0]} was made from another input")

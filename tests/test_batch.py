@@ -149,8 +149,23 @@ def test_a_bad_flag_stops_the_job(job):
 def test_a_job_is_not_resumed_with_other_weights_of_the_same_name(job, demo, tmp_path):
     job.run(CLEAN)
     before, adapter = job.target.read_bytes(), demo.new_lora().save(tmp_path / "tuned")
-    assert "other weights or adapters" in job.run(CLEAN + many(1), "--lora", str(adapter), status=1)
+    for data in (CLEAN, CLEAN + many(1)):  # finished, and not
+        assert "other weights or adapters" in job.run(data, "--lora", str(adapter), status=1)
     assert job.target.read_bytes() == before
+
+
+def test_swapped_files_bring_no_advice_to_delete_the_input(job, capsys):
+    job.run(CLEAN)
+    assert main(["batch", str(job.target), str(job.source), *FLAGS]) == 1
+    error = capsys.readouterr().err
+    assert "Name the input first" in error and "delete this" not in error and job.source.read_bytes() == CLEAN.encode()
+
+
+def test_the_summary_gives_the_first_error_and_says_if_nothing_was_written(job, capsys):
+    for start in ("Wrote", "Nothing to add to"):
+        job.run(many(1) + "prompt,label\n{}\n")
+        out, err = capsys.readouterr()
+        assert out == f"{start} {job.target}: 1 results and 2 errors\n" and "error: line 2: not valid JSON" in err
 
 
 def test_lines_are_read_no_faster_than_they_are_answered(demo):

@@ -37,7 +37,12 @@ def run(args: Namespace) -> None:
             results = _results(chain([first], lines), defaults, args)
             for result in tqdm(results, initial=resumed, total=total, unit="line", disable=None):
                 journal.add(result)
-    print(f"Wrote {target}: {journal.results - journal.errors} results and {journal.errors} errors")
+        elif resumed and not args.ray:  # a finished job must not pass for that of another adapter
+            journal.check_weights(open_served(args).weights)
+    if journal.first_error:
+        note(f"[the first error: {journal.first_error}]")
+    done = "Nothing to add to" if resumed and not first else "Wrote"
+    print(f"{done} {target}: {journal.results - journal.errors} results and {journal.errors} errors")
 
 
 def _results(lines: Iterator[Line], defaults: dict[str, Any], args: Namespace) -> Iterator[str]:

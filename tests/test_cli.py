@@ -79,6 +79,8 @@ def test_samples_and_drafts(cli):
     [
         (["generate", "Hi", "-m", "missing.gguf"], b"", "does not exist"),
         (["generate", "Hi", "--top-p", "2"], b"", "top_p must be"),
+        (["generate", "Hi", "-m", "demo", "--keep", "0"], b"", "--keep needs --context-shift"),
+        (["chat", "-m", "demo", "--draft-tokens", "2"], b"", "--draft-tokens needs --draft"),
         (["generate", "-f", "missing.txt"], b"", "cannot read missing.txt"),
         (["generate", "-m", "demo"], b"", "prompt is empty"),
         (["generate"], "ok\ncafé".encode("cp1252"), "not UTF-8 text (line 2)"),
@@ -93,6 +95,21 @@ def test_samples_and_drafts(cli):
 def test_an_error_is_one_line_on_stderr(cli, args, stdin, message):
     out, err = cli(*args, stdin=stdin, status=1)
     assert out == "" and err.startswith("gemma3n: error: ") and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("chat demo", "demo (a model goes after -m; see `gemma3n chat --help`)"),
+        ("compare a b text.txt", "text.txt (a file goes after -f; see `gemma3n compare --help`)"),
+        ("generate -m demo What news", "a prompt goes in quotes"),
+        ("generate -m demo Hi --temp 0", "--temp 0 (see `gemma3n generate --help`)"),
+    ],
+)
+def test_a_stray_argument_gets_its_own_commands_advice(capsys, line, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert message in capsys.readouterr().err
 
 
 def test_chat_keeps_the_conversation_also_across_a_session_file(cli, demo, tmp_path):

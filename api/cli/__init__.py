@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import Error
-from .arguments import parser
+from .arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
+    args = parse(argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model can write characters that a legacy console lacks
     try:

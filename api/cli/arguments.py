@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from . import adapter_flags
@@ -11,7 +12,18 @@ _SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo"'
 _MODEL_HELP = f"{_SOURCES} (default: Gemma 3n E2B, a 3.0 GB download)"
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    root = _parser()
+    args, extra = root.parse_known_args(argv)
+    if extra:  # argparse would show only the root's usage, which has none of the command's flags
+        forms = {"model": "a model goes after -m", "file": "a file goes after -f", "prompt": "a prompt goes in quotes"}
+        hints = [hint for name, hint in forms.items() if name in args and not extra[0].startswith("-")]
+        advice = "; ".join([*hints, f"see `gemma3n {args.command} --help`"])
+        root.exit(2, f"gemma3n {args.command}: error: unrecognized arguments: {' '.join(extra)} ({advice})\n")
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="gemma3n", description="Run Gemma 3n from GGUF or Hugging Face weights.")
     root.add_argument("--version", action="version", version=f"gemma3n {version('gemma3n-torch')}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")

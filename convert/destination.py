@@ -47,7 +47,8 @@ class Destination:
             taken = replaced if self.is_gguf else [p for p in self.path.glob("*") if p != self._stage]
         if taken and not self.force:
             what = f"{taken[0]} exists" if self.is_gguf else f"{self.given} is not empty"
-            raise FileAccessError(f"{what}. To replace the model there, pass --force (in Python, force=True)")
+            replace = "it" if self.is_gguf else "the model there"
+            raise FileAccessError(f"{what}. To replace {replace}, pass --force (in Python, force=True)")
 
     @contextmanager
     def staged(self, names: list[str], size: int) -> Iterator[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import BadCheckpoint, InvalidArgument
+from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ..model.blocks import Steer
 from ..model.weights import LowRank
 from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, skeleton
@@ -53,7 +53,7 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     try:
         import transformers
     except ImportError:
-        raise InvalidArgument("to_transformers needs the transformers package: pip install transformers") from None
+        raise MissingExtra("to_transformers needs the transformers package: pip install transformers") from None
 
     config, tensors = checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
     if config.architecture != "gemma3n" and len(set(config.ffn_widths)) > 1:

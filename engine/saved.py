@@ -78,7 +78,7 @@ def _check_header(path: Path, metadata: dict[str, str], model: Decoder) -> None:
             f"{path} has format version {metadata.get('version')}, newer than {VERSION}. Upgrade gemma3n"
         )
     if metadata.get("model") != fingerprint(model):
-        raise BadSavedState(f"{path} was saved with another model, or with other weights")
+        raise BadSavedState(f"{path} was saved with another model, or with other weights, adapters or control vectors")
 
 
 def _checksum(state: State, notes: str) -> str:

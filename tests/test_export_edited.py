@@ -1,6 +1,7 @@
 """`lm.save` and `lm.to_transformers`."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -126,3 +127,9 @@ def test_transformers_gets_named_templates_and_gemmas_sampling(folders, tmp_path
         gemma3n.load(write_gguf(tmp_path / "m.gguf", *gguf_contents("gemma3n"))).to_transformers().generation_config
     )
     assert (defaults.do_sample, defaults.top_k, defaults.top_p) == (True, 64, 0.95)
+
+
+def test_transformers_is_optional(demo, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(gemma3n.MissingExtra, match="pip install transformers"):
+        demo.to_transformers()

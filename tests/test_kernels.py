@@ -241,7 +241,7 @@ def test_log_sum_exp_of_a_whole_vocabulary(isa):
 
 
 @pytest.mark.parametrize("dtype", DENSE, ids=str)
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 256), (9, 3, 64), (6, 1, 24), (2, 2, 8)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 256), (9, 3, 64), (6, 1, 24), (4, 1, 56), (2, 2, 8)])
 def test_paged_attention(isa, dtype, heads, kv_heads, dim):
     slots = torch.randperm(700, dtype=torch.int32)[:600]
     k, v = torch.randn(2, 600, kv_heads, dim)

@@ -16,31 +16,33 @@ INLINE void score_keys(int type, const float *const *q, const uint8_t *const *ke
         for (int64_t line = 0; line < cold_bytes; line += 64)
             UNROLL for (int i = j; i < j + 2; i++)
                 __builtin_prefetch(values[i] + line, 0, 2), __builtin_prefetch(keys[i + KEYS_AHEAD] + line, 0, 2);
-        f32x8 sums[8] = {{0}};
-        for (int64_t d = 0; d < dim; d += 8) {
-            f32x8 first = load_dense(type, keys[j], d), second = load_dense(type, keys[j + 1], d);
-            UNROLL for (int h = 0; h < QUERY_BLOCK; h++) {
-                sums[2 * h] += first * LOAD(f32x8, q[h] + d);
-                sums[2 * h + 1] += second * LOAD(f32x8, q[h] + d);
-            }
-        }
-        f32x8 dots = sum_each(sums);
+        wide sums[8] = {{0}};
+#define ACCUMULATE(n)                  \
+    UNROLL for (int i = 0; i < 8; i++) \
+        sums[i] += load_wide(type, keys[j + i % 2], d, n) * load_wide(F32, q[i / 2], d, n)
+        int64_t d = 0;
+        for (; d + WIDE <= dim; d += WIDE) ACCUMULATE(WIDE);
+        if (WIDE > 8 && d < dim) ACCUMULATE(8);
+#undef ACCUMULATE
+        f32x8 folded[8];
+        UNROLL for (int i = 0; i < 8; i++) folded[i] = fold_wide(sums[i]);
+        f32x8 dots = sum_each(folded);
         UNROLL for (int i = 0; i < 8; i++) scores[i / 2][j + i % 2] = dots[i];
     }
 }
 
-// out[h][d...] = out[h][d...] * decay[h] + sum over j of weights[h][j] * values[j][d...], `vectors` vectors wide.
-INLINE void mix_values(int type, int vectors, float *out, int64_t dim, int64_t d, const float *decay,
+// out[h][d...] = out[h][d...] * decay[h] + sum over j of weights[h][j] * values[j][d...], for `width` values.
+INLINE void mix_values(int type, int width, float *out, int64_t dim, int64_t d, const float *decay,
                        float weights[QUERY_BLOCK][KEY_BLOCK], const uint8_t *const *values, int count) {
-    f32x8 sums[QUERY_BLOCK][2] = {{{0}}};
+    wide sums[QUERY_BLOCK][2] = {{{0}}};
     for (int j = 0; j < count; j++)
-        UNROLL for (int v = 0; v < vectors; v++)
+        UNROLL for (int v = 0; v * WIDE < width; v++)
             UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
-                sums[h][v] += load_dense(type, values[j], d + 8 * v) * weights[h][j];
+                sums[h][v] += load_wide(type, values[j], d + WIDE * v, width) * weights[h][j];
     UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
-        UNROLL for (int v = 0; v < vectors; v++) {
-            float *at = out + h * dim + d + 8 * v;
-            STORE(at, LOAD(f32x8, at) * decay[h] + sums[h][v]);
+        UNROLL for (int v = 0; v * WIDE < width; v++) {
+            float *at = out + h * dim + d + WIDE * v;
+            store_wide(at, load_wide(F32, at, 0, width) * decay[h] + sums[h][v], width);
         }
 }
 
@@ -104,8 +106,9 @@ INLINE void attend_as(int type, const Call *call, Unit unit, int64_t lo, Partial
             out->peak[h] = highest;
         }
         int64_t d = 0;
-        for (; d + 16 <= dim; d += 16) mix_values(type, 2, out->values, dim, d, decay, scores, values, count);
-        if (d < dim) mix_values(type, 1, out->values, dim, d, decay, scores, values, count);
+        for (; d + 2 * WIDE <= dim; d += 2 * WIDE)
+            mix_values(type, 2 * WIDE, out->values, dim, d, decay, scores, values, count);
+        for (; d < dim; d += 8) mix_values(type, 8, out->values, dim, d, decay, scores, values, count);
     }
 }
 

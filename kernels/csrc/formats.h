@@ -42,16 +42,13 @@ static const char BAD_ROW[] = "the rows do not have this type and width";
 #define AS_CASE(name, ...) case name: WITH_TYPE(name); break;
 #define SPECIALIZE(TYPES, type) switch (type) { TYPES(AS_CASE) }
 
-INLINE f32x8 load_dense(int type, const uint8_t *row, int64_t at) {
-    if (type == F32) return LOAD(f32x8, row + 4 * at);
-    return type == F16 ? from_halves(LOAD(u16x8, row + 2 * at)) : from_brain_halves(LOAD(u16x8, row + 2 * at));
-}
-
-INLINE f32x8 load_some_dense(int type, const uint8_t *row, int64_t at, int64_t n) {
-    if (n >= 8) return load_dense(type, row, at);
-    uint8_t padded[32] = {0};
-    memcpy(padded, row + at * format_of(type).block_bytes, n * format_of(type).block_bytes);
-    return load_dense(type, padded, 0);
+// The first min(n, WIDE) values of a dense row from `at` on, the rest zero.
+INLINE wide load_wide(int type, const void *row, int64_t at, int64_t n) {
+    const int bytes = format_of(type).block_bytes;
+    const uint8_t *values = (const uint8_t *)row + at * bytes;
+    uint8_t padded[sizeof(wide)];
+    if (n < WIDE) values = memcpy(memset(padded, 0, sizeof padded), values, n * bytes);
+    return type == F32 ? LOAD(wide, values) : type == F16 ? wide_from_halves(values) : wide_from_brain_halves(values);
 }
 
 // 256 values of a row, laid out so that a lane is a group: lane g of codes[i] has the values 4i to 4i + 3 of group g.
@@ -158,6 +155,10 @@ INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
     UNROLL for (int i = 0; i < 8; i++) out->codes[i] = look_up(levels, out->codes[i]);
 }
 
+#if WIDE == 16
+#include "formats_avx512.h"
+#endif
+
 // Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
 INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chunk *out) {
     Format f = format_of(type);
@@ -167,6 +168,10 @@ INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chun
         memset(padded, 0, 8 * f.block_bytes);
         blocks = memcpy(padded, blocks, row_offset(type, width - at));
     }
+#if WIDE == 16
+    if (type == Q4_K) return unpack_q4_k_wide(blocks, out);
+    if (type == Q6_K) return unpack_q6_k_wide(blocks, out);
+#endif
     if (f.block_values < CHUNK) unpack_small_blocks(type, blocks, out);
     else if (type == Q6_K) unpack_q6_k(blocks, out);
     else if (type == IQ4_XS) unpack_iq4_xs(blocks, out);
@@ -175,7 +180,7 @@ INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chun
 
 INLINE void dequantize_row_as(int type, const uint8_t *row, int64_t width, float *out) {
     if (is_dense(type)) {
-        for (int64_t i = 0; i < width; i += 8) store_some(out + i, load_some_dense(type, row, i, width - i), width - i);
+        for (int64_t i = 0; i < width; i += WIDE) store_wide(out + i, load_wide(type, row, i, width - i), width - i);
         return;
     }
     for (int64_t at = 0; at < width; at += CHUNK) {

@@ -1,4 +1,4 @@
-// The kernels for x86 CPUs with AVX-512 VNNI. Panels of the int8 product use 512 bits, and the rest 256.
+// The kernels for x86 CPUs with AVX-512 VNNI. The products and attention use 512 bits, and the rest 256.
 #if defined(__x86_64__)
 #include <immintrin.h>
 #include <math.h>
@@ -32,6 +32,16 @@ VECTOR(register_f32, float, 16);
     (register_i32) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(x))
 #define register_finish_products(sums, bits) (sums)
 #define register_multiply_add _mm512_fmadd_ps
+
+#define WIDE 16
+typedef register_f32 wide;
+#define wide_multiply_add (wide) _mm512_fmadd_ps
+#define wide_splat _mm512_set1_ps
+#define wide_from_halves(address) (wide) _mm512_cvtph_ps(LOAD(__m256i, address))
+#define wide_from_brain_halves(address) (wide) _mm512_slli_epi32(_mm512_cvtepu16_epi32(LOAD(__m256i, address)), 16)
+#define wide_from_bytes(address) CONVERT((register_i32)_mm512_cvtepi8_epi32(LOAD(__m128i, address)), wide)
+INLINE f32x8 half_of_wide(wide x, int half) { return half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x); }
+INLINE f32x8 fold_wide(wide x) { return half_of_wide(x, 0) + half_of_wide(x, 1); }
 
 #define KERNELS avx512_kernels
 #include "kernels.h"

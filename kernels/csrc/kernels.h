@@ -1,5 +1,6 @@
 // Every kernel, compiled once by each isa_*.c after its primitives. call.h explains the signatures.
 #include "call.h"
+#include "wide.h"
 #include "formats.h"
 #include "attention.h"
 #include "product.h"

@@ -2,27 +2,30 @@
 #pragma once
 
 #define TILE_ROWS 4
-#define TILE_TOKENS 3
+#define TILE_TOKENS (WIDE == 16 ? 4 : 3)
 #define CACHED_BYTES (192 * 1024)  // of weights, kept in L2 while a block's tokens pass over them
 
 // `rows` rows from `row` on, whose values start at w, times the listed tokens. Rows past `last` repeat that one.
 INLINE void float_tile(int type, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
                        int64_t last, const uint8_t *w) {
     const int64_t bytes = p->width * format_of(type).block_bytes;
-    f32x8 sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
+    wide sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
 #define EACH_CELL UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < count; t++)
 #define ACCUMULATE(n)                                                                                  \
-    EACH_CELL sums[r][t] = multiply_add(load_some_dense(type, w + min64(r, last - row) * bytes, at, n), \
-                                        load_some(p->x + tokens[t] * p->width + at, n), sums[r][t])
+    EACH_CELL sums[r][t] = wide_multiply_add(load_wide(type, w + min64(r, last - row) * bytes, at, n), \
+                                             load_wide(F32, p->x + tokens[t] * p->width, at, n), sums[r][t])
     int64_t at = 0;
-    for (; at + 8 <= p->width; at += 8) {
-        if (count < TILE_TOKENS && at % 16 == 0)
-            UNROLL for (int r = 0; r < rows; r++)
-                __builtin_prefetch(w + (r + rows) * bytes + at * format_of(type).block_bytes);
-        ACCUMULATE(8);
+    for (; at + WIDE <= p->width; at += WIDE) {
+        if (count < 3 && at % 16 == 0)
+            UNROLL for (int r = 0; r < rows; r++) {
+                // The next tile, in the order of its addresses or row by row: the faster on Zen 5 and on Zen 3.
+                int64_t ahead = WIDE == 16 ? at * rows + 16 * r : r * p->width + at;
+                __builtin_prefetch(w + rows * bytes + ahead * format_of(type).block_bytes);
+            }
+        ACCUMULATE(WIDE);
     }
     if (at < p->width) ACCUMULATE(p->width - at);
-    EACH_CELL write_cell(p, tokens[t], min64(row + r, last), sum_lanes(sums[r][t]));
+    EACH_CELL write_cell(p, tokens[t], min64(row + r, last), sum_lanes(fold_wide(sums[r][t])));
 #undef ACCUMULATE
 #undef EACH_CELL
 }
@@ -33,9 +36,10 @@ INLINE void float_tiles(int type, const Product *p, const int64_t *tokens, int c
     for (; count > 0; count -= TILE_TOKENS, tokens += TILE_TOKENS) {
         for (int64_t row = begin; row < end; row += TILE_ROWS) {
             const uint8_t *values = w + (row - begin) * p->width * format_of(type).block_bytes;
-#define TILE(rows)                                                                \
+#define TILE(rows)                                                                   \
     if (count == 1) float_tile(type, rows, 1, p, tokens, row, end - 1, values);      \
     else if (count == 2) float_tile(type, rows, 2, p, tokens, row, end - 1, values); \
+    else if (count == 3) float_tile(type, rows, 3, p, tokens, row, end - 1, values); \
     else float_tile(type, rows, TILE_TOKENS, p, tokens, row, end - 1, values);
             if (end - row == 1) { TILE(1) } else { TILE(TILE_ROWS) }
 #undef TILE

@@ -4,7 +4,7 @@
 // One token, or the few that a sparse gate leaves, read a row from registers. More tokens share a panel of rows.
 #pragma once
 
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES (WIDE == 16 ? 6144 : 2048)  // a faster reader needs a longer lead
 #define PANEL_ROWS 8
 
 // A tile works on whole registers. An instruction set whose registers are not one row's eight lanes defines these.
@@ -28,6 +28,16 @@ INLINE void unpack_centred(int type, const uint8_t *row, int64_t at, int64_t wid
     if (f.has_minimum && centre_of(f)) w->minimums[0] -= w->scales[0] * (float)centre_of(f);
 }
 
+// Adds the products of each lane's group.
+INLINE i32x8 add_group_products(int type, i32x8 sums, const i32x8 *codes, const i32x8 *x) {
+    const Format f = format_of(type);
+#if WIDE == 16
+    if (type == Q4_K || type == Q6_K) return add_wide_products(sums, codes, x, f.group / 4);
+#endif
+    UNROLL for (int i = 0; i < f.group / 4; i++) sums = add_products(sums, codes[i], x[i], f.bits);
+    return sums;
+}
+
 // `ahead` is the distance to the bytes that are fetched meanwhile.
 INLINE void int8_row(int type, const Product *p, const Block *block, int64_t row, const int64_t *tokens, int count,
                          int64_t ahead) {
@@ -45,8 +55,7 @@ INLINE void int8_row(int type, const Product *p, const Block *block, int64_t row
             if (f.has_minimum) totals[t] = multiply_add(w.minimums[0], x->groups[1].scales, totals[t]);
             UNROLL for (int v = 0; v < 32 / f.group; v++) {
                 i32x8 sums = centre_of(f) ? x->groups[v].start : (i32x8){0};
-                UNROLL for (int i = 4 * v; i < 4 * v + f.group / 4; i++)
-                    sums = add_products(sums, w.codes[i], x->codes[i], f.bits);
+                sums = add_group_products(type, sums, w.codes + 4 * v, x->codes + 4 * v);
                 f32x8 dots = to_floats(finish_products(sums, f.bits));
                 totals[t] = multiply_add(dots, w.scales[v] * x->groups[v].scales, totals[t]);
             }

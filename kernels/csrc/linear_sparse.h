@@ -89,20 +89,19 @@ static void copy_by_columns(const Call *call, int64_t first, int64_t rows, Colum
 }
 
 INLINE void add_columns(int group, int has_minimum, const Columns *w, const Active *active, int count, float *out) {
-    f32x8 sums[STRIP_ROWS / 8];
-#define EACH_VECTOR UNROLL for (int v = 0; v < STRIP_ROWS / 8; v++)
-    EACH_VECTOR sums[v] = LOAD(f32x8, out + 8 * v);
+    wide sums[STRIP_ROWS / WIDE];
+#define EACH_VECTOR UNROLL for (int v = 0; v < STRIP_ROWS / WIDE; v++)
+    EACH_VECTOR sums[v] = LOAD(wide, out + WIDE * v);
     for (int i = 0; i < count; i++) {
         const float *scales = w->factors[(unsigned)active[i].column / group];
         EACH_VECTOR {
-            f32x8 codes = from_bytes(LOAD(uint64_t, w->codes[active[i].column] + 8 * v)),
-                  scale = LOAD(f32x8, scales + 8 * v);
-            f32x8 values =
-                has_minimum ? multiply_add(codes, scale, LOAD(f32x8, scales + 8 * (STRIP_ROWS + v))) : codes * scale;
-            sums[v] = multiply_add(values, splat(active[i].value), sums[v]);
+            wide codes = wide_from_bytes(w->codes[active[i].column] + WIDE * v), scale = LOAD(wide, scales + WIDE * v);
+            wide values = has_minimum ? wide_multiply_add(codes, scale, LOAD(wide, scales + 8 * STRIP_ROWS + WIDE * v))
+                                      : codes * scale;
+            sums[v] = wide_multiply_add(values, wide_splat(active[i].value), sums[v]);
         }
     }
-    EACH_VECTOR STORE(out + 8 * v, sums[v]);
+    EACH_VECTOR STORE(out + WIDE * v, sums[v]);
 #undef EACH_VECTOR
 }
 

@@ -1,0 +1,55 @@
+// The two types of a Q4_K_M file, unpacked in 512 bits: two of a Chunk's vectors at a time, in half the instructions.
+#pragma once
+
+#define LANES(...) (__m512i)(register_i32){__VA_ARGS__}
+#define TWICE(...) LANES(__VA_ARGS__, __VA_ARGS__)
+
+// For each group's lane, the word `first` of that group in the low half, and the next word in the high half.
+INLINE __m512i word_pairs(__m512i starts, int first) {
+    return (__m512i)((register_i32)starts + first + (register_i32){0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
+}
+
+INLINE void unpack_q4_k_wide(const uint8_t *block, Chunk *out) {
+    // Eight scales, then eight minimums. The later four of each have four bits in one byte, and two in another.
+    const __m512i head = _mm512_broadcast_i32x4(LOAD(__m128i, block));
+    __m512i low = _mm512_shuffle_epi8(head, LANES(4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15));
+    __m512i high = _mm512_shuffle_epi8(head, LANES(4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11));
+    low = _mm512_srlv_epi32(low, LANES(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4));
+    high = _mm512_srlv_epi32(high, TWICE(0, 0, 0, 0, 2, 2, 2, 2));
+    __m256i halves = _mm256_shuffle_epi8(_mm512_castsi512_si256(head),
+                                         _mm256_set_m128i(_mm_set1_epi16(0x0302), _mm_set1_epi16(0x0100)));
+    wide factors = CONVERT(((register_i32)low & 15) | ((register_i32)high & 0x30), wide) * _mm512_cvtph_ps(halves);
+    out->scales[0] = half_of_wide(factors, 0), out->minimums[0] = half_of_wide(factors, 1);
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        __m512i words = word_pairs(TWICE(0, 0, 8, 8, 16, 16, 24, 24), i);
+        __m512i bytes = _mm512_permutex2var_epi32(LOAD(__m512i, block + 16), words, LOAD(__m512i, block + 80));
+        STORE(out->codes + i, _mm512_srlv_epi32(bytes, TWICE(0, 4, 0, 4, 0, 4, 0, 4)) & _mm512_set1_epi8(15));
+    }
+}
+
+INLINE void unpack_q6_k_wide(const uint8_t *block, Chunk *out) {
+    wide scales = wide_from_bytes(block + 192) * _mm512_cvtph_ps(_mm256_set1_epi16(LOAD(int16_t, block + 208)));
+    UNROLL for (int part = 0; part < 2; part++) {
+        out->scales[part] = half_of_wide(scales, part), out->minimums[part] = out->scales[part] * 32;
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            __m512i low = _mm512_permutexvar_epi32(word_pairs(TWICE(0, 4, 8, 12, 0, 4, 8, 12), i),
+                                                   LOAD(__m512i, block + 64 * part));
+            __m512i high = _mm512_permutexvar_epi32(word_pairs(TWICE(0, 4, 0, 4, 0, 4, 0, 4), 8 * part + i),
+                                                    LOAD(__m512i, block + 128));
+            low = _mm512_srlv_epi32(low, TWICE(0, 0, 0, 0, 4, 4, 4, 4));
+            high = _mm512_rolv_epi32(high, TWICE(4, 4, 2, 2, 0, 0, 30, 30));
+            STORE(out->codes + 4 * part + i, (low & _mm512_set1_epi8(15)) | (high & _mm512_set1_epi8(0x30)));
+        }
+    }
+}
+
+// add_products over `count` vectors, read as they were unpacked.
+INLINE i32x8 add_wide_products(i32x8 sums, const i32x8 *codes, const i32x8 *x, int count) {
+    __m512i both = _mm512_zextsi256_si512((__m256i)sums);
+    UNROLL for (int i = 0; i < count; i += 2)
+        both = _mm512_dpbusd_epi32(both, LOAD(__m512i, codes + i), LOAD(__m512i, x + i));
+    return (i32x8)half_of_wide((wide)both, 0) + (i32x8)half_of_wide((wide)both, 1);
+}
+
+#undef TWICE
+#undef LANES

@@ -87,7 +87,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
     target = path.resolve()
     lock, is_new = target.with_name(f".{target.name[:200]}.lock"), not target.exists()
     try:
-        with target.open("a+b") as file, FileLock(lock, blocking=False):
+        with target.open("a+b") as file, FileLock(lock, timeout=0):
             try:
                 yield (journal := Journal(path, file))
                 journal.sync()

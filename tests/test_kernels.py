@@ -49,10 +49,16 @@ def weights(packing, rows, width):
     return torch.from_numpy(blocks), torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
 
 
-def rounded_to_int8(x):
+def rounded_to_int8(x, top=127):
     groups = x.unflatten(-1, (-1, 32))
     peak = groups.abs().amax(-1, keepdim=True)
-    return ((groups * (127 / peak)).round() * (peak / 127)).flatten(-2)
+    return ((groups * (top / peak)).round() * (peak / top)).flatten(-2)
+
+
+def rounded_beside_q8_0(x):
+    """As the kernel rounds it: a product with the identity, since a near tie between two scales can go either way."""
+    identity = gguf.quantize(127 * np.eye(x.shape[1], dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
+    return native.linear(x, torch.from_numpy(identity), "Q8_0", None) / 127
 
 
 def gates(most, rows):
@@ -97,7 +103,8 @@ def test_every_16_bit_float_converts_exactly_both_ways(isa, dtype):
 def test_int8_product(isa, packing, rows, blocks):
     packed, values = weights(packing, rows, block_size(packing)[0] * blocks)
     x = with_outliers(71, values.shape[1])
-    expected = (rounded_to_int8(x).double() @ values.double().T).float()
+    rounded = rounded_beside_q8_0(x) if packing == "Q8_0" else rounded_to_int8(x)
+    expected = (rounded.double() @ values.double().T).float()
     whole = native.linear(x, packed, packing, None)
     assert relative_error(whole, expected) < 1e-5
     assert relative_error(whole, reference.linear(x, packed, packing, None)) < 0.03
@@ -106,6 +113,15 @@ def test_int8_product(isa, packing, rows, blocks):
     for tokens, gate in gates(len(x), rows):
         assert torch.equal(native.linear(x[:tokens], packed, packing, None, gate), whole[:tokens] * gate)
     torch.testing.assert_close(native.dequantize(packed, packing), values, rtol=1e-6, atol=1e-5)
+
+
+def test_beside_q8_0_each_group_takes_the_best_of_four_scales(isa):
+    def error(rounded):
+        return (rounded - x).unflatten(-1, (-1, 32)).square().sum(-1)
+
+    x = with_outliers(50, 288)
+    tried = torch.stack([error(rounded_to_int8(x, top)) for top in (127, 125, 123, 121)])
+    torch.testing.assert_close(error(rounded_beside_q8_0(x)), tried.amin(0), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("packing", native.PACKINGS)
@@ -161,10 +177,11 @@ def test_int8_sums_do_not_saturate_at_the_extremes(isa, packing, byte):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("tokens", [1, 8])
-def test_rounding_to_int8_does_not_hide_nan(isa, bad, tokens):
+@pytest.mark.parametrize("packing", ["Q4_K", "Q8_0"])
+def test_rounding_to_int8_does_not_hide_nan(isa, bad, tokens, packing):
     x = torch.randn(tokens, 256)
     x[0, 77] = bad
-    out = native.linear(x, weights("Q4_K", 20, 256)[0], "Q4_K", None)
+    out = native.linear(x, weights(packing, 20, 256)[0], packing, None)
     assert not out[0].isfinite().any() and out[1:].isfinite().all()
 
 

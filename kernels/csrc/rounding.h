@@ -18,19 +18,37 @@ typedef struct {
 INLINE int64_t chunks_of(const Product *p) { return round_up(p->width, CHUNK) / CHUNK; }
 INLINE Rounded *rounded_block(const Product *p, int64_t token) { return (Rounded *)p->rounded + token * chunks_of(p); }
 
+// Of four codes for the largest of 32 values, the one under which they round best. `inverse` is one over that value.
+INLINE float best_top_code(const float *values, float inverse) {
+    float best = 127, least = INFINITY;
+    UNROLL for (int top = 127; top >= 121; top -= 2) {
+        f32x8 squares = {0};
+        UNROLL for (int i = 0; i < 32; i += 8) {
+            f32x8 exact = LOAD(f32x8, values + i) * (top * inverse), miss = exact - ((exact + ROUNDER) - ROUNDER);
+            squares = multiply_add(miss, miss, squares);
+        }
+        float error = sum_lanes(squares) * (1.0f / (top * top));
+        best = error < least ? top : best, least = error < least ? error : least;
+    }
+    return best;
+}
+
 // Rounds 32 values and returns their scale.
-INLINE float round_group(const float *values, uint8_t *codes) {
+INLINE float round_group(int type, const float *values, uint8_t *codes) {
     // Compared as integers, NaN is the largest magnitude, so it reaches the result.
     int32_t peak = 0;
     for (int i = 0; i < 32; i++) {
         int32_t magnitude = LOAD(int32_t, values + i) & 0x7fffffff;
         peak = magnitude > peak ? magnitude : peak;
     }
-    float largest = LOAD(float, &peak), inverse = largest > 1e-30f ? 127 / largest : 0;
+    // Only beside Q8_0 weights is this rounding the larger error, and worth a search.
+    float largest = LOAD(float, &peak);
+    float top = type == Q8_0 && largest > 1e-30f ? best_top_code(values, 1 / largest) : 127;
+    float inverse = largest > 1e-30f ? top / largest : 0;
     i32x8 whole[4];
     UNROLL for (int i = 0; i < 4; i++) whole[i] = nearest(LOAD(f32x8, values + 8 * i) * inverse);
     STORE(codes, to_bytes(whole));
-    return largest / 127;
+    return largest / top;
 }
 
 // The sum of each group of codes, times a code.
@@ -52,7 +70,8 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
             float scales[16];
             for (int i = 0; i < CHUNK; i += 32) {
                 static const float padding[32];
-                float scale = round_group(at + i < p->width ? p->x + t * p->width + at + i : padding, codes + i);
+                const float *values = at + i < p->width ? p->x + t * p->width + at + i : padding;
+                float scale = round_group(p->type, values, codes + i);
                 scales[i / f.group] = scales[(i + 16) / f.group] = scale;
             }
             for (int part = 0; part < 2; part++)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..convert.adapter import Adapter
 from ..errors import BadSavedState, InvalidArgument, NumericalError
 from ..model import Decoder
+from ..text.plural import counted
 from . import plots
 from .checks import finite, whole
 from .examples import Example
@@ -38,7 +39,7 @@ class Training:
     def __repr__(self) -> str:
         curves = {"loss": self.losses, "held-out loss": list(self.eval_losses.values())}
         changes = "".join(f", {name} {values[0]:.3f} -> {values[-1]:.3f}" for name, values in curves.items() if values)
-        return f"Training({len(self.losses)} steps{changes})"
+        return f"Training({counted(len(self.losses), 'step')}{changes})"
 
     def plot(self) -> "Figure":
         return plots.losses(self.losses, self.eval_losses)

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from ..engine.scheduler import MAX_RUNNING
 from ..errors import Error, InvalidArgument
+from ..text.plural import counted
 from . import batch
 from .records import Line
 from .served import Served
@@ -56,7 +57,7 @@ def results(
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         workers, resources = _placement(workers, threads, use_gpus)
-        print(f"[on {workers} Ray worker{'s' * (workers > 1)}]", file=sys.stderr)
+        print(f"[on {counted(workers, 'Ray worker')}]", file=sys.stderr)
         answered = _dataset(lines, workers).map_batches(
             _Replica,
             fn_constructor_args=(open_model, defaults),
@@ -87,7 +88,7 @@ def _placement(workers: int | None, threads: int | None, use_gpus: bool) -> tupl
         room = sum(count // each for count in cpus)
         workers, resources = workers or max(1, room if threads else len(cpus)), {"num_cpus": each}
     if workers > room:  # Ray would wait for them for ever
-        raise InvalidArgument(f"the Ray cluster has room for {room} workers, not {workers}")
+        raise InvalidArgument(f"the Ray cluster has room for {counted(room, 'worker')}, not {workers}")
     return workers, resources
 
 

@@ -165,7 +165,7 @@ def test_the_summary_gives_the_first_error_and_says_if_nothing_was_written(job, 
     for start in ("Wrote", "Nothing to add to"):
         job.run(many(1) + "prompt,label\n{}\n")
         out, err = capsys.readouterr()
-        assert out == f"{start} {job.target}: 1 results and 2 errors\n" and "error: line 2: not valid JSON" in err
+        assert out == f"{start} {job.target}: 1 result and 2 errors\n" and "error: line 2: not valid JSON" in err
 
 
 def test_lines_are_read_no_faster_than_they_are_answered(demo):

@@ -118,7 +118,7 @@ def test_chat_keeps_the_conversation_also_across_a_session_file(cli, demo, tmp_p
         replies.append(demo.chat([*messages, user(text)], temperature=0, max_tokens=12).text)
         messages += [user(text), {"role": "assistant", "content": replies[-1]}]
     chat = ["chat", "--system", "Be brief.", *GREEDY]
-    typed = b"Forget this\n/clear\nWho goes there?\r\n\nWhy?\\\nTell me.\n/exit\nUnread"
+    typed = b"Forget this\n/clear\n/help\nWho goes there?\r\n\nWhy?\\\nTell me.\n/exit\nUnread"
     assert cli(*chat, stdin=typed).out.endswith("\n".join(replies) + "\n")
     session = ["--session", tmp_path / "chat"]
     cli(*chat, *session, stdin=b"Who goes there?\n")

@@ -13,6 +13,7 @@ from ..serve.journal import open_journal
 from ..serve.records import Line
 from ..text.files import user_path
 from ..text.lines import numbered_lines
+from ..text.plural import counted
 from .common import note, require_extra, sampling_options
 from .serving import open_served, served_name
 
@@ -42,7 +43,9 @@ def run(args: Namespace) -> None:
     if journal.first_error:
         note(f"[the first error: {journal.first_error}]")
     done = "Nothing to add to" if resumed and not first else "Wrote"
-    print(f"{done} {target}: {journal.results - journal.errors} results and {journal.errors} errors")
+    print(
+        f"{done} {target}: {counted(journal.results - journal.errors, 'result')} and {counted(journal.errors, 'error')}"
+    )
 
 
 def _results(lines: Iterator[Line], defaults: dict[str, Any], args: Namespace) -> Iterator[str]:

@@ -12,6 +12,8 @@ from ..lm import LM
 from ..text.files import decode_text
 from .common import load_with_options, note, report, resume
 
+_HELP = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it."
+
 
 def run(args: Namespace) -> None:
     lm, options = load_with_options(args)
@@ -21,11 +23,13 @@ def run(args: Namespace) -> None:
     lm.encode_chat([*messages, {"role": "user", "content": "Hi"}])  # a missing template fails before anyone types
     _save(lm, args.session, messages, dropped)  # and so does a path that cannot be written
     if sys.stdin.isatty():
-        note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it.")
+        note(_HELP)
     for text in _user_turns():
         if text in ("/exit", "/quit"):
             return
-        if text == "/clear":
+        if text == "/help":
+            note(_HELP)
+        elif text == "/clear":
             messages, dropped = [message for message in messages if message["role"] == "system"], 0
             lm.clear_cache()  # or the session file would still hold the conversation's tokens
         else:

@@ -10,6 +10,7 @@ import torch
 from ..diagnosis import TIMED_TOKENS, Finding, examine_kernel, examine_model
 from ..errors import NumericalError
 from ..kernels import checks, devices
+from ..text.plural import counted
 from .common import set_threads
 
 
@@ -19,7 +20,7 @@ def run(args: Namespace) -> None:
     facts = _facts(device)
     if not args.json:
         print("\n".join(f"{name:<10}{value}" for name, value in facts.items()))
-        timings = "".join(f"{f'{tokens} token' + 's' * (tokens > 1):>14}" for tokens in TIMED_TOKENS * (not args.quick))
+        timings = "".join(f"{counted(tokens, 'token'):>14}" for tokens in TIMED_TOKENS * (not args.quick))
         print(f"\n{'':<34}{'error':>8}{timings}")
     findings = []
     for variant in [*checks.variants(dtype), None]:

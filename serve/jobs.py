@@ -40,7 +40,7 @@ class Job:
     def embed(self) -> None:
         """One step, which for a brief job is all of them."""
         try:
-            while next(self.steps or iter(()), True) is None:
+            for _ in self.steps or ():
                 if not self.is_brief:
                     return
             self.steps = None

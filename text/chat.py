@@ -51,7 +51,7 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply."""
-        plain = _map_strings(_checked(messages), str)
+        plain = _map_strings(_checked(messages), str)  # refuses deep nesting before json.dumps meets it
         used = set(self.source + json.dumps(plain, ensure_ascii=False, default=str))
         guard = next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None)
         if guard is None:

@@ -23,11 +23,11 @@ from .errors import InvalidArgument
 from .kernels.devices import explaining_memory
 from .lab import Session, Trace, Training, steering
 from .lab.checks import weighted, whole
+from .lab.data import Data, read_records
 from .lab.display import labelled_rows, model_facts, spell
 from .lab.edit import Edit, editing
 from .lab.examples import Example, tokenize
 from .lab.lora import RANK, TARGETS, attach, new_adapter
-from .lab.records import Data, read_records
 from .lab.session import Speaker
 from .lab.trace import record
 from .lab.training import Schedule, Trainer
@@ -55,7 +55,7 @@ class Experiments(ABC):
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
     @abstractmethod
-    def _any_ids(self, prompt: Any) -> list[int]: ...
+    def _any_ids(self, prompt: Any, special: bool | None = False) -> list[int]: ...
     @abstractmethod
     def _required_template(self) -> ChatTemplate: ...
 
@@ -94,9 +94,11 @@ class Experiments(ABC):
         if on_gpu:
             torch.cuda.empty_cache()
 
-    def trace(self, prompt: Any, *patterns: str | Sequence[str], logits: bool = True) -> Trace:
+    def trace(
+        self, prompt: Any, *patterns: str | Sequence[str], logits: bool = True, special: bool | None = None
+    ) -> Trace:
         """Runs text, ids or messages, and keeps the outputs of the modules that match; by default, of the layers."""
-        ids = self._any_ids(prompt)
+        ids = self._any_ids(prompt, special)
         flat = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
         with explaining_memory(self.model.device, f"tracing {len(ids)} tokens", _TRACING_ADVICE):
             outputs = record(self.model, ids, cast(list[str], flat) or ["layers.*"], logits)
@@ -123,9 +125,11 @@ class Experiments(ABC):
         """Resumes a file from `Session.save` or from `gemma3n chat --session`."""
         return Session.load(cast(Speaker, self), path, options)
 
-    def derive_control_vector(self, positive: Any, negative: Any, *, pooling: str = "last") -> ControlVector:
+    def derive_control_vector(
+        self, positive: Any, negative: Any, *, pooling: str = "last", special: bool | None = None
+    ) -> ControlVector:
         """The way from the negative prompts to the positive ones, at their "last" token or their "mean"."""
-        groups = ([self._any_ids(prompt) for prompt in _prompts(group)] for group in (positive, negative))
+        groups = ([self._any_ids(prompt, special) for prompt in _prompts(group)] for group in (positive, negative))
         return steering.derive(self.model, next(groups), next(groups), pooling)
 
     def load_control_vector(
@@ -170,6 +174,7 @@ class Experiments(ABC):
         output: FilePath | None = None,
         *,
         eval_data: Data | None = None,
+        special: bool | None = None,
         rank: int | None = None,
         alpha: float | None = None,
         targets: str | Iterable[str] | None = None,
@@ -186,7 +191,7 @@ class Experiments(ABC):
         progress: bool = True,
         force: bool = False,
     ) -> Training:
-        """Trains an adapter on a text file, a JSON Lines file or a list of records, and leaves it in use.
+        """Trains an adapter on files, a table or a list of records, and leaves it in use.
 
         With `output`, it saves the adapter there, and the same call resumes a run that was cut off.
         """
@@ -206,8 +211,8 @@ class Experiments(ABC):
             raise InvalidArgument("the adapter would be fitted to the control vector in use: set_control_vector(None)")
         dest = None if output is None else adapter_destination(output, force).absolute()
         adapter = self._first_adapter(start, rank, alpha, targets, seed)
-        examples = self._examples(data, max_length)
-        held_out = [] if eval_data is None else self._examples(eval_data, max_length)
+        examples = self._examples(data, max_length, special)
+        held_out = [] if eval_data is None else self._examples(eval_data, max_length, special)
         checkpoint = None
         if dest:
             if is_gguf_name(dest):
@@ -243,10 +248,10 @@ class Experiments(ABC):
             return Adapter(start.factors, start.alpha, self._origin, device)
         return read_adapter(start, self._origin, device)
 
-    def _examples(self, data: Data, max_length: int) -> list[Example]:
+    def _examples(self, data: Data, max_length: int, special: bool | None = None) -> list[Example]:
         config = self._origin.config
         length = min(whole("max_length", max_length, 2), config.context_length)
-        return tokenize(read_records(data), self.tokenizer, self._required_template, length, config.vocab_size)
+        return tokenize(read_records(data), self.tokenizer, self._required_template, length, config.vocab_size, special)
 
 
 def _prompts(given: Any) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from .experiments import Experiments
 from .kernels import devices
 from .model import Decoder
 from .text import ChatTemplate, Messages, Tokenizer
+from .text.prompts import encode_continuation, encode_prompt, reads_markers
 
 Source = str | os.PathLike[str]
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
@@ -91,13 +93,17 @@ class LM(Experiments):
         self._cache_dtype = placement.dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
         self._engines: dict[str, Engine] = {}
+        self._engines_lock = threading.Lock()
         try:
             self._defaults = Options().updated(checkpoint.sampling)
         except InvalidArgument as error:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": {}}  # a copy starts with an empty cache
+        return vars(self) | {"_engines": {}, "_engines_lock": None}  # a copy starts with an empty cache
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _engines_lock=threading.Lock())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -121,32 +127,43 @@ class LM(Experiments):
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
         return Context(self.model, capacity, self._cache_dtype, keep_window, micro_batch)
 
-    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
-        """Completes text or ids, giving a `Generation`. A list of prompts gives a list, and so does `n`."""
-        prompts, several = _as_list(prompt)
-        return self._generate([self._prompt_ids(each) for each in prompts], self._options(options), several)
+    def generate(self, prompt: Prompt | Sequence[Prompt], *, special: bool | None = None, **options: Any) -> Any:
+        """Completes text or ids, giving a `Generation`. A list of prompts gives a list, and so does `n`.
 
-    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Any:
+        special: whether markers such as <end_of_turn> are tokens. By default they stay text, with a warning.
+        """
+        prompts, several = _as_list(prompt)
+        return self._generate([self._prompt_ids(each, special) for each in prompts], self._options(options), several)
+
+    def chat(self, messages: Messages | Sequence[Messages], *, special: bool | None = None, **options: Any) -> Any:
         """The reply to a conversation, as a `Generation`. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         chats: Any = messages if several else [messages]
-        return self._generate([self.encode_chat(chat) for chat in chats], self._options(options, chat=True), several)
+        prompts = [self.encode_chat(chat, special=special) for chat in chats]
+        return self._generate(prompts, self._options(options, chat=True), several)
 
-    def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Piece]:
+    def stream(self, prompt: Prompt | Messages, *, special: bool | None = None, **options: Any) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
-        ids, checked = self._any_ids(prompt), self._options(options, _is_chat(prompt))
+        ids, checked = self._any_ids(prompt, special), self._options(options, _is_chat(prompt))
         if checked.n not in (None, 1):
             raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
         return self._engine().stream(ids, checked)
 
-    def embed(self, texts: Prompt | Sequence[Prompt], pooling: str = "mean", *, normalize: bool = False) -> Any:
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        pooling: str = "mean",
+        *,
+        normalize: bool = False,
+        special: bool | None = None,
+    ) -> Any:
         """The final hidden states, pooled: float32 [hidden] on the CPU, or [texts, hidden] for a list.
 
         pooling: "mean", "last", "cls" for the first token, or "none" for [tokens, hidden], and a list of those.
         normalize: scales each vector to length 1.
         """
         prompts, several = _as_list(texts)
-        embedder = self._engine().embedder([self._prompt_ids(each) for each in prompts], pooling)
+        embedder = self._engine().embedder([self._prompt_ids(each, special) for each in prompts], pooling)
         for _ in embedder.steps():
             pass
         vectors = embedder.results(normalize)
@@ -155,22 +172,26 @@ class LM(Experiments):
         return torch.stack(vectors) if vectors else torch.empty(0, self.model.config.hidden_size)
 
     def score(
-        self, prompt: Prompt | Messages, continuation: Prompt | Sequence[Prompt], *, per_token: bool = False
+        self,
+        prompt: Prompt | Messages,
+        continuation: Prompt | Sequence[Prompt],
+        *,
+        per_token: bool = False,
+        special: bool | None = None,
     ) -> Any:
         """The log-likelihood of text or ids after a prompt, or as the reply to messages. A list gives a list.
 
         per_token: gives each token's log-probability, in place of their sum.
         """
         continuations, several = _as_list(continuation)
-        # After a first part, so that no tokenizer puts BOS or a space before the text.
-        encoded = [self.tokenizer.encode_parts([0, c], False)[1:] if isinstance(c, str) else c for c in continuations]
-        logprobs = self._engine().score(self._any_ids(prompt), [self._prompt_ids(ids) for ids in encoded])
+        encoded = [encode_continuation(self.tokenizer, c, special) if isinstance(c, str) else c for c in continuations]
+        logprobs = self._engine().score(self._any_ids(prompt, special), [self._prompt_ids(ids) for ids in encoded])
         scores: list[Any] = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, *, special: bool | None = None) -> list[int]:
         """The ids that `chat` generates from."""
-        ids = self._required_template().encode(messages, self.tokenizer)
+        ids = self._required_template().encode(messages, self.tokenizer, special=reads_markers(special))
         return self._prompt_ids(ids)
 
     def save(
@@ -207,10 +228,11 @@ class LM(Experiments):
         self._engine().forget()
 
     def _engine(self, role: str = "main") -> Engine:
-        engine = self._engines.get(role)
-        if engine is None or engine.model is not self.model or engine.scheduler.context._device != self.device:
-            self._engines[role] = Engine(self.model, self.tokenizer, self._capacity, self._cache_dtype)
-        return self._engines[role]
+        with self._engines_lock:
+            engine = self._engines.get(role)
+            if engine is None or engine.model is not self.model or engine.scheduler.context._device != self.device:
+                self._engines[role] = Engine(self.model, self.tokenizer, self._capacity, self._cache_dtype)
+            return self._engines[role]
 
     def _generate(self, prompts: list[list[int]], options: Options, several: bool) -> Any:
         results: list[Any] = self._engine().generate(prompts, options)
@@ -218,16 +240,16 @@ class LM(Experiments):
             results = [results[start : start + n] for start in range(0, len(results), n)]
         return results if several else results[0]
 
-    def _any_ids(self, prompt: Any) -> list[int]:
-        return self.encode_chat(prompt) if _is_chat(prompt) else self._prompt_ids(prompt)
+    def _any_ids(self, prompt: Any, special: bool | None = False) -> list[int]:
+        return self.encode_chat(prompt, special=special) if _is_chat(prompt) else self._prompt_ids(prompt, special)
 
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+    def _prompt_ids(self, prompt: Prompt, special: bool | None = False) -> list[int]:
+        """By default it warns of no marker: a server's log is no place for what its clients write."""
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
         if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not prompt):
             raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
-        return token_ids(
-            self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, self.model.config
-        ).tolist()
+        ids = encode_prompt(self.tokenizer, prompt, special) if isinstance(prompt, str) else prompt
+        return token_ids(ids, self.model.config).tolist()
 
     def _required_template(self) -> ChatTemplate:
         if self._origin.chat_template is None:

@@ -9,9 +9,9 @@ from ..convert.caveats import warn
 from ..engine.prefixes import common_length
 from ..errors import ChatTemplateError, InvalidArgument
 from ..text import ChatTemplate, Tokenizer
+from ..text.messages import standard_role, text_of
+from ..text.prompts import reads_markers, warn_of_markers
 from .records import Record
-
-_REPLYING_ROLES = ("assistant", "model")
 
 
 class Example(NamedTuple):
@@ -19,19 +19,34 @@ class Example(NamedTuple):
     scored: np.ndarray  # bool [tokens]: whether predicting the token counts. The first never does
 
 
+_LastReply = Callable[[list[Any]], Example]
+"""A conversation that ends in a reply, as an example in which only that reply is scored."""
+
+
 def tokenize(
-    records: list[Record], tokenizer: Tokenizer, template: Callable[[], ChatTemplate], length: int, vocabulary: int
+    records: list[Record],
+    tokenizer: Tokenizer,
+    template: Callable[[], ChatTemplate],
+    length: int,
+    vocabulary: int,
+    special: bool | None = None,
 ) -> list[Example]:
     """A text is split into examples of at most `length` tokens. A longer conversation loses its end."""
     examples, cut = [], []
+    as_tokens, watching = reads_markers(special), special is None
     for where, content, complete in records:
         try:
             if isinstance(content, str):
-                found = list(_text_examples(content, complete, tokenizer, length))
+                found = list(_text_examples(content, complete, tokenizer, length, as_tokens))
+            elif as_tokens and _is_rendered(content, tokenizer):
+                found = [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
             else:
-                found = _chat_examples(content, tokenizer, template())
+                found = _chat_examples(content, tokenizer, template(), length, as_tokens)
         except (InvalidArgument, ChatTemplateError) as error:
             raise type(error)(f"{where}: {error}") from None
+        if watching:  # one warning speaks for the whole data set
+            texts = [content] if isinstance(content, str) else [text_of(message["content"]) for message in content]
+            watching = not warn_of_markers(tokenizer, "\n".join(texts), where)
         if outside := [example.ids.max() for example in found if example.ids.max() >= vocabulary]:
             raise InvalidArgument(f"{where}: token id {outside[0]} is outside the model's vocabulary")
         cut += [where] * any(len(example.ids) > length for example in found)
@@ -44,34 +59,84 @@ def tokenize(
     return examples
 
 
-def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int) -> Iterator[Example]:
-    ids, bos = tokenizer.encode(text), tokenizer.encode("")
-    if complete and text and tokenizer.eos_id is not None:
+def _scored_from(start: int, ids: list[int]) -> Example:
+    return Example(np.array(ids, np.int32), np.arange(len(ids)) >= start)
+
+
+def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int, special: bool) -> Iterator[Example]:
+    ids, bos = tokenizer.encode(text, special=special), tokenizer.encode("")
+    if complete and text and tokenizer.eos_id is not None and ids[-1:] != [tokenizer.eos_id]:
         ids.append(tokenizer.eos_id)
     for start in range(1, len(ids), length - 1):
-        run = (bos or [ids[start - 1]]) + ids[start : start + length - 1]
-        yield Example(np.array(run, np.int32), np.arange(len(run)) > 0)
+        yield _scored_from(1, (bos or [ids[start - 1]]) + ids[start : start + length - 1])
 
 
-def _chat_examples(messages: list[Any], tokenizer: Tokenizer, template: ChatTemplate) -> list[Example]:
+def _is_rendered(messages: list[Any], tokenizer: Tokenizer) -> bool:
+    """Whether this is a prompt that has been through a template, and so ends its own turn, with its completion."""
+    match messages:
+        case [{"content": str(prompt)}, {"role": "assistant", "content": str()}]:
+            return not tokenizer.stop_ids.isdisjoint(tokenizer.markers.split(prompt))
+    return False
+
+
+def _rendered_example(prompt: str, completion: str, tokenizer: Tokenizer) -> Example:
+    asked, reply = tokenizer.encode(prompt, special=True), tokenizer.encode_continuation(completion, special=True)
+    if tokenizer.stop_ids.isdisjoint(reply):  # it ends as the prompt's last turn does
+        reply.append(next(token for token in reversed(asked) if token in tokenizer.stop_ids))
+    return _scored_from(len(asked), asked + reply)
+
+
+def _chat_examples(
+    messages: list[Any], tokenizer: Tokenizer, template: ChatTemplate, length: int, special: bool
+) -> list[Example]:
     """Each reply is scored after the prompt that `chat` would give it.
 
     That makes one example, unless the template writes a turn differently once another follows it.
     """
-    template.encode(messages, tokenizer, ask=False)  # checks every message
-    examples: list[Example] = []
-    for index, message in enumerate(messages):
-        if index and message["role"] in _REPLYING_ROLES:
-            prompt = np.array(template.encode(messages[:index], tokenizer))
-            ids = np.array(template.encode(messages[: index + 1], tokenizer, ask=False), np.int32)
-            start = common_length(prompt, ids)
-            if len(stops := np.flatnonzero(np.isin(ids[start:], list(tokenizer.stop_ids)))):
-                ids = ids[: start + stops[0] + 1]
-            scored = np.arange(len(ids)) >= start
-            if examples and common_length(examples[-1].ids, ids) == len(examples[-1].ids):
-                earlier = examples.pop().scored
-                scored[: len(earlier)] |= earlier
-            examples.append(Example(ids, scored))
-    if not examples:
+
+    def last_reply(turns: list[Any]) -> Example:
+        prompt = template.encode(turns[:-1], tokenizer, special=special)
+        ids = template.encode(turns, tokenizer, ask=False, special=special)
+        start = common_length(np.array(prompt), np.array(ids))
+        end = next((i + 1 for i in range(start, len(ids)) if ids[i] in tokenizer.stop_ids), len(ids))
+        return _scored_from(start, ids[:end])
+
+    template.encode(messages, tokenizer, ask=False, special=special)  # checks every message
+    ends = [i + 1 for i, message in enumerate(messages) if i and standard_role(message["role"]) == "assistant"]
+    if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')
+    whole = _turn_by_turn(messages, ends, last_reply, length)
+    return [whole] if whole else _from_every_prefix(messages, ends, last_reply, length)
+
+
+def _turn_by_turn(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> Example | None:
+    """In linear time: each turn is rendered after only the one before it. None if they don't add up to the whole."""
+    turns = [last_reply(messages[: ends[0]])]
+    if len(ends) == 1:
+        return turns[0]
+    total, reached = len(turns[0].ids), ends[0]
+    for start, middle, end in zip([0, *ends], ends, ends[1:], strict=False):
+        if total > length:
+            break
+        try:
+            before, pair = len(last_reply(messages[start:middle]).ids), last_reply(messages[start:end])
+        except (ChatTemplateError, InvalidArgument):  # no conversation may start with that turn
+            return None
+        turns.append(Example(pair.ids[before:], pair.scored[before:]))
+        total, reached = total + len(turns[-1].ids), end
+    joined = Example(*map(np.concatenate, zip(*turns, strict=True)))
+    return joined if np.array_equal(joined.ids, last_reply(messages[:reached]).ids) else None
+
+
+def _from_every_prefix(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> list[Example]:
+    examples: list[Example] = []
+    for end in ends:
+        ids, scored = last_reply(messages[:end])
+        is_beyond_length = len(ids) > length and not scored[:length].any()
+        if examples and common_length(examples[-1].ids, ids) == len(examples[-1].ids):
+            earlier = examples.pop().scored
+            scored[: len(earlier)] |= earlier
+        examples.append(Example(ids, scored))
+        if is_beyond_length:  # and so is every later reply
+            break
     return examples

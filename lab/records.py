@@ -1,17 +1,13 @@
-"""Training data as a user gives it: a text, JSON Lines, or a list."""
+"""The layouts of a training record, each read as a text or a conversation."""
 
 import json
-import os
-import re
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InvalidArgument
-from ..text.files import read_text, user_path
 
-Data = str | os.PathLike[str] | Iterable[Any]
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_FORMS = 'a record has "messages", "prompt" and "completion", or "text"'
+LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
 
 
 class Record(NamedTuple):
@@ -20,71 +16,115 @@ class Record(NamedTuple):
     complete: bool = True  # whether the model should learn to stop after it
 
 
-def read_records(data: Data) -> list[Record]:
-    if isinstance(data, str | os.PathLike):
-        records, name = _from_file(data), str(data)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        records, name = [_record(f"record {i}", value) for i, value in enumerate(data)], "the data"
-    else:
-        raise InvalidArgument(f"the data must be a path or a list of records, not {data!r:.80}")
-    if not records:
-        raise InvalidArgument(f"{name} is empty")
-    return records
+def field_name(key: object) -> str:
+    return str(key).strip().lower()
 
 
-def _from_file(path: str | os.PathLike[str]) -> list[Record]:
-    text = read_text(path)
-    if user_path(path).suffix.lower() not in _JSON_SUFFIXES and not _looks_like_json(text):
-        text = re.sub(r"\A\s*\n", "", text.rstrip())  # blank lines at the ends are an editor's
-        return [Record(str(path), text + "\n", complete=False)] if text else []
-    decoder, space = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")  # joining files leaves their BOMs inside
-    records, line, start, end = [], 1, 0, 0
-    while (found := space.match(text, end)) and found.end() < len(text):
-        line, start = line + text.count("\n", start, found.end()), found.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            later = getattr(error, "lineno", line)
-            noticed = f" (noticed on line {later})" * (later != line)
-            problem = getattr(error, "msg", str(error)).removesuffix(" at")
-            raise InvalidArgument(f"{path}, line {line}: this is not valid JSON: {problem}{noticed}") from None
-        if isinstance(value, list) and value and not _is_conversation(value):  # a whole data set in one array
-            records += [
-                _record(f"{path}, item {i} of the array that starts on line {line}", item)
-                for i, item in enumerate(value, 1)
-            ]
-        else:
-            records.append(_record(f"{path}, line {line}", value))
-    return records
+def find_layout(keys: Iterable[object]) -> tuple[str, ...] | None:
+    """The first layout whose fields are all among `keys`."""
+    names = set(map(field_name, keys))
+    return next((fields for fields in _READERS if names.issuperset(fields)), None)
 
 
-def _looks_like_json(text: str) -> bool:
-    """By its start or by most of its lines, so that a bad first line is reported and not learnt as prose."""
-    opening, lines = re.compile(r'[\s\[]*\{\s*"'), [line for line in text.split("\n") if line.strip()]
-    return bool(opening.match(text)) or 2 * sum(bool(opening.match(line)) for line in lines) > len(lines)
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(item, Mapping) and ("role" in item or item.keys() >= {"from", "value"}) for item in value
+    )
 
 
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(item, Mapping) and "role" in item for item in value)
+def record_of(where: str, value: Any) -> Record:
+    try:
+        return Record(where, _content(_plain(value)))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{where}: {error}") from None
 
 
-def _record(where: str, value: Any) -> Record:
-    if isinstance(value, str) or _is_conversation(value):
-        value = {"text" if isinstance(value, str) else "messages": value}
+def _content(value: Any) -> str | list[Any]:
+    if isinstance(value, str):
+        return value
+    if is_conversation(value):
+        return _messages({"messages": value})
     if not isinstance(value, Mapping):
-        raise InvalidArgument(f"{where}: {_FORMS}, but this is {value!r:.60}")
-    if (messages := value.get("messages")) is not None:
-        if not isinstance(messages, list | tuple):
-            raise InvalidArgument(f'{where}: "messages" must be a list, not {messages!r:.60}')
-        return Record(where, list(messages))
-    if value.get("prompt") is not None and value.get("completion") is not None:
-        return Record(where, _turns("user", value["prompt"]) + _turns("assistant", value["completion"]))
-    if "text" not in value:
-        raise InvalidArgument(f"{where}: {_FORMS}, but this one has {list(value)!r:.100}")
-    if not isinstance(value["text"], str):
-        raise InvalidArgument(f'{where}: "text" must be text, not {value["text"]!r:.60}')
-    return Record(where, value["text"])
+        raise InvalidArgument(f"{LAYOUTS}, but this is {value!r:.60}")
+    row = {field_name(key): _plain(cell) for key, cell in value.items()}
+    # A table of mixed layouts has empty cells. Where no layout is filled in, the reader names the empty one.
+    layout = find_layout(name for name, cell in row.items() if cell is not None) or find_layout(row)
+    if layout is None:
+        raise InvalidArgument(f"{LAYOUTS}, but this one has {list(value)!r:.100}")
+    return _READERS[layout](row)
 
 
-def _turns(role: str, content: Any) -> list[Any]:
-    return list(content) if _is_conversation(content) else [{"role": role, "content": content}]
+def _plain(value: Any) -> Any:
+    """pandas gives NaN for an empty cell, and an array for a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _text(row: dict[str, Any], name: str = "text") -> str:
+    if not isinstance(text := row.get(name), str):
+        raise InvalidArgument(f'"{name}" must be text, ' + ("but is empty" if text is None else f"not {text!r:.60}"))
+    return text
+
+
+def _list(row: dict[str, Any], name: str) -> list[Any]:
+    value = row[name]
+    if isinstance(value, str):  # as a CSV cell holds one
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise InvalidArgument(f'"{name}" must be a list, or one written as JSON, not {value!r:.60}') from None
+    if not isinstance(value, list | tuple):
+        raise InvalidArgument(f'"{name}" must be a list, not {value!r:.60}')
+    return list(map(_plain, value))
+
+
+def _messages(row: dict[str, Any], name: str = "messages") -> list[Any]:
+    return list(map(_message, _list(row, name)))
+
+
+def _message(turn: Any) -> Any:
+    """The chat template checks it, and knows ShareGPT's roles."""
+    if not isinstance(turn, Mapping):
+        return turn
+    if turn.get("role") is None and "from" in turn:
+        return {"role": turn["from"], "content": turn.get("value")}
+    return {key: _plain(value) for key, value in turn.items()}
+
+
+def _turns(row: dict[str, Any], name: str, role: str) -> list[Any]:
+    """A field that holds one message's text or parts, or whole messages."""
+    if is_conversation(row[name]):
+        return _messages(row, name)
+    return [{"role": role, "content": row[name] if isinstance(row[name], list) else _text(row, name)}]
+
+
+def _system(row: dict[str, Any]) -> list[Any]:
+    return _turns(row, "system", "system") if row.get("system") else []
+
+
+def _prompt_and_completion(row: dict[str, Any]) -> list[Any]:
+    return _turns(row, "prompt", "user") + _turns(row, "completion", "assistant")
+
+
+def _sharegpt(row: dict[str, Any]) -> list[Any]:
+    return _system(row) + _messages(row, "conversations")
+
+
+def _alpaca(row: dict[str, Any]) -> list[Any]:
+    history = _list(row, "history") if row.get("history") else []
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise InvalidArgument(f'"history" must be a list of [question, reply] pairs, not {history!r:.60}')
+    question = [_text(row, "instruction"), "" if row.get("input") is None else _text(row, "input")]
+    pairs = [*history, ("\n\n".join(filter(None, question)), _text(row, "output"))]
+    roles = ("user", "assistant")
+    return _system(row) + [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
+
+
+# In order of preference. Beside ShareGPT's or Alpaca's fields, "text" is what the author rendered from them.
+_READERS: dict[tuple[str, ...], Callable[[dict[str, Any]], str | list[Any]]] = {
+    ("messages",): _messages,
+    ("prompt", "completion"): _prompt_and_completion,
+    ("text",): _text,
+    ("conversations",): _sharegpt,
+    ("instruction", "output"): _alpaca,
+}

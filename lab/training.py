@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +86,7 @@ class Trainer:
         }
         self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=0)
         self._between_steps = True
+        self._order, self._order_epoch = np.arange(0), -1
 
     def run(self, checkpoint: Path | None, force: bool, identity: dict[str, Any], progress: bool) -> Training:
         """identity: what else decides the result. force: discard a checkpoint of another run."""
@@ -124,14 +126,19 @@ class Trainer:
         save()  # in case the adapter itself cannot be written
         return self.result
 
+    def _batch(self, step: int) -> list[Example]:
+        epoch, index = divmod(step, self._steps_per_epoch)
+        if epoch != self._order_epoch:
+            # Unlike NumPy's newer generators, RandomState gives the same numbers in every version.
+            self._order = np.random.RandomState([self._schedule.seed, epoch]).permutation(len(self._examples))
+            self._order_epoch = epoch
+        size = self._schedule.batch_size
+        return [self._examples[i] for i in self._order[index * size :][:size]]
+
     def _step(self, step: int) -> None:
         schedule = self._schedule
-        epoch, index = divmod(step, self._steps_per_epoch)
-        # Unlike NumPy's newer generators, RandomState gives the same numbers in every version.
-        order = np.random.RandomState([schedule.seed, epoch]).permutation(len(self._examples))
-        batch = [self._examples[i] for i in order[index * schedule.batch_size :][: schedule.batch_size]]
         self._optimizer.zero_grad()
-        loss = mean_loss(self._model, batch, backward=True)
+        loss = mean_loss(self._model, self._batch(step), backward=True)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         if not math.isfinite(loss + norm.item()):
             raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. Lower the learning rate")
@@ -151,7 +158,7 @@ class Trainer:
             self.result.eval_losses[step] = loss
 
     def _status(self) -> str:
-        held_out = [f"held out {loss:.3f}" for loss in self.result.eval_losses.values()][-1:]
+        held_out = [f"held out {loss:.3f}" for loss in islice(reversed(self.result.eval_losses.values()), 1)]
         return ", ".join([f"loss {np.mean(self.result.losses[-10:]):.3f}", *held_out])
 
     def _identity(self) -> dict[str, Any]:

@@ -67,6 +67,44 @@ def test_a_prompt_is_the_same_however_it_was_saved(cli, demo, tmp_path, data):
         assert (result["tokens"], result["logprobs"]) == (expected.tokens, pytest.approx(expected.logprobs, abs=0.01))
 
 
+def test_markers_in_a_prompt_are_reported_with_the_flags_that_read_them(cli):
+    for raw in ([], ["--raw"]):
+        assert "pass --raw --special" in cli("generate", "<start_of_turn>", *raw, *GREEDY).err
+    for flag in ("--special", "--no-special"):
+        assert "warning" not in cli("generate", "<start_of_turn>", "--raw", flag, *GREEDY).err
+
+
+def test_an_argument_and_a_file_make_one_prompt(cli, tmp_path):
+    def result(*args, stdin=b""):
+        out, err = cli("generate", *args, "--json", *GREEDY, stdin=stdin)
+        assert "stdin" not in err
+        return {name: json.loads(out)[name] for name in ("prompt_tokens", "logprobs")}
+
+    (tmp_path / "notes.txt").write_text(QUESTION + "\n")
+    expected = result(f"Sum up\n\n{QUESTION}")
+    assert result("Sum up", "-f", tmp_path / "notes.txt") == expected
+    assert result("Sum up", "-f", "-", stdin=QUESTION.encode()) == expected
+    assert result("-", "-f", tmp_path / "notes.txt", stdin=b"Sum up\n") == expected
+
+
+@pytest.mark.skipif(os.name != "posix", reason="asks a pipe how much it holds")
+@pytest.mark.parametrize("command", [["generate", "Hi", *GREEDY], ["embed", "Hi", "-m", "demo"]])
+def test_unread_stdin_is_noted_and_left_alone(capsys, monkeypatch, tmp_path, command):
+    def is_noted(stdin):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(command) == 0
+        return "stdin was not read" in capsys.readouterr().err
+
+    (tmp_path / "notes.txt").write_text("notes")
+    reading, writing = os.pipe()
+    with open(reading) as pipe, open(tmp_path / "notes.txt") as file, open(os.devnull) as null:
+        assert not is_noted(pipe)  # whose writer is alive, and silent
+        os.write(writing, b"notes")
+        os.close(writing)
+        assert is_noted(pipe) and is_noted(file) and pipe.read() == file.read() == "notes"
+        assert not any(map(is_noted, [pipe, file, null, None]))
+
+
 def test_samples_and_drafts(cli):
     lines = cli("generate", "Hi", "-m", "demo", "--samples", "3", "--seed", "1", "--json").out.splitlines()
     assert len({json.loads(line)["text"] for line in lines}) == 3

@@ -101,6 +101,7 @@ def test_any_one_target_trains_even_where_gradients_are_off(demo, targets):
     assert losses[-1] < losses[0] - 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*which stays text")
 def test_only_replies_are_scored(fresh, tmp_path):
     lm = fresh()
     talk = [{"role": "system", "content": "be"}, *chat("ha <end_of_turn>", "ho\u2028hi"), *chat("do", "<bos> de")]

@@ -1,6 +1,7 @@
 """Tokenizers, chat templates and streamed text."""
 
-from .chat import ChatTemplate, Messages
+from .chat import ChatTemplate
+from .messages import Messages
 from .stream import TextStream
 from .tokenizer import Tokenizer
 

@@ -1,22 +1,23 @@
-"""Chat templates, rendered in Jinja's sandbox. What a user wrote never becomes a control token."""
+"""From messages to ids, through a chat template. What a user wrote becomes a control token only on request."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
 from .builtin_templates import BUILTIN_TEMPLATES
 from .files import read_text, user_path
+from .jinja import JinjaTemplate, Rejection
+from .messages import Content, Message, Messages, checked_messages, map_strings, text_of, with_one_system_message
 from .tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
-
 _PRIVATE_CHARACTERS = range(0xF0000, 0x10FFFE)
-_MAX_NESTING = 64
+_MESSAGE_KEYS = {"role", "content", "type", "text"}
+_PROBE = "8675309"  # a text to look for in what a template writes
+_ROLES_QUOTED = 8
 
 
 class ChatTemplate:
@@ -49,78 +50,88 @@ class ChatTemplate:
         """The ends of a turn that this vocabulary has no stop token for."""
         return tuple(end for end in self._end_of_turn if tokenizer.markers.ids.get(end) not in tokenizer.stop_ids)
 
-    def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True) -> list[int]:
-        """The messages and, with `ask`, the opening of the next reply."""
-        plain = _map_strings(_checked(messages), str)  # refuses deep nesting before json.dumps meets it
-        used = set(self.source + json.dumps(plain, ensure_ascii=False, default=str))
-        guard = next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None)
-        if guard is None:
-            raise InvalidArgument("the messages use every private-use character of Unicode")
-        defused = _map_strings(plain, lambda text: tokenizer.markers.defuse(text, guard))
+    def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True, special: bool = False) -> list[int]:
+        """The messages and, with `ask`, the opening of the next reply. special: markers in them are tokens too."""
+        checked = checked_messages(messages, self._roles)
+        checked = with_one_system_message(checked, keep_later=self._takes_later_system_messages)
+        guard = _unused_character(self.source + json.dumps(checked, ensure_ascii=False, default=str))
+        if not special:
+            checked = map_strings(checked, lambda text: tokenizer.markers.defuse(text, guard))
+        shaped = [message | {"content": self._shaped(message["content"])} for message in checked]
         bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
-        text = self.render(defused, bos_token=bos, eos_token=eos, ask=ask)
+        try:
+            text = self.render(shaped, bos_token=bos, eos_token=eos, ask=ask)
+        except Rejection as rejection:  # which is mostly about the roles, but seldom names them
+            raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
         parts = tokenizer.markers.split(text.lstrip() if bos and text.lstrip().startswith(bos) else text)
         restored = [part.replace(guard, "") if isinstance(part, str) else part for part in parts]
         return tokenizer.encode_parts(restored, bos=True)
 
     def render(self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True) -> str:
-        try:
-            return self._compiled.render(
-                messages=messages, add_generation_prompt=ask, bos_token=bos_token, eos_token=eos_token
-            )
-        except ChatTemplateError:
-            raise
-        except Exception as error:  # a template is foreign code and can fail in any way
-            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise ChatTemplateError(f"the chat template failed{line}: {error}") from None
+        return self._jinja.render(
+            messages=messages, add_generation_prompt=ask, bos_token=bos_token, eos_token=eos_token
+        )
+
+    def _shaped(self, content: Content) -> Content:
+        """The content in a form that this template reads."""
+        if isinstance(content, str):
+            return _Parts([{"type": "text", "text": content}]) if self._reads_only_parts else content
+        return _Parts(content) if self._reads_parts else text_of(content)
 
     @cached_property
-    def _compiled(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    def _jinja(self) -> JinjaTemplate:
+        return JinjaTemplate(self.source)
 
-        # The dialect that transformers defines, and that checkpoints are written in.
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **options | {"ensure_ascii": False})
-        # {% generation %} only labels text for training.
-        source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: f"{m[1]}{m[2] or ''}with", self.source)
-        return jinja.from_string(source)
+    @cached_property
+    def _roles(self) -> set[str]:
+        return set(filter(str.isidentifier, self._jinja.strings)) - _MESSAGE_KEYS
 
+    @cached_property
+    def _reads_parts(self) -> bool:
+        return "text" in self._jinja.strings | self._jinja.fields  # no template can read a part without its key
 
-def _reject(message: str) -> NoReturn:
-    raise ChatTemplateError(f"the chat template rejects these messages: {message}")
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        parts = [{"type": "text", "text": _PROBE}]
+        return self._reads_parts and not self._shows_probe(("user", _PROBE)) and self._shows_probe(("user", parts))
 
+    @cached_property
+    def _takes_later_system_messages(self) -> bool:
+        turns = ("user", "a"), ("assistant", "b"), ("system", _PROBE), ("user", "c")
+        return self._shows_probe(*((role, self._shaped(text)) for role, text in turns))
 
-def _checked(messages: Messages) -> list[dict[str, Any]]:
-    """The messages, each with its content as one string."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidArgument('a chat is a non-empty list of messages such as {"role": "user", "content": "Hi"}')
-    checked = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidArgument(f'message {index} needs a "role" and a "content"')
-        content = message.get("content")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            why = "; images and audio are not supported" if isinstance(content, list) else f", not {content!r:.40}"
-            raise InvalidArgument(f'the "content" of message {index} must be text{why}')
-        role = "system" if message["role"] == "developer" else message["role"]  # OpenAI's newer name
-        checked.append({**message, "role": role, "content": content})
-    return checked
+    def _shows_probe(self, *turns: tuple[str, Content]) -> bool:
+        messages: list[Message] = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return _PROBE in self.render(messages)
+        except ChatTemplateError:
+            return False
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+class _Parts(list[dict[str, Any]]):
+    """Parts that also print and join as their text: many templates read parts for one role and not for another."""
+
+    def __str__(self) -> str:
+        return text_of(self)
+
+    def __add__(self, other: Any) -> Any:
+        return str(self) + other if isinstance(other, str) else [*self, *other]
+
+    def __radd__(self, other: Any) -> Any:
+        return other + str(self) if isinstance(other, str) else [*other, *self]
 
 
-def _map_strings(value: Any, change: Callable[[str], str], room: int = _MAX_NESTING) -> Any:
-    if not room:
-        raise InvalidArgument(f"the messages are nested more than {_MAX_NESTING} deep")
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change, room - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change, room - 1) for item in value]
-    return change(value) if isinstance(value, str) else value
+def _unused_character(text: str) -> str:
+    used = set(text)
+    if unused := next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None):
+        return unused
+    raise InvalidArgument("the messages use every private-use character of Unicode")
+
+
+def _quoted_roles(messages: Messages) -> str:
+    """Enough of them to show the first that is out of turn."""
+    roles = [message["role"] for message in messages]
+    odd = next((i for i in range(3, len(roles)) if roles[i] != roles[i - 2]), 0)
+    first = max(0, odd + 1 - _ROLES_QUOTED)
+    shown = ", ".join(f"{role!r:.40}" for role in roles[first : first + _ROLES_QUOTED])
+    return f"the roles from message {first} on are {shown}" + ", ..." * (len(roles) > first + _ROLES_QUOTED)

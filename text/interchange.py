@@ -26,7 +26,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     ]
     for entry in settings["added_tokens"]:
         kinds[entry["id"]] = Kind.BYTE if kinds[entry["id"]] == Kind.BYTE else Kind.USER_DEFINED
-    for token in tokenizer.markers.ids.values():
+    for token in tokenizer.backend.controls.values():
         kinds[token] = Kind.CONTROL
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     if byte_level:

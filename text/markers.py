@@ -14,6 +14,9 @@ class Markers:
     def _at(self, text: str, start: int) -> str | None:
         return next((found for n in self._lengths if (found := text[start : start + n]) in self.ids), None)
 
+    def first_in(self, text: str) -> str | None:
+        return next(filter(None, (self._at(text, initial.start()) for initial in self._initials.finditer(text))), None)
+
     def split(self, text: str) -> Iterator[str | int]:
         """The markers of `text` as ids, and the text between them."""
         done = 0

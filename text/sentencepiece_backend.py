@@ -1,5 +1,6 @@
 """Tokenizing with sentencepiece, from a tokenizer.model or from a list of pieces."""
 
+from functools import cached_property
 from typing import Any
 
 from .vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
@@ -11,6 +12,12 @@ def _model_proto() -> Any:
     return sentencepiece_model_pb2.ModelProto()
 
 
+def _processor(proto: Any) -> Any:
+    import sentencepiece
+
+    return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+
+
 def read_vocabulary(serialized: bytes) -> Vocabulary:
     """The pieces of a tokenizer.model."""
     pieces = _model_proto().FromString(serialized).pieces
@@ -19,12 +26,10 @@ def read_vocabulary(serialized: bytes) -> Vocabulary:
 
 class SentencePieceBackend:
     def __init__(self, proto: Any, controls: dict[str, int]) -> None:
-        import sentencepiece
-
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        self._processor = _processor(proto)
         self.size = len(proto.pieces)
         self.controls = controls
-        self.adds_space = proto.normalizer_spec.add_dummy_prefix
+        self.adds_space = self.adds_space_after_marker = proto.normalizer_spec.add_dummy_prefix
 
     @classmethod
     def from_model(cls, serialized: bytes, added: dict[int, tuple[str, bool]], markers: set[str]) -> Any:
@@ -60,8 +65,15 @@ class SentencePieceBackend:
             add(piece=piece, type=kind, score=score)
         return cls(proto, controls)
 
+    @cached_property
+    def _continuing(self) -> Any:
+        """The processor for text that goes on from other text: it neither adds a leading space nor strips one."""
+        proto = _model_proto().FromString(self.serialized())
+        proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+        return _processor(proto)
+
     def encode(self, text: str, at_start: bool) -> list[int]:
-        return self._processor.encode(text)
+        return (self._processor if at_start or not self.adds_space else self._continuing).encode(text)
 
     def serialized(self) -> bytes:
         return self._processor.serialized_model_proto()

@@ -1,21 +1,22 @@
 """Text to ids and back, over either tokenizer library."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from ..errors import InvalidArgument
 from .markers import Markers
-from .vocabulary import END_MARKERS
+from .vocabulary import END_MARKERS, SPARE_PIECE
 
 
 class Backend(Protocol):
     size: int
     controls: dict[str, int]
     adds_space: bool  # whether encoding puts a space before the text
+    adds_space_after_marker: bool  # whether the text after a marker gets one too
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        """Plain text to ids. It never gives a control id."""
+        """Plain text to ids. It never gives a control id, and adds no space unless `at_start`."""
 
     def piece(self, token: int) -> str:
         """The token's entry in the vocabulary."""
@@ -32,8 +33,13 @@ class Tokenizer:
         self, backend: Backend, bos_id: int | None, eos_ids: list[int], adds_bos: bool, pad_id: int | None = None
     ) -> None:
         self._backend = backend
-        self._control_ids = set(backend.controls.values())
-        self.markers = Markers(backend.controls)
+        self._spare_ids = {
+            piece: token
+            for piece, token in backend.controls.items()
+            if SPARE_PIECE.fullmatch(piece) and token not in (bos_id, pad_id, *eos_ids)
+        }
+        self.markers = Markers({p: token for p, token in backend.controls.items() if p not in self._spare_ids})
+        self._control_ids = set(backend.controls.values()) - set(self._spare_ids.values())
         self.bos_id, self.pad_id = bos_id, pad_id
         self.eos_id = eos_ids[0] if eos_ids else None
         self.adds_bos = adds_bos and bos_id is not None
@@ -60,18 +66,40 @@ class Tokenizer:
             raise InvalidArgument(f"the text to encode must be a str, not {type(text).__name__}")
         return self.encode_parts(self.markers.split(text) if special else [text], bos)
 
+    def encode_continuation(self, text: str, special: bool = False) -> list[int]:
+        """Ids for text that goes on from other text: no BOS and no space is put before it."""
+        return self._encode(self.markers.split(text) if special else [text], at_start=False)
+
     def encode_parts(self, parts: Iterable[str | int], bos: bool) -> list[int]:
         """Ids for a mix of plain text and control ids."""
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, int):
-                ids.append(part)
-            elif part:
-                _require_unicode(part)
-                ids += self._backend.encode(part, at_start=not ids)
+        ids = self._encode(parts, at_start=True)
         if bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
+
+    def _encode(self, parts: Iterable[str | int], at_start: bool) -> list[int]:
+        ids: list[int] = []
+        for part in self._with_spare_ids(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                at_start = part in self._control_ids and self._backend.adds_space_after_marker
+            elif part:
+                ids += self._backend.encode(part, at_start)
+                at_start = False
+        return ids
+
+    def _with_spare_ids(self, parts: Iterable[str | int]) -> Iterator[str | int]:
+        for part in parts:
+            if isinstance(part, int):
+                yield part
+                continue
+            _require_unicode(part)
+            done = 0
+            for found in SPARE_PIECE.finditer(part):
+                if found[0] in self._spare_ids:
+                    yield from (part[done : found.start()], self._spare_ids[found[0]])
+                    done = found.end()
+            yield part[done:]
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`. Control markers are left out unless `special`."""
@@ -91,11 +119,13 @@ class Tokenizer:
         """How two vocabularies differ, judged by a sample. Markers and a little padding at the end do not count."""
         size = min(len(self), len(other))
         longer = max(self, other, key=len)
-        if sum(bool(longer.token_bytes(token)) for token in range(size, len(longer))) > size // 100:
+        extra = set(range(size, len(longer))) - set(longer.backend.controls.values())
+        if sum(bool(longer.token_bytes(token)) for token in extra) > size // 100:
             return f"{len(other)} pieces against {len(self)}"
+        spare = {*self._spare_ids.values(), *other._spare_ids.values()}  # which fine-tunes rename
         for token in range(0, size, max(1, size // 1000)):
             ours, theirs = self.token_bytes(token), other.token_bytes(token)
-            if ours and theirs and ours != theirs:
+            if ours and theirs and ours != theirs and token not in spare:
                 return f"token {token} is {other.piece(token)!r} against {self.piece(token)!r}"
         return None
 

@@ -21,6 +21,16 @@ def _byte_alphabet() -> dict[str, bytes]:
 
 
 _BYTE_ALPHABET = _byte_alphabet()
+_NO_ADDED_SPACE = {"prepend_scheme": "never", "add_prefix_space": False}
+
+
+def _without_added_space(step: Any) -> Any:
+    """A normalizer or pre-tokenizer of a tokenizer.json, less whatever puts a space before the text."""
+    if isinstance(step, dict):
+        if step.get("type") == "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        return {key: _NO_ADDED_SPACE.get(key, _without_added_space(value)) for key, value in step.items()}
+    return list(map(_without_added_space, step)) if isinstance(step, list) else step
 
 
 class TokenizersBackend:
@@ -40,6 +50,12 @@ class TokenizersBackend:
         self.size = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         self.controls = {piece: tokenizer.token_to_id(piece) for piece in markers}
         self.adds_space = b"".join(map(self.spell, self.encode("a", at_start=True))) == b" a"
+        self.adds_space_after_marker = self.adds_space and "first" not in repr(tokenizer.pre_tokenizer).lower()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).pop("_continuing", None)
+        self._tokenizer.encode_special_tokens = True  # which a copy of the library's tokenizer forgets
 
     @classmethod
     def from_json(cls, text: str, markers: set[str]) -> Any:
@@ -88,17 +104,17 @@ class TokenizersBackend:
         return bool(self._tokenizer.encode("").ids)
 
     @cached_property
-    def _after_marker(self) -> Any:
-        """The tokenizer for text that follows a marker, where a "first" prefix space does not belong."""
-        if getattr(self._tokenizer.pre_tokenizer, "prepend_scheme", None) != "first":
-            return self._tokenizer
-        tokenizer = self._tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.pre_tokenizer.prepend_scheme = "never"
+    def _continuing(self) -> Any:
+        """The tokenizer for text that goes on from other text, where no space belongs before it."""
+        settings = json.loads(self.serialized())
+        settings |= {step: _without_added_space(settings[step]) for step in ("normalizer", "pre_tokenizer")}
+        tokenizer = self._tokenizer.from_str(json.dumps(settings))
         tokenizer.encode_special_tokens = True
         return tokenizer
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        return (self._tokenizer if at_start else self._after_marker).encode(text, add_special_tokens=False).ids
+        tokenizer = self._tokenizer if at_start or not self.adds_space else self._continuing
+        return tokenizer.encode(text, add_special_tokens=False).ids
 
     def serialized(self) -> str:
         return self._tokenizer.to_str()

@@ -13,7 +13,11 @@ GEMMA_MARKER = re.compile(
     r"<(?:pad|bos|eos|mask|unused\d+|(?:start|end)_of_(?:turn|image|audio)|(?:image|audio)_soft_token)>"
 )
 
-# The reverse: transformers flags these as special when it converts Gemma's tokenizer.model, but they are text.
+# Fine-tunes give these a meaning, such as the end of a thought. They are stored as markers, as llama.cpp stores them,
+# but each is one id in any text and is shown when decoded, as in transformers.
+SPARE_PIECE = re.compile(r"<unused\d+>")
+
+# transformers flags these as special when it converts Gemma's tokenizer.model, but they are text.
 GEMMA_TEXT = re.compile(
     r"[\s\u2581]+|</?(?:table|caption|t(?:head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code"
     r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"

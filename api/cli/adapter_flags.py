@@ -28,11 +28,13 @@ def add_merging(command: argparse.ArgumentParser) -> None:
 
 
 def add_training(command: argparse.ArgumentParser) -> None:
-    command.add_argument("data", metavar="DATA", help="plain text, or JSON Lines with a conversation on each line")
+    command.add_argument("data", nargs="+", metavar="DATA", help="files of plain text, JSON Lines, CSV, TSV or Parquet")
     command.add_argument(
         "-o", "--output", default="adapter", metavar="PATH", help="a PEFT folder, or a .gguf file (default: adapter)"
     )
-    command.add_argument("--eval-data", metavar="FILE", help="held-out data, scored before and after")
+    command.add_argument(
+        "--eval-data", action="append", metavar="FILE", help="held-out data, scored before and after; may be repeated"
+    )
     command.add_argument("--eval-every", type=int, metavar="N", help="also score it every N steps")
     command.add_argument("--force", action="store_true", help="replace an adapter, or another run's checkpoint")
     command.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")

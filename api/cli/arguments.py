@@ -35,11 +35,10 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     generate = command("generate", "answer or complete one prompt")
-    prompt = generate.add_mutually_exclusive_group()
-    prompt.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
-    prompt.add_argument("-f", "--file", help="read the prompt from a file")
+    generate.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
+    generate.add_argument("-f", "--file", help="read the prompt, or the rest of it, from this file; - is stdin")
     generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
-    generate.add_argument("--special", action="store_true", help="with --raw, read markers like <bos> as tokens")
+    _add_special(generate, "with --raw, read markers like <bos> as tokens")
     generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
     generate.add_argument("--samples", type=_positive, metavar="N", help="generate N results, which share the prompt")
     generate.add_argument(
@@ -73,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     embed.add_argument("-f", "--file", help="embed each line of a file")
     embed.add_argument("--pooling", choices=["mean", "last", "cls", "none"], default="mean", help="default: mean")
     embed.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
+    _add_special(embed, "read markers like <bos> as tokens")
     _add_model(embed)
 
     doctor = command("doctor", "show the device and versions, and check and time each kernel on this hardware")
@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 
     finetune = command("finetune", "train a LoRA adapter, also on quantized weights")
     adapter_flags.add_training(finetune)
+    _add_special(finetune, "read markers like <end_of_turn> in the data as tokens")
     _add_model(finetune, adapters=False)
 
     imatrix = command("imatrix", "collect an importance matrix from a text, for better quantization")
@@ -139,6 +140,12 @@ def _pattern_and_type(text: str) -> tuple[str, str]:
     if not pattern:
         raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE")
     return pattern, kind
+
+
+def _add_special(command: argparse.ArgumentParser, summary: str) -> None:
+    command.add_argument(
+        "--special", action=argparse.BooleanOptionalAction, help=f"{summary} (default: they stay text, with a warning)"
+    )
 
 
 def _add_text(command: argparse.ArgumentParser) -> None:

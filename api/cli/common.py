@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import struct
 import sys
 from argparse import Namespace
 from typing import Any
@@ -28,6 +29,7 @@ _OPTIONS = (
     "draft_tokens",
 )
 _MAX_THREADS = 1024
+_STDIN_NAMES = {"-", "/dev/stdin", "/dev/fd/0"}
 
 
 def read_input(file: str | None, what: str) -> str:
@@ -36,6 +38,31 @@ def read_input(file: str | None, what: str) -> str:
     if sys.stdin is None or (file is None and sys.stdin.isatty()):
         raise InvalidArgument(f"there is no {what}: pass -f FILE, or pipe it in")
     return decode_text(sys.stdin.buffer.read(), "the input")
+
+
+def note_unread_stdin(advice: str, *sources: str | None) -> None:
+    """For a command that took its text from these arguments. Reading stdin unasked would break `while read` loops.
+
+    Call it last, to give a slow writer time.
+    """
+    if _STDIN_NAMES.isdisjoint(sources) and _stdin_holds_data():
+        note(f"[the text on stdin was not read; {advice}]")
+
+
+def _stdin_holds_data() -> bool:
+    """Without waiting for any, and without taking any."""
+    try:
+        if sys.stdin is None or sys.stdin.isatty():
+            return False
+        if (stdin := sys.stdin.buffer).seekable():
+            here, end = stdin.tell(), stdin.seek(0, os.SEEK_END)
+            return stdin.seek(here) < end
+        import fcntl
+        import termios
+
+        return struct.unpack("i", fcntl.ioctl(stdin.fileno(), termios.FIONREAD, bytes(4)))[0] > 0
+    except (ImportError, OSError, ValueError):  # a pipe on Windows, or a stdin that is closed
+        return False
 
 
 def set_threads(threads: int | None) -> None:

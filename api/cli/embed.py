@@ -2,7 +2,8 @@ import json
 from argparse import Namespace
 
 from ..errors import InvalidArgument
-from .common import load_model, read_input
+from ..text.prompts import encode_prompt
+from .common import load_model, note_unread_stdin, read_input
 
 _TEXTS_AT_ONCE = 64
 
@@ -14,7 +15,8 @@ def run(args: Namespace) -> None:
     if not (numbered := [(number, text) for number, text in enumerate(texts, 1) if text.strip()]):
         raise InvalidArgument("there is no text to embed")
     lm = load_model(args)
-    encoded, limit = [lm.tokenizer.encode(text) for _, text in numbered], lm.model.config.context_length
+    encoded = [encode_prompt(lm.tokenizer, text, args.special) for _, text in numbered]
+    limit = lm.model.config.context_length
     for (number, _), ids in zip(numbered, encoded, strict=True):  # before any output
         if len(ids) > limit:
             raise InvalidArgument(f"text {number} has {len(ids)} tokens, but the context holds {limit}")
@@ -22,3 +24,5 @@ def run(args: Namespace) -> None:
         vectors = lm.embed(encoded[start : start + _TEXTS_AT_ONCE], args.pooling, normalize=args.normalize)
         for (number, text), vector in zip(numbered[start:], vectors, strict=False):
             print(json.dumps({"line": number, "text": text, "embedding": vector.tolist()}), flush=True)
+    if args.texts or args.file:
+        note_unread_stdin("to embed its lines, give no text and no file", args.file)

@@ -1,13 +1,13 @@
 from argparse import Namespace
+from pathlib import Path
 
 from ..convert.adapter import adapter_destination
-from ..lab.records import read_records
-from ..text.files import user_path
+from ..lab.data import read_records
 from .common import load_model, note
 from .convert import terminate_as_interrupt
 
 _PASSED_ON = (
-    "eval_data",
+    "special",
     "eval_every",
     "rank",
     "alpha",
@@ -28,14 +28,13 @@ _PASSED_ON = (
 def run(args: Namespace) -> None:
     # A refusal should not have to wait for a download.
     adapter_destination(args.output, args.force)
-    for path in filter(None, (args.data, args.eval_data)):
-        if not user_path(path).is_fifo():  # which can be read only once
-            read_records(path)
+    data = read_records(map(Path, args.data))
+    held_out = args.eval_data and read_records(map(Path, args.eval_data))
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
     lm = load_model(args)
     try:
         with terminate_as_interrupt():
-            result = lm.finetune(args.data, args.output, **options)
+            result = lm.finetune(data, args.output, eval_data=held_out, **options)
     except KeyboardInterrupt:
         note("[interrupted; repeat the command to resume]")
         raise

@@ -6,26 +6,26 @@ from typing import Any
 from ..engine.options import MAX_SAMPLES
 from ..errors import InvalidArgument
 from ..lm import LM
-from .common import load_with_options, read_input, report, resume
+from ..text.prompts import warn_of_markers
+from .common import load_with_options, note_unread_stdin, read_input, report, resume
 
 
 def run(args: Namespace) -> None:
     if args.raw and (args.system is not None or args.chat_template):
         raise InvalidArgument("--raw uses no chat template, so it cannot go with --system or --chat-template")
     if args.special and not args.raw:
-        raise InvalidArgument("--special needs --raw: in a chat, what the user writes always stays text")
+        raise InvalidArgument("--special needs --raw: without it, the prompt is a user's turn, which stays text")
     if args.top_logprobs and not args.json:
         raise InvalidArgument("--top-logprobs needs --json")
     if args.samples and args.samples > MAX_SAMPLES:
         raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
-    # An editor or `echo` ends the last line, but the author rarely means to.
-    text = (
-        read_input(args.file or args.prompt, "prompt").removesuffix("\n") if args.prompt in (None, "-") else args.prompt
-    )
+    text = _prompt_text(args.prompt, args.file)
     lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
     chat = not args.raw and (lm.has_chat_template or args.system is not None)
     if chat and not text.strip():
         raise InvalidArgument("the prompt is empty")
+    if args.special is None:
+        warn_of_markers(lm.tokenizer, text, "the prompt", "To read markers as tokens, pass --raw --special")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     prompt = [*system, {"role": "user", "content": text}] if chat else lm.tokenizer.encode(text, special=args.special)
     if not prompt:
@@ -42,6 +42,23 @@ def run(args: Namespace) -> None:
         _print_streamed(lm, prompt, options)
     if args.prompt_cache:
         lm.save_cache(args.prompt_cache, notes)
+    if args.prompt is not None or args.file is not None:
+        note_unread_stdin(
+            f"to add it to the prompt, pass {'- as the prompt' if args.file else '-f -'}", args.prompt, args.file
+        )
+
+
+def _prompt_text(argument: str | None, file: str | None) -> str:
+    """The argument, then a blank line, then the file. Either may be "-" for stdin, which is also the default."""
+
+    def read(source: str | None) -> str:
+        # An editor or `echo` ends the last line, but the author rarely means to.
+        return read_input(source, "prompt").removesuffix("\n")
+
+    if argument is None:
+        return read(file)
+    parts = [read("-") if argument == "-" else argument, "" if file is None else read(file)]
+    return "\n\n".join(filter(None, parts))
 
 
 def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:

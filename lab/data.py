@@ -1,0 +1,70 @@
+"""Training data as a user gives it: files, a table, or a list of records."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..errors import InvalidArgument
+from .data_files import DATA_SUFFIXES, read_file
+from .records import Record, record_of
+
+Data = str | os.PathLike[str] | Iterable[Any]
+
+
+def read_records(data: Data) -> list[Record]:
+    items = [data] if isinstance(data, str | os.PathLike) else _items(data)
+    if not items:
+        raise InvalidArgument("the data is empty")
+    if isinstance(data, str) or _are_files(items):
+        return [record for path in items for record in read_file(path)]
+    return [item if isinstance(item, Record) else record_of(f"record {i}", item) for i, item in enumerate(items)]
+
+
+def _items(data: Any) -> list[Any]:
+    """A table's rows. Iterating over one would give its columns, or their names."""
+    if isinstance(data, Mapping):
+        if data and all(hasattr(split, "column_names") for split in data.values()):
+            raise InvalidArgument(f"the data has the splits {list(data)}; pass one, as in data[{next(iter(data))!r}]")
+        raise InvalidArgument(f"the data must be a path or a list of records, not a dict of {list(data)!r:.80}")
+    if isinstance(data, io.IOBase):
+        raise InvalidArgument("the data is an open file; pass its path")
+    if not hasattr(type(data), "columns"):
+        if isinstance(data, Iterable) and not isinstance(data, bytes):
+            return list(data)
+        raise InvalidArgument(f"the data must be a path or a list of records, not {data!r:.80}")
+    if hasattr(data, "to_pylist"):  # Arrow
+        return data.to_pylist()
+    if hasattr(data, "to_dicts"):  # Polars
+        return data.to_dicts()
+    if hasattr(data, "to_dict"):  # pandas
+        return data.to_dict("records")
+    raise InvalidArgument(f"cannot read the rows of this {type(data).__name__}; turn it into a pandas DataFrame")
+
+
+def _are_files(items: list[Any]) -> bool:
+    """Whether a list names files. Strings can also be the texts themselves."""
+    stranger = next((i for i, item in enumerate(items) if not _may_name_file(item)), None)
+    if stranger is None:
+        return True
+    if (name := next(filter(_surely_names_file, items), None)) is not None:
+        raise InvalidArgument(
+            f"the data has the file name {str(name)!r:.80} beside {items[stranger]!r:.60}, which names no file. "
+            'Give only files or only records; a text that looks like a file name goes in {"text": ...}'
+        )
+    return False
+
+
+def _may_name_file(item: Any) -> bool:
+    is_line = isinstance(item, str) and "\n" not in item
+    return _surely_names_file(item) or (is_line and (item.lower().endswith(DATA_SUFFIXES) or os.path.isfile(item)))
+
+
+def _surely_names_file(item: Any) -> bool:
+    """A sentence can end in ".txt", and a word can happen to be the name of a file."""
+    if not isinstance(item, str) or "\n" in item:
+        return isinstance(item, os.PathLike)
+    if item.lower().endswith(DATA_SUFFIXES) and " " not in item:
+        return True
+    is_path = item.strip("./") and (os.path.dirname(item) or os.path.splitext(item)[1])
+    return bool(is_path) and os.path.exists(os.path.expanduser(item))

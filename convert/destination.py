@@ -11,6 +11,7 @@ from ..errors import Error, FileAccessError, InvalidArgument
 from .fields import Fields
 from .hf_read import CONFIG
 from .hf_tokenizer import TOKENIZER_SIDE_FILES
+from .stages import clear_dead_stages, locked_stage, stage_name
 
 # What would be read as part of the new model, if an old one left it in the folder.
 _MODEL_FILE = re.compile(
@@ -53,7 +54,9 @@ class Destination:
     @contextmanager
     def staged(self, names: list[str], size: int) -> Iterator[Path]:
         """Gives a folder in which to write `names`. The first of them is what makes the others a model."""
-        with self._explained(), self._locked_stage() as stage:
+        with self._explained(), locked_stage(self._stage, self.given) as stage:
+            for folder in {self.path.parent, self.folder}:
+                clear_dead_stages(folder)
             if (free := shutil.disk_usage(stage).free) < size:
                 raise FileAccessError(f"cannot write {self.given}: it needs {size:,} bytes, and {free:,} are free")
             (stage / "new").mkdir()
@@ -64,32 +67,7 @@ class Destination:
     @property
     def _stage(self) -> Path:
         # Inside a folder that exists, because that may be a mount point.
-        parent = self.path if self.path.is_dir() else self.path.parent
-        return parent / f".{self.path.name[:200]}.partial"
-
-    @contextmanager
-    def _locked_stage(self) -> Iterator[Path]:
-        from filelock import FileLock, Timeout
-
-        stage = self._stage
-        stage.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(stage / "lock").acquire(blocking=False)
-        except Timeout:
-            raise FileAccessError(f"another process is writing {self.given}") from None
-        try:
-            with lock:
-                if any(stage.glob("old/*")):
-                    raise FileAccessError(
-                        f"an earlier conversion was killed while it replaced {self.given}. The files that it had moved "
-                        f"aside are in {stage / 'old'}: move them back, or delete them"
-                    )
-                for leftover in ("new", "replaced"):  # of a conversion that was killed
-                    shutil.rmtree(stage / leftover, ignore_errors=True)
-                yield stage
-        finally:
-            if not any(stage.glob("old/*")):
-                shutil.rmtree(stage, ignore_errors=True)
+        return (self.path if self.path.is_dir() else self.path.parent) / stage_name(self.path)
 
     def _is_source(self, path: Path) -> bool:
         return path.exists() and any(source.exists() and path.samefile(source) for source in self._sources or ())

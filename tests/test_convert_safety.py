@@ -13,6 +13,7 @@ import pytest
 import torch
 from checkpoints import gguf_contents, write_gguf
 from conversions import ignore_caveats
+from filelock import FileLock
 
 import gemma3n
 from gemma3n import convert_model
@@ -169,6 +170,20 @@ def test_a_kill_while_writing(folders, tmp_path, dest, kill):
     assert {path: data for path, data in after.items() if kill == "SIGTERM" or str(path)[0] != "."} == before
     convert_model(folders["llama"], tmp_path / dest, force=True)
     assert [path.name for path in tmp_path.iterdir()] == [dest]
+
+
+def test_any_conversion_clears_the_dead_stages_beside_it_and_nothing_else(tmp_path):
+    layouts = {"dead": ["lock", "new/m"], "live": ["lock", "new/m"], "moved": ["lock", "new/m", "old/m"]}
+    layouts |= {"starting": ["lock"], "mine": ["lock", "new/m", "notes"]}
+    for name, files in layouts.items():
+        for file in files:
+            (path := tmp_path / f".{name}.partial" / file).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    (tmp_path / ".file.partial").touch()
+    with FileLock(tmp_path / ".live.partial/lock"):
+        kept = {path for path in contents(tmp_path) if path.parts[0] != ".dead.partial"}
+        convert_model("demo", tmp_path / "other.gguf")
+        assert contents(tmp_path).keys() == kept | {Path("other.gguf")}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Importance matrices in llama.cpp's GGUF form: for each matrix, the summed squares of every input column."""
+"""Importance matrices as llama.cpp has them: for each matrix, the summed squares of every input column."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from .diagnose import diagnose, first_bytes
 from .gguf_file import MAGIC, GGUFFile
 from .gguf_names import gguf_name
 from .gguf_write import ALIGNMENT, header
+from .imatrix_dat import Measurements, is_dat, read_dat
 from .output import OutputFile, OutputTensor
 from .selection import Selection
 
@@ -64,16 +65,10 @@ class ImportanceMatrix:
     """A file that was collected on the `source` model, or on the `result` of slicing it."""
 
     def __init__(self, path: Path, source: Config, result: Config) -> None:
-        if not first_bytes(path).startswith(MAGIC):
-            raise diagnose(path) or BadCheckpoint(
-                f"{path} is not an importance matrix in GGUF form. `gemma3n imatrix` makes one from a text, "
-                "and llama-imatrix converts the older .dat form"
-            )
-        self._file, self._architecture = GGUFFile(path), source.architecture
-        self._names = {name.removesuffix(_SUMS) for name in self._file.infos if name.endswith(_SUMS)}
-        if not self._names:
-            raise BadCheckpoint(f"{path} is not an importance matrix. `gemma3n imatrix` makes one from a text")
-        layers = 1 + max((int(m[1]) for name in self._names if (m := re.match(r"blk\.(\d{1,9})\.", name))), default=-1)
+        self._path, self._architecture = path, source.architecture
+        self._measured = _read(path)
+        numbers = (re.match(r"blk\.(\d{1,9})\.", name) for name in self._measured.sums)
+        layers = 1 + max((int(number[1]) for number in numbers if number), default=-1)
         if layers not in (source.layers, result.layers):
             raise BadCheckpoint(f"{path} belongs to a model of {layers} layers, not {source.layers}")
         self._numbered_as_source = layers == source.layers
@@ -81,29 +76,44 @@ class ImportanceMatrix:
     def importance(self, name: str, matrix: Selection) -> Tensor | None:
         """The mean square [columns] of the inputs of the result's matrix with this GGUF name, if the file has it."""
         name = gguf_name(matrix.name, self._architecture) if self._numbered_as_source else name
-        if name not in self._names:
+        if name not in self._measured.sums:
             return None
-        if name + _COUNTS not in self._file.infos:
-            raise BadCheckpoint(f"{self._file.path} lacks the tensor {name + _COUNTS}")
-        sums, counts = (self._file.tensor(name + suffix).dequantize().flatten() for suffix in (_SUMS, _COUNTS))
+        sums, counts = self._measured.sums[name], self._measured.counts[name]
         width = matrix.shape[-1]
         if len(sums) not in (width, matrix.stored.shape[-1]) or len(counts) != 1:
-            raise BadCheckpoint(
-                f"{self._file.path} is another model's: its {name} has {len(sums)} columns, not {width}"
-            )
+            raise BadCheckpoint(f"{self._path} is another model's: its {name} has {len(sums)} columns, not {width}")
         if not all(values.isfinite().all() and values.min() >= 0 for values in (sums, counts)):
-            raise BadCheckpoint(f"{self._file.path} is damaged: {name} has negative, NaN or infinite entries")
+            raise BadCheckpoint(f"{self._path} is damaged: {name} has negative, NaN or infinite entries")
         if len(sums) > width:
             sums = torch.cat([sums[span.start : span.stop] for span in matrix.columns or ()])
         return sums / counts if counts and sums.any() else None
 
     def metadata(self) -> dict[str, Any]:
         """What llama.cpp records in a model that it quantized with this file."""
-        fields = self._file.fields
         keys = {
-            "file": self._file.path.name,
-            "dataset": next(iter(fields.items("imatrix.datasets", str, [])), None),
-            "entries_count": len(self._names),
-            "chunks_count": fields.get("imatrix.chunk_count", int, None),
+            "file": self._path.name,
+            "dataset": self._measured.dataset,
+            "entries_count": len(self._measured.sums),
+            "chunks_count": self._measured.chunks,
         }
         return {f"quantize.imatrix.{key}": value for key, value in keys.items() if value is not None}
+
+
+def _read(path: Path) -> Measurements:
+    if first_bytes(path).startswith(MAGIC):
+        if (measured := _read_gguf(GGUFFile(path))).sums:
+            return measured
+    elif is_dat(path):
+        return read_dat(path)
+    raise diagnose(path) or BadCheckpoint(
+        f"{path} is not an importance matrix. `gemma3n imatrix` makes one from a text"
+    )
+
+
+def _read_gguf(file: GGUFFile) -> Measurements:
+    names = [name.removesuffix(_SUMS) for name in file.infos if name.endswith(_SUMS)]
+    if missing := [name + _COUNTS for name in names if name + _COUNTS not in file.infos]:
+        raise BadCheckpoint(f"{file.path} lacks the tensor {missing[0]}")
+    sums, counts = ({n: file.tensor(n + suffix).dequantize().flatten() for n in names} for suffix in (_SUMS, _COUNTS))
+    dataset = next(iter(file.fields.items("imatrix.datasets", str, [])), None)
+    return Measurements(sums, counts, dataset, file.fields.get("imatrix.chunk_count", int, None))

@@ -1,6 +1,7 @@
 """Types and mixes, importance matrices, and `compare`."""
 
 import json
+import struct
 import sys
 
 import gguf
@@ -183,6 +184,32 @@ def test_important_columns_get_less_error_and_follow_a_slice(wide, tmp_path, mix
         exact = gguf_values(wide)[f"blk.3.{part}.weight"][: len(plain[name]), : plain[name].shape[1]]
         errors = [np.linalg.norm((values[name] - exact)[:, 3::8]) for values in (plain, weighted)]
         assert errors[1] < 0.85 * errors[0]
+
+
+def dat_bytes(imatrix):
+    """The entries of a GGUF importance matrix in llama.cpp's older form, without the optional end."""
+    sums = {name.removesuffix(".in_sum2").encode(): v for name, v in gguf_values(imatrix).items() if "in_sum2" in name}
+    entries = [struct.pack(f"<i{len(n)}sii", len(n), n, 4, len(v)) + v.tobytes() for n, v in sums.items()]
+    return struct.pack("<i", len(entries)) + b"".join(entries)
+
+
+def test_the_older_form_of_an_imatrix_gives_the_same_weights(wide, tmp_path):
+    imatrix = write_imatrix(tmp_path / "i.gguf", wide, lambda name, width: 1 + np.arange(width) % len(name))
+    dat, data = tmp_path / "i.dat", dat_bytes(imatrix)
+
+    def quantized(imatrix):
+        return convert_model(wide, tmp_path / "m.gguf", type="q4_0", imatrix=imatrix, force=True).path
+
+    expected = gguf_tensors(quantized(imatrix))
+    assert expected != gguf_tensors(quantized(None))
+    for end in (b"", struct.pack("<ii", 7, 5) + b"plays"):
+        dat.write_bytes(data + end)
+        assert gguf_tensors(quantized(dat)) == expected
+    keys = gguf_metadata(tmp_path / "m.gguf")
+    assert [keys[f"quantize.imatrix.{key}"][0] for key in ("chunks_count", "dataset")] == [7, "plays"]
+    dat.write_bytes(data[:-3])
+    with pytest.raises(gemma3n.BadCheckpoint, match="truncated"):
+        quantized(dat)
 
 
 def test_a_wrong_imatrix_is_named(wide, folders, text, tmp_path):

@@ -4,9 +4,8 @@ import math
 import warnings
 
 from ..model import Config
-from .gguf_config import default_attention_scale
+from .gguf_config import OWNING_LAYERS, SPARSE_LAYERS, default_attention_scale, default_sparsity
 
-_OWNING_LAYERS, _SPARSE_LAYERS, _QUANTILE = 20, 10, 1.6448536
 _GEMMA3N_CONSTANTS = {
     "streams": (4, "AltUp streams"),
     "active_stream": (0, "as the active stream"),
@@ -39,11 +38,11 @@ def _broken_by_gemma3n(config: Config) -> list[str]:
     broken = [
         f"{value:g} {what}" for name, (value, what) in _GEMMA3N_CONSTANTS.items() if getattr(config, name) != value
     ]
-    donors = [i if i < _OWNING_LAYERS else _OWNING_LAYERS - 1 - sliding for i, sliding in enumerate(config.sliding)]
+    donors = [i if i < OWNING_LAYERS else OWNING_LAYERS - 1 - sliding for i, sliding in enumerate(config.sliding)]
     if donors != list(map(config.kv_source, range(config.layers))):
-        broken.append(f"that {_OWNING_LAYERS} layers own KV, the last two being the sliding and the full donor")
+        broken.append(f"that {OWNING_LAYERS} layers own KV, the last two being the sliding and the full donor")
     quantiles = (-math.inf if q is None else q for q in config.sparsity_quantiles)
-    assumed = (_QUANTILE if layer < _SPARSE_LAYERS else -math.inf for layer in range(config.layers))
+    assumed = default_sparsity(config.layers)
     if not all(math.isclose(ours, theirs, rel_tol=1e-5) for ours, theirs in zip(quantiles, assumed, strict=True)):
-        broken.append(f"95% sparsity in the first {_SPARSE_LAYERS} layers and none after")
+        broken.append(f"95% sparsity in the first {SPARSE_LAYERS} layers and none after")
     return broken

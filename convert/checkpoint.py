@@ -182,6 +182,12 @@ def sampling_defaults(fields: Fields, options: dict[str, str]) -> dict[str, floa
     return values | {"top_k": 0} if values.get("top_k", 0) < 0 else values  # -1 is a common way to say "off"
 
 
+def special_tokens(origin: Path, fields: Fields, key: str, vocabulary: int) -> list[int]:
+    """The ids under a key. Programs write -1 for "none", and GGUF stores that without its sign."""
+    tokens = [token for token in fields.items(key, int, []) if token not in (-1, 2**32 - 1)]
+    return [checked_token(origin, token, vocabulary) for token in tokens]
+
+
 def checked_token(origin: Path, token: int, vocabulary: int) -> int:
     if not 0 <= token < vocabulary:
         raise BadCheckpoint(f"{origin} names the special token {token}, but its vocabulary has {vocabulary} pieces")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import BadCheckpoint, InvalidArgument
+from ..errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ..text.files import read_text
 from .diagnose import diagnose
 
@@ -62,6 +62,15 @@ class Fields:
         if len(values) != layers:
             raise BadCheckpoint(f"{self.origin}: {self.prefix}{key} has {len(values)} entries for {layers} layers")
         return tuple(values)
+
+    def uniform(self, key: str, kind: type[_T], layers: int, default: Any = _REQUIRED) -> _T:
+        """The value that all layers have, from a single value or from a list."""
+        if not isinstance(self.raw(key), list):
+            return self.get(key, kind, default)
+        values = set(self.per_layer(key, kind, layers))
+        if len(values) > 1:
+            raise UnsupportedModel(f"{self.origin}: {self.prefix}{key} differs between layers, which is not supported")
+        return values.pop()
 
     def _convert(self, key: str, value: Any, kind: type) -> Any:
         if type(value) is kind:

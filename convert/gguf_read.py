@@ -17,11 +17,12 @@ from .checkpoint import (
     unused_kv,
 )
 from .fields import Fields
-from .gguf_config import ROPE_FACTORS, read_config
+from .gguf_config import ROPE_FACTORS, matrix_shape, read_config
 from .gguf_file import GGUFFile
 from .gguf_names import STACKED, gguf_layout, gguf_name, interleaved_rows, is_interleaved
-from .gguf_tokenizer import is_mislabelled, read_tokenizer
+from .gguf_tokenizer import read_tokenizer, suits_llama_cpp
 from .norm_shift import read_unshifted
+from .ollama import is_ollama_gemma3, is_ollama_gemma3n, repaired_gemma3
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _SIDE_FILES = {
@@ -60,6 +61,8 @@ def read_gguf(path: Path) -> Checkpoint:
     # Ollama keeps the vision and audio towers in the same file.
     towers = ("v.", "a.", "mm.")
     stored = {name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(towers)}
+    if needs_repair := is_ollama_gemma3(fields):
+        fields = repaired_gemma3(fields, matrix_shape(path, stored, "token_embd.weight")[0])
     config = read_config(path, architecture, fields, stored)
     stored.pop(ROPE_FACTORS, None)
     tensors, file_names = _rename(path, config, stored)
@@ -76,11 +79,11 @@ def read_gguf(path: Path) -> Checkpoint:
         template: ChatTemplate | None = ChatTemplate(source)
     else:
         names = " ".join([path.name, *(fields.get(f"general.{key}", str, "") for key in ("name", "finetune"))])
-        from_ollama = "gemma3n.rope.freq_base_local" in fields  # which publishes only the tuned models
-        template = fallback_template(tokenizer, names, known_tuned=from_ollama)
+        # Ollama keeps a template beside the file, and its Gemmas are the tuned ones.
+        template = fallback_template(tokenizer, names, known_tuned=needs_repair or is_ollama_gemma3n(fields))
     sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
     values = shards[0].encoded_values
-    if is_mislabelled(fields):
+    if needs_repair or not suits_llama_cpp(fields, config.vocab_size):  # a conversion then writes it afresh
         values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
     norms = read_unshifted(fields)
     files = tuple(shard.path for shard in shards)

@@ -12,11 +12,12 @@ from ..text.sentencepiece_backend import SentencePieceBackend, scores_from_merge
 from ..text.tokenizers_backend import TokenizersBackend
 from ..text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from .caveats import warn
-from .checkpoint import checked_token, reading_tokenizer
+from .checkpoint import reading_tokenizer, special_tokens
 from .fields import Fields
 
 _PREFIX = "tokenizer.ggml."
 _SPLITTERS = ("gpt-2", "smollm", "llama-bpe")
+_USUAL_MARKERS = ("<bos>", "<s>"), ("<eos>", "</s>")  # for a file that names no BOS, or no EOS
 _PROBE = (
     "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
     "na\u00efve e\u0301 \u65e5\u672c \U0001f999!"
@@ -32,7 +33,8 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
         raise UnsupportedModel(f"{path} has a {family!r} tokenizer; llama (SentencePiece) and gpt2 are supported")
     vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
     if family == "llama":
-        vocabulary.scores = fields.items("scores", float)
+        # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
+        vocabulary.scores = fields.items("scores", float, [-float(token) for token in range(len(pieces))])
     else:
         vocabulary.merges = fields.items("merges", str)
     if len(vocabulary.kinds) != len(pieces) or (family == "llama" and len(vocabulary.scores) != len(pieces)):
@@ -50,18 +52,25 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
             backend = SentencePieceBackend.from_vocabulary(vocabulary, fields.get("add_space_prefix", bool, not gemma))
             adds_bos = True
     bos, *eos = (
-        [checked_token(path, token, len(pieces)) for token in fields.items(key, int, [])]
+        special_tokens(path, fields, key, len(pieces))
         for key in ("bos_token_id", "eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
     )
-    bos_id = bos[0] if bos else backend.controls.get("<bos>")
-    eos_ids = [token for tokens in eos for token in tokens]
+    usual_bos, usual_eos = ([backend.controls[p] for p in usual if p in backend.controls] for usual in _USUAL_MARKERS)
+    bos_id = next(iter(bos + usual_bos), None)
+    eos_ids = [token for tokens in eos for token in tokens] or usual_eos
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
     return Tokenizer(backend, bos_id, eos_ids, gemma or fields.get("add_bos_token", bool, adds_bos), pad_id)
 
 
-def is_mislabelled(metadata: Fields) -> bool:
-    """Whether the vocabulary is SentencePiece's under the name gpt2, as Ollama writes it and llama.cpp rejects it."""
-    return metadata.raw(_PREFIX + "model") == "gpt2" and SPACE in metadata.items(_PREFIX + "tokens", str, [])
+def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
+    """Whether llama.cpp reads this vocabulary as we do, so that a conversion can copy it."""
+    fields = Fields(metadata.values, metadata.origin, _PREFIX)
+    pieces = fields.items("tokens", str, [])
+    if pieces and len(pieces) != table_rows:
+        return False
+    if fields.raw("model") == "gpt2":
+        return SPACE not in pieces  # Ollama gives that label to SentencePiece's vocabularies too
+    return not pieces or "scores" in fields
 
 
 def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:

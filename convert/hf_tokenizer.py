@@ -7,10 +7,11 @@ from ..text import ChatTemplate, Tokenizer
 from ..text.files import read_text
 from ..text.sentencepiece_backend import SentencePieceBackend
 from ..text.tokenizers_backend import TokenizersBackend
-from .checkpoint import checked_token, reading_tokenizer
+from .checkpoint import reading_tokenizer, special_tokens
 from .diagnose import diagnose
 from .fields import Fields
 
+TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # in order of preference: only the first has every added token
 TOKENIZER_SIDE_FILES = (
     *TOKENIZER_FILES,
@@ -41,8 +42,8 @@ def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: l
 
     def ids(role: str) -> list[int]:
         named = [backend.controls[p] for p in _pieces(settings.raw(f"{role}_token")) if p in backend.controls]
-        numbered = [token for config in configs for token in config.items(f"{role}_token_id", int, [])]
-        return named + [checked_token(folder, token, backend.size) for token in numbered]
+        key = f"{role}_token_id"
+        return named + [token for config in configs for token in special_tokens(folder, config, key, backend.size)]
 
     bos_id = next(iter(ids("bos")), backend.controls.get("<bos>"))
     adds_bos = architecture != "llama" or settings.get("add_bos_token", bool, adds_bos)
@@ -58,7 +59,7 @@ def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:
-    if (path := folder / "chat_template.jinja").exists():
+    if (path := folder / TEMPLATE_FILE).exists():
         if impostor := diagnose(path):
             raise impostor
         return ChatTemplate.read(path)

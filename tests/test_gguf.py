@@ -8,8 +8,25 @@ import sys
 import gguf
 import numpy as np
 import pytest
+import sentencepiece
 import torch
-from checkpoints import PIECES, gguf_contents, random_blocks, random_ids, reference_logits, relative_error, write_gguf
+from checkpoints import (
+    BOS,
+    END_OF_TURN,
+    EOS,
+    PIECES,
+    SHAPES,
+    gguf_contents,
+    random_blocks,
+    random_ids,
+    randomised,
+    reference,
+    reference_logits,
+    relative_error,
+    tokenizer_model,
+    write_gguf,
+)
+from conversions import TEXTS, gguf_metadata, ignore_caveats, our_logits, transformers_logits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -139,6 +156,7 @@ def test_impostors_are_named(tmp_path, content, message):
         ({"gemma3n.block_count": 2**31}, {}, "claims 2147483648 layers"),
         ({"gemma3n.block_count": "six"}, {}, "block_count must be a whole number"),
         ({"gemma3n.feed_forward_length": [96, 96]}, {}, "2 entries for 6 layers"),
+        ({"gemma3n.attention.head_count_kv": [2, 2, 2, 2, 2, 1]}, {}, "head_count_kv differs between layers"),
         ({"gemma3n.rope.scaling.type": "yarn"}, {}, "yarn RoPE scaling"),
         ({"tokenizer.ggml.eos_token_id": 9999}, {}, "special token 9999"),
         ({"tokenizer.ggml.scores": [0.0]}, {}, "scores do not match"),
@@ -243,3 +261,85 @@ def test_a_model_with_unused_tensors_can_be_copied(sound):
     lm = gemma3n.load(sound)
     assert lm._origin.unused and lm.encode_chat([{"role": "user", "content": "Hi"}])
     assert copy.deepcopy(lm).generate(IDS, max_tokens=4, seed=1).tokens == lm.generate(IDS, max_tokens=4, seed=1).tokens
+
+
+def assert_tokenizes_like_sentencepiece(source):
+    ours, theirs = gemma3n.load(source).tokenizer, sentencepiece.SentencePieceProcessor(model_proto=tokenizer_model())
+    assert [ours.encode(text) for text in TEXTS] == [[BOS, *theirs.encode(text)] for text in TEXTS]
+    assert (ours.eos_id, ours.stop_ids) == (EOS, {EOS, END_OF_TURN})
+
+
+@ignore_caveats
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tokenizer.ggml.scores": None},
+        {"tokenizer.ggml.bos_token_id": None, "tokenizer.ggml.eos_token_id": None},
+        {f"tokenizer.ggml.{role}_token_id": 2**32 - 1 for role in ("bos", "eos", "eot", "padding")},
+    ],
+    ids=["no scores", "no ids", "ids of -1"],
+)
+def test_optional_keys_of_the_tokenizer(tmp_path, keys):
+    metadata, tensors = gguf_contents("gemma3n")
+    path = write_gguf(tmp_path / "m.gguf", metadata | keys, tensors)
+    assert_tokenizes_like_sentencepiece(path)
+    assert_tokenizes_like_sentencepiece(gemma3n.convert_model(path, tmp_path / "copy.gguf").path)
+
+
+def test_sizes_that_llama_cpp_takes_as_lists_or_does_not_read(tmp_path):
+    metadata, tensors = gguf_contents("gemma3n-deep")
+    keys = {"attention.head_count": [4] * 30, "attention.head_count_kv": [2] * 30}
+    keys |= dict.fromkeys(["feed_forward_length", "activation_sparsity_scale", "embedding_length_per_layer_input"])
+    keys |= dict.fromkeys(["altup.num_inputs", "attention.shared_kv_layers", "attention.sliding_window_pattern"])
+    path = write_gguf(tmp_path / "m.gguf", metadata | {f"gemma3n.{key}": v for key, v in keys.items()}, tensors)
+    assert relative_error(our_logits(path, IDS), reference_logits("gemma3n-deep", IDS)) < 1e-4
+
+
+@torch.no_grad()
+def gemma3_logits(**changes):
+    """Of the reference Gemma 3's weights, under other settings."""
+    model = randomised(copy.deepcopy(SHAPES["gemma3"]) | changes)
+    model.load_state_dict(reference("gemma3").state_dict())
+    return model(torch.tensor([IDS]), use_cache=False).logits[0]
+
+
+def test_gemma3_without_a_window_and_with_the_older_scaling_key(tmp_path):
+    metadata, tensors = gguf_contents("gemma3")
+    keys = dict.fromkeys(["attention.sliding_window", "rope.scaling.type", "rope.scaling.factor"])
+    keys["rope.scale_linear"] = 8.0
+    path = write_gguf(tmp_path / "m.gguf", metadata | {f"gemma3.{key}": v for key, v in keys.items()}, tensors)
+    assert relative_error(our_logits(path, IDS), gemma3_logits(layer_types=["full_attention"] * 7)) < 1e-4
+
+
+OLLAMA_GEMMA3 = {  # the keys of each blob, and the settings of the model that it stands for
+    "4b": ({"context_length": 131_072, "attention.layer_norm_rms_epsilon": None}, {}),
+    "4b with a short context": ({"context_length": 8192, "mm.tokens_per_image": 256}, {}),
+    "1b": (
+        {"context_length": 32_768, "final_logit_softcapping": 30.0}
+        | {"rope.global.freq_base": 5e3, "rope.local.freq_base": 300.0},
+        {"rope_scaling": None, "rope_theta": 5e3, "rope_local_base_freq": 300.0},
+    ),
+}
+
+
+@pytest.mark.parametrize("size", OLLAMA_GEMMA3)
+def test_ollamas_gemma3_is_repaired_when_loaded_and_when_converted(tmp_path, size):
+    keys, settings = OLLAMA_GEMMA3[size]
+    metadata, tensors = gguf_contents("gemma3")
+    metadata = {key: value for key, value in metadata.items() if ".rope." not in key and "template" not in key}
+    metadata |= {f"gemma3.{key}": value for key, value in keys.items()} | {"tokenizer.ggml.add_padding_token": False}
+    for key, extra in {"tokens": "<image_soft_token>", "scores": 0.0, "token_type": 4}.items():
+        metadata[f"tokenizer.ggml.{key}"].append(extra)
+    blob = write_gguf(tmp_path / "sha256-0a1b", metadata, tensors | {"v.post_layernorm.weight": np.ones(4, "f4")})
+    file, folder = (gemma3n.convert_model(blob, tmp_path / name).path for name in ("m.gguf", "hf"))
+    expected = gemma3_logits(**settings)
+    assert relative_error(transformers_logits(folder, IDS), expected) < 1e-4
+    for source in (blob, file):
+        assert relative_error(our_logits(source, IDS), expected) < 1e-4
+        assert_tokenizes_like_sentencepiece(source)
+        lm = gemma3n.load(source)
+        prompt = lm.tokenizer.decode(lm.encode_chat([{"role": "user", "content": "the"}]), special=True)
+        assert prompt == "<bos><start_of_turn>user\nthe<end_of_turn>\n<start_of_turn>model\n"
+        assert len(lm.tokenizer) == 496
+    written = gguf_metadata(file)
+    assert len(written["tokenizer.ggml.tokens"][0]) == 496 and "tokenizer.ggml.add_padding_token" not in written

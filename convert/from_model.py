@@ -68,5 +68,6 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     model = getattr(transformers, settings["architectures"][0]).from_pretrained(
         None, config=transformers.AutoConfig.for_model(**settings), state_dict=state, dtype=DENSE_TYPES[kind]
     )
+    model.name_or_path = model.config.name_or_path = ""  # it has none, but would pass for a repository named "None"
     model.generation_config = transformers.GenerationConfig(**generation_json(checkpoint))
     return model

@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -133,3 +134,8 @@ def test_transformers_is_optional(demo, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(gemma3n.MissingExtra, match="pip install transformers"):
         demo.to_transformers()
+
+
+def test_the_transformers_copy_names_no_repository_for_peft_to_look_up(demo):
+    adapted = peft.get_peft_model(demo.to_transformers(), peft.LoraConfig(target_modules=["q_proj"]))
+    assert adapted.peft_config["default"].base_model_name_or_path is None

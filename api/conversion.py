@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .convert.adapter import merged, read_adapter
+from .convert import open_checkpoint
 from .convert.destination import Destination
 from .convert.export import Conversion, export
+from .convert.lora_merge import merged
 from .convert.options import WriteOptions
 from .convert.slicing import Slice
 from .lab.checks import weighted
 from .lm import Source, open_source
-from .text.files import user_path
 
 
 def convert_model(
     source: Source,
     dest: Source,
     *,
+    revision: str | None = None,
     type: str | None = None,
     tensor_types: Mapping[str, str] | None = None,
     imatrix: Source | None = None,
@@ -33,9 +34,10 @@ def convert_model(
 
     source: anything that `load` takes.
     dest: a file ending in .gguf, or else a Hugging Face folder.
+    revision: a branch, a tag or a commit of a source on the hub.
     type: such as "bf16", "q8_0" or "q4_k_m". By default no value changes.
     tensor_types: a type for the matrices whose names match each regular expression.
-    imatrix: an importance matrix, as `gemma3n imatrix` writes it.
+    imatrix: an importance matrix, from `gemma3n imatrix` or from llama.cpp.
     override_kv: GGUF metadata, or entries of config.json.
     split_max_size: the most that one file may hold, in bytes or such as "2G".
     prune_layers, ffn_widths, slice: as in `load`.
@@ -48,8 +50,5 @@ def convert_model(
     adapters = weighted(merge_lora, 1.0, "scale")
     if not dry_run:  # a refusal should not have to wait for a download
         destination.check([] if split_max_size else [destination.path.name])
-    checkpoint = open_source(source)
-    for path, scale in adapters.items():
-        checkpoint = merged(checkpoint, read_adapter(path, checkpoint), scale)
-        checkpoint.files += (user_path(path),)
-    return export(checkpoint, destination, options, cut, dry_run)
+    checkpoint = open_source(source) if revision is None else open_checkpoint(source, revision)
+    return export(merged(checkpoint, adapters), destination, options, cut, dry_run)

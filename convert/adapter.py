@@ -1,4 +1,4 @@
-"""A LoRA adapter in memory, from and to either form."""
+"""A LoRA adapter in memory, read from any form and written to PEFT's or llama.cpp's."""
 
 import os
 from collections.abc import Mapping
@@ -7,11 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..errors import FileAccessError, InvalidArgument
+from ..errors import FileAccessError, InvalidArgument, UnsupportedModel
+from ..model import Config
+from ..text import ChatTemplate
 from ..text.files import user_path
-from .checkpoint import Checkpoint, Factors
-from .lora import with_updates
+from .checkpoint import Checkpoint, Factors, some
+from .fields import Fields
+from .hf_tokenizer import TEMPLATE_FILE, read_chat_template
+from .lora import AdapterContents, adapted_template
 from .lora_gguf import read_gguf_adapter, write_gguf_adapter
+from .lora_mlx import MLX_WEIGHTS, read_mlx
 from .lora_peft import SETTINGS, WEIGHTS, read_peft, write_peft
 from .side_files import ADAPTER, check_replaceable, exists
 
@@ -20,6 +25,8 @@ FilePath = str | os.PathLike[str]
 
 class Adapter:
     """Changes each matrix W in `factors`, which go by module path, to W + (alpha / rank) B A."""
+
+    chat_template: ChatTemplate | None = None  # the one that it was trained with, if its files say
 
     @torch.inference_mode(False)  # or it could never be trained
     def __init__(
@@ -50,26 +57,51 @@ class Adapter:
         multimodal: name the modules as in Google's multimodal checkpoints. By default, as in the loaded model.
         """
         dest = adapter_destination(path, force)
+        contents = AdapterContents(self.factors, self.alpha, chat_template=self.chat_template)
         if is_gguf_name(dest):
-            write_gguf_adapter(dest, self._config, self.factors, self.alpha)
+            write_gguf_adapter(dest, self._config, contents)
+        elif self.chat_template and not force and (dest / TEMPLATE_FILE).exists():
+            raise exists(dest / TEMPLATE_FILE)
         else:
-            multimodal = self._multimodal if multimodal is None else multimodal
-            write_peft(dest, self.factors, self.alpha, self._base_name, multimodal)
+            write_peft(dest, contents, self._base_name, self._multimodal if multimodal is None else multimodal)
         return dest
 
 
 def read_adapter(source: FilePath, base: Checkpoint, device: torch.device | None = None) -> Adapter:
-    """A PEFT folder, either file in it, or a GGUF adapter."""
+    """An adapter that can be switched on and off."""
+    contents = read_contents(source, base.config)
+    if contents.whole_weights:
+        raise UnsupportedModel(
+            f"{source} replaces whole weights (modules_to_save: {some(list(contents.whole_weights))}), so it can only "
+            f"be merged. Run `gemma3n convert MODEL merged.gguf --merge-lora {source}` (in Python, convert_model with "
+            "merge_lora=), and load the result"
+        )
+    adapter = Adapter(contents.factors, contents.alpha, base, device)
+    adapter.chat_template = contents.chat_template
+    return adapter
+
+
+def read_contents(source: FilePath, config: Config) -> AdapterContents:
+    """From a PEFT or MLX folder, its settings or weights, or a GGUF adapter."""
     path = user_path(source)
-    if path.name in (SETTINGS, WEIGHTS):
-        path = path.parent
-    factors, alpha = (read_peft if path.is_dir() else read_gguf_adapter)(path, base.config)
-    return Adapter(factors, alpha, base, device)
+    names_mlx_weights = path.name.endswith(MLX_WEIGHTS) and path.is_file()
+    folder = path.parent if path.name in (SETTINGS, WEIGHTS) or names_mlx_weights else path
+    if not folder.is_dir():
+        return read_gguf_adapter(path, config)
+    if names_mlx_weights:
+        contents = read_mlx(path, config)
+    elif (folder / MLX_WEIGHTS).exists() and not (folder / WEIGHTS).exists():
+        contents = read_mlx(folder / MLX_WEIGHTS, config)
+    else:
+        contents = read_peft(folder, config)
+    tokenizer_settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
+    contents.chat_template = read_chat_template(folder, tokenizer_settings)
+    return contents
 
 
-def merged(checkpoint: Checkpoint, adapter: Adapter, scale: float) -> Checkpoint:
-    updates = [(name, Factors(a, b * (scale * adapter.alpha / len(a)))) for name, (a, b) in adapter.factors.items()]
-    return with_updates(checkpoint, updates)
+def template_under(scales: Mapping[Adapter, float], own: ChatTemplate | None) -> ChatTemplate | None:
+    """The chat template of a model that has its `own`, while these adapters are in use."""
+    return adapted_template(own, [adapter.chat_template for adapter, scale in scales.items() if scale])
 
 
 def is_gguf_name(path: Path) -> bool:

@@ -1,7 +1,7 @@
-"""What both forms of a LoRA adapter share: fitting its factors to a model, and merging them into a checkpoint."""
+"""What every form of a LoRA adapter shares: fitting its factors to a model, and adding them to a checkpoint."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
@@ -9,10 +9,21 @@ from torch import Tensor
 
 from ..errors import BadCheckpoint, UnsupportedModel
 from ..model import Config
+from ..text import ChatTemplate
 from .caveats import warn
-from .checkpoint import HEAD, PER_LAYER_TABLE, TABLE, Checkpoint, Factors, is_unused_kv, some, tensor_shapes
+from .checkpoint import HEAD, PER_LAYER_TABLE, TABLE, Checkpoint, Factors, Stored, is_unused_kv, some, tensor_shapes
 
 EMBEDDING = TABLE.removesuffix(".weight")
+
+
+@dataclass
+class AdapterContents:
+    """What an adapter's files hold."""
+
+    factors: dict[str, Factors]  # by module path
+    alpha: float
+    whole_weights: dict[str, Stored] = field(default_factory=dict)  # PEFT's modules_to_save, by tensor name
+    chat_template: ChatTemplate | None = None  # the one that it was trained with
 
 
 @lru_cache(maxsize=4)  # so that switching adapters does not build a skeleton each time
@@ -57,6 +68,14 @@ def check_fit(origin: object, config: Config, factors: dict[str, Factors]) -> No
                 f"{origin} is another model's: {module} is {[rows, columns]}, "
                 f"which is not B {list(b.shape)} times A {list(a.shape)}"
             )
+
+
+def adapted_template(own: ChatTemplate | None, of_adapters: Iterable[ChatTemplate | None]) -> ChatTemplate | None:
+    """The template for a model with adapters: the one that they were trained with, or else its `own`."""
+    templates = [template for template in of_adapters if template]
+    if len({template.source for template in templates}) > 1:
+        warn("the adapters were trained with different chat templates. The last one's is used")
+    return templates[-1] if templates else own
 
 
 def with_updates(checkpoint: Checkpoint, updates: Iterable[tuple[str, Factors]]) -> Checkpoint:

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from ..errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ..model import Config
+from ..text import ChatTemplate
 from .caveats import warn
 from .checkpoint import HEAD, TABLE, Factors
 from .gguf_names import STACKED, gguf_layout, gguf_name, interleaved_rows, is_interleaved
-from .lora import EMBEDDING, paired
+from .lora import EMBEDDING, AdapterContents, paired
 from .side_files import ADAPTER, open_side_file, write_side_file
 
+_TEMPLATE_KEY = "tokenizer.chat_template"
 
-def read_gguf_adapter(path: Path, config: Config) -> tuple[dict[str, Factors], float]:
-    """The factors and alpha."""
+
+def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
     file = open_side_file(path, ADAPTER)
     fields = file.fields
     if fields.get("adapter.type", str, "lora") != "lora" or "adapter.alora.invocation_tokens" in fields:
@@ -40,9 +42,10 @@ def read_gguf_adapter(path: Path, config: Config) -> tuple[dict[str, Factors], f
             factors[module] = Factors(a, b[interleaved_rows(len(b), config).argsort()])
     if not math.isfinite(alpha := fields.get("adapter.lora.alpha", float, 0.0)):
         raise BadCheckpoint(f"{path} is damaged: its alpha is {alpha}")
-    if alpha:
-        return factors, alpha
-    return {module: Factors(a, b * len(a)) for module, (a, b) in factors.items()}, 1.0  # no alpha means a scale of 1
+    if not alpha:  # which means a scale of 1
+        factors, alpha = {module: Factors(a, b * len(a)) for module, (a, b) in factors.items()}, 1.0
+    source = fields.get(_TEMPLATE_KEY, str, "")
+    return AdapterContents(factors, alpha, chat_template=ChatTemplate(source) if source else None)
 
 
 def gguf_names(config: Config, modules: list[str]) -> list[str]:
@@ -52,8 +55,8 @@ def gguf_names(config: Config, modules: list[str]) -> list[str]:
     return names
 
 
-def write_gguf_adapter(path: Path, config: Config, factors: dict[str, Factors], alpha: float) -> None:
-    tensors = {}
+def write_gguf_adapter(path: Path, config: Config, adapter: AdapterContents) -> None:
+    factors, tensors = adapter.factors, {}
     for name, (module, (a, b)) in zip(gguf_names(config, list(factors)), factors.items(), strict=True):
         if is_interleaved(f"{module}.weight", config):
             b = b.cpu()[interleaved_rows(len(b), config)]
@@ -64,6 +67,8 @@ def write_gguf_adapter(path: Path, config: Config, factors: dict[str, Factors], 
         "general.architecture": config.architecture,
         "general.type": "adapter",
         "adapter.type": "lora",
-        "adapter.lora.alpha": float(alpha),
+        "adapter.lora.alpha": float(adapter.alpha),
     }
+    if adapter.chat_template:
+        metadata[_TEMPLATE_KEY] = adapter.chat_template.source
     write_side_file(path, metadata, tensors)

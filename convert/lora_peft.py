@@ -11,42 +11,46 @@ from torch import Tensor
 from ..errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ..model import Config
 from ..text.files import replacing
-from .checkpoint import HEAD, Factors
+from .checkpoint import HEAD, TABLE, Factors, Stored, is_unused_kv
 from .diagnose import PICKLE_ADVICE
 from .fields import Fields
-from .hf_read import CONFIG, PREFIXES, map_safetensors
-from .lora import EMBEDDING, paired
+from .hf_names import is_tower, our_name
+from .hf_read import CONFIG, map_safetensors
+from .hf_tokenizer import TEMPLATE_FILE
+from .lora import EMBEDDING, AdapterContents, paired
 from .side_files import make_folder
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
-# Other modalities, and the copy of a base table that PEFT saves beside its adapter.
-_HARMLESS = re.compile(r"\b(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|base_layer)\.")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?")  # left in a whole weight's name by some trainers
 # Each makes the adapter compute something other than W + scale B A.
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "arrow_config")
 # Other starts, such as PiSSA, also change the base weights.
 _PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_peft(folder: Path, config: Config) -> tuple[dict[str, Factors], float]:
-    """The factors and alpha. Where the folder wants another scale than alpha / rank, B takes up the difference."""
+def read_peft(folder: Path, config: Config) -> AdapterContents:
+    """Where the folder wants another scale than alpha / rank, B takes up the difference."""
     settings = _settings(folder)
-    tensors, unreadable = map_safetensors(folder / WEIGHTS)
-    if name := next(iter(unreadable), None):
-        raise UnsupportedModel(f"{folder}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
     halves: dict[str, dict[str, Tensor]] = {}
-    unused, their_names = [], {}
-    for name, stored in tensors.items():
-        if _HARMLESS.search(name):
-            unused.append(name + " (a base weight: any change to it is lost)" * (".base_layer." in name))
+    unused, their_names, whole_weights = [], {}, {}
+    for name, stored in adapter_tensors(folder / WEIGHTS).items():
+        if is_tower(name) or ".original_module." in name:
+            unused.append(name)
+            continue
+        if ".base_layer." in name:  # the copy of a base table that PEFT saves beside its adapter
+            unused.append(f"{name} (a base weight: any change to it is lost)")
             continue
         parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
+        if not parts and _is_saved_whole(name, settings):
+            whole_weights[our_name(_TRAINED_COPY.sub("", name))] = stored
+            continue
         if not parts or stored.data.ndim != 2:
             raise UnsupportedModel(
                 f"{folder}: tensor {name} is not a LoRA factor, and cannot be applied. Merge the adapter with PEFT"
             )
-        module = parts[1].removeprefix(next(filter(parts[1].startswith, PREFIXES)))
+        module = our_name(parts[1])
         half, values = parts[3].lower(), stored.data.float().clone()
         if parts[2]:  # an embedding's factors belong to the transposed table
             half, values = "b" if half == "a" else "a", values.t()
@@ -55,7 +59,26 @@ def read_peft(folder: Path, config: Config) -> tuple[dict[str, Factors], float]:
     for module, (a, b) in factors.items():
         stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
         factors[module] = Factors(a, b * (_alpha(settings, their_names[module]) * stabilised / alpha))
-    return factors, alpha
+    whole_weights = {name: weight for name, weight in whole_weights.items() if not is_unused_kv(name, config)}
+    table = whole_weights.get(TABLE) or whole_weights.get(HEAD)
+    if table and config.tied_head and settings.get("ensure_weight_tying", bool, False):
+        whole_weights |= {TABLE: table, HEAD: table}
+    return AdapterContents(factors, alpha, whole_weights)
+
+
+def adapter_tensors(path: Path) -> dict[str, Stored]:
+    tensors, unreadable = map_safetensors(path)
+    if name := next(iter(unreadable), None):
+        raise UnsupportedModel(f"{path}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
+    return tensors
+
+
+def _is_saved_whole(name: str, settings: Fields) -> bool:
+    """Whether the tensor lies in a module that was trained whole. PEFT matches the ends of their paths."""
+    modules = settings.items("modules_to_save", str, [])
+    if settings.get("ensure_weight_tying", bool, False) and our_name(name) in (TABLE, HEAD):
+        return bool(modules)  # the settings name one of the two, and the file may have both
+    return any(f"{module}." in name for module in modules)
 
 
 def _settings(folder: Path) -> Fields:
@@ -90,11 +113,11 @@ def _alpha(settings: Fields, module: str) -> float:
     return alpha
 
 
-def write_peft(folder: Path, factors: dict[str, Factors], alpha: float, base: str | None, multimodal: bool) -> None:
+def write_peft(folder: Path, adapter: AdapterContents, base: str | None, multimodal: bool) -> None:
     from safetensors.torch import save
 
-    tensors, ranks = {}, {}
-    for module, (a, b) in factors.items():
+    tensors, ranks, alpha = {}, {}, adapter.alpha
+    for module, (a, b) in adapter.factors.items():
         prefix = "" if f"{module}.weight" == HEAD else "model.language_model." if multimodal else "model."
         ranks[prefix + module] = len(a)
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
@@ -111,6 +134,9 @@ def write_peft(folder: Path, factors: dict[str, Factors], alpha: float, base: st
         "target_modules": list(ranks),
     }
     make_folder(folder)
+    if adapter.chat_template:
+        with replacing(folder / TEMPLATE_FILE) as template_file:
+            template_file.write_bytes(adapter.chat_template.source.encode(errors="replace"))
     with replacing(folder / SETTINGS) as settings_file, replacing(folder / WEIGHTS) as weights_file:
         settings_file.write_text(json.dumps(settings, indent=2) + "\n")
         weights_file.write_bytes(save(tensors, {"format": "pt"}))

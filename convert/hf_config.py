@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import BadCheckpoint, UnsupportedModel
 from ..model import Config
-from .checkpoint import check_layer_count, make_config
+from .checkpoint import DENSE_TYPES, check_layer_count, make_config
 from .fields import Fields
+from .hf_names import text_tensor_names
 
 _MODEL_TYPES = {
     "gemma3n": "gemma3n",
@@ -48,15 +49,27 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False},
 }
 _UNSUPPORTED_OPTIONS = ("attention_bias", "mlp_bias", "attn_logit_softcapping", "use_bidirectional_attention")
+_PER_LAYER_LISTS = ("layer_types", "intermediate_size", "activation_sparsity_pattern")
 
 
 def read_architecture(outer: Fields) -> str:
     model_type = outer.get("model_type", str)
     if model_type not in _MODEL_TYPES:
         raise UnsupportedModel(f"{outer.origin} has the architecture {model_type!r}; supported: {', '.join(_DEFAULTS)}")
-    if "quantization_config" in outer or "quantization" in outer:
-        raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
     return _MODEL_TYPES[model_type]
+
+
+def claims_quantization(outer: Fields) -> bool:
+    return "quantization_config" in outer or "quantization" in outer
+
+
+def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
+    """The tensors' types decide, because merging or unpacking a quantized model often leaves its config as it was."""
+    name = next((name for name in text_tensor_names(types) if types[name] not in DENSE_TYPES), None)
+    if name and claims_quantization(outer):
+        raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
+    if name:
+        raise UnsupportedModel(f"{outer.origin}: tensor {name} is {types[name]}; supported: {', '.join(DENSE_TYPES)}")
 
 
 def read_config(path: Path, outer: Fields, tensor_count: int) -> Config:
@@ -65,6 +78,7 @@ def read_config(path: Path, outer: Fields, tensor_count: int) -> Config:
     _reject_unsupported(fields, architecture)
     layers = fields.get("num_hidden_layers", int)
     check_layer_count(path, layers, tensor_count)
+    fields = _without_dropped_layers(fields, layers)
     hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
     head_dim = fields.get("head_dim", int, hidden // max(heads, 1))
     scaled_by = 1 if architecture == "gemma3n" else fields.get("query_pre_attn_scalar", float, head_dim)
@@ -116,11 +130,17 @@ def _reject_unsupported(fields: Fields, architecture: str) -> None:
         raise UnsupportedModel(f"{fields.origin} sets {used[0]} to {fields.raw(used[0])!r}, which is not supported")
 
 
+def _without_dropped_layers(fields: Fields, layers: int) -> Fields:
+    """Scripts that drop layers, such as Google's slicing notebook, leave some lists too long."""
+    lists = {key: fields.raw(key)[:layers] for key in _PER_LAYER_LISTS if isinstance(fields.raw(key), list)}
+    return Fields(dict(fields.values) | lists, fields.origin)
+
+
 def _sliding_layers(fields: Fields, layers: int) -> tuple[bool, ...]:
     if "layer_types" not in fields:
         period = fields.get("sliding_window_pattern", int)
         return tuple(period < 1 or (layer + 1) % period != 0 for layer in range(layers))
-    kinds = fields.items("layer_types", str)[:layers]  # Google's slicing notebook leaves the list too long
+    kinds = fields.items("layer_types", str)
     if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
         raise UnsupportedModel(f"{fields.origin} has layers of type {min(unknown)!r}, which is not supported")
     return tuple(kind == "sliding_attention" for kind in kinds)

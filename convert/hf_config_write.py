@@ -19,7 +19,7 @@ _CLASSES = {
     "llama": ("llama", "LlamaForCausalLM"),
 }
 # Other spellings of what is written here, and what would describe the source or refer to its files.
-_SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers", "auto_map", "_")
+_SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers", "auto_map", "quantization", "_")
 _LLAMA3_CONTEXT = 8192
 
 

@@ -20,8 +20,9 @@ from .diagnose import first_bytes
 from .fields import Fields
 from .hf_config import read_config
 from .hf_config_write import config_json, generation_json
-from .hf_read import CONFIG, INDEX, WEIGHTS
-from .hf_tokenizer import TOKENIZER_FILES, side_file_stamps
+from .hf_read import CONFIG
+from .hf_shards import INDEX, WEIGHTS
+from .hf_tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
 from .mixes import needs_float32
 from .norm_shift import is_shifted, unshifted
 from .options import WriteOptions
@@ -48,7 +49,7 @@ def plan_folder(
     tokenizer = _tokenizer_files(checkpoint, config)
     files += [OutputFile(name, data) for name, data in tokenizer.items()]
     if checkpoint.chat_template and checkpoint.chat_template.source != _default_among_named_templates(tokenizer):
-        files.append(OutputFile("chat_template.jinja", checkpoint.chat_template.source.encode(errors="replace")))
+        files.append(OutputFile(TEMPLATE_FILE, checkpoint.chat_template.source.encode(errors="replace")))
     return files + _weight_files(outputs, options.shard_size)
 
 

@@ -1,14 +1,12 @@
 """A Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
 from .checkpoint import (
     DENSE_TYPES,
     HEAD,
-    TABLE,
     Checkpoint,
     Stored,
     fallback_template,
@@ -19,13 +17,14 @@ from .checkpoint import (
 )
 from .diagnose import PICKLE_ADVICE, diagnose
 from .fields import Fields
-from .hf_config import read_architecture, read_config
+from .hf_config import check_plain_weights, read_architecture, read_config
+from .hf_names import text_tensor_names
+from .hf_shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
 from .hf_tokenizer import read_chat_template, read_tokenizer, side_file_stamps
 from .mapped import MappedFile
 from .norm_shift import is_shifted
 
-CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
-PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+CONFIG = "config.json"
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -33,14 +32,8 @@ def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = read_architecture(outer)
     paths = tuple(_weight_files(folder))
-    files = list(map(map_safetensors, paths))
-    loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
-    unreadable = {name: kind for _, others in files for name, kind in others.items()}
-    names = text_tensor_names([*loaded, *unreadable])
-    if name := next(filter(unreadable.__contains__, names), None):
-        raise UnsupportedModel(f"{folder}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
-    config = read_config(folder / CONFIG, outer, len(names))
-    tensors = {ours: loaded[name] for name, ours in names.items()}
+    tensors = _text_tensors(folder, outer, paths)
+    config = read_config(folder / CONFIG, outer, len(tensors))
     unused = unused_kv(config, tensors)
     config, tensors = fit_to_model(folder, config, tensors, file_name=str)
     norms = {name: tensor.data for name, tensor in tensors.items() if is_shifted(name, config)}
@@ -61,50 +54,56 @@ def read_folder(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
-    """The file's names for the tensors of the text model, mapped to ours."""
-    names = [name for name in names if not name.endswith("rotary_emb.inv_freq")]
-    prefix = next((p for p in PREFIXES if any(name.startswith((p + TABLE, p + "layers.")) for name in names)), "")
-    ours = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-    return ours | {name: HEAD for name in names if name.endswith(HEAD)}
-
-
-def text_shards(index_path: Path) -> list[str]:
-    """The shards that hold the text model. Those with only vision or audio tensors are not needed."""
-    weight_map = Fields(Fields.from_json(index_path).get("weight_map", dict), index_path)
-    shards = sorted({weight_map.get(name, str) for name in text_tensor_names(weight_map.values)})
-    if outside := [shard for shard in shards if Path(shard).name != shard or not shard.endswith(".safetensors")]:
-        raise BadCheckpoint(f"{index_path} names {outside[0]!r}, which is not a safetensors file beside it")
-    return shards
-
-
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
+    files = [path.name for path in folder.iterdir() if path.exists()]
+    if WEIGHTS in files:
         return [folder / WEIGHTS]
-    if (folder / INDEX).exists():
-        paths = [folder / shard for shard in text_shards(folder / INDEX)]
-        if missing := [path for path in paths if not path.exists()]:
-            raise ModelNotFound(f"the shard {missing[0]} is missing. Download every shard into one folder")
-        return paths
-    if any(folder.glob("model-*.safetensors")):
-        raise ModelNotFound(f"{folder} has shards but no {INDEX}. Download it too")
-    if any(folder.glob("pytorch_model*.bin")):
-        raise UnsupportedModel(f"{folder} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
-    raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
+    if not has_weights(files):
+        if any(folder.glob("pytorch_model*.bin")):
+            raise UnsupportedModel(f"{folder} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
+        raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
+    index = read_index(folder / INDEX) if INDEX in files else {}
+    shards = text_shards(folder, files, index)
+    found = {name for shard in shards for name in _tensor_names(folder / shard)}
+    if not found.issuperset(index):  # a stale index: the shards that it calls needless may not be
+        shards = next((whole for whole in complete_sets(files) if shards[0] in whole), shards)
+    return [folder / shard for shard in shards]
 
 
-def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors that we can read, and the types of the others."""
+def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[str, Stored]:
+    """Under our names."""
+    files = list(map(map_safetensors, paths))
+    loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
+    types = {name: tensor.type for name, tensor in loaded.items()}
+    types |= {name: kind for _, unreadable in files for name, kind in unreadable.items()}
+    check_plain_weights(outer, types)
+    names = text_tensor_names(types)
+    if types and set(names.values()) <= {HEAD}:
+        example = max(types, key=lambda name: "layers." in name)
+        raise BadCheckpoint(f"{folder} has no tensors named as in transformers' text model. One of them is {example}")
+    their_names = {ours: name for name, ours in names.items()}
+    if twin := next((name for name, ours in names.items() if ours != HEAD and their_names[ours] != name), None):
+        raise BadCheckpoint(f"{folder} holds two models: it has both {twin} and {their_names[names[twin]]}")
+    return {ours: loaded[name] for ours, name in their_names.items()}
+
+
+def _tensor_names(path: Path) -> list[str]:
+    """From a header that the library has checked."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "numpy") as checked:  # for torch, it would reserve memory for the whole file
-            names = checked.keys()
+            return checked.keys()
     except SafetensorError as error:
         raise diagnose(path) or BadCheckpoint(f"{path} is truncated or damaged ({error}). Download it again") from None
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error}") from None
-    # The library has checked the header. The mapping is our own, so that a conversion can give its pages back.
+
+
+def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors that we can read, and the types of the others."""
+    names = _tensor_names(path)
+    # The mapping is our own, so that a conversion can give its pages back.
     file = MappedFile(path)
     start = 8 + int.from_bytes(file.memory[:8], "little")
     header, tensors, others = json.loads(file.memory[8:start]), {}, {}

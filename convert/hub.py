@@ -1,23 +1,21 @@
 """Fetches a model from the Hugging Face hub: only the files that loading it needs."""
 
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import DownloadFailed, Error, ModelNotFound, UnsupportedModel
-from .diagnose import PICKLE_ADVICE
+from ..errors import BadCheckpoint, DownloadFailed, Error, ModelNotFound
 from .fields import Fields
-from .gguf_read import SHARD_NAME
-from .hf_config import read_architecture
-from .hf_read import CONFIG, INDEX, WEIGHTS, text_shards
+from .hf_config import check_plain_weights, claims_quantization, read_architecture
+from .hf_read import CONFIG
+from .hf_shards import INDEX, WEIGHTS, read_index, text_shards
 from .hf_tokenizer import TOKENIZER_FILES
+from .hub_cache import cached_model
+from .hub_choice import choose_gguf, is_folder_model
+from .hub_names import HubName
 
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")
-DEFAULT_QUANT = "Q4_K_M"
 _TIMEOUT_SECONDS = 10
-_SIDE_FILE = re.compile(r"mmproj|(?:^|/)(?:imatrix|adapter)[^/]*$|imatrix\.gguf$", re.I)
 _SETTINGS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -27,86 +25,74 @@ _SETTINGS = (
 )
 
 
-def fetch(repo: str, quant: str | None) -> Path:
-    """The local GGUF file or folder. When the hub cannot be reached, an earlier download serves."""
+def fetch(name: HubName) -> Path:
+    """The local GGUF file or folder. If the hub fails to give the model, an earlier download serves."""
     try:
-        with _explained(repo):
-            sizes = _remote_files(repo)
-    except DownloadFailed:
-        snapshot = _cached_snapshot(repo)
-        if snapshot is None:
+        return _fetch_latest(name)
+    except (DownloadFailed, ModelNotFound, BadCheckpoint) as error:
+        if (earlier := cached_model(name)) is None:
             raise
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-        with suppress(ModelNotFound):
-            return snapshot if _is_folder_model(names, quant) else snapshot / _choose_gguf(repo, names, quant)[0]
-        raise
-
-    if not _is_folder_model(list(sizes), quant):
-        return _download(repo, _choose_gguf(repo, list(sizes), quant), sizes)
-    config = _download(repo, [CONFIG], sizes)
-    read_architecture(Fields.from_json(config))  # refuses an unsupported model before its weights are fetched
-    weights = [WEIGHTS] if WEIGHTS in sizes else text_shards(_download(repo, [INDEX], sizes))
-    tokenizer = [name for name in TOKENIZER_FILES if name in sizes][:1]
-    _download(repo, [*(name for name in _SETTINGS if name in sizes), *tokenizer, *weights], sizes)
-    return config.parent
+        print(f"Using the earlier download {earlier} ({error})", file=sys.stderr)
+        return earlier
 
 
-def _is_folder_model(names: list[str], quant: str | None) -> bool:
-    return quant is None and CONFIG in names and (WEIGHTS in names or INDEX in names)
+def _fetch_latest(name: HubName) -> Path:
+    sizes = _remote_files(name)
+    if not is_folder_model(name, sizes):
+        return _download(name, choose_gguf(name, sizes), sizes)
+    config_path = _download(name, [CONFIG], sizes)
+    config = Fields.from_json(config_path)
+    read_architecture(config)  # refuses an unsupported model before its weights are fetched
+    if WEIGHTS in sizes:
+        weights = [WEIGHTS]
+    else:
+        weights = text_shards(name, sizes, read_index(_download(name, [INDEX], sizes)) if INDEX in sizes else {})
+    if claims_quantization(config):
+        check_plain_weights(config, _remote_types(name, weights))
+    tokenizer = [file for file in TOKENIZER_FILES if file in sizes][:1]
+    _download(name, [*(file for file in _SETTINGS if file in sizes), *tokenizer, *weights], sizes)
+    return config_path.parent
 
 
-def _choose_gguf(repo: str, names: list[str], quant: str | None) -> list[str]:
-    """The files of one model: several when it is split."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.endswith(".gguf") and not _SIDE_FILE.search(name):
-            shard = SHARD_NAME.fullmatch(name)
-            models.setdefault(shard[1] if shard else name.removesuffix(".gguf"), []).append(name)
-    if not models:
-        if any(name.startswith("pytorch_model") for name in names) and quant is None:
-            raise UnsupportedModel(f"{repo} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
-        raise ModelNotFound(f"{repo} has no GGUF file" + ("" if quant else " and no safetensors model"))
-    wanted = re.compile(rf"(?:^|[-./]|(?<!\d)_){re.escape((quant or DEFAULT_QUANT).removesuffix('.gguf'))}$", re.I)
-    matches = list(models) if quant is None and len(models) == 1 else [stem for stem in models if wanted.search(stem)]
-    if len(matches) != 1:
-        problem = f"{'several models match' if matches else 'no model matches'} {quant or DEFAULT_QUANT}"
-        raise ModelNotFound(f"in {repo}, {problem}. Name one as {repo}:NAME, from: {', '.join(matches or models)}")
-    return models[matches[0]]
-
-
-def _remote_files(repo: str) -> dict[str, int]:
+def _remote_files(name: HubName) -> dict[str, int]:
+    """The size of each file, by its path from the name's folder."""
     from huggingface_hub import HfApi
 
-    files = HfApi().model_info(repo, files_metadata=True, timeout=_TIMEOUT_SECONDS).siblings or []
-    return {file.rfilename: file.size or 0 for file in files}
+    with _explained(name):
+        info = HfApi().model_info(name.repo, revision=name.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+    files = [file for file in info.siblings or [] if file.rfilename.startswith(name.folder)]
+    return {file.rfilename.removeprefix(name.folder): file.size or 0 for file in files}
 
 
-def _cached_snapshot(repo: str) -> Path | None:
-    from huggingface_hub import constants
+def _remote_types(name: HubName, files: list[str]) -> dict[str, str]:
+    """The type of each tensor, from the headers alone."""
+    from huggingface_hub import HfApi
 
-    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    if not (root / "refs/main").is_file():
-        return None
-    snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
-    return snapshot if snapshot.is_dir() else None
+    read_header = HfApi().parse_safetensors_file_metadata
+    with _explained(name):
+        headers = [read_header(name.repo, name.folder + file, revision=name.revision) for file in files]
+    return {tensor: info.dtype for header in headers for tensor, info in header.tensors.items()}
 
 
-def _download(repo: str, names: list[str], sizes: dict[str, int]) -> Path:
+def _download(name: HubName, files: list[str], sizes: dict[str, int]) -> Path:
     """Returns the path of the first file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    missing = sum(sizes.get(name, 0) for name in names if not isinstance(try_to_load_from_cache(repo, name), str))
-    if missing > 1e6:
-        size = f"{missing / 1e9:.1f} GB" if missing > 1e9 else f"{missing / 1e6:.0f} MB"
-        print(f"Downloading {repo} ({size}) from Hugging Face", file=sys.stderr)
-    with _explained(repo):
-        paths = [hf_hub_download(repo, name) for name in names]
+    def is_cached(file: str) -> bool:
+        return isinstance(try_to_load_from_cache(name.repo, name.folder + file, revision=name.revision), str)
+
+    with _explained(name):
+        if (missing := sum(sizes[file] for file in files if not is_cached(file))) > 1e6:
+            what = f"{files[0]} of {name}" if files[0].endswith(".gguf") else name
+            size = f"{missing / 1e9:.1f} GB" if missing > 1e9 else f"{missing / 1e6:.0f} MB"
+            print(f"Downloading {what} ({size}) from Hugging Face", file=sys.stderr)
+        paths = [hf_hub_download(name.repo, name.folder + file, revision=name.revision) for file in files]
     return Path(paths[0])
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+def _explained(name: HubName) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         yield
@@ -114,12 +100,14 @@ def _explained(repo: str) -> Iterator[None]:
         raise
     except GatedRepoError:
         raise DownloadFailed(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
+            f"{name.repo} is gated. Accept its terms at https://huggingface.co/{name.repo}, then run `hf auth login`"
         ) from None
+    except RevisionNotFoundError:
+        raise ModelNotFound(f"{name.repo} has no branch, tag or commit named {name.revision or 'main'}") from None
     except (RepositoryNotFoundError, HFValidationError):
         raise ModelNotFound(
-            f"{repo} is neither a local path nor a model on Hugging Face. If it is private, run `hf auth login`"
+            f"{name.repo} is neither a local path nor a model on Hugging Face. If it is private, run `hf auth login`"
         ) from None
     except Exception as error:  # the HTTP library's errors share no base class with the hub's
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise DownloadFailed(f"cannot download {repo} from Hugging Face: {reason}") from error
+        raise DownloadFailed(f"cannot download {name} from Hugging Face: {reason}") from error

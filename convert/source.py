@@ -8,22 +8,29 @@ from .checkpoint import Checkpoint
 from .diagnose import diagnose, first_bytes
 from .gguf_file import MAGIC, GGUFFile
 from .gguf_read import SHARD_NAME, read_gguf, side_file_kind
-from .hf_read import CONFIG, INDEX, WEIGHTS, read_folder
-from .hub import HUB_NAME, fetch
+from .hf_read import CONFIG, read_folder
+from .hf_shards import INDEX, WEIGHTS
+from .hub import fetch
+from .hub_names import parse_hub_name
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Opens and checks a GGUF file, a Hugging Face folder or "owner/repo[:QUANT]". No weight is copied."""
+def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """Opens and checks a GGUF file, a Hugging Face folder or a model on the hub. No weight is copied.
+
+    revision: a branch, a tag or a commit of the model on the hub.
+    """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
     path = Path(os.path.expanduser(source))
-    if not os.path.exists(path):
-        name = HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-        if not name or name[1].endswith((".gguf", ".safetensors", ".json")):
-            raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]" or "demo"')
-        path = fetch(name[1], name[2])
+    is_local = os.path.exists(path)
+    if not is_local and isinstance(source, str) and (name := parse_hub_name(source)):
+        path = fetch(name.at(revision))
+    elif revision is not None:
+        raise InvalidArgument(f"only a model on Hugging Face has revisions, and {source} is not the name of one")
+    elif not is_local:
+        raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]" or "demo"')
     try:
         return _open_folder(path) if path.is_dir() else _open_file(path)
     except PermissionError as error:
@@ -39,7 +46,7 @@ def _open_file(path: Path) -> Checkpoint:
         raise BadCheckpoint(f"{path} is a pipe or a device; a model must be a file that can be mapped")
     if _is_gguf(path):
         return read_gguf(path)
-    if path.name.startswith("adapter_"):
+    if path.name.startswith(("adapter_", "adapters.")):
         raise BadCheckpoint(f"{path} belongs to {_AN_ADAPTER}")
     if (path.parent / CONFIG).exists():
         if path.suffix == ".safetensors" and path.name != WEIGHTS and not path.name.startswith("model-"):

@@ -11,6 +11,7 @@ import numpy as np
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sentencepiece import sentencepiece_model_pb2
 
 transformers.logging.set_verbosity_error()
@@ -184,6 +185,25 @@ def unused_kv(name, fill):
         for layer in layers
         for part in ("k_proj", "v_proj", "k_norm")
     }
+
+
+def make_multimodal(folder):
+    """Google's layout: nested config in the launch-era spelling, unused K/V, and a shard with no text tensors."""
+    text = json.loads((folder / "config.json").read_text())
+    del text["rope_parameters"]
+    text |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": None, "query_pre_attn_scalar": 256}
+    text |= {"intermediate_size": 96, "layer_types": [*text["layer_types"], S, S]}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3n", "text_config": text, "vision_config": {}}))
+    tensors = load_file(folder / "model.safetensors") | unused_kv("gemma3n", 1.0)
+    shards = {
+        "model-00001-of-00002.safetensors": {"model.vision_tower.layers.0.weight": torch.ones(3)},
+        "model-00002-of-00002.safetensors": {"model.audio_tower.steps": torch.ones(3).long()}
+        | {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in tensors.items()},
+    }
+    for name, shard in shards.items():
+        save_file(shard, folder / name)
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "model.safetensors.index.json", weight_map={k: name for name in shards for k in shards[name]})
 
 
 def gguf_contents(name, dialect="current"):

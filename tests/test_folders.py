@@ -1,31 +1,27 @@
-"""Hugging Face folders, local and from a stand-in for the hub."""
+"""Hugging Face folders, as every program leaves them."""
 
 import codecs
 import json
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from checkpoints import (
-    S,
     edit_json,
-    gguf_contents,
+    make_multimodal,
     random_ids,
     reference,
     reference_logits,
     relative_error,
     save_folder,
-    unused_kv,
-    write_gguf,
 )
-from huggingface_hub.hf_api import RepoSibling
+from conversions import transformers_logits
 from safetensors.torch import load_file, save_file
 
 import gemma3n
 
+INDEX = "model.safetensors.index.json"
 IDS = random_ids(20)
 EXPECTED = reference_logits("gemma3n", IDS)
 
@@ -46,25 +42,6 @@ def rewrite(folder, change):
     tensors = change({name: tensor.clone() for name, tensor in load_file(path).items()})
     path.unlink()
     save_file(tensors, path)
-
-
-def make_multimodal(folder):
-    """Google's layout: nested config in the launch-era spelling, unused K/V, and a shard with no text tensors."""
-    text = json.loads((folder / "config.json").read_text())
-    del text["rope_parameters"]
-    text |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": None, "query_pre_attn_scalar": 256}
-    text |= {"intermediate_size": 96, "layer_types": [*text["layer_types"], S, S]}
-    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3n", "text_config": text, "vision_config": {}}))
-    tensors = load_file(folder / "model.safetensors") | unused_kv("gemma3n", 1.0)
-    shards = {
-        "model-00001-of-00002.safetensors": {"model.vision_tower.layers.0.weight": torch.ones(3)},
-        "model-00002-of-00002.safetensors": {"model.audio_tower.steps": torch.ones(3).long()}
-        | {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in tensors.items()},
-    }
-    for name, shard in shards.items():
-        save_file(shard, folder / name)
-    (folder / "model.safetensors").unlink()
-    edit_json(folder / "model.safetensors.index.json", weight_map={k: name for name in shards for k in shards[name]})
 
 
 def test_multimodal_folder(folder):
@@ -155,7 +132,6 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
         ("config.json", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ("config.json", {"attention_bias": True}, "sets attention_bias"),
         ("config.json", {"rope_scaling": {"rope_type": "yarn"}}, "yarn RoPE scaling"),
-        ("config.json", {"quantization_config": {"bits": 4}}, "quantized by another library"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -182,78 +158,89 @@ def test_pickles_adapters_and_stray_shards_are_refused(folder, tmp_path):
         gemma3n.load(tmp_path)
 
 
-@pytest.mark.parametrize("source", ["models/missing.gguf", "./owner/repo", "no-such-model", "a" * 5000, "", None])
-def test_a_missing_path_is_not_looked_up_on_the_hub(source, hub):
-    with pytest.raises((gemma3n.ModelNotFound, gemma3n.InvalidArgument), match='"demo"'):
-        gemma3n.load(source)
-    assert hub.listings == 0
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "model.language_model.language_model.language_model.",
+        "language_model.model.",
+        "base_model.model.model.",
+        "module.model.",
+        "_orig_mod.model.",
+    ],
+)
+def test_prefixes_that_wrappers_leave(folder, prefix):
+    tower = {f"{prefix}vision_tower.layers.0.weight": torch.ones(3)}
+    rewrite(folder, lambda tensors: tower | {prefix + name.removeprefix("model."): t for name, t in tensors.items()})
+    assert_right(folder)
+
+
+def test_a_wrapper_around_each_layer(folder):
+    rewrite(
+        folder, lambda tensors: {n.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): t for n, t in tensors.items()}
+    )
+    assert_right(folder)
+
+
+def test_foreign_and_doubled_names_are_quoted(folder):
+    rewrite(folder, lambda tensors: tensors | {f"module.{name}": t.clone() for name, t in tensors.items()})
+    with pytest.raises(gemma3n.BadCheckpoint, match=r"two models: it has both model\..* and module\.model\."):
+        gemma3n.load(folder)
+    rewrite(folder, lambda tensors: {f"student.{name}": tensor for name, tensor in tensors.items()})
+    with pytest.raises(gemma3n.BadCheckpoint, match=r"One of them is student\.model\.layers\."):
+        gemma3n.load(folder)
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves the folder `hub.repo` as owner/repo, into a cache that is laid out like the real one."""
-    hub = SimpleNamespace(repo=tmp_path / "remote", fetched=[], listings=0, failure=None)
-    root = tmp_path / "cache/models--owner--repo"
-    (root / "refs").mkdir(parents=True)
-    hub.repo.mkdir()
-
-    def model_info(_, repo, files_metadata, timeout):
-        assert files_metadata and timeout <= 30  # a silent hub must not block a cached model
-        hub.listings += 1
-        if hub.failure:
-            raise hub.failure
-        files = [path for path in hub.repo.rglob("*") if path.is_file()]
-        return SimpleNamespace(siblings=[RepoSibling(str(p.relative_to(hub.repo)), p.stat().st_size) for p in files])
-
-    def download(repo, name):
-        hub.fetched.append(name)
-        (root / "refs/main").write_text("abc")
-        (root / "snapshots/abc" / name).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(hub.repo / name, root / "snapshots/abc" / name)
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    return hub
+def sharded(tmp_path):
+    """A folder of several shards, and its index's map from tensors to shards."""
+    save_folder("gemma3n", tmp_path, max_shard_size="600KB")
+    return tmp_path, json.loads((tmp_path / INDEX).read_text())["weight_map"]
 
 
-def test_the_hub_gives_only_the_text_model(hub, folder, capsys):
-    make_multimodal(folder)
-    shutil.copytree(folder, hub.repo, dirs_exist_ok=True)
-    for extra in ("README.md", "modeling.py", "pytorch_model.bin"):
-        (hub.repo / extra).write_text("x")
-    assert_right("owner/repo")
-    assert [name for name in hub.fetched if not name.endswith(".json")] == [
-        "tokenizer.model",
-        "model-00002-of-00002.safetensors",
-    ]
-    assert "Downloading owner/repo (2 MB)" in capsys.readouterr().err
-    hub.failure = ConnectionError("no route")
-    assert_right("owner/repo")
+def test_complete_shards_load_whatever_the_index_says(sharded):
+    folder, weight_map = sharded
+    for stale_shard in ("model-00001-of-00009.safetensors", "model.safetensors", min(weight_map.values())):
+        edit_json(folder / INDEX, weight_map=dict.fromkeys(weight_map, stale_shard))
+        assert_right(folder)
+    (folder / INDEX).unlink()
+    assert_right(folder)
+    (folder / max(weight_map.values())).unlink()
+    with pytest.raises(gemma3n.ModelNotFound, match="only some of the model's shards"):
+        gemma3n.load(folder)
 
 
-def test_the_hub_gives_only_the_chosen_quantization(hub):
-    (hub.repo / "F16").mkdir()
-    write_gguf(hub.repo / "F16/m-F16.gguf", *gguf_contents("gemma3n"), split=100)
-    write_gguf(hub.repo / "m-Q4_K_M.gguf", *gguf_contents("gemma3n"))
-    for decoy in ("m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_K_S.gguf", "config.json"):
-        (hub.repo / decoy).write_text("x")
-    assert_right("owner/repo")
-    assert_right("owner/repo:f16")
-    assert hub.fetched == ["m-Q4_K_M.gguf", "F16/m-F16-00001-of-00002.gguf", "F16/m-F16-00002-of-00002.gguf"]
-    with pytest.raises(gemma3n.ModelNotFound, match=r"no model matches Q2_K.*m-BF16, m-Q4_K_M, m-Q4_K_S"):
-        gemma3n.load("owner/repo:Q2_K")
-    hub.failure = ConnectionError("no route")
-    assert_right("owner/repo:Q4_K_M")
-    with pytest.raises(gemma3n.DownloadFailed, match="no route"):
-        gemma3n.load("owner/repo:BF16")
+def test_old_shards_do_not_stand_in_for_a_download_that_has_begun(sharded):
+    folder, weight_map = sharded
+    edit_json(
+        folder / INDEX, weight_map={n: f"model-0000{i % 9 + 1}-of-00009.safetensors" for i, n in enumerate(weight_map)}
+    )
+    shutil.copy(folder / min(weight_map.values()), folder / "model-00001-of-00009.safetensors")
+    with pytest.raises(gemma3n.ModelNotFound, match=r"model-00002-of-00009\.safetensors is missing"):
+        gemma3n.load(folder)
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"),
-    [("GatedRepoError", "is gated.*hf auth login"), ("RepositoryNotFoundError", "neither a local path nor a model")],
+    "stale",
+    [
+        {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},
+        {"quantization": {"group_size": 64, "bits": 4}},
+        {"intermediate_size": [96] * 8, "activation_sparsity_pattern": [0.95, 0.7] + [0.0] * 6},
+        {"bos_token_id": -1, "eos_token_id": [-1, 1]},
+    ],
+    ids=lambda stale: next(iter(stale)),
 )
-def test_the_hubs_refusals_are_explained(hub, failure, message):
-    hub.failure = getattr(huggingface_hub.errors, failure).__new__(getattr(huggingface_hub.errors, failure))
-    with pytest.raises(gemma3n.Error, match=message):
-        gemma3n.load("owner/repo")
+def test_stale_config_entries_are_passed_over_and_not_handed_on(folders, folder, tmp_path, stale):
+    edit_json(folder / "config.json", **stale)
+    assert_right(folder)
+    copy = gemma3n.convert_model(folder, tmp_path / "copy").path
+    assert relative_error(transformers_logits(copy, IDS), EXPECTED) < 1e-4
+    assert not any(key.startswith("quantization") for key in json.loads((copy / "config.json").read_text()))
+
+
+def test_weights_that_another_library_quantized_are_refused(folder):
+    rewrite(folder, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.weight": torch.ones(96, 8).to(torch.uint8)})
+    with pytest.raises(gemma3n.UnsupportedModel, match=r"up_proj\.weight is U8"):
+        gemma3n.load(folder)
+    edit_json(folder / "config.json", quantization_config={"bits": 4})
+    with pytest.raises(gemma3n.UnsupportedModel, match="quantized by another library"):
+        gemma3n.load(folder)

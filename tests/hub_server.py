@@ -1,0 +1,66 @@
+"""A stand-in for the Hugging Face hub on loopback, which the real huggingface_hub talks to. It has one repository."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.commits, self.refs = {}, {}
+        self.refusal = None  # (status, error code), for every request
+        self.cut = ()  # files whose metadata is given, and then not their contents
+        self.requests, self.fetched = 0, []
+
+    def commit(self, files, branch="main"):
+        """`files` maps names to bytes, and is all that the commit holds."""
+        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[commit], self.refs[branch] = files, commit
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests += 1
+        listing = re.fullmatch(r"/api/models/owner/repo(?:/revision/(.+))?", path)
+        download = re.fullmatch(r"/owner/repo/resolve/([^/]+)/(.+)", path)
+        if hub.refusal or not (listing or download):
+            return self._refuse(*hub.refusal or (401, "RepoNotFound"))
+        revision = unquote((listing or download)[1] or "main")
+        commit = hub.refs.get(revision) or next((each for each in hub.commits if each.startswith(revision)), None)
+        if commit is None:
+            return self._refuse(404, "RevisionNotFound")
+        files = hub.commits[commit]
+        if listing:
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            return self._answer(200, {}, json.dumps({"id": "owner/repo", "sha": commit, "siblings": siblings}).encode())
+        name = unquote(download[2])
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._answer(206, {}, files[name][int(span[1]) : int(span[2]) + 1])
+        if self.command == "GET":
+            if name in hub.cut:
+                return self._refuse(403, "Cut")
+            hub.fetched.append(name)
+        return self._answer(
+            200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[name]).hexdigest()}, files[name]
+        )
+
+    do_HEAD = do_GET
+
+    def _refuse(self, status, code):
+        self._answer(status, {"X-Error-Code": code}, b"")
+
+    def _answer(self, status, headers, body):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

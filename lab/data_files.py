@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -94,13 +93,22 @@ def _from_json(text: str, name: str) -> Iterator[Record]:
 
 def _find_header(text: str, delimiters: str) -> _Header | None:
     """The first line that names the columns of a layout. The delimiter is the one with which it does."""
-    for number, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
+    lines = text.split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    for number, line in enumerate(lines):
         for delimiter in delimiters:
-            with suppress(csv.Error):  # a line of prose, too long for a cell
-                names = list(map(field_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
-                if find_layout(names):
-                    return _Header(number, delimiter, names)
+            names = _names(line, delimiter)
+            if layout := find_layout(names):
+                # Below another row, a lone "text" is more likely a value than a column's name.
+                is_below_row = any(sum(map(bool, _names(above, delimiter))) > 1 for above in lines[:number])
+                return None if is_below_row and len(layout) == 1 else _Header(number, delimiter, names)
     return None
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    try:
+        return list(map(field_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
+    except csv.Error:  # a line of prose, too long for a cell
+        return []
 
 
 def _from_table(text: str, name: str, header: _Header) -> Iterator[Record]:

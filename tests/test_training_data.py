@@ -101,6 +101,7 @@ def test_prose_is_no_table_and_a_cell_may_be_long(tmp_path):
     ("name", "data", "message"),
     [
         ("d.csv", b"question,answer\na,b\n", "needs a header row: .* starts with 'question,answer'"),
+        ("d.csv", b"kind,body\ntext,a\ntext,b\n", "needs a header row"),
         ("d.csv", b"prompt,completion\n", "is empty"),
         ("d.csv", b'prompt,completion\n"a\nb",c\nd,\n', 'line 4: "completion" must be text, but is empty'),
         ("d.csv", b"prompt,completion\nyes, sir,b\n", "line 2: there are 3 cells for 2 columns"),

@@ -14,7 +14,7 @@ _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capa
 class Pool:
     def __init__(self, layout: Layout, sliding: bool, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.sliding, self.capacity, self.device = sliding, capacity, device
-        self.frequencies = layout.frequencies.get(sliding)
+        self._frequencies = layout.frequencies
         empty = torch.empty(0, layout.kv_heads, layout.head_dim, dtype=dtype, device=device)
         self.keys = dict.fromkeys(layout.owners(sliding), empty)  # by layer: [cells, kv heads, head dim]
         self.values = dict(self.keys)
@@ -85,9 +85,9 @@ class Pool:
 
     def rotated_keys(self, cells: np.ndarray, positions: np.ndarray) -> dict[int, Tensor]:
         """By layer, the keys of `cells` as they would be at `positions`: [cells, kv heads, head dim]"""
-        if self.frequencies is None:
+        if (frequencies := self._frequencies.get(self.sliding)) is None:
             return {}
-        frequencies = self.frequencies.cpu()  # MPS has no float64
+        frequencies = frequencies.detach().cpu()  # MPS has no float64
         # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
         old, new = (torch.from_numpy(p)[:, None] * frequencies for p in (self.rotated_to[cells], positions))
         turn = new.double() - old.double()

@@ -110,3 +110,9 @@ def micro_batches(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[sl
         nearest, furthest = ends.searchsorted([cuts[-1], cuts[-1] + size], "right")
         cuts.append(int(ends[max(nearest, furthest - 1)]))
     return [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+def micro_batches_by_sequence(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[np.ndarray]:
+    """Like `micro_batches`, but each run holds the indices of one sequence's tokens alone."""
+    sequences = [np.flatnonzero(seqs == seq) for seq in dict.fromkeys(seqs.tolist())]
+    return [own[run] for own in sequences for run in micro_batches(seqs[own], positions[own], size)]

@@ -1,5 +1,6 @@
 """A cache, and the means to decode into it."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -16,7 +17,7 @@ from ..errors import InvalidArgument, InvalidBatch
 from ..kernels import cuda
 from ..kernels.devices import explaining_memory
 from ..model import Decoder
-from .batch import Batch, Inputs, Integers, micro_batches, validate
+from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_by_sequence, validate
 from .runner import Runner
 from .saved import FilePath, read_state, write_state
 
@@ -25,10 +26,26 @@ _TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had
 _MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or the number of tokens that need logits"
 
 
+class _PresentFrequencies(Mapping[bool, Tensor]):
+    """Whatever `model.frequencies` is at the moment, even after it was replaced as a whole."""
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+
+    def __getitem__(self, sliding: bool) -> Tensor:
+        return self._model.frequencies[sliding]
+
+    def __iter__(self) -> Iterator[bool]:
+        return iter(self._model.frequencies)
+
+    def __len__(self) -> int:
+        return len(self._model.frequencies)
+
+
 def cache_layout(model: Decoder) -> Layout:
     config = model.config
     sources = tuple(map(config.kv_source, range(config.layers)))
-    return Layout(config.kv_heads, config.head_dim, config.sliding, sources, config.window, model.frequencies)
+    return Layout(config.kv_heads, config.head_dim, config.sliding, sources, config.window, _PresentFrequencies(model))
 
 
 def rewind_slack(window: int) -> int:
@@ -86,15 +103,21 @@ class Context:
         placed = admit(store, batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
         task = f"decoding {len(placed)} tokens after {store.pools[0].used} cached ones"
         with explaining_memory(self._device, task, _MEMORY_ADVICE):
+            apart = self._model.active_edits > 0
+            parts = (micro_batches_by_sequence if apart else micro_batches)(batch.seqs, placed, self.micro_batch)
             rows = []
-            for part in micro_batches(batch.seqs, placed, self.micro_batch):
+            for part in parts:
                 keep = np.flatnonzero(batch.wanted[part])
                 embeddings = None if batch.embeddings is None else batch.embeddings[part]
                 forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep, hidden)
                 rows.append(run_step(store, batch.seqs[part], placed[part], keep, forward))
                 for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
                     self.cache.release_window(stepped, rewind_slack(store.layout.window))
-            return rows[0] if len(rows) == 1 else torch.cat(rows)
+            joined = rows[0] if len(rows) == 1 else torch.cat(rows)
+            if not apart:
+                return joined
+            order = np.concatenate([np.arange(len(placed))[part][batch.wanted[part]] for part in parts])
+            return joined[torch.from_numpy(order.argsort())]
 
     def save(self, path: FilePath, seq: int | None = None) -> None:
         """Writes every sequence, or one. An existing file is replaced only by a complete one."""

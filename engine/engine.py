@@ -1,6 +1,5 @@
 """Serves generations from one shared cache. Whoever waits for a result runs the steps, for everyone."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,13 +13,14 @@ from ..model import Decoder
 from ..text import Tokenizer
 from .context import Context
 from .embedding import Embedder
+from .forking import EngineLock
 from .options import Options
 from .prefixes import Prefix, common_length
 from .request import Generation, Piece, Request
 from .saved import FilePath, read_state, write_state
 from .scheduler import Scheduler
 from .schema import Constraint, SchemaCompiler
-from .watch import ModelWatch, fingerprint
+from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
 _GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
@@ -36,8 +36,8 @@ class Engine:
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
         self._schemas = SchemaCompiler(tokenizer, vocabulary)
         self._watch: ModelWatch = context._runner.watch
-        self._epoch, self._fingerprint = self._watch.epoch, ""
-        self._lock, self._holder = threading.Lock(), 0
+        self._epoch, self._samples = self._watch.epoch, b""
+        self._lock = EngineLock()
 
     def generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
@@ -73,7 +73,7 @@ class Engine:
 
     def serve_step(self, arrivals: list[Request]) -> None:
         """One step for an owner who alone uses the model, and never changes it. A failure ends only its own request."""
-        with self._locked():
+        with self._lock.held():
             self.scheduler.waiting += arrivals
             try:
                 self._watch.undisturbed = True
@@ -98,7 +98,7 @@ class Engine:
                 if not request.pieces:
                     self._step_for(request)
                     continue
-                with self._locked():  # another thread may still be completing the result
+                with self._lock.held():  # another thread may still be completing the result
                     piece = request.pieces.popleft()
                 yield piece
             if request.error:
@@ -122,16 +122,17 @@ class Engine:
             raise InvalidArgument(f"keep is {options.keep}, which leaves no room in a context of {limit}")
 
     def forget(self) -> None:
-        with self._locked():
+        with self._lock.held():
             self.scheduler.forget_prefixes()
 
-    def save(self, path: FilePath, notes: Mapping[str, Any] | None) -> None:
-        """Writes the most recently used prefix."""
-        with self._locked():
+    def save(self, path: FilePath, notes: Mapping[str, Any] | None, tokens: list[int] | None = None) -> None:
+        """Writes what has been computed of `tokens`; by default, the most recently used prefix."""
+        with self._lock.held():
             self._notice_changes(look=True)
             entries = self.scheduler.index.entries
-            chosen = [e for e in entries if common_length(e.tokens, entries[-1].tokens) == len(e.tokens)]
-            chosen = chosen[-_SAVED_PREFIXES:]
+            wanted = entries[-1].tokens if tokens is None and entries else np.array(tokens or [], np.int64)
+            prefixes = [e for e in entries if common_length(e.tokens, wanted) == len(e.tokens)]
+            chosen = sorted(prefixes[-_SAVED_PREFIXES:], key=lambda entry: len(entry.tokens))
             state = export_state(self.scheduler.cache.store, [entry.seq for entry in chosen])
             state["tokens"] = torch.from_numpy(chosen[-1].tokens if chosen else np.zeros(0, np.int64))
             write_state(path, self.model, state, notes)
@@ -141,7 +142,7 @@ class Engine:
         state, notes = read_state(path, self.model)
         if "tokens" not in state:
             raise BadSavedState(f"{path} was written by Context.save, and does not say which tokens it holds")
-        with self._locked():
+        with self._lock.held():
             self._notice_changes(look=True)
             index, store = self.scheduler.index, self.scheduler.cache.store
             seqs = saved_sequence_ids(state)
@@ -156,21 +157,10 @@ class Engine:
         return notes
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        if self._holder == threading.get_ident():
-            raise InvalidArgument("a hook cannot generate with the model that it is running in")
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                yield
-            finally:
-                self._holder = 0
-
-    @contextmanager
     def _submitted(self, requests: list[Request], look: bool = True) -> Iterator[None]:
         scheduler = self.scheduler
         try:
-            with self._locked():
+            with self._lock.held():
                 self._notice_changes(look)
                 scheduler.waiting += requests
             yield
@@ -178,12 +168,12 @@ class Engine:
             for request in requests:
                 request.cancelled = True
             # The garbage collector may close a stream in the middle of a step. That step then retires it.
-            if not self._lock.locked():
-                with self._locked():
+            if not self._lock.is_held:
+                with self._lock.held():
                     scheduler.retire()
 
     def _step_for(self, request: Request) -> None:
-        with self._locked():
+        with self._lock.held():
             if not (request.done or request.pieces):  # another thread's step may have served it
                 self._notice_changes(look=False)
                 try:
@@ -196,8 +186,8 @@ class Engine:
         """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""
         if look:  # otherwise the last step's own look will do
             self._watch.refresh()
-        weights = fingerprint(self.model) if look else self._fingerprint
-        if (self._watch.epoch, weights) != (self._epoch, self._fingerprint):
+        samples = weight_samples(self.model) if look else self._samples
+        if (self._watch.epoch, samples) != (self._epoch, self._samples):
             self.scheduler.forget_prefixes()
-            self._epoch, self._fingerprint = self._watch.epoch, weights
+            self._epoch, self._samples = self._watch.epoch, samples
         self.scheduler.sharing = not self._watch.observed

@@ -1,7 +1,5 @@
 """Notices when a user changes the model, so that nothing recorded or cached from the old one is used."""
 
-import hashlib
-import json
 from itertools import chain
 from operator import attrgetter, getitem, is_
 from typing import Any
@@ -14,9 +12,6 @@ from ..model import Decoder
 from ..model.weights import is_observed, own_classes
 
 _SAMPLED_RUNS, _RUN_LENGTH = 4, 64
-# Saved caches carry a hash of these, so the list must never change.
-_IDENTIFYING = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
-_IDENTIFYING_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
 
 
 class ModelWatch:
@@ -52,7 +47,7 @@ class ModelWatch:
         watched = [(d, key) for d in self._dicts for key in d if not str(key).startswith("_") and key != "training"]
         self._owners, self._keys = zip(*watched, strict=True)
         self._values = [d[key] for d, key in watched]
-        self._tensors = [*self._model.parameters(), *self._model.buffers()]
+        self._tensors = [*self._model.parameters(), *self._model.buffers(), *self._model.frequencies.values()]
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._counters = self._counters_now()
 
@@ -64,12 +59,11 @@ class ModelWatch:
         return [*map(len, self._dicts), *map(Tensor.data_ptr, self._tensors), *versions]
 
 
-def fingerprint(model: Decoder) -> str:
-    """Identifies a model by its shape and by samples of every weight, whatever dtype it was loaded with."""
-    config = model.config
-    sizes = [getattr(config, name) for name in _IDENTIFYING]
-    constants = [f"{getattr(config, name):.5g}" for name in _IDENTIFYING_CONSTANTS]
-    digest = hashlib.sha256(json.dumps([sizes, constants]).encode())
+def weight_samples(model: Decoder) -> bytes:
+    """A few values of every weight: a cheap way to see most edits through `.data`, which no counter records.
+
+    `fingerprint_v1` hashes these very bytes.
+    """
     samples = []
     for name, weight in sorted(chain(model.named_parameters(), model.named_buffers()), key=lambda item: item[0]):
         flat = weight.detach().reshape(-1)
@@ -77,5 +71,11 @@ def fingerprint(model: Decoder) -> str:
         stride = 0 if name.endswith(".steer.direction") else len(flat) // _SAMPLED_RUNS
         sample = flat.as_strided((_SAMPLED_RUNS, min(_RUN_LENGTH, stride)), (stride, 1)) if stride else flat
         samples.append(sample.float().reshape(-1))
-    digest.update(torch.cat([sample.to(model.device) for sample in samples]).cpu().numpy().tobytes())  # one wait
-    return digest.hexdigest()
+    return torch.cat([sample.to(model.device) for sample in samples]).cpu().numpy().tobytes()  # one wait
+
+
+def fingerprint(model: Decoder) -> str:
+    """The sampled fingerprint, under its earlier name."""
+    from .fingerprint import fingerprint_v1
+
+    return fingerprint_v1(model)

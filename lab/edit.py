@@ -12,7 +12,7 @@ from ..model import Decoder
 from .paths import addressable, batch_axis, select
 
 Edit = Callable[[Tensor], Tensor | None]
-"""edit(output) -> the new output, or None after changing it in place. Its shape is as in a trace."""
+"""edit(output) -> the new output, or None after changing it in place. It gets one sequence, as in a trace."""
 
 
 @contextmanager
@@ -27,19 +27,28 @@ def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
             for path in select([pattern], modules):
                 hook = partial(_apply, edit, path, batch_axis(path, modules[path], model))
                 hooks.enter_context(modules[path].register_forward_hook(hook))
-        yield
+        model.active_edits += 1
+        try:
+            yield
+        finally:
+            model.active_edits -= 1
 
 
 def _apply(edit: Edit, path: str, axis: int, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
-    # A copy, because an output may be the very tensor that another part of the layer still needs.
-    given = (output.flatten(axis, axis + 1) if output.ndim > 2 else output).clone()
+    if output.ndim <= 2:  # the head, when it is given a flat list of tokens
+        return _edited(edit, path, output)
+    return torch.stack([_edited(edit, path, row) for row in output.unbind(axis)], axis)
+
+
+def _edited(edit: Edit, path: str, output: Tensor) -> Tensor:
+    given = output.clone()  # the output may be the very tensor that another part of the layer still needs
     result = edit(given)
     if result is None:
         result = given
     if not isinstance(result, Tensor):
         raise InvalidArgument(f"the edit of {path} returned {type(result).__name__}, not a tensor or None")
     try:
-        return torch.broadcast_to(result, given.shape).to(output).reshape(output.shape)
+        return torch.broadcast_to(result, given.shape).to(output).contiguous()
     except RuntimeError:
         shapes = f"{list(given.shape)} and returned {list(result.shape)}"
         raise InvalidArgument(f"the edit of {path} was given {shapes}, which does not broadcast to that") from None

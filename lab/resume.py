@@ -1,4 +1,4 @@
-"""The file from which a killed training run goes on: safetensors, with a format version and a checksum."""
+"""The file from which a killed training run goes on."""
 
 import json
 import zlib
@@ -8,51 +8,46 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import BadSavedState, FileAccessError
-from ..text.files import replacing
+from ..engine.container import VERSION, Container, Fields, Tensors, tensor_bytes
+from ..engine.fingerprint import fingerprint, fingerprint_v1
+from ..model import Decoder
 
-FORMAT, VERSION = "gemma3n-training", 1
+
+def _checksum_v1(tensors: Tensors, _: Fields) -> str:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensor_bytes(tensors[name]), zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"
+
+
 _ADVICE = "To start afresh, delete it or pass --force (in Python, force=True)"
+_CHECKPOINT = Container("gemma3n-training", "training checkpoint", _checksum_v1, _ADVICE)
 
 
-def write_checkpoint(path: Path, run: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def model_identity(model: Decoder) -> dict[str, str]:
+    """The part of a run's description that names the model, for a checkpoint of either version."""
+    return {"model": fingerprint(model), "model_v1": fingerprint_v1(model)}
+
+
+def write_checkpoint(path: Path, run: Mapping[str, Any], tensors: Tensors) -> None:
     """run: everything that decides the result."""
-    from safetensors.torch import save
-
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": FORMAT, "version": str(VERSION), "run": json.dumps(run), "checksum": _checksum(tensors)}
-    with replacing(path) as partial:
-        partial.write_bytes(save(tensors, metadata))
+    _CHECKPOINT.write(path, tensors, {"run": json.dumps(_as_stored(run, VERSION))})
 
 
 def read_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Tensor]:
     """The tensors, if the file is whole and belongs to this very run. Nothing for another that took no step."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        saved = dict(json.loads(metadata.get("run", "{}")))
-    except (SafetensorError, ValueError, TypeError):
-        raise BadSavedState(f"{path} is cut short, or is not a training checkpoint. {_ADVICE}") from None
-    except OSError as error:
-        raise FileAccessError(f"cannot read {path}: {error.strerror or error}") from None
-    if metadata.get("format") != FORMAT:
-        raise BadSavedState(f"{path} is not a training checkpoint. {_ADVICE}")
-    if (version := metadata.get("version")) != str(VERSION):
-        raise BadSavedState(f"{path} has format version {version}, newer than {VERSION}. Upgrade gemma3n")
-    if metadata.get("checksum") != _checksum(tensors):
-        raise BadSavedState(f"{path} is damaged: its checksum does not match. {_ADVICE}")
-    if changed := [key for key in run if saved.get(key) != run[key]]:
+    version, fields, tensors = _CHECKPOINT.read(path)
+    saved = _CHECKPOINT.json_field(path, fields, "run")
+    if changed := [key for key, value in _as_stored(run, version).items() if saved.get(key) != value]:
         if "losses" in tensors and not len(tensors["losses"]):
             return {}
-        raise BadSavedState(f"{path} is from an unfinished run that differs in: {', '.join(changed)}. {_ADVICE}")
+        raise _CHECKPOINT.refusal(f"{path} is from an unfinished run that differs in: {', '.join(changed)}")
     return tensors
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    crc = 0
-    for name in sorted(tensors):
-        crc = zlib.crc32(name.encode() + tensors[name].numpy().tobytes(), crc)
-    return f"{crc:08x}"
+def _as_stored(run: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """With only the fingerprint that a file of this version carries."""
+    stored = dict(run)
+    if (old := stored.pop("model_v1", None)) and version == 1:
+        stored["model"] = old
+    return stored

@@ -81,7 +81,10 @@ class DenseAttend:
     def __init__(self, config: Config, positions: Tensor, keep: Tensor | None) -> None:
         self.config, self.keep = config, keep
         distance = positions.unsqueeze(-1) - positions.unsqueeze(-2)
-        self.visible = {False: distance >= 0, True: (distance >= 0) & (distance < config.window)}
+        # A position below its predecessor starts a new document, and documents do not see each other.
+        document = (positions.diff(prepend=positions[..., :1]) < 0).cumsum(-1)
+        causal = (distance >= 0) & (document.unsqueeze(-1) == document.unsqueeze(-2))
+        self.visible = {False: causal, True: causal & (distance < config.window)}
         self.donors = {config.kv_source(layer) for layer in range(config.owning_layers, config.layers)}
         self.donated: dict[int, tuple[Tensor, Tensor]] = {}
 

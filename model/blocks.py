@@ -38,11 +38,15 @@ class RMSNorm(nn.Module):
 
 
 class GELU(nn.Module):
+    function = "gelu"  # names it in a fingerprint
+
     def forward(self, x: Tensor) -> Tensor:
         return kernels.gelu(x)
 
 
 class SiLU(nn.Module):
+    function = "silu"
+
     def forward(self, x: Tensor) -> Tensor:
         return kernels.silu(x)
 

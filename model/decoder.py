@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..errors import InvalidArgument
+from .arguments import check_inputs, refuse_unknown
 from .attention import Angles, Attend, DenseAttend, Scope, rope_frequencies
 from .blocks import RMSNorm
 from .config import Config
@@ -15,6 +16,8 @@ from .weights import Embedding, Linear
 
 
 class Decoder(nn.Module):
+    active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
+
     def __init__(self, config: Config, make_layer: Callable[[Config, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()
         self.config = config
@@ -45,22 +48,24 @@ class Decoder(nn.Module):
     def forward(
         self,
         ids: Tensor | None = None,
-        *,
+        *unknown_by_position: object,
         embeddings: Tensor | None = None,
         positions: Tensor | None = None,
         keep: Tensor | None = None,
         attend: Attend | None = None,
         table_rows: Tensor | None = None,
+        **unknown_by_name: object,
     ) -> Tensor:
         """Returns float32 logits [batch, tokens, vocab].
 
         ids: [batch, tokens].
         embeddings: [batch, tokens, hidden], in place of `embed_tokens(ids)`.
-        positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ...
+        positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ... One below its predecessor starts a document.
         keep: ascending indices of the tokens that need logits. The others stop after the last layer that owns KV.
         attend: attention over a cache, whose owner has checked the input; by default dense, over this call's tokens.
         table_rows: `host_rows(ids)`, already on the model's device, so that the call need not wait for the host.
         """
+        refuse_unknown(unknown_by_position, unknown_by_name)
         return self.logits(self.hidden_states(ids, embeddings, positions, keep, attend, table_rows))
 
     def hidden_states(
@@ -74,9 +79,13 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """`forward` up to the final norm: [batch, kept tokens, hidden]"""
         if attend is None:
-            self._check(ids, embeddings)
+            if table_rows is not None:
+                raise InvalidArgument("table_rows goes only with attend; without a cache, the model looks them up")
+            check_inputs(self.config, ids, embeddings, positions, keep)
             given = (ids, embeddings, positions, keep)  # which may be on the host, whichever device was chosen
             ids, embeddings, positions, keep = (x.to(self.device) if isinstance(x, Tensor) else x for x in given)
+        elif not callable(attend):
+            raise InvalidArgument(f"attend must be a function of (layer, q, k, v), not {type(attend).__name__}")
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
@@ -119,17 +128,3 @@ class Decoder(nn.Module):
     def _angles(self, positions: Tensor) -> dict[bool, Angles]:
         radians = {kind: positions.unsqueeze(-1) * f.to(positions.device) for kind, f in self.frequencies.items()}
         return {kind: (r.cos(), r.sin()) for kind, r in radians.items()}
-
-    def _check(self, ids: Tensor | None, embeddings: Tensor | None) -> None:
-        vocab, hidden = self.config.vocab_size, self.config.hidden_size
-        if embeddings is not None:
-            if embeddings.ndim != 3 or embeddings.shape[2] != hidden:
-                raise InvalidArgument(f"embeddings must be [batch, tokens, {hidden}], not {list(embeddings.shape)}")
-            if ids is None:
-                return
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
-            raise InvalidArgument("ids must be an integer tensor of shape [batch, tokens]")
-        if embeddings is not None and embeddings.shape[:2] != ids.shape:
-            raise InvalidArgument(f"ids are {list(ids.shape)} but embeddings are {list(embeddings.shape)}")
-        if not ids.is_meta and len(outside := ids[(ids < 0) | (ids >= vocab)]):
-            raise InvalidArgument(f"token id {int(outside[0])} is outside the vocabulary, 0 to {vocab - 1}")

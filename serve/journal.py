@@ -4,12 +4,13 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import Error, FileAccessError, InvalidArgument
-from .records import Line
+from ..errors import InvalidArgument, NumericalError
+from ..text.files import explaining_write, sole_writer
+from .records import VERSION, Line
 
 _START = b'{"line": '
 _SYNC_SECONDS = 1
@@ -18,9 +19,9 @@ _SYNC_SECONDS = 1
 class Journal:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._synced = path, file, time.monotonic()
-        self.results = self.errors = 0
+        self.results = self.errors = self.numerical_errors = 0
         self.first_error: str | None = None
-        self._weights: str | None = None
+        self.weights: dict[int, str | None] = {}  # by format version: a resumed file may have lines of both
 
     def resume(self, lines: Iterator[Line], model: str) -> None:
         """Takes from `lines` those that have their result, and removes a last result that a kill cut short."""
@@ -45,15 +46,15 @@ class Journal:
         os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
-    def check_weights(self, weights: str | None) -> None:
-        if self.results and weights != self._weights:
-            raise self._refusal("its results are from other weights or adapters")
+    def check_weights(self, version: int, weights: str | None) -> None:
+        if self.weights.setdefault(version, weights) != weights:
+            raise self._refusal("its results are from other weights or adapters, or other model settings")
 
     def _count(self, result: dict) -> None:
-        self.check_weights(result.get("weights"))
-        self._weights = result.get("weights")
+        self.check_weights(result.get("version", 1), result.get("weights"))
         self.results += 1
         self.errors += "error" in result
+        self.numerical_errors += result.get("error_type") == NumericalError.__name__
         self.first_error = self.first_error or result.get("error")
 
     def _check(self, written: bytes, line: Line | None, model: str) -> None:
@@ -66,6 +67,8 @@ class Journal:
                     f"{self._path} exists, and is not a batch job's result. Name the input first, then a new output"
                 ) from None
             raise self._refusal(f"its line {self.results + 1} is not a batch job's result") from None
+        if (version := result.get("version", 1)) not in (1, VERSION):
+            raise InvalidArgument(f"{self._path} has format version {version}, newer than {VERSION}. Upgrade gemma3n")
         if line is None or origin != (line.number, line.checksum):
             raise self._refusal(f"its result for line {origin[0]} was made from another input")
         if author != model:
@@ -80,25 +83,14 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    from filelock import FileLock, Timeout
-
-    if path.exists() and not path.is_file():
-        raise FileAccessError(f"cannot write {path}: it is a folder or a device")
     target = path.resolve()
-    lock, is_new = target.with_name(f".{target.name[:200]}.lock"), not target.exists()
-    try:
-        with target.open("a+b") as file, FileLock(lock, timeout=0):
-            try:
+    with sole_writer(path, "batch job"), explaining_write(path):
+        is_new = not target.exists()
+        try:
+            with target.open("a+b") as file:
                 yield (journal := Journal(path, file))
                 journal.sync()
-                is_new = False
-            finally:
-                for leftover in [lock] + [target] * (is_new and not file.tell()):
-                    with suppress(OSError):
-                        leftover.unlink()
-    except Timeout:
-        raise FileAccessError(f"another batch job is writing {path}") from None
-    except OSError as error:
-        if isinstance(error, Error):
+        except BaseException:
+            if is_new and target.exists() and not target.stat().st_size:
+                target.unlink()
             raise
-        raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from None

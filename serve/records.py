@@ -11,6 +11,7 @@ from ..errors import Error, InvalidArgument
 from ..text.lines import parse_json_line
 from .served import Served, whole_numbers
 
+VERSION = 2  # of an output line; those of version 1 do not say
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 OPTIONS = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
@@ -37,12 +38,13 @@ class Task:
 
     @classmethod
     def of(cls, line: Line, served: Served, defaults: dict[str, Any]) -> "Task":
-        task = cls({"line": line.number, "checksum": line.checksum, "model": served.name, "weights": served.weights})
+        origin = {"line": line.number, "checksum": line.checksum, "version": VERSION}
+        task = cls(origin | {"model": served.name, "weights": served.weights})
         try:
             record = parse_json_line(line.text)
             if not isinstance(record, dict):
                 raise InvalidArgument('a line is an object such as {"prompt": "Once upon"} or {"messages": [...]}')
-            task.head |= {"id": record["id"]} if "id" in record else {}
+            task.head |= {"id": _checked_id(record["id"])} if "id" in record else {}
             task.request = _request(record, line.number, served, defaults)
         except Error as error:
             task.error = error
@@ -55,10 +57,19 @@ class Task:
     def output(self) -> str:
         if self.request is None or self.request.error:
             error = self.request.error if self.request else self.error
-            return json.dumps(self.head | {"error": f"line {self.head['line']}: {error}"})
+            message = f"line {self.head['line']}: {error}"
+            return json.dumps(self.head | {"error": message, "error_type": type(error).__name__})
         result = asdict(self.request.result)
         names = _REPORTED + ("top_logprobs",) * bool(result["top_logprobs"])
         return json.dumps(self.head | {name: result[name] for name in names})
+
+
+def _checked_id(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise InvalidArgument("the id holds Infinity or is nested too deep, so JSON cannot repeat it") from None
+    return value
 
 
 def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> Request:

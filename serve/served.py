@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..engine import Engine, Options
-from ..engine.watch import fingerprint
+from ..engine.fingerprint import fingerprint, fingerprint_v1
 from ..text import Messages
 
 
@@ -20,8 +20,13 @@ class Served:
 
     @cached_property
     def weights(self) -> str:
-        """A short fingerprint of the model, with any adapters."""
-        return fingerprint(self.engine.model)[:8]
+        """The model's fingerprint, with any adapters."""
+        return fingerprint(self.engine.model)
+
+    @property
+    def weights_v1(self) -> str:
+        """What a batch output of format version 1 has in its place."""
+        return fingerprint_v1(self.engine.model)[:8]
 
 
 def whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:

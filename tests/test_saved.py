@@ -86,7 +86,7 @@ def test_a_bad_file_is_refused_and_the_live_cache_is_unchanged(exact, fresh, fol
         (lambda: bad.write_bytes(data[:40]), "cut short"),
         (lambda: bad.write_bytes(b""), "cut short"),
         (lambda: bad.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]), "checksum"),
-        (lambda: bad.write_bytes(with_metadata(good, version="2")), "format version 2.*Upgrade"),
+        (lambda: bad.write_bytes(with_metadata(good, version="3")), "format version 3.*Upgrade"),
         (lambda: bad.write_bytes((folders["gemma3n"] / "model.safetensors").read_bytes()), "not a saved cache"),
         (lambda: tuned.context().save(bad), "another model"),
         (lambda: gemma3n.load("demo").context().save(bad), "another model"),

@@ -41,10 +41,15 @@ def parse_json_line(line: str) -> Any:
         raise InvalidArgument(f"the line is longer than {MAX_LINE} characters")
     try:
         line.encode()
-        return json.loads(line, parse_constant=lambda _: None)  # NaN is how Python writes an empty cell
+        return json.loads(line, parse_constant=_constant)
     except UnicodeEncodeError:
         raise InvalidArgument("the line is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise InvalidArgument(f"not valid JSON: {error.msg} at column {error.colno}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"not valid JSON: {error}") from None
+
+
+def _constant(name: str) -> float | None:
+    """NaN is how Python writes an empty cell. Infinity is a value, which whoever reads it must take or refuse."""
+    return None if name == "NaN" else float(name)

@@ -1,16 +1,16 @@
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
 
 from tqdm import tqdm
 
-from ..errors import InvalidArgument
-from ..serve import batch
-from ..serve.journal import open_journal
-from ..serve.records import Line
+from ..errors import InvalidArgument, NumericalError
+from ..serve import Served, batch
+from ..serve.journal import Journal, open_journal
+from ..serve.records import VERSION, Line
 from ..text.files import user_path
 from ..text.lines import numbered_lines
 from ..text.plural import counted
@@ -32,26 +32,38 @@ def run(args: Namespace) -> None:
         journal.resume(lines, served_name(args))
         if resumed := journal.results:
             note(f"[{resumed} results were already there]")
-        if first := next(lines, None):
-            if not resumed and first.text.lstrip().startswith("[") and not first.text.rstrip().endswith("]"):
-                raise InvalidArgument(f"{source} is one JSON array. Write JSON Lines: each object on a line of its own")
-            results = _results(chain([first], lines), defaults, args)
-            for result in tqdm(results, initial=resumed, total=total, unit="line", disable=None):
-                journal.add(result)
-        elif resumed and not args.ray:  # a finished job must not pass for that of another adapter
-            journal.check_weights(open_served(args).weights)
+        first = next(lines, None)
+        if first and not resumed and first.text.lstrip().startswith("[") and not first.text.rstrip().endswith("]"):
+            raise InvalidArgument(f"{source} is one JSON array. Write JSON Lines: each object on a line of its own")
+        if args.ray and (1 in journal.weights or (resumed and not first)):  # no worker's result would show a mismatch
+            _check_model(journal, open_served(args))
+        results: Iterable[str] = ()
+        if args.ray and first:
+            results = _results_on_ray(chain([first], lines), defaults, args)
+        elif not args.ray and (first or resumed):
+            _check_model(journal, served := open_served(args))
+            batch.check_defaults(served, defaults)
+            results = batch.results(chain([first] if first else [], lines), served, defaults)
+        for result in tqdm(results, initial=resumed, total=total, unit="line", disable=None if first else True):
+            journal.add(result)
     if journal.first_error:
         note(f"[the first error: {journal.first_error}]")
     done = "Nothing to add to" if resumed and not first else "Wrote"
     print(
         f"{done} {target}: {counted(journal.results - journal.errors, 'result')} and {counted(journal.errors, 'error')}"
     )
+    if journal.numerical_errors:  # unlike a bad line, this is the model's fault
+        raise NumericalError(f"the model produced NaN or infinity for {counted(journal.numerical_errors, 'line')}")
 
 
-def _results(lines: Iterator[Line], defaults: dict[str, Any], args: Namespace) -> Iterator[str]:
-    if not args.ray:
-        batch.check_defaults(served := open_served(args), defaults)
-        return batch.results(lines, served, defaults)
+def _check_model(journal: Journal, served: Served) -> None:
+    """Also of a finished job, which must not pass for that of another adapter."""
+    if 1 in journal.weights:
+        journal.check_weights(1, served.weights_v1)
+    journal.check_weights(VERSION, served.weights)
+
+
+def _results_on_ray(lines: Iterator[Line], defaults: dict[str, Any], args: Namespace) -> Iterator[str]:
     from ..serve import ray_batch
 
     use_gpus = args.device != "cpu"

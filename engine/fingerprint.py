@@ -1,0 +1,108 @@
+"""What identifies a model in saved state: every setting that changes its results, and every value of every weight.
+
+Files in people's hands carry these values, so neither definition may ever change. They name module paths and flat
+attributes, and nothing about how our classes are named or arranged.
+"""
+
+import hashlib
+import json
+import numbers
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from ..model import Decoder
+from ..model.attention import rope_frequencies
+from .file_digests import PIECE, MappedRegion, mapped_regions
+from .watch import weight_samples
+
+# The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
+_CONFIG_SETTINGS = ("architecture", "heads", "kv_heads", "head_dim", "logit_cap")
+_MODULE_SETTINGS = ("eps", "quantile", "scale", "active", "scale_corrected_output", "function", "packing")
+_V1_SIZES = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
+_V1_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
+
+
+def fingerprint(model: Decoder) -> str:
+    """32 hexadecimal digits, which are the same whatever dtype and device the model was loaded with."""
+    description = {
+        "config": {name: _plain(getattr(model.config, name)) for name in _CONFIG_SETTINGS},
+        "layers": [_attention_settings(model, layer) for layer in range(model.config.layers)],
+        "modules": _module_settings(model),
+        "weights": _weight_digests(model),
+    }
+    return xxhash.xxh3_128_hexdigest(json.dumps(description, sort_keys=True).encode())
+
+
+def fingerprint_v1(model: Decoder) -> str:
+    """What files of format version 1 carry. It knows only some settings, and samples of the weights."""
+    sizes = [getattr(model.config, name) for name in _V1_SIZES]
+    constants = [f"{getattr(model.config, name):.5g}" for name in _V1_CONSTANTS]
+    return hashlib.sha256(json.dumps([sizes, constants]).encode() + weight_samples(model)).hexdigest()
+
+
+def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
+    config, sliding = model.config, model.config.sliding[layer]
+    # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
+    recipe = [config.rope_base_sliding] if sliding else [config.rope_base, *config.rope_stretch]
+    frequencies = model.frequencies[sliding].detach().float().cpu()
+    is_edited = not torch.equal(frequencies, rope_frequencies(config, sliding))
+    return {
+        "window": config.window if sliding else None,
+        "kv_source": config.kv_source(layer),
+        "rope": {"frequencies": _digest([frequencies])} if is_edited else list(map(_plain, recipe)),
+    }
+
+
+def _module_settings(model: Decoder) -> dict[str, Any]:
+    """By path, as the modules have them now."""
+    settings = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        values = {name: getattr(module, name, None) for name in _MODULE_SETTINGS}
+        if _is_swapped_in(module):  # nothing is known about it, so its class and all that it shows must do
+            values |= {name: v for name, v in vars(module).items() if not name.startswith("_") and name != "training"}
+            values["class"] = type(module).__qualname__
+        settings |= {f"{path}.{name}": _plain(v) for name, v in values.items() if isinstance(v, str | numbers.Real)}
+    return settings
+
+
+def _is_swapped_in(module: nn.Module) -> bool:
+    return type(module) is not nn.ModuleList and not type(module).__module__.startswith("gemma3n.")
+
+
+def _plain(value: Any) -> Any:
+    """Numbers as float32, which is all that a GGUF keeps of them and all that the model computes with."""
+    return float(np.float32(float(value))).hex() if isinstance(value, numbers.Real) else value
+
+
+def _weight_digests(model: Decoder) -> dict[str, tuple[list[int], str]]:
+    """The shape and the digest of each weight. A tied one counts as an equal copy would."""
+    named = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
+    distinct = {id(weight): weight.detach() for weight in named.values()}
+    regions = mapped_regions(distinct.values())
+    digests = {key: _weight_digest(weight, regions) for key, weight in distinct.items()}
+    for region in regions:
+        region.remember()
+    return {name: (list(weight.shape), digests[id(weight)]) for name, weight in named.items()}
+
+
+def _weight_digest(weight: Tensor, regions: list[MappedRegion]) -> str:
+    for region in regions:
+        with suppress(OSError):  # the memory gives the same answer, only later
+            if region.holds_unedited(weight):
+                return region.digest(weight, _digest)
+    return _digest(weight.reshape(-1).split(PIECE))
+
+
+def _digest(pieces: Iterable[Tensor]) -> str:
+    """Of packed bytes as they are, and of other values as float32, which holds every narrower type exactly."""
+    digest = xxhash.xxh3_128()
+    for piece in map(Tensor.cpu, pieces):
+        digest.update((piece.float() if piece.is_floating_point() else piece).contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""Keeps a forked process, such as a `multiprocessing` worker, from waiting for threads that it did not inherit."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import InvalidArgument
+
+_locks: weakref.WeakSet["EngineLock"] = weakref.WeakSet()
+
+
+class EngineLock:
+    """One thread's turn at an engine."""
+
+    def __init__(self) -> None:
+        self._lock, self._holder = threading.Lock(), 0
+        _locks.add(self)
+
+    @property
+    def is_held(self) -> bool:
+        return self._lock.locked()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        if self._holder == threading.get_ident():
+            raise InvalidArgument("a hook cannot generate with the model that it is running in")
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                yield
+            finally:
+                self._holder = 0
+
+    def forget_other_threads(self) -> None:
+        """To the engine, their step has broken off, which it recovers from as from Ctrl-C."""
+        if self._holder != threading.get_ident():
+            self._lock, self._holder = threading.Lock(), 0
+
+
+def _after_fork() -> None:
+    torch.set_num_threads(1)  # OpenMP believes that the parent's team is still there, and would wait for it for ever
+    for lock in _locks:
+        lock.forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_after_fork)

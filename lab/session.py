@@ -1,17 +1,24 @@
 """A conversation. It holds only messages: their keys and values are in the engine's prefix cache, shared by forks."""
 
+import time
+import warnings
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
 from typing import Any, Protocol
 
 from ..engine import Engine, Generation, Piece
-from ..engine.saved import FilePath
-from ..errors import BadSavedState, InvalidArgument
+from ..engine.saved import FilePath, peek_notes
+from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..text import Messages
+from ..text.files import sole_writer, user_path
 from .checks import whole
 from .display import labelled_rows
 
 Message = dict[str, str]
+# Shares of the context. Dropping many turns at once lets the next ones find their prefix in the cache.
+_DROP_ABOVE, _DROP_DOWN_TO = 0.75, 0.5
 
 
 class Speaker(Protocol):
@@ -20,7 +27,6 @@ class Speaker(Protocol):
     def stream(self, prompt: Messages, **options: Any) -> Iterator[Piece]: ...
     def generate(self, prompt: list[int], **options: Any) -> Any: ...
     def encode_chat(self, messages: Messages) -> list[int]: ...
-    def save_cache(self, path: FilePath, notes: Mapping[str, Any] | None = None) -> None: ...
     def load_cache(self, path: FilePath) -> dict[str, Any]: ...
     def _engine(self, role: str = "main") -> Engine: ...
 
@@ -35,20 +41,18 @@ class Session:
     def __init__(self, lm: Speaker, messages: Messages, options: Mapping[str, Any], dropped: int = 0) -> None:
         self.messages: list[Message] = [dict(message) for message in messages]
         self._lm, self._options = lm, dict(options)
-        self._dropped = dropped  # leading turns that `gemma3n chat --context-shift` left out of the prompt
+        self.dropped_turns = dropped  # leading turns that `context_shift` has left out of the prompt
+        self._began = time.time()
+        self._seen_in: dict[Path, object] = {}  # each file's messages, when this session last loaded or saved it
         # A missing template or a mistyped option fails now, and not at the first message. No stream starts unread.
         lm.stream([_user("")], **options)
 
     @classmethod
     def load(cls, lm: Speaker, path: FilePath, options: Mapping[str, Any]) -> "Session":
-        notes = lm.load_cache(path)
-        messages, dropped = notes.get("messages"), notes.get("dropped_turns", 0)
-        is_chat = isinstance(messages, list) and all(
-            isinstance(m, dict) and m.keys() >= _user("").keys() for m in messages
-        )
-        if not is_chat or not isinstance(dropped, int):
-            raise BadSavedState(f"{path} is a prompt cache, not a chat session")
-        return cls(lm, notes["messages"], options, dropped)
+        messages, dropped = _checked_notes(lm.load_cache(path), path)
+        session = cls(lm, messages, options, dropped)
+        session._seen_in[user_path(path).resolve()] = messages
+        return session
 
     def __repr__(self) -> str:
         return f"Session({len(self._questions())} turns)"
@@ -63,8 +67,10 @@ class Session:
         """
         if not isinstance(text, str):
             raise InvalidArgument(f"a message is text, not {text!r:.80}")
+        options = self._options | options
+        dropped = self._turns_to_drop(text) if options.get("context_shift") else self.dropped_turns
         written, result = "", Generation()
-        stream: Any = self._lm.stream(self._prompt(text), **self._options | options)
+        stream: Any = self._lm.stream(self._prompt(text, dropped), **options)
         try:
             with closing(stream):  # a notebook keeps the traceback, and with it the stream's place in the engine
                 for piece in stream:
@@ -73,45 +79,99 @@ class Session:
                         print(piece.text, end="\n" if piece.result else "", flush=True)
         except KeyboardInterrupt:
             if written:
-                self._add_turn(text, written)
+                self._add_turn(text, written, dropped)
             raise
-        self._add_turn(text, written)
+        self._add_turn(text, written, dropped)
         return PrintedGeneration(**vars(result)) if echo else result
 
     def fork(self) -> "Session":
         """A conversation that goes its own way from here. No key or value is copied."""
-        return Session(self._lm, self.messages, self._options, self._dropped)
+        fork = Session(self._lm, self.messages, self._options, self.dropped_turns)
+        fork._began, fork._seen_in = self._began, self._seen_in
+        return fork
 
     def rewind(self, turns: int = 1) -> None:
         """Takes back the last messages of the user, with their replies."""
         questions = self._questions()
         if whole("turns", turns, 0, len(questions)):
             del self.messages[questions[-turns] :]
-            self._dropped = min(self._dropped, len(questions) - turns)
+            self.dropped_turns = min(self.dropped_turns, len(questions) - turns)
 
-    def save(self, path: FilePath) -> None:
-        """Writes the messages with their keys and values, in the form of `gemma3n chat --session`."""
-        # The engine saves its latest prefix, which may be another conversation's.
-        ids = self._lm.encode_chat(self._prompt(""))[: self._lm._engine().scheduler.limit]
-        self._lm.generate(ids, max_tokens=0)
-        self._lm.save_cache(
-            path, {"messages": self.messages} | ({"dropped_turns": self._dropped} if self._dropped else {})
-        )
+    def clear(self) -> None:
+        """Starts over, with only the system message."""
+        self.messages, self.dropped_turns = [m for m in self.messages if m["role"] == "system"], 0
 
-    def _add_turn(self, text: str, reply: str) -> None:
+    def save(self, path: FilePath, *, force: bool = False) -> None:
+        """Writes the messages with their keys and values, in the form of `gemma3n chat --session`.
+
+        force: replaces the file even if another conversation has saved turns there meanwhile.
+        """
+        file, engine = user_path(path).resolve(), self._lm._engine()
+        with reserved(path):
+            if not force:
+                self._check_replaceable(file)
+            ids = self._lm.encode_chat(self._prompt("", self.dropped_turns))[: engine.scheduler.limit]
+            if self.messages:
+                self._lm.generate(ids, max_tokens=0)  # in case they were evicted
+            dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
+            engine.save(path, {"messages": self.messages} | dropped, ids if self.messages else [])
+            self._seen_in[file] = peek_notes(file).get("messages")
+
+    def _check_replaceable(self, file: Path) -> None:
+        """Turns that this session has never seen must not vanish without a word."""
+        stored = peek_notes(file).get("messages")
+        if not isinstance(stored, list) or stored in (self._seen_in.get(file), self.messages[: len(stored)]):
+            return
+        if file in self._seen_in or file.stat().st_mtime > self._began:
+            raise FileAccessError(
+                f"another conversation has saved turns in {file} meanwhile, and this one would erase them. "
+                "Save it under another name, or pass force=True"
+            )
+        warnings.warn(f"replacing an earlier conversation of {len(stored)} messages in {file}", stacklevel=3)
+
+    def _add_turn(self, text: str, reply: str, dropped: int) -> None:
         self.messages += [_user(text), {"role": "assistant", "content": reply}]
+        self.dropped_turns = dropped
 
     def _questions(self) -> list[int]:
         return [index for index, message in enumerate(self.messages) if message["role"] == "user"]
 
-    def _prompt(self, text: str) -> list[Message]:
-        return without_turns([*self.messages, _user(text)], self._dropped)
+    def _prompt(self, text: str, dropped: int) -> list[Message]:
+        """The messages and a new one, without the first `dropped` questions and their replies."""
+        messages, starts = [*self.messages, _user(text)], [*self._questions(), len(self.messages)]
+        return messages[: starts[0]] + messages[starts[min(dropped, len(starts) - 1)] :]
+
+    def _turns_to_drop(self, text: str) -> int:
+        def share(dropped: int) -> float:
+            return len(self._lm.encode_chat(self._prompt(text, dropped))) / self._lm._engine().scheduler.limit
+
+        if share(self.dropped_turns) <= _DROP_ABOVE:
+            return self.dropped_turns
+        turns = range(len(self._questions()))
+        return bisect_left(turns, True, self.dropped_turns, key=lambda dropped: share(dropped) <= _DROP_DOWN_TO)
 
 
-def without_turns(messages: list[Message], count: int) -> list[Message]:
-    """Leaves out the first `count` questions and their replies, but never the last question."""
-    questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    return messages[: questions[0]] + messages[questions[min(count, len(questions) - 1)] :]
+def reserved(path: FilePath) -> AbstractContextManager[None]:
+    """For the length of the block, no other process or thread can save a session there."""
+    return sole_writer(path, "chat")
+
+
+def _checked_notes(notes: Mapping[str, Any], path: FilePath) -> tuple[list[Message], int]:
+    """The messages and the number of dropped turns. `save_cache` lets anyone write any notes."""
+    if "messages" not in notes:
+        raise BadSavedState(f"{path} is a prompt cache, not a chat session")
+    messages, dropped = notes["messages"], notes.get("dropped_turns", 0)
+    if not isinstance(messages, list) or not all(map(_is_message, messages)):
+        raise BadSavedState(f'{path} is not a chat session: its "messages" do not each have a role and a content')
+    if type(dropped) is not int or dropped < 0:
+        raise BadSavedState(f'{path} is not a chat session: its "dropped_turns" is {dropped!r:.40}, not a count')
+    return messages, min(dropped, sum(message["role"] == "user" for message in messages))
+
+
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return isinstance(value.get("role"), str) and isinstance(value.get("content"), str | list)
 
 
 def _user(text: str) -> Message:

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from .lab import Adapter, ControlVector, Lens, Session, Trace, Training
     from .lm import LM, load
 
+    __version__: str
+
 # These import torch, which `gemma3n --help` should not wait for.
 _LAZY = {
     "Batch": "engine",
@@ -77,10 +79,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("gemma3n-torch")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "__version__"})

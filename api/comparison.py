@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .errors import InvalidArgument, NumericalError
+from .errors import InvalidArgument
 from .lm import LM
 from .measure import log_probabilities, perplexity_of
 
@@ -31,15 +31,12 @@ def compare(a: LM, b: LM, runs: Iterable[list[int]], layers: bool = False) -> Co
     with _layer_outputs(a, layers) as outputs_a, _layer_outputs(b, layers) as outputs_b:
         for ids in runs:
             for (rows_a, targets), (rows_b, _) in zip(
-                log_probabilities(a, ids), log_probabilities(b, ids), strict=True
+                log_probabilities(a, ids, "model A"), log_probabilities(b, ids, "model B"), strict=True
             ):
                 scores.append(_token_scores(rows_a, rows_b, targets))
                 if layers:
                     errors.append(torch.stack(list(map(_relative_errors, outputs_a, outputs_b))))
     loss_a, loss_b, divergence, agrees = torch.cat(scores, 1)
-    for name, loss in (("A", loss_a), ("B", loss_b)):
-        if not loss.isfinite().all():
-            raise NumericalError(f"model {name} produced NaN or infinite logits")
     return Comparison(
         tokens=len(divergence),
         perplexity_a=perplexity_of(loss_a.mean().item()),

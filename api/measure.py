@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .engine import Batch
-from .errors import InvalidArgument
+from .errors import InvalidArgument, NumericalError
 from .lm import LM
 
 _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
@@ -27,12 +27,19 @@ def chunks(lm: LM, text: str, length: int) -> list[list[int]]:
     return runs
 
 
-def log_probabilities(lm: LM, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def log_probabilities(lm: LM, ids: list[int], name: str = "the model") -> Iterator[tuple[Tensor, Tensor]]:
     """In slices: the model's log-probabilities [tokens, vocab], and the tokens [tokens] that really came next."""
     context = lm.context(len(ids), keep_window=False)
     for start in range(0, len(ids) - 1, _ROWS_AT_ONCE):
         run = ids[start : start + _ROWS_AT_ONCE + 1]
-        yield context.decode(run[:-1], logits="all").log_softmax(-1).cpu(), torch.tensor(run[1:])
+        logits = context.decode(run[:-1], logits="all")
+        _require_finite(logits, name)
+        yield logits.log_softmax(-1).cpu(), torch.tensor(run[1:])
+
+
+def _require_finite(logits: Tensor, name: str = "the model") -> None:
+    if not torch.stack(logits.aminmax()).isfinite().all():
+        raise NumericalError(f"{name} produced NaN or infinite logits")
 
 
 def perplexity(lm: LM, runs: Iterator[list[int]] | list[list[int]]) -> tuple[float, int]:
@@ -57,10 +64,12 @@ def speed(lm: LM, prompt_tokens: int, new_tokens: int, sequences: int = 1) -> tu
     vocabulary = lm.model.config.vocab_size
     context = lm.context(prompt_tokens + new_tokens * sequences, keep_window=False)
     started = time.perf_counter()
-    context.decode(random_tokens(vocabulary, prompt_tokens)).cpu()
+    first = last = context.decode(random_tokens(vocabulary, prompt_tokens)).cpu()
     prefilled = time.perf_counter()
     for seq in range(1, sequences):
         context.cache.seq_cp(0, seq)
     for step in range(new_tokens):
-        context.decode(Batch(random_tokens(vocabulary, sequences, step), range(sequences))).cpu()
-    return prompt_tokens / (prefilled - started), new_tokens * sequences / (time.perf_counter() - prefilled)
+        last = context.decode(Batch(random_tokens(vocabulary, sequences, step), range(sequences))).cpu()
+    ended = time.perf_counter()
+    _require_finite(torch.cat([first, last]))  # once the clock has stopped; a NaN in between lives on in the cache
+    return prompt_tokens / (prefilled - started), new_tokens * sequences / (ended - prefilled)

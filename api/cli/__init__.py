@@ -11,6 +11,7 @@ from .arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _replace_closed_streams()
     args = parse(argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model can write characters that a legacy console lacks
@@ -26,9 +27,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     except BrokenPipeError:  # as in `gemma3n generate ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
     except OSError as error:  # such as a full disk under stdout
         print(f"gemma3n: error: {error}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
         return 1
     return 0
+
+
+def _replace_closed_streams() -> None:
+    """After `>&-` or `2>&-`, Python has None for the stream. The command's other work, such as a file, still counts."""
+    if sys.stderr is None:  # or `print` would send the notes to stdout
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        print("gemma3n: warning: stdout is closed, so what the command prints is lost", file=sys.stderr)
+
+
+def _discard_output() -> None:
+    """Or Python would try the same write again as it exits, and report that too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -37,7 +37,7 @@ class Finding:
 
 def examine_kernel(variant: Variant, device: torch.device, thorough: bool) -> Finding:
     def measure() -> float:
-        function = _implementation(variant.kernel, device)
+        function = _implementation(variant, device)
         errors = [checks.worst_error(variant, function, device)]
         for tokens in _FULL_SIZE_TOKENS if thorough else ():  # Triton compiles other code for other sizes
             args = checks.random_call(variant, tokens, full_size=True)
@@ -66,9 +66,9 @@ def examine_model(device: torch.device, dtype: torch.dtype | None) -> Finding:
     return finding
 
 
-def _implementation(name: str, device: torch.device) -> Callable[..., Any]:
-    kernels = devices.kernel_set(device)
-    if kernels == "triton" and name in cuda.KERNELS:
+def _implementation(variant: Variant, device: torch.device) -> Callable[..., Any]:
+    name, kernels = variant.kernel, devices.kernel_set(device)
+    if kernels == "triton" and name in cuda.KERNELS and variant.stored in (None, *checks.DENSE, *cuda.PACKINGS):
         return cuda.kernel(name)
     return getattr(reference if kernels in ("triton", "reference") else native, name)
 

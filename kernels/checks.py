@@ -1,7 +1,7 @@
 """Random calls of each kernel, and their comparison with the reference on the CPU."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,8 @@ ROWWISE = ("rms_norm", "match_magnitude", "gaussian_top_k", "rotate", "altup_pre
 ELEMENTWISE = ("gelu", "silu", "tanh", "log_sum_exp")
 _CHECKED_TOKENS = (1, 9, 70)  # decoding alone and in a batch, and a prefill
 _EXACT, _ROUNDED = 1e-4, 3e-2  # the largest error, as a share of the largest result
-_SCALE_BYTES = {"Q6_K": (208, 210), "Q4_1": (0, 4), "Q5_1": (0, 4), "Q4_K": (0, 4), "Q5_K": (0, 4)}
+_SCALE_BYTES = {"Q2_K": (80, 84), "Q3_K": (108, 110), "Q6_K": (208, 210)}
+_SCALE_BYTES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 4))
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Variant:
         return _ROUNDED if self.kernel in ("store", "attention") and self.stored != torch.float32 else _EXACT
 
 
-def variants(dtype: torch.dtype | None = None) -> Iterator[Variant]:
+def variants(dtype: torch.dtype | None = None, packings: Iterable[str] = TORCH_UNPACKERS) -> Iterator[Variant]:
     """Every kernel that runs a model, for every type of weight and of cache, with products in `dtype`."""
-    kinds: list[Stored] = [*DENSE, *TORCH_UNPACKERS]
+    kinds: list[Stored] = [*DENSE, *packings]
     yield from (Variant("linear", stored, dtype) for stored in kinds)
     yield Variant("sparse_linear", "Q4_K", dtype)
     yield from (Variant("embedding", stored) for stored in kinds)

@@ -7,7 +7,7 @@ from torch import Tensor
 from .buffers import aligned_bytes
 from .unpack import row_width
 
-_STRIP_ROWS, _CHUNK, _TILE_BYTES = 64, 256, 20_480
+_STRIP_ROWS, _CHUNK = 64, 256
 
 
 class ColumnCopy:
@@ -25,7 +25,8 @@ class ColumnCopy:
         held = self._held
         if held is None or held[0] != key:
             strips, chunks = -(-len(weight) // _STRIP_ROWS), -(-row_width(weight, packing) // _CHUNK)
-            tiles = aligned_bytes(strips * chunks * _TILE_BYTES).reshape(strips, chunks, _TILE_BYTES)
+            factors = 32 if packing == "Q2_K" else 16  # its sixteen groups also have minimums
+            tiles = aligned_bytes(strips * chunks * _STRIP_ROWS * (_CHUNK + 4 * factors)).reshape(strips, chunks, -1)
             held = self._held = key, torch.from_numpy(tiles), torch.from_numpy(np.zeros(strips, np.int64))
             self._source = weight.detach()  # so that no other matrix can take its address
         return held[1:]

@@ -16,6 +16,7 @@ from .extension import REFERENCE
 
 DEVICE_TYPE = "cuda"  # the tests say "cpu", for Triton's interpreter
 KERNELS = ("linear", "sparse_linear", "embedding", "dequantize", "store", "attention", *checks.ROWWISE)
+PACKINGS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 
 _sound: dict[tuple[Variant, torch.device], bool] = {}
 _unusable: set[torch.device] = set()
@@ -45,7 +46,7 @@ def start(device: torch.device) -> None:
 
 
 def accepts(*args: Any) -> bool:
-    return serves(device := args[0].device) and native.are_plain(args, device)
+    return serves(device := args[0].device) and native.are_plain(args, device, PACKINGS)
 
 
 def kernel(name: str) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """The C kernels, behind the signatures of `reference`. These wrappers only allocate and flatten."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -8,20 +10,23 @@ from . import extension, reference
 from .buffers import allocate
 from .columns import ColumnCopy
 from .extension import launch
-from .unpack import row_width
+from .unpack import codebook, row_width
 
 # GGML's type numbers, which csrc/formats.h uses too.
-PACKINGS = {"Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "IQ4_XS": 23}
+PACKINGS = {
+    "Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14,
+    "IQ2_XXS": 16, "IQ2_XS": 17, "IQ3_XXS": 18, "IQ4_NL": 20, "IQ3_S": 21, "IQ2_S": 22, "IQ4_XS": 23,
+}  # fmt: skip
 _DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 
 
 def accepts(*args: object) -> bool:
-    return extension.active != extension.REFERENCE and are_plain(args, _CPU)
+    return extension.active != extension.REFERENCE and are_plain(args, _CPU, PACKINGS)
 
 
-def are_plain(args: tuple, device: torch.device) -> bool:
+def are_plain(args: tuple, device: torch.device, packings: Container[str]) -> bool:
     """Whether compiled code can take these: plain tensors on the device that need no gradient, in a known packing."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
@@ -35,7 +40,7 @@ def are_plain(args: tuple, device: torch.device) -> bool:
                 return False
             if arg.requires_grad and torch.is_grad_enabled():
                 return False
-        elif isinstance(arg, str) and arg not in PACKINGS:
+        elif isinstance(arg, str) and arg not in packings:
             return False
     return True
 
@@ -45,11 +50,11 @@ def as_rows(x: Tensor, *shape: int) -> Tensor:
     return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))
 
 
-def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int]:
-    """The bytes and the type number of a dense or packed tensor."""
+def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int, Tensor]:
+    """The bytes, the type number and the codebook of a dense or packed tensor."""
     if packing is None:
-        return weight.detach().contiguous().view(torch.uint8), _DENSE[weight.dtype]
-    return weight.contiguous(), PACKINGS[packing]
+        return weight.detach().contiguous().view(torch.uint8), _DENSE[weight.dtype], codebook(None)
+    return weight.contiguous(), PACKINGS[packing], codebook(packing)
 
 
 def _map_rows(kernel: str, x: Tensor, *args: Tensor | float | None) -> Tensor:
@@ -173,7 +178,8 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     if q.shape[-1] % 8 or k_pool.dtype != v_pool.dtype:
         return reference.attention(q, k_pool, v_pool, slots, lo, hi)
     out = allocate(*q.shape)
-    launch("attention", out, as_rows(q, *q.shape[1:]), k_pool.view(torch.uint8), *_stored(v_pool, None), slots, lo, hi)
+    pools = k_pool.view(torch.uint8), v_pool.view(torch.uint8), _DENSE[k_pool.dtype]
+    launch("attention", out, as_rows(q, *q.shape[1:]), *pools, slots, lo, hi)
     return out
 
 

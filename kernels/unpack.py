@@ -7,9 +7,11 @@ blocks `[n, block bytes]` into values `[n, ...]`, in order.
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -19,6 +21,18 @@ def block_size(packing: str) -> tuple[int, int]:
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packing]]
+
+
+@cache
+def codebook(packing: str | None, device: torch.device = _CPU) -> Tensor:
+    """uint8 [entries * 4 or 8]: the magnitudes that an IQ2 or IQ3 type chooses from. Other types have none."""
+    grid = np.zeros(0)
+    if packing and packing.startswith(("IQ2", "IQ3")):
+        import gguf
+
+        (kind := getattr(gguf.quants, packing)).init_grid()
+        grid = kind.grid
+    return torch.from_numpy(grid.astype(np.uint8).ravel()).to(device)
 
 
 def row_width(weight: Tensor, packing: str | None) -> int:
@@ -73,20 +87,81 @@ def _k_quant(blocks: Tensor, codes: Tensor) -> Tensor:
     first_scales, first_mins, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = torch.cat([first_scales & 63, rest & 15 | first_scales >> 6 << 4], 1) * _half(blocks, 0)
     mins = torch.cat([first_mins & 63, rest >> 4 | first_mins >> 6 << 4], 1) * _half(blocks, 2)
-    return codes.unflatten(1, (8, 32)) * scales[..., None] - mins[..., None]
+    return _grouped(codes, scales) - mins[..., None]
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
     codes = (_fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4).float() - 32
-    scales = blocks[:, 192:208].view(torch.int8) * _half(blocks, 208)
-    return codes.unflatten(1, (16, 16)) * scales[..., None]
+    return _grouped(codes, blocks[:, 192:208].view(torch.int8) * _half(blocks, 208))
+
+
+def _grouped(codes: Tensor, scales: Tensor) -> Tensor:
+    """codes [n, values] times the scales [n, groups] of their equal groups."""
+    return codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+
+
+def _q2_k(blocks: Tensor) -> Tensor:
+    scales, mins = (blocks[:, :16] & 15) * _half(blocks, 80), (blocks[:, :16] >> 4) * _half(blocks, 82)
+    return _grouped(_fields(blocks[:, 16:80], 2, 32), scales) - mins[..., None]
+
+
+def _q3_k(blocks: Tensor) -> Tensor:
+    codes = (_fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2).float() - 4
+    steps = (_fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4).float() - 32
+    return _grouped(codes, steps * _half(blocks, 108))
+
+
+def _iq4_levels(data: Tensor) -> Tensor:
+    # Filled in on the device, since a CUDA graph cannot copy from the host.
+    levels = torch.stack([data.new_full((), level, dtype=torch.float32) for level in _IQ4_LEVELS])
+    return levels[_fields(data, 4, 16).int()]
 
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
-    scales = ((_fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4).float() - 32) * _half(blocks, 0)
-    # Filled in on the device, since a CUDA graph cannot copy from the host.
-    levels = torch.stack([scales.new_full((), level) for level in _IQ4_LEVELS])
-    return levels[_fields(blocks[:, 8:], 4, 16).int()].unflatten(1, (8, 32)) * scales[..., None]
+    steps = (_fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4).float() - 32
+    return _grouped(_iq4_levels(blocks[:, 8:]), steps * _half(blocks, 0))
+
+
+def _from_codebook(packing: str, blocks: Tensor, entries: Tensor, signs: Tensor, steps: Tensor) -> Tensor:
+    """IQ2 and IQ3. entries [n, 32 or 64] choose magnitudes, signs [n, 32] have a bit a value, steps are [n, groups]."""
+    magnitudes = codebook(packing, blocks.device).view(-1, 256 // entries.shape[1])[entries.int()].flatten(1)
+    unit = {"IQ3_S": 1, "IQ3_XXS": 1 / 4}.get(packing, 1 / 8)
+    return _grouped(magnitudes * (1.0 - 2 * _fields(signs, 1, 1)), (2 * steps + 1) * unit * _half(blocks, 0))
+
+
+def _even_signs(sevens: Tensor) -> Tensor:
+    """Gives seven signs their eighth, which makes the number of negative values even."""
+    parity = sevens ^ sevens >> 4
+    parity = parity ^ parity >> 2
+    return sevens | (parity ^ parity >> 1) << 7
+
+
+def _xxs(packing: str, blocks: Tensor, entries: Tensor, words: Tensor) -> Tensor:
+    """words [n, 8, 4]: for each group, four times seven signs and then a scale."""
+    a, b, c, d = words.unbind(2)
+    sevens = torch.stack([a, b << 1 | a >> 7, c << 2 | b >> 6, d << 3 | c >> 5], 2).flatten(1) & 127
+    return _from_codebook(packing, blocks, entries, _even_signs(sevens), d >> 4)
+
+
+def _iq2_xxs(blocks: Tensor) -> Tensor:
+    entries, words = blocks[:, 2:].unflatten(1, (8, 2, 4)).unbind(2)
+    return _xxs("IQ2_XXS", blocks, entries.flatten(1), words)
+
+
+def _iq2_xs(blocks: Tensor) -> Tensor:
+    low, high = blocks[:, 2:66].unflatten(1, (32, 2)).unbind(2)
+    entries = low | (high & 1).int() << 8
+    return _from_codebook("IQ2_XS", blocks, entries, _even_signs(high >> 1), _fields(blocks[:, 66:], 4, 1))
+
+
+def _iq2_s(blocks: Tensor) -> Tensor:
+    entries = blocks[:, 2:34] | _fields(blocks[:, 66:74], 2, 1).int() << 8
+    return _from_codebook("IQ2_S", blocks, entries, blocks[:, 34:66], _fields(blocks[:, 74:], 4, 1))
+
+
+def _iq3_s(blocks: Tensor) -> Tensor:
+    entries = blocks[:, 2:66] | _fields(blocks[:, 66:74], 1, 1).int() << 8
+    return _from_codebook("IQ3_S", blocks, entries, blocks[:, 74:106], _fields(blocks[:, 106:], 4, 1))
 
 
 TORCH_UNPACKERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -95,8 +170,16 @@ TORCH_UNPACKERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q4_1": lambda b: _fields(b[:, 4:], 4, 16) * _half(b, 0) + _half(b, 2),
     "Q5_0": lambda b: (_five_bit_codes(b[:, 2:]) - 16) * _half(b, 0),
     "Q5_1": lambda b: _five_bit_codes(b[:, 4:]) * _half(b, 0) + _half(b, 2),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q4_K": lambda b: _k_quant(b, _fields(b[:, 16:], 4, 32)),
     "Q5_K": lambda b: _k_quant(b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4),
     "Q6_K": _q6_k,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": lambda b: _xxs("IQ3_XXS", b, b[:, 2:66], b[:, 66:].unflatten(1, (8, 4))),
+    "IQ3_S": _iq3_s,
+    "IQ4_NL": lambda b: _iq4_levels(b[:, 2:]) * _half(b, 0),
     "IQ4_XS": _iq4_xs,
 }

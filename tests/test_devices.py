@@ -25,7 +25,7 @@ from gemma3n.engine import Options, device_sampling, replays, runner
 from gemma3n.engine.context import cache_layout
 from gemma3n.engine.sampling import Question
 from gemma3n.engine.step_inputs import StepInputs
-from gemma3n.kernels import devices, extension, native, staging
+from gemma3n.kernels import devices, extension, native, staging, unpack
 from gemma3n.kernels.replay import Recording
 from gemma3n.lm import open_source
 from gemma3n.model.weights import Matrix
@@ -148,8 +148,11 @@ def test_unpacking_and_sampling_stay_on_their_device(device, mps_lacks, monkeypa
     matrices = {packing: torch.from_numpy(random_blocks(packing, 3, 256)) for packing in native.PACKINGS}
     options = Options(repetition_penalty=1.2, top_logprobs=3)
     questions = [Question(options, [1, 2], allowed=np.arange(90) > 5), Question(Options(temperature=0), token=4)]
+    # The real ones travel once, before any graph is captured.
+    codebooks = {packing: unpack.codebook(packing).shape for packing in matrices}
     with faked(device, mps_lacks) as watched:
         x = torch.empty(2, 256, device=device)
+        monkeypatch.setattr(unpack, "codebook", lambda packing, _: x.new_empty(codebooks[packing], dtype=torch.uint8))
         for packing, weight in matrices.items():
             assert watched(kernels.linear, x, weight.to(x.device), packing, None).shape == (2, 3)
 
@@ -371,4 +374,4 @@ def test_the_doctor_checks_every_kernel_and_names_a_wrong_one(capsys, monkeypatc
     if extension.active != "reference":
         monkeypatch.setattr(native, "rotate", lambda x, cos, sin: kernels.reference.rotate(x, cos, -sin))
         assert main(["doctor", "--quick", "--json"]) == 1
-        assert "1 of 44 checks failed, the first being rotate" in capsys.readouterr().err
+        assert "1 of 60 checks failed, the first being rotate" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from gemma3n import kernels
 from gemma3n.kernels import extension, native, reference
-from gemma3n.kernels.unpack import block_size, can_unpack
+from gemma3n.kernels.unpack import block_size, can_unpack, codebook
 
 DEQUANTIZABLE = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
 DENSE = [torch.float32, torch.float16, torch.bfloat16]
@@ -43,10 +43,16 @@ def isa(request, monkeypatch, server_command):
     assert not place or module.returncode == 0
 
 
+@cache
+def block_pool(packing):
+    blocks = random_blocks(packing, 1021, block_size(packing)[0])
+    return torch.from_numpy(blocks), torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
+
+
 def weights(packing, rows, width):
     """The packed matrix, and its values according to gguf."""
-    blocks = random_blocks(packing, rows, width)
-    return torch.from_numpy(blocks), torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
+    chosen = torch.arange(rows * width // block_size(packing)[0]) % 1021
+    return tuple(pool[chosen].view(rows, -1) for pool in block_pool(packing))
 
 
 def rounded_to_int8(x, top=127):
@@ -166,8 +172,8 @@ def test_torchs_transforms_get_the_reference():
 def test_int8_sums_do_not_saturate_at_the_extremes(isa, packing, byte):
     values, size = block_size(packing)
     blocks = np.full((16 * 256 // values, size), byte, np.uint8)
-    start = 208 if packing == "Q6_K" else 0
-    halves = 2 if packing in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else 1
+    start = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}.get(packing, 0)
+    halves = 2 if packing in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
     blocks[:, start : start + 2 * halves] = np.ones(halves, np.float16).view(np.uint8)
     blocks = blocks.reshape(16, -1)
     matrix = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[packing]))
@@ -275,16 +281,15 @@ def test_paged_attention(isa, dtype, heads, kv_heads, dim):
 
 
 def test_a_wrong_call_raises_instead_of_crashing(isa):
-    packed, _ = weights("Q4_K", 8, 256)
+    (packed, _), x = weights("Q4_K", 8, 256), torch.zeros(1, 256)
     pool, q, one = torch.zeros(4, 1, 8), torch.zeros(1, 1, 8), torch.ones(1, dtype=torch.int32)
     calls = [
         lambda: native.linear(torch.zeros(1, 512), packed, "Q4_K", None),
         lambda: native.linear(torch.zeros(1, 256), packed, "Q6_K", torch.float32),
         lambda: native.linear(torch.zeros(1, 256), packed, "Q4_K", None, torch.zeros(1, 9)),
         lambda: native.sparse_linear(torch.zeros(1, 512), packed, "Q4_K", None, kernels.ColumnCopy()),
-        lambda: extension.launch(
-            "linear_sparse", q[0], torch.zeros(1, 256), packed, 12, pool.byte(), torch.zeros(4).long()
-        ),
+        lambda: extension.launch("linear_sparse", q[0], x, packed, 12, codebook(None), pool.byte(), one.long()),
+        lambda: extension.launch("embedding", x, one.long(), weights("IQ2_S", 2, 256)[0], 22, codebook("IQ2_XS")),
         lambda: native.embedding(torch.tensor([8]), packed, "Q4_K"),
         lambda: native.embedding(torch.tensor([-1]), packed, "Q4_K"),
         lambda: native.rms_norm(torch.zeros(2, 8), torch.zeros(7), 1e-6),

@@ -1,5 +1,6 @@
 """Trained models and llama.cpp. Run with: pytest -m "download or llama_cpp" """
 
+import ctypes
 import hashlib
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from checkpoints import random_ids
 
 import gemma3n
 from gemma3n import measure
+from gemma3n.cli import main
+from gemma3n.kernels import native
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GEMMA3_SHA256 = "a5fd3b62230aa5ec60212297dc9d20eaa70578ac519e00d93a17e44c087a6818"
@@ -87,6 +90,29 @@ def test_default_perplexity_is_within_2_percent_of_float32(request, name):
     models = [gemma3n.load(source, dtype=dtype) for dtype in (None, torch.float32)]
     (fast, count), (exact, _) = (measure.perplexity(lm, measure.chunks(lm, PROSE, 768)[:2]) for lm in models)
     print(f"{name}: perplexity {fast:.3f} by default, {exact:.3f} in float32, over {count} tokens")
+    assert exact < 60 and abs(fast / exact - 1) < 0.02
+
+
+@pytest.mark.download
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(("mix", "packing"), [("Q3_K_S", "Q3_K"), ("IQ4_NL", "IQ4_NL")])
+@pytest.mark.parametrize("name", ["gemma3", "smollm2"])
+def test_small_quantizations_of_trained_models(request, tmp_path, capsys, name, mix, packing):
+    import llama_cpp
+
+    source = request.getfixturevalue("gemma3") if name == "gemma3" else SMOLLM
+    dense, path = gemma3n.convert_model(source, tmp_path / "dense.gguf", type="f16").path, tmp_path / "small.gguf"
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
+    assert llama_cpp.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(options)) == 0
+
+    models = [gemma3n.load(path, dtype=dtype) for dtype in (None, torch.float32)]
+    packings = {getattr(module, "packing", None) for module in models[0].model.modules()}
+    assert packing in packings and packings <= {None, *native.PACKINGS}
+    assert main(["generate", "-m", str(path), "--raw", "Monday, Tuesday, Wednesday,", "-n", "8", "--top-k", "1"]) == 0
+    assert capsys.readouterr().out.startswith(" Thursday")
+    (fast, _), (exact, _) = (measure.perplexity(lm, measure.chunks(lm, PROSE, 768)[:2]) for lm in models)
+    print(f"{name} in {mix}: perplexity {fast:.3f} by default, {exact:.3f} in float32")
     assert exact < 60 and abs(fast / exact - 1) < 0.02
 
 

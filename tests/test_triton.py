@@ -22,7 +22,7 @@ from checkpoints import (
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels import checks, cuda, extension, native, reference
+from gemma3n.kernels import checks, cuda, extension, reference
 from gemma3n.kernels.unpack import block_size
 
 pytestmark = pytest.mark.filterwarnings("error:the Triton kernel", "ignore:.*encountered in:RuntimeWarning")
@@ -79,7 +79,7 @@ def matrix(kind, rows, width):
     return torch.from_numpy(blocks), kind, torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
 
 
-@pytest.mark.parametrize("kind", [*checks.DENSE, *native.PACKINGS], ids=str)
+@pytest.mark.parametrize("kind", [*checks.DENSE, *cuda.PACKINGS], ids=str)
 def test_every_type_of_weight(gpu, kind):
     width = 1093 if isinstance(kind, torch.dtype) else 1056 if block_size(kind)[0] == 32 else 1280  # ragged tiles
     stored, packing, values = matrix(kind, 6, width)

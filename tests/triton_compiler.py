@@ -21,7 +21,7 @@ from gemma3n.kernels.gpu import target
 
 def calls():
     """Each packing gets the GEMV and one GEMM; the tiles and types of a GEMM do not depend on the packing."""
-    for variant in checks.variants():
+    for variant in checks.variants(packings=cuda.PACKINGS):
         if variant.kernel in cuda.KERNELS:
             yield from ((variant, tokens, True) for tokens in (1, 70))
     for dtype in (None, *checks.DENSE):

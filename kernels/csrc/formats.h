@@ -1,24 +1,32 @@
 // Weight types. Every quantized one unpacks to the same form: value = scale * code - minimum, by groups.
 #pragma once
 
-// name, GGML's number, values and bytes per block, values per group, bits per code (8 means signed), and whether the
-// minimum is stored. Otherwise it puts zero in the middle of the codes.
-#define QUANTIZED_TYPES(X)          \
-    X(Q4_0, 2, 32, 18, 32, 4, 0)    \
-    X(Q4_1, 3, 32, 20, 32, 4, 1)    \
-    X(Q5_0, 6, 32, 22, 32, 5, 0)    \
-    X(Q5_1, 7, 32, 24, 32, 5, 1)    \
-    X(Q8_0, 8, 32, 34, 32, 8, 0)    \
-    X(Q4_K, 12, 256, 144, 32, 4, 1) \
-    X(Q5_K, 13, 256, 176, 32, 5, 1) \
-    X(Q6_K, 14, 256, 210, 16, 6, 0) \
+// name, GGML's number, values and bytes per block, values per group, bits per code (8 means signed), whether the
+// minimum is stored (otherwise it puts zero in the middle of the codes), and the bytes of its codebook.
+#define QUANTIZED_TYPES(X)                   \
+    X(Q4_0, 2, 32, 18, 32, 4, 0)             \
+    X(Q4_1, 3, 32, 20, 32, 4, 1)             \
+    X(Q5_0, 6, 32, 22, 32, 5, 0)             \
+    X(Q5_1, 7, 32, 24, 32, 5, 1)             \
+    X(Q8_0, 8, 32, 34, 32, 8, 0)             \
+    X(Q2_K, 10, 256, 84, 16, 2, 1)           \
+    X(Q3_K, 11, 256, 110, 16, 3, 0)          \
+    X(Q4_K, 12, 256, 144, 32, 4, 1)          \
+    X(Q5_K, 13, 256, 176, 32, 5, 1)          \
+    X(Q6_K, 14, 256, 210, 16, 6, 0)          \
+    X(IQ2_XXS, 16, 256, 66, 32, 8, 0, 2048)  \
+    X(IQ2_XS, 17, 256, 74, 16, 8, 0, 4096)   \
+    X(IQ3_XXS, 18, 256, 98, 32, 8, 0, 1024)  \
+    X(IQ4_NL, 20, 32, 18, 32, 8, 0)          \
+    X(IQ3_S, 21, 256, 110, 32, 8, 0, 2048)   \
+    X(IQ2_S, 22, 256, 82, 16, 8, 0, 8192)    \
     X(IQ4_XS, 23, 256, 136, 32, 8, 0)
 #define DENSE_TYPES(X) X(F32, 0, 1, 4) X(F16, 1, 1, 2) X(BF16, 30, 1, 2)
 
 #define AS_ENUM(name, number, ...) name = number,
 enum { QUANTIZED_TYPES(AS_ENUM) DENSE_TYPES(AS_ENUM) };
 
-typedef struct { int block_values, block_bytes, group, bits, has_minimum; } Format;
+typedef struct { int block_values, block_bytes, group, bits, has_minimum, codebook_bytes; } Format;
 
 #define AS_FORMAT(name, number, ...) case name: return (Format){__VA_ARGS__};
 INLINE Format format_of(int type) {
@@ -35,6 +43,24 @@ INLINE int64_t row_offset(int type, uint64_t values) {
 INLINE int row_fits(int type, int64_t values, int64_t bytes) {
     Format f = format_of(type);
     return f.block_values && values % f.block_values == 0 && row_offset(type, values) == bytes;
+}
+
+// A matrix as it is stored.
+typedef struct {
+    const uint8_t *bytes, *codebook;
+    int type;
+    int64_t rows, width, row_bytes, codebook_bytes;
+} Matrix;
+
+// From the arguments of MATRIX_SIGNATURE, which start at `first`.
+#define MATRIX_SIGNATURE "b:nr # b:q"
+INLINE Matrix matrix_of(const Call *call, int first) {
+    return (Matrix){call->data[first], call->data[first + 2], (int)call->number[first + 1],
+                    SIZE('n'),         SIZE('k'),             SIZE('r'), SIZE('q')};
+}
+
+INLINE int matrix_fits(const Matrix *m) {
+    return row_fits(m->type, m->width, m->row_bytes) && m->codebook_bytes == format_of(m->type).codebook_bytes;
 }
 static const char BAD_ROW[] = "the rows do not have this type and width";
 
@@ -79,6 +105,19 @@ INLINE i32x8 bit_field(i32x8 bytes, int from, int width, int to) {
 
 INLINE i32x8 shift_lanes(i32x8 x, u32x8 right) { return (i32x8)((u32x8)x >> right); }
 
+// The lowest four bits of each lane, each as a byte.
+INLINE u32x8 bits_as_bytes(u32x8 x) { return (x & 15) * 0x00204081 & 0x01010101; }
+
+INLINE i32x8 eight_nibbles(const uint8_t *bytes) {
+    return shift_lanes((i32x8){0} + LOAD(int32_t, bytes), (u32x8){0, 4, 8, 12, 16, 20, 24, 28}) & 15;
+}
+
+// What the codes of IQ4_NL and IQ4_XS stand for.
+INLINE void look_up_levels(i32x8 codes[8]) {
+    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    UNROLL for (int i = 0; i < 8; i++) codes[i] = look_up(levels, codes[i]);
+}
+
 // Eight groups of 16 bytes, whose low halves come before their high halves.
 INLINE void unpack_nibbles(const uint8_t *first, int stride, i32x8 codes[8]) {
     load_by_lanes(first, stride, codes);
@@ -86,20 +125,61 @@ INLINE void unpack_nibbles(const uint8_t *first, int stride, i32x8 codes[8]) {
         codes[i + 4] = bit_field(codes[i], 4, 4, 0), codes[i] = bit_field(codes[i], 0, 4, 0);
 }
 
-// Q4_0 to Q8_0: eight blocks, each of a scale, perhaps an offset, perhaps 32 fifth bits, and the codes.
+// Q4_0 to Q8_0, and IQ4_NL: eight blocks, each of a scale, perhaps an offset, perhaps 32 fifth bits, and the codes.
 INLINE void unpack_small_blocks(int type, const uint8_t *blocks, Chunk *out) {
     const Format f = format_of(type);
     const uint8_t *rest = blocks + (f.has_minimum ? 4 : 2);
     out->scales[0] = gather_halves(blocks, f.block_bytes);
     out->minimums[0] = f.has_minimum ? -gather_halves(blocks + 2, f.block_bytes)
                                      : out->scales[0] * (float)(f.bits == 8 ? 0 : 1 << (f.bits - 1));
-    if (f.bits == 8) UNROLL for (int i = 0; i < 2; i++) load_by_lanes(rest + 16 * i, f.block_bytes, out->codes + 4 * i);
+    if (type == Q8_0)
+        UNROLL for (int i = 0; i < 2; i++) load_by_lanes(rest + 16 * i, f.block_bytes, out->codes + 4 * i);
     else unpack_nibbles(rest + (f.bits == 5 ? 4 : 0), f.block_bytes, out->codes);
+    if (type == IQ4_NL) look_up_levels(out->codes);
     if (f.bits != 5) return;
     i32x8 fifth[4];
     load_by_lanes(rest, f.block_bytes, fifth);
     // The product spreads four bits over four bytes.
     UNROLL for (int i = 0; i < 8; i++) out->codes[i] |= (fifth[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
+}
+
+// 32 bytes that belong to the even and then to the odd groups. Lane g of out[i] is word i of group g's sixteen.
+INLINE void load_for_pairs(const uint8_t *bytes, i32x8 out[4]) {
+    i32x8 even = load_twice(bytes), odd = load_twice(bytes + 16);
+    i32x8 early = WITHIN_HALVES(even, odd, 0, 4, 1, 5), late = WITHIN_HALVES(even, odd, 2, 6, 3, 7);
+    out[0] = WITHIN_HALVES(early, early, 0, 1, 0, 1), out[1] = WITHIN_HALVES(early, early, 2, 3, 2, 3);
+    out[2] = WITHIN_HALVES(late, late, 0, 1, 0, 1), out[3] = WITHIN_HALVES(late, late, 2, 3, 2, 3);
+}
+
+// Q2_K and Q3_K: eight groups of 16, of which four pairs share the bits of 32 bytes.
+INLINE void unpack_two_bits(const uint8_t *bytes, i32x8 codes[4]) {
+    load_for_pairs(bytes, codes);
+    UNROLL for (int i = 0; i < 4; i++)
+        codes[i] = bit_field(shift_lanes(codes[i], (u32x8){0, 0, 2, 2, 4, 4, 6, 6}), 0, 2, 0);
+}
+
+INLINE void unpack_q2_k(const uint8_t *block, Chunk *out) {
+    UNROLL for (int part = 0; part < 2; part++) {
+        uint64_t factors = LOAD(uint64_t, block + 8 * part);
+        out->scales[part] = from_bytes(factors & 0x0f0f0f0f0f0f0f0f) * splat_half(block + 80);
+        out->minimums[part] = from_bytes(factors >> 4 & 0x0f0f0f0f0f0f0f0f) * splat_half(block + 82);
+        unpack_two_bits(block + 16 + 32 * part, out->codes + 4 * part);
+    }
+}
+
+INLINE void unpack_q3_k(const uint8_t *block, Chunk *out) {
+    const uint64_t low = LOAD(uint64_t, block + 96), high = LOAD(uint32_t, block + 104);
+    const u32x8 pair = {0, 0, 1, 1, 2, 2, 3, 3};
+    i32x8 third[4];
+    load_for_pairs(block, third);
+    UNROLL for (int part = 0; part < 2; part++) {
+        uint64_t top = ((high >> 4 * part & 0x03030303) | (high >> (4 * part + 2) & 0x03030303) << 32) << 4;
+        out->scales[part] = (from_bytes((low >> 4 * part & 0x0f0f0f0f0f0f0f0f) | top) - 32) * splat_half(block + 108);
+        out->minimums[part] = out->scales[part] * 4;
+        unpack_two_bits(block + 32 + 32 * part, out->codes + 4 * part);
+        UNROLL for (int i = 0; i < 4; i++)
+            out->codes[4 * part + i] |= bit_field(shift_lanes(third[i], pair), 4 * part, 1, 2);
+    }
 }
 
 // Q4_K and Q5_K: two float16 factors, 6-bit scales and minimums in twelve bytes, perhaps fifth bits, and the codes.
@@ -145,64 +225,69 @@ INLINE void unpack_q6_k(const uint8_t *block, Chunk *out) {
 }
 
 INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
-    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    const u32x8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
-    u32x8 low = (u32x8){0} + LOAD(uint32_t, block + 4), high = (u32x8){0} + LOAD(uint16_t, block + 2);
-    i32x8 scales = (i32x8)((low >> 4 * lanes & 15) | (high >> 2 * lanes & 3) << 4) - 32;
-    out->scales[0] = to_floats(scales) * splat_half(block);
+    i32x8 high = shift_lanes((i32x8){0} + LOAD(uint16_t, block + 2), (u32x8){0, 2, 4, 6, 8, 10, 12, 14}) & 3;
+    out->scales[0] = to_floats((eight_nibbles(block + 4) | high << 4) - 32) * splat_half(block);
     out->minimums[0] = splat(0);
     unpack_nibbles(block + 8, 16, out->codes);
-    UNROLL for (int i = 0; i < 8; i++) out->codes[i] = look_up(levels, out->codes[i]);
+    look_up_levels(out->codes);
 }
 
+#include "formats_codebook.h"
 #if WIDE == 16
 #include "formats_avx512.h"
 #endif
 
 // Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
-INLINE void unpack(int type, const uint8_t *row, int64_t at, int64_t width, Chunk *out) {
+INLINE void unpack(int type, const Matrix *m, int64_t row, int64_t at, Chunk *out) {
     Format f = format_of(type);
-    const uint8_t *blocks = row + row_offset(type, at);
+    const uint8_t *blocks = m->bytes + row * m->row_bytes + row_offset(type, at);
     uint8_t padded[8 * 34];
-    if (f.block_values < CHUNK && width - at < CHUNK) {
+    if (f.block_values < CHUNK && m->width - at < CHUNK) {
         memset(padded, 0, 8 * f.block_bytes);
-        blocks = memcpy(padded, blocks, row_offset(type, width - at));
+        blocks = memcpy(padded, blocks, row_offset(type, m->width - at));
     }
 #if WIDE == 16
-    if (type == Q4_K) return unpack_q4_k_wide(blocks, out);
-    if (type == Q6_K) return unpack_q6_k_wide(blocks, out);
+    if (unpacks_wide(type)) return unpack_wide(type, blocks, out);
 #endif
     if (f.block_values < CHUNK) unpack_small_blocks(type, blocks, out);
+    else if (f.codebook_bytes) unpack_by_codebook(type, blocks, m->codebook, out);
+    else if (type == Q2_K) unpack_q2_k(blocks, out);
+    else if (type == Q3_K) unpack_q3_k(blocks, out);
     else if (type == Q6_K) unpack_q6_k(blocks, out);
     else if (type == IQ4_XS) unpack_iq4_xs(blocks, out);
     else unpack_k_block(type, blocks, out);
 }
 
-INLINE void dequantize_row_as(int type, const uint8_t *row, int64_t width, float *out) {
-    if (is_dense(type)) {
-        for (int64_t i = 0; i < width; i += WIDE) store_wide(out + i, load_wide(type, row, i, width - i), width - i);
-        return;
-    }
-    for (int64_t at = 0; at < width; at += CHUNK) {
+// One copy for all callers that spend their time elsewhere.
+static __attribute__((noinline)) void unpack_any(const Matrix *m, int64_t row, int64_t at, Chunk *out) {
+#define WITH_TYPE(T) unpack(T, m, row, at, out)
+    SPECIALIZE(QUANTIZED_TYPES, m->type)
+#undef WITH_TYPE
+}
+
+INLINE void dequantize_groups(int group, const Matrix *m, int64_t row, float *out) {
+    for (int64_t at = 0; at < m->width; at += CHUNK) {
         Chunk chunk;
-        unpack(type, row, at, width, &chunk);
-        const int group = format_of(type).group;
+        unpack_any(m, row, at, &chunk);
         uint8_t codes[CHUNK];
         UNROLL for (int part = 0; part < 2; part++) {
             transpose(chunk.codes + 4 * part);
             UNROLL for (int g = 0; g < 8; g++)
                 STORE(codes + part_offset(group, part) + g * group, half_of(chunk.codes[4 * part + g % 4], g / 4));
         }
-        for (int i = 0; i < min64(CHUNK, width - at); i += 8) {
+        for (int i = 0; i < min64(CHUNK, m->width - at); i += 8) {
             float scale = ((float *)chunk.scales)[i / group], minimum = ((float *)chunk.minimums)[i / group];
             STORE(out + at + i, from_bytes(LOAD(uint64_t, codes + i)) * scale - minimum);
         }
     }
 }
 
-static void dequantize_row(int type, const uint8_t *row, int64_t width, float *out) {
-#define WITH_TYPE(T) dequantize_row_as(T, row, width, out)
-    SPECIALIZE(QUANTIZED_TYPES, type)
-    SPECIALIZE(DENSE_TYPES, type)
+static void dequantize_row(const Matrix *m, int64_t row, float *out) {
+    if (format_of(m->type).group == 16) dequantize_groups(16, m, row, out);
+    if (format_of(m->type).group == 32) dequantize_groups(32, m, row, out);
+#define WITH_TYPE(T)                             \
+    for (int64_t i = 0; i < m->width; i += WIDE) \
+        store_wide(out + i, load_wide(T, m->bytes + row * m->row_bytes, i, m->width - i), m->width - i)
+    SPECIALIZE(DENSE_TYPES, m->type)
 #undef WITH_TYPE
 }

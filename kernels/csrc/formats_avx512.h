@@ -1,4 +1,4 @@
-// The two types of a Q4_K_M file, unpacked in 512 bits: two of a Chunk's vectors at a time, in half the instructions.
+// The commonest K-quants, unpacked in 512 bits: two of a Chunk's vectors at a time, in half the instructions.
 #pragma once
 
 #define LANES(...) (__m512i)(register_i32){__VA_ARGS__}
@@ -7,6 +7,41 @@
 // For each group's lane, the word `first` of that group in the low half, and the next word in the high half.
 INLINE __m512i word_pairs(__m512i starts, int first) {
     return (__m512i)((register_i32)starts + first + (register_i32){0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
+}
+
+INLINE wide wide_splat_half(const uint8_t *bytes) { return _mm512_cvtph_ps(_mm256_set1_epi16(LOAD(int16_t, bytes))); }
+
+INLINE void store_halves(f32x8 out[2], wide x) { out[0] = half_of_wide(x, 0), out[1] = half_of_wide(x, 1); }
+
+// Words i and i + 1 of the low two bits of eight groups of Q2_K or Q3_K. Other bits are left above them.
+INLINE __m512i two_bits_wide(const uint8_t *bytes, int part, int i) {
+    __m512i words = word_pairs(TWICE(0, 4, 0, 4, 0, 4, 0, 4), 8 * part + i);
+    return _mm512_srlv_epi32(_mm512_permutexvar_epi32(words, LOAD(__m512i, bytes)), TWICE(0, 0, 2, 2, 4, 4, 6, 6));
+}
+
+INLINE void unpack_q2_k_wide(const uint8_t *block, Chunk *out) {
+    register_i32 factors = (register_i32)_mm512_cvtepu8_epi32(LOAD(__m128i, block));
+    store_halves(out->scales, CONVERT(factors & 15, wide) * wide_splat_half(block + 80));
+    store_halves(out->minimums, CONVERT(factors >> 4, wide) * wide_splat_half(block + 82));
+    UNROLL for (int i = 0; i < 8; i += 2)
+        STORE(out->codes + i, two_bits_wide(block + 16, i / 4, i % 4) & _mm512_set1_epi8(3));
+}
+
+INLINE void unpack_q3_k_wide(const uint8_t *block, Chunk *out) {
+    __m512i low = _mm512_cvtepu8_epi32(_mm_set1_epi64x(LOAD(int64_t, block + 96)));
+    __m512i high = _mm512_set1_epi32(LOAD(int32_t, block + 104));
+    low = _mm512_srlv_epi32(low, LANES(0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4));
+    high = _mm512_rorv_epi32(high, LANES(28, 4, 12, 20, 30, 6, 14, 22, 0, 8, 16, 24, 2, 10, 18, 26));
+    register_i32 steps = (((register_i32)low & 15) | ((register_i32)high & 0x30)) - 32;
+    wide scales = CONVERT(steps, wide) * wide_splat_half(block + 108);
+    store_halves(out->scales, scales), store_halves(out->minimums, scales * 4);
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        __m512i words = word_pairs(TWICE(0, 4, 0, 4, 0, 4, 0, 4), i % 4);
+        __m512i third = _mm512_rorv_epi32(_mm512_permutexvar_epi32(words, LOAD(__m512i, block)),
+                                          i < 4 ? TWICE(30, 30, 31, 31, 0, 0, 1, 1) : TWICE(2, 2, 3, 3, 4, 4, 5, 5));
+        STORE(out->codes + i,
+              (two_bits_wide(block + 32, i / 4, i % 4) & _mm512_set1_epi8(3)) | (third & _mm512_set1_epi8(4)));
+    }
 }
 
 INLINE void unpack_q4_k_wide(const uint8_t *block, Chunk *out) {
@@ -28,9 +63,9 @@ INLINE void unpack_q4_k_wide(const uint8_t *block, Chunk *out) {
 }
 
 INLINE void unpack_q6_k_wide(const uint8_t *block, Chunk *out) {
-    wide scales = wide_from_bytes(block + 192) * _mm512_cvtph_ps(_mm256_set1_epi16(LOAD(int16_t, block + 208)));
+    wide scales = wide_from_bytes(block + 192) * wide_splat_half(block + 208);
+    store_halves(out->scales, scales), store_halves(out->minimums, scales * 32);
     UNROLL for (int part = 0; part < 2; part++) {
-        out->scales[part] = half_of_wide(scales, part), out->minimums[part] = out->scales[part] * 32;
         UNROLL for (int i = 0; i < 4; i += 2) {
             __m512i low = _mm512_permutexvar_epi32(word_pairs(TWICE(0, 4, 8, 12, 0, 4, 8, 12), i),
                                                    LOAD(__m512i, block + 64 * part));
@@ -41,6 +76,15 @@ INLINE void unpack_q6_k_wide(const uint8_t *block, Chunk *out) {
             STORE(out->codes + 4 * part + i, (low & _mm512_set1_epi8(15)) | (high & _mm512_set1_epi8(0x30)));
         }
     }
+}
+
+INLINE int unpacks_wide(int type) { return type == Q2_K || type == Q3_K || type == Q4_K || type == Q6_K; }
+
+INLINE void unpack_wide(int type, const uint8_t *block, Chunk *out) {
+    if (type == Q2_K) unpack_q2_k_wide(block, out);
+    else if (type == Q3_K) unpack_q3_k_wide(block, out);
+    else if (type == Q4_K) unpack_q4_k_wide(block, out);
+    else unpack_q6_k_wide(block, out);
 }
 
 // add_products over `count` vectors, read as they were unpacked.

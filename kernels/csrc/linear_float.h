@@ -48,19 +48,19 @@ INLINE void float_tiles(int type, const Product *p, const int64_t *tokens, int c
 }
 
 static const char *float_block(const Product *p, const Block *block) {
-    const int type = is_dense(p->type) ? p->type : F32;
+    const int type = is_dense(p->weight.type) ? p->weight.type : F32;
     const int64_t bytes = p->width * format_of(type).block_bytes;
     int64_t at_once = block->tokens > TILE_TOKENS ? round_up(CACHED_BYTES / (bytes + 1) + 1, TILE_ROWS) : TILE_ROWS;
     if (block->open) at_once = 1;
-    float *unpacked = is_dense(p->type) ? NULL : malloc(at_once * bytes + 1);
-    if (!is_dense(p->type) && !unpacked) return OUT_OF_MEMORY;
+    float *unpacked = is_dense(p->weight.type) ? NULL : malloc(at_once * bytes + 1);
+    if (!is_dense(p->weight.type) && !unpacked) return OUT_OF_MEMORY;
     for (int64_t row = next_open_row(block, block->begin); row < block->end;
          row = next_open_row(block, row + at_once)) {
         int64_t tokens[BLOCK_TOKENS], end = min64(row + at_once, block->end);
         int count = list_tokens(block, row, tokens);
         for (int64_t r = row; unpacked && r < end; r++)
-            dequantize_row(p->type, p->weight + r * p->row_bytes, p->width, unpacked + (r - row) * p->width);
-        const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight + row * p->row_bytes;
+            dequantize_row(&p->weight, r, unpacked + (r - row) * p->width);
+        const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
 #define WITH_TYPE(T) float_tiles(T, p, tokens, count, row, end, w)
         SPECIALIZE(DENSE_TYPES, type)
 #undef WITH_TYPE
@@ -71,22 +71,23 @@ static const char *float_block(const Product *p, const Block *block) {
 
 static const char *linear_float(const Call *call) {
     Product p = product_of(call, float_block);
-    return row_fits(p.type, p.width, p.row_bytes) ? run_product(&p, call->threads) : BAD_ROW;
+    return matrix_fits(&p.weight) ? run_product(&p, call->threads) : BAD_ROW;
 }
 
-#define EMBEDDING_SIGNATURE "F:tk l:t b:nr #"
+#define EMBEDDING_SIGNATURE "F:tk l:t " MATRIX_SIGNATURE
 static const char *embedding_rows(const void *context, int64_t begin, int64_t end) {
     const Call *call = context;
+    const Matrix table = matrix_of(call, 2);
     for (int64_t t = begin; t < end; t++) {
         int64_t id = ((const int64_t *)call->data[1])[t];
         if (id < 0 || id >= SIZE('n')) return "an id is outside the table";
-        const uint8_t *row = (const uint8_t *)call->data[2] + id * SIZE('r');
-        dequantize_row((int)call->number[3], row, SIZE('k'), (float *)call->data[0] + t * SIZE('k'));
+        dequantize_row(&table, id, (float *)call->data[0] + t * SIZE('k'));
     }
     return NULL;
 }
 
 static const char *embedding(const Call *call) {
-    if (!row_fits((int)call->number[3], SIZE('k'), SIZE('r'))) return BAD_ROW;
+    const Matrix table = matrix_of(call, 2);
+    if (!matrix_fits(&table)) return BAD_ROW;
     return parallel_for(call->threads, SIZE('t'), SIZE('k'), embedding_rows, call);
 }

@@ -21,9 +21,9 @@ typedef f32x8 register_f32;
 #define REGISTER_ROWS ((REGISTER_LANES + 7) / 8)
 
 // Unpacks a chunk for centred sums.
-INLINE void unpack_centred(int type, const uint8_t *row, int64_t at, int64_t width, Chunk *w) {
+INLINE void unpack_centred(int type, const Matrix *m, int64_t row, int64_t at, Chunk *w) {
     const Format f = format_of(type);
-    unpack(type, row, at, width, w);
+    unpack(type, m, row, at, w);
     if (f.bits == 8) UNROLL for (int i = 0; i < 8; i++) w->codes[i] ^= (int32_t)(BYTE_CENTRE * 0x01010101u);
     if (f.has_minimum && centre_of(f)) w->minimums[0] -= w->scales[0] * (float)centre_of(f);
 }
@@ -32,7 +32,7 @@ INLINE void unpack_centred(int type, const uint8_t *row, int64_t at, int64_t wid
 INLINE i32x8 add_group_products(int type, i32x8 sums, const i32x8 *codes, const i32x8 *x) {
     const Format f = format_of(type);
 #if WIDE == 16
-    if (type == Q4_K || type == Q6_K) return add_wide_products(sums, codes, x, f.group / 4);
+    if (unpacks_wide(type)) return add_wide_products(sums, codes, x, f.group / 4);
 #endif
     UNROLL for (int i = 0; i < f.group / 4; i++) sums = add_products(sums, codes[i], x[i], f.bits);
     return sums;
@@ -42,18 +42,19 @@ INLINE i32x8 add_group_products(int type, i32x8 sums, const i32x8 *codes, const 
 INLINE void int8_row(int type, const Product *p, const Block *block, int64_t row, const int64_t *tokens, int count,
                          int64_t ahead) {
     const Format f = format_of(type);
-    const uint8_t *weights = p->weight + row * p->row_bytes, *upcoming = weights + ahead;
+    const Matrix weight = p->weight;
+    const uint8_t *upcoming = weight.bytes + row * weight.row_bytes + ahead;
     const Rounded *chunk = rounded_block(p, block->token) - block->token;
     f32x8 totals[BLOCK_TOKENS];
     for (int t = 0; t < count; t++) totals[t] = splat(0);
     for (int64_t at = 0; at < p->width; at += CHUNK, chunk += block->tokens, upcoming += row_offset(type, CHUNK)) {
         UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(upcoming + line);
         Chunk w;
-        unpack_centred(type, weights, at, p->width, &w);
+        unpack_centred(type, &weight, row, at, &w);
         for (int t = 0; t < count; t++) {
             const Rounded *x = chunk + tokens[t];
-            if (f.has_minimum) totals[t] = multiply_add(w.minimums[0], x->groups[1].scales, totals[t]);
             UNROLL for (int v = 0; v < 32 / f.group; v++) {
+                if (f.has_minimum) totals[t] = multiply_add(w.minimums[v], x->SUMS(v), totals[t]);
                 i32x8 sums = centre_of(f) ? x->groups[v].start : (i32x8){0};
                 sums = add_group_products(type, sums, w.codes + 4 * v, x->codes + 4 * v);
                 f32x8 dots = to_floats(finish_products(sums, f.bits));
@@ -66,9 +67,9 @@ INLINE void int8_row(int type, const Product *p, const Block *block, int64_t row
 
 INLINE void int8_rows(int type, const Product *p, const Block *block) {
     int64_t lead = next_open_row(block, block->begin);  // the open row that is being prefetched
-    for (int64_t i = 0; i < PREFETCH_BYTES; i += p->row_bytes + 1) lead = next_open_row(block, lead + 1);
+    for (int64_t i = 0; i < PREFETCH_BYTES; i += p->weight.row_bytes + 1) lead = next_open_row(block, lead + 1);
     for (int64_t row = next_open_row(block, block->begin); row < block->end; row = next_open_row(block, row + 1)) {
-        int64_t tokens[BLOCK_TOKENS], ahead = (lead - row) * p->row_bytes;
+        int64_t tokens[BLOCK_TOKENS], ahead = (lead - row) * p->weight.row_bytes;
         int count = list_tokens(block, row, tokens);
         if (count == 1) int8_row(type, p, block, row, tokens, 1, ahead);
         else int8_row(type, p, block, row, tokens, count, ahead);
@@ -79,7 +80,7 @@ INLINE void int8_rows(int type, const Product *p, const Block *block) {
 // One chunk of each of a panel's rows.
 typedef struct {
     i32x8 codes[8][PANEL_ROWS];
-    f32x8 scales[2][PANEL_ROWS], minimums[PANEL_ROWS];
+    f32x8 scales[2][PANEL_ROWS], minimums[2][PANEL_ROWS];
 } Panel;
 
 // Four registers of rows from `row` on, times `tokens` tokens. Narrow registers take the lanes from `lane` on.
@@ -102,8 +103,9 @@ INLINE void int8_tile(Format f, int tokens, const Panel *w, int row, int lane, c
         EACH_CELL {
             register_f32 dots = CONVERT(register_finish_products(sums[r][t], f.bits), register_f32);
             register_f32 scales = LOAD(register_f32, ROWS(w->scales[v])) * (register_f32)TOKEN(groups[v].scales);
-            register_f32 total = LOAD(register_f32, ROWS(totals[t])), minimums = LOAD(register_f32, ROWS(w->minimums));
-            if (f.has_minimum) total = register_multiply_add(minimums, (register_f32)TOKEN(groups[1].scales), total);
+            register_f32 total = LOAD(register_f32, ROWS(totals[t]));
+            register_f32 minimums = LOAD(register_f32, ROWS(w->minimums[v]));
+            if (f.has_minimum) total = register_multiply_add(minimums, (register_f32)TOKEN(SUMS(v)), total);
             STORE(ROWS(totals[t]), register_multiply_add(dots, scales, total));
         }
     }
@@ -127,14 +129,19 @@ INLINE void int8_tiles_as(int type, const Panel *w, const Rounded *x, int64_t to
 static __attribute__((noinline)) void int8_tiles(int type, const Panel *w, const Rounded *x, int64_t tokens,
                                                  f32x8 (*totals)[PANEL_ROWS]) {
 #define WITH_TYPE(T) int8_tiles_as(T, w, x, tokens, totals)
-    SPECIALIZE(QUANTIZED_TYPES, type)
+    // Types whose groups are alike share their code.
+    const Format f = format_of(type);
+    if (f.group == 16) f.has_minimum ? WITH_TYPE(Q2_K) : f.bits == 8 ? WITH_TYPE(IQ2_S) : WITH_TYPE(Q6_K);
+    else if (f.has_minimum) centre_of(f) ? WITH_TYPE(Q5_K) : WITH_TYPE(Q4_K);
+    else f.bits == 8 ? WITH_TYPE(Q8_0) : WITH_TYPE(Q4_0);
 #undef WITH_TYPE
 }
 
 INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t row) {
     const Format f = format_of(type);
     const Rounded *x = rounded_block(p, block->token);
-    const uint8_t *upcoming = p->weight + (row + PANEL_ROWS) * p->row_bytes;
+    const Matrix weight = p->weight;
+    const uint8_t *upcoming = weight.bytes + (row + PANEL_ROWS) * weight.row_bytes;
     _Alignas(64) f32x8 totals[BLOCK_TOKENS][PANEL_ROWS];
     _Alignas(64) Panel panel;
     for (int64_t t = 0, at = block->token * p->rows + row; t < block->tokens; t++, at += p->rows) {
@@ -147,10 +154,12 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
             UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64)
                 __builtin_prefetch(upcoming + line, 0, 2);
             Chunk w;
-            unpack_centred(type, p->weight + min64(row + r, block->end - 1) * p->row_bytes, at, p->width, &w);
+            unpack_centred(type, &weight, min64(row + r, block->end - 1), at, &w);
             UNROLL for (int i = 0; i < 8; i++) panel.codes[i][r] = w.codes[i];
-            UNROLL for (int v = 0; v < 32 / f.group; v++) panel.scales[v][r] = w.scales[v];
-            if (f.has_minimum) panel.minimums[r] = w.minimums[0];
+            UNROLL for (int v = 0; v < 32 / f.group; v++) {
+                panel.scales[v][r] = w.scales[v];
+                if (f.has_minimum) panel.minimums[v][r] = w.minimums[v];
+            }
         }
         int8_tiles(type, &panel, x, block->tokens, totals);
     }
@@ -164,13 +173,13 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
 static const char *int8_block(const Product *p, const Block *block) {
     if (block->open || block->tokens == 1) {
 #define WITH_TYPE(T) int8_rows(T, p, block)
-        SPECIALIZE(QUANTIZED_TYPES, p->type)
+        SPECIALIZE(QUANTIZED_TYPES, p->weight.type)
 #undef WITH_TYPE
         return NULL;
     }
     for (int64_t row = block->begin; row < block->end; row += PANEL_ROWS) {
 #define WITH_TYPE(T) int8_panel(T, p, block, row)
-        SPECIALIZE(QUANTIZED_TYPES, p->type)
+        SPECIALIZE(QUANTIZED_TYPES, p->weight.type)
 #undef WITH_TYPE
     }
     return NULL;
@@ -178,7 +187,7 @@ static const char *int8_block(const Product *p, const Block *block) {
 
 static const char *linear_int8(const Call *call) {
     Product p = product_of(call, int8_block);
-    if (!row_fits(p.type, p.width, p.row_bytes) || is_dense(p.type)) return BAD_ROW;
+    if (!matrix_fits(&p.weight) || is_dense(p.weight.type)) return BAD_ROW;
     p.rounded = aligned_alloc(64, (p.tokens * chunks_of(&p) + 1) * sizeof(Rounded));
     if (!p.rounded) return OUT_OF_MEMORY;
     parallel_for(call->threads, p.tokens, 4 * p.width, round_tokens, &p);

@@ -8,11 +8,18 @@
 // CHUNK columns of a strip of rows.
 typedef struct {
     int8_t codes[CHUNK][STRIP_ROWS];
-    float factors[16][STRIP_ROWS];  // the scales of 16 groups, or those of eight and then their minimums
+    float factors[][STRIP_ROWS];  // the scale of each group, and then any minimums
 } Columns;
 
+INLINE int64_t columns_bytes(Format f) {
+    return sizeof(Columns) + (f.has_minimum && f.group == 16 ? 32 : 16) * STRIP_ROWS * sizeof(float);
+}
+INLINE Columns *skip_columns(Format f, void *w, int64_t count) {
+    return (Columns *)((char *)w + count * columns_bytes(f));
+}
+
 // copy: [strips, chunks] of Columns. stamps [strips] say what each strip was copied from, and start as zero.
-#define SPARSE_SIGNATURE "F:tn f:tk b:nr # B:scw L:s"
+#define SPARSE_SIGNATURE "F:tn f:tk " MATRIX_SIGNATURE " B:scw L:s"
 
 typedef struct { int32_t column; float value; } Active;
 typedef struct {
@@ -59,20 +66,17 @@ INLINE uint64_t stamp_of(const Call *call, int64_t first, int64_t rows) {
 }
 
 static void copy_by_columns(const Call *call, int64_t first, int64_t rows, Columns *strip) {
-    const int type = (int)call->number[3];
-    const Format f = format_of(type);
-    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1), parts = 32 / f.group;
-    for (int64_t at = 0; at < SIZE('k'); at += CHUNK, strip++) {
+    const Matrix weight = matrix_of(call, 2);
+    const Format f = format_of(weight.type);
+    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1), groups = CHUNK / f.group;
+    for (int64_t at = 0; at < SIZE('k'); at += CHUNK, strip = skip_columns(f, strip, 1)) {
         for (int r = 0; r < STRIP_ROWS; r += 4) {
             Chunk w[4];
             for (int i = 0; i < 4; i++) {
-                const uint8_t *row = (const uint8_t *)call->data[2] + (first + min64(r + i, rows - 1)) * SIZE('r');
-#define WITH_TYPE(T) unpack(T, row, at, SIZE('k'), &w[i])
-                SPECIALIZE(QUANTIZED_TYPES, type)
-#undef WITH_TYPE
-                for (int g = 0; g < 8; g++) {
-                    strip->factors[g][r + i] = w[i].scales[0][g];
-                    strip->factors[8 + g][r + i] = parts == 2 ? w[i].scales[1][g] : -w[i].minimums[0][g];
+                unpack_any(&weight, first + min64(r + i, rows - 1), at, &w[i]);
+                for (int g = 0; g < groups; g++) {
+                    strip->factors[g][r + i] = w[i].scales[g / 8][g % 8];
+                    if (f.has_minimum) strip->factors[groups + g][r + i] = -w[i].minimums[g / 8][g % 8];
                 }
             }
             for (int quad = 0; quad < 8; quad++) {
@@ -94,10 +98,10 @@ INLINE void add_columns(int group, int has_minimum, const Columns *w, const Acti
     EACH_VECTOR sums[v] = LOAD(wide, out + WIDE * v);
     for (int i = 0; i < count; i++) {
         const float *scales = w->factors[(unsigned)active[i].column / group];
+        const float *minimums = scales + CHUNK / group * STRIP_ROWS;
         EACH_VECTOR {
             wide codes = wide_from_bytes(w->codes[active[i].column] + WIDE * v), scale = LOAD(wide, scales + WIDE * v);
-            wide values = has_minimum ? wide_multiply_add(codes, scale, LOAD(wide, scales + 8 * STRIP_ROWS + WIDE * v))
-                                      : codes * scale;
+            wide values = has_minimum ? wide_multiply_add(codes, scale, LOAD(wide, minimums + WIDE * v)) : codes * scale;
             sums[v] = wide_multiply_add(values, wide_splat(active[i].value), sums[v]);
         }
     }
@@ -106,11 +110,12 @@ INLINE void add_columns(int group, int has_minimum, const Columns *w, const Acti
 }
 
 INLINE void prefetch_columns(Format f, const Columns *w, const Active *active, int count) {
+    const int group_bits = f.group == 16 ? 4 : 5;
     for (int i = 0; i < count; i++) {
         __builtin_prefetch(w->codes[active[i].column]);
         for (int part = 0; part <= f.has_minimum; part++)
             UNROLL for (int r = 0; r < STRIP_ROWS; r += 16)
-                __builtin_prefetch(w->factors[8 * part + (active[i].column >> (f.group == 16 ? 4 : 5))] + r);
+                __builtin_prefetch(w->factors[(CHUNK * part + active[i].column) >> group_bits] + r);
     }
 }
 
@@ -123,14 +128,15 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
     if (!totals) return OUT_OF_MEMORY;
     for (int64_t s = begin; s < end; s++) {
         const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, SIZE('n') - first);
-        Columns *strip = (Columns *)call->data[4] + s * chunks;
-        uint64_t stamp = stamp_of(call, first, rows), *known = (uint64_t *)call->data[5] + s;
+        Columns *strip = skip_columns(f, call->data[5], s * chunks);
+        uint64_t stamp = stamp_of(call, first, rows), *known = (uint64_t *)call->data[6] + s;
         if (__atomic_load_n(known, __ATOMIC_ACQUIRE) != stamp) {
             copy_by_columns(call, first, rows, strip);
             __atomic_store_n(known, stamp, __ATOMIC_RELEASE);
         }
         memset(totals, 0, tokens * sizeof *totals);
         for (int64_t c = 0; c < chunks; c++) {
+            const Columns *w = skip_columns(f, strip, c), *next = skip_columns(f, strip, c + 1);
             for (int64_t t = 0; t < tokens; t++) {
                 const int32_t *at = job->offsets + t * (chunks + 1) + c;
                 const Active *active = job->active + t * job->room;
@@ -138,12 +144,13 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
                     __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
                 // Many tokens need most of the next columns, and each fetches a part of them.
                 if (tokens >= 16)
-                    for (size_t i = 64 * t; i < sizeof *strip; i += 64 * tokens)
-                        __builtin_prefetch((char *)(strip + c + 1) + i, 0, 2);
-                else if (c + 1 < chunks) prefetch_columns(f, strip + c + 1, active + at[1], at[2] - at[1]);
-                if (f.has_minimum) add_columns(32, 1, strip + c, active + at[0], at[1] - at[0], totals[t]);
-                else if (f.group == 32) add_columns(32, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
-                else add_columns(16, 0, strip + c, active + at[0], at[1] - at[0], totals[t]);
+                    for (int64_t i = 64 * t; i < SIZE('w'); i += 64 * tokens)
+                        __builtin_prefetch((const char *)next + i, 0, 2);
+                else if (c + 1 < chunks) prefetch_columns(f, next, active + at[1], at[2] - at[1]);
+#define ADD(group, has_minimum) add_columns(group, has_minimum, w, active + at[0], at[1] - at[0], totals[t])
+                if (f.group == 32) f.has_minimum ? ADD(32, 1) : ADD(32, 0);
+                else f.has_minimum ? ADD(16, 1) : ADD(16, 0);
+#undef ADD
             }
         }
         for (int64_t t = 0; t < tokens; t++)
@@ -154,10 +161,10 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
 }
 
 static const char *linear_sparse(const Call *call) {
-    const int type = (int)call->number[3];
-    if (!row_fits(type, SIZE('k'), SIZE('r')) || is_dense(type) || !SIZE('k') || SIZE('k') >> 30) return BAD_ROW;
+    const Matrix weight = matrix_of(call, 2);
+    if (!matrix_fits(&weight) || is_dense(weight.type) || !SIZE('k') || SIZE('k') >> 30) return BAD_ROW;
     if (SIZE('s') * STRIP_ROWS != round_up(SIZE('n'), STRIP_ROWS) || SIZE('c') * CHUNK != round_up(SIZE('k'), CHUNK) ||
-        SIZE('w') != sizeof(Columns) || (uintptr_t)call->data[4] % sizeof(float))
+        SIZE('w') != columns_bytes(format_of(weight.type)) || (uintptr_t)call->data[5] % sizeof(float))
         return "the copy does not have the matrix's size";
     SparseProduct job = {call, .room = SIZE('k') + 24};  // the extra keeps the tokens' lists in different cache sets
     job.active = malloc(SIZE('t') * (job.room * sizeof(Active) + (SIZE('c') + 1) * sizeof(int32_t)) + 1);

@@ -18,17 +18,16 @@ typedef struct {
 typedef struct Product {
     float *out;
     const float *x, *gate;
-    const uint8_t *weight;
-    int type;
-    int64_t tokens, width, rows, row_bytes;
+    Matrix weight;
+    int64_t tokens, width, rows;
     const char *(*compute)(const struct Product *, const Block *);
     void *rounded;  // x in int8, for the product that uses it
 } Product;
 
-#define PRODUCT_SIGNATURE "F:tn f:tk b:nr # f?tn"
+#define PRODUCT_SIGNATURE "F:tn f:tk " MATRIX_SIGNATURE " f?tn"
 INLINE Product product_of(const Call *call, const char *(*compute)(const Product *, const Block *)) {
-    return (Product){call->data[0], call->data[1], call->data[4], call->data[2], (int)call->number[3],
-                     SIZE('t'),     SIZE('k'),     SIZE('n'),     SIZE('r'),     compute};
+    return (Product){call->data[0], call->data[1], call->data[5], matrix_of(call, 2),
+                     SIZE('t'),     SIZE('k'),     SIZE('n'),     compute};
 }
 
 INLINE void write_cell(const Product *p, int64_t token, int64_t row, float dot) {
@@ -86,5 +85,5 @@ static const char *compute_blocks(const void *context, int64_t begin, int64_t en
 
 static const char *run_product(const Product *p, int threads) {
     int64_t steps = round_up(p->rows, ROW_STEP) / ROW_STEP;
-    return parallel_for(threads, steps, ROW_STEP * p->row_bytes * p->tokens, compute_blocks, p);
+    return parallel_for(threads, steps, ROW_STEP * p->weight.row_bytes * p->tokens, compute_blocks, p);
 }

@@ -3,7 +3,7 @@
 
 // The code that counts as zero in the integer sums. Centred sums stay small enough for AVX2's 16 bits.
 INLINE int centre_of(Format f) {
-    return f.bits == 8 ? BYTE_CENTRE : f.bits == 4 && f.has_minimum ? 0 : 1 << (f.bits - 1);
+    return f.bits == 8 ? BYTE_CENTRE : f.bits <= 4 && f.has_minimum ? 0 : 1 << (f.bits - 1);
 }
 
 // CHUNK activations of one token. They are stored as [blocks of tokens, chunks, tokens].
@@ -11,9 +11,15 @@ typedef struct {
     i32x8 codes[8];
     struct {
         f32x8 scales;
-        i32x8 start;  // what the integer sums start from: minus the centre times the codes
-    } groups[2];      // with groups of 32, the second has only `scales`: minus each group's sum, for the minimums
+        union {
+            i32x8 start;  // what the integer sums start from: minus the centre times the codes
+            f32x8 sums;   // minus each group's sum, for the minimums
+        };
+    } groups[2];
 } Rounded;
+
+// Where the sums of groups[v] are. No type needs more than two vectors of starts and sums together.
+#define SUMS(v) groups[1 - (v)].sums
 
 INLINE int64_t chunks_of(const Product *p) { return round_up(p->width, CHUNK) / CHUNK; }
 INLINE Rounded *rounded_block(const Product *p, int64_t token) { return (Rounded *)p->rounded + token * chunks_of(p); }
@@ -61,7 +67,7 @@ INLINE i32x8 times_constant(Format f, const i32x8 *codes, uint32_t constant) {
 
 static const char *round_tokens(const void *context, int64_t begin, int64_t end) {
     const Product *p = context;
-    const Format f = format_of(p->type);
+    const Format f = format_of(p->weight.type);
     for (int64_t t = begin; t < end; t++) {
         int64_t first = t - t % BLOCK_TOKENS, tokens = min64(BLOCK_TOKENS, p->tokens - first);
         Rounded *x = rounded_block(p, first) + (t - first);
@@ -71,7 +77,7 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
             for (int i = 0; i < CHUNK; i += 32) {
                 static const float padding[32];
                 const float *values = at + i < p->width ? p->x + t * p->width + at + i : padding;
-                float scale = round_group(p->type, values, codes + i);
+                float scale = round_group(p->weight.type, values, codes + i);
                 scales[i / f.group] = scales[(i + 16) / f.group] = scale;
             }
             for (int part = 0; part < 2; part++)
@@ -80,10 +86,10 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
                 x->groups[v].scales = LOAD(f32x8, scales + 8 * v);
                 if (centre_of(f))
                     x->groups[v].start = negate_products(times_constant(f, x->codes + 4 * v, centre_of(f)));
+                if (f.has_minimum)
+                    x->SUMS(v) = -x->groups[v].scales *
+                                 to_floats(finish_products(times_constant(f, x->codes + 4 * v, 1), f.bits));
             }
-            if (f.has_minimum)
-                x->groups[1].scales =
-                    -x->groups[0].scales * to_floats(finish_products(times_constant(f, x->codes, 1), f.bits));
         }
     }
     return NULL;

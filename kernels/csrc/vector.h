@@ -20,6 +20,7 @@ VECTOR(u16x16, uint16_t, 16);
 VECTOR(u8x32, uint8_t, 32);
 VECTOR(f32x4, float, 4);
 VECTOR(i32x4, int32_t, 4);
+VECTOR(i64x2, int64_t, 2);
 VECTOR(u16x8, uint16_t, 8);
 VECTOR(i8x8, int8_t, 8);
 

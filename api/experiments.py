@@ -18,7 +18,6 @@ from .convert.control_vector import ControlVector, read_control_vector
 from .convert.lora_gguf import gguf_names
 from .convert.side_files import make_folder
 from .engine import Engine
-from .engine.watch import fingerprint
 from .errors import InvalidArgument
 from .kernels.devices import explaining_memory
 from .lab import Session, Trace, Training, steering
@@ -28,6 +27,7 @@ from .lab.display import labelled_rows, model_facts, spell
 from .lab.edit import Edit, editing
 from .lab.examples import Example, tokenize
 from .lab.lora import RANK, TARGETS, attach, new_adapter
+from .lab.resume import model_identity
 from .lab.session import Speaker
 from .lab.trace import record
 from .lab.training import Schedule, Trainer
@@ -222,7 +222,7 @@ class Experiments(ABC):
         earlier, trainer = self.lora, Trainer(self.model, adapter, examples, held_out, schedule)
         try:
             self.set_lora(adapter if start is not None else None)  # a new adapter's values follow from the seed
-            identity = {"model": fingerprint(self.model)}
+            identity = model_identity(self.model)
             self.set_lora(adapter)
             with torch.inference_mode(False), explaining_memory(self.model.device, "training", _TRAINING_ADVICE):
                 result = trainer.run(checkpoint, force, identity, progress)

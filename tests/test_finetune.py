@@ -247,7 +247,7 @@ def test_another_runs_checkpoint_is_kept_unless_forced(demo, fresh, tmp_path, mo
             lm.finetune(**{"data": CHATS, "output": tmp_path / "a"} | QUICK | options)
     assert checkpoint.read_bytes() == saved
     with safe_open(checkpoint, "pt") as file:
-        save_file(load_file(checkpoint), tmp_path / "newer", file.metadata() | {"version": "2"})
+        save_file(load_file(checkpoint), tmp_path / "newer", file.metadata() | {"version": "3"})
     damaged = {"Upgrade": (tmp_path / "newer").read_bytes(), "cut short": saved[:-5], "checksum": saved[:-4] + b"1234"}
     for message, data in damaged.items():
         checkpoint.write_bytes(data)

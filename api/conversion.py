@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .convert import open_checkpoint
 from .convert.destination import Destination
 from .convert.export import Conversion, export
 from .convert.lora_merge import merged
@@ -50,5 +49,5 @@ def convert_model(
     adapters = weighted(merge_lora, 1.0, "scale")
     if not dry_run:  # a refusal should not have to wait for a download
         destination.check([] if split_max_size else [destination.path.name])
-    checkpoint = open_source(source) if revision is None else open_checkpoint(source, revision)
+    checkpoint = open_source(source, revision)
     return export(merged(checkpoint, adapters), destination, options, cut, dry_run)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, cast
 import torch
 
 from .convert import Checkpoint
-from .convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter
+from .convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter, template_under
 from .convert.checkpoint import model_name
 from .convert.control_vector import ControlVector, read_control_vector
 from .convert.lora_gguf import gguf_names
@@ -45,6 +45,8 @@ class Experiments(ABC):
 
     _origin: Checkpoint
     _engines: dict[str, Engine]
+    _chosen_template: ChatTemplate | None
+    _own_template: ChatTemplate | None
     _adapters: dict[Adapter, float] | None = None
 
     @cached_property
@@ -151,7 +153,7 @@ class Experiments(ABC):
         return MappingProxyType(self._adapters or {})
 
     def load_lora(self, path: FilePath, scale: float = 1.0) -> Adapter:
-        """Reads a PEFT folder or a GGUF adapter, and applies it as `set_lora` does."""
+        """Reads a PEFT or MLX folder or a GGUF adapter, and applies it as `set_lora` does."""
         self.set_lora(adapter := read_adapter(path, self._origin, self.model.device), scale)
         return adapter
 
@@ -167,6 +169,7 @@ class Experiments(ABC):
         scales = weighted(adapter, scale, "scale")
         attach(self.model, scales)
         self._adapters = scales
+        self._origin.chat_template = self._chosen_template or template_under(scales, self._own_template)
 
     def finetune(
         self,

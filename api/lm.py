@@ -43,6 +43,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: torch.dtype | str | None = None,
     *,
+    revision: str | None = None,
     chat_template: Source | None = None,
     capacity: int | None = None,
     prune_layers: Iterable[int] | None = None,
@@ -56,6 +57,7 @@ def load(
     source: a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo".
     device: any torch device; by default a CUDA or Apple GPU if there is one, and else the CPU.
     dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
+    revision: a branch, a tag or a commit of a source on the hub.
     chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
     capacity: how many tokens `generate`, `chat` and `stream` may hold at once. Memory is taken only as they come.
     prune_layers: layers to leave out, counted from 0.
@@ -73,23 +75,25 @@ def load(
         raise InvalidArgument(f"capacity must be a positive number of tokens, not {capacity!r}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
-    checkpoint = cut.apply(open_source(source))
-    checkpoint.chat_template = template or checkpoint.chat_template
-    return LM(checkpoint, placement.settled(checkpoint), capacity)
+    checkpoint = cut.apply(open_source(source, revision))
+    return LM(checkpoint, placement.settled(checkpoint), capacity, template)
 
 
-def open_source(source: Source) -> Checkpoint:
-    return open_checkpoint(_DEMO if source == "demo" else source)
+def open_source(source: Source, revision: str | None = None) -> Checkpoint:
+    return open_checkpoint(_DEMO if source == "demo" and revision is None else source, revision)
 
 
 class LM(Experiments):
     """A model with its tokenizer and a cache. docs/python.md lists the options of `generate`, `chat` and `stream`."""
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, capacity: int | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, placement: Placement, capacity: int | None, template: ChatTemplate | None = None
+    ) -> None:
         self.model: Decoder = build_model(checkpoint, placement)
         # Without their files: a map cannot be copied, and a conversion would release it, and any edits with it.
         unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
-        self._origin = replace(checkpoint, tensors={}, unused=unused)
+        self._chosen_template, self._own_template = template, checkpoint.chat_template
+        self._origin = replace(checkpoint, tensors={}, unused=unused, chat_template=template or self._own_template)
         self._cache_dtype = placement.dtype or torch.float16
         self._capacity = capacity or max(_DEFAULT_CAPACITY, checkpoint.config.context_length)
         self._engines: dict[str, Engine] = {}

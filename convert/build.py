@@ -37,7 +37,7 @@ class Placement:
             return None
         if stored.packing is None:
             return self.dtype if self.dtype == torch.float32 else None
-        needs_host = self.device.type != "cpu" and stored.packing not in native.PACKINGS
+        needs_host = self.device.type != "cpu" and stored.packing not in cuda.PACKINGS
         return self.dtype or torch.float16 if unpack or (needs_host and self.unpack is None) else None
 
     def device_bytes(self, checkpoint: Checkpoint, unpack: bool) -> int:
@@ -115,5 +115,6 @@ def _warn_if_slow(model: Decoder, device: torch.device) -> None:
         extension.warn_once_if_slow()
     packings = {module.packing for module in model.modules() if isinstance(module, Matrix) and module.packing}
     if slow := sorted(packings - set(native.PACKINGS)):
-        message = f"{', '.join(slow)} weights have no native kernel and will be very slow; Q4_K_M has one"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        message = f"{', '.join(slow)} weights have no native kernel and will be very slow"
+        advice = "Pass --unpack (in Python, unpack=True), or convert the model with --type q4_k_m"
+        warnings.warn(f"{message}. {advice}", RuntimeWarning, stacklevel=4)

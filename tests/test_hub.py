@@ -21,6 +21,7 @@ from huggingface_hub import constants
 from safetensors.torch import save
 
 import gemma3n
+from gemma3n.cli import main
 from gemma3n.convert import open_checkpoint
 
 IDS = random_ids(20)
@@ -165,12 +166,15 @@ def test_names_as_people_paste_them(hub, model, folders):
     assert {name: opened(name) for name in expected} == expected
 
 
-def test_a_revision_given_beside_the_name(hub, model, tmp_path):
+def test_a_revision_given_beside_the_name(hub, model, tmp_path, capsys):
     metadata, tensors = gguf_contents("llama")
     tagged = write_gguf(tmp_path / "v1.gguf", metadata | {"general.version": "1"}, tensors)
     hub.commit({Q4: tagged.read_bytes()}, "v1")
     hub.commit({Q4: model()})
     copy = gemma3n.convert_model("owner/repo", tmp_path / "copy.gguf", revision="v1").path
+    path = gemma3n.load("owner/repo", revision="v1")._origin.path
+    assert path.read_bytes() == tagged.read_bytes()
+    assert main(["inspect", "owner/repo", "--revision", "v1"]) == 0 and str(path) in capsys.readouterr().out
     assert gguf_metadata(copy)["general.version"][0] == "1"
     for source, revision, message in [
         ("owner/repo", "v2", "no branch, tag or commit named v2"),

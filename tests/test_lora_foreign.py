@@ -134,3 +134,15 @@ def test_an_adapters_template_goes_into_a_merge_and_through_both_forms(fresh, fo
     (again / "chat_template.jinja").write_text(TEMPLATE + "!")
     with pytest.warns(RuntimeWarning, match="different chat templates"):
         convert_model(folders["gemma3n"], tmp_path / "m", merge_lora={again: 1, tmp_path / "a": 1}, dry_run=True)
+
+
+def test_an_adapters_template_holds_while_it_is_in_use_unless_one_was_named(fresh, tmp_path):
+    save_peft("gemma3n", tmp_path / "a")
+    (tmp_path / "a/chat_template.jinja").write_text("{% for m in messages %}a {{ m.content }}{% endfor %}")
+    lm, named, messages = fresh(), fresh(chat_template="gemma"), [{"role": "user", "content": "b"}]
+    own = lm.encode_chat(messages)
+    lm.load_lora(tmp_path / "a")
+    named.load_lora(tmp_path / "a")
+    assert lm.encode_chat(messages) == lm.tokenizer.encode("a b") != own == named.encode_chat(messages)
+    lm.set_lora(None)
+    assert lm.encode_chat(messages) == own

@@ -8,7 +8,7 @@ from typing import Any
 
 def add_applying(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("adapters")
-    _add_scaled(group, "--lora", "PATH[:SCALE]", "a PEFT folder or a GGUF adapter")
+    _add_scaled(group, "--lora", "PATH[:SCALE]", "a PEFT or MLX folder, or a GGUF adapter")
     _add_scaled(group, "--control-vector", "FILE[:STRENGTH]", "a control vector in llama.cpp's form")
     group.add_argument(
         "--control-vector-layers", type=_layer_range, metavar="FIRST-LAST", help="such as 10-20 (default: all)"

@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     source = inspect.add_mutually_exclusive_group()
     source.add_argument("source", nargs="?", metavar="MODEL", help=_MODEL_HELP)
     source.add_argument("-m", "--model", default=DEFAULT_MODEL, help="the same, as a flag")
+    _add_revision(inspect)
     inspect.add_argument("-c", "--context", type=_positive, default=4096, help="tokens to size the cache for (4096)")
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     inspect.add_argument("--json", action="store_true", help="print JSON")
@@ -182,6 +183,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument("--split-max-size", metavar="SIZE", help="write shards of at most this size, such as 2G")
     command.add_argument("--dry-run", action="store_true", help="print the plan and its size, and write nothing")
     command.add_argument("--force", action="store_true", help="replace a model that is at DEST")
+    _add_revision(command)
     adapter_flags.add_merging(command)
     _add_threads(command)
     _add_slicing(command)
@@ -199,6 +201,7 @@ def _add_slicing(command: argparse.ArgumentParser) -> None:
 def _add_model(command: argparse.ArgumentParser, adapters: bool = True) -> argparse._ArgumentGroup:
     group = command.add_argument_group("model")
     group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
+    _add_revision(group)
     _add_compute(group)
     group.add_argument(
         "--unpack",
@@ -218,6 +221,10 @@ def _add_compute(group: argparse._ArgumentGroup) -> None:
         "--dtype", choices=["float32", "bfloat16", "float16"], help="float32 is exact (default: fastest)"
     )
     _add_threads(group)
+
+
+def _add_revision(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--revision", metavar="NAME", help="a branch, a tag or a commit of a model on the hub")
 
 
 def _add_threads(group: argparse._ActionsContainer) -> None:

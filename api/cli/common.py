@@ -76,7 +76,7 @@ def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
     names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice", "unpack", "table_on_device")
     extras = {name: getattr(args, name) for name in names if name in args}
-    lm = load(args.model, args.device, args.dtype, **extras)
+    lm = load(args.model, args.device, args.dtype, revision=args.revision, **extras)
     apply_adapters(lm, args)
     return lm
 

@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
     for pattern, kind in args.tensor_type:
         first_matches.setdefault(pattern, kind)
     options = {name: getattr(args, name) for name in _PASSED_ON}
-    options["merge_lora"] = summed(args.merge_lora)
+    options |= {"merge_lora": summed(args.merge_lora), "revision": args.revision}
     with terminate_as_interrupt():
         result = convert_model(
             args.source, args.dest, tensor_types=first_matches, override_kv=dict(args.override_kv), **options
@@ -50,7 +50,7 @@ def _convert_adapter(args: Namespace) -> None:
     for name in (*_PASSED_ON, "tensor_type", "override_kv", "merge_lora"):
         if name != "force" and getattr(args, name):
             raise InvalidArgument(f"--{name.replace('_', '-')} is for models, but with --base the source is an adapter")
-    adapter = read_adapter(args.source, open_source(args.base))
+    adapter = read_adapter(args.source, open_source(args.base, args.revision))
     print(f"Wrote {adapter.save(args.dest, multimodal=args.multimodal, force=args.force)}: {adapter}")
 
 

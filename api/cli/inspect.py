@@ -12,7 +12,7 @@ from ..lm import open_source
 
 
 def run(args: Namespace) -> None:
-    checkpoint = open_source(args.source or args.model)
+    checkpoint = open_source(args.source or args.model, args.revision)
     facts = _facts(checkpoint, args.context)
     if args.tensors:
         facts["tensors"] = {name: {"type": t.type, "shape": t.shape} for name, t in checkpoint.tensors.items()}

@@ -84,6 +84,8 @@ class Decoder(nn.Module):
             check_inputs(self.config, ids, embeddings, positions, keep)
             given = (ids, embeddings, positions, keep)  # which may be on the host, whichever device was chosen
             ids, embeddings, positions, keep = (x.to(self.device) if isinstance(x, Tensor) else x for x in given)
+            if positions is not None and positions.is_floating_point():
+                positions = positions.float()
         elif not callable(attend):
             raise InvalidArgument(f"attend must be a function of (layer, q, k, v), not {type(attend).__name__}")
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)

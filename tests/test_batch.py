@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -13,6 +14,7 @@ from gemma3n.serve import Served, batch
 from gemma3n.serve.records import Line
 from gemma3n.text import lines
 
+DATA = Path(__file__).parent / "data"
 FLAGS = ["-m", "demo", "--temperature", "0", "-n", "8"]
 RECORDS = [
     {"id": "a", "prompt": "ROMEO:", "label": "a data set's own column"},
@@ -81,6 +83,10 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
         b'{"prompt": "a", "json_schema": {}}': "no option 'json_schema'",
         b'{"prompt": "a", "ignore_eos": "false"}': "true or false",
         b'{"prompt": "a", "temperature": -1}': "temperature must be",
+        b'{"prompt": "a", "temperature": Infinity}': "temperature must be",
+        b'{"prompt": "a", "max_tokens": 1e999}': "max_tokens must be",
+        b'{"prompt": "a", "seed": -Infinity}': "seed must be",
+        b'{"prompt": "a", "id": [Infinity]}': "the id holds Infinity",
         b'{"prompt": "a", "schema": {"type": 3}}': "schema cannot be used",
         b'{"messages": [{"role": "user"}]}': "must be text",
         b'{"prompt": "' + b"z" * 9000 + b'"}': "but the context holds",
@@ -130,6 +136,7 @@ def test_a_kill_loses_and_doubles_nothing(job):
         (lambda job: job.target.write_text("my notes"), "not a batch job's result"),
         (lambda job: job.target.write_text(job.target.read_text().replace("demo", "e2b")), "from the model e2b"),
         (lambda job: job.target.unlink() or job.target.symlink_to(job.source), "cannot be the input"),
+        (lambda job: job.target.write_text(job.target.read_text().replace('ion": 2', 'ion": 3')), "Upgrade"),
         (lambda job: job.source.unlink(), "cannot read"),
         (lambda job: FileLock(job.target.with_name(".out.jsonl.lock")).acquire(), "another batch job"),
     ],
@@ -152,6 +159,19 @@ def test_a_job_is_not_resumed_with_other_weights_of_the_same_name(job, demo, tmp
     for data in (CLEAN, CLEAN + many(1)):  # finished, and not
         assert "other weights or adapters" in job.run(data, "--lora", str(adapter), status=1)
     assert job.target.read_bytes() == before
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_outputs_resume_with_their_own_model_only(job, version):
+    """The files in tests/data were written once and must never be regenerated."""
+    model, stored = DATA / "cache-v1-model.gguf", (DATA / f"batch-v{version}-output.jsonl").read_bytes()
+    job.target.write_bytes(stored)
+    flags = ["-m", str(model), "-n", "3"]
+    adapter = ["--lora", str(DATA / "lab-v1-adapter")]
+    assert "other weights" in job.run((DATA / "batch-input.jsonl").read_bytes(), *flags, *adapter, status=1)
+    results = job.run(None, *flags)
+    assert job.target.read_bytes().startswith(stored) and (results[2]["line"], results[2]["version"]) == (3, 2)
+    assert job.run(job.source.read_text() + many(1), *flags)[:3] == results
 
 
 def test_swapped_files_bring_no_advice_to_delete_the_input(job, capsys):

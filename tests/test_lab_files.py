@@ -1,4 +1,4 @@
-"""What the first release wrote still opens. Never regenerate the files in data/."""
+"""What earlier releases wrote still opens. Never regenerate the files in data/."""
 
 import shutil
 from pathlib import Path
@@ -40,11 +40,12 @@ def test_a_control_vector(lm):
     assert list(directions) == [1, 2] and directions[2].tolist() == stored["direction.2"].tolist()
 
 
-def test_a_training_checkpoint(lm, tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_training_checkpoint(lm, tmp_path, monkeypatch, version):
     """It was cut off after two of the four steps that gave the stored adapter."""
     steps, step = [], training.Trainer._step
     monkeypatch.setattr(training.Trainer, "_step", lambda self, number: steps.append(number) or step(self, number))
-    shutil.copy(DATA / "lab-v1-training.safetensors", tmp_path / "a.checkpoint")
+    shutil.copy(DATA / f"lab-v{version}-training.safetensors", tmp_path / "a.checkpoint")
     settings = {"rank": 2, "targets": "up_proj", "steps": 4, "batch_size": 1, "learning_rate": 0.05}
     lm.finetune(["the dog returning", "def return", "ha ho hi"], tmp_path / "a", **settings)
     resumed = logits_of(lm)

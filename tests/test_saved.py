@@ -86,6 +86,7 @@ def test_a_bad_file_is_refused_and_the_live_cache_is_unchanged(exact, fresh, fol
         (lambda: bad.write_bytes(data[:40]), "cut short"),
         (lambda: bad.write_bytes(b""), "cut short"),
         (lambda: bad.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]), "checksum"),
+        (lambda: bad.write_bytes(with_metadata(good, model="0")), "checksum"),
         (lambda: bad.write_bytes(with_metadata(good, version="3")), "format version 3.*Upgrade"),
         (lambda: bad.write_bytes((folders["gemma3n"] / "model.safetensors").read_bytes()), "not a saved cache"),
         (lambda: tuned.context().save(bad), "another model"),
@@ -131,19 +132,25 @@ def test_a_prompt_cache_is_reused_as_far_as_it_matches_and_fits(fresh, exact, tm
         assert (out.reused_tokens, out.tokens) == (reused, exact.generate(prompt, **options).tokens)
 
 
-def test_format_version_1_still_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_files_still_open(version):
     """The files in tests/data were written once and must never be regenerated."""
     lm, ids = gemma3n.load(DATA / "cache-v1-model.gguf"), list(range(10, 40))
     saved, rebuilt = lm.context(), lm.context(keep_window=False)
-    saved.load(DATA / "cache-v1-context.safetensors")
+    saved.load(DATA / f"cache-v{version}-context.safetensors")
     rebuilt.decode(ids)
     rebuilt.cache.seq_cp(0, 3, 0, 28)
     rebuilt.cache.seq_add(3, 24, -1, -2)
     assert [saved.cache.pos_counts(seq) for seq in (0, 3)] == [rebuilt.cache.pos_counts(seq) for seq in (0, 3)]
     batch = gemma3n.Batch([7, 8], seqs=[0, 3])
     torch.testing.assert_close(saved.decode(batch), rebuilt.decode(batch), rtol=0, atol=5e-3)
-    assert lm.load_cache(DATA / "cache-v1-session.safetensors") == {"messages": [{"role": "user", "content": "Hi"}]}
+    assert lm.load_cache(DATA / f"cache-v{version}-session.safetensors") == {
+        "messages": [{"role": "user", "content": "Hi"}]
+    }
     assert lm.generate(ids, max_tokens=1).reused_tokens == len(ids) - 1
+    lm.model.norm.weight.data *= 2
+    with pytest.raises(gemma3n.BadSavedState, match="another model"):
+        saved.load(DATA / f"cache-v{version}-context.safetensors")
 
 
 @pytest.mark.filterwarnings("ignore:llama.cpp")

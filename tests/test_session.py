@@ -4,6 +4,7 @@ import io
 import shutil
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from checkpoints import gguf_contents, write_gguf
 from safetensors.torch import load_file
 
 import gemma3n
+from gemma3n.lab.session import reserved
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 LONG = "What news from the north, my good lord, and from the armies of the king? " * 3
@@ -79,6 +81,70 @@ def test_the_command_line_shares_the_file(demo, tmp_path, capsys, monkeypatch):
     demo.save_cache(tmp_path / "s", {"messages": session.messages, "dropped_turns": 1})
     shifted = demo.load_session(tmp_path / "s", **GREEDY)
     assert shifted.send("So?").prompt_tokens == len(demo.encode_chat(shifted.messages[2:-1]))
+
+
+def questions(lm, path):
+    return [message["content"] for message in lm.load_session(path).messages if message["role"] == "user"]
+
+
+@pytest.mark.parametrize("loaded", [True, False])
+def test_a_save_never_erases_turns_that_another_saved_meanwhile(demo, tmp_path, loaded):
+    path = tmp_path / "s"
+    if loaded:
+        demo.session().save(path)
+    first, second = (demo.load_session(path, **GREEDY) if loaded else demo.session(**GREEDY) for _ in range(2))
+    first.send("One")
+    second.send("Two")
+    second.save(path)
+    with pytest.raises(gemma3n.FileAccessError, match="another conversation has saved turns"):
+        first.save(path)
+    assert questions(demo, path) == ["Two"] and len(first.messages) == 2
+    second.rewind()
+    second.send("Three")
+    second.save(path)  # its own turns are its to take back
+    first.save(path, force=True)
+    assert questions(demo, path) == ["One"]
+    with pytest.warns(UserWarning, match="replacing an earlier conversation of 2 messages"):
+        demo.session().save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_running_chat_has_its_file_to_itself(demo, tmp_path, capsys):
+    with ThreadPoolExecutor(1) as other, reserved(path := tmp_path / "s"):
+        refused = other.submit(run_cli, capsys, "chat", "-m", "demo", "--session", path, status=1).result()
+        assert "another chat is writing" in refused.err
+        assert "another chat is writing" in str(other.submit(demo.session().save, path).exception())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"messages": "Hi"},
+        {"messages": [1]},
+        {"messages": [{"content": "Hi"}]},
+        {"messages": [{"role": ["user"], "content": "Hi"}]},
+        {"messages": [{"role": "user", "content": None}]},
+        {"messages": [], "dropped_turns": "1"},
+        {"messages": [], "dropped_turns": -1},
+    ],
+)
+def test_odd_notes_are_refused_and_kept(demo, tmp_path, capsys, notes):
+    demo.save_cache(path := tmp_path / "s", notes)
+    with pytest.raises(gemma3n.BadSavedState, match="not a chat session"):
+        demo.load_session(path)
+    assert "not a chat session" in run_cli(capsys, "chat", "-m", "demo", "--session", path, status=1).err
+    assert demo.load_cache(path) == notes
+
+
+def test_a_shifting_session_computes_little_a_turn():
+    lm = gemma3n.load("demo", capacity=256)
+    session = lm.session("Be brief.", context_shift=True, **GREEDY | {"max_tokens": 2})
+    replies = [session.send(f"What news, {number}?", echo=False) for number in range(24)]
+    computed = sorted(reply.prompt_tokens - reply.reused_tokens for reply in replies)
+    assert computed[-1] <= 128 and computed[len(computed) * 2 // 3] < 30 and len(session.messages) == 49
+    seen = [session.messages[0], *session.messages[1 + 2 * session.dropped_turns : -1]]
+    assert replies[-1].logprobs == gemma3n.load("demo").chat(seen, **GREEDY | {"max_tokens": 2}).logprobs
 
 
 @pytest.mark.parametrize(("steps", "kept"), [(0, 0), (4, 2)])

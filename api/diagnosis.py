@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from .kernels import checks, cuda, devices, native, reference
+from .kernels import checks, cuda, devices
 from .kernels.checks import Variant
-from .kernels.graph import Graph
+from .kernels.cuda.graph import Graph
+from .kernels.operation import backend_for
 from .lm import load
 
 TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)
@@ -40,7 +41,7 @@ def examine_kernel(variant: Variant, device: torch.device, thorough: bool) -> Fi
         function = _implementation(variant, device)
         errors = [checks.worst_error(variant, function, device)]
         for tokens in _FULL_SIZE_TOKENS if thorough else ():  # Triton compiles other code for other sizes
-            args = checks.random_call(variant, tokens, full_size=True)
+            args = variant.example(tokens, full_size=True)
             errors.append(checks.error(variant, function, args, device))
             if tokens in TIMED_TOKENS:
                 finding.seconds[tokens] = _seconds(function, checks.moved(args, device), device)
@@ -67,10 +68,11 @@ def examine_model(device: torch.device, dtype: torch.dtype | None) -> Finding:
 
 
 def _implementation(variant: Variant, device: torch.device) -> Callable[..., Any]:
-    name, kernels = variant.kernel, devices.kernel_set(device)
-    if kernels == "triton" and name in cuda.KERNELS and variant.stored in (None, *checks.DENSE, *cuda.PACKINGS):
-        return cuda.kernel(name)
-    return getattr(reference if kernels in ("triton", "reference") else native, name)
+    """What would run there, without the guard that would hide its faults."""
+    operation, backend = variant.operation, backend_for(device)
+    if backend and variant.is_read_by(backend.packings):
+        return operation.versions.get(backend.name, operation.reference)
+    return operation.reference
 
 
 @torch.no_grad()
@@ -82,8 +84,7 @@ def _seconds(function: Callable[..., Any], args: tuple, device: torch.device) ->
 
     run, calls = lambda: repeatedly(1), 1
     if device.type == "cuda":  # or the figure would be Python's time to launch it
-        graph = Graph(lambda: repeatedly(_CALLS_IN_A_GRAPH), device)
-        run, calls = (graph.replay, _CALLS_IN_A_GRAPH) if graph.replayable else (run, calls)
+        run, calls = Graph(lambda: repeatedly(_CALLS_IN_A_GRAPH), device).replay, _CALLS_IN_A_GRAPH
     run()
     devices.synchronize(device)
     started, runs = time.perf_counter(), 0

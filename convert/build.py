@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
-from ..kernels import cuda, devices, extension, native
-from ..kernels.reference import row_tiles
+from ..kernels import cuda, devices
+from ..kernels.cpu import extension, native
+from ..kernels.ops.products import row_tiles
 from ..model import Decoder
 from ..model.weights import Linear, Matrix
 from .checkpoint import PER_LAYER_TABLE, Checkpoint, Stored, skeleton

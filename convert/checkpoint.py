@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..errors import BadCheckpoint, Error, InvalidArgument
-from ..kernels.reference import row_tiles
+from ..kernels.ops.products import row_tiles
 from ..model import ARCHITECTURES, Config, Decoder
 from ..text import ChatTemplate, Tokenizer
 from .fields import Fields

@@ -1,13 +1,15 @@
 """Small steps, repeated from a recording of an earlier one of the same shape: native calls, or a CUDA graph."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..kernels.buffers import allocate
-from ..kernels.graph import Graph
-from ..kernels.replay import Recording
+from ..kernels.cpu.buffers import allocate
+from ..kernels.cpu.call_list import CallList
+from ..kernels.cuda.graph import Graph
+from ..kernels.recording import Recording
 from ..kernels.staging import Staging, upload
 from .step_inputs import StepInputs
 
@@ -23,7 +25,7 @@ class Replays:
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         self._forward, self._device = forward, device
-        self._recorded: dict[tuple, tuple[Staging, Recording | Graph] | None] = {}  # least recently used first
+        self._recorded: dict[tuple, tuple[Staging, Recording] | None] = {}  # least recently used first
         self._conditions: tuple = ()
 
     def run(self, step: StepInputs, conditions: tuple) -> Tensor | None:
@@ -56,8 +58,8 @@ class Replays:
         """How many tokens the recording takes, and for how many it computes logits."""
         return len(step.tokens), len(step.keep)
 
-    def _record(self, function: Callable[[], Tensor]) -> Recording | Graph:
-        return Recording(function)
+    def _record(self, function: Callable[[], Tensor]) -> Recording:
+        return Recording(function, CallList)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
         """The step's rows, safe from the next replay. Recycled memory saves the page faults of a plain clone."""
@@ -74,8 +76,8 @@ class Graphs(Replays):
         bucket = 1 << (len(step.tokens) - 1).bit_length()
         return bucket, bucket
 
-    def _record(self, function: Callable[[], Tensor]) -> Recording | Graph:
-        return Graph(function, self._device)
+    def _record(self, function: Callable[[], Tensor]) -> Recording:
+        return Recording(function, partial(Graph, device=self._device))
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
         if len(step.keep) == len(step.tokens):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..cache.step import PagedAttend, Plan
 from ..cache.store import Store
-from ..kernels import extension
+from ..kernels.cpu import extension
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import torch
 
 from ..errors import InvalidArgument, OutOfMemory
-from . import cuda, extension
+from . import cuda
+from .cpu import extension
 
 
 def named(device: str | torch.device | None) -> str | torch.device | None:
@@ -42,7 +43,7 @@ def _probed(device: str | torch.device) -> torch.device:
 def kernel_set(device: torch.device) -> str:
     """An instruction set, "triton" or "reference"."""
     if cuda.serves(device):
-        return "triton"
+        return cuda.NAME
     return extension.active if device.type == "cpu" else extension.REFERENCE
 
 

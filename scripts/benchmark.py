@@ -158,7 +158,7 @@ def main() -> None:
 
     import torch
 
-    from gemma3n.kernels import extension
+    from gemma3n.kernels.cpu import extension
 
     args.threads = args.threads or torch.get_num_threads()
     peer = "llama.cpp" if os.path.isfile(args.model) else "transformers"

@@ -19,7 +19,7 @@ import gemma3n
 from gemma3n.cache import KVCache
 from gemma3n.cache.step import admit, run_step
 from gemma3n.engine.context import MICRO_BATCH, rewind_slack
-from gemma3n.kernels import extension
+from gemma3n.kernels.cpu import extension
 from gemma3n.measure import random_tokens
 
 LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT = 32_768, 64, 2000

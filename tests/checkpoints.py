@@ -5,6 +5,7 @@ import json
 import random
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from sentencepiece import sentencepiece_model_pb2
+
+from gemma3n.kernels.operation import OPERATIONS
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -332,6 +335,10 @@ def write_gguf(path, metadata, tensors, matrix_type="F32", split=0):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+# Each operation's definition in torch.
+references = SimpleNamespace(**{name: operation.reference for name, operation in OPERATIONS.items()})
 
 
 def random_blocks(packing, rows, width, seed=0):

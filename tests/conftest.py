@@ -16,7 +16,7 @@ from checkpoints import SHAPES, save_folder
 from hypothesis import HealthCheck, settings
 
 import gemma3n
-from gemma3n.kernels import extension
+from gemma3n.kernels.cpu import extension
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

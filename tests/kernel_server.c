@@ -8,7 +8,8 @@
 
 typedef struct {
     char name[32];
-    struct { double number; int64_t bytes, shape[4]; } arguments[MAX_ARGUMENTS];  // bytes is -1 without a buffer
+    int64_t count, bytes[MAX_ARGUMENTS];  // -1 for an argument that is no array
+    Argument arguments[MAX_ARGUMENTS];
 } Request;
 
 static void one_thread(void (*work)(void *), void *job, unsigned threads, unsigned flags) { work(job); }
@@ -20,22 +21,19 @@ int main(int argc, char **argv) {
     for (Request request; fread(&request, sizeof request, 1, stdin); fflush(stdout)) {
         const Kernel *kernel = kernels;
         while (strcmp(kernel->name, request.name)) kernel++;
-        Call call = {.threads = 2};
-        const char *word = kernel->signature;
-        for (int i = 0; *word; i++, word += strcspn(word, " "), word += *word == ' ') {
-            int64_t bytes = request.arguments[i].bytes;
-            call.number[i] = request.arguments[i].number;
-            if (bytes < 0) continue;
-            call.data[i] = malloc(bytes);
-            if (fread(call.data[i], 1, bytes, stdin) != (size_t)bytes) return 1;
-            for (size_t axis = 2; axis < strcspn(word, " "); axis++)
-                call.size[word[axis] - 'a'] = request.arguments[i].shape[axis - 2];
+        for (int i = 0; i < request.count; i++) {
+            if (request.bytes[i] < 0) continue;
+            request.arguments[i].data = malloc(request.bytes[i]);
+            if (fread(request.arguments[i].data, 1, request.bytes[i], stdin) != (size_t)request.bytes[i]) return 1;
         }
-        const char *error = kernel->run(&call);
+        Call call = {.threads = 2};
+        char problem[128];
+        int fits = bind_arguments(kernel, request.arguments, request.count, &call, problem);
+        const char *error = fits ? kernel->run(&call) : problem;
         printf("%s\n", error ? error : "");
-        for (int i = 0; i < MAX_ARGUMENTS; i++) {
-            if (call.data[i]) fwrite(call.data[i], 1, request.arguments[i].bytes, stdout);
-            free(call.data[i]);
+        for (int i = 0; i < request.count; i++) {
+            if (request.bytes[i] > 0) fwrite(request.arguments[i].data, 1, request.bytes[i], stdout);
+            free(request.arguments[i].data);
         }
     }
     return 0;

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gemma3n.kernels import extension
+from gemma3n.kernels.cpu import extension
 
-CSRC = Path(__file__).parent.parent / "kernels/csrc"
+CSRC = Path(__file__).parent.parent / "kernels/cpu/csrc"
 FLAGS = ["-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", f"-I{CSRC}"]
 SANITIZED = ["gcc", "-O1", "-g1", "-DUNROLL=", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # name: the compiler, and what runs its output
@@ -38,7 +38,7 @@ class KernelServer(subprocess.Popen):
     def run(self, calls, threads):
         for kernel, args in calls:
             arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
-            self.stdin.write(struct.pack("32s", kernel.encode()) + b"".join(map(_describe, [*args, *[None] * 8][:8])))
+            self.stdin.write(_request(kernel, args))
             self.stdin.writelines(array.tobytes() for array in arrays)
             self.stdin.flush()
             error = self.stdout.readline().decode()
@@ -49,7 +49,14 @@ class KernelServer(subprocess.Popen):
                 raise ValueError(f"{kernel}: {error}")
 
 
-def _describe(arg):
-    if isinstance(arg, np.ndarray):
-        return struct.pack("d5q", 0, arg.nbytes, *(*arg.shape, 0, 0, 0)[:4])
-    return struct.pack("d5q", arg or 0, -1, 0, 0, 0, 0)
+def _request(kernel, args):
+    padded = [*args, *[None] * 16][:16]
+    sizes = [arg.nbytes if isinstance(arg, np.ndarray) else -1 for arg in padded]
+    return struct.pack("32s17q", kernel.encode(), len(args), *sizes) + b"".join(map(_argument, padded))
+
+
+def _argument(arg):
+    if not isinstance(arg, np.ndarray):
+        return struct.pack("8sd7q", b"none" if arg is None else b"number", arg or 0, *[0] * 7)
+    name = "float" if arg.dtype == np.float32 else f"{arg.dtype}_t"
+    return struct.pack("8sd7q", name.encode(), 0, arg.ndim, *(*arg.shape, 0, 0, 0)[:4], 1, 0)

@@ -274,7 +274,7 @@ def test_perplexity_is_transformers(cli, folders, exact):
 
 def test_bench(cli):
     result = json.loads(cli("bench", "-m", "demo", "-p", "16", "-n", "4", "--sequences", "2", "--json").out)
-    assert result["prefill"] > 0 and result["decode"] > 0 and result["kernels"] == gemma3n.kernels.extension.active
+    assert result["prefill"] > 0 and result["decode"] > 0 and result["kernels"] == gemma3n.kernels.cpu.extension.active
 
 
 def test_help_needs_no_torch():

@@ -25,8 +25,12 @@ from gemma3n.engine import Options, device_sampling, replays, runner
 from gemma3n.engine.context import cache_layout
 from gemma3n.engine.sampling import Question
 from gemma3n.engine.step_inputs import StepInputs
-from gemma3n.kernels import devices, extension, native, staging, unpack
-from gemma3n.kernels.replay import Recording
+from gemma3n.kernels import devices, staging, unpack
+from gemma3n.kernels.cpu import extension, native
+from gemma3n.kernels.cpu.call_list import CallList
+from gemma3n.kernels.operation import OPERATIONS
+from gemma3n.kernels.ops.attention import grouped_attention
+from gemma3n.kernels.recording import Recording
 from gemma3n.lm import open_source
 from gemma3n.model.weights import Matrix
 
@@ -179,20 +183,20 @@ def test_attention_by_plain_products_is_torchs():
     q, (k, v), visible = torch.randn(2, 5, 6, 8), torch.randn(2, 2, 9, 2, 8), torch.rand(2, 5, 9) < 0.6
     visible[..., 3] = True
     expected = kernels.masked_attention(q, k, v, visible)
-    torch.testing.assert_close(kernels.reference.grouped_attention(q, k, v, visible), expected)
+    torch.testing.assert_close(grouped_attention(q, k, v, visible), expected)
 
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Has the CPU take CUDA's path. A `Recording` stands in for the graph: it too sees only fixed addresses."""
+    """Has the CPU take CUDA's path. A `CallList` stands in for the graph: it too sees only fixed addresses."""
     if extension.active == "reference":
         pytest.skip("recordings need the native kernels")
     counts = {"captured": 0, "replayed": 0}
 
-    class Graph(Recording):
-        def __init__(self, function, device):
+    class Counted(Recording):
+        def __init__(self, function, lower):
             counts["captured"] += 1
-            super().__init__(function)
+            super().__init__(function, lower)
 
         def replay(self):
             counts["replayed"] += 1
@@ -202,7 +206,8 @@ def graphs(monkeypatch):
         def run(self, step, conditions):
             return super().run(step._replace(table_rows=self._forward.args[0].host_rows(step.tokens)), conditions)
 
-    monkeypatch.setattr(replays, "Graph", Graph)
+    monkeypatch.setattr(replays, "Recording", Counted)
+    monkeypatch.setattr(replays, "Graph", lambda function, device: CallList(function))
     monkeypatch.setattr(runner, "Replays", Graphs)
     return counts
 
@@ -366,12 +371,8 @@ def test_the_doctor_checks_every_kernel_and_names_a_wrong_one(capsys, monkeypatc
     report = capsys.readouterr().out
     assert f"kernels   {extension.active}" in report and torch.__version__ in report
     checked = set(re.findall(r"^(\w+) .*\de[-+]\d\d$", report, re.M))
-    assert checked >= {name for name in kernels.__all__ if hasattr(native, name)} - {
-        "fit_scales",
-        "row_width",
-        "ColumnCopy",
-    }
+    assert checked >= set(OPERATIONS)
     if extension.active != "reference":
-        monkeypatch.setattr(native, "rotate", lambda x, cos, sin: kernels.reference.rotate(x, cos, -sin))
+        monkeypatch.setitem(kernels.rotate.versions, native.NAME, lambda x, cos, sin: native.rotate(x, cos, -sin))
         assert main(["doctor", "--quick", "--json"]) == 1
-        assert "1 of 60 checks failed, the first being rotate" in capsys.readouterr().err
+        assert "2 of 67 checks failed, the first being rotate" in capsys.readouterr().err

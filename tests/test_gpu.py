@@ -9,7 +9,7 @@ from checkpoints import W, gguf_contents, random_ids, reference_logits, relative
 
 import gemma3n
 from gemma3n.cli import main
-from gemma3n.kernels.graph import Graph
+from gemma3n.kernels.recording import Recording
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:the Triton kernel", "error:a CUDA graph")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -25,8 +25,8 @@ def device(request):
 
 @pytest.fixture
 def replays(monkeypatch):
-    calls, replay = [], Graph.replay
-    monkeypatch.setattr(Graph, "replay", lambda self: calls.append(1) or replay(self))
+    calls, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: calls.append(1) or replay(self))
     return calls
 
 

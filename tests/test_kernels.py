@@ -11,12 +11,13 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from checkpoints import random_blocks, relative_error
+from checkpoints import random_blocks, references, relative_error
 from kernel_server import KernelServer, build
 from torch.autograd import forward_ad
 
 from gemma3n import kernels
-from gemma3n.kernels import extension, native, reference
+from gemma3n.kernels import checks
+from gemma3n.kernels.cpu import extension, native
 from gemma3n.kernels.unpack import block_size, can_unpack, codebook
 
 DEQUANTIZABLE = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
@@ -113,7 +114,7 @@ def test_int8_product(isa, packing, rows, blocks):
     expected = (rounded.double() @ values.double().T).float()
     whole = native.linear(x, packed, packing, None)
     assert relative_error(whole, expected) < 1e-5
-    assert relative_error(whole, reference.linear(x, packed, packing, None)) < 0.03
+    assert relative_error(whole, references.linear(x, packed, packing, None)) < 0.03
     for tokens in (0, 1, 2, 3, 4, 5, 17):
         assert torch.equal(native.linear(x[:tokens], packed, packing, None), whole[:tokens])
     for tokens, gate in gates(len(x), rows):
@@ -139,7 +140,7 @@ def test_product_with_sparse_input(isa, packing, rows, blocks):
     x[2] = 0
     whole = native.sparse_linear(x, packed, packing, None, copy)
     assert relative_error(whole, (x.double() @ values.double().T).float()) < 1e-5
-    assert relative_error(whole, reference.sparse_linear(x, packed, packing, None, copy)) < 1e-5
+    assert relative_error(whole, references.sparse_linear(x, packed, packing, None, copy)) < 1e-5
     for tokens in (0, 1, 3):
         assert torch.equal(native.sparse_linear(x[:tokens], packed, packing, None, copy), whole[:tokens])
     x[3, -1] = torch.nan
@@ -153,14 +154,14 @@ def test_the_copy_by_columns_follows_edits(isa):
     edits = [lambda: None, lambda: packed[70, 5:6].add_(99), packed.data[80].zero_]
     for edit in edits + [packed.data[:, byte].zero_ for byte in (2, 3402, 6000, -1)]:
         edit()
-        expected = reference.linear(x, packed, "Q8_0", None)
+        expected = references.linear(x, packed, "Q8_0", None)
         assert relative_error(native.sparse_linear(x, packed, "Q8_0", None, copy), expected) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchs_transforms_get_the_reference():
     x, tangent = torch.randn(2, 3, 64)
-    value, slope = torch.func.jvp(reference.gelu, (x,), (tangent,))
+    value, slope = torch.func.jvp(references.gelu, (x,), (tangent,))
     with forward_ad.dual_level():
         assert torch.equal(forward_ad.unpack_dual(kernels.gelu(forward_ad.make_dual(x, tangent))).tangent, slope)
     assert torch.equal(torch.func.vmap(kernels.gelu)(x), value)
@@ -202,7 +203,7 @@ def test_float_product(isa, kind, rows, blocks):
     x = with_outliers(67, values.shape[1])
     whole = native.linear(x, stored, packing, torch.float32)
     assert relative_error(whole, (x.double() @ values.double().T).float()) < 1e-5
-    assert relative_error(whole, reference.linear(x, stored, packing, torch.float32)) < 1e-5
+    assert relative_error(whole, references.linear(x, stored, packing, torch.float32)) < 1e-5
     for tokens, gate in gates(len(x), rows):
         assert torch.equal(native.linear(x[:tokens], stored, packing, torch.float32, gate), whole[:tokens] * gate)
 
@@ -229,7 +230,7 @@ def test_small_operations(isa, shape):
         ("altup_inject", streams, y),
     ]
     for name, *args in cases:
-        expected = getattr(reference, name)(*args)
+        expected = getattr(references, name)(*args)
         floor = 2e-6 * min(1.0, expected.abs().max().item() * 2) if expected.numel() else 0
         torch.testing.assert_close(getattr(native, name)(*args), expected, rtol=2e-5, atol=floor, msg=name)
     assert torch.equal(native.add(x, y), x + y)
@@ -240,7 +241,7 @@ def test_small_operations(isa, shape):
 @pytest.mark.parametrize("name", ["gelu", "silu", "tanh"])
 def test_activations_at_the_extremes(isa, name):
     x = torch.tensor([0.0, 1e-30, -1e-30, 88.0, -88.0, 1e4, -1e4, 1e12, -1e12, torch.nan])
-    torch.testing.assert_close(getattr(native, name)(x), getattr(reference, name)(x), equal_nan=True)
+    torch.testing.assert_close(getattr(native, name)(x), getattr(references, name)(x), equal_nan=True)
 
 
 @pytest.mark.parametrize(("size", "lowest", "highest"), [(32, 0, 15), (16, -32, 31)])
@@ -248,7 +249,7 @@ def test_fitted_scales(isa, size, lowest, highest):
     x = with_outliers(203, size)
     x[0], x[1], x[2], x[3] = 0, -3, 3, x[3].abs()
     trials = torch.tensor([(15, 0), (16, -0.5), (14.6, 0.3)] if lowest == 0 else [(-32, 0), (-31.3, 0), (-30.1, 0)])
-    found, expected = (module.fit_scales(x, trials, lowest, highest) for module in (native, reference))
+    found, expected = (module.fit_scales(x, trials, lowest, highest) for module in (native, references))
     same = torch.isclose(found, expected, rtol=1e-3, atol=1e-4).all(1)
     assert same[:4].all() and same.float().mean() > 0.95  # trials that nearly tie may swap
     errors = []
@@ -269,15 +270,48 @@ def test_paged_attention(isa, dtype, heads, kv_heads, dim):
     slots = torch.randperm(700, dtype=torch.int32)[:600]
     k, v = torch.randn(2, 600, kv_heads, dim)
     pools = torch.full((2, 2, 700, kv_heads, dim), torch.nan, dtype=dtype)
-    for pool, module in zip(pools, (native, reference), strict=True):
+    for pool, module in zip(pools, (native, references), strict=True):
         module.store(k, pool[0], slots)
         module.store(v, pool[1], slots)
     torch.testing.assert_close(pools[0], pools[1], rtol=0, atol=0, equal_nan=True)
     lo, hi = torch.tensor([[0, 0, 0, 5, 7, 60, 599], [1, 31, 600, 37, 40, 591, 600]], dtype=torch.int32)
     q = torch.randn(7, heads, dim) * torch.tensor([0.1, 0.1, 0.1, 1, 10, 1, 1])[:, None, None]
     out = native.attention(q, *pools[0], slots, lo, hi)
-    assert relative_error(out, reference.attention(q, *pools[0], slots, lo, hi)) < 5e-5
+    assert relative_error(out, references.attention(q, *pools[0], slots, lo, hi)) < 5e-5
     assert torch.equal(native.attention(q[2:3], *pools[0], slots, lo[2:3], hi[2:3]), out[2:3])
+
+
+def test_every_operation_has_a_version_that_matches_its_declaration(isa):
+    for variant in checks.variants():
+        error = checks.worst_error(variant, variant.operation.versions[native.NAME], torch.device("cpu"))
+        assert error <= variant.tolerance, variant
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=str)
+@pytest.mark.parametrize("tokens", [0, 1, 3, 70])
+def test_fused_kernels_give_the_bits_of_their_parts(isa, tokens, dtype):
+    x, residual, scale = with_outliers(tokens, 512), torch.randn(tokens, 512), torch.randn(512)
+    shapes = [("Q4_K", 203), ("Q6_K", 9), ("Q4_K", 64)]
+    matrices = (*((weights(packing, rows, 512)[0], packing) for packing, rows in shapes), (torch.randn(5, 512), None))
+    for count in (2, 4):
+        apart = [native.linear(x, *matrix, dtype) for matrix in matrices[:count]]
+        assert all(map(torch.equal, native.linears(x, matrices[:count], dtype), apart))
+    gate, up = matrices[0], (weights("Q3_K", 203, 512)[0], "Q3_K")
+    for is_silu, activate in enumerate((native.gelu, native.silu)):
+        apart = native.linear(x, *up, dtype, activate(native.linear(x, *gate, dtype)))
+        assert torch.equal(native.gated_linear(x, (gate, up), dtype, is_silu), apart)
+    assert torch.equal(native.rms_norm_then_add(x, scale, 1e-6, residual), residual + native.rms_norm(x, scale, 1e-6))
+    total, normed = native.add_then_rms_norm(x, residual, scale, 1e-6)
+    assert torch.equal(total, x + residual) and torch.equal(normed, native.rms_norm(total, scale, 1e-6))
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [([], "takes 4 arguments, not 3"), ([1, 1], "4 arguments, not 5"), ([1] * 14, "too many"), ([None], "eps has")],
+)
+def test_the_c_names_the_argument_at_fault_and_counts_them(isa, rest, message):
+    with pytest.raises(ValueError, match=message):
+        extension.launch("rms_norm", torch.zeros(2, 8), torch.zeros(2, 8), None, *rest)
 
 
 def test_a_wrong_call_raises_instead_of_crashing(isa):
@@ -288,8 +322,10 @@ def test_a_wrong_call_raises_instead_of_crashing(isa):
         lambda: native.linear(torch.zeros(1, 256), packed, "Q6_K", torch.float32),
         lambda: native.linear(torch.zeros(1, 256), packed, "Q4_K", None, torch.zeros(1, 9)),
         lambda: native.sparse_linear(torch.zeros(1, 512), packed, "Q4_K", None, kernels.ColumnCopy()),
-        lambda: extension.launch("linear_sparse", q[0], x, packed, 12, codebook(None), pool.byte(), one.long()),
+        lambda: extension.launch("sparse_linear", q[0], x, packed, 12, codebook(None), pool.byte(), one.long()),
         lambda: extension.launch("embedding", x, one.long(), weights("IQ2_S", 2, 256)[0], 22, codebook("IQ2_XS")),
+        lambda: native.linears(x, ((packed, "Q4_K"), (packed, "Q6_K")), None),
+        lambda: native.gated_linear(x, ((packed[:3], "Q4_K"), (packed, "Q4_K")), None, False),
         lambda: native.embedding(torch.tensor([8]), packed, "Q4_K"),
         lambda: native.embedding(torch.tensor([-1]), packed, "Q4_K"),
         lambda: native.rms_norm(torch.zeros(2, 8), torch.zeros(7), 1e-6),
@@ -328,7 +364,7 @@ def test_the_thread_count_changes_no_bit(isa):
 
 def test_without_the_extension_it_runs_and_says_so_once():
     program = (
-        "import sys, warnings; sys.modules['gemma3n.kernels._native'] = None; warnings.simplefilter('always')\n"
+        "import sys, warnings; sys.modules['gemma3n.kernels.cpu._native'] = None; warnings.simplefilter('always')\n"
         "import gemma3n\n"
         "for _ in range(2): print(len(gemma3n.load('demo').generate('KING', max_tokens=3, temperature=0).tokens))"
     )

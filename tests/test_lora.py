@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import gemma3n
 from gemma3n.engine.watch import fingerprint
-from gemma3n.kernels import extension
-from gemma3n.kernels.replay import Recording
+from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.recording import Recording
 
 pytestmark = ignore_caveats
 WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"

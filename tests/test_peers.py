@@ -20,7 +20,7 @@ from checkpoints import random_ids
 import gemma3n
 from gemma3n import measure
 from gemma3n.cli import main
-from gemma3n.kernels import native
+from gemma3n.kernels.cpu import native
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GEMMA3_SHA256 = "a5fd3b62230aa5ec60212297dc9d20eaa70578ac519e00d93a17e44c087a6818"

@@ -10,8 +10,9 @@ from torch import nn
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels import extension
-from gemma3n.kernels.replay import Recording
+from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.cpu.call_list import CallList
+from gemma3n.kernels.recording import Recording
 from gemma3n.model import Decoder
 from gemma3n.model.gemma3n import Laurel
 from gemma3n.model.weights import Linear
@@ -135,7 +136,7 @@ def test_a_recording_reuses_memory_but_never_what_is_still_needed():
             addresses.add(y.data_ptr())
         return y[1:] + part
 
-    recording = Recording(function)
+    recording = CallList(function)
     assert len(addresses) <= 3
     x.copy_(torch.randn(4, 64))
     assert torch.equal(recording.replay(), function())
@@ -156,10 +157,11 @@ def test_torch_operations_are_replayed_too_unless_python_reads_a_value():
         y[0] += x[:, 1]
         return torch.cat(y.max(0)[:1] * 2) * 0.5
 
-    recording = Recording(function)
-    x.copy_(torch.randn(2, 4))
-    assert torch.equal(recording.replay(), function())
-    assert not Recording(lambda: x * 2 if x.sum() > 0 else x).replayable
+    recording = Recording(function, CallList)
+    for _ in range(2):
+        x.copy_(torch.randn(2, 4))
+        assert torch.equal(recording.replay(), function())
+    assert not Recording(lambda: x * 2 if x.sum() > 0 else x, CallList).replayable
 
 
 @pytest.mark.parametrize("switch", ["_push_mode", "_pop_mode"])

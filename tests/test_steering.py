@@ -11,8 +11,8 @@ from conversions import WIDE_LLAMA, gguf_metadata, gguf_values, save_model
 
 import gemma3n
 from gemma3n.engine.watch import fingerprint
-from gemma3n.kernels import extension
-from gemma3n.kernels.replay import Recording
+from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.recording import Recording
 from gemma3n.lab import ControlVector
 
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}

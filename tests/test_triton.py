@@ -16,13 +16,16 @@ from checkpoints import (
     random_blocks,
     random_ids,
     reference_logits,
+    references,
     relative_error,
     write_gguf,
 )
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels import checks, cuda, extension, reference
+from gemma3n.kernels import checks, cuda, samples
+from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.operation import OPERATIONS
 from gemma3n.kernels.unpack import block_size
 
 pytestmark = pytest.mark.filterwarnings("error:the Triton kernel", "ignore:.*encountered in:RuntimeWarning")
@@ -36,7 +39,7 @@ def device(request, monkeypatch):
     """The interpreter plays an H100, whose tiles are the most varied, but never multiplies in bfloat16."""
     if (request.param == "cuda") != HAS_GPU:
         pytest.skip("interpreting needs CUDA_VISIBLE_DEVICES=''" if HAS_GPU else "needs a CUDA GPU")
-    from gemma3n.kernels.gpu import target
+    from gemma3n.kernels.cuda import target
 
     torch.manual_seed(0)
     if not HAS_GPU:
@@ -54,20 +57,25 @@ def gpu(device):
 
     class Kernels:
         def __getattr__(self, name):
-            return lambda *args: cuda.kernel(name)(*checks.moved(args, device)).cpu()
+            return lambda *args: cuda.version(OPERATIONS[name])(*checks.moved(args, device)).cpu()
 
     return Kernels()
 
 
 @pytest.fixture
 def launched(device, monkeypatch):
-    from gemma3n.kernels.gpu import target
+    from gemma3n.kernels.cuda import target
 
     names, launch = [], target.launch
     monkeypatch.setattr(
         target, "launch", lambda kernel, *a, **k: names.append(kernel.fn.__name__) or launch(kernel, *a, **k)
     )
     return names
+
+
+def is_rowwise(operation):
+    cuda.register_versions()
+    return cuda.NAME in operation.versions and operation.versions[cuda.NAME].__module__.endswith("rowwise")
 
 
 def matrix(kind, rows, width):
@@ -79,7 +87,7 @@ def matrix(kind, rows, width):
     return torch.from_numpy(blocks), kind, torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
 
 
-@pytest.mark.parametrize("kind", [*checks.DENSE, *cuda.PACKINGS], ids=str)
+@pytest.mark.parametrize("kind", [*samples.DENSE, *cuda.PACKINGS], ids=str)
 def test_every_type_of_weight(gpu, kind):
     width = 1093 if isinstance(kind, torch.dtype) else 1056 if block_size(kind)[0] == 32 else 1280  # ragged tiles
     stored, packing, values = matrix(kind, 6, width)
@@ -106,7 +114,7 @@ def test_products_of_every_size_with_gates(gpu, kind, dtype):
 
 @pytest.mark.parametrize("tokens", [1, 9, 70])
 def test_a_gpu_without_bfloat16_does_not_overflow(gpu, monkeypatch, tokens):
-    from gemma3n.kernels.gpu import target
+    from gemma3n.kernels.cuda import target
 
     monkeypatch.undo()
     monkeypatch.setattr(target, "capability", lambda device: 75)
@@ -142,9 +150,9 @@ def test_rowwise_kernels(gpu, shape):
         ("altup_correct", streams, y, torch.randn(*shape[:2], 3), 1),
         ("altup_inject", streams, y),
     ]
-    assert {name for name, *_ in cases} == set(checks.ROWWISE)
+    assert {name for name, *_ in cases} == {name for name, op in OPERATIONS.items() if is_rowwise(op)}
     for name, *args in cases:
-        found, expected = getattr(gpu, name)(*args), getattr(reference, name)(*args)
+        found, expected = getattr(gpu, name)(*args), getattr(references, name)(*args)
         floor = 3e-6 * min(1.0, 2 * expected.nan_to_num().abs().max().item()) if expected.numel() else 0
         torch.testing.assert_close(found, expected, rtol=2e-5, atol=floor, equal_nan=True, msg=name)
 
@@ -156,8 +164,8 @@ def test_paged_attention(gpu, device, launched, dtype, heads, kv_heads, dim):
     pools = torch.full((2, 200, kv_heads, dim), torch.nan, dtype=dtype)
     written = pools.to(device, copy=True)
     for x, pool, expected in zip((k, v), written, pools, strict=True):
-        cuda.kernel("store")(x.to(device), pool, slots.to(device))
-        reference.store(x, expected, slots)
+        cuda.version(kernels.store)(x.to(device), pool, slots.to(device))
+        references.store(x, expected, slots)
     torch.testing.assert_close(written.cpu(), pools, rtol=0, atol=0, equal_nan=True)
 
     decoding = torch.tensor([[0, 0, 5, 149], [1, 150, 77, 150]], dtype=torch.int32)
@@ -165,7 +173,7 @@ def test_paged_attention(gpu, device, launched, dtype, heads, kv_heads, dim):
     two_windows = torch.stack([torch.where(ends > 110, 110, ends - 40), ends]).int()  # a second sequence from slot 110
     for lo, hi in (decoding, two_windows):
         q = torch.randn(len(lo), heads, dim) * dim**-0.5 * 3
-        expected = reference.attention(q, *pools, slots, lo, hi)
+        expected = references.attention(q, *pools, slots, lo, hi)
         assert relative_error(gpu.attention(q, *pools, slots, lo, hi), expected) < 2 * TOLERANCES[dtype]
     assert launched[2:] == ["attention_kernel", "merge_kernel", "attention_kernel"]
 
@@ -201,7 +209,7 @@ def test_a_wrong_call_raises_and_blames_no_kernel(device, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["wrong", "does not compile", "fails later"])
 def test_a_faulty_kernel_gives_way_with_one_warning(device, monkeypatch, recwarn, fault):
-    real = cuda.kernel("rms_norm")
+    real = cuda.version(kernels.rms_norm)
 
     def faulty(x, weight, eps):
         if fault == "does not compile" or (fault == "fails later" and x.shape[-1] == 24):
@@ -209,10 +217,10 @@ def test_a_faulty_kernel_gives_way_with_one_warning(device, monkeypatch, recwarn
         return real(x, weight, eps) * (1.001 if fault == "wrong" else 1)
 
     monkeypatch.setattr(cuda, "_sound", {})
-    monkeypatch.setattr(cuda._gpu(), "rms_norm", faulty)
+    monkeypatch.setitem(kernels.rms_norm.versions, cuda.NAME, faulty)
     x, state = torch.randn(3, 24, device=device), torch.get_rng_state()
     for _ in range(2):
-        assert torch.equal(kernels.rms_norm(x, None, 1e-6), reference.rms_norm(x, None, 1e-6))
+        assert torch.equal(kernels.rms_norm(x, None, 1e-6), references.rms_norm(x, None, 1e-6))
     (warning,) = [str(each.message) for each in recwarn if "Triton kernel" in str(each.message)]
     assert "rms_norm" in warning and ("off by 1.0e-03" if fault == "wrong" else "shared memory") in warning
     assert torch.equal(state, torch.get_rng_state())
@@ -224,7 +232,7 @@ def test_a_whole_model_matches_transformers(device, launched, folders, name, dty
     context = lm.context()
     found = torch.cat([context.decode(ids[:-1], logits="all"), context.decode(ids[-1:])]).cpu()
     assert relative_error(found, reference_logits(name, ids)) < tolerance
-    everything = {each for module in ("paged", "products", "rowwise") for each in dir(getattr(cuda._gpu(), module))}
+    everything = {each for module in ("paged", "products", "rowwise") for each in dir(getattr(cuda, module))}
     assert name != "gemma3n" or set(launched) == {each for each in everything if each.endswith("_kernel")}
 
 
@@ -233,7 +241,8 @@ def test_a_triton_that_cannot_run_is_given_up_once(device, monkeypatch):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(cuda, "_unusable", set())
-    monkeypatch.setattr(cuda._gpu(), "rms_norm", fail)
+    cuda.register_versions()
+    monkeypatch.setitem(kernels.rms_norm.versions, cuda.NAME, fail)
     with pytest.warns(RuntimeWarning, match="Triton cannot be used.*C compiler") as caught:
         for _ in range(2):
             assert gemma3n.load("demo", device).generate("A", max_tokens=2, ignore_eos=True).tokens

@@ -15,17 +15,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gemma3n.kernels import checks, cuda
-from gemma3n.kernels.gpu import target
+from gemma3n.kernels import checks, cuda, linear, samples
+from gemma3n.kernels.cuda import target
 
 
 def calls():
     """Each packing gets the GEMV and one GEMM; the tiles and types of a GEMM do not depend on the packing."""
-    for variant in checks.variants(packings=cuda.PACKINGS):
-        if variant.kernel in cuda.KERNELS:
+    cuda.register_versions()
+    for variant in checks.variants():
+        if cuda.NAME in variant.operation.versions and variant.is_read_by(cuda.PACKINGS):
             yield from ((variant, tokens, True) for tokens in (1, 70))
-    for dtype in (None, *checks.DENSE):
-        yield from ((checks.Variant("linear", "Q4_K", dtype), tokens, False) for tokens in (1, 16, 64, 70))
+    for dtype in (None, *samples.DENSE):
+        yield from ((checks.Variant(linear, "Q4_K", dtype), tokens, False) for tokens in (1, 16, 64, 70))
 
 
 def resources(cubin):
@@ -55,8 +56,8 @@ def main(capability):
 
     target.launch, target.capability = compile_only, lambda device: capability
     for variant, tokens, full_size in calls():
-        arguments = checks.moved(checks.random_call(variant, tokens, full_size), torch.device("meta"))
-        cuda.kernel(variant.kernel)(*arguments)
+        arguments = checks.moved(variant.example(tokens, full_size), torch.device("meta"))
+        cuda.version(variant.operation)(*arguments)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..convert import Checkpoint
 from ..convert.checkpoint import PER_LAYER_TABLE
-from ..kernels import extension, native
+from ..kernels.cpu import extension, native
 from ..kernels.devices import readable_size as _size
 from ..lm import open_source
 

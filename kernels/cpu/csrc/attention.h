@@ -1,0 +1,227 @@
+// Attention over the cells of a paged cache, and the write to those cells.
+#pragma once
+
+#define QUERY_BLOCK 4  // query heads that share one read of their KV head
+#define KEY_BLOCK 32
+#define KEYS_AHEAD 8
+#define SEGMENT 256    // keys that are summed on their own, so that threads can share a long context
+
+ARGUMENTS(Attention, Out(float, out, tokens heads width) In(float, q, tokens heads width)
+                     In(uint8_t, keys, cells kv_heads row_bytes) In(uint8_t, values, cells kv_heads row_bytes)
+                     Integer(type) In(int32_t, slots, slot_count) In(int32_t, lo, tokens) In(int32_t, hi, tokens));
+
+// scores[h][j] = q[h] . keys[j], for an even number of keys.
+// Meanwhile, it fetches `cold_bytes` of their values and of later keys.
+INLINE void score_keys(int type, const float *const *q, const uint8_t *const *keys, const uint8_t *const *values,
+                       int count, int64_t dim, int64_t cold_bytes, float scores[QUERY_BLOCK][KEY_BLOCK]) {
+    for (int j = 0; j < count; j += 2) {
+        for (int64_t line = 0; line < cold_bytes; line += 64)
+            UNROLL for (int i = j; i < j + 2; i++)
+                __builtin_prefetch(values[i] + line, 0, 2), __builtin_prefetch(keys[i + KEYS_AHEAD] + line, 0, 2);
+        wide sums[8] = {{0}};
+#define ACCUMULATE(n)                  \
+    UNROLL for (int i = 0; i < 8; i++) \
+        sums[i] += load_wide(type, keys[j + i % 2], d, n) * load_wide(F32, q[i / 2], d, n)
+        int64_t d = 0;
+        for (; d + WIDE <= dim; d += WIDE) ACCUMULATE(WIDE);
+        if (WIDE > 8 && d < dim) ACCUMULATE(8);
+#undef ACCUMULATE
+        f32x8 folded[8];
+        UNROLL for (int i = 0; i < 8; i++) folded[i] = fold_wide(sums[i]);
+        f32x8 dots = sum_each(folded);
+        UNROLL for (int i = 0; i < 8; i++) scores[i / 2][j + i % 2] = dots[i];
+    }
+}
+
+// out[h][d...] = out[h][d...] * decay[h] + sum over j of weights[h][j] * values[j][d...], for `width` values.
+INLINE void mix_values(int type, int width, float *out, int64_t dim, int64_t d, const float *decay,
+                       float weights[QUERY_BLOCK][KEY_BLOCK], const uint8_t *const *values, int count) {
+    wide sums[QUERY_BLOCK][2] = {{{0}}};
+    for (int j = 0; j < count; j++)
+        UNROLL for (int v = 0; v * WIDE < width; v++)
+            UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
+                sums[h][v] += load_wide(type, values[j], d + WIDE * v, width) * weights[h][j];
+    UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
+        UNROLL for (int v = 0; v * WIDE < width; v++) {
+            float *at = out + h * dim + d + WIDE * v;
+            store_wide(at, load_wide(F32, at, 0, width) * decay[h] + sums[h][v], width);
+        }
+}
+
+// Up to QUERY_BLOCK query heads of one token, from q[start] on, and the slots [lo, hi) that they see.
+// Those are cold unless the token before has just read them.
+typedef struct { int64_t start, kv_head, heads, lo, hi, is_cold; } Unit;
+
+// The softmax of some keys: by query head, the highest score, the sum of the weights and the weighted values.
+typedef struct { float peak[QUERY_BLOCK], total[QUERY_BLOCK], values[]; } Partial;
+
+typedef struct {
+    const Attention *call;
+    char *partials;  // [units, segments] where there are too few units for the threads; otherwise NULL
+    int64_t segments, partial_bytes;
+} AttentionJob;
+
+INLINE Unit unit_of(const Attention *call, int64_t number) {
+    // Tokens are innermost: neighbours read nearly the same cells.
+    int64_t group = call->heads / call->kv_heads;
+    int64_t token = number % call->tokens, kv_head = number / call->tokens % call->kv_heads;
+    int64_t in_group = number / call->tokens / call->kv_heads * QUERY_BLOCK;
+    const int32_t *lo = call->lo, *hi = call->hi;
+    return (Unit){(token * call->heads + kv_head * group + in_group) * call->width,
+                  kv_head,
+                  min64(QUERY_BLOCK, group - in_group),
+                  lo[token],
+                  hi[token],
+                  !token || lo[token] >= hi[token - 1]};
+}
+
+INLINE void attend_as(int type, const Attention *call, Unit unit, int64_t lo, Partial *out) {
+    const int64_t dim = call->width, cell_bytes = call->kv_heads * call->row_bytes, hi = min64(lo + SEGMENT, unit.hi);
+    const int32_t *slots = call->slots;
+    const float *q[QUERY_BLOCK];
+    float decay[QUERY_BLOCK], scores[QUERY_BLOCK][KEY_BLOCK];
+    memset(out->values, 0, QUERY_BLOCK * dim * sizeof(float));
+    for (int h = 0; h < QUERY_BLOCK; h++) {
+        q[h] = call->q + unit.start + min64(h, unit.heads - 1) * dim;
+        out->peak[h] = -INFINITY, out->total[h] = 0;
+    }
+    for (int64_t first = lo; first < hi; first += KEY_BLOCK) {
+        int count = min64(KEY_BLOCK, hi - first);
+        const uint8_t *keys[KEY_BLOCK + KEYS_AHEAD], *values[KEY_BLOCK + KEYS_AHEAD];
+        for (int j = 0; j < KEY_BLOCK + KEYS_AHEAD; j++) {
+            int64_t offset = slots[min64(first + j, unit.hi - 1)] * cell_bytes + unit.kv_head * call->row_bytes;
+            keys[j] = call->keys + offset;
+            values[j] = call->values + offset;
+        }
+        score_keys(type, q, keys, values, count, dim, unit.is_cold ? call->row_bytes : 0, scores);
+        for (int h = 0; h < QUERY_BLOCK; h++) {
+            float highest = out->peak[h];
+            for (int j = count; j < KEY_BLOCK; j++) scores[h][j] = -INFINITY;
+            for (int j = 0; j < count; j++) highest = scores[h][j] > highest ? scores[h][j] : highest;
+            f32x8 sum = {0};
+            for (int j = 0; j < count; j += 8) {
+                f32x8 weights = exponential(LOAD(f32x8, scores[h] + j) - highest);
+                STORE(scores[h] + j, weights);
+                sum += weights;
+            }
+            decay[h] = exponential(splat(out->peak[h] - highest))[0];
+            out->total[h] = out->total[h] * decay[h] + sum_lanes(sum);
+            out->peak[h] = highest;
+        }
+        int64_t d = 0;
+        for (; d + 2 * WIDE <= dim; d += 2 * WIDE)
+            mix_values(type, 2 * WIDE, out->values, dim, d, decay, scores, values, count);
+        for (; d < dim; d += 8) mix_values(type, 8, out->values, dim, d, decay, scores, values, count);
+    }
+}
+
+// Not inlined, so that both of its callers round alike.
+NOT_INLINE void attend_segment(const Attention *call, Unit unit, int64_t lo, Partial *out) {
+#define WITH_TYPE(T) attend_as(T, call, unit, lo, out)
+    SPECIALIZE(DENSE_TYPES, call->type)
+#undef WITH_TYPE
+}
+
+static const char *attend_segments(const void *context, int64_t begin, int64_t end) {
+    const AttentionJob *job = context;
+    for (int64_t i = begin; i < end; i++) {
+        Unit unit = unit_of(job->call, i / job->segments);
+        int64_t lo = unit.lo + i % job->segments * SEGMENT;
+        if (lo < unit.hi) attend_segment(job->call, unit, lo, (Partial *)(job->partials + i * job->partial_bytes));
+    }
+    return NULL;
+}
+
+// Merges each unit's segments in order, computing them here unless that is done.
+static const char *attend_units(const void *context, int64_t begin, int64_t end) {
+    const AttentionJob *job = context;
+    const Attention *call = job->call;
+    const int64_t dim = call->width;
+    Partial *own = aligned_alloc(32, job->partial_bytes), *part = own;
+    if (!own) return OUT_OF_MEMORY;
+    for (int64_t number = begin; number < end; number++) {
+        Unit unit = unit_of(call, number);
+        float *out = memset(call->out + unit.start, 0, unit.heads * dim * sizeof *out);
+        float peak[QUERY_BLOCK], total[QUERY_BLOCK] = {0};
+        for (int h = 0; h < QUERY_BLOCK; h++) peak[h] = -INFINITY;
+        for (int64_t lo = unit.lo, i = number * job->segments; lo < unit.hi; lo += SEGMENT, i++) {
+            if (job->partials) part = (Partial *)(job->partials + i * job->partial_bytes);
+            else attend_segment(call, unit, lo, own);
+            for (int h = 0; h < unit.heads; h++) {
+                float highest = part->peak[h] > peak[h] ? part->peak[h] : peak[h];
+                f32x8 shares = exponential((f32x8){peak[h], part->peak[h]} - highest);
+                for (int64_t d = h * dim; d < (h + 1) * dim; d += 8)
+                    STORE(out + d, multiply_add(LOAD(f32x8, part->values + d), splat(shares[1]),
+                                                LOAD(f32x8, out + d) * shares[0]));
+                total[h] = multiply_add(splat(part->total[h]), splat(shares[1]), splat(total[h] * shares[0]))[0];
+                peak[h] = highest;
+            }
+        }
+        for (int h = 0; h < unit.heads; h++)
+            for (int64_t d = 0; d < dim; d++) out[h * dim + d] *= 1 / total[h];
+    }
+    free(own);
+    return NULL;
+}
+
+static const char *check_slots(const int32_t *slots, int64_t count, int64_t cells) {
+    int outside = 0;
+    for (int64_t i = 0; i < count; i++) outside |= slots[i] < 0 || slots[i] >= cells;
+    return outside ? "a slot is outside the pool" : NULL;
+}
+
+static const char *attention(const void *context) {
+    const Attention *call = context;
+    int type = call->type;
+    if (!is_dense(type) || !row_fits(type, call->width, call->row_bytes) || call->width % 8) return BAD_ROW;
+    if (!call->kv_heads || call->heads % call->kv_heads) return "the query heads do not divide among the KV heads";
+    const int32_t *lo = call->lo, *hi = call->hi;
+    int64_t longest = 0, used = 0;
+    for (int64_t t = 0; t < call->tokens; t++) {
+        if (lo[t] < 0 || lo[t] >= hi[t] || hi[t] > call->slot_count) return "a range is empty or outside the slots";
+        if (hi[t] - lo[t] > longest) longest = hi[t] - lo[t];
+        if (hi[t] > used) used = hi[t];
+    }
+    const char *error = check_slots(call->slots, used, call->cells);
+    int64_t blocks = round_up(call->heads / call->kv_heads, QUERY_BLOCK) / QUERY_BLOCK;
+    int64_t units = call->tokens * call->kv_heads * blocks;
+    if (error) return error;
+    AttentionJob job = {call, NULL, round_up(longest, SEGMENT) / SEGMENT,
+                        sizeof(Partial) + QUERY_BLOCK * call->width * sizeof(float)};
+    int64_t cost = call->width * QUERY_BLOCK;
+    if (units < 2 * call->threads && job.segments > 1) {
+        if (!(job.partials = aligned_alloc(32, units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;
+        parallel_for(call->threads, units * job.segments, SEGMENT * cost, attend_segments, &job);
+    }
+    error = parallel_for(call->threads, units, (job.partials ? job.segments : longest) * cost, attend_units, &job);
+    free(job.partials);
+    return error;
+}
+
+INLINE u16x8 to_brain_halves(f32x8 x) {
+    u32x8 bits = (u32x8)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return CONVERT((u32x8)choose(x == x, (f32x8)rounded, splat(NAN)) >> 16, u16x8);
+}
+
+ARGUMENTS(Store, Out(uint8_t, pool, cells kv_heads row_bytes) Integer(type) In(float, x, tokens kv_heads width)
+                 In(int32_t, slots, tokens));
+static const char *store(const void *context) {
+    const Store *call = context;
+    int type = call->type;
+    if (!is_dense(type) || !row_fits(type, call->width, call->row_bytes)) return BAD_ROW;
+    const int32_t *slots = call->slots;
+    const char *error = check_slots(slots, call->tokens, call->cells);
+    int64_t width = call->kv_heads * call->width;
+    for (int64_t t = 0; !error && t < call->tokens; t++) {
+        const float *x = call->x + t * width;
+        uint8_t *cell = call->pool + slots[t] * call->kv_heads * call->row_bytes;
+        if (type == F32) memcpy(cell, x, width * sizeof *x);
+        for (int64_t i = 0; type != F32 && i < width; i += 8) {
+            f32x8 values = load_some(x + i, width - i);
+            u16x8 halves = type == F16 ? to_halves(values) : to_brain_halves(values);
+            if (width - i >= 8) STORE(cell + 2 * i, halves);
+            else memcpy(cell + 2 * i, &halves, 2 * (width - i));
+        }
+    }
+    return error;
+}

@@ -1,0 +1,71 @@
+// What the Python binding and the kernels share.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+// A matrix as it is stored: `type` is GGML's number for it.
+typedef struct {
+    const uint8_t *bytes, *codebook;
+    int64_t type, rows, row_bytes, codebook_bytes;
+} Matrix;
+
+// A kernel lists its arguments with these. The list is both the fields of a struct and, as text, the signature that
+// `bind_arguments` checks a call against. An array is contiguous, and its shape is a list of the SIZES below.
+#define Out(type, name, shape) type *name;
+#define In(type, name, shape) const type *name;
+#define Maybe(type, name, shape) const type *name;  // NULL for None
+#define Number(name) double name;
+#define Integer(name) int64_t name;
+#define Weights(name) Matrix name;  // takes three: uint8 [rows, row bytes], the type and its codebook
+
+#define SIZES \
+    tokens, width, rows, outputs, streams, heads, kv_heads, cells, row_bytes, slot_count, strips, chunks, tile_bytes, \
+        trial_count, pair
+#define SIZE_COUNT 15
+#define MAX_ARGUMENTS 16
+
+#define ARGUMENTS(Name, ...)                                     \
+    typedef struct { int64_t threads, SIZES; __VA_ARGS__ } Name; \
+    static const char Name##_signature[] = #__VA_ARGS__
+
+// Room for the struct of any kernel.
+typedef struct { int64_t threads, sizes[SIZE_COUNT], fields[2 * MAX_ARGUMENTS]; } Call;
+
+// `run` takes that struct. It returns NULL, or what is wrong with the arguments.
+typedef struct {
+    const char *name, *signature;
+    const char *(*run)(const void *call);
+} Kernel;
+
+// What a caller gives for one argument.
+typedef struct {
+    char type[8];  // "none", "number", or the C type of an array's values
+    double number;
+    int64_t axes, shape[4], is_writable;
+    void *data;
+} Argument;
+
+// Fills `call`. Returns 0, having described the problem, unless the arguments are as many as it takes and all fit.
+int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, Call *call, char problem[128]);
+
+extern const char OUT_OF_MEMORY[];
+extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];  // each ends with a NULL name
+
+// Older Clang declares the dot product only if the whole build has it.
+#if defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
+#define BUILDS_NEON
+#endif
+
+// The instruction sets, fastest first, and the kernels of one if this CPU runs it.
+extern const char *const INSTRUCTION_SETS[4];
+const Kernel *kernels_for(const char *instruction_set);
+
+// Calls work(context, begin, end) on pieces of [0, count), on all threads if that is worth waking them.
+// `cost` is roughly the bytes or multiplications that one item takes. Returns an error that any piece returned.
+typedef const char *(*Work)(const void *context, int64_t begin, int64_t end);
+const char *parallel_for(int threads, int64_t count, int64_t cost, Work work, const void *context);
+
+// GOMP_parallel of the OpenMP runtime that torch loaded. While it is NULL, everything runs on the calling thread.
+typedef void (*OpenMPEntry)(void (*)(void *), void *, unsigned threads, unsigned flags);
+extern OpenMPEntry openmp_parallel;

@@ -1,0 +1,44 @@
+// Every kernel, compiled once by each isa_*.c after its primitives. call.h explains the signatures.
+#include "call.h"
+#include "wide.h"
+#include "formats.h"
+#include "attention.h"
+#include "rowwise.h"
+#include "product.h"
+#include "rounding.h"
+#include "linear_float.h"
+#include "linear_int8.h"
+#include "linear.h"
+#include "linear_sparse.h"
+#include "fitting.h"
+
+#define ENTRY(name, Arguments) {#name, Arguments##_signature, name}
+#define ROW_ENTRY(name) {#name, name##_signature, name}
+const Kernel KERNELS[] = {
+    ENTRY(linear, Linear),
+    ENTRY(linears, Linears),
+    ENTRY(gated_linear, GatedLinear),
+    ENTRY(sparse_linear, SparseLinear),
+    ENTRY(embedding, Embedding),
+    ENTRY(attention, Attention),
+    ENTRY(store, Store),
+    ENTRY(log_sum_exp, LogSumExp),
+    ENTRY(fit_scales, FitScales),
+    ROW_ENTRY(rms_norm),
+    ROW_ENTRY(rms_norm_then_add),
+    ROW_ENTRY(add_then_rms_norm),
+    ROW_ENTRY(match_magnitude),
+    ROW_ENTRY(gaussian_top_k),
+    ROW_ENTRY(gelu),
+    ROW_ENTRY(silu),
+    ROW_ENTRY(squash),
+    ROW_ENTRY(add),
+    ROW_ENTRY(multiply),
+    ROW_ENTRY(multiply_by_row),
+    ROW_ENTRY(scale),
+    ROW_ENTRY(rotate),
+    ROW_ENTRY(altup_predict),
+    ROW_ENTRY(altup_correct),
+    ROW_ENTRY(altup_inject),
+    {NULL},
+};

@@ -1,0 +1,87 @@
+// Products in float32, and rows of a table.
+#pragma once
+
+#define TILE_ROWS 4
+#define TILE_TOKENS (WIDE == 16 ? 4 : 3)
+#define CACHED_BYTES (192 * 1024)  // of weights, kept in L2 while a block's tokens pass over them
+
+// `rows` rows from `row` on, whose values start at w, times the listed tokens. Rows past `last` repeat that one.
+INLINE void float_tile(int type, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
+                       int64_t last, const uint8_t *w) {
+    const int64_t bytes = p->width * format_of(type).block_bytes;
+    wide sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
+#define EACH_CELL UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < count; t++)
+#define ACCUMULATE(n)                                                                                  \
+    EACH_CELL sums[r][t] = wide_multiply_add(load_wide(type, w + min64(r, last - row) * bytes, at, n), \
+                                             load_wide(F32, p->x + tokens[t] * p->width, at, n), sums[r][t])
+    int64_t at = 0;
+    for (; at + WIDE <= p->width; at += WIDE) {
+        if (count < 3 && at % 16 == 0)
+            UNROLL for (int r = 0; r < rows; r++) {
+                // The next tile, in the order of its addresses or row by row: the faster on Zen 5 and on Zen 3.
+                int64_t ahead = WIDE == 16 ? at * rows + 16 * r : r * p->width + at;
+                __builtin_prefetch(w + rows * bytes + ahead * format_of(type).block_bytes);
+            }
+        ACCUMULATE(WIDE);
+    }
+    if (at < p->width) ACCUMULATE(p->width - at);
+    EACH_CELL write_cell(p, tokens[t], min64(row + r, last), sum_lanes(fold_wide(sums[r][t])));
+#undef ACCUMULATE
+#undef EACH_CELL
+}
+
+// Rows [begin, end), whose values start at w, times the listed tokens.
+INLINE void float_tiles(int type, const Product *p, const int64_t *tokens, int count, int64_t begin, int64_t end,
+                        const uint8_t *w) {
+    for (; count > 0; count -= TILE_TOKENS, tokens += TILE_TOKENS) {
+        for (int64_t row = begin; row < end; row += TILE_ROWS) {
+            const uint8_t *values = w + (row - begin) * p->width * format_of(type).block_bytes;
+#define TILE(rows)                                                                   \
+    if (count == 1) float_tile(type, rows, 1, p, tokens, row, end - 1, values);      \
+    else if (count == 2) float_tile(type, rows, 2, p, tokens, row, end - 1, values); \
+    else if (count == 3) float_tile(type, rows, 3, p, tokens, row, end - 1, values); \
+    else float_tile(type, rows, TILE_TOKENS, p, tokens, row, end - 1, values);
+            if (end - row == 1) { TILE(1) } else { TILE(TILE_ROWS) }
+#undef TILE
+        }
+    }
+}
+
+static const char *float_block(const Product *p, const Block *block) {
+    const int type = is_dense(p->weight.type) ? p->weight.type : F32;
+    const int64_t bytes = p->width * format_of(type).block_bytes;
+    int64_t at_once = block->tokens > TILE_TOKENS ? round_up(CACHED_BYTES / (bytes + 1) + 1, TILE_ROWS) : TILE_ROWS;
+    if (block->open) at_once = 1;
+    float *unpacked = is_dense(p->weight.type) ? NULL : malloc(at_once * bytes + 1);
+    if (!is_dense(p->weight.type) && !unpacked) return OUT_OF_MEMORY;
+    for (int64_t row = next_open_row(block, block->begin); row < block->end;
+         row = next_open_row(block, row + at_once)) {
+        int64_t tokens[BLOCK_TOKENS], end = min64(row + at_once, block->end);
+        int count = list_tokens(block, row, tokens);
+        for (int64_t r = row; unpacked && r < end; r++)
+            dequantize_row(&p->weight, r, p->width, unpacked + (r - row) * p->width);
+        const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
+#define WITH_TYPE(T) float_tiles(T, p, tokens, count, row, end, w)
+        SPECIALIZE(DENSE_TYPES, type)
+#undef WITH_TYPE
+    }
+    free(unpacked);
+    return NULL;
+}
+
+ARGUMENTS(Embedding, Out(float, out, tokens width) In(int64_t, ids, tokens) Weights(table));
+
+static const char *embedding_rows(const void *context, int64_t begin, int64_t end) {
+    const Embedding *call = context;
+    for (int64_t t = begin; t < end; t++) {
+        if (call->ids[t] < 0 || call->ids[t] >= call->table.rows) return "an id is outside the table";
+        dequantize_row(&call->table, call->ids[t], call->width, call->out + t * call->width);
+    }
+    return NULL;
+}
+
+static const char *embedding(const void *context) {
+    const Embedding *call = context;
+    if (!matrix_fits(&call->table, call->width)) return BAD_ROW;
+    return parallel_for(call->threads, call->tokens, call->width, embedding_rows, call);
+}

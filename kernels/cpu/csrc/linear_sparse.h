@@ -1,0 +1,182 @@
+// Quantized weights times mostly zero activations, in float32. Only the columns of the other activations are read.
+//
+// A file has its blocks along the rows, so this works on a copy by columns, with the same codes and scales.
+#pragma once
+
+#define STRIP_ROWS 64
+
+// CHUNK columns of a strip of rows.
+typedef struct {
+    int8_t codes[CHUNK][STRIP_ROWS];
+    float factors[][STRIP_ROWS];  // the scale of each group, and then any minimums
+} Columns;
+
+INLINE int64_t columns_bytes(Format f) {
+    return sizeof(Columns) + (f.has_minimum && f.group == 16 ? 32 : 16) * STRIP_ROWS * sizeof(float);
+}
+INLINE Columns *skip_columns(Format f, void *w, int64_t count) {
+    return (Columns *)((char *)w + count * columns_bytes(f));
+}
+
+// copy: [strips, chunks] of Columns. stamps [strips] say what each strip was copied from, and start as zero.
+ARGUMENTS(SparseLinear, Out(float, out, tokens rows) In(float, x, tokens width) Weights(weight)
+                        Out(uint8_t, copy, strips chunks tile_bytes) Out(int64_t, stamps, strips));
+
+typedef struct { int32_t column; float value; } Active;
+typedef struct {
+    const SparseLinear *call;
+    Active *active;    // [tokens, room]
+    int32_t *offsets;  // [tokens, chunks + 1]: where each chunk's active columns start
+    int64_t room;
+} SparseProduct;
+
+static const char *list_active(const void *context, int64_t begin, int64_t end) {
+    const SparseProduct *job = context;
+    const SparseLinear *call = job->call;
+    for (int64_t t = begin; t < end; t++) {
+        const float *x = call->x + t * call->width;
+        int32_t count = 0, *offsets = job->offsets + t * (call->chunks + 1);
+        Active *active = job->active + t * job->room;
+        for (int64_t at = 0; at < call->width; at += CHUNK) {
+            *offsets++ = count;
+            for (int32_t i = 0, width = min64(CHUNK, call->width - at); i < width; i++) {
+                active[count] = (Active){i, x[at + i]};
+                count += x[at + i] != 0;
+            }
+        }
+        *offsets = count;
+    }
+    return NULL;
+}
+
+INLINE uint64_t stir(uint64_t hash) { return (hash ^ hash >> 29) * 0x9e3779b97f4a7c15u; }
+
+// A hash of a strip's diagonal, which crosses every row and every column of bytes. It shows most of the edits that
+// torch does not count, such as those through `.data`.
+INLINE uint64_t stamp_of(const SparseLinear *call, int64_t first, int64_t rows) {
+    const int64_t span = round_up(call->weight.row_bytes, 8 * rows) / rows;
+    uint64_t hash = 0;
+    for (int64_t r = 0; r < rows; r++) {
+        const uint8_t *bytes = call->weight.bytes + (first + r) * call->weight.row_bytes;
+        uint64_t row_hash = 0;
+        for (int64_t at = r * span; at < (r + 1) * span; at += 8)
+            row_hash = stir(row_hash) + LOAD(uint64_t, bytes + min64(at, call->weight.row_bytes - 8));
+        hash = stir(hash) + row_hash;
+    }
+    return hash ? hash : 1;
+}
+
+static void copy_by_columns(const SparseLinear *call, int64_t first, int64_t rows, Columns *strip) {
+    const Format f = format_of(call->weight.type);
+    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1), groups = CHUNK / f.group;
+    for (int64_t at = 0; at < call->width; at += CHUNK, strip = skip_columns(f, strip, 1)) {
+        for (int r = 0; r < STRIP_ROWS; r += 4) {
+            Chunk w[4];
+            for (int i = 0; i < 4; i++) {
+                unpack_any(&call->weight, first + min64(r + i, rows - 1), at, call->width, &w[i]);
+                for (int g = 0; g < groups; g++) {
+                    strip->factors[g][r + i] = w[i].scales[g / 8][g % 8];
+                    if (f.has_minimum) strip->factors[groups + g][r + i] = -w[i].minimums[g / 8][g % 8];
+                }
+            }
+            for (int quad = 0; quad < 8; quad++) {
+                for (int byte = 0; byte < 4; byte++) {
+                    i32x8 column = {0};  // of four rows, for each group
+                    UNROLL for (int i = 0; i < 4; i++)
+                        column |= (i32x8)((u32x8)(((w[i].codes[quad] >> 8 * byte) - centre) & 255) << 8 * i);
+                    int8_t(*codes)[STRIP_ROWS] = strip->codes + part_offset(f.group, quad / 4) + quad % 4 * 4 + byte;
+                    UNROLL for (int g = 0; g < 8; g++) STORE(codes[g * f.group] + r, column[g]);
+                }
+            }
+        }
+    }
+}
+
+INLINE void add_columns(int group, int has_minimum, const Columns *w, const Active *active, int count, float *out) {
+    wide sums[STRIP_ROWS / WIDE];
+#define EACH_VECTOR UNROLL for (int v = 0; v < STRIP_ROWS / WIDE; v++)
+    EACH_VECTOR sums[v] = LOAD(wide, out + WIDE * v);
+    for (int i = 0; i < count; i++) {
+        const float *scales = w->factors[(unsigned)active[i].column / group];
+        const float *minimums = scales + CHUNK / group * STRIP_ROWS;
+        EACH_VECTOR {
+            wide codes = wide_from_bytes(w->codes[active[i].column] + WIDE * v), scale = LOAD(wide, scales + WIDE * v);
+            wide values =
+                has_minimum ? wide_multiply_add(codes, scale, LOAD(wide, minimums + WIDE * v)) : codes * scale;
+            sums[v] = wide_multiply_add(values, wide_splat(active[i].value), sums[v]);
+        }
+    }
+    EACH_VECTOR STORE(out + WIDE * v, sums[v]);
+#undef EACH_VECTOR
+}
+
+INLINE void prefetch_columns(Format f, const Columns *w, const Active *active, int count) {
+    const int group_bits = f.group == 16 ? 4 : 5;
+    for (int i = 0; i < count; i++) {
+        __builtin_prefetch(w->codes[active[i].column]);
+        for (int part = 0; part <= f.has_minimum; part++)
+            UNROLL for (int r = 0; r < STRIP_ROWS; r += 16)
+                __builtin_prefetch(w->factors[(CHUNK * part + active[i].column) >> group_bits] + r);
+    }
+}
+
+static const char *multiply_strips(const void *context, int64_t begin, int64_t end) {
+    const SparseProduct *job = context;
+    const SparseLinear *call = job->call;
+    const Format f = format_of(call->weight.type);
+    const int64_t chunks = call->chunks, tokens = call->tokens;
+    float(*totals)[STRIP_ROWS] = aligned_alloc(64, (tokens + 1) * sizeof *totals);
+    if (!totals) return OUT_OF_MEMORY;
+    for (int64_t s = begin; s < end; s++) {
+        const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, call->rows - first);
+        Columns *strip = skip_columns(f, call->copy, s * chunks);
+        uint64_t stamp = stamp_of(call, first, rows), *known = (uint64_t *)call->stamps + s;
+        if (__atomic_load_n(known, __ATOMIC_ACQUIRE) != stamp) {
+            copy_by_columns(call, first, rows, strip);
+            __atomic_store_n(known, stamp, __ATOMIC_RELEASE);
+        }
+        memset(totals, 0, tokens * sizeof *totals);
+        for (int64_t c = 0; c < chunks; c++) {
+            const Columns *w = skip_columns(f, strip, c), *next = skip_columns(f, strip, c + 1);
+            for (int64_t t = 0; t < tokens; t++) {
+                const int32_t *at = job->offsets + t * (chunks + 1) + c;
+                const Active *active = job->active + t * job->room;
+                for (int i = 0; t + 2 < tokens && i < 24; i += 8)  // the list of the token after next
+                    __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
+                // Many tokens need most of the next columns, and each fetches a part of them.
+                if (tokens >= 16)
+                    for (int64_t i = 64 * t; i < call->tile_bytes; i += 64 * tokens)
+                        __builtin_prefetch((const char *)next + i, 0, 2);
+                else if (c + 1 < chunks) prefetch_columns(f, next, active + at[1], at[2] - at[1]);
+#define ADD(group, has_minimum) add_columns(group, has_minimum, w, active + at[0], at[1] - at[0], totals[t])
+                if (f.group == 32) f.has_minimum ? ADD(32, 1) : ADD(32, 0);
+                else f.has_minimum ? ADD(16, 1) : ADD(16, 0);
+#undef ADD
+            }
+        }
+        for (int64_t t = 0; t < tokens; t++)
+            memcpy(call->out + t * call->rows + first, totals[t], rows * sizeof(float));
+    }
+    free(totals);
+    return NULL;
+}
+
+static const char *sparse_linear(const void *context) {
+    const SparseLinear *call = context;
+    const Format f = format_of(call->weight.type);
+    if (!matrix_fits(&call->weight, call->width) || call->weight.rows != call->rows) return BAD_ROW;
+    if (is_dense(call->weight.type) || !call->width || call->width >> 30) return BAD_ROW;
+    if (call->strips * STRIP_ROWS != round_up(call->rows, STRIP_ROWS) ||
+        call->chunks * CHUNK != round_up(call->width, CHUNK) || call->tile_bytes != columns_bytes(f) ||
+        (uintptr_t)call->copy % sizeof(float))
+        return "the copy does not have the matrix's size";
+    SparseProduct job = {call, .room = call->width + 24};  // the extra keeps the lists in different cache sets
+    job.active = malloc(call->tokens * (job.room * sizeof(Active) + (call->chunks + 1) * sizeof(int32_t)) + 1);
+    if (!job.active) return OUT_OF_MEMORY;
+    job.offsets = (int32_t *)(job.active + call->tokens * job.room);
+    parallel_for(call->threads, call->tokens, 4 * call->width, list_active, &job);
+    const int64_t cost = 16 * call->width * call->tokens;
+    const char *error = parallel_for(call->threads, call->strips, cost, multiply_strips, &job);
+    free(job.active);
+    return error;
+}

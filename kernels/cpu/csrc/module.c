@@ -1,0 +1,122 @@
+// The Python binding. It sees tensors only as buffers, so it does not depend on torch's ABI.
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "call.h"
+
+static const char CAPSULE[] = "gemma3n.kernels.call";
+
+typedef struct {
+    Call call;
+    const Kernel *kernel;
+    Py_buffer buffers[MAX_ARGUMENTS];  // held until the prepared call is dropped
+} Prepared;
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (size_t i = 0; names && i < sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS; i++) {
+        if (!kernels_for(INSTRUCTION_SETS[i])) continue;
+        PyObject *name = PyUnicode_FromString(INSTRUCTION_SETS[i]);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *use_openmp(PyObject *module, PyObject *address) {
+    openmp_parallel = (OpenMPEntry)PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+// The C type of a buffer's values, as a signature spells it.
+static const char *type_of(const Py_buffer *buffer) {
+    const char *format = buffer->format + (buffer->format[0] == '=');
+    if (!format[0] || format[1]) return "other";
+    if (strchr("ilq", format[0])) return buffer->itemsize == 4 ? "int32_t" : "int64_t";
+    return format[0] == 'f' ? "float" : format[0] == 'B' ? "uint8_t" : "other";
+}
+
+// Describes None, a number, or an array, which `buffer` then holds. Returns 0 with an exception set for anything else.
+static int describe(PyObject *object, Py_buffer *buffer, Argument *out) {
+    if (object == Py_None) return strcpy(out->type, "none"), 1;
+    if (PyLong_Check(object) || PyFloat_Check(object)) {
+        strcpy(out->type, "number");
+        out->number = PyFloat_AsDouble(object);
+        return !PyErr_Occurred();
+    }
+    if (PyObject_GetBuffer(object, buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return 0;
+    strcpy(out->type, buffer->ndim > 4 ? "other" : type_of(buffer));
+    out->data = buffer->buf, out->axes = buffer->ndim, out->is_writable = !buffer->readonly;
+    for (int axis = 0; axis < buffer->ndim && axis < 4; axis++) out->shape[axis] = buffer->shape[axis];
+    return 1;
+}
+
+static void release(PyObject *capsule) {
+    Prepared *prepared = PyCapsule_GetPointer(capsule, CAPSULE);
+    for (int i = 0; i < MAX_ARGUMENTS; i++) PyBuffer_Release(&prepared->buffers[i]);
+    free(prepared);
+}
+
+// prepare(instruction_set, kernel, arguments: tuple) -> a call for run()
+static PyObject *prepare(PyObject *module, PyObject *args) {
+    const char *instruction_set, *name;
+    PyObject *arguments;
+    if (!PyArg_ParseTuple(args, "ssO!", &instruction_set, &name, &PyTuple_Type, &arguments)) return NULL;
+    const Kernel *kernel = kernels_for(instruction_set);
+    while (kernel && kernel->name && strcmp(kernel->name, name)) kernel++;
+    if (!kernel || !kernel->name) return PyErr_Format(PyExc_ValueError, "no %s kernel %s", instruction_set, name);
+
+    Prepared *prepared = calloc(1, sizeof *prepared);
+    if (!prepared) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(prepared, CAPSULE, release);
+    if (!capsule) return free(prepared), NULL;
+    prepared->kernel = kernel;
+    Argument given[MAX_ARGUMENTS] = {{{0}}};
+    char problem[128] = "it has too many arguments";
+    Py_ssize_t count = PyTuple_Size(arguments), described = 0;
+    while (described < count && described < MAX_ARGUMENTS &&
+           describe(PyTuple_GetItem(arguments, described), &prepared->buffers[described], &given[described]))
+        described++;
+    if (described == count && bind_arguments(kernel, given, count, &prepared->call, problem)) return capsule;
+    if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "%s: %s. It takes %s", name, problem, kernel->signature);
+    Py_DecRef(capsule);
+    return NULL;
+}
+
+// run(calls: tuple, threads)
+static PyObject *run(PyObject *module, PyObject *args) {
+    PyObject *capsules;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &capsules, &threads)) return NULL;
+    Py_ssize_t count = PyTuple_Size(capsules), done = 0;
+    Prepared **calls = malloc((count + 1) * sizeof *calls);
+    if (!calls) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!(calls[i] = PyCapsule_GetPointer(PyTuple_GetItem(capsules, i), CAPSULE))) return free(calls), NULL;
+        calls[i]->call.threads = threads;
+    }
+    const char *error = NULL;
+    Py_BEGIN_ALLOW_THREADS
+    while (done < count && !(error = calls[done]->kernel->run(&calls[done]->call))) done++;
+    Py_END_ALLOW_THREADS
+    if (error) {
+        PyObject *kind = error == OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError;
+        PyErr_Format(kind, "%s: %s", calls[done]->kernel->name, error);
+    }
+    free(calls);
+    return error ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU runs, fastest first."},
+    {"use_openmp", use_openmp, METH_O, "Takes the address of GOMP_parallel."},
+    {"prepare", prepare, METH_VARARGS, "Checks and holds the arguments of one kernel call."},
+    {"run", run, METH_VARARGS, "Runs prepared calls in order."},
+    {NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
+    return PyModule_Create(&definition);
+}

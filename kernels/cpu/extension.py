@@ -1,0 +1,79 @@
+"""Loads the optional C extension, picks its instruction set and lends it torch's threads."""
+
+import ctypes
+import importlib
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ...errors import InvalidArgument
+
+REFERENCE = "reference"
+
+try:
+    _native: Any = importlib.import_module("._native", __package__)
+except ImportError:
+    _native = None
+
+
+def available() -> list[str]:
+    """The kernel sets that run on this machine, fastest first."""
+    return [*(_native.instruction_sets() if _native else ()), REFERENCE]
+
+
+def _choose() -> str:
+    choice = os.environ.get("GEMMA3N_KERNELS") or available()[0]
+    if choice not in available():
+        raise InvalidArgument(f"GEMMA3N_KERNELS is {choice!r}, but this installation has: {', '.join(available())}")
+    return choice
+
+
+def _borrow_torch_threads() -> bool:
+    """Hands over the entry point of torch's own OpenMP runtime. A second pool would spin against the first."""
+    try:
+        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return False
+    _native.use_openmp(ctypes.cast(entry, ctypes.c_void_p).value)
+    return True
+
+
+active = _choose()
+threaded = bool(_native) and _borrow_torch_threads()
+_warned = False
+
+
+def warn_once_if_slow() -> None:
+    global _warned
+    if _warned or os.environ.get("GEMMA3N_KERNELS") == REFERENCE or threaded:
+        return
+    _warned = True
+    if _native:
+        message = "this build of torch has no OpenMP runtime to share, so gemma3n's native kernels use one thread"
+    else:
+        message = (
+            "gemma3n's native kernels are not built, so it runs on the much slower torch reference path. "
+            "Install GCC or Clang and the Python headers, then reinstall gemma3n"
+        )
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def prepare(kernel: str, *args: Tensor | float | None) -> object:
+    """Checks the arguments against the kernel's signature. The result holds their memory, and `run` takes it."""
+    return _native.prepare(active, kernel, tuple([a.detach().numpy() if isinstance(a, Tensor) else a for a in args]))
+
+
+def run(calls: tuple[object, ...]) -> None:
+    """Runs prepared calls in order, without the GIL."""
+    _native.run(calls, torch.get_num_threads())
+
+
+def launch(kernel: str, *args: Tensor | float | None) -> None:
+    """Runs one kernel. It follows torch's override protocol, which is how a `CallList` sees it."""
+    if has_torch_function(args[:1]):
+        return handle_torch_function(launch, args[:1], kernel, *args)
+    return run((prepare(kernel, *args),))

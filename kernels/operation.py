@@ -1,0 +1,124 @@
+"""An operation is declared once, by its definition in torch. Each back end may register a version of it."""
+
+import inspect
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function, has_torch_function
+
+from .samples import Sample, Stored
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Backend(Protocol):
+    """Compiled code for one kind of device."""
+
+    name: str
+    packings: Container[str]  # of the weights that its versions read
+
+    def serves(self, device: torch.device) -> bool:
+        """Whether it can run there. If so, its versions are registered."""
+
+    def run(self, operation: "Operation", args: tuple) -> Any: ...
+
+
+OPERATIONS: dict[str, "Operation"] = {}
+BACKENDS: list[Backend] = []
+
+
+def backend_for(device: torch.device) -> Backend | None:
+    for backend in BACKENDS:
+        if backend.serves(device):
+            return backend
+    return None
+
+
+class Operation(Generic[_P, _R]):
+    """Calling it runs a back end's version where that is possible, and otherwise the reference."""
+
+    def __init__(
+        self, reference: Callable[_P, _R], example: Callable[[Sample], tuple], kinds: Sequence[Stored | None]
+    ) -> None:
+        update_wrapper(self, reference)
+        self.name, self.reference, self.example, self.kinds = reference.__name__, reference, example, kinds
+        self.signature = inspect.signature(reference)
+        self.versions: dict[str, Callable[..., _R]] = {}  # by back end
+
+    def __repr__(self) -> str:
+        return f"<operation {self.name}>"
+
+    def register(self, backend: str) -> Callable[[_F], _F]:
+        def add(version: _F) -> _F:
+            self.versions[backend] = version
+            return version
+
+        return add
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_compiling():
+            return self.reference(*args, **kwargs)
+        if has_torch_function(args[:1]):  # which is how a recording sees it, as one call
+            return handle_torch_function(self, args[:1], *args, **kwargs)
+        return self.run(*(self.positional(args, kwargs) if kwargs else args))
+
+    def run(self, *args: Any) -> _R:
+        backend = backend_for(device := args[0].device)
+        if backend and backend.name in self.versions and _is_eager() and _are_plain(args, device, backend.packings):
+            return backend.run(self, args)
+        return self.reference(*args)  # type: ignore[call-arg]
+
+    def positional(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        """All of its arguments in order, defaults included."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args
+
+
+def operation(
+    example: Callable[[Sample], tuple], kinds: Sequence[Stored | None] = (None,)
+) -> Callable[[Callable[_P, _R]], Operation[_P, _R]]:
+    """Declares the function below as an operation. It is differentiable, runs on any device and defines the result.
+
+    example: makes the arguments with which `gemma3n doctor` and the tests check every version.
+    kinds: the types of weights or of cache to check it with.
+    """
+
+    def declare(reference: Callable[_P, _R]) -> Operation[_P, _R]:
+        OPERATIONS[reference.__name__] = declared = Operation(reference, example, kinds)
+        return declared
+
+    return declare
+
+
+def _is_eager() -> bool:
+    """Whether none of torch's transforms is at work, which cannot see into compiled code."""
+    return not (torch.jit.is_tracing() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+
+
+def _are_plain(args: Iterable[object], device: torch.device, packings: Container[str]) -> bool:
+    """Whether compiled code can take these: plain tensors on the device that need no gradient, in a known packing."""
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if type(arg) not in _PLAIN_TYPES or arg.dtype == torch.float64 or arg.device != device:
+                return False
+            if arg.requires_grad and torch.is_grad_enabled():
+                return False
+        elif isinstance(arg, tuple):
+            if not _are_plain(arg, device, packings):
+                return False
+        elif isinstance(arg, str) and arg not in packings:
+            return False
+    return True
+
+
+def as_rows(x: Tensor, *shape: int) -> Tensor:
+    """For versions: x as contiguous float32 [-1, *shape]; by default, rows of its last dimension."""
+    return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))

@@ -1,0 +1,49 @@
+"""The operations, each defined in plain torch. Activations are float32, since Gemma's overflow float16."""
+
+from .attention import attention, masked_attention, store
+from .fitting import fit_scales
+from .fused import add_then_rms_norm, gated_linear, linears, rms_norm_then_add
+from .products import dequantize, embedding, linear, sparse_linear
+from .rowwise import (
+    add,
+    altup_correct,
+    altup_inject,
+    altup_predict,
+    gaussian_top_k,
+    gelu,
+    log_sum_exp,
+    match_magnitude,
+    multiply,
+    rms_norm,
+    rotate,
+    silu,
+    tanh,
+)
+
+__all__ = [
+    "add",
+    "add_then_rms_norm",
+    "altup_correct",
+    "altup_inject",
+    "altup_predict",
+    "attention",
+    "dequantize",
+    "embedding",
+    "fit_scales",
+    "gated_linear",
+    "gaussian_top_k",
+    "gelu",
+    "linear",
+    "linears",
+    "log_sum_exp",
+    "masked_attention",
+    "match_magnitude",
+    "multiply",
+    "rms_norm",
+    "rms_norm_then_add",
+    "rotate",
+    "silu",
+    "sparse_linear",
+    "store",
+    "tanh",
+]

@@ -1,0 +1,55 @@
+"""Attention, dense or over the cells of a paged cache, and the write to those cells."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operation import operation
+from ..samples import DENSE, Sample
+
+
+@operation(lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), DENSE)
+def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
+    """Writes x [tokens, kv heads, dim] to the cells `slots` [tokens] of pool [cells, kv heads, dim]."""
+    pool[slots] = x.to(pool.dtype)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Attention of q [batch, queries, heads, dim], already scaled, over k and v [batch, keys, kv heads, dim].
+
+    visible: bool [batch, queries, keys].
+    """
+    if not q.is_cpu:  # there, torch would copy the keys for every head and then do the same
+        return grouped_attention(q, k, v, visible)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
+
+
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """`masked_attention` by two plain products."""
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k)
+    weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+    return torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2, 3)
+
+
+def _attention_example(sample: Sample) -> tuple:
+    q, lo = sample.normal(sample.tokens, 8, 256) / 8, torch.arange(sample.tokens, dtype=torch.int32, device="cpu")
+    return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, lo + (sample.cells - sample.tokens)
+
+
+@operation(_attention_example, DENSE)
+def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """Paged attention: query t of q [tokens, heads, dim], already scaled, sees the cells slots[lo[t]:hi[t]].
+
+    The pools are [cells, kv heads, dim]. The values' dim, and so the result's, may differ from the keys'.
+    """
+    if not len(q):
+        return q.new_empty(*q.shape[:2], v_pool.shape[2])
+    index = torch.arange(len(slots), device=q.device)
+    visible = (index >= lo[:, None]) & (index < hi[:, None])
+    k, v = k_pool[slots].to(q.dtype), v_pool[slots].to(q.dtype)
+    # A mask does not stop NaN, and one sequence's must not reach another.
+    broken = ~torch.cat([k, v], 2).isfinite().flatten(1).all(1)
+    k, v = (x.masked_fill(broken[:, None, None], 0) for x in (k, v))
+    out = masked_attention(q[None], k[None], v[None], visible[None])[0]
+    return out.masked_fill((visible & broken).any(1)[:, None, None], torch.nan)

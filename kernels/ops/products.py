@@ -1,0 +1,100 @@
+"""Matrix products and table lookups, on dense or packed weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cpu.columns import ColumnCopy
+from ..operation import operation
+from ..samples import WEIGHT_TYPES, Sample
+from ..unpack import row_width, unpack
+
+TILE_VALUES = 1 << 21  # how much of a weight matrix is unpacked at a time
+
+
+def row_tiles(weight: Tensor, packing: str | None) -> Iterator[slice]:
+    values = TILE_VALUES if weight.is_cpu else 8 * TILE_VALUES  # a GPU pays for each launch, and not for each byte
+    rows = max(1, values // row_width(weight, packing))
+    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+
+
+@operation(lambda s: (s.weight()[: s.tokens], s.packing), ["Q4_K"])
+def dequantize(weight: Tensor, packing: str | None) -> Tensor:
+    """Dense or packed [..., stored width] -> at least float32 [..., width]"""
+    if packing is None:
+        return weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return unpack(weight, packing)
+
+
+@operation(lambda s: (s.shuffled(s.rows)[: s.tokens].long(), s.weight(), s.packing), WEIGHT_TYPES)
+def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
+    """Rows `ids` [...] of a table -> [..., width]. The table may stay on another device."""
+    return dequantize.reference(F.embedding(ids.to(weight.device), weight).to(ids.device), packing)
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    """[..., width] -> [..., 1]. Dividing by them keeps outliers inside float16's range."""
+    return x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)
+
+
+def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype == torch.float16:
+        peak = row_peaks(x)
+        return F.linear((x / peak).half(), weight.half()) * peak
+    dtype = dtype or x.dtype
+    return F.linear(x.to(dtype), weight.to(dtype)).to(x.dtype)
+
+
+class _TiledProduct(torch.autograd.Function):
+    """x @ weight.T for a frozen weight that never exists unpacked as a whole, not even for the backward pass."""
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+        tiles = row_tiles(weight, packing)
+        return torch.cat([_product(x, dequantize(weight[rows], packing), dtype) for rows in tiles], -1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _, ctx.weight, ctx.packing, ctx.dtype = inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        weight, packing = ctx.weight.detach(), ctx.packing
+        tiles = row_tiles(weight, packing)
+        parts = (_product(grad[..., rows], dequantize(weight[rows], packing).T, ctx.dtype) for rows in tiles)
+        return sum(parts), None, None, None
+
+
+def _linear_example(sample: Sample) -> tuple:
+    gate = None if sample.full_size else sample.normal(sample.tokens, sample.rows).relu()
+    return sample.x(), sample.weight(), sample.packing, sample.dtype, gate
+
+
+@operation(_linear_example, WEIGHT_TYPES)
+def linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
+) -> Tensor:
+    """x [..., in] times weight [out, in] transposed, times `gate` [..., out] if given.
+
+    `dtype` is the least precision of the operands. None also lets `x` be rounded to int8 or to 16 bits.
+    """
+    trained = weight.requires_grad and torch.is_grad_enabled()
+    if dtype is None and not (x.is_cpu or trained) and weight.element_size() < 4:  # for a GPU's tensor cores
+        dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
+    fragile = dtype == torch.float16 and x.requires_grad  # a gradient needs scaling too, which autograd would not do
+    if trained or (weight.dtype == (dtype or x.dtype) and not fragile):
+        y = _product(x, weight, dtype)
+    else:
+        y = _TiledProduct.apply(x, weight, packing, dtype)
+    return y if gate is None else y * gate
+
+
+@operation(lambda s: ((s.x() - 1.645).relu(), s.weight(), s.packing, s.dtype, ColumnCopy()), ["Q4_K"])
+def sparse_linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
+) -> Tensor:
+    """`linear`, for an x that is mostly zero. A native kernel keeps the weight by columns in `copy`."""
+    return linear.reference(x, weight, packing, dtype)

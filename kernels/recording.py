@@ -1,0 +1,91 @@
+"""Records one call as a list of operations, which is then fused and repeated without the Python that made it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .fusion import fuse
+from .operation import Operation
+from .program import Call, Program, Value, map_leaves, tensors_in
+from .watching import Watcher, changes_nothing
+
+_HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+
+
+class Lowered(Protocol):
+    """A back end's own form of a function, which it calls once: native calls, or a CUDA graph."""
+
+    result: Tensor
+
+    def replay(self) -> Tensor:
+        """Computes the result again, from the new contents of the same tensors, in place of the last."""
+
+
+class Recording:
+    """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors."""
+
+    def __init__(self, function: Callable[[], Tensor], lower: Callable[[Callable[[], Tensor]], Lowered]) -> None:
+        recorder = _Recorder()
+        self.result = recorder.watch(function)
+        self.replayable = not recorder.read_on_host
+        self.program = fuse(Program(recorder.calls, recorder.value_of(self.result)), self.result.device)
+        self._lower = lower
+        self._lowered: Lowered | None = None
+
+    def replay(self) -> Tensor:
+        """The next replay may overwrite what it returns."""
+        if self._lowered is not None:
+            return self._lowered.replay()
+        self._lowered = self._lower(self.program.run)
+        return self._lowered.result
+
+
+class _Recorder(Watcher):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.read_on_host = False  # if so, the Python may have branched on a value
+        self._values: dict[int, tuple[weakref.ref, Value]] = {}  # by id, and weakly, so that memory is freed as usual
+
+    def value_of(self, leaf: Any) -> Any:
+        """The `Value` for a tensor that a recorded call made. Anything else is a constant, and stands for itself."""
+        known = self._values.get(id(leaf))
+        return known[1] if known and known[0]() is leaf else leaf
+
+    def see(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        self.read_on_host |= name in _HOST_READS
+        function = function if kwargs else _as_operation(name, args) or function
+        if isinstance(function, Operation):
+            args, kwargs = function.positional(args, kwargs), {}
+            result, is_pure = function.run(*args), True
+        else:
+            result, is_pure = changes_nothing(function, args, kwargs)
+            if is_pure and (not tensors_in(result) or (args and result is args[0])):  # such as a shape, or `.float()`
+                return result
+        call = Call(function, map_leaves(self.value_of, args), map_leaves(self.value_of, kwargs), [], is_pure)
+        for tensor in tensors_in(result):
+            call.results.append(Value())
+            self._values[id(tensor)] = weakref.ref(tensor), call.results[-1]
+        self.calls.append(call)
+        return result
+
+
+def _as_operation(name: str, args: tuple) -> Operation | None:
+    """The operation for a plain `a + b` or `a * b`. It gives the same bits, and can be fused."""
+    if name not in ("add", "mul") or len(args) != 2 or not _is_float_rows(x := args[0]):
+        return None
+    if not isinstance(other := args[1], Tensor):
+        return ops.multiply if name == "mul" and isinstance(other, float) else None
+    if not _is_float_rows(other):
+        return None
+    if name == "add":
+        return ops.add if other.shape == x.shape else None
+    return ops.multiply if other.shape in (x.shape, x.shape[-1:]) else None
+
+
+def _is_float_rows(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.float32 and x.ndim > 0 and x.numel() > 0

@@ -1,0 +1,54 @@
+"""Random tensors on the CPU, from which each operation's declaration builds its example."""
+
+import torch
+from torch import Tensor
+
+from .unpack import TORCH_UNPACKERS, block_size
+
+Stored = str | torch.dtype  # a packing, or the type of dense weights or of the cache
+DENSE = (torch.float32, torch.float16, torch.bfloat16)
+WEIGHT_TYPES: tuple[Stored, ...] = (*DENSE, *TORCH_UNPACKERS)
+
+_SCALE_BYTES = {"Q2_K": (80, 84), "Q3_K": (108, 110), "Q6_K": (208, 210)}
+_SCALE_BYTES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 4))
+
+
+class Sample:
+    """Its sizes are small and ragged, or else Gemma 3n's."""
+
+    def __init__(self, tokens: int, stored: Stored | None, dtype: torch.dtype | None, full_size: bool) -> None:
+        self.tokens, self.dtype, self.full_size = tokens, dtype, full_size
+        self.width, self.rows, self.cells = (2048, 8192, tokens + 512) if full_size else (256, 75, tokens + 40)
+        self.packing = stored if isinstance(stored, str) else None
+        self._dense_type = stored if isinstance(stored, torch.dtype) else torch.float32
+        self._generator = torch.Generator().manual_seed(tokens)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+    def x(self) -> Tensor:
+        """[tokens, width]"""
+        return self.normal(self.tokens, self.width)
+
+    def streams(self) -> Tensor:
+        """[4, tokens, width]"""
+        return self.normal(4, self.tokens, self.width)
+
+    def shuffled(self, count: int) -> Tensor:
+        """int32 [count]: the numbers below `count`."""
+        return torch.randperm(count, generator=self._generator, dtype=torch.int32, device="cpu")
+
+    def pool(self) -> Tensor:
+        """[cells, 2, 256], in the stored type."""
+        return self.normal(self.cells, 2, 256).to(self._dense_type)
+
+    def weight(self) -> Tensor:
+        """[rows, width], as it is stored."""
+        if self.packing is None:
+            return self.normal(self.rows, self.width).to(self._dense_type)
+        values, size = block_size(self.packing)
+        shape = [self.rows * self.width // values, size]
+        blocks = torch.randint(256, shape, generator=self._generator, dtype=torch.uint8, device="cpu")
+        start, stop = _SCALE_BYTES.get(self.packing, (0, 2))
+        blocks[:, start + 1 : stop : 2] = 0x10  # any codes will do, but the float16 scales must be moderate
+        return blocks.view(self.rows, -1)

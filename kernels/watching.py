@@ -1,0 +1,39 @@
+"""Seeing every call that a function makes to torch and to our operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .program import tensors_in
+
+
+class Watcher(TorchFunctionMode):
+    _finished = False  # from then on it does nothing, should torch ever put it back on the stack
+
+    def see(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Makes the call, or one in its place. What that calls in turn is not seen."""
+        raise NotImplementedError
+
+    def watch(self, function: Callable[[], Tensor]) -> Tensor:
+        depth = torch._C._len_torch_function_stack()
+        try:  # not `with`: Ctrl-C inside torch's own pushing and popping of modes leaves the stack uneven
+            self.__enter__()
+            return function()
+        finally:
+            self._finished = True
+            while torch._C._len_torch_function_stack() > depth:
+                torch._C._pop_torch_function_stack()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return func(*args, **kwargs or {}) if self._finished else self.see(func, args, kwargs or {})
+
+
+def changes_nothing(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """Calls a function of torch's. Returns its result, and whether it left its arguments as they were."""
+    given = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
+    versions = [tensor._version for tensor in given]
+    result = function(*args, **kwargs)
+    return result, versions == [tensor._version for tensor in given]

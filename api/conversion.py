@@ -8,7 +8,7 @@ from .convert.export import Conversion, export
 from .convert.lora_merge import merged
 from .convert.options import WriteOptions
 from .convert.slicing import Slice
-from .lab.checks import weighted
+from .lab.weighting import weighted
 from .lm import Source, open_source
 
 

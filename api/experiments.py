@@ -19,9 +19,9 @@ from .convert.lora_gguf import gguf_names
 from .convert.side_files import make_folder
 from .engine import Engine
 from .errors import InvalidArgument
+from .errors.checks import whole
 from .kernels.devices import explaining_memory
 from .lab import Session, Trace, Training, steering
-from .lab.checks import weighted, whole
 from .lab.data import Data, read_records
 from .lab.display import labelled_rows, model_facts, spell
 from .lab.edit import Edit, editing
@@ -31,6 +31,7 @@ from .lab.resume import model_identity
 from .lab.session import Speaker
 from .lab.trace import record
 from .lab.training import Schedule, Trainer
+from .lab.weighting import weighted
 from .model import Decoder
 from .text import ChatTemplate, Tokenizer
 
@@ -225,7 +226,7 @@ class Experiments(ABC):
         earlier, trainer = self.lora, Trainer(self.model, adapter, examples, held_out, schedule)
         try:
             self.set_lora(adapter if start is not None else None)  # a new adapter's values follow from the seed
-            identity = model_identity(self.model)
+            identity = model_identity(self.model) if checkpoint else {}
             self.set_lora(adapter)
             with torch.inference_mode(False), explaining_memory(self.model.device, "training", _TRAINING_ADVICE):
                 result = trainer.run(checkpoint, force, identity, progress)

@@ -20,10 +20,10 @@ from .convert.from_model import snapshot, to_transformers
 from .convert.options import WriteOptions
 from .convert.slicing import Slice
 from .engine import Context, Engine, Options, Piece
-from .engine.batch import token_ids
 from .engine.drafts import ngram_draft
 from .engine.options import Drafter
 from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
+from .errors.checks import token_ids, whole
 from .experiments import Experiments
 from .kernels import devices
 from .model import Decoder
@@ -71,8 +71,7 @@ def load(
         raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
     automatic = devices.named(device) is None
     placement = Placement(devices.choose(device), _checked_dtype(dtype), unpack, table_on_device, automatic)
-    if capacity is not None and (type(capacity) is not int or not 0 < capacity < 2**31):
-        raise InvalidArgument(f"capacity must be a positive number of tokens, not {capacity!r}")
+    capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source, revision))
@@ -253,7 +252,7 @@ class LM(Experiments):
         if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not prompt):
             raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
         ids = encode_prompt(self.tokenizer, prompt, special) if isinstance(prompt, str) else prompt
-        return token_ids(ids, self.model.config).tolist()
+        return token_ids(ids, self.model.config.vocab_size).tolist()
 
     def _required_template(self) -> ChatTemplate:
         if self._origin.chat_template is None:

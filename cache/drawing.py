@@ -1,5 +1,6 @@
 """The cache as SVG: each sequence by position, and each pool by page."""
 
+import html
 from collections.abc import Iterator
 
 import numpy as np
@@ -66,24 +67,24 @@ def _draw_sequences(canvas: _Canvas, store: Store, seqs: list[int], colours: dic
     if not seqs:
         return
     end = max(store.get(seq).last_position for seq in seqs) + 1
-    unit, slides = _SPAN / end, len(store.pools) > 1
+    unit, windows = _SPAN / end, {pool: pool.window for pool in store.pools if pool.window}
     canvas.text(10, "position")
     canvas.text(_LEFT, "0")
-    canvas.text(_LEFT + _SPAN / 2, "a line marks the next token's window" * slides, anchor="middle")
+    canvas.text(_LEFT + _SPAN / 2, "a line marks the next token's window" * bool(windows), anchor="middle")
     canvas.text(_LEFT + _SPAN, str(end - 1), anchor="end")
     canvas.y += _LINE
     for seq in seqs:
         rows = store.get(seq)
         canvas.text(10, f"sequence {seq}" if seq < 10_000 else f"…{seq % 10**9}")
         canvas.box(_LEFT, unit * (rows.last_position + 1), _HOLE)
-        fills = np.where(store.pools[0].references[rows.cells(False)] > 1, _SHARED, colours[seq])
-        if slides:
-            fills[rows.cells(True) == RELEASED] = _RELEASED
+        fills = np.where(store.pools[0].references[rows.cells(store.pools[0])] > 1, _SHARED, colours[seq])
+        for pool in windows:
+            fills[rows.cells(pool) == RELEASED] = _RELEASED
         for first, last, fill in _runs(rows.positions, fills):
             canvas.box(_LEFT + unit * first, max(1, unit * (last + 1 - first)), fill, outline="none")
         canvas.y += 14
-        if slides:
-            start = max(rows.last_position + 2 - store.layout.window, 0)
+        if windows:
+            start = max(rows.last_position + 2 - max(windows.values()), 0)
             canvas.box(_LEFT + unit * start, unit * (rows.last_position + 1 - start), _INK, 1.5, outline="none")
         canvas.y += 7
 
@@ -98,14 +99,14 @@ def _runs(positions: np.ndarray, fills: np.ndarray) -> Iterator[tuple[int, int, 
 def _cell_colours(store: Store, pool: Pool, colours: dict[int, str]) -> np.ndarray:
     fills = np.where(pool.references > 0, _SNAPSHOT, _HOLE)
     for seq, colour in colours.items():
-        cells = store.get(seq).live_cells(pool.sliding)
+        cells = store.get(seq).live_cells(pool)
         fills[cells] = np.where(pool.references[cells] > 1, _SHARED, colour)
     return fills
 
 
 def _draw_pool(canvas: _Canvas, pool: Pool, fills: np.ndarray) -> None:
     pages = np.flatnonzero(pool.page_use)
-    canvas.text(10, "sliding pool" if pool.sliding else "full pool")
+    canvas.text(10, f"{html.escape(pool.name)} pool")
     canvas.text(_LEFT, f"{pool.used} cells in {len(pages)} pages; {np.count_nonzero(pool.references > 1)} are shared")
     canvas.y += _LINE
     for start in range(0, min(len(pages), _MOST_PAGES), _PAGES_IN_LINE):

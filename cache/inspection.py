@@ -22,8 +22,15 @@ class PoolUsage:
 class Usage:
     capacity: int  # cells in each pool
     sequences: int
-    full: PoolUsage
-    sliding: PoolUsage
+    pools: dict[str, PoolUsage]  # by name
+
+    @property
+    def full(self) -> PoolUsage:
+        return self.pools.get("full", PoolUsage())
+
+    @property
+    def sliding(self) -> PoolUsage:
+        return self.pools.get("sliding", PoolUsage())
 
 
 def pool_usage(pool: Pool) -> PoolUsage:
@@ -38,10 +45,10 @@ def integrity_problems(store: Store) -> list[str]:
     for key, rows in store.rows.items():
         if not len(rows) or rows.positions[0] < 0 or (np.diff(rows.positions) < 0).any():
             problems.append(f"sequence {key} is empty, unsorted or below position 0")
-        if RELEASED in rows.cells(False):
+        if any(RELEASED in rows.cells(pool) for pool in store.pools if not pool.window):
             problems.append(f"sequence {key} has a row without a full cell")
     for pool in store.pools:
-        name, cells = "sliding" if pool.sliding else "full", live_cells(store.rows.values(), pool)
+        name, cells = pool.name, live_cells(store.rows.values(), pool)
         if len(cells) and not 0 <= cells.min() <= cells.max() < pool.size <= pool.capacity:
             problems.append(f"a row names a cell outside the {name} pool")
             continue
@@ -52,7 +59,7 @@ def integrity_problems(store: Store) -> list[str]:
         if pool.used != len(in_use) or not np.array_equal(pool.page_use, pages):
             problems.append(f"the {name} pool's page counts differ from the rows")
         for key, rows in store.rows.items():
-            live = rows.cells(pool.sliding) != RELEASED
-            if not rows.moved and (pool.rotated_to[rows.cells(pool.sliding)[live]] != rows.positions[live]).any():
+            live = rows.cells(pool) != RELEASED
+            if not rows.moved and (pool.rotated_to[rows.cells(pool)[live]] != rows.positions[live]).any():
                 problems.append(f"sequence {key} has a {name} key rotated to another position, and none is due")
     return problems

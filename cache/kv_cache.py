@@ -1,7 +1,6 @@
 """The cache's public operations. Ranges are [p0, p1), and a negative bound is no bound."""
 
 import itertools
-import operator
 import weakref
 from collections.abc import Hashable
 
@@ -9,11 +8,12 @@ import numpy as np
 import torch
 
 from ..errors import InvalidArgument
+from ..errors.checks import whole
 from .drawing import draw
-from .inspection import PoolUsage, Usage, integrity_problems, pool_usage
+from .inspection import Usage, integrity_problems, pool_usage
 from .layout import Layout
 from .pool import PAGE
-from .rows import ORIGIN, POSITION, RELEASED, Rows, cell_field
+from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .step import MAX_POSITION
 from .store import Store
 
@@ -27,33 +27,33 @@ class Snapshot:
 
 class KVCache:
     def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.capacity = _integer("capacity", capacity, least=1, most=MAX_POSITION)
-        self._store = Store(layout, self.capacity, dtype, device)
+        self.capacity = whole("capacity", capacity, least=1, most=MAX_POSITION)
+        self._unrepaired_store = Store(layout, self.capacity, dtype, device)
         self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self._snapshot_numbers = itertools.count()
         self._abandoned: list[int] = []  # collected snapshots, whose rows are dropped at the next safe moment
 
     @property
-    def store(self) -> Store:
-        """The state beneath these operations, for the engine. Not part of the stable interface."""
+    def _store(self) -> Store:
+        """The state beneath these operations, with sound counts."""
         while self._abandoned:
-            self._store.edit({key: Rows() for key in self._snapshot_keys(self._abandoned[0])})
+            self._unrepaired_store.remove(self._snapshot_keys(self._abandoned[0]))
             del self._abandoned[0]
-        self._store.repair()
-        return self._store
+        self._unrepaired_store.repair()
+        return self._unrepaired_store
 
     def __repr__(self) -> str:
-        return f"KVCache({len(self.seqs())} sequences, {self.store.pools[0].used} of {self.capacity} cells)"
+        return f"KVCache({len(self.seqs())} sequences, {self._store.pools[0].used} of {self.capacity} cells)"
 
     def to_svg(self) -> str:
         """A drawing of the sequences and the pages, which a notebook shows by itself."""
-        return draw(self.store, self.seqs(), repr(self))
+        return draw(self._store, self.seqs(), repr(self))
 
     _repr_svg_ = to_svg
 
     def seqs(self) -> list[int]:
         """The ids of the sequences that have rows."""
-        return sorted(key for key in self.store.rows if isinstance(key, int))
+        return sorted(key for key in self._store.rows if isinstance(key, int))
 
     def pos_counts(self, seq: int) -> dict[int, int]:
         """How many rows the sequence has at each position."""
@@ -71,13 +71,13 @@ class KVCache:
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> None:
         """Drops the rows in the range; from every sequence if `seq` is negative."""
         changes: dict[Hashable, Rows] = {}
-        for each in self.seqs() if _integer("seq", seq) < 0 else [sequence_id(seq)]:
+        for each in self.seqs() if whole("seq", seq) < 0 else [sequence_id(seq)]:
             rows = self._rows(each)
             span = _span(rows, p0, p1)
             if span.start < span.stop:
                 changes[each] = Rows(np.delete(rows.table, span, axis=1), rows.moved)
         if changes:
-            self.store.edit(changes)
+            self._store.edit(changes)
 
     def seq_cp(self, src: int, dst: int, p0: int = -1, p1: int = -1) -> None:
         """Gives `dst` the rows of `src` in the range, unless it has them already. No key or value is copied."""
@@ -88,20 +88,20 @@ class KVCache:
             new = [row not in held for row in zip(*rows.table[[POSITION, ORIGIN]].tolist(), strict=True)]
             table = np.concatenate([target.table, rows.table[:, np.array(new, bool)]], axis=1)
             rows = Rows(table, source.moved or target.moved).sorted()
-        self.store.edit({sequence_id(dst): rows})
+        self._store.edit({sequence_id(dst): rows})
 
     def seq_keep(self, seq: int) -> None:
         """Drops every other sequence."""
         kept = sequence_id(seq)
-        self.store.edit({other: Rows() for other in self.seqs() if other != kept})
+        self._store.remove(other for other in self.seqs() if other != kept)
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Adds `delta` to the positions in the range. Rows that fall below 0 are dropped."""
-        self._move(seq, p0, p1, np.add, _integer("delta", delta, least=-(2**62), most=2**62))
+        self._move(seq, p0, p1, np.add, whole("delta", delta, least=-(2**62), most=2**62))
 
     def seq_div(self, seq: int, p0: int, p1: int, d: int) -> None:
         """Divides the positions in the range by `d`, rounding down."""
-        self._move(seq, p0, p1, np.floor_divide, _integer("d", d, least=1, most=2**62))
+        self._move(seq, p0, p1, np.floor_divide, whole("d", d, least=1, most=2**62))
 
     def clear(self) -> None:
         """Drops every sequence."""
@@ -109,7 +109,7 @@ class KVCache:
 
     def defrag(self) -> None:
         """Moves cells into the holes of lower pages, so that each pool uses as few pages as it can."""
-        store = self.store
+        store = self._store
         with store.changing():
             packed = {key: rows.select(slice(None)) for key, rows in store.rows.items()}
             reserved = {}
@@ -122,28 +122,27 @@ class KVCache:
                 new_place = np.append(np.arange(pool.size), RELEASED)
                 new_place[strays] = holes
                 for rows in packed.values():
-                    rows.table[cell_field(pool.sliding)] = new_place[rows.cells(pool.sliding)]
+                    rows.cells(pool)[:] = new_place[rows.cells(pool)]
             store.replace(packed)
             for pool, holes in reserved.items():
                 pool.release(holes)
 
     def release_window(self, seq: int, slack: int = 0) -> None:
         """Frees the sliding cells that the next token cannot see, except `slack` positions for a rewind."""
-        store, rows = self.store, self._rows(seq)
-        oldest = rows.last_position + 1 - store.layout.window - _integer("slack", slack, least=0)
-        if len(store.pools) == 1 or oldest <= 0:
-            return
-        behind = rows.cells(True)[rows.span(0, oldest)]
-        if len(cells := behind[behind != RELEASED]):
-            with store.changing():
-                behind[:] = RELEASED
-                store.pools[1].release(cells)
+        store, rows, slack = self._store, self._rows(seq), whole("slack", slack, least=0)
+        windows = {pool: rows.last_position + 1 - pool.window - slack for pool in store.pools if pool.window}
+        for pool, oldest in windows.items():
+            behind = rows.cells(pool)[rows.span(0, max(0, oldest))]
+            if len(cells := behind[behind != RELEASED]):
+                with store.changing():
+                    behind[:] = RELEASED
+                    pool.release(cells)
 
     def snapshot(self) -> Snapshot:
         """Remembers every sequence for `rollback`. Like a fork, it copies no key or value."""
         snapshot = Snapshot(next(self._snapshot_numbers))
         weakref.finalize(snapshot, self._abandoned.append, snapshot._number)
-        self.store.edit({(snapshot._number, seq): self._rows(seq).select(slice(None)) for seq in self.seqs()})
+        self._store.edit({(snapshot._number, seq): self._rows(seq).select(slice(None)) for seq in self.seqs()})
         self._snapshots.add(snapshot)
         return snapshot
 
@@ -151,24 +150,23 @@ class KVCache:
         """Makes every sequence what it was at the snapshot, which stays usable."""
         if not isinstance(snapshot, Snapshot) or snapshot not in self._snapshots:
             raise InvalidArgument("rollback needs a snapshot of this cache")
-        store = self.store
+        store = self._store
         restored = {key[1]: store.get(key).select(slice(None)) for key in self._snapshot_keys(snapshot._number)}
-        store.edit({seq: restored.get(seq, Rows()) for seq in [*self.seqs(), *restored]})
+        store.edit({seq: restored.get(seq, store.blank_rows()) for seq in [*self.seqs(), *restored]})
 
     def usage(self) -> Usage:
-        full, sliding, *_ = [*map(pool_usage, self.store.pools), PoolUsage()]
-        return Usage(self.capacity, len(self.seqs()), full, sliding)
+        return Usage(self.capacity, len(self.seqs()), {pool.name: pool_usage(pool) for pool in self._store.pools})
 
     def check(self) -> None:
         """Raises AssertionError if the bookkeeping contradicts itself, which would be a fault in this package."""
-        if problems := integrity_problems(self.store):
+        if problems := integrity_problems(self._store):
             raise AssertionError("; ".join(problems))
 
     def _rows(self, seq: int) -> Rows:
-        return self._store.get(sequence_id(seq))
+        return self._unrepaired_store.get(sequence_id(seq))
 
     def _snapshot_keys(self, number: int) -> list[tuple[int, int]]:
-        return [key for key in self._store.rows if isinstance(key, tuple) and key[0] == number]
+        return [key for key in self._unrepaired_store.rows if isinstance(key, tuple) and key[0] == number]
 
     def _move(self, seq: int, p0: int, p1: int, operation: np.ufunc, operand: int) -> None:
         rows = self._rows(seq).select(slice(None))
@@ -177,24 +175,12 @@ class KVCache:
         if len(moving) and moving[-1] > MAX_POSITION:
             raise InvalidArgument(f"position {moving[-1]} would pass the largest position, {MAX_POSITION}")
         rows.moved = True
-        self.store.edit({sequence_id(seq): rows.select(rows.positions >= 0).sorted()})
-
-
-def _integer(name: str, value: int, least: int | None = None, most: int | None = None) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise InvalidArgument(f"{name} must be an integer, not {value!r}") from None
-    if least is not None and value < least:
-        raise InvalidArgument(f"{name} must be at least {least}, not {value}")
-    if most is not None and value > most:
-        raise InvalidArgument(f"{name} must be at most {most}, not {value}")
-    return value
+        self._store.edit({sequence_id(seq): rows.select(rows.positions >= 0).sorted()})
 
 
 def sequence_id(seq: int) -> int:
-    return _integer("a sequence id", seq, least=0, most=2**63 - 1)
+    return whole("a sequence id", seq, least=0, most=2**63 - 1)
 
 
 def _span(rows: Rows, p0: int, p1: int) -> slice:
-    return rows.span(*(max(-1, min(_integer(n, p), MAX_POSITION + 1)) for n, p in (("p0", p0), ("p1", p1))))
+    return rows.span(*(max(-1, min(whole(n, p), MAX_POSITION + 1)) for n, p in (("p0", p0), ("p1", p1))))

@@ -1,23 +1,23 @@
 """All that the cache knows about a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 
+@dataclass(frozen=True, kw_only=True)
+class PoolSpec:
+    name: str
+    layers: tuple[int, ...]  # those that write their keys and values to it
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int | None  # positions that a query sees, its own included; None for all
+    frequencies: Callable[[], Tensor]  # RoPE's radians per position [key_size / 2], as they are at that moment
+
+
 @dataclass(frozen=True)
 class Layout:
-    kv_heads: int
-    head_dim: int
-    sliding: tuple[bool, ...]  # one per layer
+    pools: tuple[PoolSpec, ...]
     sources: tuple[int, ...]  # one per layer: the layer whose keys and values it reads
-    window: int  # positions that a sliding layer sees, the query's included
-    # RoPE's radians per position [head_dim / 2], by whether the layer slides. Read at each shift, as they may change.
-    frequencies: Mapping[bool, Tensor]
-
-    def owners(self, sliding: bool) -> list[int]:
-        """The layers of one kind that write keys and values."""
-        return [
-            layer for layer, source in enumerate(self.sources) if source == layer and self.sliding[layer] == sliding
-        ]

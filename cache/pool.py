@@ -4,21 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import kernels
-from .layout import Layout
+from .layout import PoolSpec
+from .storage import FloatStorage
 
 PAGE = 16  # cells
 _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capacity
 
 
 class Pool:
-    def __init__(self, layout: Layout, sliding: bool, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.sliding, self.capacity, self.device = sliding, capacity, device
-        self._frequencies = layout.frequencies
-        empty = torch.empty(0, layout.kv_heads, layout.head_dim, dtype=dtype, device=device)
-        self.keys = dict.fromkeys(layout.owners(sliding), empty)  # by layer: [cells, kv heads, head dim]
-        self.values = dict(self.keys)
-        self.cell_bytes = 2 * len(self.keys) * layout.kv_heads * layout.head_dim * dtype.itemsize
+    def __init__(self, spec: PoolSpec, number: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.name, self.window, self._frequencies = spec.name, spec.window, spec.frequencies
+        self.number, self.capacity, self.device = number, capacity, device
+        self.layers = {layer: FloatStorage(spec, dtype, device) for layer in spec.layers}
+        self.cell_bytes = sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors.values())
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
         # The rest follows from the sequences' rows; see `recount`.
         self.references = np.zeros(0, np.int32)
@@ -35,8 +33,9 @@ class Pool:
         return self.capacity - self.used
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [*self.keys.values(), *self.values.values()]
+    def tensors(self) -> dict[str, Tensor]:
+        """All of its memory, by names such as "full.keys.4". Each has a row for each cell."""
+        return {f"{self.name}.{name}.{i}": t for i, layer in self.layers.items() for name, t in layer.tensors.items()}
 
     def allocate(self, count: int, after: int = -1) -> np.ndarray:
         """Takes `count` free cells: those that follow cell `after` in its page, then empty pages, then any hole."""
@@ -79,20 +78,24 @@ class Pool:
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         source, target = self.index(sources), self.index(targets)
-        for tensor in self.tensors:
+        for tensor in self.tensors.values():
             tensor[target] = tensor[source]
         self.rotated_to[targets] = self.rotated_to[sources]
 
-    def rotated_keys(self, cells: np.ndarray, positions: np.ndarray) -> dict[int, Tensor]:
-        """By layer, the keys of `cells` as they would be at `positions`: [cells, kv heads, head dim]"""
-        if (frequencies := self._frequencies.get(self.sliding)) is None:
-            return {}
-        frequencies = frequencies.detach().cpu()  # MPS has no float64
+    def rotated(self, cells: np.ndarray, positions: np.ndarray) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that changes if `cells` move to `positions`, with its new rows for those cells."""
+        if not self.layers:
+            return []
+        frequencies = self._frequencies().detach().cpu()  # MPS has no float64
         # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
         old, new = (torch.from_numpy(p)[:, None] * frequencies for p in (self.rotated_to[cells], positions))
         turn = new.double() - old.double()
         cos, sin, index = turn.cos().float().to(self.device), turn.sin().float().to(self.device), self.index(cells)
-        return {layer: kernels.rotate(k[index].float(), cos, sin).to(k.dtype) for layer, k in self.keys.items()}
+        return [
+            (layer.tensors[name], rows)
+            for layer in self.layers.values()
+            for name, rows in layer.turned(index, cos, sin).items()
+        ]
 
     def _empty_page_cells(self, count: int) -> np.ndarray:
         """Up to `count` cells of empty pages, lowest first, which keeps the memory in use compact."""
@@ -106,11 +109,11 @@ class Pool:
 
     @torch.inference_mode(False)  # or the pool could never be edited outside that mode
     def _grow(self, size: int) -> None:
-        for tensors in (self.keys, self.values):
-            for layer, old in tensors.items():
+        for layer in self.layers.values():
+            for name, old in layer.tensors.items():
                 grown = old.new_empty(size, *old.shape[1:])
                 grown[: self.size] = old[: self.size]
-                tensors[layer] = grown
+                layer.tensors[name] = grown
         self.rotated_to = np.pad(self.rotated_to[: self.size], (0, size - self.size))
         self.page_use = np.pad(self.page_use, (0, -(-size // PAGE) - len(self.page_use)))
         self.references = np.pad(self.references, (0, size - self.size))

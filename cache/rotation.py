@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .pool import Pool
-from .rows import RELEASED, Rows, cell_field
+from .rows import RELEASED, Rows
 from .store import Store, to_completion
 
 
@@ -15,7 +15,7 @@ def _moved(store: Store, seqs: Iterable[int]) -> dict[int, Rows]:
 
 def _stale(table: Rows, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
     """The rows whose key must turn, and those among them that first need a cell of their own."""
-    cells = table.cells(pool.sliding)
+    cells = table.cells(pool)
     live = np.flatnonzero(cells != RELEASED)
     stale = live[pool.rotated_to[cells[live]] != table.positions[live]]
     distinct, first, claims = np.unique(cells[stale], return_index=True, return_counts=True)
@@ -44,23 +44,23 @@ def settle(store: Store, seqs: Iterable[int]) -> None:
         for pool in store.pools:
             stale[pool], shared = _stale(joined, pool)
             fresh[pool] = pool.allocate(len(shared))
-            pool.copy(joined.cells(pool.sliding)[shared], fresh[pool])
-            joined.table[cell_field(pool.sliding), shared] = fresh[pool]
+            pool.copy(joined.cells(pool)[shared], fresh[pool])
+            joined.cells(pool)[shared] = fresh[pool]
         tables = np.split(joined.table, ends, axis=1)
         store.replace({seq: Rows(table.copy(), moved=True) for seq, table in zip(moved, tables, strict=True)})
         for pool in store.pools:
             pool.release(fresh[pool])
-            _rotate(pool, joined.cells(pool.sliding)[stale[pool]], joined.positions[stale[pool]])
+            _rotate(pool, joined.cells(pool)[stale[pool]], joined.positions[stale[pool]])
     for seq in moved:
         store.get(seq).moved = False
 
 
 def _rotate(pool: Pool, cells: np.ndarray, positions: np.ndarray) -> None:
-    keys, index = pool.rotated_keys(cells, positions), pool.index(cells)
+    changes, index = pool.rotated(cells, positions), pool.index(cells)
 
     def write() -> None:
-        for layer, rotated in keys.items():
-            pool.keys[layer][index] = rotated
+        for tensor, rows in changes:
+            tensor[index] = rows
         pool.rotated_to[cells] = positions
 
     to_completion(write)

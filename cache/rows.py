@@ -4,20 +4,18 @@ from typing import Self
 
 import numpy as np
 
-# A row's fields. Its origin is a serial number that its copies inherit.
-POSITION, ORIGIN, FULL_CELL, SLIDING_CELL = range(4)
-RELEASED = -1  # in place of a sliding cell
+from .pool import Pool
 
-
-def cell_field(sliding: bool) -> int:
-    return SLIDING_CELL if sliding else FULL_CELL
+# A row's fields. Its origin is a serial number that its copies inherit. Its cell in each pool follows.
+POSITION, ORIGIN, FIRST_CELL = range(3)
+RELEASED = -1  # in place of a cell behind the window
 
 
 class Rows:
     """Edits make a new `Rows`, so that a failed one leaves the old intact."""
 
-    def __init__(self, table: np.ndarray | None = None, moved: bool = False) -> None:
-        self.table = np.zeros((4, 0), np.int64) if table is None else table  # [field, row]
+    def __init__(self, table: np.ndarray, moved: bool = False) -> None:
+        self.table = table  # [field, row]
         self.moved = moved  # whether some key may still be rotated to an earlier position
         self._room = self.table  # `table` is the start of this
 
@@ -32,11 +30,12 @@ class Rows:
     def last_position(self) -> int:
         return int(self.table[POSITION, -1]) if len(self) else -1
 
-    def cells(self, sliding: bool) -> np.ndarray:
-        return self.table[cell_field(sliding)]
+    def cells(self, pool: Pool) -> np.ndarray:
+        """A view, which can be written to."""
+        return self.table[FIRST_CELL + pool.number]
 
-    def live_cells(self, sliding: bool) -> np.ndarray:
-        cells = self.cells(sliding)
+    def live_cells(self, pool: Pool) -> np.ndarray:
+        cells = self.cells(pool)
         return cells[cells != RELEASED]
 
     def span(self, p0: int, p1: int) -> slice:
@@ -54,7 +53,7 @@ class Rows:
         """These rows and then `new` [field, row], in amortised constant time. The result takes over the spare room."""
         length, room = len(self) + new.shape[1], self._room
         if length > room.shape[1]:
-            room = np.empty((4, 2 * length), np.int64)
+            room = np.empty((len(new), 2 * length), np.int64)
             room[:, : len(self)] = self.table
         room[:, len(self) : length] = new
         longer = type(self)(room[:, :length], self.moved)

@@ -1,9 +1,9 @@
 """Sequences as a flat dict of CPU tensors, and back: rows, each shared cell once, and no physical slots.
 
-seqs, lengths      [sequences]   ids, and the number of rows of each
-rows               [4, rows]     position, origin, full cell, sliding cell; cells index the tensors below
-POOL.rotated_to    [cells]       POOL is "full" or "sliding"
-POOL.keys.LAYER    [cells, kv heads, head dim], and POOL.values.LAYER
+seqs, lengths      [sequences]    ids, and the number of rows of each
+rows               [fields, rows] position, origin and a cell in each pool; cells index the tensors below
+POOL.rotated_to    [cells]        POOL is a name such as "full" or "sliding"
+POOL.keys.LAYER    [cells, kv heads, size], and POOL.values.LAYER
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,20 +14,11 @@ from torch import Tensor
 
 from ..errors import BadSavedState
 from .pool import Pool
-from .rows import ORIGIN, POSITION, RELEASED, Rows, cell_field
+from .rows import FIRST_CELL, ORIGIN, POSITION, RELEASED, Rows
 from .step import MAX_POSITION
 from .store import Store, live_cells
 
 State = dict[str, Tensor]
-
-
-def _name(pool: Pool) -> str:
-    return "sliding" if pool.sliding else "full"
-
-
-def _named_tensors(pool: Pool) -> dict[str, Tensor]:
-    kinds = {"keys": pool.keys, "values": pool.values}
-    return {f"{_name(pool)}.{kind}.{layer}": t for kind, tensors in kinds.items() for layer, t in tensors.items()}
 
 
 def _renumber(cells: np.ndarray) -> np.ndarray:
@@ -41,26 +32,25 @@ def _renumber(cells: np.ndarray) -> np.ndarray:
 
 def export_state(store: Store, seqs: list[int]) -> State:
     sequences = [store.get(seq) for seq in seqs]
-    table = np.concatenate([Rows().table, *(rows.table for rows in sequences)], axis=1)
+    table = np.concatenate([store.blank_rows().table, *(rows.table for rows in sequences)], axis=1)
     _renumber(table[ORIGIN])
     state = {"seqs": torch.tensor(seqs).long(), "lengths": torch.tensor([len(rows) for rows in sequences]).long()}
     for pool in store.pools:
-        cells = _renumber(table[cell_field(pool.sliding)])
-        state[f"{_name(pool)}.rotated_to"] = torch.from_numpy(pool.rotated_to[cells])
-        state |= {name: tensor[pool.index(cells)].cpu() for name, tensor in _named_tensors(pool).items()}
+        cells = _renumber(Rows(table).cells(pool))
+        state[f"{pool.name}.rotated_to"] = torch.from_numpy(pool.rotated_to[cells])
+        state |= {name: tensor[pool.index(cells)].cpu() for name, tensor in pool.tensors.items()}
     return state | {"rows": torch.from_numpy(table)}
 
 
 def import_state(
     store: Store, state: State, targets: Mapping[int, int], dropped: Iterable[int] = (), max_rows: int | None = None
 ) -> None:
-    """Each saved sequence in `targets` replaces the sequence that it maps to; those in `dropped` are removed."""
     saved = {seq: rows[:, :max_rows] for seq, rows in _checked_sequences(store, state).items()}
-    table = np.concatenate([Rows().table, *(saved[seq] for seq in targets)], axis=1)
+    table = np.concatenate([store.blank_rows().table, *(saved[seq] for seq in targets)], axis=1)
     origins = store.new_origins(len(_renumber(table[ORIGIN])))
     table[ORIGIN] = origins[table[ORIGIN]]
-    needed = {pool: _renumber(table[cell_field(pool.sliding)]) for pool in store.pools}
-    removal = {seq: Rows() for seq in [*dropped, *targets.values()]}
+    needed = {pool: _renumber(Rows(table).cells(pool)) for pool in store.pools}
+    removal = {seq: store.blank_rows() for seq in [*dropped, *targets.values()]}
     store.repair()
     for pool, cells in needed.items():
         held, claims = np.unique(live_cells(map(store.get, removal), pool), return_counts=True)
@@ -71,10 +61,10 @@ def import_state(
             store.replace(dict(removal.items()))
         fresh = {pool: pool.allocate(len(cells)) for pool, cells in needed.items()}
         for pool, cells in needed.items():
-            for name, tensor in _named_tensors(pool).items():
+            for name, tensor in pool.tensors.items():
                 tensor[pool.index(fresh[pool])] = state[name][cells].to(tensor)
-            pool.rotated_to[fresh[pool]] = state[f"{_name(pool)}.rotated_to"].numpy()[cells]
-            column = table[cell_field(pool.sliding)]
+            pool.rotated_to[fresh[pool]] = state[f"{pool.name}.rotated_to"].numpy()[cells]
+            column = Rows(table).cells(pool)
             column[column != RELEASED] = fresh[pool][column[column != RELEASED]]
         parts = np.split(table, np.cumsum([saved[seq].shape[1] for seq in targets], dtype=int), axis=1)
         loaded = {seq: Rows(part.copy(), moved=True) for seq, part in zip(targets.values(), parts, strict=False)}
@@ -85,6 +75,10 @@ def import_state(
 
 def saved_sequence_ids(state: State) -> list[int]:
     return _integers(state, "seqs", 1).tolist()
+
+
+def saved_cell_count(state: State, pool: Pool) -> int:
+    return len(_integers(state, f"{pool.name}.rotated_to", 1))
 
 
 def _require(condition: bool | np.bool_, problem: str) -> None:
@@ -100,14 +94,15 @@ def _integers(state: State, name: str, rank: int) -> np.ndarray:
 def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
     seqs, lengths, table = saved_sequence_ids(state), _integers(state, "lengths", 1), _integers(state, "rows", 2)
     _require(len(set(seqs)) == len(seqs) == len(lengths) and min(seqs, default=0) >= 0, "the sequence ids are wrong")
-    _require((lengths >= 0).all() and table.shape == (4, sum(lengths.tolist())), "the row counts are wrong")
+    table = table[: (fields := FIRST_CELL + len(store.pools))]  # version 1 has a sliding field even without that pool
+    _require((lengths >= 0).all() and table.shape == (fields, sum(lengths.tolist())), "the row counts are wrong")
     _require(
         (table[[POSITION, ORIGIN]] >= 0).all() and (table[POSITION] <= MAX_POSITION).all(), "a row is out of range"
     )
     for pool in store.pools:
-        count, cells = len(_integers(state, f"{_name(pool)}.rotated_to", 1)), table[cell_field(pool.sliding)]
-        _require(((RELEASED if pool.sliding else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
-        for name, tensor in _named_tensors(pool).items():
+        count, cells = saved_cell_count(state, pool), Rows(table).cells(pool)
+        _require(((RELEASED if pool.window else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
+        for name, tensor in pool.tensors.items():
             fits = name in state and state[name].is_floating_point() and state[name].shape == (count, *tensor.shape[1:])
             _require(fits, f"{name} is missing or misshapen")
     saved = dict(zip(seqs, np.split(table, np.cumsum(lengths), axis=1), strict=False))

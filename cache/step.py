@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..errors import InvalidBatch, WindowLost
 from .pool import Pool
 from .rotation import copies_needed, settle
-from .rows import ORIGIN, POSITION, RELEASED, Rows, cell_field
+from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .store import Store
 
 _T = TypeVar("_T")
 MAX_POSITION = 2**31 - 1
 
 
-class Access(NamedTuple):
+class PoolPlan(NamedTuple):
     """How a step uses one pool. All are int32. Token t is written to write[t] and sees slots[lo[t]:hi[t]]."""
 
     write: Tensor
@@ -29,7 +28,7 @@ class Access(NamedTuple):
     kept_hi: Tensor
 
 
-Plan = list[Access]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
+Plan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
 
 
 class PagedAttend:
@@ -39,15 +38,14 @@ class PagedAttend:
         self._store, self._plan = store, plan
 
     def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
-        """q [1, queries, heads, dim], and k and v [1, tokens, kv heads, dim] or None -> like q"""
-        layout = self._store.layout
-        pool, access = self._store.pools[layout.sliding[layer]], self._plan[layout.sliding[layer]]
-        keys, values = pool.keys[layout.sources[layer]], pool.values[layout.sources[layer]]
+        """q [1, queries, heads, dim], and k and v [1, tokens, kv heads, dim] or None -> [1, queries, heads, dim]"""
+        source = self._store.sources[layer]
+        pool = self._store.pool_of[source]
+        storage, plan = pool.layers[source], self._plan[pool.number]
         if k is not None and v is not None:
-            kernels.store(k[0], keys, access.write)
-            kernels.store(v[0], values, access.write)
-        lo, hi = (access.lo, access.hi) if q.shape[1] == len(access.lo) else (access.kept_lo, access.kept_hi)
-        return kernels.attention(q[0], keys, values, access.slots, lo, hi)[None]
+            storage.write(k[0], v[0], plan.write)
+        lo, hi = (plan.lo, plan.hi) if q.shape[1] == len(plan.lo) else (plan.kept_lo, plan.kept_hi)
+        return storage.attend(q[0], plan.slots, lo, hi)[None]
 
 
 def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:
@@ -59,7 +57,6 @@ def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
-    """Checks that a whole batch can be decoded, and changes nothing. Returns its positions."""
     store.repair()
     groups = group_by_sequence(seqs)
     checked = np.empty(len(seqs), np.int64)
@@ -73,7 +70,8 @@ def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repe
         if checked[tokens[-1]] > MAX_POSITION:
             raise InvalidBatch(f"sequence {seq} would pass the largest position, {MAX_POSITION}")
         first = int(checked[tokens[0]])
-        if len(store.pools) > 1 and RELEASED in rows.cells(True)[rows.span(first - store.layout.window + 1, -1)]:
+        windows = (rows.cells(pool)[rows.span(first - pool.window + 1, -1)] for pool in store.pools if pool.window)
+        if any(RELEASED in cells for cells in windows):
             raise WindowLost(
                 f"position {first} of sequence {seq} needs sliding cells that were released. "
                 "Decode the sequence again from its start, or use keep_window=True"
@@ -97,37 +95,35 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
 
 
 def run_step(store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, run: Callable[[Plan], _T]) -> _T:
-    """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns."""
     groups = group_by_sequence(seqs)
     settle(store, groups)
     with store.changing():
-        new = np.full((4, len(seqs)), RELEASED, np.int64)
-        new[POSITION], new[ORIGIN] = positions, store.new_origins(len(seqs))
+        new = store.blank_rows(len(seqs))
+        new.table[POSITION], new.table[ORIGIN] = positions, store.new_origins(len(seqs))
         grown = {}
         for seq, tokens in groups.items():
             rows = store.get(seq)
             for pool in store.pools:
-                tail = int(rows.cells(pool.sliding)[-1]) if len(rows) else -1
-                new[cell_field(pool.sliding), tokens] = pool.allocate(len(tokens), after=tail)
-            grown[seq] = rows.extended(new[:, tokens])
+                new.cells(pool)[tokens] = pool.allocate(len(tokens), int(rows.cells(pool)[-1]) if len(rows) else -1)
+            grown[seq] = rows.extended(new.table[:, tokens])
         for pool in store.pools:
-            pool.rotated_to[new[cell_field(pool.sliding)]] = positions
-        result = run([_access(pool, store.layout.window, groups, grown, new, keep) for pool in store.pools])
+            pool.rotated_to[new.cells(pool)] = positions
+        result = run([_plan_pool(pool, groups, grown, new, keep) for pool in store.pools])
         store.rows.update(grown.items())
     return result
 
 
-def _access(
-    pool: Pool, window: int, groups: dict[int, np.ndarray], grown: dict[int, Rows], new: np.ndarray, keep: np.ndarray
-) -> Access:
-    lo, hi = np.zeros((2, new.shape[1]), np.int64)
+def _plan_pool(
+    pool: Pool, groups: dict[int, np.ndarray], grown: dict[int, Rows], new: Rows, keep: np.ndarray
+) -> PoolPlan:
+    lo, hi = np.zeros((2, len(new)), np.int64)
     visible, offset = [], 0
     for seq, tokens in groups.items():
-        rows, positions = grown[seq], new[POSITION, tokens]
-        starts = rows.positions.searchsorted(positions - window + 1) if pool.sliding else positions * 0
-        visible.append(rows.cells(pool.sliding)[starts[0] :])
+        rows, positions = grown[seq], new.positions[tokens]
+        starts = rows.positions.searchsorted(positions - pool.window + 1) if pool.window else positions * 0
+        visible.append(rows.cells(pool)[starts[0] :])
         lo[tokens] = starts + (offset - starts[0])
         hi[tokens] = rows.positions.searchsorted(positions, "right") + (offset - starts[0])
         offset += len(visible[-1])
-    arrays = (new[cell_field(pool.sliding)], np.concatenate(visible), lo, hi, lo[keep], hi[keep])
-    return Access(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))
+    arrays = (new.cells(pool), np.concatenate(visible), lo, hi, lo[keep], hi[keep])
+    return PoolPlan(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))

@@ -6,6 +6,7 @@ failure the counts are rebuilt. So an interrupt at any moment leaves each operat
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,22 +14,28 @@ import torch
 from ..errors import CacheFull
 from .layout import Layout
 from .pool import Pool
-from .rows import Rows
+from .rows import FIRST_CELL, RELEASED, Rows
 
 _NO_ROWS = np.zeros(0, np.int64)
 
 
 class Store:
     def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.layout = layout
-        kinds = (False, True) if any(layout.sliding) else (False,)
-        self.pools = [Pool(layout, sliding, capacity, dtype, device) for sliding in kinds]
+        specs = sorted(layout.pools, key=lambda spec: spec.window is not None)
+        if specs[0].window is not None:  # the first pool has a cell for every row, if only to count them
+            specs.insert(0, replace(specs[0], name="full", layers=(), window=None))
+        self.pools = [Pool(spec, number, capacity, dtype, device) for number, spec in enumerate(specs)]
+        self.sources = layout.sources
+        self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}  # of the layers that write
         self.rows: dict[Hashable, Rows] = {}  # by sequence id; snapshots keep theirs here under other keys
         self._origins = 0
         self._counts_trusted = True
 
     def get(self, key: Hashable) -> Rows:
-        return self.rows.get(key) or Rows()
+        return self.rows.get(key) or self.blank_rows()
+
+    def blank_rows(self, count: int = 0) -> Rows:
+        return Rows(np.full((FIRST_CELL + len(self.pools), count), RELEASED, np.int64))
 
     def new_origins(self, count: int) -> np.ndarray:
         self._origins += count
@@ -65,6 +72,9 @@ class Store:
         with self.changing():
             self.replace(changes)
 
+    def remove(self, keys: Iterable[Hashable]) -> None:
+        self.edit({key: self.blank_rows() for key in keys})
+
     def require_free(self, pool: Pool, needed: int, freed_first: int = 0) -> None:
         if needed > pool.free + freed_first:
             raise CacheFull(
@@ -75,7 +85,7 @@ class Store:
 
 def live_cells(sequences: Iterable[Rows], pool: Pool) -> np.ndarray:
     """One entry for each reference that the sequences hold to a cell of the pool."""
-    return np.concatenate([_NO_ROWS, *(rows.live_cells(pool.sliding) for rows in sequences)])
+    return np.concatenate([_NO_ROWS, *(rows.live_cells(pool) for rows in sequences)])
 
 
 def to_completion(action: Callable[[], None]) -> None:

@@ -13,12 +13,18 @@ from torch import Tensor
 from .. import kernels
 from ..errors import BadCheckpoint, Error, InvalidArgument
 from ..kernels.ops.products import row_tiles
-from ..model import ARCHITECTURES, Config, Decoder
+from ..model import Config, Decoder, Gemma3, Gemma3Config, Gemma3n, Gemma3nConfig, Llama, LlamaConfig
 from ..text import ChatTemplate, Tokenizer
 from .fields import Fields
 from .mapped import MappedFile
 
 HEAD, TABLE, PER_LAYER_TABLE = "lm_head.weight", "embed_tokens.weight", "embed_tokens_per_layer.weight"
+_MODELS: dict[type[Config], Callable[[Any], Decoder]] = {
+    Gemma3nConfig: Gemma3n,
+    Gemma3Config: Gemma3,
+    LlamaConfig: Llama,
+}
+ARCHITECTURES = [kind.architecture for kind in _MODELS]
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -84,7 +90,7 @@ class Checkpoint:
 def skeleton(config: Config) -> Decoder:
     """The model without memory for its weights."""
     with torch.device("meta"):
-        return ARCHITECTURES[config.architecture](config)
+        return _MODELS[type(config)](config)
 
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -92,9 +98,9 @@ def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
 
 
-def make_config(origin: Path, **values: object) -> Config:
+def make_config(origin: Path, architecture: str, **values: object) -> Config:
     try:
-        return Config(**values)  # type: ignore[arg-type]
+        return next(kind for kind in _MODELS if kind.architecture == architecture)(**values)  # type: ignore[arg-type]
     except InvalidArgument as error:
         raise BadCheckpoint(f"{origin} describes an impossible model: {error}") from None
 

@@ -1,6 +1,5 @@
 """Control vectors, and llama.cpp's GGUF form of them."""
 
-import operator
 import os
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BadCheckpoint, InvalidArgument
+from ..errors.checks import whole
 from ..text.files import user_path
 from .side_files import CONTROL_VECTOR, check_replaceable, open_side_file, write_side_file
 
@@ -22,7 +22,7 @@ class ControlVector:
     def __post_init__(self) -> None:
         try:
             self.directions = {
-                operator.index(layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
+                whole("a layer", layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
             }
             is_sound = all(direction.ndim == 1 for direction in self.directions.values())
         except (AttributeError, TypeError, ValueError, RuntimeError):

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BadCheckpoint, ModelNotFound, UnsupportedModel
-from ..model import ARCHITECTURES, Config
+from ..model import Config
 from ..text import ChatTemplate
 from .checkpoint import (
+    ARCHITECTURES,
     PER_LAYER_TABLE,
     Checkpoint,
     Stored,

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import torch
 
 from ..errors import InvalidArgument
+from ..errors.checks import whole
 from ..model import Config
 from .checkpoint import PER_LAYER_TABLE, Checkpoint
 from .selection import Selection, select_all
@@ -104,9 +104,7 @@ def _integers(option: str, value: object) -> tuple[int, ...]:
     if value is None:
         return ()
     values: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-    if not all(isinstance(item, Integral) and not isinstance(item, bool) for item in values):
-        raise InvalidArgument(f"{option} must be a whole number or a list of them, not {value!r:.80}")
-    return tuple(map(int, values))
+    return tuple(whole(f"each of {option}", item) for item in values)
 
 
 def _without_layers(tensor: Selection, kept: list[int], size: int) -> Selection:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidBatch
+from ..errors.checks import integers, token_ids
 from ..model import Config
 
 Integers = Sequence[int] | np.ndarray | Tensor
@@ -44,30 +45,10 @@ class Inputs:
     wanted: np.ndarray  # bool
 
 
-def integers(name: str, values: Any, count: int | None = None) -> np.ndarray:
-    """A flat list of whole numbers as int64 [count]."""
-    try:
-        array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
-    except (ValueError, TypeError):
-        array = np.asarray(None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in ("biu" if name == "logits" else "iu")):
-        raise InvalidBatch(f"{name} must be a flat list of {'booleans' if name == 'logits' else '64-bit integers'}")
-    if count is not None and len(array) != count:
-        raise InvalidBatch(f"{name} has {len(array)} entries for {count} tokens")
-    return array.astype(np.int64)
-
-
-def token_ids(values: Any, config: Config, count: int | None = None) -> np.ndarray:
-    tokens = integers("tokens", values, count)
-    if len(outside := tokens[(tokens < 0) | (tokens >= config.vocab_size)]):
-        raise InvalidBatch(f"token id {outside[0]} is outside the vocabulary, 0 to {config.vocab_size - 1}")
-    return tokens
-
-
 def validate(batch: Batch, config: Config) -> Inputs:
     embeddings = None if batch.embeddings is None else _embeddings(batch.embeddings, config.hidden_size)
     if batch.tokens is not None:
-        tokens = token_ids(batch.tokens, config, None if embeddings is None else len(embeddings))
+        tokens = token_ids(batch.tokens, config.vocab_size, None if embeddings is None else len(embeddings))
     else:
         tokens = np.zeros(0 if embeddings is None else len(embeddings), np.int64)
     if not (count := len(tokens)):
@@ -79,7 +60,7 @@ def validate(batch: Batch, config: Config) -> Inputs:
         wanted = np.zeros(count, bool)
         wanted[count - 1 - np.unique(seqs[::-1], return_index=True)[1]] = True
     else:
-        wanted = integers("logits", batch.logits, count) != 0
+        wanted = integers("logits", batch.logits, count, booleans=True) != 0
     positions = None if batch.positions is None else integers("positions", batch.positions, count)
     return Inputs(tokens, seqs, embeddings, positions, wanted)
 

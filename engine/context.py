@@ -1,6 +1,5 @@
 """A cache, and the means to decode into it."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -9,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import KVCache, Layout
-from ..cache.kv_cache import sequence_id
-from ..cache.state import export_state, import_state, saved_sequence_ids
-from ..cache.step import admit, run_step
+from ..cache import EngineCache, Layout, PoolSpec, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
+from ..errors.checks import whole
 from ..kernels import cuda
 from ..kernels.devices import explaining_memory
 from ..model import Decoder
@@ -26,31 +23,31 @@ _TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had
 _MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or the number of tokens that need logits"
 
 
-class _PresentFrequencies(Mapping[bool, Tensor]):
-    """Whatever `model.frequencies` is at the moment, even after it was replaced as a whole."""
-
-    def __init__(self, model: Decoder) -> None:
-        self._model = model
-
-    def __getitem__(self, sliding: bool) -> Tensor:
-        return self._model.frequencies[sliding]
-
-    def __iter__(self) -> Iterator[bool]:
-        return iter(self._model.frequencies)
-
-    def __len__(self) -> int:
-        return len(self._model.frequencies)
-
-
 def cache_layout(model: Decoder) -> Layout:
-    config = model.config
-    sources = tuple(map(config.kv_source, range(config.layers)))
-    return Layout(config.kv_heads, config.head_dim, config.sliding, sources, config.window, _PresentFrequencies(model))
+    """A pool for each kind of attention."""
+    specs = [spec.attention for spec in model.config.layer_specs]
+    pools = [
+        PoolSpec(
+            name=kind,
+            layers=tuple(i for i, each in enumerate(specs) if (each.kind, each.kv_source) == (kind, i)),
+            kv_heads=spec.kv_heads,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            window=spec.window,
+            frequencies=partial(_present_frequencies, model, kind),
+        )
+        for kind, spec in model.config.attention_kinds.items()
+    ]
+    return Layout(tuple(pools), tuple(spec.kv_source for spec in specs))
 
 
-def rewind_slack(window: int) -> int:
+def _present_frequencies(model: Decoder, kind: str) -> Tensor:
+    return model.frequencies[kind]
+
+
+def rewind_slack(cache: EngineCache) -> int:
     """How many positions behind the window outlive a step, for rejected drafts and small rewinds."""
-    return max(8, window // 8)
+    return max(8, max(cache.windows, default=0) // 8)
 
 
 class Context:
@@ -65,11 +62,9 @@ class Context:
         self._device = model.device
         if micro_batch is None:
             micro_batch = _TRITON_MICRO_BATCH if cuda.serves(self._device) else MICRO_BATCH
-        if not isinstance(micro_batch, int) or micro_batch < 1:
-            raise InvalidArgument(f"micro_batch must be a positive integer, not {micro_batch!r}")
-        self._model, self._keep_window, self.micro_batch = model, keep_window, micro_batch
-        self.cache = KVCache(cache_layout(model), capacity, cache_dtype, self._device)
-        self._runner = Runner(model, self.cache.store)
+        self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
+        self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self._device)
+        self._runner = Runner(model, self.cache)
 
     def __repr__(self) -> str:
         return f"Context({self.cache!r})"
@@ -99,9 +94,8 @@ class Context:
 
     def _run(self, batch: Inputs, hidden: bool = False) -> Tensor:
         """A row for each wanted token: its logits, or else its final hidden state."""
-        store = self.cache.store
-        placed = admit(store, batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
-        task = f"decoding {len(placed)} tokens after {store.pools[0].used} cached ones"
+        placed = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
+        task = f"decoding {len(placed)} tokens after {self.cache.used_cells} cached ones"
         with explaining_memory(self._device, task, _MEMORY_ADVICE):
             apart = self._model.active_edits > 0
             parts = (micro_batches_by_sequence if apart else micro_batches)(batch.seqs, placed, self.micro_batch)
@@ -110,9 +104,9 @@ class Context:
                 keep = np.flatnonzero(batch.wanted[part])
                 embeddings = None if batch.embeddings is None else batch.embeddings[part]
                 forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep, hidden)
-                rows.append(run_step(store, batch.seqs[part], placed[part], keep, forward))
+                rows.append(self.cache.step(batch.seqs[part], placed[part], keep, forward))
                 for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
-                    self.cache.release_window(stepped, rewind_slack(store.layout.window))
+                    self.cache.release_window(stepped, rewind_slack(self.cache))
             joined = rows[0] if len(rows) == 1 else torch.cat(rows)
             if not apart:
                 return joined
@@ -124,7 +118,7 @@ class Context:
         if seq is not None and self.cache.seq_pos_max(seq) < 0:
             raise InvalidArgument(f"sequence {seq} is empty; the cache holds {self.cache.seqs()}")
         seqs = self.cache.seqs() if seq is None else [sequence_id(seq)]
-        write_state(path, self._model, export_state(self.cache.store, seqs))
+        write_state(path, self._model, self.cache.export(seqs))
 
     def load(self, path: FilePath, seq: int | None = None) -> None:
         """Replaces every sequence with the file's.
@@ -134,8 +128,8 @@ class Context:
         state, _ = read_state(path, self._model)
         saved = saved_sequence_ids(state)
         if seq is None:
-            import_state(self.cache.store, state, dict(zip(saved, saved, strict=True)), dropped=self.cache.seqs())
+            self.cache.restore(state, dict(zip(saved, saved, strict=True)), dropped=self.cache.seqs())
         elif len(saved) == 1 or seq in saved:
-            import_state(self.cache.store, state, {saved[0] if len(saved) == 1 else seq: sequence_id(seq)})
+            self.cache.restore(state, {saved[0] if len(saved) == 1 else seq: sequence_id(seq)})
         else:
             raise InvalidArgument(f"{path} holds the sequences {saved}, and none is {seq}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..cache.state import export_state, import_state, saved_sequence_ids
+from ..cache import saved_sequence_ids
 from ..errors import BadSavedState, InvalidArgument, PromptTooLong
 from ..model import Decoder
 from ..text import Tokenizer
@@ -133,7 +133,7 @@ class Engine:
             wanted = entries[-1].tokens if tokens is None and entries else np.array(tokens or [], np.int64)
             prefixes = [e for e in entries if common_length(e.tokens, wanted) == len(e.tokens)]
             chosen = sorted(prefixes[-_SAVED_PREFIXES:], key=lambda entry: len(entry.tokens))
-            state = export_state(self.scheduler.cache.store, [entry.seq for entry in chosen])
+            state = self.scheduler.cache.export([entry.seq for entry in chosen])
             state["tokens"] = torch.from_numpy(chosen[-1].tokens if chosen else np.zeros(0, np.int64))
             write_state(path, self.model, state, notes)
 
@@ -144,16 +144,16 @@ class Engine:
             raise BadSavedState(f"{path} was written by Context.save, and does not say which tokens it holds")
         with self._lock.held():
             self._notice_changes(look=True)
-            index, store = self.scheduler.index, self.scheduler.cache.store
+            index, cache = self.scheduler.index, self.scheduler.cache
             seqs = saved_sequence_ids(state)
-            while index.entries and len(state["full.rotated_to"]) > store.pools[0].free:
+            while index.entries and not cache.has_room_for(state):
                 index.drop(index.entries[0])
-            if len(state["full.rotated_to"]) > store.pools[0].free:
+            if not cache.has_room_for(state):
                 seqs = seqs[-1:]  # the others are its prefixes, but need not share its cells
             targets = {seq: next(self.scheduler.ids) for seq in seqs}
-            import_state(store, state, targets, max_rows=min(self.scheduler.limit, store.pools[0].free))
+            cache.restore(state, targets, max_rows=min(self.scheduler.limit, cache.free_cells))
             for seq in targets.values():
-                index.adopt(Prefix(seq, state["tokens"][: len(store.get(seq))].numpy().copy()))
+                index.adopt(Prefix(seq, state["tokens"][: cache.length(seq)].numpy().copy()))
         return notes
 
     @contextmanager

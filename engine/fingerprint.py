@@ -18,7 +18,6 @@ import xxhash
 from torch import Tensor, nn
 
 from ..model import Decoder
-from ..model.attention import rope_frequencies
 from .file_digests import PIECE, MappedRegion, mapped_regions
 from .watch import weight_samples
 
@@ -48,16 +47,15 @@ def fingerprint_v1(model: Decoder) -> str:
 
 
 def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
-    config, sliding = model.config, model.config.sliding[layer]
+    spec = model.config.layer_specs[layer].attention
     # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
-    recipe = [config.rope_base_sliding] if sliding else [config.rope_base, *config.rope_stretch]
-    frequencies = model.frequencies[sliding].detach().float().cpu()
-    is_edited = not torch.equal(frequencies, rope_frequencies(config, sliding))
-    return {
-        "window": config.window if sliding else None,
-        "kv_source": config.kv_source(layer),
-        "rope": {"frequencies": _digest([frequencies])} if is_edited else list(map(_plain, recipe)),
-    }
+    recipe = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
+    frequencies = model.frequencies[spec.kind].detach().float().cpu()
+    is_edited = not torch.equal(frequencies, spec.rope.frequencies(spec.key_size))
+    settings = {"window": spec.window, "kv_source": spec.kv_source}
+    if {spec.key_size, spec.value_size} != {model.config.head_dim}:
+        settings |= {"key_size": spec.key_size, "value_size": spec.value_size}
+    return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else recipe}
 
 
 def _module_settings(model: Decoder) -> dict[str, Any]:

@@ -2,31 +2,30 @@
 
 import difflib
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import InvalidArgument
+from ..errors.checks import real, whole
 from .schema import schema_text
 
 Drafter = Callable[[list[int], int], list[int]]
 """drafter(tokens, count): up to `count` guesses at the tokens that follow."""
 
 MAX_DRAFT_TOKENS, MAX_SAMPLES = 8, 1024
-# name: whole number?, least, most
-_RANGES = {
-    "max_tokens": (True, 0, math.inf),
-    "temperature": (False, 0, math.inf),
-    "top_k": (True, 0, math.inf),
-    "top_p": (False, 0, 1),
-    "min_p": (False, 0, 1),
-    "repetition_penalty": (False, 1e-3, 1e3),
-    "seed": (True, -math.inf, math.inf),
-    "top_logprobs": (True, 0, 100),
-    "n": (True, 1, MAX_SAMPLES),
-    "keep": (True, 0, math.inf),
-    "draft_tokens": (True, 1, MAX_DRAFT_TOKENS),
+_RANGES: dict[str, tuple[Callable[..., float], float, float]] = {
+    "max_tokens": (whole, 0, math.inf),
+    "temperature": (real, 0, math.inf),
+    "top_k": (whole, 0, math.inf),
+    "top_p": (real, 0, 1),
+    "min_p": (real, 0, 1),
+    "repetition_penalty": (real, 1e-3, 1e3),
+    "seed": (whole, -math.inf, math.inf),
+    "top_logprobs": (whole, 0, 100),
+    "n": (whole, 1, MAX_SAMPLES),
+    "keep": (whole, 0, math.inf),
+    "draft_tokens": (whole, 1, MAX_DRAFT_TOKENS),
 }
 _OPTIONAL = ("max_tokens", "seed", "n")
 
@@ -51,14 +50,9 @@ class Options:
     schema: str | None = None  # as JSON text
 
     def __post_init__(self) -> None:
-        for name, (whole, least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and name in _OPTIONAL:
-                continue
-            is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-            if not is_number or not least <= value <= most or value == math.inf:
-                span = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
-                raise InvalidArgument(f"{name} must be a {'whole ' * whole}number{span}, not {value!r}")
+        for name, (check, least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
+                object.__setattr__(self, name, check(name, value, least, most))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
         for name in ("ignore_eos", "context_shift"):

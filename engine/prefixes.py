@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cache import KVCache
-from ..cache.rows import RELEASED
+from ..cache import EngineCache
 
 MAX_ENTRIES = 64
 
@@ -24,24 +23,14 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def resumable_length(cache: KVCache, seq: int, length: int) -> int:
-    """The longest prefix, up to `length`, whose last window is still there. Positions must count from 0."""
-    store = cache.store
-    if len(store.pools) == 1:
-        return length
-    holes = np.flatnonzero(store.get(seq).cells(True)[:length] == RELEASED)
-    run_ends, hole_before = np.append(holes, length), np.append(-store.layout.window, holes)
-    return int(run_ends[run_ends - hole_before >= store.layout.window][-1])
-
-
 class PrefixIndex:
-    def __init__(self, cache: KVCache, ids: Iterator[int]) -> None:
+    def __init__(self, cache: EngineCache, ids: Iterator[int]) -> None:
         self._cache, self._ids = cache, ids
         self.entries: list[Prefix] = []  # least recently used first
 
     def add(self, seq: int, tokens: np.ndarray) -> Prefix | None:
         """Remembers that the first rows of `seq` are `tokens`."""
-        if not len(tokens) or resumable_length(self._cache, seq, len(tokens)) < len(tokens):
+        if not len(tokens) or self._cache.resumable_length(seq, len(tokens)) < len(tokens):
             return None
         entry = Prefix(next(self._ids), tokens)
         self._cache.seq_cp(seq, entry.seq, 0, len(tokens))
@@ -65,8 +54,7 @@ class PrefixIndex:
 
     def shrink_windows(self, limit: int, slack: int) -> None:
         """Frees sliding cells until at most `limit` are in use: first all but the last windows, then whole entries."""
-        pools = self._cache.store.pools
-        while len(pools) > 1 and pools[1].used > limit and self.entries:
+        while self._cache.window_cells > limit and self.entries:
             if entry := next((entry for entry in self.entries if not entry.trimmed), None):
                 self._cache.release_window(entry.seq, slack)
                 entry.trimmed = True

@@ -33,7 +33,7 @@ class Replays:
         if conditions != self._conditions:
             self._recorded, self._conditions = {}, conditions
         tokens, kept = self._sizes(step)
-        rooms = [max(_LEAST_SLOTS, 1 << len(access.slots).bit_length()) for access in step.plan]
+        rooms = [max(_LEAST_SLOTS, 1 << len(pool.slots).bit_length()) for pool in step.plan]
         key = (tokens, kept, *rooms)
         seen = key in self._recorded  # a shape that comes only once is not worth recording
         recorded = self._recorded[key] = self._recorded.pop(key, None)

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..cache.state import State
+from ..cache import State
 from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
 from .options import Options

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache.step import PagedAttend, Plan
-from ..cache.store import Store
+from ..cache import EngineCache, Plan
 from ..kernels.cpu import extension
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
@@ -20,12 +19,12 @@ from .watch import ModelWatch
 
 
 class Runner:
-    def __init__(self, model: Decoder, store: Store) -> None:
-        self._model, self._store, self._device = model, store, store.pools[0].device
+    def __init__(self, model: Decoder, cache: EngineCache) -> None:
+        self._model, self._cache, self._device = model, cache, model.device
         # A step must copy nothing from the host.
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
-        self._forward = partial(_forward, model, store)
+        self._forward = partial(_forward, model, cache)
         self._replays = _replays_for(model, self._device, self._forward)
 
     def run(
@@ -53,7 +52,7 @@ class Runner:
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
         if replays and plain and embeddings is None and not hidden and len(step.tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
-            addresses = [tensor.data_ptr() for pool in self._store.pools for tensor in pool.tensors]
+            addresses = self._cache.addresses()
             # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
                 logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
@@ -68,14 +67,14 @@ class Runner:
 
 
 def _forward(
-    model: Decoder, store: Store, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
+    model: Decoder, cache: EngineCache, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
 ) -> Tensor:
     return (model.hidden_states if hidden else model)(
         step.tokens[None],
         embeddings=embeddings,
         positions=step.positions,
         keep=None if len(step.keep) == len(step.tokens) else step.keep,
-        attend=PagedAttend(store, step.plan),
+        attend=cache.attend(step.plan),
         table_rows=None if step.table_rows is None else step.table_rows[None],
     )[0]
 

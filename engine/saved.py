@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..cache.state import State
+from ..cache import State
 from ..errors import BadSavedState, InvalidArgument
 from ..model import Decoder
 from ..text.files import user_path

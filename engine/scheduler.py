@@ -9,15 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ..cache.rotation import copies_needed
-from ..cache.state import export_state, import_state
-from ..cache.store import live_cells
 from ..errors import CacheFull
 from ..kernels.devices import explaining_memory
 from .batch import Batch
 from .context import Context, rewind_slack
 from .device_sampling import choose_all
-from .prefixes import Prefix, PrefixIndex, common_length, resumable_length
+from .prefixes import Prefix, PrefixIndex, common_length
 from .request import Request
 from .sampling import Choice, Question, choose
 
@@ -46,8 +43,8 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []  # oldest first
         self.sharing = True  # off while hooks watch the model
-        self._window = self.cache.store.layout.window
-        self._slack = rewind_slack(self._window)
+        self._window = max(self.cache.windows, default=0)
+        self._slack = rewind_slack(self.cache)
         self._mid_step = False
         self._stepped: list[Request] = []  # those in the last step
         self._suspects: list[Request] = []  # they were in a step that failed, and each gets one alone
@@ -88,7 +85,7 @@ class Scheduler:
 
     def _computed(self, request: Request) -> int:
         # With drafts, the row in the newest token's place may be a rejected guess.
-        rows = min(len(self.cache.store.get(request.seq)), len(request.tokens) - bool(request.options.draft))
+        rows = min(self.cache.length(request.seq), len(request.tokens) - bool(request.options.draft))
         return min(rows, request.unscored.start - 1) if request.unscored else rows
 
     def _leave(self, request: Request) -> None:
@@ -136,7 +133,7 @@ class Scheduler:
         for candidate in (*live, *reversed(self.index.entries)):
             common = min(common_length(prompt, candidate.tokens), self.limit - 1)
             longest = max(longest, common)
-            if common > usable and (length := resumable_length(self.cache, candidate.seq, common)) > usable:
+            if common > usable and (length := self.cache.resumable_length(candidate.seq, common)) > usable:
                 best, usable = candidate, length
         return best, usable, longest
 
@@ -153,20 +150,18 @@ class Scheduler:
 
     def _fits(self, request: Request, active: list[Request], source: Prefix | None, reused: int) -> bool:
         """Whether the known tokens of all would fit, if every idle prefix and paused stream gave way."""
-        store = self.cache.store
-        pool = store.pools[0]
         needed = min(len(request.tokens), self.limit) - reused + len(active)
         needed += sum(min(len(r.tokens), self.limit) - self._computed(r) for r in active)
-        if needed <= pool.free:
+        if needed <= self.cache.free_cells:
             return True
-        held = [store.get(r.seq) for r in active] + ([store.get(source.seq).select(slice(reused))] if source else [])
-        return len(np.unique(live_cells(held, pool))) + needed <= pool.capacity
+        held = ({source.seq: reused} if source else {}) | dict.fromkeys(r.seq for r in active)
+        return self.cache.cells_held(held) + needed <= self.cache.capacity
 
     def _swap_in(self, request: Request) -> bool:
         assert request.swapped is not None
         while True:
             try:
-                import_state(self.cache.store, request.swapped, {request.seq: request.seq})
+                self.cache.restore(request.swapped, {request.seq: request.seq})
             except CacheFull:
                 if not self._evict():
                     return False
@@ -185,7 +180,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         if request.shifted:
-            request.swapped = export_state(self.cache.store, [request.seq])
+            request.swapped = self.cache.export([request.seq])
         self.waiting.insert(0, request)
         self._leave(request)
 
@@ -195,7 +190,7 @@ class Scheduler:
         for request in self._suspects[:1] or [r for r in self.running if not r.paused]:
             request.swapped = None
             start = min(self._computed(request), len(request.tokens) - 1)
-            if start < len(self.cache.store.get(request.seq)):  # rejected drafts
+            if start < self.cache.length(request.seq):  # rejected drafts
                 self.cache.seq_rm(request.seq, start)
             if start == self.limit:
                 start = self._shift(request)
@@ -221,8 +216,9 @@ class Scheduler:
         keep, full = request.options.keep, self.limit
         dropped = max(1, (full - keep) // 2)
         # The window must not reach kept tokens that may have been released, which depends on the other requests.
-        if keep and len(self.cache.store.pools) > 1 and full > self._window + self._slack:
-            dropped = min(dropped, full - keep - self._window + 1)
+        for window in self.cache.windows:
+            if keep and full > window + self._slack:
+                dropped = min(dropped, full - keep - window + 1)
         request.shareable, request.shifted = False, True
         try:
             if dropped < 1:  # it would in any case, so start afresh from the shortened text
@@ -238,11 +234,7 @@ class Scheduler:
 
     def _make_room(self, work: list[_Work]) -> list[_Work]:
         """Evicts, and then preempts the youngest requests, until the step fits. The oldest always does."""
-        store = self.cache.store
-        while work and any(
-            sum(len(w.tokens) for w in work) + copies_needed(store, (w.request.seq for w in work), pool) > pool.free
-            for pool in store.pools
-        ):
+        while work and not self.cache.has_room(sum(len(w.tokens) for w in work), [w.request.seq for w in work]):
             if not self._evict():
                 self._preempt(youngest := self.running[-1])
                 work = [w for w in work if w.request is not youngest]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..cache.step import Access, Plan
+from ..cache import Plan, PoolPlan
 
 
 class StepInputs(NamedTuple):
@@ -17,11 +17,11 @@ class StepInputs(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         rows = [] if self.table_rows is None else [self.table_rows]
-        return [self.tokens, self.positions, self.keep, *(tensor for access in self.plan for tensor in access), *rows]
+        return [self.tokens, self.positions, self.keep, *(tensor for pool in self.plan for tensor in pool), *rows]
 
     def holding(self, tensors: Iterable[Tensor]) -> "StepInputs":
         """The same structure around other tensors, in the order of `tensors()`."""
         rest = iter(tensors)
         tokens, positions, keep = next(rest), next(rest), next(rest)
-        plan = [Access(*(next(rest) for _ in access)) for access in self.plan]
+        plan = [PoolPlan(*(next(rest) for _ in pool)) for pool in self.plan]
         return StepInputs(tokens, positions, keep, plan, next(rest, None))

@@ -72,10 +72,3 @@ def weight_samples(model: Decoder) -> bytes:
         sample = flat.as_strided((_SAMPLED_RUNS, min(_RUN_LENGTH, stride)), (stride, 1)) if stride else flat
         samples.append(sample.float().reshape(-1))
     return torch.cat([sample.to(model.device) for sample in samples]).cpu().numpy().tobytes()  # one wait
-
-
-def fingerprint(model: Decoder) -> str:
-    """The sampled fingerprint, under its earlier name."""
-    from .fingerprint import fingerprint_v1
-
-    return fingerprint_v1(model)

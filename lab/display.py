@@ -4,7 +4,7 @@ import html
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from ..model import Decoder
+from ..model import Config, Decoder
 from ..model.weights import Matrix
 from ..text import Tokenizer
 
@@ -64,16 +64,16 @@ def labelled_rows(title: str, rows: Iterable[tuple[str, str]]) -> str:
     return f"<div><b>{escape(title)}</b><table>{''.join(cells)}</table></div>"
 
 
+def sliding_facts(config: Config) -> list[str]:
+    windows = Counter(spec.attention.window for spec in config.layer_specs if spec.attention.window)
+    return [f"{count} slide over {window} tokens" for window, count in windows.items()]
+
+
 def model_facts(model: Decoder) -> Mapping[str, str]:
     config, sizes = model.config, Counter[str]()
     for module in {id(m.weight): m for m in model.modules() if isinstance(m, Matrix)}.values():
         sizes[module.packing or str(module.weight.dtype).removeprefix("torch.")] += module.weight.nbytes
-    layers = [f"{config.layers} of width {config.hidden_size}"]
-    layers += [f"{sum(config.sliding)} slide over {config.window} tokens"] * any(config.sliding)
-    layers += [f"{config.shared_kv_layers} share KV"] * bool(config.shared_kv_layers)
-    sparse = sum(quantile is not None for quantile in config.sparsity_quantiles)
-    facts = {"Layers": "; ".join(layers + [f"{sparse} are sparse"] * bool(sparse))}
-    if config.architecture == "gemma3n":
-        facts["Gemma 3n"] = f"{config.streams} AltUp streams; LAuReL rank {config.laurel_rank}"
+    facts = {"Layers": "; ".join([f"{config.layers} of width {config.hidden_size}", *sliding_facts(config)])}
+    facts |= config.highlights()
     facts["Tokens"] = f"a vocabulary of {config.vocab_size:,}; a context of {config.context_length:,}"
     return facts | {"Matrices": "; ".join(f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common())}

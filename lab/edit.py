@@ -25,7 +25,7 @@ def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
             if str(pattern).endswith("self_attn.weights"):
                 raise InvalidArgument("attention weights can be traced, but not edited; edit q_proj, k_proj or v_proj")
             for path in select([pattern], modules):
-                hook = partial(_apply, edit, path, batch_axis(path, modules[path], model))
+                hook = partial(_apply, edit, path, batch_axis(path, model))
                 hooks.enter_context(modules[path].register_forward_hook(hook))
         model.active_edits += 1
         try:

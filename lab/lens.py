@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..model import Decoder, Gemma3n
+from ..model import Decoder
 from . import plots
 from .display import lens_table
 from .loss import rows_at_once
@@ -39,7 +39,7 @@ class Lens:
 @torch.no_grad()
 def layer_logits(model: Decoder, output: Tensor) -> Tensor:
     """[tokens, hidden], or AltUp's [streams, tokens, hidden] -> [tokens, vocab]"""
-    return model.logits(model.norm(model.from_streams(output) if isinstance(model, Gemma3n) else output))
+    return model.logits(model.norm(model.from_streams(output)))
 
 
 def top_predictions(model: Decoder, outputs: list[Tensor], top: int) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ from ..convert.adapter import Adapter
 from ..convert.checkpoint import Checkpoint, Factors
 from ..convert.lora import adaptable, check_fit
 from ..errors import InvalidArgument
+from ..errors.checks import finite, whole
 from ..model import Decoder
 from ..model.weights import LowRank, Matrix
-from .checks import finite, whole
 from .paths import select
 
 RANK, MAX_RANK = 8, 1024

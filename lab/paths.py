@@ -8,7 +8,6 @@ from torch import nn
 
 from ..errors import InvalidArgument
 from ..model import Decoder
-from ..model.gemma3n import Gemma3nLayer
 
 
 def addressable(model: Decoder) -> dict[str, nn.Module]:
@@ -20,10 +19,9 @@ def attention_weights_path(layer: int) -> str:
     return f"layers.{layer}.self_attn.weights"
 
 
-def batch_axis(path: str, module: nn.Module, model: Decoder) -> int:
-    """1 in an output that has AltUp's streams first, and otherwise 0. The tokens' axis follows it."""
-    has_streams = isinstance(module, Gemma3nLayer) or path.endswith((".predictions", ".corrections", ".steer"))
-    return int(has_streams and model.config.architecture == "gemma3n")
+def batch_axis(path: str, model: Decoder) -> int:
+    """1 in an output that has residual streams first, and otherwise 0. The tokens' axis follows it."""
+    return int(model.has_streams(path))
 
 
 def select(patterns: Iterable[str], paths: Collection[str], among: str = "module", anywhere: bool = False) -> list[str]:

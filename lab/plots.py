@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..errors import MissingExtra
-from .checks import whole
+from ..errors.checks import whole
 from .display import visible
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from ..engine import Engine, Generation, Piece
 from ..engine.saved import FilePath, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
+from ..errors.checks import whole
 from ..text import Messages
 from ..text.files import sole_writer, user_path
-from .checks import whole
 from .display import labelled_rows
 
 Message = dict[str, str]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..convert.control_vector import ControlVector
 from ..errors import InvalidArgument
+from ..errors.checks import whole
 from ..model import Decoder
-from .checks import whole
 from .trace import record
 
 

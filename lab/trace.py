@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidArgument, NotTraced, PromptTooLong
+from ..errors.checks import whole
 from ..model import Config, Decoder
 from ..model.attention import DenseAttend
 from . import plots
-from .checks import whole
 from .display import token_strip
 from .lens import Lens, layer_logits, top_predictions
 from .paths import addressable, attention_weights_path, batch_axis, neighbours, select
@@ -36,7 +36,7 @@ def record(model: Decoder, ids: list[int], patterns: Iterable[str], logits: bool
 
     def keep(path: str, module: nn.Module, args: Any, output: Tensor) -> None:
         if threading.get_ident() == thread:  # another may be generating with the same modules
-            calls[path].append(output.select(batch_axis(path, module, model), 0).clone())
+            calls[path].append(output.select(batch_axis(path, model), 0).clone())
 
     batch = torch.tensor([ids], device=model.device)
     with ExitStack() as hooks, torch.no_grad():
@@ -60,7 +60,8 @@ class _WeighingAttend(DenseAttend):
         if (path := attention_weights_path(layer)) in self._wanted:
             keys = self.donated[self.config.kv_source(layer)][0] if k is None else k
             scores = torch.einsum("qhd,khd->hqk", q[0], keys[0].repeat_interleave(q.shape[2] // keys.shape[2], 1))
-            self._calls[path].append(scores.where(self.visible[self.config.sliding[layer]], -torch.inf).softmax(-1))
+            visible = self.visible[self.config.layer_specs[layer].attention.kind]
+            self._calls[path].append(scores.where(visible, -torch.inf).softmax(-1))
         return super().__call__(layer, q, k, v)
 
 
@@ -123,7 +124,7 @@ class Trace(Mapping[str, Tensor]):
         """Every head of a layer, or one."""
         weights = self[attention_weights_path(whole("layer", layer, 0, self._config.layers - 1))]
         heads = range(len(weights)) if head is None else [whole("head", head, 0, len(weights) - 1)]
-        kind = "sliding" if self._config.sliding[layer] else "full"
+        kind = self._config.layer_specs[layer].attention.kind
         return plots.attention({head: weights[head] for head in heads}, self.tokens, f"Layer {layer}, {kind} attention")
 
     def plot_stream_norms(self) -> "Figure":

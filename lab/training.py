@@ -16,10 +16,10 @@ from torch import Tensor
 
 from ..convert.adapter import Adapter
 from ..errors import BadSavedState, InvalidArgument, NumericalError
+from ..errors.checks import finite, whole
 from ..model import Decoder
 from ..text.plural import counted
 from . import plots
-from .checks import finite, whole
 from .examples import Example
 from .loss import mean_loss
 from .resume import read_checkpoint, write_checkpoint

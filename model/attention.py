@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from .. import kernels
@@ -11,28 +10,19 @@ from .blocks import RMSNorm
 from .config import Config
 from .weights import Linear
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, head_dim / 2]
+Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, key size / 2]
 
 Attend = Callable[[int, Tensor, Tensor | None, Tensor | None], Tensor]
-"""attend(layer, q, k, v) -> [batch, queries, heads, head_dim]
+"""attend(layer, q, k, v) -> [batch, queries, heads, value size]
 
-q is [batch, queries, heads, head_dim], rotated and scaled. k and v are [batch, tokens, kv_heads, head_dim], or None
+q is [batch, queries, heads, key size], rotated and scaled. k and v are [batch, tokens, kv heads, size], or None
 in a layer that shares KV. With fewer queries than tokens, the queries are those that the model's `keep` names.
 """
 
 
-def rope_frequencies(config: Config, sliding: bool) -> Tensor:
-    """Radians per position: float32 [head_dim / 2], on the CPU."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
-    frequencies = 1 / (config.rope_base_sliding if sliding else config.rope_base) ** exponents
-    if config.rope_stretch and not sliding:
-        frequencies /= frequencies.new_tensor(config.rope_stretch)
-    return frequencies
-
-
 @dataclass(frozen=True)
-class Scope:
-    """What one layer knows about the tokens that it is given."""
+class LayerTokens:
+    """The tokens that one layer is given: how they attend, their RoPE angles, and which of them go on."""
 
     attend: Attend
     key_angles: Angles
@@ -47,32 +37,33 @@ class Scope:
 class Attention(nn.Module):
     def __init__(self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False) -> None:
         super().__init__()
-        hidden, dim, eps = config.hidden_size, config.head_dim, config.norm_eps
-        self.layer, self.head_dim, self.scale = layer, dim, config.attention_scale
-        self.owns_kv = layer < config.owning_layers
-        self.q_proj = Linear(hidden, config.heads * dim)
-        self.q_norm = RMSNorm(dim, eps) if qk_norm else None
+        spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
+        self.layer, self.head_dim, self.value_size, self.scale = layer, spec.key_size, spec.value_size, spec.scale
+        self.owns_kv = spec.kv_source == layer
+        self.q_proj = Linear(hidden, spec.heads * spec.key_size)
+        self.q_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
         if self.owns_kv:
-            self.k_proj = Linear(hidden, config.kv_heads * dim)
-            self.k_norm = RMSNorm(dim, eps) if qk_norm else None
-            self.v_proj = Linear(hidden, config.kv_heads * dim)
-            self.v_norm = RMSNorm(dim, eps, learned=False) if v_norm else None
-        self.o_proj = Linear(config.heads * dim, hidden)
+            self.k_proj = Linear(hidden, spec.kv_heads * spec.key_size)
+            self.k_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
+            self.v_proj = Linear(hidden, spec.kv_heads * spec.value_size)
+            self.v_norm = RMSNorm(spec.value_size, eps, learned=False) if v_norm else None
+        self.o_proj = Linear(spec.heads * spec.value_size, hidden)
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+    def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
         k = v = None
         if self.owns_kv:
-            k = kernels.rotate(self._heads(self.k_proj(x), self.k_norm), *scope.key_angles)
-            v = self._heads(self.v_proj(x), self.v_norm)
-        q = kernels.rotate(self._heads(self.q_proj(scope.kept(x)), self.q_norm), *scope.query_angles)
+            k = kernels.rotate(_heads(self.k_proj(x), self.head_dim, self.k_norm), *tokens.key_angles)
+            v = _heads(self.v_proj(x), self.value_size, self.v_norm)
+        q = kernels.rotate(_heads(self.q_proj(tokens.kept(x)), self.head_dim, self.q_norm), *tokens.query_angles)
         if self.scale != 1:
             q = q * self.scale
-        return self.o_proj(scope.attend(self.layer, q, k, v).flatten(-2))
+        return self.o_proj(tokens.attend(self.layer, q, k, v).flatten(-2))
 
-    def _heads(self, x: Tensor, norm: nn.Module | None) -> Tensor:
-        heads = x.unflatten(-1, (-1, self.head_dim))
-        return heads if norm is None else norm(heads)
+
+def _heads(x: Tensor, size: int, norm: nn.Module | None) -> Tensor:
+    heads = x.unflatten(-1, (-1, size))
+    return heads if norm is None else norm(heads)
 
 
 class DenseAttend:
@@ -84,8 +75,11 @@ class DenseAttend:
         # A position below its predecessor starts a new document, and documents do not see each other.
         document = (positions.diff(prepend=positions[..., :1]) < 0).cumsum(-1)
         causal = (distance >= 0) & (document.unsqueeze(-1) == document.unsqueeze(-2))
-        self.visible = {False: causal, True: causal & (distance < config.window)}
-        self.donors = {config.kv_source(layer) for layer in range(config.owning_layers, config.layers)}
+        self.visible = {
+            kind: causal if spec.window is None else causal & (distance < spec.window)
+            for kind, spec in config.attention_kinds.items()
+        }
+        self.donors = {source for layer in range(config.layers) if (source := config.kv_source(layer)) != layer}
         self.donated: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
@@ -93,7 +87,7 @@ class DenseAttend:
             k, v = self.donated[self.config.kv_source(layer)]
         elif layer in self.donors:
             self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
-        visible = self.visible[self.config.sliding[layer]]
+        visible = self.visible[self.config.layer_specs[layer].attention.kind]
         if q.shape[1] < k.shape[1]:
             visible = visible[:, self.keep]
         return kernels.masked_attention(q, k, v, visible)

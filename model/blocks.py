@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from .specs import FFNSpec
 from .weights import Linear, gated
 
 
@@ -68,8 +69,9 @@ class GaussianTopK(nn.Module):
 class GatedMLP(nn.Module):
     """down(act(gate(x)) * up(x)), with an optionally sparse gate."""
 
-    def __init__(self, hidden: int, width: int, activation: nn.Module, quantile: float | None = None) -> None:
+    def __init__(self, hidden: int, spec: FFNSpec, activation: nn.Module) -> None:
         super().__init__()
+        width, quantile = spec.width, spec.sparsity_quantile
         self.gate_proj = Linear(hidden, width)
         self.sparsity = None if quantile is None else GaussianTopK(quantile)
         self.act_fn = activation

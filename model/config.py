@@ -1,21 +1,24 @@
-"""The sizes and constants of a model."""
+"""The settings that all architectures have. Each adds its own in a subclass, beside its mathematics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
 from ..errors import InvalidArgument
+from .specs import AttentionSpec, FFNSpec, LayerSpec, Rope
 
-_SIZES = ("layers", "vocab_size", "hidden_size", "heads", "kv_heads", "head_dim", "context_length")
-_GEMMA3N_SIZES = ("streams", "laurel_rank", "per_layer_size", "per_layer_vocab_size")
 # Far beyond any real model. They keep a damaged file from making us build an absurd one.
 _LIMITS = {"heads": 1 << 10, "head_dim": 1 << 12, "streams": 1 << 6, "layers": 1 << 10, "context_length": 1 << 30}
 _DEFAULT_LIMIT = 1 << 24
-_CONSTANTS = ("norm_eps", "attention_scale", "rope_base", "rope_base_sliding")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    architecture: str  # "gemma3n", "gemma3" or "llama"
+    """The fields are settings as checkpoints state them. `layer_specs` spells out what they mean for each layer."""
+
+    architecture: ClassVar[str]
+
     vocab_size: int
     hidden_size: int
     ffn_widths: tuple[int, ...]  # one per layer
@@ -32,59 +35,111 @@ class Config:
     rope_stretch: tuple[float, ...] = ()  # divides each RoPE frequency of the full layers
     logit_cap: float | None = None
     tied_head: bool = True
+    shared_kv_layers: int = 0  # the last layers, which read an earlier layer's keys and values
+    sparsity_quantiles: tuple[float | None, ...] = ()  # none, or one per layer with None on dense layers
 
-    # Gemma 3n only
-    shared_kv_layers: int = 0
-    sparsity_quantiles: tuple[float | None, ...] = ()  # one per layer; None on dense layers
-    streams: int = 1
-    active_stream: int = 0
-    scale_corrected_output: bool = True
-    laurel_rank: int = 0
-    per_layer_size: int = 0
-    per_layer_vocab_size: int = 0
+    # Not fields here, but readable on every config. These values mean no AltUp, LAuReL or per-layer embeddings.
+    streams, active_stream, scale_corrected_output = 1, 0, True
+    laurel_rank = per_layer_size = per_layer_vocab_size = 0
 
     @property
     def layers(self) -> int:
         return len(self.ffn_widths)
 
-    @property
+    @cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(LayerSpec(self.attention_spec(layer), self.ffn_spec(layer)) for layer in range(self.layers))
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        """An architecture whose layers differ in more ways overrides this."""
+        slides = self.sliding[layer]
+        donors = (i for i in reversed(range(self.layers - self.shared_kv_layers)) if self.sliding[i] == slides)
+        return AttentionSpec(
+            kind="sliding" if slides else "full",
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            key_size=self.head_dim,
+            value_size=self.head_dim,
+            window=self.window if slides else None,
+            rope=Rope(self.rope_base_sliding) if slides else Rope(self.rope_base, self.rope_stretch),
+            scale=self.attention_scale,
+            kv_source=layer if layer < self.layers - self.shared_kv_layers else next(donors, -1),
+        )
+
+    def ffn_spec(self, layer: int) -> FFNSpec:
+        return FFNSpec(self.ffn_widths[layer], self.sparsity_quantiles[layer] if self.sparsity_quantiles else None)
+
+    @cached_property
+    def attention_kinds(self) -> dict[str, AttentionSpec]:
+        """The first layer's spec of each kind."""
+        kinds: dict[str, AttentionSpec] = {}
+        for spec in self.layer_specs:
+            kinds.setdefault(spec.attention.kind, spec.attention)
+        return kinds
+
+    @cached_property
     def owning_layers(self) -> int:
-        """How many leading layers compute their own keys and values."""
-        return self.layers - self.shared_kv_layers
+        """How many layers there are up to the last one that computes its own keys and values."""
+        return max(map(self.kv_source, range(self.layers))) + 1
 
     def kv_source(self, layer: int) -> int:
-        """The layer whose keys and values `layer` reads: itself, or the last owning layer of its kind."""
-        if layer < self.owning_layers:
-            return layer
-        return max(i for i in range(self.owning_layers) if self.sliding[i] == self.sliding[layer])
+        """The layer whose keys and values `layer` reads."""
+        return self.layer_specs[layer].attention.kv_source
+
+    def highlights(self) -> dict[str, str]:
+        """What is particular to the architecture, by a label, for people to read."""
+        return {}
+
+    def as_dict(self) -> dict[str, Any]:
+        readable = "streams active_stream scale_corrected_output laurel_rank per_layer_size per_layer_vocab_size"
+        return {"architecture": self.architecture} | asdict(self) | {n: getattr(self, n) for n in readable.split()}
 
     def __post_init__(self) -> None:
-        gemma3n = self.architecture == "gemma3n"
-        for name in (*_SIZES, *(_GEMMA3N_SIZES if gemma3n else ()), *(["window"] * any(self.sliding))):
+        self.require_sizes("layers", "vocab_size", "hidden_size", "heads", "kv_heads", "head_dim", "context_length")
+        self.require_sizes(*["window"] * any(self.sliding))
+        for name in ("norm_eps", "attention_scale", "rope_base", "rope_base_sliding"):
+            require(0 < getattr(self, name) < math.inf, f"{name} is {getattr(self, name)}; it must be positive")
+        require(self.logit_cap is None or 0 < self.logit_cap < math.inf, f"the logit cap is {self.logit_cap}")
+        require(0 <= self.shared_kv_layers < self.layers, f"{self.shared_kv_layers} of {self.layers} layers share KV")
+        self.require_one_per_layer("sliding", *["sparsity_quantiles"] * bool(self.sparsity_quantiles))
+        for layer, spec in enumerate(self.layer_specs):
+            _check_ffn(spec.ffn)
+            self._check_attention(layer, spec.attention)
+
+    def require_sizes(self, *names: str) -> None:
+        for name in names:
             size, limit = getattr(self, name), _LIMITS.get(name, _DEFAULT_LIMIT)
-            _require(0 < size <= limit, f"{name} is {size}; it must be from 1 to {limit}")
-        for name in _CONSTANTS:
-            _require(0 < getattr(self, name) < math.inf, f"{name} is {getattr(self, name)}; it must be positive")
-        _require(all(0 < width <= _DEFAULT_LIMIT for width in self.ffn_widths), "an FFN width is out of range")
-        _require(all(q is None or math.isfinite(q) for q in self.sparsity_quantiles), "a sparsity is not finite")
-        for name in ("sliding", "sparsity_quantiles") if gemma3n else ("sliding",):
+            require(0 < size <= limit, f"{name} is {size}; it must be from 1 to {limit}")
+
+    def require_one_per_layer(self, *names: str) -> None:
+        for name in names:
             count = len(getattr(self, name))
-            _require(count == self.layers, f"{name} has {count} entries for {self.layers} layers")
-        _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} KV heads")
-        _require(self.head_dim % 2 == 0, f"RoPE needs an even head size, not {self.head_dim}")
-        _require(
-            len(self.rope_stretch) in (0, self.head_dim // 2) and all(factor > 0 for factor in self.rope_stretch),
+            require(count == self.layers, f"{name} has {count} entries for {self.layers} layers")
+
+    def _check_attention(self, layer: int, spec: AttentionSpec) -> None:
+        require(spec.heads % spec.kv_heads == 0, f"{spec.heads} heads cannot share {spec.kv_heads} KV heads")
+        require(spec.key_size % 2 == 0, f"RoPE needs an even head size, not {spec.key_size}")
+        require(spec.window is None or spec.window > 0, f"layer {layer} has a window of {spec.window}")
+        require(
+            len(spec.rope.stretch) in (0, spec.key_size // 2) and all(factor > 0 for factor in spec.rope.stretch),
             "RoPE scaling needs one positive factor per frequency",
         )
-        _require(self.logit_cap is None or 0 < self.logit_cap < math.inf, f"the logit cap is {self.logit_cap}")
-        _require(0 <= self.active_stream < self.streams, f"stream {self.active_stream} of {self.streams} is active")
-        _require(0 < self.owning_layers <= self.layers, f"{self.shared_kv_layers} of {self.layers} layers share KV")
-        _require(
-            set(self.sliding) == set(self.sliding[: self.owning_layers]),
-            "a layer shares KV, but no earlier layer of its kind (sliding or full) owns any",
+        require(
+            spec.common_to_kind == self.attention_kinds[spec.kind].common_to_kind,
+            f"layer {layer} differs from the other {spec.kind} layers in its keys, values, window or RoPE",
+        )
+        donor = self.layer_specs[spec.kv_source].attention if 0 <= spec.kv_source <= layer else None
+        require(
+            donor is not None and (donor.kind, donor.kv_source) == (spec.kind, spec.kv_source),
+            f"a layer shares KV, but no earlier layer of its kind ({spec.kind}) owns any",
         )
 
 
-def _require(condition: bool, problem: str) -> None:
+def _check_ffn(spec: FFNSpec) -> None:
+    require(0 < spec.width <= _DEFAULT_LIMIT, "an FFN width is out of range")
+    require(spec.sparsity_quantile is None or math.isfinite(spec.sparsity_quantile), "a sparsity is not finite")
+
+
+def require(condition: bool, problem: str) -> None:
     if not condition:
         raise InvalidArgument(problem)

@@ -1,4 +1,4 @@
-"""What the three architectures share: ids or embeddings in, a stack of layers, logits out."""
+"""What all architectures share: ids or embeddings in, a stack of layers, logits out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import kernels
 from ..errors import InvalidArgument
 from .arguments import check_inputs, refuse_unknown
-from .attention import Angles, Attend, DenseAttend, Scope, rope_frequencies
+from .attention import Angles, Attend, DenseAttend, LayerTokens
 from .blocks import RMSNorm
 from .config import Config
 from .weights import Embedding, Linear
@@ -18,7 +18,7 @@ from .weights import Embedding, Linear
 class Decoder(nn.Module):
     active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
 
-    def __init__(self, config: Config, make_layer: Callable[[Config, int], nn.Module], embedding_scale: float) -> None:
+    def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
@@ -29,7 +29,7 @@ class Decoder(nn.Module):
         if config.tied_head:
             self.lm_head.set_weight(self.embed_tokens.weight)
         # Not buffers, which `.to(torch.bfloat16)` would round.
-        self.frequencies = {sliding: rope_frequencies(config, sliding) for sliding in set(config.sliding)}
+        self.frequencies = {kind: spec.rope.frequencies(spec.key_size) for kind, spec in config.attention_kinds.items()}
 
     def __repr__(self) -> str:
         """Layers differ in their weight types, so torch's own would spell out nearly every one."""
@@ -92,8 +92,8 @@ class Decoder(nn.Module):
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
         positions = positions.expand(x.shape[:2])
-        scopes = self._scopes(positions, keep, attend or DenseAttend(self.config, positions, keep))
-        return self.norm(self.transform(x, ids, scopes, table_rows))
+        by_layer = self._layer_tokens(positions, keep, attend or DenseAttend(self.config, positions, keep))
+        return self.norm(self.transform(x, ids, by_layer, table_rows))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., hidden] -> [..., vocab]"""
@@ -104,11 +104,21 @@ class Decoder(nn.Module):
         """What ids [...] on the host need from a table that stays there, as it is stored: [..., stored width]"""
         return None
 
-    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope], table_rows: Tensor | None) -> Tensor:
+    def transform(
+        self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
+    ) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
-        for layer, scope in zip(self.layers, scopes, strict=True):
-            x = self.run_layer(layer, x, scope)
+        for layer, tokens in zip(self.layers, by_layer, strict=True):
+            x = self.run_layer(layer, x, tokens)
         return x
+
+    def has_streams(self, path: str) -> bool:
+        """Whether that module's output has an axis of residual streams before the batch's."""
+        return False
+
+    def from_streams(self, streams: Tensor) -> Tensor:
+        """A layer's output -> [..., hidden], for the final norm."""
+        return streams
 
     def run_layer(self, layer: nn.Module, *args: Any) -> Tensor:
         if self.gradient_checkpointing and torch.is_grad_enabled():
@@ -118,15 +128,15 @@ class Decoder(nn.Module):
             return checkpoint(layer, *args, use_reentrant=False)
         return layer(*args)
 
-    def _scopes(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[Scope]:
+    def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
         every = self._angles(positions)
         kept = every if keep is None else self._angles(positions[:, keep])
-        last_owner = self.config.owning_layers - 1
-        return [
-            Scope(attend, every[kind], (every if i < last_owner else kept)[kind], keep if i == last_owner else None)
-            for i, kind in enumerate(self.config.sliding)
-        ]
+        last_owner, by_layer = self.config.owning_layers - 1, []
+        for layer, spec in enumerate(self.config.layer_specs):
+            kind, queries = spec.attention.kind, every if layer < last_owner else kept
+            by_layer.append(LayerTokens(attend, every[kind], queries[kind], keep if layer == last_owner else None))
+        return by_layer
 
-    def _angles(self, positions: Tensor) -> dict[bool, Angles]:
+    def _angles(self, positions: Tensor) -> dict[str, Angles]:
         radians = {kind: positions.unsqueeze(-1) * f.to(positions.device) for kind, f in self.frequencies.items()}
         return {kind: (r.cos(), r.sin()) for kind, r in radians.items()}

@@ -4,10 +4,14 @@ import math
 
 from torch import Tensor, nn
 
-from .attention import Attention, Scope
+from .attention import Attention, LayerTokens
 from .blocks import GELU, GatedMLP, RMSNorm, Steer
 from .config import Config
 from .decoder import Decoder
+
+
+class Gemma3Config(Config):
+    architecture = "gemma3"
 
 
 class Gemma3Layer(nn.Module):
@@ -18,13 +22,13 @@ class Gemma3Layer(nn.Module):
         self.self_attn = Attention(config, layer, qk_norm=True)
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
-        self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU())
+        self.mlp = GatedMLP(hidden, config.layer_specs[layer].ffn, GELU())
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
         self.steer = Steer()
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+    def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
-        x = scope.kept(x) + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), scope))
+        x = tokens.kept(x) + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), tokens))
         return self.steer(x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x))))
 
 

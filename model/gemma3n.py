@@ -1,18 +1,45 @@
 """Gemma 3n's text model: AltUp, LAuReL, per-layer embeddings, sparse gates and shared KV."""
 
 import math
+import re
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .. import kernels
-from .attention import Attention, Scope
+from .attention import Attention, LayerTokens
 from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
-from .config import Config
+from .config import Config, require
 from .decoder import Decoder
 from .weights import Embedding, Linear
 
 SQRT_HALF = math.sqrt(0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma3nConfig(Config):
+    architecture = "gemma3n"
+
+    streams: int = 4
+    active_stream: int = 0
+    scale_corrected_output: bool = True
+    laurel_rank: int = 64
+    per_layer_size: int = 256
+    per_layer_vocab_size: int = 262_144
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("streams", "laurel_rank", "per_layer_size", "per_layer_vocab_size")
+        self.require_one_per_layer("sparsity_quantiles")
+        require(0 <= self.active_stream < self.streams, f"stream {self.active_stream} of {self.streams} is active")
+
+    def highlights(self) -> dict[str, str]:
+        sparse = sum(quantile is not None for quantile in self.sparsity_quantiles)
+        return {
+            "Gemma 3n": f"{self.streams} AltUp streams, LAuReL rank {self.laurel_rank}, per-layer inputs of "
+            f"{self.per_layer_size}, {sparse} sparse layers, {self.shared_kv_layers} layers share KV"
+        }
 
 
 class AltUp(nn.Module):
@@ -22,7 +49,7 @@ class AltUp(nn.Module):
     and corrected after it, with coefficients that a router derives from the token.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Gemma3nConfig) -> None:
         super().__init__()
         hidden, streams = config.hidden_size, config.streams
         self.active = config.active_stream
@@ -55,7 +82,7 @@ class AltUp(nn.Module):
 class Laurel(nn.Module):
     """Learned Augmented Residual Layer, low-rank form (Menghani et al., 2024): x + norm(R L x)."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Gemma3nConfig) -> None:
         super().__init__()
         self.linear_left = Linear(config.hidden_size, config.laurel_rank)
         self.linear_right = Linear(config.laurel_rank, config.hidden_size)
@@ -66,7 +93,7 @@ class Laurel(nn.Module):
 
 
 class Gemma3nLayer(nn.Module):
-    def __init__(self, config: Config, layer: int) -> None:
+    def __init__(self, config: Gemma3nConfig, layer: int) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.norm_eps
         self.active, self.scale_corrected_output = config.active_stream, config.scale_corrected_output
@@ -76,7 +103,7 @@ class Gemma3nLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.laurel = Laurel(config)
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
-        self.mlp = GatedMLP(hidden, config.ffn_widths[layer], GELU(), config.sparsity_quantiles[layer])
+        self.mlp = GatedMLP(hidden, config.layer_specs[layer].ffn, GELU())
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
         self.per_layer_input = Tap()
         self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
@@ -85,12 +112,12 @@ class Gemma3nLayer(nn.Module):
         self.post_per_layer_input_norm = RMSNorm(hidden, eps)
         self.steer = Steer()
 
-    def forward(self, streams: Tensor, per_layer_input: Tensor, scope: Scope) -> Tensor:
+    def forward(self, streams: Tensor, per_layer_input: Tensor, tokens: LayerTokens) -> Tensor:
         """streams [streams, batch, tokens, hidden] and [batch, kept tokens, per-layer size] -> the next streams"""
         predictions = self.altup.predict(streams)
         normed = self.input_layernorm(predictions[self.active])
-        attended = self.post_attention_layernorm(self.self_attn(normed, scope))
-        predictions, normed = scope.kept(predictions), scope.kept(normed)
+        attended = self.post_attention_layernorm(self.self_attn(normed, tokens))
+        predictions, normed = tokens.kept(predictions), tokens.kept(normed)
 
         x = (predictions[self.active] + attended + self.laurel(normed)) * SQRT_HALF
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
@@ -104,7 +131,7 @@ class Gemma3nLayer(nn.Module):
 
 
 class Gemma3n(Decoder):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Gemma3nConfig) -> None:
         hidden, size = config.hidden_size, config.per_layer_size
         super().__init__(config, Gemma3nLayer, embedding_scale=math.sqrt(hidden))
         self.embed_tokens_per_layer = Embedding(config.per_layer_vocab_size, config.layers * size, math.sqrt(size))
@@ -113,12 +140,14 @@ class Gemma3n(Decoder):
         self.altup_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
         self.altup_unembed_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
 
-    def transform(self, x: Tensor, ids: Tensor | None, scopes: list[Scope], table_rows: Tensor | None) -> Tensor:
+    def transform(
+        self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
+    ) -> Tensor:
         per_layer = self.per_layer_inputs(x, ids, table_rows)
         streams = self.to_streams(x)
-        for i, (layer, scope) in enumerate(zip(self.layers, scopes, strict=True)):
-            per_layer = scope.kept(per_layer)
-            streams = self.run_layer(layer, streams, per_layer[i], scope)
+        for i, (layer, tokens) in enumerate(zip(self.layers, by_layer, strict=True)):
+            per_layer = tokens.kept(per_layer)
+            streams = self.run_layer(layer, streams, per_layer[i], tokens)
         return self.from_streams(streams)
 
     def per_layer_inputs(self, x: Tensor, ids: Tensor | None, table_rows: Tensor | None = None) -> Tensor:
@@ -139,6 +168,9 @@ class Gemma3n(Decoder):
 
     def _table_ids(self, ids: Tensor) -> Tensor:
         return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
+
+    def has_streams(self, path: str) -> bool:
+        return bool(re.fullmatch(r"layers\.\d+(\.steer|\.altup\.predictions|\.altup\.corrections)?", path))
 
     def to_streams(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [streams, ..., hidden]: x, and projections of it with its magnitude."""

@@ -2,10 +2,14 @@
 
 from torch import Tensor, nn
 
-from .attention import Attention, Scope
+from .attention import Attention, LayerTokens
 from .blocks import GatedMLP, RMSNorm, SiLU, Steer
 from .config import Config
 from .decoder import Decoder
+
+
+class LlamaConfig(Config):
+    architecture = "llama"
 
 
 class LlamaLayer(nn.Module):
@@ -14,12 +18,12 @@ class LlamaLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = Attention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = GatedMLP(config.hidden_size, config.ffn_widths[layer], SiLU())
+        self.mlp = GatedMLP(config.hidden_size, config.layer_specs[layer].ffn, SiLU())
         self.steer = Steer()
 
-    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+    def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
-        x = scope.kept(x) + self.self_attn(self.input_layernorm(x), scope)
+        x = tokens.kept(x) + self.self_attn(self.input_layernorm(x), tokens)
         return self.steer(x + self.mlp(self.post_attention_layernorm(x)))
 
 

@@ -16,8 +16,7 @@ from unittest import mock
 import numpy as np
 
 import gemma3n
-from gemma3n.cache import KVCache
-from gemma3n.cache.step import admit, run_step
+from gemma3n.cache import EngineCache
 from gemma3n.engine.context import MICRO_BATCH, rewind_slack
 from gemma3n.kernels.cpu import extension
 from gemma3n.measure import random_tokens
@@ -46,12 +45,12 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def step_without_model(cache: KVCache, seqs: np.ndarray) -> None:
+def step_without_model(cache: EngineCache, seqs: np.ndarray) -> None:
     """All of the cache's work for one decoded batch."""
-    positions = admit(cache.store, seqs, None, may_repeat=False)
-    run_step(cache.store, seqs, positions, np.arange(len(seqs)), lambda plan: None)
+    positions = cache.admit(seqs, None, may_repeat=False)
+    cache.step(seqs, positions, np.arange(len(seqs)), lambda plan: None)
     for seq in set(seqs.tolist()):
-        cache.release_window(seq, rewind_slack(cache.store.layout.window))
+        cache.release_window(seq, rewind_slack(cache))
 
 
 def long_sequence(lm: gemma3n.LM) -> None:

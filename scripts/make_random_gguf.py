@@ -23,7 +23,7 @@ from gemma3n.convert.gguf_config import config_metadata
 from gemma3n.convert.gguf_names import gguf_layout
 from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
-from gemma3n.model import Config
+from gemma3n.model import Gemma3nConfig
 from gemma3n.text import ChatTemplate
 from gemma3n.text.vocabulary import SPACE, Kind, Vocabulary
 
@@ -32,10 +32,9 @@ FILE_TYPES = {"q4_k_m": 15, "q4_0": 2, "q8_0": 7, "bf16": 32}
 POOL_BLOCKS = 1 << 14
 
 
-def real_config(shape: str) -> Config:
+def real_config(shape: str) -> Gemma3nConfig:
     layers, width = SHAPES[shape]
-    return Config(
-        architecture="gemma3n",
+    return Gemma3nConfig(
         vocab_size=262_144,
         hidden_size=2048,
         ffn_widths=(width,) * layers,
@@ -116,7 +115,7 @@ def vocabulary(size: int) -> Vocabulary:
     return Vocabulary(markers + fallback + words, list(kinds), [-float(token) for token in range(size)])
 
 
-def write(path: Path, config: Config, mix: str) -> None:
+def write(path: Path, config: Gemma3nConfig, mix: str) -> None:
     tensors = {}
     # llama.cpp requires the unused K and V tensors of the sharing layers.
     for name, (shape, _) in gguf_layout(replace(config, shared_kv_layers=0)).items():

@@ -28,15 +28,14 @@ from gemma3n.convert.gguf_config import config_metadata
 from gemma3n.convert.gguf_names import gguf_layout
 from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
-from gemma3n.model import Config, Gemma3n
+from gemma3n.model import Gemma3n, Gemma3nConfig
 from gemma3n.model.weights import Embedding
 from gemma3n.text import ChatTemplate, Tokenizer
 from gemma3n.text.files import read_text
 from gemma3n.text.sentencepiece_backend import SentencePieceBackend, read_vocabulary
 from gemma3n.text.vocabulary import Vocabulary
 
-CONFIG = Config(
-    architecture="gemma3n",
+CONFIG = Gemma3nConfig(
     vocab_size=1024,
     hidden_size=128,
     ffn_widths=(384,) * 6,

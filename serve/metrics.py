@@ -3,7 +3,6 @@
 import time
 from collections import deque
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ..engine.scheduler import Scheduler
@@ -60,9 +59,9 @@ class Metrics:
         self._sequences.labels("waiting").set(len(scheduler.waiting))
         self._sequences.labels("running").set(len(scheduler.running))
         self._prefixes.set(len(scheduler.index.entries))
-        for name, pool in zip(("full", "sliding"), scheduler.cache.store.pools, strict=False):
-            self._cells.labels(name).set(pool.used)
-            self._pages.labels(name).set(int(np.count_nonzero(pool.page_use)))
+        for name, pool in scheduler.cache.usage().pools.items():
+            self._cells.labels(name).set(pool.cells)
+            self._pages.labels(name).set(pool.pages)
 
     def _rate(self) -> float:
         start = time.perf_counter() - _RATE_SECONDS

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import gemma3n
-from gemma3n.kernels import extension
+from gemma3n.kernels.cpu import extension
 
 TEXTS = [
     "The capital of France is",

@@ -26,14 +26,29 @@ from hypothesis.stateful import (
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.cache import KVCache, Layout, pool
+from gemma3n.cache import KVCache, Layout, PoolSpec, pool
 from gemma3n.cache.state import export_state, import_state
 from gemma3n.cache.step import PagedAttend, admit, run_step
 
-WINDOW, DIM = 4, 8
-FREQUENCIES = {False: torch.tensor([1.0, 0.3, 0.05, 0.01]), True: torch.tensor([0.7, 0.2, 0.1, 0.02])}
-# Layers 0 and 1 own their keys and values; 2 and 3 read them.
-LAYOUT = Layout(1, DIM, (True, False, True, False), (0, 1, 0, 1), WINDOW, FREQUENCIES)
+DIM = 8
+KINDS = ("sliding", "full", "near") * 2  # layers 0 to 2 own their keys and values; 3 to 5 read them
+WINDOWS = {"sliding": 4, "full": None, "near": 2}
+FREQUENCIES = dict(
+    zip(WINDOWS, torch.tensor([[0.7, 0.2, 0.1, 0.02], [1, 0.3, 0.05, 0.01], [2, 0.5, 0.4, 0.3]]), strict=True)
+)
+POOLS = [
+    PoolSpec(
+        name=kind,
+        layers=(i,),
+        kv_heads=1,
+        key_size=DIM,
+        value_size=DIM,
+        window=window,
+        frequencies=FREQUENCIES[kind].clone,
+    )
+    for i, (kind, window) in enumerate(WINDOWS.items())
+]
+LAYOUT = Layout(tuple(POOLS), sources=(0, 1, 2) * 2)
 CACHE_SOURCE = str(Path(pool.__file__).parent)
 SEQ, BOUND = st.integers(0, 3), st.integers(-1, 14)
 INTERRUPT = st.none() | st.none() | st.integers(0, 250)
@@ -45,22 +60,20 @@ class Row:
     position: int
     token: object  # the identity that copies share
     kv: np.ndarray  # [owning layer, key or value, dim], not rotated
-    released: bool = False
+    released: frozenset = frozenset()  # the windows whose pools have let go of it
 
 
-def rotated(x, position, sliding):
-    turned = (x[: DIM // 2] + 1j * x[DIM // 2 :]) * np.exp(1j * position * FREQUENCIES[sliding].double().numpy())
+def rotated(x, position, kind):
+    turned = (x[: DIM // 2] + 1j * x[DIM // 2 :]) * np.exp(1j * position * FREQUENCIES[kind].double().numpy())
     return np.concatenate([turned.real, turned.imag])
 
 
 def list_attention(rows, query, position, layer):
-    sliding = LAYOUT.sliding[layer]
-    seen = [r for r in rows if r.position <= position and (not sliding or position - r.position < WINDOW)]
-    scores = np.array([rotated(r.kv[layer % 2, 0], r.position, sliding) for r in seen]) @ rotated(
-        query, position, sliding
-    )
+    kind = KINDS[layer]
+    seen = [r for r in rows if r.position <= position and position - r.position < (WINDOWS[kind] or np.inf)]
+    scores = np.array([rotated(r.kv[layer % 3, 0], r.position, kind) for r in seen]) @ rotated(query, position, kind)
     weights = np.exp(scores - scores.max())
-    return weights @ np.array([r.kv[layer % 2, 1] for r in seen]) / weights.sum()
+    return weights @ np.array([r.kv[layer % 3, 1] for r in seen]) / weights.sum()
 
 
 def within(row, p0, p1):
@@ -99,13 +112,13 @@ class CacheMachine(RuleBasedStateMachine):
     def attempt(self, name, interrupt, action, changes):
         """After an interrupt the operation is either done or not. The invariant then checks all of that outcome."""
         tally[name] += 1
-        rows_before = dict(self.cache.store.rows)
+        rows_before = dict(self.cache._store.rows)
         try:
             with interrupted_at(interrupt):
                 action()
         except KeyboardInterrupt:
             tally["(interrupted)"] += 1
-            if all(self.cache.store.rows.get(seq) is rows_before.get(seq) for seq in range(4)):
+            if all(self.cache._store.rows.get(seq) is rows_before.get(seq) for seq in range(4)):
                 return
         self.lists |= changes
         if self.random.random() < 0.5:  # Hypothesis alone often draws runs without any decoding
@@ -119,15 +132,15 @@ class CacheMachine(RuleBasedStateMachine):
         for index, seq in enumerate(seqs):
             last = max((row.position for row in after[seq]), default=-1)
             position = last if repeat and index % 2 and last >= 0 else last + 1
-            new.append(Row(position, object(), self.random.normal(size=(2, 2, DIM))))
+            new.append(Row(position, object(), self.random.normal(size=(3, 2, DIM))))
             after[seq].append(new[-1])
         lost = any(
-            r.released and row.position - r.position < WINDOW
+            row.position - r.position < max(r.released, default=-np.inf)
             for seq, row in zip(seqs, new, strict=True)
             for r in after[seq]
         )
         seqs, positions = np.array(seqs), np.array([row.position for row in new])
-        usage, store = self.cache.usage(), self.cache.store
+        usage, store = self.cache.usage(), self.cache._store
         try:
             admit(store, seqs, positions, may_repeat=repeat)
         except gemma3n.WindowLost:
@@ -145,15 +158,15 @@ class CacheMachine(RuleBasedStateMachine):
 
         def model(plan):
             attend, outputs = PagedAttend(store, plan), []
-            for layer, sliding in enumerate(LAYOUT.sliding):
-                angles = torch.from_numpy(positions)[None, :, None] * FREQUENCIES[sliding]
-                kv = torch.tensor(np.array([row.kv[layer % 2] for row in new])).float()
+            for layer, kind in enumerate(KINDS):
+                angles = torch.from_numpy(positions)[None, :, None] * FREQUENCIES[kind]
+                kv = torch.tensor(np.array([row.kv[layer % 3] for row in new])).float()
                 q, k = (
                     kernels.rotate(x[None, :, None], angles.cos(), angles.sin())
                     for x in (torch.tensor(queries).float(), kv[:, 0])
                 )
                 outputs.append(
-                    attend(layer, q, k, kv[None, :, None, 1]) if layer < 2 else attend(layer, q[:, keep], None, None)
+                    attend(layer, q, k, kv[None, :, None, 1]) if layer < 3 else attend(layer, q[:, keep], None, None)
                 )
             return outputs
 
@@ -167,7 +180,7 @@ class CacheMachine(RuleBasedStateMachine):
             return
         self.lists = after
         for layer, output in enumerate(outputs):
-            tokens = range(len(seqs)) if layer < 2 else keep
+            tokens = range(len(seqs)) if layer < 3 else keep
             expected = [list_attention(after[seqs[t]], queries[t], positions[t], layer) for t in tokens]
             np.testing.assert_allclose(output[0, :, 0], expected, atol=2e-4)
 
@@ -209,7 +222,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.attempt("defrag", interrupt, self.cache.defrag, {})
         self.cache.defrag()
         usage = self.cache.usage()
-        assert all(p.pages == -(-p.cells // pool.PAGE) for p in (usage.full, usage.sliding))
+        assert all(p.pages == -(-p.cells // pool.PAGE) for p in usage.pools.values())
 
     @rule(seq=SEQ, slack=st.integers(0, 2), rewind=st.integers(0, 4), interrupt=INTERRUPT)
     def release_window(self, seq, slack, rewind, interrupt):
@@ -219,7 +232,8 @@ class CacheMachine(RuleBasedStateMachine):
         self.cache.release_window(seq, slack)
         last = max((row.position for row in self.lists[seq]), default=-1)
         self.lists[seq] = [
-            replace(r, released=r.released or last - r.position >= WINDOW + slack) for r in self.lists[seq]
+            replace(r, released=r.released | {w for w in (2, 4) if last - r.position >= w + slack})
+            for r in self.lists[seq]
         ]
         self.seq_rm(seq, max(last + 1 - rewind, 0), -1, None)
         self.decode([seq], False, None)
@@ -241,7 +255,7 @@ class CacheMachine(RuleBasedStateMachine):
     @rule()
     def save(self):
         tally["save"] += 1
-        self.saved = export_state(self.cache.store, list(self.lists)), dict(self.lists)
+        self.saved = export_state(self.cache._store, list(self.lists)), dict(self.lists)
 
     @precondition(lambda self: self.saved)
     @rule(
@@ -256,7 +270,7 @@ class CacheMachine(RuleBasedStateMachine):
         tight = usage.full.cells + sum(map(len, loaded.values())) > usage.capacity  # then the old rows go first
         try:
             self.attempt(
-                "load", None if tight else interrupt, lambda: import_state(self.cache.store, state, mapping), loaded
+                "load", None if tight else interrupt, lambda: import_state(self.cache._store, state, mapping), loaded
             )
         except gemma3n.CacheFull:
             assert tight and self.cache.usage() == usage

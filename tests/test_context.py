@@ -158,8 +158,8 @@ def test_nothing_reads_a_freed_cell(exact, tmp_path, kernel_set):
     context.save(tmp_path / "state")
     for step in (context.cache.defrag, lambda: context.load(tmp_path / "state")):
         step()
-        for pool in context.cache.store.pools:
-            for tensor in pool.tensors:
+        for pool in context.cache._store.pools:
+            for tensor in pool.tensors.values():
                 tensor[torch.from_numpy(pool.references == 0)] = torch.nan
         assert context.cache.usage().full.pages == 2
         assert relative_error(context.decode(NEXT), expected) < 1e-5
@@ -169,7 +169,7 @@ def test_nothing_reads_a_freed_cell(exact, tmp_path, kernel_set):
 def test_the_integrity_check_can_fail(exact):
     for damage in ("references", "page_use", "rotated_to"):
         cache = filled(exact).cache
-        getattr(cache.store.pools[1], damage)[0] += 1
+        getattr(cache._store.pools[1], damage)[0] += 1
         with pytest.raises(AssertionError, match="sliding"):
             cache.check()
 

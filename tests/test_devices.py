@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.cache.step import run_step
-from gemma3n.cache.store import Store
+from gemma3n.cache import EngineCache
 from gemma3n.cli import main
 from gemma3n.convert.build import Placement, build_model
 from gemma3n.engine import Options, device_sampling, replays, runner
@@ -109,19 +108,19 @@ def planned_step(lm, tokens, keep):
     context = lm.context()
     context.decode(IDS)
     arrays = np.array(random_ids(tokens)), np.arange(tokens) + len(IDS), np.array(keep, np.int64)
-    plan = run_step(context.cache.store, np.zeros(tokens, np.int64), *arrays[1:], lambda plan: plan)
+    plan = context.cache.step(np.zeros(tokens, np.int64), *arrays[1:], lambda plan: plan)
     return StepInputs(*map(torch.from_numpy, arrays), plan)
 
 
 def fake_step(watched, checkpoint, placement, step):
     model = build_model(checkpoint, placement)
     model.frequencies = {kind: each.to(placement.device) for kind, each in model.frequencies.items()}
-    store = Store(cache_layout(model), 64, placement.dtype or torch.float16, placement.device)
-    for pool in store.pools:
+    cache = EngineCache(cache_layout(model), 64, placement.dtype or torch.float16, placement.device)
+    for pool in cache._store.pools:
         pool.allocate(64)
     step = step._replace(table_rows=model.host_rows(step.tokens))
     step = step.holding(tensor.to(placement.device) for tensor in step.tensors())
-    return model, watched(runner._forward, model, store, step)
+    return model, watched(runner._forward, model, cache, step)
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])

@@ -36,7 +36,7 @@ CHANGES = {
     "embedding scale": lambda m: setattr(m.embed_tokens, "scale", 3),
     "active stream": lambda m: setattr(m.layers[1].altup, "active", 1),
     "output scale": lambda m: setattr(m.layers[1], "scale_corrected_output", False),
-    "frequencies in place": lambda m: m.frequencies[False].div_(8),
+    "frequencies in place": lambda m: m.frequencies["full"].div_(8),
     "new frequencies": lambda m: setattr(m, "frequencies", {k: f / 2 for k, f in m.frequencies.items()}),
     "our activation": lambda m: setattr(m.layers[1].mlp, "act_fn", SiLU()),
     "torch's activation": lambda m: setattr(m.layers[1], "act_fn", nn.LeakyReLU(0.3)),

@@ -111,7 +111,7 @@ def test_a_shift_uses_the_present_frequencies(fresh, whole):
 def test_frequencies_edited_in_place_drop_the_prefixes(fresh):
     lm, ids = fresh(), random_ids(30)
     lm.generate(ids, max_tokens=1)
-    lm.model.frequencies[False].div_(4)
+    lm.model.frequencies["full"].div_(4)
     assert lm.generate(ids, max_tokens=1).reused_tokens == 0
 
 

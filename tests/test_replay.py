@@ -10,7 +10,7 @@ from torch import nn
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.cpu import extension, native
 from gemma3n.kernels.cpu.call_list import CallList
 from gemma3n.kernels.recording import Recording
 from gemma3n.model import Decoder
@@ -120,24 +120,29 @@ def test_patched_python_runs_at_every_step(fresh, monkeypatch, target):
 def test_new_rope_frequencies_take_effect(fresh):
     lm = fresh()
     before = lm.generate(IDS, max_tokens=4, temperature=0).logprobs
-    lm.model.frequencies[True] = lm.model.frequencies[True] / 4
+    lm.model.frequencies["sliding"] = lm.model.frequencies["sliding"] / 4
     after = lm.generate(IDS, max_tokens=4, temperature=0).logprobs
     assert before != after == deepcopy(lm).generate(IDS, max_tokens=4, temperature=0).logprobs
 
 
-def test_a_recording_reuses_memory_but_never_what_is_still_needed():
+def test_a_recording_reuses_memory_but_never_what_is_still_needed(monkeypatch):
     x, addresses = torch.randn(4, 64), set()
+
+    def silu(y):
+        addresses.add((result := native.silu(y)).data_ptr())
+        return result
 
     def function():
         y = first = kernels.gelu(x)
         part = kernels.tanh(x)[1:]  # only a view keeps this alive
         for _ in range(20):
             y = kernels.silu(y + first)
-            addresses.add(y.data_ptr())
         return y[1:] + part
 
-    recording = CallList(function)
-    assert len(addresses) <= 3
+    recording = Recording(function, CallList)
+    monkeypatch.setitem(kernels.silu.versions, native.NAME, silu)
+    recording.replay()
+    assert 0 < len(addresses) <= 3
     x.copy_(torch.randn(4, 64))
     assert torch.equal(recording.replay(), function())
 

@@ -207,7 +207,7 @@ def test_closing_frees_the_model_and_leaves_another_alone(folders, demo, tmp_pat
     with gemma3n.load(source) as lm:
         adapter, session, run, layer = randomise(lm.new_lora()), lm.session(**GREEDY), lm.trace("a"), lm.model.layers[0]
         session.send("the dog")
-        pool = weakref.ref(lm._engine().scheduler.cache.store.pools[0].tensors[0])
+        pool = weakref.ref(lm._engine().scheduler.cache._store.pools[0])
         assert str(source) in Path("/proc/self/maps").read_text()
     assert str(source) not in Path("/proc/self/maps").read_text() and pool() is None
     uses = [

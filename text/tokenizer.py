@@ -1,10 +1,10 @@
 """Text to ids and back, over either tokenizer library."""
 
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from ..errors import InvalidArgument
+from ..errors.checks import whole
 from .markers import Markers
 from .vocabulary import END_MARKERS, SPARE_PIECE
 
@@ -130,10 +130,7 @@ class Tokenizer:
         return None
 
     def _checked(self, token: int) -> int:
-        try:
-            token = operator.index(token)
-        except TypeError:
-            raise InvalidArgument(f"token ids are integers, not {type(token).__name__}") from None
+        token = whole("a token id", token)
         if not 0 <= token < len(self):
             raise InvalidArgument(f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
         return token

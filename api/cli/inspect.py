@@ -1,13 +1,13 @@
 import json
 import math
 from argparse import Namespace
-from dataclasses import asdict
 from typing import Any
 
 from ..convert import Checkpoint
 from ..convert.checkpoint import PER_LAYER_TABLE
 from ..kernels.cpu import extension, native
 from ..kernels.devices import readable_size as _size
+from ..lab.display import sliding_facts
 from ..lm import open_source
 
 
@@ -28,18 +28,19 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         entry["tensors"] += 1
         entry["parameters"] += math.prod(tensor.shape)
         entry["bytes"] += tensor.data.nbytes
+    owners = [spec.attention for layer, spec in enumerate(config.layer_specs) if spec.attention.kv_source == layer]
     by_row = tensors[PER_LAYER_TABLE].data.nbytes if PER_LAYER_TABLE in tensors else 0
     return {
         "path": str(checkpoint.path),
         "format": checkpoint.format,
         "architecture": config.architecture,
-        "config": asdict(config),
+        "config": config.as_dict(),
         "parameters": sum(entry["parameters"] for entry in types.values()),
         "types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
         "memory": {
             "weights": sum(entry["bytes"] for entry in types.values()) - by_row,
             "per_layer_table": by_row,
-            "cache": context * config.owning_layers * 2 * config.kv_heads * config.head_dim * 2,
+            "cache": context * 2 * sum(spec.kv_heads * (spec.key_size + spec.value_size) for spec in owners),
             "cache_tokens": context,
         },
         "tokenizer_pieces": len(checkpoint.tokenizer) if checkpoint.tokenizer else None,
@@ -50,24 +51,20 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
 
 
 def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
-    config, memory, sliding = checkpoint.config, facts["memory"], sum(checkpoint.config.sliding)
+    config, memory, sliding = checkpoint.config, facts["memory"], sliding_facts(checkpoint.config)
+    heads = (f"{s.heads} query and {s.kv_heads} KV heads of {s.key_size}" for s in config.attention_kinds.values())
     widths = sorted(set(config.ffn_widths))
     rows = {
         "Model": f"{facts['path']} ({facts['format']})",
         "Architecture": f"{config.architecture}, {facts['parameters']:,} parameters",
-        "Layers": f"{config.layers}" + (f", of which {sliding} slide over {config.window} tokens" if sliding else ""),
+        "Layers": f"{config.layers}" + (f", of which {' and '.join(sliding)}" if sliding else ""),
         "Widths": f"hidden {config.hidden_size}, FFN {widths[0]}" + (f" to {widths[-1]}" if widths[1:] else ""),
-        "Attention": f"{config.heads} query and {config.kv_heads} KV heads of {config.head_dim}",
+        "Attention": "; ".join(dict.fromkeys(heads)),
         "Context": f"{config.context_length:,} tokens",
         "Vocabulary": f"{config.vocab_size:,}" + ("" if checkpoint.tokenizer else " (no tokenizer)"),
         "Chat template": "yes" if facts["chat_template"] else "no",
     }
-    if config.architecture == "gemma3n":
-        sparse = sum(quantile is not None for quantile in config.sparsity_quantiles)
-        rows["Gemma 3n"] = (
-            f"{config.streams} AltUp streams, LAuReL rank {config.laurel_rank}, per-layer inputs of "
-            f"{config.per_layer_size}, {sparse} sparse layers, {config.shared_kv_layers} layers share KV"
-        )
+    rows |= config.highlights()
     rows["Memory needed"] = (
         f"{_size(memory['weights'] + memory['cache'])} beside torch: {_size(memory['weights'])} of weights, "
         f"and at most {_size(memory['cache'])} of cache for {memory['cache_tokens']:,} tokens"

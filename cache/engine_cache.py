@@ -1,0 +1,97 @@
+"""What an engine may ask of the cache, beyond its public operations. No row, pool or cell shows through."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from .kv_cache import KVCache
+from .rotation import copies_needed
+from .rows import RELEASED
+from .state import State, export_state, import_state, saved_cell_count
+from .step import PagedAttend, Plan, admit, run_step
+from .store import live_cells
+
+_T = TypeVar("_T")
+
+
+class EngineCache(KVCache):
+    # Room
+
+    @property
+    def used_cells(self) -> int:
+        return self._store.pools[0].used
+
+    @property
+    def free_cells(self) -> int:
+        return self._store.pools[0].free
+
+    @property
+    def windows(self) -> list[int]:
+        """Of the pools whose cells can be released."""
+        return [pool.window for pool in self._store.pools if pool.window]
+
+    @property
+    def window_cells(self) -> int:
+        """The cells in use in the fullest of those pools."""
+        return max((pool.used for pool in self._store.pools if pool.window), default=0)
+
+    def has_room(self, tokens: int, seqs: list[int]) -> bool:
+        """Whether a step can add this many tokens to these sequences."""
+        store = self._store
+        return all(tokens + copies_needed(store, seqs, pool) <= pool.free for pool in store.pools)
+
+    def cells_held(self, lengths: Mapping[int, int | None]) -> int:
+        """By the first rows of these sequences, or by all for None. A shared cell counts once."""
+        store = self._store
+        held = [store.get(seq).select(slice(length)) for seq, length in lengths.items()]
+        return len(np.unique(live_cells(held, store.pools[0])))
+
+    # Sequences
+
+    def length(self, seq: int) -> int:
+        return len(self._store.get(seq))
+
+    def resumable_length(self, seq: int, length: int) -> int:
+        """The longest prefix, up to `length`, whose last windows are still there. Positions must count from 0."""
+        store, longer = self._store, None
+        while length != longer:  # stepping back for one window can lead into a hole of another
+            longer = length
+            for pool in store.pools:
+                if pool.window:
+                    holes = np.flatnonzero(store.get(seq).cells(pool)[:length] == RELEASED)
+                    run_ends, hole_before = np.append(holes, length), np.append(-pool.window, holes)
+                    length = int(run_ends[run_ends - hole_before >= pool.window][-1])
+        return length
+
+    # Steps
+
+    def admit(self, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
+        """Checks that a whole batch can be decoded, and changes nothing. Returns its positions."""
+        return admit(self._store, seqs, positions, may_repeat)
+
+    def step(self, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, run: Callable[[Plan], _T]) -> _T:
+        """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns."""
+        return run_step(self._store, seqs, positions, keep, run)
+
+    def attend(self, plan: Plan) -> PagedAttend:
+        """The model's `attend`, within `step`."""
+        return PagedAttend(self._unrepaired_store, plan)
+
+    def addresses(self) -> list[int]:
+        """Of its memory, which moves when it grows."""
+        return [tensor.data_ptr() for pool in self._unrepaired_store.pools for tensor in pool.tensors.values()]
+
+    # Saved state
+
+    def export(self, seqs: list[int]) -> State:
+        return export_state(self._store, seqs)
+
+    def restore(
+        self, state: State, targets: Mapping[int, int], dropped: Iterable[int] = (), max_rows: int | None = None
+    ) -> None:
+        """Each saved sequence in `targets` replaces the sequence that it maps to; those in `dropped` are removed."""
+        import_state(self._store, state, targets, dropped, max_rows)
+
+    def has_room_for(self, state: State) -> bool:
+        return saved_cell_count(state, self._store.pools[0]) <= self.free_cells

@@ -1,0 +1,19 @@
+"""One thing or several, each with a weight: adapters and their scales, control vectors and their strengths."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ..errors import InvalidArgument
+from ..errors.checks import finite
+
+
+def weighted(given: Any, weight: float, name: str) -> dict[Any, float]:
+    """None, one thing, a list of them or {thing: its own weight}, as {thing: its weight times `weight`}."""
+    things = [] if given is None else given if isinstance(given, list | tuple | Mapping) else [given]
+    weights: dict[Any, float] = {}
+    for thing in things:
+        if not isinstance(thing, Hashable):
+            raise InvalidArgument(f"{thing!r:.80} cannot be given a {name}")
+        own = finite(name, given[thing]) if isinstance(given, Mapping) else 1
+        weights[thing] = weights.get(thing, 0) + own * finite(name, weight)
+    return weights

@@ -1,9 +1,9 @@
-"""Gemma 3n in plain PyTorch modules. Start with `gemma3n.load`."""
+"""The names that `gemma3n` exports."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import (
+from ..errors import (
     BadCheckpoint,
     BadSavedState,
     CacheFull,
@@ -24,24 +24,20 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from ..engine import Batch, Context, Generation, Piece
+    from ..lab import Adapter, ControlVector, Lens, Session, Trace, Training
     from .conversion import Conversion, convert_model
-    from .engine import Batch, Context, Generation, Piece
-    from .lab import Adapter, ControlVector, Lens, Session, Trace, Training
     from .lm import LM, load
 
     __version__: str
 
 # These import torch, which `gemma3n --help` should not wait for.
 _LAZY = {
-    "Batch": "engine",
-    "Context": "engine",
-    "Generation": "engine",
-    "Piece": "engine",
-    "LM": "lm",
-    "load": "lm",
-    "Conversion": "conversion",
-    "convert_model": "conversion",
-} | dict.fromkeys(("Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"), "lab")
+    **dict.fromkeys(("LM", "load"), ".lm"),
+    **dict.fromkeys(("Conversion", "convert_model"), ".conversion"),
+    **dict.fromkeys(("Batch", "Context", "Generation", "Piece"), "..engine"),
+    **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"), "..lab"),
+}
 
 __all__ = [
     "LM",
@@ -79,12 +75,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("gemma3n-torch")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "__version__"})
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .kernels import checks, cuda, devices
-from .kernels.checks import Variant
-from .kernels.cuda.graph import Graph
-from .kernels.operation import backend_for
+from ..kernels import checks, cuda, devices
+from ..kernels.checks import Variant
+from ..kernels.cuda.graph import Graph
+from ..kernels.operation import backend_for
 from .lm import load
 
 TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)

@@ -11,29 +11,29 @@ from typing import Any, NoReturn, Self, cast
 
 import torch
 
-from .convert import Checkpoint
-from .convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter, template_under
-from .convert.checkpoint import model_name
-from .convert.control_vector import ControlVector, read_control_vector
-from .convert.lora_gguf import gguf_names
-from .convert.side_files import make_folder
-from .engine import Engine
-from .errors import InvalidArgument
-from .errors.checks import whole
-from .kernels.devices import explaining_memory
-from .lab import Session, Trace, Training, steering
-from .lab.data import Data, read_records
-from .lab.display import labelled_rows, model_facts, spell
-from .lab.edit import Edit, editing
-from .lab.examples import Example, tokenize
-from .lab.lora import RANK, TARGETS, attach, new_adapter
-from .lab.resume import model_identity
-from .lab.session import Speaker
-from .lab.trace import record
-from .lab.training import Schedule, Trainer
-from .lab.weighting import weighted
-from .model import Decoder
-from .text import ChatTemplate, Tokenizer
+from ..convert import Checkpoint
+from ..convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter, template_under
+from ..convert.checkpoint import model_name
+from ..convert.control_vector import ControlVector, read_control_vector
+from ..convert.lora_gguf import gguf_names
+from ..convert.side_files import make_folder
+from ..engine import Engine
+from ..errors import InvalidArgument
+from ..errors.checks import whole
+from ..kernels.devices import explaining_memory
+from ..lab import Session, Trace, Training, steering
+from ..lab.data import Data, read_records
+from ..lab.display import labelled_rows, model_facts, spell
+from ..lab.edit import Edit, editing
+from ..lab.examples import Example, tokenize
+from ..lab.lora import RANK, TARGETS, attach, new_adapter
+from ..lab.resume import model_identity
+from ..lab.session import Speaker
+from ..lab.trace import record
+from ..lab.training import Schedule, Trainer
+from ..lab.weighting import weighted
+from ..model import Decoder
+from ..text import ChatTemplate, Tokenizer
 
 Adapters = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
 ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector, float] | None

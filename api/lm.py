@@ -5,35 +5,36 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from .convert import Checkpoint, build_model, open_checkpoint
-from .convert.build import Placement
-from .convert.checkpoint import model_name
-from .convert.destination import Destination
-from .convert.export import Conversion, export
-from .convert.from_model import snapshot, to_transformers
-from .convert.options import WriteOptions
-from .convert.slicing import Slice
-from .engine import Context, Engine, Options, Piece
-from .engine.drafts import ngram_draft
-from .engine.options import Drafter
-from .errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
-from .errors.checks import token_ids, whole
+from ..convert import Checkpoint, build_model, open_checkpoint
+from ..convert.build import Placement
+from ..convert.checkpoint import model_name
+from ..convert.destination import Destination
+from ..convert.export import Conversion, export
+from ..convert.from_model import snapshot, to_transformers
+from ..convert.options import WriteOptions
+from ..convert.slicing import Slice
+from ..engine import Context, Engine, Options, Piece
+from ..engine.drafts import ngram_draft
+from ..engine.options import Drafter
+from ..errors import BadCheckpoint, ChatTemplateError, InvalidArgument, ModelNotFound
+from ..errors.checks import token_ids, whole
+from ..kernels import devices
+from ..model import Decoder
+from ..text import ChatTemplate, Messages, Tokenizer
+from ..text.prompts import encode_continuation, encode_prompt, reads_markers
 from .experiments import Experiments
-from .kernels import devices
-from .model import Decoder
-from .text import ChatTemplate, Messages, Tokenizer
-from .text.prompts import encode_continuation, encode_prompt, reads_markers
 
 Source = str | os.PathLike[str]
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 
-_DEMO = Path(__file__).with_name("demo.gguf")
+_DEMO = Path(str(files("gemma3n") / "demo.gguf"))
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_CAPACITY = 32_768
 

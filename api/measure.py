@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .engine import Batch
-from .errors import InvalidArgument, NumericalError
+from ..engine import Batch
+from ..errors import InvalidArgument, NumericalError
 from .lm import LM
 
 _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary

@@ -16,10 +16,10 @@ from unittest import mock
 import numpy as np
 
 import gemma3n
+from gemma3n.api.measure import random_tokens
 from gemma3n.cache import EngineCache
 from gemma3n.engine.context import MICRO_BATCH, rewind_slack
 from gemma3n.kernels.cpu import extension
-from gemma3n.measure import random_tokens
 
 LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT = 32_768, 64, 2000
 EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.

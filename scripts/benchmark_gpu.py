@@ -19,8 +19,8 @@ import torch
 from make_random_gguf import real_config, write
 
 import gemma3n
+from gemma3n.api.measure import random_tokens
 from gemma3n.kernels import devices
-from gemma3n.measure import random_tokens
 
 SHORT_PROMPT, SEQUENCES = 128, 16
 SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}

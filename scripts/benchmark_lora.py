@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 
 import gemma3n
-from gemma3n import measure
+from gemma3n.api import measure
 from gemma3n.lab import ControlVector
 
 

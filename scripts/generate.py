@@ -2,7 +2,7 @@
 
 import sys
 
-from gemma3n.cli import main
+from gemma3n.api.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["generate", *sys.argv[1:]]))

@@ -1,6 +1,6 @@
 """Trains the demo model that ships in the package: a very small Gemma 3n, on Shakespeare.
 
-    python scripts/train_demo.py shakespeare.txt api/demo.gguf
+    python scripts/train_demo.py shakespeare.txt api/top_level/demo.gguf
 
 The text is "tinyshakespeare", public-domain plays assembled for Andrej Karpathy's char-rnn. Half of the examples are
 the plays as printed. The other half are the same speeches as chat turns, so that the model also answers and stops.

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..errors import Error
+from ...errors import Error
 from .arguments import parse
 
 

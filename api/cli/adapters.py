@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..convert.control_vector import read_control_vector
-from ..errors import InvalidArgument
+from ...convert.control_vector import read_control_vector
+from ...errors import InvalidArgument
 from ..lm import LM
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..errors import InvalidArgument, NumericalError
-from ..serve import Served, batch
-from ..serve.journal import Journal, open_journal
-from ..serve.records import VERSION, Line
-from ..text.files import user_path
-from ..text.lines import numbered_lines
-from ..text.plural import counted
+from ...errors import InvalidArgument, NumericalError
+from ...serve import Served, batch
+from ...serve.journal import Journal, open_journal
+from ...serve.records import VERSION, Line
+from ...text.files import user_path
+from ...text.lines import numbered_lines
+from ...text.plural import counted
 from .common import note, require_extra, sampling_options
 from .serving import open_served, served_name
 
@@ -64,7 +64,7 @@ def _check_model(journal: Journal, served: Served) -> None:
 
 
 def _results_on_ray(lines: Iterator[Line], defaults: dict[str, Any], args: Namespace) -> Iterator[str]:
-    from ..serve import ray_batch
+    from ...serve import ray_batch
 
     use_gpus = args.device != "cpu"
     open_model = partial(_open_from, os.getcwd(), args)

@@ -4,9 +4,9 @@ from statistics import median
 
 import torch
 
+from ...errors import PromptTooLong
+from ...kernels import devices
 from .. import measure
-from ..errors import PromptTooLong
-from ..kernels import devices
 from .common import load_model, note
 
 

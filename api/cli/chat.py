@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from ..errors import InvalidArgument, PromptTooLong
-from ..lab.session import Session, reserved
+from ...errors import InvalidArgument, PromptTooLong
+from ...lab.session import Session, reserved
+from ...text.files import decode_text, user_path
 from ..lm import LM
-from ..text.files import decode_text, user_path
 from .common import load_with_options, note, report
 
 _HELP = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it."

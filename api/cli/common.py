@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..engine import Generation, Options
-from ..errors import InvalidArgument, MissingExtra
+from ...engine import Generation, Options
+from ...errors import InvalidArgument, MissingExtra
+from ...text.files import decode_text, read_text, user_path
 from ..lm import LM, load
-from ..text.files import decode_text, read_text, user_path
 from .adapters import apply_adapters
 
 _OPTIONS = (

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...convert.adapter import read_adapter
+from ...convert.export import Conversion
+from ...errors import InvalidArgument
+from ...kernels.devices import readable_size
 from ..conversion import convert_model
-from ..convert.adapter import read_adapter
-from ..convert.export import Conversion
-from ..errors import InvalidArgument
-from ..kernels.devices import readable_size
 from ..lm import open_source
 from .adapters import summed
 from .common import set_threads

@@ -7,10 +7,10 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
+from ...errors import NumericalError
+from ...kernels import checks, devices
+from ...text.plural import counted
 from ..diagnosis import TIMED_TOKENS, Finding, examine_kernel, examine_model
-from ..errors import NumericalError
-from ..kernels import checks, devices
-from ..text.plural import counted
 from .common import set_threads
 
 

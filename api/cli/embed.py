@@ -1,8 +1,8 @@
 import json
 from argparse import Namespace
 
-from ..errors import InvalidArgument
-from ..text.prompts import encode_prompt
+from ...errors import InvalidArgument
+from ...text.prompts import encode_prompt
 from .common import load_model, note_unread_stdin, read_input
 
 _TEXTS_AT_ONCE = 64

@@ -3,10 +3,10 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from ..engine.options import MAX_SAMPLES
-from ..errors import InvalidArgument
+from ...engine.options import MAX_SAMPLES
+from ...errors import InvalidArgument
+from ...text.prompts import warn_of_markers
 from ..lm import LM
-from ..text.prompts import warn_of_markers
 from .common import load_with_options, note_unread_stdin, read_input, report, resume
 
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ...convert.destination import Destination
+from ...convert.export import write
+from ...convert.imatrix import Collector
+from ...errors import InvalidArgument
 from .. import measure
-from ..convert.destination import Destination
-from ..convert.export import write
-from ..convert.imatrix import Collector
-from ..errors import InvalidArgument
 from .common import load_model, read_input
 
 

@@ -3,11 +3,11 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from ..convert import Checkpoint
-from ..convert.checkpoint import PER_LAYER_TABLE
-from ..kernels.cpu import extension, native
-from ..kernels.devices import readable_size as _size
-from ..lab.display import sliding_facts
+from ...convert import Checkpoint
+from ...convert.checkpoint import PER_LAYER_TABLE
+from ...kernels.cpu import extension, native
+from ...kernels.devices import readable_size as _size
+from ...lab.display import sliding_facts
 from ..lm import open_source
 
 

@@ -3,15 +3,15 @@ import os
 import warnings
 from argparse import Namespace
 
-from ..errors import InvalidArgument
+from ...errors import InvalidArgument
 from .common import note, require_extra
 from .serving import open_served
 
 
 def run(args: Namespace) -> None:
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
-    from ..serve.app import Settings, create_app
-    from ..serve.listening import address, listen, make_server
+    from ...serve.app import Settings, create_app
+    from ...serve.listening import address, listen, make_server
 
     key = os.environ.get("GEMMA3N_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):

@@ -4,8 +4,8 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from ..convert.checkpoint import model_name
-from ..serve import Served
+from ...convert.checkpoint import model_name
+from ...serve import Served
 from .common import load_model
 
 

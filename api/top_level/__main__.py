@@ -1,0 +1,5 @@
+import sys
+
+from gemma3n.api.cli import main
+
+sys.exit(main())

@@ -1,0 +1,241 @@
+"""Models by name or address: what is fetched, and what serves when the hub does not."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import (
+    edit_json,
+    gguf_contents,
+    make_multimodal,
+    random_ids,
+    reference_logits,
+    relative_error,
+    write_gguf,
+)
+from conversions import gguf_metadata, our_logits
+from hub_server import Hub
+from huggingface_hub import constants
+from safetensors.torch import save
+
+import gemma3n
+from gemma3n.api.cli import main
+from gemma3n.convert import open_checkpoint
+
+IDS = random_ids(20)
+Q4, Q8 = "m-Q4_K_M.gguf", "m-Q8_0.gguf"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        yield hub
+        hub.shutdown()
+
+
+def go_offline():
+    constants.HF_HUB_OFFLINE = True  # the fixture restores it
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The bytes of a small GGUF. With a version, they are another file's."""
+    data = write_gguf(tmp_path_factory.mktemp("hub") / "m.gguf", *gguf_contents("llama")).read_bytes()
+    return lambda version=0: data + bytes(version)
+
+
+def files_of(folder, prefix=""):
+    return {prefix + path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def opened(source, revision=None):
+    """(commit, path in the repository) of what a name loads."""
+    parts = open_checkpoint(source, revision).path.parts
+    commit, *path = parts[parts.index("snapshots") + 1 :]
+    return commit, "/".join(path)
+
+
+def assert_right(source):
+    assert relative_error(our_logits(source, IDS), reference_logits("gemma3n", IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("source", ["models/missing.gguf", "./owner/repo", "no-such-model", "a" * 5000, "", None])
+def test_a_missing_path_is_not_looked_up_on_the_hub(source, hub):
+    with pytest.raises((gemma3n.ModelNotFound, gemma3n.InvalidArgument), match='"demo"'):
+        gemma3n.load(source)
+    assert hub.requests == 0
+
+
+def test_the_hub_gives_only_the_text_model(hub, folders, tmp_path, capsys):
+    make_multimodal(folder := shutil.copytree(folders["gemma3n"], tmp_path / "model"))
+    hub.commit(files_of(folder) | dict.fromkeys(["README.md", "modeling.py", "pytorch_model.bin"], b"x"))
+    assert_right("owner/repo")
+    not_json = [name for name in hub.fetched if not name.endswith(".json")]
+    assert not_json == ["tokenizer.model", "model-00002-of-00002.safetensors"]
+    assert "Downloading owner/repo (2 MB)" in capsys.readouterr().err
+    go_offline()
+    assert_right("owner/repo")
+
+
+def test_a_stale_index_and_config_on_the_hub(hub, folders, tmp_path):
+    make_multimodal(folder := shutil.copytree(folders["gemma3n"], tmp_path / "model"))
+    edit_json(folder / "config.json", quantization_config={"bits": 4})
+    stale = {"model.embed_tokens.weight": "model-00001-of-00005.safetensors"}
+    edit_json(folder / "model.safetensors.index.json", weight_map=stale)
+    packed = save({"model.embed_tokens.weight": torch.ones(4, 4, dtype=torch.uint8)})
+    hub.commit(files_of(folder) | {"model.safetensors": packed})
+    with pytest.raises(gemma3n.UnsupportedModel, match="quantized by another library"):
+        gemma3n.load("owner/repo")
+    assert hub.fetched == ["config.json"]
+    hub.commit(files_of(folder))
+    assert_right("owner/repo")
+    go_offline()
+    assert_right("owner/repo")
+
+
+def test_the_hub_gives_only_the_chosen_quantization(hub, tmp_path):
+    (split := tmp_path / "split").mkdir()
+    write_gguf(split / "m-F16.gguf", *gguf_contents("gemma3n"), split=100)
+    decoys = dict.fromkeys(["m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_K_S.gguf", "config.json"], b"x")
+    whole = write_gguf(tmp_path / Q4, *gguf_contents("gemma3n")).read_bytes()
+    hub.commit(files_of(split, "F16/") | decoys | {Q4: whole})
+    assert_right("owner/repo")
+    assert_right("owner/repo:f16")
+    assert hub.fetched == [Q4, "F16/m-F16-00001-of-00002.gguf", "F16/m-F16-00002-of-00002.gguf"]
+    assert_right("hf.co/owner/repo/blob/main/F16/m-F16-00002-of-00002.gguf")
+    with pytest.raises(gemma3n.ModelNotFound, match=r"no model matches Q2_K.*m-BF16, m-Q4_K_M, m-Q4_K_S"):
+        gemma3n.load("owner/repo:Q2_K")
+    go_offline()
+    assert_right("owner/repo:Q4_K_M")
+    with pytest.raises(gemma3n.DownloadFailed, match="offline"):
+        gemma3n.load("owner/repo:BF16")
+
+
+def test_without_q4_k_m_the_nearest_size_up_is_chosen_and_then_the_nearest_down(hub, model):
+    quants = ["Q4_K_M", "Q4_0", "Q5_K_M", "Q8_0", "bf16", "f32", "Q3_K_M", "UD-IQ2_M", "mine"]
+    for first, quant in enumerate(quants):
+        hub.commit({f"m-{each}.gguf": model() for each in quants[first:]})
+        assert opened("owner/repo")[1] == f"m-{quant}.gguf"
+    hub.commit(dict.fromkeys(["big-Q5_0.gguf", "small-Q5_0.gguf", "big-F16.gguf"], model()), "two")
+    with pytest.raises(gemma3n.ModelNotFound, match=r"several models.*from: big-Q5_0, small-Q5_0$"):
+        gemma3n.load("owner/repo@two")
+
+
+def test_names_as_people_paste_them(hub, model, folders):
+    old = hub.commit({Q4: model(), Q8: model()}, "v1.0")
+    proposed = hub.commit({Q4: model(), Q8: model()}, "refs/pr/3")
+    main = hub.commit({Q4: model(), Q8: model(), "a b.gguf": model()} | files_of(folders["llama"], "hf/"))
+    site = "https://huggingface.co/owner/repo"
+    expected = {
+        "owner/repo": (main, Q4),
+        "hf.co/owner/repo:Q8_0": (main, Q8),
+        "hf.co/owner/repo:latest": (main, Q4),
+        f"hf://owner/repo/{Q8}": (main, Q8),
+        f"hf://owner/repo@v1.0/{Q8}": (old, Q8),
+        f" {site}/\n": (main, Q4),
+        f"{site}?library=transformers#usage": (main, Q4),
+        f"{site}?show_file_info={Q8}": (main, Q8),
+        f"{site}/tree/v1.0": (old, Q4),
+        f"{site}/tree/main/hf": (main, "hf"),
+        f"{site}/blob/main/hf/config.json": (main, "hf"),
+        f"{site}/blob/main/a%20b.gguf": (main, "a b.gguf"),
+        f"{site}/blob/refs%2Fpr%2F3/{Q8}": (proposed, Q8),
+        f"{site}/tree/refs/pr/3": (proposed, Q4),
+        f"{site}/resolve/{old}/{Q8}?download=true": (old, Q8),
+        f"owner/repo@{old[:7]}": (old, Q4),
+        "owner/repo@refs/pr/3:Q8_0": (proposed, Q8),
+        "owner/repo:Q8_0@v1.0": (old, Q8),
+    }
+    assert {name: opened(name) for name in expected} == expected
+    go_offline()
+    assert {name: opened(name) for name in expected} == expected
+
+
+def test_a_revision_given_beside_the_name(hub, model, tmp_path, capsys):
+    metadata, tensors = gguf_contents("llama")
+    tagged = write_gguf(tmp_path / "v1.gguf", metadata | {"general.version": "1"}, tensors)
+    hub.commit({Q4: tagged.read_bytes()}, "v1")
+    hub.commit({Q4: model()})
+    copy = gemma3n.convert_model("owner/repo", tmp_path / "copy.gguf", revision="v1").path
+    path = gemma3n.load("owner/repo", revision="v1")._origin.path
+    assert path.read_bytes() == tagged.read_bytes()
+    assert main(["inspect", "owner/repo", "--revision", "v1"]) == 0 and str(path) in capsys.readouterr().out
+    assert gguf_metadata(copy)["general.version"][0] == "1"
+    for source, revision, message in [
+        ("owner/repo", "v2", "no branch, tag or commit named v2"),
+        ("owner/repo@main", "v1", "Leave one out"),
+        ("owner/repo", "../x", "a revision is the name of"),
+        ("owner/repo", 1, "a revision is the name of"),
+        (Path(tagged), "v1", "only a model on Hugging Face has revisions"),
+        ("https://huggingface.co/datasets/owner/repo", None, "not the address of a model"),
+        ("hf.co/owner", None, "not the address of a model"),
+    ]:
+        with pytest.raises(gemma3n.Error, match=message):
+            open_checkpoint(source, revision)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [((401, "GatedRepo"), "is gated.*hf auth login"), ((401, "RepoNotFound"), "neither a local path nor a model")],
+)
+def test_a_refusal_is_explained_and_spares_what_was_downloaded(hub, model, capsys, refusal, message):
+    commit = hub.commit({Q4: model(), Q8: model(1)})
+    opened("owner/repo")
+    hub.refusal = refusal
+    assert opened("owner/repo") == (commit, Q4) and "Using the earlier download" in capsys.readouterr().err
+    with pytest.raises(gemma3n.Error, match=message):
+        gemma3n.load("owner/repo:Q8_0")
+
+
+def test_a_newer_commit_hides_no_download(hub, model):
+    first = hub.commit({Q4: model(), "m-F16.gguf": model(1)})
+    assert [opened(name)[0] for name in ("owner/repo", "owner/repo:F16")] == [first, first]
+    second = hub.commit({Q4: model(2), Q8: model(3)})
+    assert opened("owner/repo:Q8_0") == (second, Q8)
+    assert opened("owner/repo:F16") == (first, "m-F16.gguf")
+    go_offline()
+    assert opened("owner/repo") == (first, Q4)
+
+
+@pytest.mark.parametrize("form", ["split", "folder"])
+def test_a_cut_update_leaves_the_whole_download_in_use(hub, folders, tmp_path, form):
+    (split := tmp_path / "split").mkdir()
+    write_gguf(split / "m.gguf", *gguf_contents("llama"), split=12)
+    files = files_of(split if form == "split" else folders["llama"])
+    last = "m-00002-of-00002.gguf" if form == "split" else "model.safetensors"
+    first = hub.commit(files)
+    opened("owner/repo")
+    second, hub.cut = hub.commit(files | {last: files[last][:-4] + bytes(4)}), [last]
+    assert opened("owner/repo")[0] == first
+    hub.refusal = (401, "RepoNotFound")
+    assert opened("owner/repo")[0] == first
+    hub.refusal, hub.cut = None, []
+    assert opened("owner/repo")[0] == second
+    go_offline()
+    assert opened("owner/repo")[0] == second
+
+
+def test_another_revision_never_stands_in(hub, model):
+    hub.commit({Q8: model()}, "other")
+    main = hub.commit({Q4: model(1), Q8: model(2)})
+    opened("owner/repo@other")
+    opened("owner/repo")
+    go_offline()
+    for name in ("owner/repo:Q8_0", "owner/repo@other:Q4_K_M", "owner/repo@v9", f"owner/repo@{main}:Q8_0"):
+        with pytest.raises(gemma3n.DownloadFailed):
+            gemma3n.load(name)

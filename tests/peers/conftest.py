@@ -1,0 +1,1 @@
+from trained import gemma3  # noqa: F401

@@ -1,0 +1,63 @@
+"""Stands in for the C extension with a separate program: a build for Arm, or one with sanitizers."""
+
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from places import ROOT
+
+from gemma3n.kernels.cpu import extension
+
+CSRC = ROOT / "kernels/cpu/csrc"
+FLAGS = ["-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", f"-I{CSRC}"]
+SANITIZED = ["gcc", "-O1", "-g1", "-DUNROLL=", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# name: the compiler, and what runs its output
+BUILDS = {
+    "sanitized": (SANITIZED, []),
+    "arm": (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64"]),
+}
+
+
+def build(name, folder):
+    """The command that starts the server, less its instruction set."""
+    compiler, launcher = BUILDS[name]
+    sources = [Path(__file__).with_suffix(".c"), *(path for path in CSRC.glob("*.c") if path.name != "module.c")]
+    subprocess.run([*compiler, *FLAGS, *sources, "-lm", "-o", folder / name], check=True)
+    return [*launcher, folder / name]
+
+
+class KernelServer(subprocess.Popen):
+    def __init__(self, command):
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._binding = extension._native
+
+    def prepare(self, instruction_set, kernel, args):
+        self._binding.prepare("portable", kernel, args)  # checks the signature
+        return kernel, args
+
+    def run(self, calls, threads):
+        for kernel, args in calls:
+            arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+            self.stdin.write(_request(kernel, args))
+            self.stdin.writelines(array.tobytes() for array in arrays)
+            self.stdin.flush()
+            error = self.stdout.readline().decode()
+            assert error, f"the server died in {kernel}"
+            for array in arrays:
+                array[...] = np.frombuffer(self.stdout.read(array.nbytes), array.dtype).reshape(array.shape)
+            if error.strip():
+                raise ValueError(f"{kernel}: {error}")
+
+
+def _request(kernel, args):
+    padded = [*args, *[None] * 16][:16]
+    sizes = [arg.nbytes if isinstance(arg, np.ndarray) else -1 for arg in padded]
+    return struct.pack("32s17q", kernel.encode(), len(args), *sizes) + b"".join(map(_argument, padded))
+
+
+def _argument(arg):
+    if not isinstance(arg, np.ndarray):
+        return struct.pack("8sd7q", b"none" if arg is None else b"number", arg or 0, *[0] * 7)
+    name = "float" if arg.dtype == np.float32 else f"{arg.dtype}_t"
+    return struct.pack("8sd7q", name.encode(), 0, arg.ndim, *(*arg.shape, 0, 0, 0)[:4], 1, 0)

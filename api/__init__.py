@@ -26,14 +26,18 @@ from ..errors import (
 if TYPE_CHECKING:
     from ..engine import Batch, Context, Generation, Piece
     from ..lab import Adapter, ControlVector, Lens, Session, Trace, Training
+    from ..text.prompt import Prompt, Span
     from .conversion import Conversion, convert_model
-    from .lm import LM, load
+    from .lm import LM
+    from .loading import load
 
     __version__: str
 
 # These import torch, which `gemma3n --help` should not wait for.
 _LAZY = {
-    **dict.fromkeys(("LM", "load"), ".lm"),
+    "LM": ".lm",
+    "load": ".loading",
+    **dict.fromkeys(("Prompt", "Span"), "..text.prompt"),
     **dict.fromkeys(("Conversion", "convert_model"), ".conversion"),
     **dict.fromkeys(("Batch", "Context", "Generation", "Piece"), "..engine"),
     **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"), "..lab"),
@@ -63,8 +67,10 @@ __all__ = [
     "NumericalError",
     "OutOfMemory",
     "Piece",
+    "Prompt",
     "PromptTooLong",
     "Session",
+    "Span",
     "Trace",
     "Training",
     "UnsupportedModel",

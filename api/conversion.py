@@ -9,7 +9,8 @@ from ..convert.lora_merge import merged
 from ..convert.options import WriteOptions
 from ..convert.slicing import Slice
 from ..lab.weighting import weighted
-from .lm import Source, open_source
+from .lm import Source
+from .loading import open_source
 
 
 def convert_model(

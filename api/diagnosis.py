@@ -12,7 +12,7 @@ from ..kernels import checks, cuda, devices
 from ..kernels.checks import Variant
 from ..kernels.cuda.graph import Graph
 from ..kernels.operation import backend_for
-from .lm import load
+from .loading import load
 
 TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)
 _MODEL_TOLERANCE = 0.05  # of the largest logit; rounding to int8 stays under half of that

@@ -1,7 +1,7 @@
 """A flat batch of tokens from one or more sequences, and its validation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -43,6 +43,10 @@ class Inputs:
     embeddings: Tensor | None
     positions: np.ndarray | None
     wanted: np.ndarray  # bool
+    is_embedded: np.ndarray | None = None  # bool: which rows of `embeddings` count; by default all
+
+    def select(self, part: slice | np.ndarray) -> "Inputs":
+        return replace(self, **{name: field[part] for name, field in vars(self).items() if field is not None})
 
 
 def validate(batch: Batch, config: Config) -> Inputs:

@@ -65,6 +65,7 @@ class Context:
         self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self._device)
         self._runner = Runner(model, self.cache)
+        self.watch = self._runner.watch
 
     def __repr__(self) -> str:
         return f"Context({self.cache!r})"
@@ -90,10 +91,10 @@ class Context:
         batch = validate(tokens, self._model.config)
         if logits != "last":
             batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
-        return self._run(batch)
+        return self.decode_checked(batch)
 
-    def _run(self, batch: Inputs, hidden: bool = False) -> Tensor:
-        """A row for each wanted token: its logits, or else its final hidden state."""
+    def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
+        """For the engine: a row for each wanted token: its logits, or else its final hidden state."""
         placed = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
         task = f"decoding {len(placed)} tokens after {self.cache.used_cells} cached ones"
         with explaining_memory(self._device, task, _MEMORY_ADVICE):
@@ -101,11 +102,11 @@ class Context:
             parts = (micro_batches_by_sequence if apart else micro_batches)(batch.seqs, placed, self.micro_batch)
             rows = []
             for part in parts:
-                keep = np.flatnonzero(batch.wanted[part])
-                embeddings = None if batch.embeddings is None else batch.embeddings[part]
-                forward = partial(self._runner.run, batch.tokens[part], embeddings, placed[part], keep, hidden)
-                rows.append(self.cache.step(batch.seqs[part], placed[part], keep, forward))
-                for stepped in () if self._keep_window else set(batch.seqs[part].tolist()):
+                inputs = batch.select(part)
+                keep = np.flatnonzero(inputs.wanted)
+                forward = partial(self._runner.run, inputs, placed[part], keep, hidden)
+                rows.append(self.cache.step(inputs.seqs, placed[part], keep, forward))
+                for stepped in () if self._keep_window else set(inputs.seqs.tolist()):
                     self.cache.release_window(stepped, rewind_slack(self.cache))
             joined = rows[0] if len(rows) == 1 else torch.cat(rows)
             if not apart:

@@ -7,26 +7,24 @@ import torch
 from torch import Tensor
 
 from ..kernels.staging import upload
-from .sampling import Choice, Question
+from .sampling import Choice, TokenRule
 
 
-def choose_all(logits: Tensor, questions: Sequence[Question], vocabulary: int) -> list[Choice]:
-    """logits: [questions, vocab], of which the first `vocabulary` can be drawn."""
+def choose_all(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> list[Choice]:
+    """logits: [rules, vocab], of which the first `vocabulary` can be drawn."""
     choices = []
-    for question, (token, logprob, *top) in zip(
-        questions, answers(logits, questions, vocabulary).tolist(), strict=True
-    ):
-        ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :][: question.options.top_logprobs]
+    for rule, (token, logprob, *top) in zip(rules, answers(logits, rules, vocabulary).tolist(), strict=True):
+        ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :][: rule.options.top_logprobs]
         choices.append(Choice(int(token), logprob, dict(zip(map(int, ids), logprobs, strict=False))))
     return choices
 
 
-def answers(logits: Tensor, questions: Sequence[Question], vocabulary: int) -> Tensor:
+def answers(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> Tensor:
     """float32 [rows, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs."""
-    settings = [_settings(question, vocabulary) for question in questions]
+    settings = [_settings(rule, vocabulary) for rule in rules]
     (table,) = upload([torch.tensor(settings, dtype=torch.float32, device="cpu")], logits.device)
     top_k, temperature, top_p, min_p, penalty, draw, given = table.split(1, 1)
-    scores = _restricted(_penalised(logits[:, :vocabulary], questions, penalty), questions)
+    scores = _restricted(_penalised(logits[:, :vocabulary], rules, penalty), rules)
     if (width := int(max(row[0] for row in settings))) == 1:
         token = scores.argmax(1, keepdim=True)
     else:
@@ -41,35 +39,35 @@ def answers(logits: Tensor, questions: Sequence[Question], vocabulary: int) -> T
     token = torch.where(given < 0, token, given.long())
     normaliser = logits.logsumexp(1, keepdim=True)
     columns = [token.float(), logits.gather(1, token) - normaliser + normaliser * 0]  # NaN unless that is finite
-    if count := min(vocabulary, max(question.options.top_logprobs for question in questions)):
+    if count := min(vocabulary, max(rule.options.top_logprobs for rule in rules)):
         best, ids = logits[:, :vocabulary].topk(count)
         columns += [ids.float(), best - normaliser]
     return torch.cat(columns, 1)
 
 
-def _settings(question: Question, vocabulary: int) -> list[float]:
-    options = question.options
-    is_drawn = question.token is None and options.temperature > 0
+def _settings(rule: TokenRule, vocabulary: int) -> list[float]:
+    options = rule.options
+    is_drawn = rule.token is None and options.temperature > 0
     top_k = min(options.top_k or vocabulary, vocabulary) if is_drawn else 1
     temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
-    given = -1 if question.token is None else question.token
-    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, question.draw, given]
+    given = -1 if rule.token is None else rule.token
+    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, rule.draw, given]
 
 
-def _penalised(scores: Tensor, questions: Sequence[Question], penalty: Tensor) -> Tensor:
-    if all(question.options.repetition_penalty == 1 for question in questions):
+def _penalised(scores: Tensor, rules: Sequence[TokenRule], penalty: Tensor) -> Tensor:
+    if all(rule.options.repetition_penalty == 1 for rule in rules):
         return scores
     seen = np.zeros(scores.shape, bool)
-    for row, question in zip(seen, questions, strict=True):
-        row[[token for token in set(question.history) if token < len(row)]] = True
+    for row, rule in zip(seen, rules, strict=True):
+        row[[token for token in set(rule.history) if token < len(row)]] = True
     (mask,) = upload([torch.from_numpy(seen)], scores.device)
     return torch.where(mask, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
 
 
-def _restricted(scores: Tensor, questions: Sequence[Question]) -> Tensor:
-    if all(question.allowed is None for question in questions):
+def _restricted(scores: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    if all(rule.allowed is None for rule in rules):
         return scores
     anything = np.ones(scores.shape[1], bool)
-    allowed = np.stack([anything if question.allowed is None else question.allowed for question in questions])
+    allowed = np.stack([anything if rule.allowed is None else rule.allowed for rule in rules])
     (mask,) = upload([torch.from_numpy(allowed)], scores.device)
     return torch.where(mask, scores, -torch.inf)

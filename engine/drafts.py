@@ -1,8 +1,24 @@
-"""Guessing the next tokens from the text so far."""
+"""Guessing the next tokens: from the text so far, or by another model."""
 
 import numpy as np
 
+from ..errors import InvalidArgument
+from ..text import Tokenizer
+from .engine import Engine
+from .options import Drafter
+
 _LONGEST_MATCH, _SHORTEST_MATCH = 8, 2
+
+
+def drafter(source: object, tokenizer: Tokenizer, vocabulary: int) -> Drafter | None:
+    """From None, "ngram" or another model's engine, for a model with this tokenizer and this many ids."""
+    if source is None or source == "ngram":
+        return ngram_draft if source else None
+    if not isinstance(source, Engine):
+        raise InvalidArgument(f'draft must be "ngram" or a loaded model, not {source!r}')
+    if problem := tokenizer.difference(source.tokenizer):
+        raise InvalidArgument(f"the draft model has another tokenizer: {problem}")
+    return lambda tokens, count: [min(token, vocabulary - 1) for token in source.draft(tokens, count)]
 
 
 def ngram_draft(tokens: list[int], count: int) -> list[int]:

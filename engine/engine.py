@@ -1,61 +1,74 @@
-"""Serves generations from one shared cache. Whoever waits for a result runs the steps, for everyone."""
+"""Serves all requests from one shared cache. Whoever waits for a result runs the steps, for everyone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..cache import saved_sequence_ids
 from ..errors import BadSavedState, InvalidArgument, PromptTooLong
 from ..model import Decoder
 from ..text import Tokenizer
+from ..text.prompt import Prompt
 from .context import Context
-from .embedding import Embedder
+from .embedding import POOLINGS, EmbeddingRequest
 from .forking import EngineLock
 from .options import Options
 from .prefixes import Prefix, common_length
-from .request import Generation, Piece, Request
+from .request import Generation, Lane, Piece, Request
 from .saved import FilePath, read_state, write_state
 from .scheduler import Scheduler
 from .schema import Constraint, SchemaCompiler
 from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
+_TEXTS_AT_ONCE = 1024  # to embed; every step looks through all that wait
+_R = TypeVar("_R", bound=Request)
 _GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
 
 
 class Engine:
     def __init__(self, model: Decoder, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
-        self.model, self.tokenizer, self._cache_dtype = model, tokenizer, cache_dtype
+        self.model, self.tokenizer, self.device = model, tokenizer, model.device
         config = model.config
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
         vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
         context = Context(model, capacity, cache_dtype)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
         self._schemas = SchemaCompiler(tokenizer, vocabulary)
-        self._watch: ModelWatch = context._runner.watch
+        self._watch: ModelWatch = context.watch
         self._epoch, self._samples = self._watch.epoch, b""
         self._lock = EngineLock()
 
-    def generate(self, prompts: list[list[int]], options: Options) -> list[Generation]:
+    def generate(self, prompts: list[Prompt], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
         return [request.result for request in self._finished(self.requests(prompts, options))]
 
-    def score(self, prompt: list[int], continuations: list[list[int]]) -> list[list[float]]:
+    def score(self, prompt: Prompt, continuations: list[Prompt]) -> list[list[float]]:
         """The log-probability of each token of each continuation."""
         if not prompt:
             raise InvalidArgument("the prompt is empty, and this model has no BOS to predict the first token from")
-        requests = self.requests([prompt + tokens for tokens in continuations], _SCORING, scored_from=len(prompt))
+        requests = self.requests([prompt + each for each in continuations], _SCORING, scored_from=len(prompt))
         return [[choice.logprob for choice in request.prompt_scores] for request in self._finished(requests)]
 
-    def stream(self, prompt: list[int], options: Options) -> Iterator[Piece]:
+    def embed(self, prompts: list[Prompt], pooling: str, normalize: bool) -> list[Tensor]:
+        """For each prompt: [hidden], or [tokens, hidden] without pooling."""
+        requests = self.embedding_requests(prompts, pooling)
+        for start in range(0, len(requests), _TEXTS_AT_ONCE):
+            self._finished(requests[start : start + _TEXTS_AT_ONCE])
+        return [request.vector(normalize) for request in requests]
+
+    def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
         """A bad request raises here, and not at the first piece."""
+        if options.n not in (None, 1):
+            raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
         return self._pieces(*self.requests([prompt], options, streamed=True))
 
     def requests(
-        self, prompts: list[list[int]], options: Options, streamed: bool = False, scored_from: int | None = None
+        self, prompts: list[Prompt], options: Options, streamed: bool = False, scored_from: int | None = None
     ) -> list[Request]:
         """`options.n` checked requests for each prompt, not yet submitted."""
         for prompt in prompts:
@@ -68,8 +81,19 @@ class Engine:
             for sample in range(options.n or 1)
         ]
 
-    def embedder(self, texts: list[list[int]], pooling: str) -> Embedder:
-        return Embedder(self.model, self._cache_dtype, texts, pooling, self.scheduler.limit)
+    def embedding_requests(self, prompts: list[Prompt], pooling: str) -> list[EmbeddingRequest]:
+        """Checked, and not yet submitted."""
+        scheduler = self.scheduler
+        if pooling not in POOLINGS:
+            raise InvalidArgument(f"pooling is one of {', '.join(POOLINGS)}, not {pooling!r}")
+        for index, prompt in enumerate(prompts):
+            if not prompt:
+                raise InvalidArgument(f"text {index} is empty")
+            if len(prompt) > scheduler.limit:
+                raise PromptTooLong(f"text {index} has {len(prompt)} tokens, but the context holds {scheduler.limit}")
+        is_brief = sum(map(len, prompts)) <= scheduler.context.micro_batch
+        lane = Lane.BRIEF_EMBEDDING if is_brief else Lane.LONG_EMBEDDING
+        return [EmbeddingRequest(next(scheduler.ids), prompt, self.tokenizer, pooling, lane) for prompt in prompts]
 
     def serve_step(self, arrivals: list[Request]) -> None:
         """One step for an owner who alone uses the model, and never changes it. A failure ends only its own request."""
@@ -83,7 +107,7 @@ class Engine:
             finally:
                 self._watch.undisturbed = False
 
-    def _finished(self, requests: list[Request], look: bool = True) -> list[Request]:
+    def _finished(self, requests: list[_R], look: bool = True) -> list[_R]:
         with self._submitted(requests, look):
             for request in requests:
                 while not request.done:
@@ -110,9 +134,9 @@ class Engine:
             return []
         options = _GREEDY.updated({"max_tokens": count})
         # A stale model or stale keys could only make the guesses worse, so neither is checked.
-        return self._finished(self.requests([tokens], options), look=False)[0].result.tokens
+        return self._finished(self.requests([Prompt(tokens)], options), look=False)[0].result.tokens
 
-    def _check(self, prompt: list[int], options: Options) -> None:
+    def _check(self, prompt: Prompt, options: Options) -> None:
         limit = self.scheduler.limit
         if not prompt:
             raise InvalidArgument("the prompt is empty")
@@ -157,7 +181,7 @@ class Engine:
         return notes
 
     @contextmanager
-    def _submitted(self, requests: list[Request], look: bool = True) -> Iterator[None]:
+    def _submitted(self, requests: Sequence[Request], look: bool = True) -> Iterator[None]:
         scheduler = self.scheduler
         try:
             with self._lock.held():

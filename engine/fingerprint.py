@@ -60,7 +60,7 @@ def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
 
 def _module_settings(model: Decoder) -> dict[str, Any]:
     """By path, as the modules have them now."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         values = {name: getattr(module, name, None) for name in _MODULE_SETTINGS}
         if _is_swapped_in(module):  # nothing is known about it, so its class and all that it shows must do

@@ -2,9 +2,9 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
@@ -28,6 +28,25 @@ _RANGES: dict[str, tuple[Callable[..., float], float, float]] = {
     "draft_tokens": (whole, 1, MAX_DRAFT_TOKENS),
 }
 _OPTIONAL = ("max_tokens", "seed", "n")
+
+
+class GenerationOptions(TypedDict, total=False):
+    """`Options` as a caller gives them, for editors. `n` and `draft` are typed where they are taken."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    context_shift: bool | None
+    keep: int | None
+    draft_tokens: int | None
+    schema: Mapping[str, Any] | str | type | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,17 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
+
+from torch import Tensor
 
 from ..cache import State
 from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
+from ..text.prompt import Prompt
 from .options import Options
-from .sampling import Choice, Draws, Question
+from .sampling import Choice, Draws, TokenRule
 from .schema import Constraint
 
 FinishReason = Literal["stop", "length"]
@@ -52,11 +56,21 @@ class Piece:
         return self.result.finish_reason if self.result else None
 
 
+class Lane(Enum):
+    """Requests wait only for those in their own lane, and each lane has a batch of its own in a step."""
+
+    TEXT = auto()
+    BRIEF_EMBEDDING = auto()
+    LONG_EMBEDDING = auto()
+
+
 class Request:
+    lane = Lane.TEXT
+
     def __init__(
         self,
         seq: int,
-        prompt: list[int],
+        prompt: Prompt,
         options: Options,
         tokenizer: Tokenizer,
         sample: int = 0,
@@ -74,7 +88,8 @@ class Request:
         self.stop_choice: Choice | None = None  # the stop token that ended it
 
         # The scheduler's state
-        self.tokens = list(prompt)  # the prompt and the output, less what context shifts removed
+        self.tokens = prompt.identities()  # of the prompt and the output, less what context shifts removed
+        self._embedded = {self.tokens[place]: (prompt.ids[place], row) for place, row in prompt.embedded().items()}
         self.started = False
         self.shifted = False  # its keys and values then carry removed text, and cannot be recomputed
         self.shareable = True  # whether its keys and values are what the present model gives for `tokens`
@@ -105,10 +120,24 @@ class Request:
         """The places in the prompt whose tokens still await their score."""
         return range(self._scored_from + len(self.prompt_scores), self.result.prompt_tokens)
 
-    def questions(self, end: int, drafts: list[int]) -> list[Question]:
+    @property
+    def first_unread(self) -> int | None:
+        """The first token whose output is still awaited, if that is not just the last one's."""
+        return self.unscored.start - 1 if self.unscored else None
+
+    def ids(self, tokens: list[int]) -> list[int]:
+        """For some of `tokens`, which in a span are not ids."""
+        return [self._embedded[token][0] if token < 0 else token for token in tokens] if self._embedded else tokens
+
+    def embedding(self, token: int) -> Tensor:
+        """[hidden], for one of `tokens` that lies in a span."""
+        return self._embedded[token][1]
+
+    def rules(self, end: int, drafts: list[int]) -> list[TokenRule]:
         """For the last rows of a step that decodes its tokens up to `end`, and then the drafts."""
         options, unscored = self.options, self.unscored
-        asked = [Question(options, token=token) for token in self.tokens[unscored.start : min(end + 1, unscored.stop)]]
+        scored = self.ids(self.tokens[unscored.start : min(end + 1, unscored.stop)])
+        asked = [TokenRule(options, token=token) for token in scored]
         if end < len(self.tokens):
             return asked
         try:
@@ -117,12 +146,12 @@ class Request:
             self.error = error
             return []
         for guessed in range(len(drafts) + 1):
-            history = self.tokens + drafts[:guessed] if options.repetition_penalty != 1 else []
-            asked.append(Question(options, history, self._draws[len(self.result.tokens) + guessed], allowed))
+            history = self.ids(self.tokens) + drafts[:guessed] if options.repetition_penalty != 1 else []
+            asked.append(TokenRule(options, history, self._draws[len(self.result.tokens) + guessed], allowed))
         return asked
 
     def advance(self, choices: list[Choice], drafts: list[int]) -> None:
-        """Takes the answers to `questions`."""
+        """Takes the tokens that `rules` chose."""
         guesses = iter(drafts)
         self.result.drafted_tokens += len(drafts)
         for choice in choices:

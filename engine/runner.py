@@ -13,6 +13,7 @@ from ..kernels.cpu import extension
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
+from .batch import Inputs
 from .replays import Graphs, Replays
 from .step_inputs import StepInputs
 from .watch import ModelWatch
@@ -27,21 +28,13 @@ class Runner:
         self._forward = partial(_forward, model, cache)
         self._replays = _replays_for(model, self._device, self._forward)
 
-    def run(
-        self,
-        tokens: np.ndarray,
-        embeddings: Tensor | None,
-        positions: np.ndarray,
-        keep: np.ndarray,
-        hidden: bool,
-        plan: Plan,
-    ) -> Tensor:
+    def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
-        step = StepInputs(torch.from_numpy(tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
+        step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
         gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
-                return self._run(step, embeddings, hidden)
+                return self._run(step, self._embeddings(batch), hidden)
         finally:  # Ctrl-C can land inside torch's own switch, and would leave a notebook without gradients
             torch.set_grad_enabled(gradients)
 
@@ -58,8 +51,14 @@ class Runner:
                 logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
             if logits is not None:
                 return logits
-        embeddings = None if embeddings is None else embeddings.to(device)[None]
         return self._forward(step.holding(upload(step.tensors(), device)), embeddings, hidden)
+
+    def _embeddings(self, batch: Inputs) -> Tensor | None:
+        """[1, tokens, hidden] on the device, unless the ids say it all."""
+        if batch.embeddings is None or batch.is_embedded is None:
+            return None if batch.embeddings is None else batch.embeddings.to(self._device)[None]
+        given = {int(place): batch.embeddings[place] for place in np.flatnonzero(batch.is_embedded)}
+        return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given])
 
     def _is_observed(self) -> bool:
         self.watch.refresh()

@@ -1,6 +1,7 @@
 """Chooses a token: repetition penalty, then temperature, top-k, top-p and min-p, in that order."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from .options import Options
 _BLOCK = 64
 
 
-class Question(NamedTuple):
-    """What a request asks of one row of logits."""
+class TokenRule(NamedTuple):
+    """How the token is chosen from one row of logits."""
 
     options: Options
     history: Sequence[int] = ()  # for the repetition penalty
@@ -80,15 +81,15 @@ def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndar
     return tokens[likely], weights[likely] / weights[likely].sum()
 
 
-def choose(logits: Tensor, question: Question, vocabulary: int) -> Choice:
+def choose(logits: Tensor, rule: TokenRule, vocabulary: int) -> Choice:
     """logits: [vocab] on the CPU, of which the first `vocabulary` can be drawn."""
     scores, normaliser = logits.numpy(), float(kernels.log_sum_exp(logits))
     if not np.isfinite(normaliser):
         return Choice(0, np.nan, {})
-    options, token = question.options, question.token
+    options, token = rule.options, rule.token
     if token is None:
-        tokens, probabilities = distribution(scores[:vocabulary], options, question.history, question.allowed)
-        token = int(tokens[np.cumsum(probabilities)[:-1].searchsorted(question.draw, "right")])
+        tokens, probabilities = distribution(scores[:vocabulary], options, rule.history, rule.allowed)
+        token = int(tokens[np.cumsum(probabilities)[:-1].searchsorted(rule.draw, "right")])
     likeliest = highest(scores[:vocabulary], options.top_logprobs).tolist() if options.top_logprobs else []
     return Choice(token, float(scores[token]) - normaliser, {t: float(scores[t]) - normaliser for t in likeliest})
 
@@ -97,8 +98,12 @@ class Draws:
     """One random number for each new token, so a seed gives the same text however the steps are batched or drafted."""
 
     def __init__(self, seed: int | None, sample: int) -> None:
-        self._random = np.random.default_rng(None if seed is None else [int(seed) % 2**64, sample])
+        self._seed = None if seed is None else [int(seed) % 2**64, sample]
         self._drawn: list[float] = []
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
 
     def __getitem__(self, index: int) -> float:
         while len(self._drawn) <= index:

@@ -1,22 +1,26 @@
-"""Continuous batching: each step decodes one batch for all running requests, and decides who runs next.
+"""Continuous batching: each step decodes for all running requests, and decides who runs next.
+
+Generating, scoring and embedding all go through it.
 
 How far a request has got is always read from the cache, so a step can break off anywhere and the next is still right.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..errors import CacheFull
 from ..kernels.devices import explaining_memory
-from .batch import Batch
+from .batch import Inputs
 from .context import Context, rewind_slack
 from .device_sampling import choose_all
+from .embedding import EmbeddingRequest
 from .prefixes import Prefix, PrefixIndex, common_length
-from .request import Request
-from .sampling import Choice, Question, choose
+from .request import Lane, Request
+from .sampling import Choice, TokenRule, choose
 
 MAX_RUNNING = 64
 # Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
@@ -30,7 +34,8 @@ class _Work:
     request: Request
     tokens: list[int]  # to decode, drafts included
     drafts: list[int]
-    questions: list[Question]  # for the last tokens
+    outputs: int  # how many of the last tokens need logits or hidden states
+    rules: list[TokenRule]  # one for each row of logits
 
 
 class Scheduler:
@@ -56,7 +61,8 @@ class Scheduler:
                 self.cache.seq_rm(seq)
         self._mid_step, self._stepped = True, []
         self.retire()
-        self._admit()
+        for lane in Lane:
+            self._admit(lane)
         if work := self._make_room(self._plan()):
             self._stepped = [w.request for w in work]
             self._decode(work)
@@ -86,7 +92,7 @@ class Scheduler:
     def _computed(self, request: Request) -> int:
         # With drafts, the row in the newest token's place may be a rejected guess.
         rows = min(self.cache.length(request.seq), len(request.tokens) - bool(request.options.draft))
-        return min(rows, request.unscored.start - 1) if request.unscored else rows
+        return rows if request.first_unread is None else min(rows, request.first_unread)
 
     def _leave(self, request: Request) -> None:
         self._remember(request, self._computed(request))
@@ -97,17 +103,16 @@ class Scheduler:
         if request.shareable and not request.error:
             self.index.add(request.seq, np.array(request.tokens[:length]))
 
-    def _admit(self) -> None:
-        for request in [r for r in self.waiting if not r.paused]:
+    def _admit(self, lane: Lane) -> None:
+        for request in [r for r in self.waiting if r.lane is lane and not r.paused]:
             active = [r for r in self.running if not r.paused]
-            if (
-                len(active) >= MAX_RUNNING
-                or sum(len(r.tokens) - self._computed(r) for r in active) > 2 * self.context.micro_batch
-            ):
+            backlogs = [len(r.tokens) - self._computed(r) for r in active if r.lane is lane]
+            if len(backlogs) >= MAX_RUNNING or sum(backlogs) > 2 * self.context.micro_batch:
                 return
+            shares = self.sharing and lane is Lane.TEXT and not request.shifted
             # Tokens whose logits are needed are always computed: the last one, and those before the scored ones.
-            reusable = request.unscored.start - 1 if request.unscored else -1
-            prompt = np.array(request.tokens[: 0 if request.shifted or not self.sharing else reusable], np.int64)
+            reusable = -1 if request.first_unread is None else request.first_unread
+            prompt = np.array(request.tokens[: reusable if shares else 0], np.int64)
             source, reused, common = self._find_prefix(prompt)
             if self._awaits_sibling(prompt, reused, active):
                 continue
@@ -118,7 +123,7 @@ class Scheduler:
                     return
             elif source:
                 self.cache.seq_cp(source.seq, request.seq, 0, reused)
-            request.shareable = self.sharing and not request.shifted
+            request.shareable = shares
             if not request.started:
                 request.started, request.result.reused_tokens = True, reused
             if common >= _WORTH_SHARING:  # two prompts part here, so a third may too
@@ -128,6 +133,8 @@ class Scheduler:
 
     def _find_prefix(self, prompt: np.ndarray) -> tuple[Prefix | None, int, int]:
         """The best start for a prompt and its usable length, and the longest match even where its window is lost."""
+        if not len(prompt):
+            return None, 0, 0
         live = [Prefix(r.seq, np.array(r.tokens[: self._computed(r)])) for r in self.running if r.shareable]
         best, usable, longest = None, 0, 0
         for candidate in (*live, *reversed(self.index.entries)):
@@ -185,7 +192,7 @@ class Scheduler:
         self._leave(request)
 
     def _plan(self) -> list[_Work]:
-        work, budget, scorable = [], self.context.micro_batch, _SCORED_ROWS
+        work, budgets, scorable = [], dict.fromkeys(Lane, self.context.micro_batch), _SCORED_ROWS
         self._suspects = [request for request in self._suspects if request in self.running and not request.paused]
         for request in self._suspects[:1] or [r for r in self.running if not r.paused]:
             request.swapped = None
@@ -195,21 +202,26 @@ class Scheduler:
             if start == self.limit:
                 start = self._shift(request)
             pending = len(request.tokens) - start
-            count = 1 if pending == 1 else min(pending, budget, self.limit - start)
+            count = 1 if pending == 1 else min(pending, budgets[request.lane], self.limit - start)
             if unscored := request.unscored:
                 count = min(count, unscored.start - 1 - start + scorable)
                 scorable -= max(0, start + count - (unscored.start - 1))
-            budget -= count if pending > 1 else 0
+            budgets[request.lane] -= count if pending > 1 else 0
             drafts = self._draft(request) if pending == 1 else []
-            if count:
-                tokens = request.tokens[start : start + count] + drafts
-                work.append(_Work(request, tokens, drafts, request.questions(start + count, drafts)))
+            if not (tokens := request.tokens[start : start + count] + drafts):
+                continue
+            if isinstance(request, EmbeddingRequest):
+                work.append(_Work(request, tokens, [], max(0, start + count - request.first_unread), []))
+            else:
+                rules = request.rules(start + count, drafts)
+                work.append(_Work(request, tokens, drafts, len(rules), rules))
         return work
 
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
-        return options.draft(request.tokens, count) if options.draft and count > 0 and not options.schema else []
+        is_drafted = count > 0 and not options.schema
+        return options.draft(request.ids(request.tokens), count) if options.draft and is_drafted else []
 
     def _shift(self, request: Request) -> int:
         """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
@@ -241,16 +253,23 @@ class Scheduler:
         return work
 
     def _decode(self, work: list[_Work]) -> None:
-        batch = Batch(
-            tokens=[token for w in work for token in w.tokens],
-            seqs=[w.request.seq for w in work for _ in w.tokens],
-            logits=[i >= len(w.tokens) - len(w.questions) for w in work for i in range(len(w.tokens))],
-        )
-        choices = iter(self._choose(self.context.decode(batch), [asked for w in work for asked in w.questions]))
+        for lane in Lane:
+            if batch := [w for w in work if w.request.lane is lane]:
+                outputs = self.context.decode_checked(_inputs(batch), hidden=lane is not Lane.TEXT)
+                (self._take_logits if lane is Lane.TEXT else self._take_states)(batch, outputs)
+
+    def _take_states(self, work: list[_Work], states: Tensor) -> None:
+        for w, rows in zip(work, states.cpu().split([w.outputs for w in work]), strict=True):
+            assert isinstance(w.request, EmbeddingRequest)
+            w.request.pool(rows)
+            self.cache.release_window(w.request.seq, self._slack)
+
+    def _take_logits(self, work: list[_Work], logits: Tensor) -> None:
+        choices = iter(self._choose(logits, [rule for w in work for rule in w.rules]))
         retained = max(self._slack, RETAINED_CELLS // len(self.running))
         for w in work:
             request = w.request
-            request.advance([next(choices) for _ in w.questions], w.drafts)
+            request.advance([next(choices) for _ in w.rules], w.drafts)
             if len(request.tokens) > self.limit and not (request.done or request.options.context_shift):
                 request.finish("length")
             for length in sorted(n for n in request.checkpoints if n <= self._computed(request)):
@@ -258,10 +277,24 @@ class Scheduler:
                 request.checkpoints.remove(length)
             self.cache.release_window(request.seq, retained)
 
-    def _choose(self, logits: Tensor, questions: list[Question]) -> list[Choice]:
-        if questions and not logits.is_cpu:
-            with explaining_memory(
-                logits.device, f"sampling {len(questions)} tokens", "Set top_k, or use fewer sequences"
-            ):
-                return choose_all(logits, questions, self._vocabulary)
-        return [choose(row, question, self._vocabulary) for row, question in zip(logits, questions, strict=True)]
+    def _choose(self, logits: Tensor, rules: list[TokenRule]) -> list[Choice]:
+        if rules and not logits.is_cpu:
+            with explaining_memory(logits.device, f"sampling {len(rules)} tokens", "Set top_k, or use fewer sequences"):
+                return choose_all(logits, rules, self._vocabulary)
+        return [choose(row, rule, self._vocabulary) for row, rule in zip(logits, rules, strict=True)]
+
+
+def _inputs(work: list[_Work]) -> Inputs:
+    inputs = Inputs(
+        tokens=np.array([token for w in work for token in w.request.ids(w.tokens)], np.int64),
+        seqs=np.repeat([w.request.seq for w in work], [len(w.tokens) for w in work]),
+        embeddings=None,
+        positions=None,
+        wanted=np.array([i >= len(w.tokens) - w.outputs for w in work for i in range(len(w.tokens))]),
+    )
+    if not (given := [w.request.embedding(token) for w in work for token in w.tokens if token < 0]):
+        return inputs
+    is_embedded = np.array([token < 0 for w in work for token in w.tokens])
+    embeddings = given[0].new_zeros(len(is_embedded), len(given[0]))
+    embeddings[torch.from_numpy(is_embedded)] = torch.stack(given)
+    return replace(inputs, embeddings=embeddings, is_embedded=is_embedded)

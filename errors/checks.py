@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,7 +53,7 @@ def token_ids(values: Any, vocabulary: int, count: int | None = None) -> np.ndar
 
 
 def _is_finite(value: Any, limit: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < limit
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(cast(float, value)) < limit
 
 
 def _span(least: float, most: float) -> str:

@@ -1,4 +1,4 @@
-"""Choosing a device, naming its kernels, and explaining a lack of memory on it."""
+"""Choosing a device and a precision, naming its kernels, and explaining a lack of memory on it."""
 
 import os
 import re
@@ -11,6 +11,8 @@ import torch
 from ..errors import InvalidArgument, OutOfMemory
 from . import cuda
 from .cpu import extension
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def named(device: str | torch.device | None) -> str | torch.device | None:
@@ -88,3 +90,10 @@ def _shortage(device: torch.device, needed: str, task: str, advice: str) -> OutO
 
 def readable_size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in _DTYPES.values()):
+        return dtype
+    raise InvalidArgument(f"dtype must be None or one of {', '.join(_DTYPES)}, not {dtype!r}")

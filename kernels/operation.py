@@ -22,7 +22,10 @@ class Backend(Protocol):
     """Compiled code for one kind of device."""
 
     name: str
-    packings: Container[str]  # of the weights that its versions read
+
+    @property
+    def packings(self) -> Container[str]:
+        """Of the weights that its versions read."""
 
     def serves(self, device: torch.device) -> bool:
         """Whether it can run there. If so, its versions are registered."""

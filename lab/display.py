@@ -3,6 +3,7 @@
 import html
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ..model import Config, Decoder
 from ..model.weights import Matrix
@@ -69,11 +70,15 @@ def sliding_facts(config: Config) -> list[str]:
     return [f"{count} slide over {window} tokens" for window, count in windows.items()]
 
 
-def model_facts(model: Decoder) -> Mapping[str, str]:
+def model_facts(model: Decoder, adapters: Mapping[Any, float]) -> list[tuple[str, str]]:
     config, sizes = model.config, Counter[str]()
     for module in {id(m.weight): m for m in model.modules() if isinstance(m, Matrix)}.values():
         sizes[module.packing or str(module.weight.dtype).removeprefix("torch.")] += module.weight.nbytes
     facts = {"Layers": "; ".join([f"{config.layers} of width {config.hidden_size}", *sliding_facts(config)])}
     facts |= config.highlights()
     facts["Tokens"] = f"a vocabulary of {config.vocab_size:,}; a context of {config.context_length:,}"
-    return facts | {"Matrices": "; ".join(f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common())}
+    facts["Matrices"] = "; ".join(f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common())
+    rows = [*facts.items(), *(("LoRA", f"{adapter} at scale {scale:g}") for adapter, scale in adapters.items())]
+    if steered := model.steered_layers():
+        rows.append(("Control vector", f"in layers {', '.join(map(str, steered))}"))
+    return rows

@@ -1,56 +1,59 @@
 """Records as token ids, with the tokens that count in the loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ..convert.caveats import warn
 from ..engine.prefixes import common_length
 from ..errors import ChatTemplateError, InvalidArgument
 from ..text import ChatTemplate, Tokenizer
 from ..text.messages import standard_role, text_of
-from ..text.prompts import reads_markers, warn_of_markers
+from ..text.prompt import Prompt
+from ..text.reader import PromptReader
+from ..text.special import reads_markers, warn_of_markers
 from .records import Record
 
 
 class Example(NamedTuple):
     ids: np.ndarray  # int32 [tokens]
     scored: np.ndarray  # bool [tokens]: whether predicting the token counts. The first never does
+    embedded: Mapping[int, Tensor] = {}  # as `Prompt.embedded` gives them
+
+    def cut(self, length: int) -> "Example":
+        embedded = {place: row for place, row in self.embedded.items() if place < length}
+        return Example(self.ids[:length], self.scored[:length], embedded)
 
 
 _LastReply = Callable[[list[Any]], Example]
 """A conversation that ends in a reply, as an example in which only that reply is scored."""
 
 
-def tokenize(
-    records: list[Record],
-    tokenizer: Tokenizer,
-    template: Callable[[], ChatTemplate],
-    length: int,
-    vocabulary: int,
-    special: bool | None = None,
-) -> list[Example]:
+def tokenize(records: list[Record], reader: PromptReader, length: int, special: bool | None = None) -> list[Example]:
     """A text is split into examples of at most `length` tokens. A longer conversation loses its end."""
-    examples, cut = [], []
+    examples, cut, tokenizer = [], [], reader.tokenizer
     as_tokens, watching = reads_markers(special), special is None
     for where, content, complete in records:
         try:
-            if isinstance(content, str):
+            if isinstance(content, Prompt):
+                found = [_prompt_example(reader.plain(content))] if content else []
+            elif isinstance(content, str):
                 found = list(_text_examples(content, complete, tokenizer, length, as_tokens))
             elif as_tokens and _is_rendered(content, tokenizer):
                 found = [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
             else:
-                found = _chat_examples(content, tokenizer, template(), length, as_tokens)
+                found = _chat_examples(content, tokenizer, reader.required_template(), length, as_tokens)
         except (InvalidArgument, ChatTemplateError) as error:
             raise type(error)(f"{where}: {error}") from None
-        if watching:  # one warning speaks for the whole data set
+        if watching and not isinstance(content, Prompt):  # one warning speaks for the whole data set
             texts = [content] if isinstance(content, str) else [text_of(message["content"]) for message in content]
             watching = not warn_of_markers(tokenizer, "\n".join(texts), where)
-        if outside := [example.ids.max() for example in found if example.ids.max() >= vocabulary]:
+        if outside := [example.ids.max() for example in found if example.ids.max() >= reader.vocab_size]:
             raise InvalidArgument(f"{where}: token id {outside[0]} is outside the model's vocabulary")
         cut += [where] * any(len(example.ids) > length for example in found)
-        examples += [Example(ids[:length], scored[:length]) for ids, scored in found if scored[1:length].any()]
+        examples += [example.cut(length) for example in found if example.scored[1:length].any()]
     if not examples:
         problem = f"no reply begins within the first {length} tokens" if cut else "the texts are too short"
         raise InvalidArgument(f"there is nothing to learn from: {problem}")
@@ -61,6 +64,13 @@ def tokenize(
 
 def _scored_from(start: int, ids: list[int]) -> Example:
     return Example(np.array(ids, np.int32), np.arange(len(ids)) >= start)
+
+
+def _prompt_example(prompt: Prompt) -> Example:
+    """Every token is scored but those in spans, which are given and not written."""
+    example = _scored_from(1, prompt.ids)._replace(embedded=prompt.embedded())
+    example.scored[list(example.embedded)] = False
+    return example
 
 
 def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int, special: bool) -> Iterator[Example]:
@@ -124,14 +134,14 @@ def _turn_by_turn(messages: list[Any], ends: list[int], last_reply: _LastReply, 
             return None
         turns.append(Example(pair.ids[before:], pair.scored[before:]))
         total, reached = total + len(turns[-1].ids), end
-    joined = Example(*map(np.concatenate, zip(*turns, strict=True)))
+    joined = Example(np.concatenate([turn.ids for turn in turns]), np.concatenate([turn.scored for turn in turns]))
     return joined if np.array_equal(joined.ids, last_reply(messages[:reached]).ids) else None
 
 
 def _from_every_prefix(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> list[Example]:
     examples: list[Example] = []
     for end in ends:
-        ids, scored = last_reply(messages[:end])
+        ids, scored, _ = last_reply(messages[:end])
         is_beyond_length = len(ids) > length and not scored[:length].any()
         if examples and common_length(examples[-1].ids, ids) == len(examples[-1].ids):
             earlier = examples.pop().scored

@@ -1,21 +1,50 @@
 """Making LoRA adapters, and putting them into a model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from ..convert.adapter import Adapter
+from ..convert.adapter import Adapter, FilePath, read_adapter, template_under
 from ..convert.checkpoint import Checkpoint, Factors
 from ..convert.lora import adaptable, check_fit
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
 from ..model import Decoder
 from ..model.weights import LowRank, Matrix
+from ..text.reader import PromptReader
 from .paths import select
 
 RANK, MAX_RANK = 8, 1024
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+class AdaptersInUse:
+    """Those of one loaded model. Their chat template goes to its reader for as long as they are in use."""
+
+    def __init__(self, base: Checkpoint, reader: PromptReader) -> None:
+        self._base, self._reader = base, reader
+        self.scales: dict[Adapter, float] = {}
+
+    def use(self, model: Decoder, scales: dict[Adapter, float]) -> None:
+        attach(model, scales)
+        self.scales, self._reader.adapter_template = scales, template_under(scales, self._reader.own_template)
+
+    def reader_with(self, adapter: Adapter | None) -> PromptReader:
+        """As it would be with only that one in use."""
+        return replace(self._reader, adapter_template=adapter.chat_template if adapter else None)
+
+    def new(self, model: Decoder, rank: int, alpha: float | None, targets: str | Iterable[str], seed: int) -> Adapter:
+        return new_adapter(self._base, model.device, rank, alpha, targets, seed)
+
+    def read(self, model: Decoder, path: FilePath) -> Adapter:
+        return read_adapter(path, self._base, model.device)
+
+    def copy(self, model: Decoder, adapter: Adapter) -> Adapter:
+        copy = Adapter(adapter.factors, adapter.alpha, self._base, model.device)
+        copy.chat_template = adapter.chat_template
+        return copy
 
 
 def new_adapter(

@@ -25,10 +25,11 @@ def mean_loss(model: Decoder, examples: Sequence[Example], backward: bool) -> fl
     count, total = sum(int(example.scored[1:].sum()) for example in examples), 0.0
     with torch.set_grad_enabled(backward):
         for group in _groups(examples):
-            ids, scored = (_padded(rows).to(model.device) for rows in zip(*group, strict=True))
-            ids, scored = ids.long(), scored[:, 1:]
+            ids, scored = _padded([each.ids for each in group]), _padded([each.scored for each in group])
+            ids, scored = ids.long().to(model.device), scored[:, 1:].to(model.device)
             with trimming_heap(model, ids.numel()) if backward else nullcontext():
-                hidden = model.hidden_states(ids[:, :-1])[scored]
+                embeddings = model.embed(ids, [each.embedded for each in group])
+                hidden = model.hidden_states(ids[:, :-1], None if embeddings is None else embeddings[:, :-1])[scored]
                 total += _head_loss(model, hidden, ids[:, 1:][scored], 1 / count)
     return total
 

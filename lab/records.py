@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InvalidArgument
+from ..text.prompt import Prompt
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
 
 
 class Record(NamedTuple):
     where: str  # for messages: the file and the line
-    content: str | list[Any]  # a text, or a conversation
+    content: str | list[Any] | Prompt  # a text, a conversation, or tokens as they are
     complete: bool = True  # whether the model should learn to stop after it
 
 
@@ -39,8 +40,8 @@ def record_of(where: str, value: Any) -> Record:
         raise InvalidArgument(f"{where}: {error}") from None
 
 
-def _content(value: Any) -> str | list[Any]:
-    if isinstance(value, str):
+def _content(value: Any) -> str | list[Any] | Prompt:
+    if isinstance(value, str | Prompt):
         return value
     if is_conversation(value):
         return _messages({"messages": value})

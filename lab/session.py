@@ -24,8 +24,8 @@ _DROP_ABOVE, _DROP_DOWN_TO = 0.75, 0.5
 class Speaker(Protocol):
     """What a session needs from an `LM`."""
 
-    def stream(self, prompt: Messages, **options: Any) -> Iterator[Piece]: ...
-    def generate(self, prompt: list[int], **options: Any) -> Any: ...
+    def stream(self, prompt: Messages, *args: Any, **options: Any) -> Iterator[Piece]: ...
+    def generate(self, prompt: list[int], *, max_tokens: int) -> Generation: ...
     def encode_chat(self, messages: Messages) -> list[int]: ...
     def load_cache(self, path: FilePath) -> dict[str, Any]: ...
     def _engine(self, role: str = "main") -> Engine: ...
@@ -46,6 +46,12 @@ class Session:
         self._seen_in: dict[Path, object] = {}  # each file's messages, when this session last loaded or saved it
         # A missing template or a mistyped option fails now, and not at the first message. No stream starts unread.
         lm.stream([_user("")], **options)
+
+    @classmethod
+    def start(cls, lm: Speaker, system: str | None, options: Mapping[str, Any]) -> "Session":
+        if system is not None and not isinstance(system, str):
+            raise InvalidArgument(f"the system message must be text, not {system!r:.80}")
+        return cls(lm, [] if system is None else [{"role": "system", "content": system}], options)
 
     @classmethod
     def load(cls, lm: Speaker, path: FilePath, options: Mapping[str, Any]) -> "Session":

@@ -1,6 +1,7 @@
 """Control vectors: deriving one from contrasting prompts, and putting it into a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,25 +10,38 @@ from ..convert.control_vector import ControlVector
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..model import Decoder
+from ..text import Messages
+from ..text.prompt import Prompt
+from ..text.reader import PromptLike
 from .trace import record
 
+Group = PromptLike | Messages | Sequence[PromptLike | Messages]  # one prompt or conversation, or several
 
-def derive(model: Decoder, positive: list[list[int]], negative: list[list[int]], pooling: str) -> ControlVector:
+
+def derive(
+    model: Decoder, read: Callable[[Any], Prompt], positive: Group, negative: Group, pooling: str
+) -> ControlVector:
     """The difference between the two groups' mean outputs, in every layer but the first, which GGUF cannot hold."""
     if pooling not in ("last", "mean"):
         raise InvalidArgument(f'pooling must be "last" or "mean", not {pooling!r}')
-    if not positive or not negative:
+    groups = [list(map(read, _members(group))) for group in (positive, negative)]
+    if not all(groups):
         raise InvalidArgument("a control vector needs at least one positive and one negative prompt")
-    means = [torch.stack([_pooled(model, ids, pooling) for ids in group]).mean(0) for group in (positive, negative)]
+    means = [torch.stack([_pooled(model, prompt, pooling) for prompt in group]).mean(0) for group in groups]
     difference = (means[0] - means[1]).cpu()
     return ControlVector({layer: difference[layer] for layer in range(1, len(difference))}, model.config.architecture)
 
 
-def _pooled(model: Decoder, ids: list[int], pooling: str) -> Tensor:
+def _members(group: Any) -> Sequence[Any]:
+    several = isinstance(group, list | tuple) and not (group and isinstance(group[0], Mapping | int))
+    return group if several else [group]
+
+
+def _pooled(model: Decoder, prompt: Prompt, pooling: str) -> Tensor:
     """[layers, hidden]. One direction is added to all of AltUp's streams, so they are averaged."""
-    outputs = torch.stack(list(record(model, ids, ["layers.*"], logits=False).values()))
+    outputs = torch.stack(list(record(model, prompt, ["layers.*"], logits=False).values()))
     # The first token draws attention by its size alone, and would outweigh the rest.
-    tokens = outputs[..., -1:, :] if pooling == "last" or len(ids) == 1 else outputs[..., 1:, :]
+    tokens = outputs[..., -1:, :] if pooling == "last" or len(prompt) == 1 else outputs[..., 1:, :]
     return tokens.flatten(1, -2).mean(1)
 
 
@@ -48,10 +62,6 @@ def steer(model: Decoder, strengths: Mapping[ControlVector, float], layers: Iter
             total[layer] = strength * direction + total.get(layer, 0)
     for index, module in enumerate(model.layers):
         module.get_submodule("steer").register_buffer("direction", total.get(index))
-
-
-def steered_layers(model: Decoder) -> list[int]:
-    return [i for i, layer in enumerate(model.layers) if getattr(layer.steer, "direction", None) is not None]
 
 
 def _check(vector: object, model: Decoder) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from ..errors import InvalidArgument, NotTraced, PromptTooLong
 from ..errors.checks import whole
+from ..kernels.devices import explaining_memory
 from ..model import Config, Decoder
 from ..model.attention import DenseAttend
+from ..text import Tokenizer
+from ..text.prompt import Prompt
 from . import plots
-from .display import token_strip
+from .display import spell, token_strip
 from .lens import Lens, layer_logits, top_predictions
 from .paths import addressable, attention_weights_path, batch_axis, neighbours, select
 
@@ -23,9 +26,26 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def record(model: Decoder, ids: list[int], patterns: Iterable[str], logits: bool) -> dict[str, Tensor]:
+_ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
+
+
+def trace(
+    model: Callable[[], Decoder],
+    prompt: Prompt,
+    patterns: Iterable[str | Sequence[str]],
+    logits: bool,
+    tokenizer: Tokenizer | None,
+) -> "Trace":
+    """model: gives the model as it is at that moment, since the lens may come after it was changed or closed."""
+    flat: list[Any] = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
+    with explaining_memory(model().device, f"tracing {len(prompt)} tokens", _ADVICE):
+        outputs = record(model(), prompt, flat or ["layers.*"], logits)
+    return Trace(outputs, prompt.ids, partial(spell, tokenizer) if tokenizer else str, model)
+
+
+def record(model: Decoder, prompt: Prompt, patterns: Iterable[str], logits: bool) -> dict[str, Tensor]:
     """The outputs by path, without a batch axis. With `logits`, also "logits" [tokens, vocab]."""
-    config, modules = model.config, addressable(model)
+    config, modules, ids = model.config, addressable(model), prompt.ids
     if not ids:
         raise InvalidArgument("the prompt is empty")
     if len(ids) > config.context_length:
@@ -43,7 +63,7 @@ def record(model: Decoder, ids: list[int], patterns: Iterable[str], logits: bool
         for path in filter(modules.__contains__, paths):
             hooks.enter_context(modules[path].register_forward_hook(partial(keep, path)))
         attend = _WeighingAttend(config, torch.arange(len(ids), device=batch.device)[None], paths, calls)
-        hidden = model.hidden_states(batch, attend=attend)
+        hidden = model.hidden_states(batch, model.embed(batch, [prompt.embedded()]), attend=attend)
         final = model.logits(hidden)[0] if logits or any(path.startswith("lm_head") for path in paths) else None
     outputs = {p: calls[p][0] if len(calls[p]) == 1 else torch.stack(calls[p]) for p in paths if calls[p]}
     return outputs | {"logits": final} if logits and final is not None else outputs

@@ -216,6 +216,8 @@ def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) ->
 
 def _digest(examples: list[Example]) -> str:
     digest = hashlib.sha256()
-    for ids, scored in examples:
+    for ids, scored, embedded in examples:
         digest.update(ids.astype("<i4").tobytes() + scored.tobytes())
+        for row in embedded.values():
+            digest.update(row.numpy().tobytes())
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """What all architectures share: ids or embeddings in, a stack of layers, logits out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,16 @@ class Decoder(nn.Module):
         by_layer = self._layer_tokens(positions, keep, attend or DenseAttend(self.config, positions, keep))
         return self.norm(self.transform(x, ids, by_layer, table_rows))
 
+    def embed(self, ids: Tensor, given: Sequence[Mapping[int, Tensor]]) -> Tensor | None:
+        """`embeddings` for ids [batch, tokens], where each row of the batch has some [hidden] given, by their place.
+
+        None if none is given, since `forward` then needs only the ids.
+        """
+        if not (places := [(row, place) for row, each in enumerate(given) for place in each]):
+            return None
+        rows = torch.stack([given[row][place] for row, place in places]).to(ids.device)
+        return self.embed_tokens(ids).index_put(tuple(torch.tensor(places, device=ids.device).T), rows)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., hidden] -> [..., vocab]"""
         logits = self.lm_head(hidden)
@@ -111,6 +121,9 @@ class Decoder(nn.Module):
         for layer, tokens in zip(self.layers, by_layer, strict=True):
             x = self.run_layer(layer, x, tokens)
         return x
+
+    def steered_layers(self) -> list[int]:
+        return [i for i, layer in enumerate(self.layers) if getattr(layer.steer, "direction", None) is not None]
 
     def has_streams(self, path: str) -> bool:
         """Whether that module's output has an axis of residual streams before the batch's."""

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from ..engine.scheduler import MAX_RUNNING
+from ..text.prompt import Prompt
 from .records import Line, Task
 from .served import Served
 
@@ -14,7 +15,7 @@ _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished one
 
 def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
     """A bad flag is no line's fault, so it should stop the job."""
-    served.engine.requests([[0]], served.options(defaults, False))
+    served.engine.requests([Prompt([0])], served.options(defaults, False))
 
 
 def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:

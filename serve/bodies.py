@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..text.files import decode_text
+from ..text.lines import whole_numbers
 from .problems import Problem
-from .served import whole_numbers
 
 MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
 

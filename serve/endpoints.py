@@ -32,7 +32,7 @@ class Endpoints:
         body, served = ChatBody.parse(data), self.served
         self._require_places(body.n)
         options = served.options(body.options(), True)
-        requests = served.engine.requests([served.chat_ids(body.conversation())], options, body.stream)
+        requests = served.engine.requests([served.reader.chat(body.conversation())], options, body.stream)
         return _generating(ChatReply(served.name, served.engine.tokenizer, requests, body.n, body.logprobs), body)
 
     def complete(self, data: bytes) -> Answer:
@@ -40,10 +40,10 @@ class Endpoints:
         prompts = text_list(body.prompt, "prompt", self.max_queue)
         self._require_places(len(prompts) * body.n)
         options, logprobs = served.options(body.options(), False), body.logprobs is not None
-        ids = list(map(served.prompt_ids, prompts))
-        if body.echo and (echoed := sum(map(len, ids)) * body.n) > MAX_ECHOED_TOKENS:
+        read = list(map(served.reader.plain, prompts))
+        if body.echo and (echoed := sum(map(len, read)) * body.n) > MAX_ECHOED_TOKENS:
             raise Problem(400, f"echo would repeat {echoed} tokens, and the most is {MAX_ECHOED_TOKENS}", "echo")
-        requests = served.engine.requests(ids, options, body.stream, 1 if body.echo and logprobs else None)
+        requests = served.engine.requests(read, options, body.stream, 1 if body.echo and logprobs else None)
         texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else None
         return _generating(CompletionReply(served.name, tokenizer, requests, body.n, logprobs, echoed=texts), body)
 
@@ -51,20 +51,20 @@ class Endpoints:
         body, served = EmbeddingBody.parse(data), self.served
         if body.dimensions not in (None, width := served.engine.model.config.hidden_size):
             raise Problem(400, f"this model's embeddings have {width} dimensions, and cannot be cut", "dimensions")
-        ids = list(map(served.prompt_ids, text_list(body.input, "input", MAX_EMBEDDED_TEXTS)))
-        embedder, tokens = served.engine.embedder(ids, self.pooling), sum(map(len, ids))
+        read = list(map(served.reader.plain, text_list(body.input, "input", MAX_EMBEDDED_TEXTS)))
+        requests, tokens = served.engine.embedding_requests(read, self.pooling), sum(map(len, read))
 
         def encoded(vector: Any) -> str | list[float]:
             packed = body.encoding_format == "base64"
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
 
         def whole() -> JSON:
-            vectors = enumerate(embedder.results(normalize=True))
+            vectors = enumerate(request.vector(normalize=True) for request in requests)
             rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "data": rows, "model": served.name, "usage": usage}
 
-        return Answer(Job(embedder=embedder), whole)
+        return Answer(Job(requests, places=1), whole)
 
     def _require_places(self, sequences: int) -> None:
         if sequences > self.max_queue:  # waiting would not help

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from ..engine import Piece
-from ..engine.context import MICRO_BATCH
-from ..engine.embedding import Embedder
 from ..engine.request import Request
 from ..engine.scheduler import MAX_RUNNING
 
@@ -15,11 +13,9 @@ Pieces = list[tuple[int, Piece]]  # each with the index of its request
 
 
 class Job:
-    def __init__(self, requests: list[Request] | None = None, embedder: Embedder | None = None) -> None:
-        self.requests, self.steps = requests or [], embedder.steps() if embedder else None
-        self.is_brief = bool(embedder and embedder.tokens <= MICRO_BATCH)
-        self._released = 0
-        self.places = max(1, len(self.requests))  # in the queue
+    def __init__(self, requests: Sequence[Request], places: int | None = None) -> None:
+        self.requests, self._released = list(requests), 0
+        self.places = places or len(requests)  # in the queue
         self.arrived = time.perf_counter()
         self.cancelled = False
         self.error: Exception | None = None
@@ -29,23 +25,13 @@ class Job:
 
     @property
     def done(self) -> bool:
-        return self.cancelled or (self.steps is None and all(request.done for request in self.requests))
+        return self.cancelled or all(request.done for request in self.requests)
 
     def release(self) -> list[Request]:
         """The requests that may join the engine now."""
         start = self._released
         self._released = min(len(self.requests), _MAX_SHARE + sum(request.done for request in self.requests))
         return self.requests[start : self._released]
-
-    def embed(self) -> None:
-        """One step, which for a brief job is all of them."""
-        try:
-            for _ in self.steps or ():
-                if not self.is_brief:
-                    return
-            self.steps = None
-        except Exception as error:
-            self.fail(error)
 
     def collect(self) -> Pieces:
         """The new pieces. One request's failure ends them all."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ..engine.request import Request
 from ..errors import Error, InvalidArgument
-from ..text.lines import parse_json_line
-from .served import Served, whole_numbers
+from ..text.lines import parse_json_line, whole_numbers
+from .served import Served
 
 VERSION = 2  # of an output line; those of version 1 do not say
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
@@ -82,5 +82,5 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
     given = defaults | whole_numbers({name: record[name] for name in OPTIONS if name in record})
     if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
         given["seed"] = defaults["seed"] * 2**32 + number
-    ids = served.chat_ids(record["messages"]) if chat else served.prompt_ids(record["prompt"])
-    return served.engine.requests([ids], served.options(given, chat))[0]
+    prompt = served.reader.chat(record["messages"]) if chat else served.reader.plain(record["prompt"])
+    return served.engine.requests([prompt], served.options(given, chat))[0]

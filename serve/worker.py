@@ -53,7 +53,6 @@ class Worker:
             if self._stopping:
                 return
             self._engine.serve_step([request for job in jobs for request in job.release()])
-            self._embed(jobs)
             news = [(job, job.collect(), job.done) for job in jobs]
             self.metrics.observe(jobs, ended=[job for job, _, done in news if done])
             jobs = [job for job, _, done in news if not done]
@@ -65,13 +64,6 @@ class Worker:
         while not self._inbox.empty():
             arrivals.append(self._inbox.get())
         return [job for job in arrivals if job]
-
-    @staticmethod
-    def _embed(jobs: list[Job]) -> None:
-        """The oldest brief job, and a step of the oldest long one, which holds a cache of its own meanwhile."""
-        for brief in (True, False):
-            if job := next((job for job in jobs if job.steps and not job.cancelled and job.is_brief == brief), None):
-                job.embed()
 
     def _deliver(self, news: list[tuple[Job, Pieces, bool]]) -> None:
         for job, pieces, done in news:

@@ -53,3 +53,8 @@ def parse_json_line(line: str) -> Any:
 def _constant(name: str) -> float | None:
     """NaN is how Python writes an empty cell. Infinity is a value, which whoever reads it must take or refuse."""
     return None if name == "NaN" else float(name)
+
+
+def whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON does not tell 3.0 from 3, and pandas writes the first for a column with empty cells."""
+    return {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in fields.items()}

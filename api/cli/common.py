@@ -12,7 +12,8 @@ import torch
 from ...engine import Generation, Options
 from ...errors import InvalidArgument, MissingExtra
 from ...text.files import decode_text, read_text, user_path
-from ..lm import LM, load
+from ..lm import LM
+from ..loading import load
 from .adapters import apply_adapters
 
 _OPTIONS = (

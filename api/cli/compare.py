@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 from .. import measure
 from ..comparison import compare
-from ..lm import load
+from ..loading import load
 from .common import read_input, set_threads
 
 

@@ -12,7 +12,7 @@ from ...convert.export import Conversion
 from ...errors import InvalidArgument
 from ...kernels.devices import readable_size
 from ..conversion import convert_model
-from ..lm import open_source
+from ..loading import open_source
 from .adapters import summed
 from .common import set_threads
 

@@ -2,7 +2,7 @@ import json
 from argparse import Namespace
 
 from ...errors import InvalidArgument
-from ...text.prompts import encode_prompt
+from ...text.special import encode_prompt
 from .common import load_model, note_unread_stdin, read_input
 
 _TEXTS_AT_ONCE = 64

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...engine.options import MAX_SAMPLES
 from ...errors import InvalidArgument
-from ...text.prompts import warn_of_markers
+from ...text.special import warn_of_markers
 from ..lm import LM
 from .common import load_with_options, note_unread_stdin, read_input, report, resume
 

@@ -8,7 +8,7 @@ from ...convert.checkpoint import PER_LAYER_TABLE
 from ...kernels.cpu import extension, native
 from ...kernels.devices import readable_size as _size
 from ...lab.display import sliding_facts
-from ..lm import open_source
+from ..loading import open_source
 
 
 def run(args: Namespace) -> None:

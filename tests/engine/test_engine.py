@@ -239,7 +239,9 @@ def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted,
 
         options = Options(max_tokens=3 * W + 6, draft=draft, draft_tokens=drafted, **GREEDY)
         for start in range(1, right + 2):  # so that a step begins at every length
-            (out,) = lm._engine().generate([truth[:start]], options.updated({"max_tokens": len(truth) - start}))
+            (out,) = lm._engine().generate(
+                [gemma3n.Prompt(truth[:start])], options.updated({"max_tokens": len(truth) - start})
+            )
             assert out.tokens == truth[start:]
             assert (out.accepted_tokens > 0, out.accepted_tokens == out.drafted_tokens) == (right > 0, right == drafted)
 
@@ -260,7 +262,7 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
     likeliest = solo(lm, prompt, 1)
     expected = reference_logits("gemma3n", prompt)[-1, :PIECES].topk(3)
     options = Options(max_tokens=2, top_k=3, top_p=1, n=600, seed=0, ignore_eos=True, draft=lambda *_: likeliest)
-    results = lm._engine().generate([prompt], options)
+    results = lm._engine().generate([gemma3n.Prompt(prompt)], options)
     shares = [np.mean([out.tokens[0] == token for out in results]) for token in expected.indices]
     assert sum(out.drafted_tokens for out in results) > 500
     assert shares == pytest.approx(expected.values.softmax(0).tolist(), abs=0.06)

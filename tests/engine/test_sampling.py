@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gemma3n.engine import Options
 from gemma3n.engine.device_sampling import choose_all
-from gemma3n.engine.sampling import Draws, Question, choose, distribution, highest
+from gemma3n.engine.sampling import Draws, TokenRule, choose, distribution, highest
 
 
 @given(
@@ -44,14 +44,14 @@ def test_highest_equals_a_stable_sort(size, count, levels):
 @pytest.mark.parametrize("top_k", [0, 64])
 def test_draws_follow_the_distribution(top_k):
     probabilities, draws = torch.tensor([0.1, 0.5, 0.15, 0.25]), Draws(0, sample=0)
-    questions = [Question(Options(top_p=1, top_k=top_k), draw=draws[index]) for index in range(8000)]
-    on_host = [choose(probabilities.log(), question, 4) for question in questions]
-    for choices in (on_host, choose_all(probabilities.log().expand(8000, 4), questions, 4)):
+    rules = [TokenRule(Options(top_p=1, top_k=top_k), draw=draws[index]) for index in range(8000)]
+    on_host = [choose(probabilities.log(), rule, 4) for rule in rules]
+    for choices in (on_host, choose_all(probabilities.log().expand(8000, 4), rules, 4)):
         np.testing.assert_allclose(np.bincount([c.token for c in choices]) / 8000, probabilities, atol=0.02)
 
 
 QUESTIONS = st.builds(
-    Question,
+    TokenRule,
     options=st.builds(
         Options,
         temperature=st.sampled_from([0, 1e-320, 0.3, 1.0, 2.5, 1e300]),
@@ -69,10 +69,10 @@ QUESTIONS = st.builds(
 
 
 @given(st.lists(QUESTIONS, min_size=1, max_size=5), st.integers(0, 100))
-def test_sampling_on_a_device_chooses_what_the_host_does(questions, seed):
-    logits = torch.randn(len(questions), 100, generator=torch.Generator().manual_seed(seed)) * 3
-    for row, question, found in zip(logits, questions, choose_all(logits, questions, 90), strict=True):
-        expected = choose(row, question, 90)
+def test_sampling_on_a_device_chooses_what_the_host_does(rules, seed):
+    logits = torch.randn(len(rules), 100, generator=torch.Generator().manual_seed(seed)) * 3
+    for row, rule, found in zip(logits, rules, choose_all(logits, rules, 90), strict=True):
+        expected = choose(row, rule, 90)
         assert found.token == expected.token and list(found.top_logprobs) == list(expected.top_logprobs)
         assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert found.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-5)
@@ -80,9 +80,9 @@ def test_sampling_on_a_device_chooses_what_the_host_does(questions, seed):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_broken_logits_show_in_their_own_row_only(bad):
-    logits, questions = torch.randn(3, 100), [Question(Options())] * 3
+    logits, rules = torch.randn(3, 100), [TokenRule(Options())] * 3
     logits[1, 95] = bad
-    for choices in (choose_all(logits, questions, 90), [choose(row, questions[0], 90) for row in logits]):
+    for choices in (choose_all(logits, rules, 90), [choose(row, rules[0], 90) for row in logits]):
         assert np.isnan([choice.logprob for choice in choices]).tolist() == [False, True, False]
 
 

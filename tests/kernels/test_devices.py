@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves
 import gemma3n
 from gemma3n import kernels
 from gemma3n.api.cli import main
-from gemma3n.api.lm import open_source
+from gemma3n.api.loading import open_source
 from gemma3n.cache import EngineCache
 from gemma3n.convert.build import Placement, build_model
 from gemma3n.engine import Options, device_sampling, replays, runner
 from gemma3n.engine.context import cache_layout
-from gemma3n.engine.sampling import Question
+from gemma3n.engine.sampling import TokenRule
 from gemma3n.engine.step_inputs import StepInputs
 from gemma3n.kernels import devices, staging, unpack
 from gemma3n.kernels.cpu import extension, native
@@ -150,7 +150,7 @@ def test_a_step_stays_on_its_device(device, source, options, packed, folders, mp
 def test_unpacking_and_sampling_stay_on_their_device(device, mps_lacks, monkeypatch):
     matrices = {packing: torch.from_numpy(random_blocks(packing, 3, 256)) for packing in native.PACKINGS}
     options = Options(repetition_penalty=1.2, top_logprobs=3)
-    questions = [Question(options, [1, 2], allowed=np.arange(90) > 5), Question(Options(temperature=0), token=4)]
+    rules = [TokenRule(options, [1, 2], allowed=np.arange(90) > 5), TokenRule(Options(temperature=0), token=4)]
     # The real ones travel once, before any graph is captured.
     codebooks = {packing: unpack.codebook(packing).shape for packing in matrices}
     with faked(device, mps_lacks) as watched:
@@ -165,8 +165,8 @@ def test_unpacking_and_sampling_stay_on_their_device(device, mps_lacks, monkeypa
         monkeypatch.setattr(device_sampling, "upload", upload)
         monkeypatch.setattr(torch, "tensor", lambda rows, **_: torch.empty(np.shape(rows), device=device))
         monkeypatch.setattr(torch, "from_numpy", lambda mask: torch.empty(mask.shape, dtype=bool, device=device))
-        assert watched(device_sampling.answers, x, questions, 90).shape == (2, 8)
-        assert watched(device_sampling.answers, x[:1], questions[1:], 90).shape == (1, 2)
+        assert watched(device_sampling.answers, x, rules, 90).shape == (2, 8)
+        assert watched(device_sampling.answers, x[:1], rules[1:], 90).shape == (1, 2)
 
 
 @pytest.mark.parametrize(

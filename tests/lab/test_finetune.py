@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from adapters import IDS, chat, in_peft, logits_of, randomise, run_cli
+from adapters import IDS, chat, in_peft, logits_of, randomise, run_cli, training_examples
 from checkpoints import END_OF_TURN, gguf_contents, random_ids, relative_error, write_gguf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -29,7 +29,7 @@ def json_lines(records):
 
 
 def scored_text(lm, data, length=512):
-    examples = lm._examples(data, length)
+    examples = training_examples(lm, data, length)
     return [lm.tokenizer.decode(ids[scored].tolist(), special=True) for ids, scored in examples]
 
 
@@ -48,7 +48,7 @@ def test_gradients_on_packed_weights_match_unpacked_ones_and_peft(tmp_path, monk
     examples = [Example(np.array(random_ids(n, n), np.int32), np.arange(n) >= 3) for n in (26, 7, 12)]
 
     theirs, expected_loss = in_peft(base, folder).requires_grad_(), 0
-    for ids, scored in examples:
+    for ids, scored, _ in examples:
         ids = torch.from_numpy(ids).long()[None]
         labels = ids.masked_fill(~torch.from_numpy(scored), -100)
         expected_loss += theirs(input_ids=ids, labels=labels, use_cache=False).loss * scored.sum() / 36
@@ -106,7 +106,7 @@ def test_only_replies_are_scored(fresh, tmp_path):
     lm = fresh()
     talk = [{"role": "system", "content": "be"}, *chat("ha <end_of_turn>", "ho\u2028hi"), *chat("do", "<bos> de")]
     assert scored_text(lm, [talk]) == ["ho\u2028hi<end_of_turn><bos> de<end_of_turn>"]
-    (ids, _), prompt = lm._examples([talk], 512)[0], lm.encode_chat(talk[:-1])
+    (ids, _), prompt = training_examples(lm, [talk], 512)[0], lm.encode_chat(talk[:-1])
     assert ids[: len(prompt)].tolist() == prompt and (ids == END_OF_TURN).sum() == 5
     forms = [{"prompt": "a", "completion": "b"}, {"text": "c"}, "d", [*chat("e", "f"), talk[1]]]
     assert scored_text(lm, forms) == ["b<end_of_turn>", "c<eos>", "d<eos>", "f<end_of_turn>"]
@@ -121,12 +121,12 @@ def test_only_replies_are_scored(fresh, tmp_path):
 def test_a_long_text_is_split_and_a_long_conversation_is_reported(demo, tmp_path):
     text = "[Enter a sailor]\n\nAhoy, my lord!\n" * 9
     (tmp_path / "play.txt").write_text(f"\n{text} \n\n", encoding="utf-16", newline="\r\n")
-    examples = demo._examples(tmp_path / "play.txt", 16)
+    examples = training_examples(demo, tmp_path / "play.txt", 16)
     assert all(len(ids) <= 16 and ids[0] == demo.tokenizer.bos_id for ids, _ in examples)
     assert "".join(scored_text(demo, tmp_path / "play.txt", 16)) == text
     (tmp_path / "d.jsonl").write_text(json_lines([chat("a", "b"), chat("a " * 40, "b"), chat("a", "b " * 40)]))
     with pytest.warns(RuntimeWarning, match="2 of the conversations .* first 30 tokens, such as .*line 2"):
-        assert len(demo._examples(tmp_path / "d.jsonl", 30)) == 2
+        assert len(training_examples(demo, tmp_path / "d.jsonl", 30)) == 2
     with pytest.raises(gemma3n.InvalidArgument, match="no reply begins within the first 3 tokens"):
         demo.finetune(tmp_path / "d.jsonl", max_length=3)
 

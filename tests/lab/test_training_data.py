@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 import torch
 import transformers
-from adapters import chat, run_cli
+from adapters import chat, run_cli, training_examples
 from checkpoints import EOS, reference_logits
 
 import gemma3n
@@ -29,7 +29,7 @@ def contents(data):
 
 
 def examples(lm, data, length=512, special=None):
-    return [(ids.tolist(), scored.tolist()) for ids, scored in lm._examples(data, length, special)]
+    return [(ids.tolist(), scored.tolist()) for ids, scored in training_examples(lm, data, length, special)]
 
 
 def sharegpt(messages):

@@ -47,7 +47,7 @@ def stepped(monkeypatch):
         return connection
 
     monkeypatch.setattr(Scheduler, "_decode", gated)
-    served, state.post = Served("demo", lm._engine(), lm._prompt_ids, lm.encode_chat, lm._options), post
+    served, state.post = Served("demo", lm._engine(), lm._reader, lm._options), post
     app = create_app(served, Settings(None, 10**6, MAX_QUEUE, "mean"))
     state.worker = app.state.worker
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))

@@ -9,6 +9,7 @@ from checkpoints import random_ids, reference, write_gguf
 
 import gemma3n
 from gemma3n.api.cli import main
+from gemma3n.lab.finetune import Finetuning
 
 IDS = random_ids(20)
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -65,3 +66,8 @@ def chat(question, reply):
 def run_cli(capsys, *args, status=0):
     assert main(list(map(str, args))) == status
     return capsys.readouterr()
+
+
+def training_examples(lm, data, length, special=None):
+    """The ids of each, and which of them are scored."""
+    return [example[:2] for example in Finetuning(lm.model, lm._adapters).examples(data, length, special)]

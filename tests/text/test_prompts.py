@@ -18,6 +18,7 @@ from gguf import GGUFReader
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import gemma3n
+from gemma3n.engine import engines
 from gemma3n.text import ChatTemplate, TextStream, Tokenizer
 from gemma3n.text.sentencepiece_backend import SentencePieceBackend
 from gemma3n.text.tokenizers_backend import TokenizersBackend
@@ -70,7 +71,7 @@ def test_messages_and_a_servers_prompts_stay_text_in_silence(exact):
     assert exact.encode_chat(messages).count(END_OF_TURN) == 1
     asked = exact.encode_chat(messages, special=True)
     assert asked.count(END_OF_TURN) == 2 and exact.chat(messages, special=True, **GREEDY).prompt_tokens == len(asked)
-    assert START_OF_TURN not in exact._prompt_ids(RENDERED)
+    assert START_OF_TURN not in exact._reader.plain(RENDERED).ids
 
 
 SPARE = PIECES - 1
@@ -227,7 +228,7 @@ def test_no_part_of_a_system_message_is_lost(exact):
 
 
 def test_two_threads_share_one_engine(demo, monkeypatch):
-    real, made, both_inside = gemma3n.api.lm.Engine, [], threading.Barrier(2)
+    real, made, both_inside = engines.Engine, [], threading.Barrier(2)
 
     def engine(*args):
         with suppress(threading.BrokenBarrierError):
@@ -235,7 +236,7 @@ def test_two_threads_share_one_engine(demo, monkeypatch):
         made.append(real(*args))
         return made[-1]
 
-    monkeypatch.setattr(gemma3n.api.lm, "Engine", engine)
+    monkeypatch.setattr(engines, "Engine", engine)
     with ThreadPoolExecutor(2) as pool:
         replies = list(pool.map(lambda _: demo.generate("Hi", **GREEDY).tokens, range(2)))
     assert len(made) == 1

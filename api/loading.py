@@ -1,0 +1,61 @@
+"""`load`: from the name of a model to an `LM`."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+
+import torch
+
+from ..convert import Checkpoint, open_checkpoint
+from ..convert.build import Placement
+from ..convert.slicing import Slice
+from ..errors import InvalidArgument
+from ..errors.checks import whole
+from ..kernels import devices
+from ..text import ChatTemplate
+from .lm import LM, Source
+
+
+def load(
+    source: Source,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | str | None = None,
+    *,
+    revision: str | None = None,
+    chat_template: Source | None = None,
+    capacity: int | None = None,
+    prune_layers: Iterable[int] | None = None,
+    ffn_widths: int | Iterable[int] | None = None,
+    slice: str | None = None,
+    unpack: bool | None = None,
+    table_on_device: bool = False,
+) -> LM:
+    """Opens a model.
+
+    source: a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo".
+    device: any torch device; by default a CUDA or Apple GPU if there is one, and else the CPU.
+    dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
+    revision: a branch, a tag or a commit of a source on the hub.
+    chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
+    capacity: how many tokens `generate`, `chat` and `stream` may hold at once. Memory is taken only as they come.
+    prune_layers: layers to leave out, counted from 0.
+    ffn_widths: how many leading units of each FFN to keep: one number, or one for each layer.
+    slice: "e2b" takes Gemma 3n E2B out of E4B.
+    unpack: whether to unpack quantized weights once, to 16 bits or to `dtype`. By default, only on a GPU that has no
+        kernels for them and has the memory.
+    table_on_device: puts Gemma 3n's per-layer table on the GPU. By default only the rows in use travel there.
+    """
+    if unpack not in (None, True, False) or table_on_device not in (True, False):
+        raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
+    automatic = devices.named(device) is None
+    placement = Placement(devices.choose(device), devices.checked_dtype(dtype), unpack, table_on_device, automatic)
+    capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
+    template = None if chat_template is None else ChatTemplate.find(chat_template)
+    cut = Slice.checked(prune_layers, ffn_widths, slice)
+    checkpoint = cut.apply(open_source(source, revision))
+    return LM(checkpoint, placement.settled(checkpoint), capacity, template)
+
+
+def open_source(source: Source, revision: str | None = None) -> Checkpoint:
+    return open_checkpoint(
+        str(files("gemma3n") / "demo.gguf") if source == "demo" and revision is None else source, revision
+    )

@@ -1,0 +1,26 @@
+"""Freeing a model's memory at a moment of the user's choosing."""
+
+import gc
+from typing import NoReturn
+
+import torch
+
+from ..errors import InvalidArgument
+from ..model import Decoder
+
+
+def free(model: Decoder) -> None:
+    """A notebook's history and tracebacks keep modules alive, so dropping our own reference is not enough."""
+    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+    for module in model.modules():
+        module._parameters.clear()
+        module._buffers.clear()
+        vars(module).pop("by_columns", None)
+        module.register_forward_pre_hook(refuse_closed)
+    gc.collect()
+    if on_gpu:
+        torch.cuda.empty_cache()
+
+
+def refuse_closed(*_: object) -> NoReturn:
+    raise InvalidArgument("the model was closed. Load it again with gemma3n.load")

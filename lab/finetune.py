@@ -1,0 +1,88 @@
+"""A fine-tuning run from start to end: its first adapter, its examples, its checkpoint and its output."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from ..convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name
+from ..convert.lora_gguf import gguf_names
+from ..convert.side_files import make_folder
+from ..errors import InvalidArgument
+from ..errors.checks import whole
+from ..kernels.devices import explaining_memory
+from ..model import Decoder
+from .data import Data, read_records
+from .examples import Example, tokenize
+from .lora import RANK, TARGETS, AdaptersInUse
+from .resume import model_identity
+from .training import Schedule, Trainer, Training
+
+_ADVICE = "Lower max_length or the rank, and keep gradient checkpointing on"
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    model: Decoder
+    adapters: AdaptersInUse
+
+    def first_adapter(
+        self,
+        start: Adapter | FilePath | None,
+        rank: int | None,
+        alpha: float | None,
+        targets: str | Iterable[str] | None,
+        seed: int,
+    ) -> Adapter:
+        if start is None:
+            rank, targets = RANK if rank is None else rank, TARGETS if targets is None else targets
+            return self.adapters.new(self.model, rank, alpha, targets, seed)
+        if any(option is not None for option in (rank, alpha, targets)):
+            raise InvalidArgument("the adapter to start from has its own rank, alpha and targets")
+        return (
+            self.adapters.copy(self.model, start)
+            if isinstance(start, Adapter)
+            else self.adapters.read(self.model, start)
+        )
+
+    def examples(
+        self, data: Data, max_length: int, special: bool | None, adapter: Adapter | None = None
+    ) -> list[Example]:
+        """In the chat template that will be in use with the adapter."""
+        length = min(whole("max_length", max_length, 2), self.model.config.context_length)
+        return tokenize(read_records(data), self.adapters.reader_with(adapter), length, special)
+
+    def run(
+        self,
+        adapter: Adapter,
+        is_new: bool,
+        examples: list[Example],
+        held_out: list[Example],
+        schedule: Schedule,
+        output: FilePath | None,
+        force: bool,
+        progress: bool,
+    ) -> Training:
+        model, dest, checkpoint = self.model, None, None
+        if model.steered_layers():
+            raise InvalidArgument("the adapter would be fitted to the control vector in use: set_control_vector(None)")
+        if output is not None:
+            if is_gguf_name(dest := adapter_destination(output, force).absolute()):
+                gguf_names(model.config, list(adapter.factors))  # a refusal should not wait for the training
+            make_folder(dest.parent)
+            checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
+        earlier, trainer = self.adapters.scales, Trainer(model, adapter, examples, held_out, schedule)
+        try:
+            self.adapters.use(model, {} if is_new else {adapter: 1.0})  # a new adapter's values follow from the seed
+            identity = model_identity(model) if checkpoint else {}
+            self.adapters.use(model, {adapter: 1.0})
+            with torch.inference_mode(False), explaining_memory(model.device, "training", _ADVICE):
+                result = trainer.run(checkpoint, force, identity, progress)
+        except BaseException as error:
+            if isinstance(error, Exception) or not trainer.result.losses:  # an interrupt keeps what has been learnt
+                self.adapters.use(model, earlier)
+            raise
+        if dest and checkpoint:
+            adapter.save(dest, force=force)
+            checkpoint.unlink(missing_ok=True)
+        return result

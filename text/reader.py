@@ -1,0 +1,92 @@
+"""From what a user gives, in any of its forms, to a checked `Prompt`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound
+from ..errors.checks import token_ids
+from .chat import ChatTemplate
+from .messages import Messages
+from .prompt import Prompt
+from .special import encode_continuation, encode_prompt, reads_markers
+from .tokenizer import Tokenizer
+
+PromptLike = str | Sequence[int] | np.ndarray | Tensor | Prompt
+
+
+@dataclass
+class PromptReader:
+    """For one model. `special` is False by default here, so that a server warns of nothing that its clients write."""
+
+    model_name: str
+    vocab_size: int
+    hidden_size: int
+    own_tokenizer: Tokenizer | None
+    own_template: ChatTemplate | None
+    chosen_template: ChatTemplate | None = None  # the user's, which outranks any other
+    adapter_template: ChatTemplate | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.own_tokenizer is None:
+            raise ModelNotFound(
+                f"{self.model_name} has no tokenizer (in a folder: tokenizer.json or tokenizer.model), "
+                "so only lm.model and lm.context() work"
+            )
+        return self.own_tokenizer
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.chosen_template or self.adapter_template or self.own_template
+
+    def required_template(self) -> ChatTemplate:
+        if self.template is None:
+            raise ChatTemplateError(
+                f"{self.model_name} has no chat template, so it is probably a base model. "
+                "Use generate, or load it with a chat template: gemma, chatml, rwkv-world or a file"
+            )
+        return self.template
+
+    def read(self, given: PromptLike | Messages, special: bool | None = False) -> Prompt:
+        chat: Any = given
+        return self.chat(chat, special) if is_chat(given) else self.plain(chat, special)
+
+    def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
+        """Of text, ids or a `Prompt`."""
+        first = given[0] if isinstance(given, list | tuple) and given else given
+        if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not given):
+            raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
+        if not isinstance(given, Prompt):
+            ids = encode_prompt(self.tokenizer, given, special) if isinstance(given, str) else given
+            return Prompt(token_ids(ids, self.vocab_size))
+        for span in given.spans:
+            if (width := span.embeddings.shape[1]) != self.hidden_size:
+                raise InvalidArgument(f"{span} has embeddings of width {width}, but the model's are {self.hidden_size}")
+        return Prompt(token_ids(given.ids, self.vocab_size), given.spans)
+
+    def chat(self, messages: Messages, special: bool | None = False) -> Prompt:
+        return self.plain(self.required_template().encode(messages, self.tokenizer, special=reads_markers(special)))
+
+    def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
+        """Text gets no BOS and no leading space."""
+        return self.plain(encode_continuation(self.tokenizer, given, special) if isinstance(given, str) else given)
+
+
+def is_chat(given: object) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
+def as_list(given: Any) -> tuple[Sequence[Any], bool]:
+    """One prompt or several as a list, and whether they were several."""
+    if isinstance(given, Iterator) or (getattr(given, "ndim", 0) == 1 and isinstance(next(iter(given), 0), str)):
+        given = list(given)  # such as a generator, or a table's column
+    several = isinstance(given, list | tuple) and (not given or not _is_id(given[0]))
+    return given if several else [given], several
+
+
+def _is_id(item: object) -> bool:
+    return isinstance(item, int | float) or (getattr(item, "ndim", None) == 0 and not isinstance(item, str))

@@ -100,12 +100,9 @@ class Engine:
         with self._lock.held():
             self.scheduler.waiting += arrivals
             try:
-                self._watch.undisturbed = True
                 self.scheduler.step()
             except Exception as error:
                 self.scheduler.blame(error)
-            finally:
-                self._watch.undisturbed = False
 
     def _finished(self, requests: list[_R], look: bool = True) -> list[_R]:
         with self._submitted(requests, look):
@@ -200,11 +197,7 @@ class Engine:
         with self._lock.held():
             if not (request.done or request.pieces):  # another thread's step may have served it
                 self._notice_changes(look=False)
-                try:
-                    self._watch.undisturbed = not request.streamed
-                    self.scheduler.step()
-                finally:
-                    self._watch.undisturbed = False
+                self.scheduler.step()
 
     def _notice_changes(self, look: bool) -> None:
         """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""

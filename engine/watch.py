@@ -1,62 +1,82 @@
 """Notices when a user changes the model, so that nothing recorded or cached from the old one is used."""
 
+import warnings
+import weakref
 from itertools import chain
-from operator import attrgetter, getitem, is_
-from typing import Any
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..model import Decoder
-from ..model.weights import is_observed, own_classes
+from ..model import Block, Decoder
+from ..model.base import is_observed, is_predictable, own_classes
 
 _SAMPLED_RUNS, _RUN_LENGTH = 4, 64
+_warned: weakref.WeakSet[Decoder] = weakref.WeakSet()
 
 
 class ModelWatch:
+    """Attributes and hooks announce their changes. Only what cannot is compared at each step."""
+
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self.epoch = 0  # goes up with every change
-        self.undisturbed = False  # set while the caller's code has had no turn since the last look
-        self._hooks_made = RemovableHandle.next_id
-        self._remember()
+        self._identity: tuple = ()
+        self._look()
 
     def refresh(self) -> None:
-        """Looks for new hooks, swapped modules or weights, in-place edits and changed attributes."""
-        if self.undisturbed and not self.observed and self._hooks_made == RemovableHandle.next_id:
-            return
-        try:
-            same = all(map(is_, map(getitem, self._owners, self._keys), self._values))
-        except KeyError:
-            same = False
-        if self.observed or self._hooks_made != RemovableHandle.next_id:  # torch numbers every hook that it registers
-            self._hooks_made = RemovableHandle.next_id
-            same = same and self.observed == self._observed()
-        if not same or self._counters_now() != self._counters:
-            self.epoch += 1
-            self._remember()
+        # Nothing announces that a hook was removed.
+        if self.observed or _announcements() != self._announcements or self._contents() != self._known_contents:
+            self._look()
 
-    def _remember(self) -> None:
-        self._modules = list(self._model.modules())
-        self.observed = self._observed()  # if so, its Python must run for every token
-        # Every step checks these lists, so they leave out torch's many private attributes.
-        classes = set(chain.from_iterable(map(own_classes, self._modules)))
-        attributes: list[Any] = [*map(vars, self._modules), *map(vars, classes), self._model.frequencies]
-        self._dicts = attributes + [d for m in self._modules for d in (m._modules, m._parameters, m._buffers) if d]
-        watched = [(d, key) for d in self._dicts for key in d if not str(key).startswith("_") and key != "training"]
-        self._owners, self._keys = zip(*watched, strict=True)
-        self._values = [d[key] for d, key in watched]
+    def _look(self) -> None:
+        self._announcements, named = _announcements(), dict(self._model.named_modules())
+        modules = list(named.values())
+        if strangers := [path for path, module in named.items() if not is_predictable(module)]:
+            _warn_once(self._model, strangers[0])
+        self.observed = bool(strangers) or any(map(is_observed, modules))  # if so, its Python must run for every token
+
+        classes = dict.fromkeys(chain.from_iterable(map(own_classes, modules)))
+        unannounced = [*classes, *(m for m in modules if not isinstance(m, Block | torch.nn.ModuleList))]
+        members = [
+            each for module in modules for each in (module._modules, module._parameters, module._buffers) if each
+        ]
+        members += [module._modules for module in modules if not isinstance(module, Block)]  # even if empty so far
+        self._views = [each.values() for each in (*map(vars, unannounced), *members, self._model.frequencies)]
         self._tensors = [*self._model.parameters(), *self._model.buffers(), *self._model.frequencies.values()]
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._counters = self._counters_now()
+        held, self._known_contents = list(chain.from_iterable(self._views)), self._contents()
 
-    def _observed(self) -> bool:
-        return any(map(is_observed, self._modules))
+        identity = self.observed, [getattr(module, "_changed", None) for module in modules], self._known_contents
+        self.epoch += identity != self._identity  # or another model made the announcement
+        self._identity, self._held = identity, held  # held, so that no other object can take one of their ids
 
-    def _counters_now(self) -> list[int]:
+    def _contents(self) -> list[int]:
+        """Submodules, methods, and the place and the version of each weight."""
         versions = map(attrgetter("_version"), self._versioned)
-        return [*map(len, self._dicts), *map(Tensor.data_ptr, self._tensors), *versions]
+        return [*map(id, chain.from_iterable(self._views)), *map(Tensor.data_ptr, self._tensors), *versions]
+
+
+def _announcements() -> tuple[object, int]:
+    return Block.latest_change, RemovableHandle.next_id  # torch numbers every hook that it registers
+
+
+def _warn_once(model: Decoder, path: str) -> None:
+    if model not in _warned:
+        _warned.add(model)
+        module = model.get_submodule(path)
+        advice = (
+            "Call lm.model.eval()"
+            if type(module) is torch.nn.Dropout
+            else "If it does, derive it from gemma3n.model.Block"
+        )
+        warnings.warn(
+            f"{path or 'the model'} is a {type(module).__name__}, which may not give the same result each time, so "
+            f"steps are not replayed and prefixes are not reused. {advice}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def weight_samples(model: Decoder) -> bytes:

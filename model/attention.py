@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from .. import kernels
+from .base import Block
 from .blocks import RMSNorm
 from .config import Config
 from .weights import Linear
@@ -34,7 +35,7 @@ class LayerTokens:
         return x if self.keep is None else x.index_select(-2, self.keep)
 
 
-class Attention(nn.Module):
+class Attention(Block):
     def __init__(self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False) -> None:
         super().__init__()
         spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps

@@ -4,18 +4,19 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from .base import Block
 from .specs import FFNSpec
 from .weights import Linear, gated
 
 
-class Tap(nn.Module):
+class Tap(Block):
     """Changes nothing. It gives a value a module path, for hooks."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x
 
 
-class Steer(nn.Module):
+class Steer(Block):
     """Adds a control vector's direction [hidden], if it has one."""
 
     direction: Tensor | None
@@ -28,7 +29,7 @@ class Steer(nn.Module):
         return x if self.direction is None else x + self.direction
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(Block):
     def __init__(self, width: int, eps: float, learned: bool = True) -> None:
         super().__init__()
         self.eps = eps
@@ -38,21 +39,21 @@ class RMSNorm(nn.Module):
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
-class GELU(nn.Module):
+class GELU(Block):
     function = "gelu"  # names it in a fingerprint
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.gelu(x)
 
 
-class SiLU(nn.Module):
+class SiLU(Block):
     function = "silu"
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.silu(x)
 
 
-class GaussianTopK(nn.Module):
+class GaussianTopK(Block):
     """Keeps a token's largest units without sorting: relu(x - mean - quantile * std)."""
 
     def __init__(self, quantile: float) -> None:
@@ -66,7 +67,7 @@ class GaussianTopK(nn.Module):
         return f"quantile={self.quantile:.3f}"
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(Block):
     """down(act(gate(x)) * up(x)), with an optionally sparse gate."""
 
     def __init__(self, hidden: int, spec: FFNSpec, activation: nn.Module) -> None:

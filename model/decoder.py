@@ -10,12 +10,13 @@ from .. import kernels
 from ..errors import InvalidArgument
 from .arguments import check_inputs, refuse_unknown
 from .attention import Angles, Attend, DenseAttend, LayerTokens
+from .base import Block
 from .blocks import RMSNorm
 from .config import Config
 from .weights import Embedding, Linear
 
 
-class Decoder(nn.Module):
+class Decoder(Block):
     active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
 
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:

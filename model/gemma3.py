@@ -2,9 +2,10 @@
 
 import math
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .attention import Attention, LayerTokens
+from .base import Block
 from .blocks import GELU, GatedMLP, RMSNorm, Steer
 from .config import Config
 from .decoder import Decoder
@@ -14,7 +15,7 @@ class Gemma3Config(Config):
     architecture = "gemma3"
 
 
-class Gemma3Layer(nn.Module):
+class Gemma3Layer(Block):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.norm_eps

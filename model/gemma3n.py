@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from .attention import Attention, LayerTokens
+from .base import Block
 from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
 from .config import Config, require
 from .decoder import Decoder
@@ -42,7 +43,7 @@ class Gemma3nConfig(Config):
         }
 
 
-class AltUp(nn.Module):
+class AltUp(Block):
     """Alternating Updates (Baykal et al., 2023).
 
     The residual is several streams wide, but a layer computes on one. The others are predicted before the layer
@@ -79,7 +80,7 @@ class AltUp(nn.Module):
         return corrected * self.correct_output_scale
 
 
-class Laurel(nn.Module):
+class Laurel(Block):
     """Learned Augmented Residual Layer, low-rank form (Menghani et al., 2024): x + norm(R L x)."""
 
     def __init__(self, config: Gemma3nConfig) -> None:
@@ -92,7 +93,7 @@ class Laurel(nn.Module):
         return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))
 
 
-class Gemma3nLayer(nn.Module):
+class Gemma3nLayer(Block):
     def __init__(self, config: Gemma3nConfig, layer: int) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.norm_eps

@@ -1,8 +1,9 @@
 """Llama: the plain pre-norm transformer."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .attention import Attention, LayerTokens
+from .base import Block
 from .blocks import GatedMLP, RMSNorm, SiLU, Steer
 from .config import Config
 from .decoder import Decoder
@@ -12,7 +13,7 @@ class LlamaConfig(Config):
     architecture = "llama"
 
 
-class LlamaLayer(nn.Module):
+class LlamaLayer(Block):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)

@@ -1,6 +1,5 @@
 """The modules that hold matrices. A matrix is a dense parameter, or a frozen `uint8` buffer with a `packing`."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from .base import Block, is_observed
 
-_OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
-
-class LowRank(nn.Module):
+class LowRank(Block):
     """LoRA (Hu et al., 2021): a matrix W acts as W + scale B A, with A [rank, columns] and B [rows, rank]."""
 
     scale: Tensor  # [rank]; a tensor, so that whatever identifies a model by its tensors sees it
@@ -34,7 +32,7 @@ class LowRank(nn.Module):
         return f"rank={len(self.a)}"
 
 
-class Matrix(nn.Module):
+class Matrix(Block):
     weight: Tensor  # [rows, columns], or [rows, bytes] when packed
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -118,33 +116,6 @@ class Embedding(Matrix):
     def unpack(self, rows: Tensor) -> Tensor:
         """`forward`, for rows of the weight [..., stored width] that the caller has looked up."""
         return kernels.dequantize(rows, self.packing) * self.scale
-
-
-def is_observed(module: nn.Module) -> bool:
-    """Whether a hook or a patched method would notice if the module were not called."""
-    everywhere = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-        or any(map(callable, vars(module).values()))
-        or any(_is_foreign(method) for cls in own_classes(module) for method in vars(cls).values())
-    )
-
-
-def own_classes(module: nn.Module) -> list[type]:
-    return [cls for cls in type(module).__mro__ if cls not in (nn.ModuleList, nn.Module, object)]
-
-
-def _is_foreign(method: object) -> bool:
-    # By its file, because `functools.wraps` copies `__module__`.
-    code = getattr(method, "__code__", None)
-    return callable(method) and not (code and code.co_filename.startswith(_OUR_FOLDER))
 
 
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Replayed steps give the eager bits, and never hide a change that the user made."""
 
 from copy import deepcopy
-from functools import wraps
+from functools import partial, wraps
+from itertools import islice
 
 import pytest
 import torch
@@ -57,6 +58,8 @@ CHANGES = {
         lambda module, _, out: out * 2 if module is layer.laurel else None
     ),
     "swapped module": lambda layer, _: setattr(layer, "laurel", nn.Identity()),
+    "swapped behind torch's back": lambda layer, _: layer._modules.update(laurel=nn.Identity()),
+    "weight behind torch's back": lambda layer, _: layer.input_layernorm._parameters.update(weight=torch.ones(64)),
     "attribute": lambda layer, _: setattr(layer.mlp.sparsity, "quantile", 0.0),
     "removed module": lambda layer, _: setattr(layer.mlp, "sparsity", None),
     "new weight": lambda layer, _: layer.mlp.up_proj.set_weight(torch.ones(96, 64)),
@@ -115,6 +118,67 @@ def test_patched_python_runs_at_every_step(fresh, monkeypatch, target):
     for token in IDS:
         context.decode([token])
     assert len(calls) == per_step * len(IDS)
+
+
+def with_layer(lm, module):
+    lm.model.layers[0].laurel = nn.Sequential(lm.model.layers[0].laurel, module)
+    return lm
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.Identity,
+        partial(nn.Linear, 64, 64),
+        partial(nn.LayerNorm, 64),
+        partial(nn.ReLU, inplace=True),
+        nn.Dropout().eval,
+    ],
+)
+def test_a_plain_torch_layer_keeps_replay_and_prefix_reuse(fresh, replays, make):
+    lm = with_layer(fresh(), make())
+    first, again = (lm.generate(IDS, max_tokens=8, temperature=0, ignore_eos=True) for _ in range(2))
+    assert replays and again.reused_tokens == len(IDS) - 1 and again.tokens == first.tokens
+    logits = lm.model(torch.tensor([IDS + first.tokens]))[0, len(IDS) - 1 : -1]
+    assert first.logprobs == pytest.approx(logits.log_softmax(-1)[range(8), first.tokens].tolist(), abs=1e-4)
+
+
+def test_an_attribute_of_a_torch_layer_takes_effect_between_streamed_tokens(fresh, replays):
+    def last_logprob(slope):
+        lm = with_layer(fresh(), activation := nn.LeakyReLU())
+        stream = lm.stream(IDS, max_tokens=8, temperature=0, ignore_eos=True)
+        list(islice(stream, 7))
+        activation.negative_slope = slope
+        return next(stream).logprob
+
+    assert last_logprob(0.01) != last_logprob(3.0) and replays
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.parametrize(("make", "advice"), [(Counting, "Counting.*gemma3n.model.Block"), (nn.Dropout, r"eval\(\)")])
+def test_any_other_module_runs_at_every_token_and_says_so_once(fresh, replays, make, advice):
+    lm = with_layer(fresh(), module := make())
+    with pytest.warns(RuntimeWarning, match=f"layers.0.laurel.1 is a .*{advice}") as caught:
+        results = [lm.generate(IDS, max_tokens=4, ignore_eos=True) for _ in range(2)]
+        lm.context().decode(IDS)
+    assert len(caught) == 1 and not replays and results[1].reused_tokens == 0
+    assert make is nn.Dropout or module.calls == 9
+
+
+def test_another_models_changes_cost_no_prefix(fresh):
+    lm = fresh()
+    lm.generate(IDS, max_tokens=1)
+    fresh().model.layers[0].input_layernorm.eps = 1.0
+    lm.model.train().eval()
+    assert lm.generate(IDS, max_tokens=1).reused_tokens == len(IDS) - 1
 
 
 def test_new_rope_frequencies_take_effect(fresh):

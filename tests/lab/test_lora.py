@@ -130,7 +130,7 @@ def test_scales_and_several_adapters_match_peft(fresh, folders, tmp_path):
 @pytest.mark.skipif(extension.active == "reference", reason="replay needs the native kernels")
 def test_steps_are_still_replayed_and_follow_every_switch(packed, monkeypatch):
     lm, replays, replay = gemma3n.load(packed), [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: replays.append(len(self._steps)) or replay(self))
+    monkeypatch.setattr(Recording, "replay", lambda self: replays.append(self) or replay(self))
     first = randomise(lm.new_lora())
     second = randomise(lm.new_lora(targets=["up_proj", "lm_head", "embed_tokens"]), 1)
     context, seen, pieces = lm.context(), [], []
@@ -140,7 +140,7 @@ def test_steps_are_still_replayed_and_follow_every_switch(packed, monkeypatch):
         replays.clear()
         seen.append(torch.cat([context.decode([token]) for token in IDS]))
         assert len(replays) == len(IDS) - 2 and torch.equal(seen[-1], lm.context().decode(IDS, logits="all"))
-        pieces.append(replays[0])
+        pieces.append(len(replays[0]._lowered._steps))
     assert pieces[1] == pieces[0]  # an adapter adds no step outside native code
     assert torch.equal(seen[0], seen[-1]) and len({float(logits.sum()) for logits in seen}) == 4
 

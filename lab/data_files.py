@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from ..errors import FileAccessError, InvalidArgument, MissingExtra
 from ..text.files import decode_text, user_path
+from ..text.lines import json_values
 from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, record_of
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -73,17 +73,7 @@ def _looks_like_json(text: str) -> bool:
 
 
 def _from_json(text: str, name: str) -> Iterator[Record]:
-    decoder, space = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")  # joining files leaves their BOMs inside
-    line, start, end = 1, 0, 0
-    while (found := space.match(text, end)) and found.end() < len(text):
-        line, start = line + text.count("\n", start, found.end()), found.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            later = getattr(error, "lineno", line)
-            noticed = f" (noticed on line {later})" * (later != line)
-            problem = getattr(error, "msg", str(error)).removesuffix(" at")
-            raise InvalidArgument(f"{name}, line {line}: this is not valid JSON: {problem}{noticed}") from None
+    for line, value in json_values(text, name):
         if isinstance(value, list) and value and not is_conversation(value):  # a whole data set in one array
             for number, item in enumerate(value, 1):
                 yield record_of(f"{name}, item {number} of the array that starts on line {line}", item)

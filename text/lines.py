@@ -1,8 +1,9 @@
-"""Reading JSON Lines of any size, so that one bad line spoils no other."""
+"""Reading JSON Lines: of any size and so that one bad line spoils no other, or all at once."""
 
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from ..errors import FileAccessError, InvalidArgument
 from .files import user_path
 
 MAX_LINE = 1 << 24  # characters
+_SPACE = re.compile(r"[\s\ufeff]+")  # joining files leaves their BOMs inside
+# NaN is how Python writes an empty cell. Infinity is a value, which whoever reads it must take or refuse.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def numbered_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
@@ -41,18 +45,42 @@ def parse_json_line(line: str) -> Any:
         raise InvalidArgument(f"the line is longer than {MAX_LINE} characters")
     try:
         line.encode()
-        return json.loads(line, parse_constant=_constant)
     except UnicodeEncodeError:
         raise InvalidArgument("the line is not UTF-8 text; save the file as UTF-8") from None
+    value, end = _value_at(line, _after_space(line, 0))
+    if end < len(line):
+        raise InvalidArgument(f"not valid JSON: Extra data at column {end + 1}")
+    return value
+
+
+def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each value with the line on which it starts, where one may also span several lines. The first fault ends it."""
+    line, start, end = 1, 0, _after_space(text, 0)
+    while end < len(text):
+        line, start = line + text.count("\n", start, end), end
+        try:
+            value, end = _value_at(text, start, line)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{name}, line {line}: this is {error}") from None
+        yield line, value
+
+
+def _value_at(text: str, start: int, line: int = 1) -> tuple[Any, int]:
+    """The value, and where the next one starts."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        raise InvalidArgument(f"not valid JSON: {error.msg} at column {error.colno}") from None
+        later = f" (noticed on line {error.lineno})" * (error.lineno != line)
+        raise InvalidArgument(
+            f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}{later}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"not valid JSON: {error}") from None
+    return value, _after_space(text, end)
 
 
-def _constant(name: str) -> float | None:
-    """NaN is how Python writes an empty cell. Infinity is a value, which whoever reads it must take or refuse."""
-    return None if name == "NaN" else float(name)
+def _after_space(text: str, start: int) -> int:
+    return space.end() if (space := _SPACE.match(text, start)) else start
 
 
 def whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,31 @@
 // The IQ2 and IQ3 types. Each four or eight values are an entry of a codebook, which holds magnitudes, and a sign each.
 #pragma once
 
+// IQ2_S and IQ3_S keep the high bits of their entries' numbers apart. Joining them is quicker in vectors.
+INLINE void join_numbers(int type, const uint8_t *block, int32_t numbers[64]) {
+    const u32x8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    const int bits = type == IQ2_S ? 2 : 1;
+    UNROLL for (int n = 0; n < 64 / bits; n += 8) {
+        i32x8 high = shift_lanes((i32x8){0} + LOAD(int32_t, block + 66 + n * bits / 8), lanes * (uint32_t)bits);
+        i32x8 low = CONVERT(from_bytes(LOAD(uint64_t, block + 2 + n)), i32x8) & 255;
+        STORE(numbers + n, low | (high & (2 * bits - 1)) << 8);
+    }
+    __asm__("" : "+m"(*(int32_t(*)[64])numbers));  // or the compiler takes them out of the vectors lane by lane
+}
+
 // The codebook's number for the block's nth entry.
-INLINE int entry_number(int type, const uint8_t *block, int n) {
+INLINE uint32_t entry_number(int type, const uint8_t *block, const int32_t *joined, int n) {
     switch (type) {
     case IQ2_XXS: return block[2 + n / 4 * 8 + n % 4];
     case IQ2_XS: return LOAD(uint16_t, block + 2 + 2 * n) & 511;
-    case IQ2_S: return block[2 + n] | (block[66 + n / 4] >> n % 4 * 2 & 3) << 8;
-    case IQ3_S: return block[2 + n] | (block[66 + n / 8] >> n % 8 & 1) << 8;
-    default: return block[2 + n];
+    case IQ3_XXS: return block[2 + n];
+    default: return joined[n];
     }
 }
 
 // The magnitudes of 16 values from `at` on.
-INLINE i32x4 magnitudes(int type, const uint8_t *block, const uint8_t *codebook, int at) {
-#define ENTRY(word, n) LOAD(word, codebook + sizeof(word) * entry_number(type, block, at / sizeof(word) + n))
+INLINE i32x4 magnitudes(int type, const uint8_t *block, const int32_t *joined, const uint8_t *codebook, int at) {
+#define ENTRY(word, n) LOAD(word, codebook + sizeof(word) * entry_number(type, block, joined, at / sizeof(word) + n))
     if (type == IQ3_XXS || type == IQ3_S)
         return (i32x4){ENTRY(int32_t, 0), ENTRY(int32_t, 1), ENTRY(int32_t, 2), ENTRY(int32_t, 3)};
     return (i32x4)(i64x2){ENTRY(int64_t, 0), ENTRY(int64_t, 1)};
@@ -56,10 +67,13 @@ INLINE f32x8 group_scales(int type, const uint8_t *block, int part) {
 
 INLINE void unpack_by_codebook(int type, const uint8_t *block, const uint8_t *codebook, Chunk *out) {
     const int group = format_of(type).group;
+    int32_t joined[64];
+    if (type == IQ2_S || type == IQ3_S) join_numbers(type, block, joined);
     UNROLL for (int part = 0; part < 2; part++) {
         i32x8 *codes = out->codes + 4 * part;
         UNROLL for (int g = 0, at = part_offset(group, part); g < 4; g++, at += group)
-            codes[g] = join(magnitudes(type, block, codebook, at), magnitudes(type, block, codebook, at + 4 * group));
+            codes[g] = join(magnitudes(type, block, joined, codebook, at),
+                            magnitudes(type, block, joined, codebook, at + 4 * group));
         transpose(codes);
         u32x8 signs = group == 16 ? group_signs(type, block, part) : group_signs(type, block, 0) >> 16 * part;
         UNROLL for (int i = 0; i < 4; i++) {

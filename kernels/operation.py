@@ -80,6 +80,8 @@ class Operation(Generic[_P, _R]):
 
     def positional(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """All of its arguments in order, defaults included."""
+        if not kwargs and len(args) == len(self.signature.parameters):
+            return args
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.args
@@ -108,11 +110,12 @@ def _is_eager() -> bool:
 
 def _are_plain(args: Iterable[object], device: torch.device, packings: Container[str]) -> bool:
     """Whether compiled code can take these: plain tensors on the device that need no gradient, in a known packing."""
+    has_gradients = torch.is_grad_enabled()
     for arg in args:
         if isinstance(arg, Tensor):
             if type(arg) not in _PLAIN_TYPES or arg.dtype == torch.float64 or arg.device != device:
                 return False
-            if arg.requires_grad and torch.is_grad_enabled():
+            if has_gradients and arg.requires_grad:
                 return False
         elif isinstance(arg, tuple):
             if not _are_plain(arg, device, packings):

@@ -1,12 +1,15 @@
 """A recorded step: a list of calls, joined by the values that pass between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from .operation import Operation
+
+_NESTED = (tuple, list, dict)
 
 
 class Value:
@@ -21,9 +24,9 @@ class Call:
     results: list[Value]
     is_pure: bool = True  # False if torch changes an argument in place
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
-        return _leaves((self.args, self.kwargs), Value)
+        return _leaves((*self.args, *self.kwargs.values()), Value, [])
 
 
 @dataclass
@@ -50,19 +53,21 @@ class Program:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return _leaves(tree, Tensor)
+    return _leaves((tree,), Tensor, [])
 
 
-def _leaves(tree: Any, kind: type) -> list[Any]:
-    if isinstance(tree, tuple | list | dict):
-        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(item, kind)]
-    return [tree] if isinstance(tree, kind) else []
+def _leaves(items: Iterable[Any], kind: type, found: list[Any]) -> list[Any]:
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _NESTED):
+            _leaves(item.values() if isinstance(item, dict) else item, kind, found)
+    return found
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    """For arguments: nested tuples, lists and dicts."""
+    """For arguments: a tuple, a list or a dict, which may hold others."""
     if isinstance(tree, dict):
-        return {key: map_leaves(change, item) for key, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        return (list if isinstance(tree, list) else tuple)([map_leaves(change, item) for item in tree])
-    return change(tree)
+        return dict(zip(tree, map_leaves(change, list(tree.values())), strict=True)) if tree else {}
+    items = [map_leaves(change, item) if isinstance(item, _NESTED) else change(item) for item in tree]
+    return items if isinstance(tree, list) else tuple(items)

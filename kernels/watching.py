@@ -9,6 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 from .program import tensors_in
 
+_KNOWN_TO_CHANGE_NOTHING = {
+    "__get__",
+    "__getitem__",
+    "unflatten",
+    "flatten",
+    "float",
+    "contiguous",
+}  # and very frequent
+
 
 class Watcher(TorchFunctionMode):
     _finished = False  # from then on it does nothing, should torch ever put it back on the stack
@@ -33,6 +42,8 @@ class Watcher(TorchFunctionMode):
 
 def changes_nothing(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Calls a function of torch's. Returns its result, and whether it left its arguments as they were."""
+    if getattr(function, "__name__", "") in _KNOWN_TO_CHANGE_NOTHING:
+        return function(*args, **kwargs), True
     given = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
     versions = [tensor._version for tensor in given]
     result = function(*args, **kwargs)

@@ -48,7 +48,7 @@ class _Lister(Watcher):
         result, is_pure = changes_nothing(function, args, kwargs)
         if not is_pure:
             self.steps.append(partial(function, *args, **kwargs))
-        elif not all(_is_view(output, args) for output in tensors_in(result)):
+        elif not (args and result is args[0]) and not all(_is_view(output, args) for output in tensors_in(result)):
             self.steps.append(partial(_recompute, tensors_in(result), function, args, kwargs))
         return result
 

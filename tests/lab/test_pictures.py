@@ -1,6 +1,7 @@
 """Reprs, drawings, plots and the example notebooks."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -22,6 +23,7 @@ from gemma3n.cache import drawing
 from gemma3n.lab import Lens, plots
 
 NOTEBOOKS = sorted((ROOT / "examples").glob("*.ipynb"))
+ABSOLUTE_PATH = re.compile(r"(?<![\w<])/[\w.-]+/[\w.-]+")
 AWKWARD = '<img src=x onerror="a">&amp;$\\frac{$'
 
 
@@ -138,6 +140,24 @@ def test_a_notebook_runs_and_shows_pictures(path, tmp_path):
     client.execute(cwd=str(tmp_path), cleanup_kc=True)
     kinds = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
     assert kinds & {"image/png", "image/svg+xml"}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_the_outputs_of_one_clean_run(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert all(cell.outputs for cell in cells if cell.source != "lm.close()")
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [output for output in outputs if output.output_type == "error"]
+    assert not [output for output in outputs if output.get("name") == "stderr"]  # warnings and progress bars
+
+    shown = [output.get("data") or {"text/plain": output.text} for output in outputs]
+    pictures = [value for data in shown for kind, value in data.items() if kind.startswith("image/")]
+    assert pictures and max(map(len, pictures)) < 100_000
+    texts = [value for data in shown for kind, value in data.items() if kind.startswith("text/")]
+    assert not [text for text in texts if ABSOLUTE_PATH.search(text)]
 
 
 def test_the_notebooks_are_found():

@@ -43,7 +43,8 @@ class KVCache:
         return self._unrepaired_store
 
     def __repr__(self) -> str:
-        return f"KVCache({len(self.seqs())} sequences, {self._store.pools[0].used} of {self.capacity} cells)"
+        count = len(self.seqs())
+        return f"KVCache({count} sequence{'s' * (count != 1)}, {self._store.pools[0].used} of {self.capacity} cells)"
 
     def to_svg(self) -> str:
         """A drawing of the sequences and the pages, which a notebook shows by itself."""

@@ -69,7 +69,7 @@ def _warn_once(model: Decoder, path: str) -> None:
         advice = (
             "Call lm.model.eval()"
             if type(module) is torch.nn.Dropout
-            else "If it does, derive it from gemma3n.model.Block"
+            else "If its result depends only on its inputs and weights, derive it from gemma3n.model.Block"
         )
         warnings.warn(
             f"{path or 'the model'} is a {type(module).__name__}, which may not give the same result each time, so "

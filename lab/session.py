@@ -14,6 +14,7 @@ from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
 from ..text import Messages
 from ..text.files import sole_writer, user_path
+from ..text.plural import counted
 from .display import labelled_rows
 
 Message = dict[str, str]
@@ -61,7 +62,7 @@ class Session:
         return session
 
     def __repr__(self) -> str:
-        return f"Session({len(self._questions())} turns)"
+        return f"Session({counted(len(self._questions()), 'turn')})"
 
     def _repr_html_(self) -> str:
         return labelled_rows(repr(self), ((str(m["role"]), str(m["content"])) for m in self.messages))

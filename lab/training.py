@@ -107,7 +107,7 @@ class Trainer:
             return time.monotonic()
 
         saved_at, done = save(), len(self.result.losses)  # a path that cannot be written fails before any work
-        title = f"{len(self._examples)} examples" + f", resumed at step {done}" * bool(done)
+        title = counted(len(self._examples), "example") + f", resumed at step {done}" * bool(done)
         bar = tqdm(desc=title, total=self._steps, initial=done, unit="step", mininterval=1, disable=not progress)
         with bar, _training(self._model, self._parameters.values(), self._schedule.gradient_checkpointing):
             try:

@@ -6,6 +6,7 @@ import torch
 
 from ...errors import PromptTooLong
 from ...kernels import devices
+from ...text.plural import counted
 from .. import measure
 from .common import load_model, note
 
@@ -25,4 +26,5 @@ def run(args: Namespace) -> None:
     if args.json:
         print(json.dumps({"prefill": prefill, "decode": decode, "kernels": kernels, "threads": threads}))
     else:
-        print(f"prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s ({kernels} kernels, {threads} threads)")
+        setting = f"{kernels} kernels, {counted(threads, 'thread')}"
+        print(f"prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s ({setting})")

@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
 
 
 def _facts(device: torch.device) -> dict[str, str]:
-    about = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    about = f"{platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         about = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, CUDA {torch.version.cuda}"

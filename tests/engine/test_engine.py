@@ -37,8 +37,13 @@ def assert_nothing_leaked(lm):
 @pytest.fixture
 def steps(monkeypatch):
     """Every batch that is decoded."""
-    batches, decode = [], Context.decode
-    monkeypatch.setattr(Context, "decode", lambda self, batch: batches.append(batch) or decode(self, batch))
+    batches, decode = [], Context.decode_checked
+
+    def spy(self, batch, hidden=False):
+        batches.append(batch)
+        return decode(self, batch, hidden)
+
+    monkeypatch.setattr(Context, "decode_checked", spy)
     return batches
 
 
@@ -270,7 +275,7 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
 
 @pytest.mark.parametrize("read", range(1, 4))
 def test_a_rejected_draft_never_becomes_a_prefix(fresh, exact, monkeypatch, read):
-    monkeypatch.setattr("gemma3n.api.lm.ngram_draft", lambda tokens, count: [7] * count)
+    monkeypatch.setattr("gemma3n.engine.drafts.ngram_draft", lambda tokens, count: [7] * count)
     lm, prompt = fresh(), random_ids(2 * W)
     tokens = [piece.token for piece in islice(lm.stream(prompt, draft="ngram", **GREEDY), read)]
     after = lm.generate([*prompt, *tokens, 9], max_tokens=1, **GREEDY)

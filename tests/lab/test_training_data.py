@@ -224,4 +224,4 @@ def test_the_examples_are_shuffled_once_an_epoch(demo, monkeypatch):
     texts = list("abcde")
     demo.finetune(texts, epochs=2, batch_size=2, seed=7, progress=False)
     expected = [texts[i] for epoch in range(2) for i in real([7, epoch]).permutation(5)]
-    assert [demo.tokenizer.decode(ids) for ids, _ in seen] == expected and shuffles == [[7, 0], [7, 1]]
+    assert [demo.tokenizer.decode(ids) for ids, *_ in seen] == expected and shuffles == [[7, 0], [7, 1]]

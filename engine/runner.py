@@ -8,41 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache.step import PagedAttend, Plan
-from ..cache.store import Store
-from ..kernels import extension
+from ..cache import EngineCache, Plan
+from ..kernels.cpu import extension
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
+from .batch import Inputs
 from .replays import Graphs, Replays
 from .step_inputs import StepInputs
 from .watch import ModelWatch
 
 
 class Runner:
-    def __init__(self, model: Decoder, store: Store) -> None:
-        self._model, self._store, self._device = model, store, store.pools[0].device
+    def __init__(self, model: Decoder, cache: EngineCache) -> None:
+        self._model, self._cache, self._device = model, cache, model.device
         # A step must copy nothing from the host.
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
-        self._forward = partial(_forward, model, store)
+        self._forward = partial(_forward, model, cache)
         self._replays = _replays_for(model, self._device, self._forward)
 
-    def run(
-        self,
-        tokens: np.ndarray,
-        embeddings: Tensor | None,
-        positions: np.ndarray,
-        keep: np.ndarray,
-        hidden: bool,
-        plan: Plan,
-    ) -> Tensor:
+    def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
-        step = StepInputs(torch.from_numpy(tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
+        step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
         gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
-                return self._run(step, embeddings, hidden)
+                return self._run(step, self._embeddings(batch), hidden)
         finally:  # Ctrl-C can land inside torch's own switch, and would leave a notebook without gradients
             torch.set_grad_enabled(gradients)
 
@@ -53,14 +45,20 @@ class Runner:
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
         if replays and plain and embeddings is None and not hidden and len(step.tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
-            addresses = [tensor.data_ptr() for pool in self._store.pools for tensor in pool.tensors]
+            addresses = self._cache.addresses()
             # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
                 logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
             if logits is not None:
                 return logits
-        embeddings = None if embeddings is None else embeddings.to(device)[None]
         return self._forward(step.holding(upload(step.tensors(), device)), embeddings, hidden)
+
+    def _embeddings(self, batch: Inputs) -> Tensor | None:
+        """[1, tokens, hidden] on the device, unless the ids say it all."""
+        if batch.embeddings is None or batch.is_embedded is None:
+            return None if batch.embeddings is None else batch.embeddings.to(self._device)[None]
+        given = {int(place): batch.embeddings[place] for place in np.flatnonzero(batch.is_embedded)}
+        return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given])
 
     def _is_observed(self) -> bool:
         self.watch.refresh()
@@ -68,14 +66,14 @@ class Runner:
 
 
 def _forward(
-    model: Decoder, store: Store, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
+    model: Decoder, cache: EngineCache, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
 ) -> Tensor:
     return (model.hidden_states if hidden else model)(
         step.tokens[None],
         embeddings=embeddings,
         positions=step.positions,
         keep=None if len(step.keep) == len(step.tokens) else step.keep,
-        attend=PagedAttend(store, step.plan),
+        attend=cache.attend(step.plan),
         table_rows=None if step.table_rows is None else step.table_rows[None],
     )[0]
 

@@ -11,9 +11,10 @@ from typing import Any, Protocol
 from ..engine import Engine, Generation, Piece
 from ..engine.saved import FilePath, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
+from ..errors.checks import whole
 from ..text import Messages
 from ..text.files import sole_writer, user_path
-from .checks import whole
+from ..text.plural import counted
 from .display import labelled_rows
 
 Message = dict[str, str]
@@ -24,8 +25,8 @@ _DROP_ABOVE, _DROP_DOWN_TO = 0.75, 0.5
 class Speaker(Protocol):
     """What a session needs from an `LM`."""
 
-    def stream(self, prompt: Messages, **options: Any) -> Iterator[Piece]: ...
-    def generate(self, prompt: list[int], **options: Any) -> Any: ...
+    def stream(self, prompt: Messages, *args: Any, **options: Any) -> Iterator[Piece]: ...
+    def generate(self, prompt: list[int], *, max_tokens: int) -> Generation: ...
     def encode_chat(self, messages: Messages) -> list[int]: ...
     def load_cache(self, path: FilePath) -> dict[str, Any]: ...
     def _engine(self, role: str = "main") -> Engine: ...
@@ -48,6 +49,12 @@ class Session:
         lm.stream([_user("")], **options)
 
     @classmethod
+    def start(cls, lm: Speaker, system: str | None, options: Mapping[str, Any]) -> "Session":
+        if system is not None and not isinstance(system, str):
+            raise InvalidArgument(f"the system message must be text, not {system!r:.80}")
+        return cls(lm, [] if system is None else [{"role": "system", "content": system}], options)
+
+    @classmethod
     def load(cls, lm: Speaker, path: FilePath, options: Mapping[str, Any]) -> "Session":
         messages, dropped = _checked_notes(lm.load_cache(path), path)
         session = cls(lm, messages, options, dropped)
@@ -55,7 +62,7 @@ class Session:
         return session
 
     def __repr__(self) -> str:
-        return f"Session({len(self._questions())} turns)"
+        return f"Session({counted(len(self._questions()), 'turn')})"
 
     def _repr_html_(self) -> str:
         return labelled_rows(repr(self), ((str(m["role"]), str(m["content"])) for m in self.messages))

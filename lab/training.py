@@ -16,10 +16,10 @@ from torch import Tensor
 
 from ..convert.adapter import Adapter
 from ..errors import BadSavedState, InvalidArgument, NumericalError
+from ..errors.checks import finite, whole
 from ..model import Decoder
 from ..text.plural import counted
 from . import plots
-from .checks import finite, whole
 from .examples import Example
 from .loss import mean_loss
 from .resume import read_checkpoint, write_checkpoint
@@ -107,7 +107,7 @@ class Trainer:
             return time.monotonic()
 
         saved_at, done = save(), len(self.result.losses)  # a path that cannot be written fails before any work
-        title = f"{len(self._examples)} examples" + f", resumed at step {done}" * bool(done)
+        title = counted(len(self._examples), "example") + f", resumed at step {done}" * bool(done)
         bar = tqdm(desc=title, total=self._steps, initial=done, unit="step", mininterval=1, disable=not progress)
         with bar, _training(self._model, self._parameters.values(), self._schedule.gradient_checkpointing):
             try:
@@ -216,6 +216,8 @@ def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) ->
 
 def _digest(examples: list[Example]) -> str:
     digest = hashlib.sha256()
-    for ids, scored in examples:
+    for ids, scored, embedded in examples:
         digest.update(ids.astype("<i4").tobytes() + scored.tobytes())
+        for row in embedded.values():
+            digest.update(row.numpy().tobytes())
     return digest.hexdigest()

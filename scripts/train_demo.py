@@ -1,6 +1,6 @@
 """Trains the demo model that ships in the package: a very small Gemma 3n, on Shakespeare.
 
-    python scripts/train_demo.py shakespeare.txt api/demo.gguf
+    python scripts/train_demo.py shakespeare.txt api/top_level/demo.gguf
 
 The text is "tinyshakespeare", public-domain plays assembled for Andrej Karpathy's char-rnn. Half of the examples are
 the plays as printed. The other half are the same speeches as chat turns, so that the model also answers and stops.
@@ -28,15 +28,14 @@ from gemma3n.convert.gguf_config import config_metadata
 from gemma3n.convert.gguf_names import gguf_layout
 from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
-from gemma3n.model import Config, Gemma3n
+from gemma3n.model import Gemma3n, Gemma3nConfig
 from gemma3n.model.weights import Embedding
 from gemma3n.text import ChatTemplate, Tokenizer
 from gemma3n.text.files import read_text
 from gemma3n.text.sentencepiece_backend import SentencePieceBackend, read_vocabulary
 from gemma3n.text.vocabulary import Vocabulary
 
-CONFIG = Config(
-    architecture="gemma3n",
+CONFIG = Gemma3nConfig(
     vocab_size=1024,
     hidden_size=128,
     ffn_widths=(384,) * 6,

@@ -7,10 +7,10 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
+from ...errors import NumericalError
+from ...kernels import checks, devices
+from ...text.plural import counted
 from ..diagnosis import TIMED_TOKENS, Finding, examine_kernel, examine_model
-from ..errors import NumericalError
-from ..kernels import checks, devices
-from ..text.plural import counted
 from .common import set_threads
 
 
@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
 
 
 def _facts(device: torch.device) -> dict[str, str]:
-    about = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    about = f"{platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         about = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, CUDA {torch.version.cuda}"

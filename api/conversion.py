@@ -3,11 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..convert.destination import Destination
-from ..convert.export import Conversion, export
-from ..convert.lora_merge import merged
-from ..convert.options import WriteOptions
-from ..convert.slicing import Slice
+from ..convert import Conversion, Destination, Slice, WriteOptions, export, merged
 from ..lab.weighting import weighted
 from .lm import Source, open_source
 

@@ -11,12 +11,20 @@ from typing import Any, NoReturn, Self, cast
 
 import torch
 
-from ..convert import Checkpoint
-from ..convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter, template_under
-from ..convert.checkpoint import model_name
-from ..convert.control_vector import ControlVector, read_control_vector
-from ..convert.lora_gguf import gguf_names
-from ..convert.side_files import make_folder
+from ..convert import (
+    Adapter,
+    Checkpoint,
+    ControlVector,
+    FilePath,
+    adapter_destination,
+    gguf_names,
+    is_gguf_name,
+    make_folder,
+    model_name,
+    read_adapter,
+    read_control_vector,
+    template_under,
+)
 from ..engine import Engine
 from ..errors import InvalidArgument
 from ..errors.checks import whole

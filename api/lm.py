@@ -12,14 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..convert import Checkpoint, build_model, open_checkpoint
-from ..convert.build import Placement
-from ..convert.checkpoint import model_name
-from ..convert.destination import Destination
-from ..convert.export import Conversion, export
-from ..convert.from_model import snapshot, to_transformers
-from ..convert.options import WriteOptions
-from ..convert.slicing import Slice
+from ..convert import (
+    Checkpoint,
+    Conversion,
+    Destination,
+    Placement,
+    Slice,
+    WriteOptions,
+    build_model,
+    export,
+    model_name,
+    open_checkpoint,
+    snapshot,
+    to_transformers,
+)
 from ..engine import Context, Engine, Options, Piece
 from ..engine.drafts import ngram_draft
 from ..engine.options import Drafter

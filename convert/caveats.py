@@ -4,7 +4,7 @@ import math
 import warnings
 
 from ..model import Config
-from .gguf_config import OWNING_LAYERS, SPARSE_LAYERS, default_attention_scale, default_sparsity
+from .gguf.config import OWNING_LAYERS, SPARSE_LAYERS, default_attention_scale, default_sparsity
 
 _GEMMA3N_CONSTANTS = {
     "streams": (4, "AltUp streams"),

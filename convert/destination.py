@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..errors import Error, FileAccessError, InvalidArgument
 from .fields import Fields
-from .hf_read import CONFIG
-from .hf_tokenizer import TOKENIZER_SIDE_FILES
+from .hf.read import CONFIG
+from .hf.tokenizer import TOKENIZER_SIDE_FILES
 from .stages import clear_dead_stages, locked_stage, stage_name
 
 # What would be read as part of the new model, if an old one left it in the folder.

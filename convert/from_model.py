@@ -10,10 +10,10 @@ from torch import nn
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ..model.blocks import Steer
 from ..model.weights import LowRank
+from .adapters.lora import with_updates
 from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, skeleton
-from .hf_config_write import config_json, generation_json
-from .hf_export import folder_tensors, lossless_type
-from .lora import with_updates
+from .hf.config_write import config_json, generation_json
+from .hf.export import folder_tensors, lossless_type
 from .selection import select_all
 
 

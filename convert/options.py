@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import InvalidArgument
 from .checkpoint import DENSE_TYPES
-from .mixes import MIXES, WRITABLE_TYPES
+from .quantize.mixes import MIXES, WRITABLE_TYPES
 
 
 @dataclass(frozen=True)

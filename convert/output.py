@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..kernels.unpack import block_size
 from .checkpoint import Stored
-from .quantize import encode
+from .quantize.encode import encode
 from .selection import Selection
 
 _T = TypeVar("_T")

@@ -9,8 +9,8 @@ import numpy as np
 from ..errors import InvalidArgument
 from ..model import Config
 from .checkpoint import tensor_shapes
-from .gguf_file import ARRAY, SCALARS, STRING
-from .gguf_write import encoded
+from .gguf.file import ARRAY, SCALARS, STRING
+from .gguf.write import encoded
 
 _LLAMA_CPP_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 _ACCEPTED: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}  # by NumPy's kind

@@ -6,12 +6,12 @@ from pathlib import Path
 from ..errors import BadCheckpoint, FileAccessError, InvalidArgument, ModelNotFound
 from .checkpoint import Checkpoint
 from .diagnose import diagnose, first_bytes
-from .gguf_file import MAGIC, GGUFFile
-from .gguf_read import SHARD_NAME, read_gguf, side_file_kind
-from .hf_read import CONFIG, read_folder
-from .hf_shards import INDEX, WEIGHTS
-from .hub import fetch
-from .hub_names import parse_hub_name
+from .gguf.file import MAGIC, GGUFFile
+from .gguf.read import SHARD_NAME, read_gguf, side_file_kind
+from .hf.read import CONFIG, read_folder
+from .hf.shards import INDEX, WEIGHTS
+from .hub.download import fetch
+from .hub.names import parse_hub_name
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 

@@ -1,7 +1,6 @@
 """Notebook tools: tracing, editing, steering, sessions, LoRA training and pictures. `LM` has a method for each."""
 
-from ..convert.adapter import Adapter
-from ..convert.control_vector import ControlVector
+from ..convert import Adapter, ControlVector
 from .lens import Lens
 from .session import Session
 from .trace import Trace

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..convert.caveats import warn
+from ..convert import warn
 from ..engine.prefixes import common_length
 from ..errors import ChatTemplateError, InvalidArgument
 from ..text import ChatTemplate, Tokenizer

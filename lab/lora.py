@@ -5,9 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..convert.adapter import Adapter
-from ..convert.checkpoint import Checkpoint, Factors
-from ..convert.lora import adaptable, check_fit
+from ..convert import Adapter, Checkpoint, Factors, adaptable, check_fit
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
 from ..model import Decoder

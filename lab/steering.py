@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..convert.control_vector import ControlVector
+from ..convert import ControlVector
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..model import Decoder

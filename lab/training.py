@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..convert.adapter import Adapter
+from ..convert import Adapter
 from ..errors import BadSavedState, InvalidArgument, NumericalError
 from ..errors.checks import finite, whole
 from ..model import Decoder

@@ -24,10 +24,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemma3n.convert.gguf_config import config_metadata
-from gemma3n.convert.gguf_names import gguf_layout
-from gemma3n.convert.gguf_tokenizer import gemma_vocabulary_metadata
-from gemma3n.convert.gguf_write import PlannedTensor, write_gguf
+from gemma3n.convert.gguf.config import config_metadata
+from gemma3n.convert.gguf.names import gguf_layout
+from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
+from gemma3n.convert.gguf.write import PlannedTensor, write_gguf
 from gemma3n.model import Gemma3n, Gemma3nConfig
 from gemma3n.model.weights import Embedding
 from gemma3n.text import ChatTemplate, Tokenizer

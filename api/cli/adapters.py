@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ...convert.control_vector import read_control_vector
+from ...convert import read_control_vector
 from ...errors import InvalidArgument
 from ..lm import LM
 

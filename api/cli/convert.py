@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...convert.adapter import read_adapter
-from ...convert.export import Conversion
+from ...convert import Conversion, read_adapter
 from ...errors import InvalidArgument
 from ...kernels.devices import readable_size
 from ..conversion import convert_model

@@ -1,7 +1,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ...convert.adapter import adapter_destination
+from ...convert import adapter_destination
 from ...lab.data import read_records
 from .common import load_model, note
 from .convert import terminate_as_interrupt

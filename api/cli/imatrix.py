@@ -3,9 +3,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ...convert.destination import Destination
-from ...convert.export import write
-from ...convert.imatrix import Collector
+from ...convert import Collector, Destination, write
 from ...errors import InvalidArgument
 from .. import measure
 from .common import load_model, read_input

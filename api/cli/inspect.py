@@ -3,8 +3,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from ...convert import Checkpoint
-from ...convert.checkpoint import PER_LAYER_TABLE
+from ...convert import PER_LAYER_TABLE, Checkpoint
 from ...kernels.cpu import extension, native
 from ...kernels.devices import readable_size as _size
 from ...lab.display import sliding_facts

@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from ...convert.checkpoint import model_name
+from ...convert import model_name
 from ...serve import Served
 from .common import load_model
 

@@ -239,7 +239,7 @@ def test_overrides_keep_the_type_of_their_key(folders, tmp_path):
 
 
 def test_the_function_is_reached_in_any_order_of_imports_and_by_the_script(tmp_path):
-    code = "import gemma3n.convert.export, gemma3n; assert callable(gemma3n.convert_model) and gemma3n.Conversion"
+    code = "import gemma3n.convert.conversion, gemma3n; assert callable(gemma3n.convert_model) and gemma3n.Conversion"
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
     script = ROOT / "scripts/convert.py"
     subprocess.run([sys.executable, script, "demo", tmp_path / "hf"], check=True)

@@ -31,9 +31,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemma3n
-from gemma3n.convert.gguf_file import GGUFFile
-from gemma3n.convert.gguf_write import PlannedTensor
-from gemma3n.convert.gguf_write import write_gguf as our_write_gguf
+from gemma3n.convert.gguf.file import GGUFFile
+from gemma3n.convert.gguf.write import PlannedTensor
+from gemma3n.convert.gguf.write import write_gguf as our_write_gguf
 
 IDS = random_ids(20)
 

@@ -27,7 +27,7 @@ import gemma3n
 from gemma3n import convert_model
 from gemma3n.api.cli import main
 from gemma3n.convert.checkpoint import Stored
-from gemma3n.convert.quantize import encode
+from gemma3n.convert.quantize.encode import encode
 
 pytestmark = ignore_caveats
 # The error of each type on Gaussian values, as a share of their norm, with a tenth to spare.

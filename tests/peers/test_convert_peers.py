@@ -38,8 +38,8 @@ from gemma3n import convert_model
 from gemma3n.api import measure
 from gemma3n.api.cli import main
 from gemma3n.api.comparison import compare
-from gemma3n.convert import k_quants
-from gemma3n.convert.mixes import MIXES
+from gemma3n.convert.quantize import k_quants
+from gemma3n.convert.quantize.mixes import MIXES
 
 IDS = random_ids(40)
 # llama.cpp's gate divides its variance by n - 1, which shows in a narrow FFN.

@@ -1,0 +1,131 @@
+"""A LoRA adapter in memory, read from any form and written to PEFT's or llama.cpp's."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import FileAccessError, InvalidArgument, UnsupportedModel
+from ...model import Config
+from ...text import ChatTemplate
+from ...text.files import user_path
+from ..checkpoint import Checkpoint, Factors, some
+from ..fields import Fields
+from ..gguf.side_files import ADAPTER, check_replaceable, exists
+from ..hf.tokenizer import TEMPLATE_FILE, read_chat_template
+from .llama_cpp import read_gguf_adapter, write_gguf_adapter
+from .lora import AdapterContents, adapted_template
+from .mlx import MLX_WEIGHTS, read_mlx
+from .peft import SETTINGS, WEIGHTS, read_peft, write_peft
+
+FilePath = str | os.PathLike[str]
+
+
+class Adapter:
+    """Changes each matrix W in `factors`, which go by module path, to W + (alpha / rank) B A."""
+
+    chat_template: ChatTemplate | None = None  # the one that it was trained with, if its files say
+
+    @torch.inference_mode(False)  # or it could never be trained
+    def __init__(
+        self, factors: Mapping[str, Factors], alpha: float, base: Checkpoint, device: torch.device | None = None
+    ) -> None:
+        def own(factor: Tensor) -> Tensor:
+            return nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor.detach()))
+
+        self.factors = {module: Factors(own(a), own(b)) for module, (a, b) in factors.items()}
+        self._alpha = alpha
+        self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    def __repr__(self) -> str:
+        ranks = "/".join(map(str, sorted({len(a) for a, _ in self.factors.values()})))
+        count = sum(parameter.numel() for parameter in self.parameters())
+        return f"Adapter(rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices, {count:,} parameters)"
+
+    def parameters(self) -> list[Tensor]:
+        return [factor for pair in self.factors.values() for factor in pair]
+
+    def save(self, path: FilePath, *, multimodal: bool | None = None, force: bool = False) -> Path:
+        """Writes a file for llama.cpp if `path` ends in .gguf, and otherwise a PEFT folder.
+
+        multimodal: name the modules as in Google's multimodal checkpoints. By default, as in the loaded model.
+        """
+        dest = adapter_destination(path, force)
+        contents = AdapterContents(self.factors, self.alpha, chat_template=self.chat_template)
+        if is_gguf_name(dest):
+            write_gguf_adapter(dest, self._config, contents)
+        elif self.chat_template and not force and (dest / TEMPLATE_FILE).exists():
+            raise exists(dest / TEMPLATE_FILE)
+        else:
+            write_peft(dest, contents, self._base_name, self._multimodal if multimodal is None else multimodal)
+        return dest
+
+
+def read_adapter(source: FilePath, base: Checkpoint, device: torch.device | None = None) -> Adapter:
+    """An adapter that can be switched on and off."""
+    contents = read_contents(source, base.config)
+    if contents.whole_weights:
+        raise UnsupportedModel(
+            f"{source} replaces whole weights (modules_to_save: {some(list(contents.whole_weights))}), so it can only "
+            f"be merged. Run `gemma3n convert MODEL merged.gguf --merge-lora {source}` (in Python, convert_model with "
+            "merge_lora=), and load the result"
+        )
+    adapter = Adapter(contents.factors, contents.alpha, base, device)
+    adapter.chat_template = contents.chat_template
+    return adapter
+
+
+def read_contents(source: FilePath, config: Config) -> AdapterContents:
+    """From a PEFT or MLX folder, its settings or weights, or a GGUF adapter."""
+    path = user_path(source)
+    names_mlx_weights = path.name.endswith(MLX_WEIGHTS) and path.is_file()
+    folder = path.parent if path.name in (SETTINGS, WEIGHTS) or names_mlx_weights else path
+    if not folder.is_dir():
+        return read_gguf_adapter(path, config)
+    if names_mlx_weights:
+        contents = read_mlx(path, config)
+    elif (folder / MLX_WEIGHTS).exists() and not (folder / WEIGHTS).exists():
+        contents = read_mlx(folder / MLX_WEIGHTS, config)
+    else:
+        contents = read_peft(folder, config)
+    tokenizer_settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
+    contents.chat_template = read_chat_template(folder, tokenizer_settings)
+    return contents
+
+
+def template_under(scales: Mapping[Adapter, float], own: ChatTemplate | None) -> ChatTemplate | None:
+    """The chat template of a model that has its `own`, while these adapters are in use."""
+    return adapted_template(own, [adapter.chat_template for adapter, scale in scales.items() if scale])
+
+
+def is_gguf_name(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+def adapter_destination(given: FilePath, force: bool) -> Path:
+    path = user_path(given)
+    if not os.fspath(given) or path.suffix == ".safetensors":
+        raise InvalidArgument(f"{str(given)!r}: name a folder for a PEFT adapter, or a file ending in .gguf")
+    if is_gguf_name(path):
+        check_replaceable(path, ADAPTER, force)
+    elif path.exists() and not path.is_dir():
+        raise FileAccessError(f"cannot write {path}: it is not a folder, and does not end in .gguf")
+    elif not force and (path / SETTINGS).exists():
+        raise exists(path / SETTINGS)
+    return path
+
+
+def _peft_name(base: Checkpoint) -> str | None:
+    """What PEFT can load the base model by."""
+    path = base.path.absolute()
+    if base.format == "GGUF":
+        return None
+    if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return path.parent.parent.name.removeprefix("models--").replace("--", "/", 1)
+    return str(path)

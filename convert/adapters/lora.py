@@ -1,0 +1,92 @@
+"""What every form of a LoRA adapter shares: fitting its factors to a model, and adding them to a checkpoint."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ...errors import BadCheckpoint, UnsupportedModel
+from ...model import Config
+from ...text import ChatTemplate
+from ..caveats import warn
+from ..checkpoint import HEAD, PER_LAYER_TABLE, TABLE, Checkpoint, Factors, Stored, is_unused_kv, some, tensor_shapes
+
+EMBEDDING = TABLE.removesuffix(".weight")
+
+
+@dataclass
+class AdapterContents:
+    """What an adapter's files hold."""
+
+    factors: dict[str, Factors]  # by module path
+    alpha: float
+    whole_weights: dict[str, Stored] = field(default_factory=dict)  # PEFT's modules_to_save, by tensor name
+    chat_template: ChatTemplate | None = None  # the one that it was trained with
+
+
+@lru_cache(maxsize=4)  # so that switching adapters does not build a skeleton each time
+def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
+    """The shape of each matrix that can have an adapter, by its module's path."""
+    shapes = tensor_shapes(replace(config, tied_head=False))
+    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n != PER_LAYER_TABLE}
+
+
+def paired(
+    origin: object, config: Config, halves: dict[str, dict[str, Tensor]], unused: list[str]
+) -> dict[str, Factors]:
+    """Checks a file's tensors, given by module and as "a" or "b". `unused` names its other, harmless ones."""
+    factors = {}
+    for module, pair in halves.items():
+        if is_unused_kv(f"{module}.weight", config):
+            unused = [*unused, f"{module} (its layer shares KV)"]
+        elif len(pair) < 2:
+            raise BadCheckpoint(f"{origin} has only one of the two factors for {module}")
+        elif not all(tensor.isfinite().all() for tensor in pair.values()):
+            raise BadCheckpoint(f"{origin} is damaged: the factors for {module} hold NaN or infinity")
+        else:
+            factors[module] = Factors(**pair)
+    if not factors:
+        raise BadCheckpoint(f"{origin} adapts no matrix of the text model")
+    check_fit(origin, config, factors)
+    if unused:
+        warn(f"{origin} has tensors that are not used: {some(unused)}")
+    return factors
+
+
+def check_fit(origin: object, config: Config, factors: dict[str, Factors]) -> None:
+    shapes = adaptable(config)
+    for module, (a, b) in factors.items():
+        if f"{module}.weight" == PER_LAYER_TABLE:
+            raise UnsupportedModel(f"{origin} adapts the per-layer embedding table, which is not supported")
+        if module not in shapes:
+            raise BadCheckpoint(f"{origin} is another model's: it adapts {module}, which this one does not have")
+        rows, columns = shapes[module]
+        if a.ndim != 2 or not len(a) or (a.shape[1], b.shape) != (columns, (rows, len(a))):
+            raise BadCheckpoint(
+                f"{origin} is another model's: {module} is {[rows, columns]}, "
+                f"which is not B {list(b.shape)} times A {list(a.shape)}"
+            )
+
+
+def adapted_template(own: ChatTemplate | None, of_adapters: Iterable[ChatTemplate | None]) -> ChatTemplate | None:
+    """The template for a model with adapters: the one that they were trained with, or else its `own`."""
+    templates = [template for template in of_adapters if template]
+    if len({template.source for template in templates}) > 1:
+        warn("the adapters were trained with different chat templates. The last one's is used")
+    return templates[-1] if templates else own
+
+
+def with_updates(checkpoint: Checkpoint, updates: Iterable[tuple[str, Factors]]) -> Checkpoint:
+    """A checkpoint that is written with B A added to each module's matrix. A module may be named several times."""
+    joined = dict(checkpoint.updates)
+    for module, factors in updates:
+        a, b = (factor.detach().float().cpu() for factor in factors)
+        if earlier := joined.get(name := f"{module}.weight"):
+            a, b = torch.cat([earlier.a, a]), torch.cat([earlier.b, b], 1)
+        joined[name] = Factors(a, b)
+    if checkpoint.config.tied_head and joined.keys() & {HEAD, TABLE}:  # an adapter changes only one of the two
+        tensors = checkpoint.tensors | {HEAD: checkpoint.tensors[TABLE]}
+        checkpoint = replace(checkpoint, config=replace(checkpoint.config, tied_head=False), tensors=tensors)
+    return replace(checkpoint, updates=joined)

@@ -1,0 +1,64 @@
+"""Merges adapters into a checkpoint, with the whole weights and the chat template that they bring."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ...errors import BadCheckpoint, InvalidArgument
+from ...text.files import user_path
+from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, tensor_shapes
+from ..norm_shift import is_shifted
+from .adapter import FilePath, read_contents
+from .lora import adapted_template, with_updates
+
+# Gemma's tables end in rows for images and sound, which many of its GGUF files leave out.
+_GEMMA_TEXT_ROWS, _GEMMA_TABLE_ROWS = 262_144, (262_208, 262_400)
+
+
+def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float]) -> Checkpoint:
+    """The checkpoint with each adapter merged at its scale. As in PEFT, a scale does not apply to whole weights."""
+    adapters = [(user_path(path), read_contents(path, checkpoint.config), scale) for path, scale in scales.items()]
+    updates: list[tuple[str, Factors]] = []
+    replaced_by: dict[str, Path] = {}
+    for path, adapter, scale in adapters:
+        for module, (a, b) in adapter.factors.items():
+            updates.append((module, Factors(a, b * (scale * adapter.alpha / len(a)))))
+        if scale and adapter.whole_weights:
+            if shared := sorted(adapter.whole_weights.keys() & replaced_by.keys()):
+                raise InvalidArgument(f"{replaced_by[shared[0]]} and {path} both replace {shared[0]}. Merge only one")
+            replaced_by |= dict.fromkeys(adapter.whole_weights, path)
+            checkpoint = _with_whole_weights(path, checkpoint, adapter.whole_weights)
+    templates = [adapter.chat_template for _, adapter, scale in adapters if scale]
+    return replace(
+        with_updates(checkpoint, updates),
+        chat_template=adapted_template(checkpoint.chat_template, templates),
+        files=(*checkpoint.files, *(path for path, _, _ in adapters)),
+    )
+
+
+def _with_whole_weights(origin: Path, checkpoint: Checkpoint, weights: dict[str, Stored]) -> Checkpoint:
+    config = checkpoint.config
+    shapes = tensor_shapes(replace(config, tied_head=False))
+    weights = {name: _fitted(origin, name, weight, shapes.get(name)) for name, weight in weights.items()}
+    norms = {name: weight.data for name, weight in weights.items() if is_shifted(name, config)}
+    weights |= {name: Stored(norm.float() + 1) for name, norm in norms.items()}
+    # A tied head keeps the old table unless it is replaced too. It stays tied if the two end up equal.
+    tensors = checkpoint.tensors | {HEAD: checkpoint.tensors.get(HEAD, checkpoint.tensors[TABLE])} | weights
+    config, tensors = fit_to_model(origin, config, tensors, file_name=str)
+    return replace(checkpoint, config=config, tensors=tensors, unshifted_norms=checkpoint.unshifted_norms | norms)
+
+
+def _fitted(origin: Path, name: str, weight: Stored, shape: tuple[int, ...] | None) -> Stored:
+    if shape is None:
+        raise BadCheckpoint(f"{origin} is another model's: it replaces {name}, which this one does not have")
+    if weight.shape == shape:
+        return weight
+    if name not in (HEAD, TABLE) or weight.shape[1:] != shape[1:]:
+        raise BadCheckpoint(f"{origin} is another model's: its {name} is {list(weight.shape)}, not {list(shape)}")
+    if shape[0] == _GEMMA_TEXT_ROWS and weight.shape[0] in _GEMMA_TABLE_ROWS:
+        return weight[:_GEMMA_TEXT_ROWS]
+    raise BadCheckpoint(
+        f"{origin} was trained with a vocabulary of {weight.shape[0]}, and this model has {shape[0]}. In transformers, "
+        f"call resize_token_embeddings({weight.shape[0]}), save the model with the adapter's tokenizer, and merge "
+        "into that"
+    )

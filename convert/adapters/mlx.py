@@ -1,0 +1,59 @@
+"""LoRA adapters as mlx-lm's folders."""
+
+import math
+from pathlib import Path
+
+from torch import Tensor
+
+from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
+from ...model import Config
+from ..checkpoint import HEAD, Factors
+from ..fields import Fields
+from ..hf.names import is_tower, our_name
+from .lora import EMBEDDING, AdapterContents, paired
+from .peft import SETTINGS, adapter_tensors
+
+MLX_WEIGHTS = "adapters.safetensors"  # also how the names of a run's checkpoints end
+_FUSE = "Merge it into its model with `mlx_lm.fuse --dequantize`, and load the result"
+
+
+def read_mlx(weights: Path, config: Config) -> AdapterContents:
+    scale = _scale(weights.parent)
+    halves: dict[str, dict[str, Tensor]] = {}
+    unused = []
+    for name, stored in adapter_tensors(weights).items():
+        if is_tower(name):
+            unused.append(name)
+            continue
+        module, _, half = our_name(name).rpartition(".lora_")
+        if half not in ("a", "b") or stored.data.ndim != 2:
+            raise UnsupportedModel(f"{weights}: tensor {name} is not a LoRA factor of MLX's. {_FUSE}")
+        values = stored.data.float().clone()
+        # MLX adds x A B to a linear layer's output, and a row of A B to an embedding.
+        half, values = ("b" if half == "a" else "a", values) if module == EMBEDDING else (half, values.t())
+        halves.setdefault(module, {})[half] = values
+    factors = paired(weights, config, halves, unused)
+    if config.tied_head and EMBEDDING in factors:  # there, a tied head is the adapted table itself
+        factors.setdefault(HEAD.removesuffix(".weight"), factors[EMBEDDING])
+    # Its scale is not divided by the rank, as alpha is.
+    rank = max(len(a) for a, _ in factors.values())
+    factors = {module: Factors(a, b * (len(a) / rank)) for module, (a, b) in factors.items()}
+    return AdapterContents(factors, scale * rank)
+
+
+def _scale(folder: Path) -> float:
+    if not (folder / SETTINGS).exists():
+        raise ModelNotFound(f"{folder} has an MLX adapter, but not the {SETTINGS} that gives its scale")
+    settings = Fields.from_json(folder / SETTINGS)
+    kind = "dora" if settings.raw("use_dora") else settings.get("fine_tune_type", str, "lora")
+    if kind != "lora":
+        raise UnsupportedModel(f"{folder} is an MLX fine-tune of type {kind}; only LoRA is supported. {_FUSE}")
+    parameters = settings.section("lora_parameters")
+    if "scale" not in parameters:
+        raise UnsupportedModel(
+            f"{settings.origin} has no lora_parameters.scale, so this MLX adapter is not mlx-lm's. "
+            "Merge it into its unquantized model with the program that trained it"
+        )
+    if not math.isfinite(scale := parameters.get("scale", float)):
+        raise BadCheckpoint(f"{settings.origin}: the scale is {scale}")
+    return scale

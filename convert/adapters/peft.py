@@ -1,0 +1,142 @@
+"""LoRA adapters as the PEFT library's folders."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+
+from torch import Tensor
+
+from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
+from ...model import Config
+from ...text.files import replacing
+from ..checkpoint import HEAD, TABLE, Factors, Stored, is_unused_kv
+from ..diagnose import PICKLE_ADVICE
+from ..fields import Fields
+from ..gguf.side_files import make_folder
+from ..hf.names import is_tower, our_name
+from ..hf.read import CONFIG, map_safetensors
+from ..hf.tokenizer import TEMPLATE_FILE
+from .lora import EMBEDDING, AdapterContents, paired
+
+SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WRAPPER = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?")  # left in a whole weight's name by some trainers
+# Each makes the adapter compute something other than W + scale B A.
+_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "arrow_config")
+# Other starts, such as PiSSA, also change the base weights.
+_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def read_peft(folder: Path, config: Config) -> AdapterContents:
+    """Where the folder wants another scale than alpha / rank, B takes up the difference."""
+    settings = _settings(folder)
+    halves: dict[str, dict[str, Tensor]] = {}
+    unused, their_names, whole_weights = [], {}, {}
+    for name, stored in adapter_tensors(folder / WEIGHTS).items():
+        if is_tower(name) or ".original_module." in name:
+            unused.append(name)
+            continue
+        if ".base_layer." in name:  # the copy of a base table that PEFT saves beside its adapter
+            unused.append(f"{name} (a base weight: any change to it is lost)")
+            continue
+        parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
+        if not parts and _is_saved_whole(name, settings):
+            whole_weights[our_name(_TRAINED_COPY.sub("", name))] = stored
+            continue
+        if not parts or stored.data.ndim != 2:
+            raise UnsupportedModel(
+                f"{folder}: tensor {name} is not a LoRA factor, and cannot be applied. Merge the adapter with PEFT"
+            )
+        module = our_name(parts[1])
+        half, values = parts[3].lower(), stored.data.float().clone()
+        if parts[2]:  # an embedding's factors belong to the transposed table
+            half, values = "b" if half == "a" else "a", values.t()
+        halves.setdefault(module, {})[half], their_names[module] = values, parts[1]
+    factors, alpha = paired(folder, config, halves, unused), settings.get("lora_alpha", float, 8.0) or 1.0
+    for module, (a, b) in factors.items():
+        stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
+        factors[module] = Factors(a, b * (_alpha(settings, their_names[module]) * stabilised / alpha))
+    whole_weights = {name: weight for name, weight in whole_weights.items() if not is_unused_kv(name, config)}
+    table = whole_weights.get(TABLE) or whole_weights.get(HEAD)
+    if table and config.tied_head and settings.get("ensure_weight_tying", bool, False):
+        whole_weights |= {TABLE: table, HEAD: table}
+    return AdapterContents(factors, alpha, whole_weights)
+
+
+def adapter_tensors(path: Path) -> dict[str, Stored]:
+    tensors, unreadable = map_safetensors(path)
+    if name := next(iter(unreadable), None):
+        raise UnsupportedModel(f"{path}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
+    return tensors
+
+
+def _is_saved_whole(name: str, settings: Fields) -> bool:
+    """Whether the tensor lies in a module that was trained whole. PEFT matches the ends of their paths."""
+    modules = settings.items("modules_to_save", str, [])
+    if settings.get("ensure_weight_tying", bool, False) and our_name(name) in (TABLE, HEAD):
+        return bool(modules)  # the settings name one of the two, and the file may have both
+    return any(f"{module}." in name for module in modules)
+
+
+def _settings(folder: Path) -> Fields:
+    if not (folder / SETTINGS).exists():
+        if (folder / CONFIG).exists():
+            raise BadCheckpoint(f"{folder} is a language model, not a LoRA adapter")
+        raise ModelNotFound(f"{folder} holds no PEFT adapter: it has no {SETTINGS}")
+    if not (folder / WEIGHTS).exists():
+        if (folder / "adapter_model.bin").exists():
+            raise UnsupportedModel(f"{folder} has only a pickled adapter, {PICKLE_ADVICE}")
+        raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
+    settings = Fields.from_json(folder / SETTINGS)
+    if (kind := settings.get("peft_type", str, "LORA")).upper() != "LORA":
+        raise UnsupportedModel(f"{folder} is an adapter of type {kind}; only LoRA is supported")
+    variants = list(filter(settings.raw, _VARIANTS))
+    if (start := str(settings.raw("init_lora_weights"))).lower() not in _PLAIN_STARTS:
+        variants.append(f"init_lora_weights={start}")
+    if variants:
+        raise UnsupportedModel(f"{folder} has {variants[0]}, so it is not plain LoRA. Merge the adapter with PEFT")
+    return settings
+
+
+def _alpha(settings: Fields, module: str) -> float:
+    patterns = settings.section("alpha_pattern")
+    try:
+        key = next((key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+    except re.error as error:
+        raise BadCheckpoint(f"{settings.origin}: a key of alpha_pattern is not a regular expression: {error}") from None
+    alpha = settings.get("lora_alpha", float, 8.0) if key is None else patterns.get(key, float)
+    if not math.isfinite(alpha):
+        raise BadCheckpoint(f"{settings.origin}: the alpha of {module} is {alpha}")
+    return alpha
+
+
+def write_peft(folder: Path, adapter: AdapterContents, base: str | None, multimodal: bool) -> None:
+    from safetensors.torch import save
+
+    tensors, ranks, alpha = {}, {}, adapter.alpha
+    for module, (a, b) in adapter.factors.items():
+        prefix = "" if f"{module}.weight" == HEAD else "model.language_model." if multimodal else "model."
+        ranks[prefix + module] = len(a)
+        halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
+        for half, values in halves.items():
+            tensors[f"{_WRAPPER}{prefix}{module}.lora_{half}"] = values.detach().cpu().contiguous()
+    rank = Counter(ranks.values()).most_common(1)[0][0]
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "target_modules": list(ranks),
+    }
+    make_folder(folder)
+    if adapter.chat_template:
+        with replacing(folder / TEMPLATE_FILE) as template_file:
+            template_file.write_bytes(adapter.chat_template.source.encode(errors="replace"))
+    with replacing(folder / SETTINGS) as settings_file, replacing(folder / WEIGHTS) as weights_file:
+        settings_file.write_text(json.dumps(settings, indent=2) + "\n")
+        weights_file.write_bytes(save(tensors, {"format": "pt"}))

@@ -1,0 +1,72 @@
+"""Writes a checkpoint, or a slice of it, in either format."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from .checkpoint import Checkpoint, tensor_shapes
+from .destination import Destination
+from .gguf.export import plan_gguf
+from .hf.export import plan_folder
+from .options import WriteOptions
+from .output import OutputFile, write_files
+from .slicing import Slice
+
+
+class ConvertedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    source_type: str | None  # None for the zeros that stand in for an unused tensor
+    type: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What was written, or what a dry run would write."""
+
+    path: Path  # what to load: the file, its first shard or the folder
+    size: int  # of all files, in bytes
+    files: tuple[Path, ...] = field(repr=False)
+    tensors: dict[str, ConvertedTensor] = field(repr=False)  # by their names in the files
+
+
+def export(
+    checkpoint: Checkpoint, destination: Destination, options: WriteOptions, cut: Slice, dry_run: bool
+) -> Conversion:
+    config, tensors = cut.select(_without_fillers(checkpoint))
+    if destination.is_gguf:
+        files = plan_gguf(destination.path.name, checkpoint, config, tensors, options)
+    else:
+        files = plan_folder(checkpoint, config, tensors, options)
+    if not dry_run:
+        sources = set(checkpoint.files)
+        write(destination, files, sources | {options.imatrix} if options.imatrix else sources)
+    paths = tuple(destination.folder / file.name for file in files)
+    summary = {
+        name: ConvertedTensor(t.shape, t.parts[0].stored.type if t.parts else None, t.type, t.size)
+        for file in files
+        for name, t in file.tensors.items()
+    }
+    return Conversion(paths[0] if destination.is_gguf else destination.path, _size(files), paths, summary)
+
+
+def write(destination: Destination, files: list[OutputFile], sources: Iterable[Path] = ()) -> None:
+    names = [file.name for file in files]
+    destination.check(names, sources)
+    with destination.staged(names, _size(files)) as folder:
+        write_files(folder, files)
+
+
+def _size(files: list[OutputFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:
+    """Unused K and V tensors are carried along, unless they are zeros that a converter added, or are unsound."""
+    shapes = tensor_shapes(replace(checkpoint.config, shared_kv_layers=0))
+    unused = {}
+    for name, tensor in checkpoint.unused.items():
+        if tensor.shape == shapes.get(name) and (values := tensor.dequantize()).any() and values.isfinite().all():
+            unused[name] = tensor
+    return replace(checkpoint, unused=unused)

@@ -1,0 +1,1 @@
+"""GGUF files: models, and the small files that go with them."""

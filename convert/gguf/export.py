@@ -1,0 +1,200 @@
+"""Plans the GGUF files of a model."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import BadCheckpoint, InvalidArgument
+from ...model import Config
+from ..caveats import warn, warn_of_llama_cpp
+from ..checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_name, sampling_defaults
+from ..fields import Fields
+from ..norm_shift import UNSHIFTED_PREFIX, is_shifted, lost_by_shift
+from ..options import WriteOptions
+from ..output import OutputFile, OutputTensor, shards
+from ..overrides import check_same_tensors, gguf_override
+from ..quantize.encode import has_libgguf, needs_libgguf, uses_importance
+from ..quantize.mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
+from ..selection import Selection
+from .config import ROPE_FACTORS, config_metadata, has_rope_factors, read_config
+from .file import GGUFFile
+from .imatrix import ImportanceMatrix
+from .names import gguf_layout, interleaved_rows, is_interleaved
+from .read import PER_LAYER_ROWS, SAMPLING_KEYS
+from .tokenizer import read_tokenizer, tokenizer_metadata
+from .write import ALIGNMENT, encoded, header, write_gguf
+
+
+def plan_gguf(
+    name: str, checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
+) -> list[OutputFile]:
+    """`config` and `tensors` are the checkpoint's, or a slice's."""
+    imatrix = options.imatrix and ImportanceMatrix(options.imatrix, checkpoint.config, config)
+    outputs = _typed(_arranged(config, tensors), config, options)
+    if imatrix:
+        outputs = _weighted(outputs, imatrix, set(checkpoint.unused))
+    _check_quantizing(outputs)
+
+    metadata = _metadata(checkpoint, config, outputs, options.mix)
+    if imatrix and any(tensor.importance is not None for tensor in outputs.values()):
+        metadata |= imatrix.metadata()
+    if all(tensor.type in DENSE_TYPES for tensor in outputs.values()):
+        norms = {
+            key: lost_by_shift(norm, checkpoint) for key, norm in sorted(tensors.items()) if is_shifted(key, config)
+        }
+        metadata |= {UNSHIFTED_PREFIX + key: norm.numpy() for key, norm in norms.items() if norm is not None}
+    unknown = [key for key in options.overrides if key not in metadata and "." not in key]
+    metadata |= {key: gguf_override(key, value, metadata.get(key)) for key, value in options.overrides.items()}
+    if unknown:
+        warn(f"{unknown[0]} is a new key, which no reader knows. The model's own begin with {config.architecture}.")
+    warn_of_llama_cpp(_overridden(config, metadata, outputs) if options.overrides else config)
+    return _files(name, {key: encoded(value) for key, value in metadata.items()}, outputs, options.shard_size)
+
+
+def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, OutputTensor]:
+    """The tensors that llama.cpp requires, in its names and shapes, and in the source's types."""
+    # It wants K and V in every layer, and a per-layer row for every token. What the source lacks is written as zeros.
+    full = replace(config, shared_kv_layers=0, per_layer_vocab_size=config.vocab_size)
+    outputs: dict[str, OutputTensor] = {}
+    for name, (shape, sources) in gguf_layout(full).items():
+        parts = [_adapted(tensors[source], config) for source in sources if source in tensors]
+        like = parts or outputs[f"blk.0.{name.split('.', 2)[2]}"].parts
+        kinds = {part.stored.type for part in like}
+        outputs[name] = OutputTensor(shape, kinds.pop() if len(kinds) == 1 else "F32", parts)
+    if has_rope_factors(config):
+        factors = Selection(ROPE_FACTORS, Stored(torch.tensor(config.rope_stretch, dtype=torch.float32)))
+        outputs[ROPE_FACTORS] = OutputTensor(factors.shape, "F32", [factors])
+    return outputs
+
+
+def _adapted(tensor: Selection, config: Config) -> Selection:
+    if is_interleaved(tensor.name, config):
+        return tensor.with_rows(interleaved_rows(tensor.shape[0], config))
+    if tensor.name == PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
+        return tensor.with_rows(torch.arange(config.vocab_size))
+    if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
+        return replace(tensor, stored=Stored(torch.ones(tensor.shape)))  # GGUF has no key that turns it off
+    return tensor
+
+
+def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptions) -> dict[str, OutputTensor]:
+    matrices = [name for name, tensor in outputs.items() if not needs_float32(name, tensor.shape)]
+    kinds, chosen = dict.fromkeys(outputs, "F32"), options.chosen_types(matrices)
+    for name in matrices:
+        tensor, width = outputs[name], outputs[name].shape[-1]
+        mixed = options.mix and matrix_type(name, width, options.mix, config, options.imatrix is not None)
+        kept = tensor.type if tensor.is_copied or tensor.type in WRITABLE_TYPES else "Q8_0"
+        if kept not in DENSE_TYPES and any(part.update for part in tensor.parts):
+            kept = "F16"  # most of an adapter's changes are smaller than a step between quantized values
+        kinds[name] = fitted(chosen.get(name) or mixed or kept, width)
+    if unfit := [name for name in chosen if kinds[name] != chosen[name]]:
+        name = unfit[0]
+        warn(f"{name} gets {kinds[name]}: its rows of {outputs[name].shape[-1]} are not whole blocks of {chosen[name]}")
+    return {name: replace(tensor, type=kinds[name]) for name, tensor in outputs.items()}
+
+
+def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unused: set[str]) -> dict[str, OutputTensor]:
+    found = {
+        name: imatrix.importance(name, tensor.parts[0])
+        for name, tensor in outputs.items()
+        if uses_importance(tensor.type) and not tensor.is_copied and tensor.parts[0].name not in unused
+    }
+    if not has_libgguf():
+        warn("the importance matrix has no effect, because the libgguf package is not installed")
+        return outputs
+    if missing := [name for name, importance in found.items() if importance is None and name.startswith("blk.")]:
+        warn(f"the importance matrix has no data for {len(missing)} of the layers' matrices, such as {missing[0]}")
+    elif all(importance is None for importance in found.values()):
+        warn("the importance matrix has no effect: no matrix of the layers is being quantized below 8 bits")
+    return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
+
+
+def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:
+    quantized = [tensor for tensor in outputs.values() if tensor.type not in DENSE_TYPES and not tensor.is_copied]
+    if (searched := {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}) and not has_libgguf():
+        raise InvalidArgument(f"quantizing to {min(searched)} needs the libgguf package. Install it, or choose q8_0")
+    if again := sum(tensor.parts[0].stored.packing is not None for tensor in quantized):
+        warn(f"{again} quantized tensors are quantized again, which adds error. Start from bf16 weights if you can")
+
+
+def _metadata(
+    checkpoint: Checkpoint, config: Config, outputs: dict[str, OutputTensor], mix: str | None
+) -> dict[str, Any]:
+    """The source's keys are carried over, but for those that no longer hold."""
+    stale = ["split.", "general.alignment", f"{config.architecture}."]
+    stale += ["general.file_type"] * (mix is not None)
+    stale += ["quantize."] * (not all(tensor.is_copied for tensor in outputs.values()))
+    stale += ["general.size_label", "general.parameter_count"] * (config != checkpoint.config)
+    carried = {key: value for key, value in checkpoint.gguf_values.items() if not key.startswith(tuple(stale))}
+
+    weights: Counter[str] = Counter()
+    for tensor in outputs.values():
+        weights[tensor.type] += math.prod(tensor.shape)
+    commonest = [number for kind, _ in weights.most_common() for main, number in MIXES.values() if main == kind]
+    metadata = config_metadata(config) | {
+        f"{config.architecture}.vocab_size": config.vocab_size,
+        "general.type": "model",
+        "general.name": model_name(checkpoint.path).removesuffix(".gguf"),
+        "general.file_type": MIXES[mix][1] if mix else commonest[0],
+        "general.quantization_version": 2,
+    }
+    if config.architecture == "gemma3n":
+        metadata[PER_LAYER_ROWS] = min(config.per_layer_vocab_size, config.vocab_size)
+    for key, option in SAMPLING_KEYS.items():
+        if (value := checkpoint.sampling.get(option)) is not None:
+            metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
+    if "tokenizer.ggml.tokens" not in carried:
+        metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
+    metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
+    if checkpoint.chat_template:
+        metadata["tokenizer.chat_template"] = checkpoint.chat_template.source
+    return metadata
+
+
+def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
+    """The config that a reader will find, if it can load the file."""
+    shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
+    shapes |= {name: tensor.parts[0].stored for name, tensor in outputs.items() if name == ROPE_FACTORS}
+    origin = Path("the overridden metadata")
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_gguf(Path(folder) / "header", metadata, {})
+        fields = Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
+    try:
+        found = read_config(origin, config.architecture, fields, shapes)
+        tokenizer = read_tokenizer(origin, config.architecture, fields)
+        sampling = sampling_defaults(Fields(fields.values, origin, "general.sampling."), SAMPLING_KEYS)
+    except BadCheckpoint as error:
+        raise InvalidArgument(str(error)) from None
+    for option, value in sampling.items():
+        if not 0 <= value <= (1 if option.endswith("_p") else 1e9) or (option == "repetition_penalty" and not value):
+            raise InvalidArgument(f"{origin} gives {option} the impossible value {value}")
+    sizes = {fields.raw(f"{config.architecture}.vocab_size"), len(tokenizer) if tokenizer else config.vocab_size}
+    if sizes != {config.vocab_size}:
+        raise InvalidArgument(f"{origin} must keep a vocabulary of {config.vocab_size}, as the tensors have")
+    found = replace(found, tied_head=config.tied_head, per_layer_vocab_size=config.per_layer_vocab_size)
+    check_same_tensors(config, found)
+    return found
+
+
+def _files(
+    name: str, metadata: dict[str, Any], outputs: dict[str, OutputTensor], limit: int | None
+) -> list[OutputFile]:
+    groups = shards(outputs, limit, reserved=len(header(metadata, {})))
+    if len(groups) == 1:
+        return [OutputFile(name, header(metadata, outputs), outputs, ALIGNMENT)]
+    files = []
+    for index, group in enumerate(groups):
+        split = {
+            "split.no": np.uint16(index),
+            "split.count": np.uint16(len(groups)),
+            "split.tensors.count": np.int32(len(outputs)),
+        }
+        shard = f"{Path(name).stem}-{index + 1:05}-of-{len(groups):05}.gguf"
+        files.append(OutputFile(shard, header(split if index else metadata | split, group), group, ALIGNMENT))
+    return files

@@ -1,0 +1,119 @@
+"""Importance matrices as llama.cpp has them: for each matrix, the summed squares of every input column."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import BadCheckpoint, NumericalError
+from ...model import Config, Decoder
+from ...model.weights import Linear
+from ..checkpoint import Stored
+from ..diagnose import diagnose, first_bytes
+from ..output import OutputFile, OutputTensor
+from ..selection import Selection
+from .file import MAGIC, GGUFFile
+from .imatrix_dat import Measurements, is_dat, read_dat
+from .names import gguf_name
+from .write import ALIGNMENT, header
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, int] = {}
+
+    @contextmanager
+    def watching(self, model: Decoder) -> Iterator[None]:
+        """Records the inputs of every matrix in the layers."""
+        with ExitStack() as hooks:
+            for name, module in model.layers.named_modules(prefix="layers"):
+                if isinstance(module, Linear):
+                    record = partial(self._record, gguf_name(name, model.config.architecture))
+                    hooks.enter_context(module.register_forward_pre_hook(record))
+            yield
+
+    def _record(self, name: str, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        rows = args[0].detach().flatten(0, -2)
+        self._sums[name] = self._sums.get(name, 0) + rows.square().sum(0).cpu().double()
+        self._counts[name] = self._counts.get(name, 0) + len(rows)
+
+    def file(self, name: str, dataset: str, chunks: int, chunk_size: int) -> OutputFile:
+        values: dict[str, Tensor] = {}
+        for matrix, sums in sorted(self._sums.items()):
+            if not sums.float().isfinite().all():
+                raise NumericalError(f"the inputs of {matrix} are NaN or infinite")
+            values |= {matrix + _SUMS: sums.float(), matrix + _COUNTS: torch.tensor([float(self._counts[matrix])])}
+        tensors = {key: OutputTensor(tuple(v.shape), "F32", [Selection(key, Stored(v))]) for key, v in values.items()}
+        metadata = {
+            "general.type": "imatrix",
+            "imatrix.datasets": [dataset],
+            "imatrix.chunk_count": chunks,
+            "imatrix.chunk_size": chunk_size,
+        }
+        return OutputFile(name, header(metadata, tensors), tensors, ALIGNMENT)
+
+
+class ImportanceMatrix:
+    """A file that was collected on the `source` model, or on the `result` of slicing it."""
+
+    def __init__(self, path: Path, source: Config, result: Config) -> None:
+        self._path, self._architecture = path, source.architecture
+        self._measured = _read(path)
+        numbers = (re.match(r"blk\.(\d{1,9})\.", name) for name in self._measured.sums)
+        layers = 1 + max((int(number[1]) for number in numbers if number), default=-1)
+        if layers not in (source.layers, result.layers):
+            raise BadCheckpoint(f"{path} belongs to a model of {layers} layers, not {source.layers}")
+        self._numbered_as_source = layers == source.layers
+
+    def importance(self, name: str, matrix: Selection) -> Tensor | None:
+        """The mean square [columns] of the inputs of the result's matrix with this GGUF name, if the file has it."""
+        name = gguf_name(matrix.name, self._architecture) if self._numbered_as_source else name
+        if name not in self._measured.sums:
+            return None
+        sums, counts = self._measured.sums[name], self._measured.counts[name]
+        width = matrix.shape[-1]
+        if len(sums) not in (width, matrix.stored.shape[-1]) or len(counts) != 1:
+            raise BadCheckpoint(f"{self._path} is another model's: its {name} has {len(sums)} columns, not {width}")
+        if not all(values.isfinite().all() and values.min() >= 0 for values in (sums, counts)):
+            raise BadCheckpoint(f"{self._path} is damaged: {name} has negative, NaN or infinite entries")
+        if len(sums) > width:
+            sums = torch.cat([sums[span.start : span.stop] for span in matrix.columns or ()])
+        return sums / counts if counts and sums.any() else None
+
+    def metadata(self) -> dict[str, Any]:
+        """What llama.cpp records in a model that it quantized with this file."""
+        keys = {
+            "file": self._path.name,
+            "dataset": self._measured.dataset,
+            "entries_count": len(self._measured.sums),
+            "chunks_count": self._measured.chunks,
+        }
+        return {f"quantize.imatrix.{key}": value for key, value in keys.items() if value is not None}
+
+
+def _read(path: Path) -> Measurements:
+    if first_bytes(path).startswith(MAGIC):
+        if (measured := _read_gguf(GGUFFile(path))).sums:
+            return measured
+    elif is_dat(path):
+        return read_dat(path)
+    raise diagnose(path) or BadCheckpoint(
+        f"{path} is not an importance matrix. `gemma3n imatrix` makes one from a text"
+    )
+
+
+def _read_gguf(file: GGUFFile) -> Measurements:
+    names = [name.removesuffix(_SUMS) for name in file.infos if name.endswith(_SUMS)]
+    if missing := [name + _COUNTS for name in names if name + _COUNTS not in file.infos]:
+        raise BadCheckpoint(f"{file.path} lacks the tensor {missing[0]}")
+    sums, counts = ({n: file.tensor(n + suffix).dequantize().flatten() for n in names} for suffix in (_SUMS, _COUNTS))
+    dataset = next(iter(file.fields.items("imatrix.datasets", str, [])), None)
+    return Measurements(sums, counts, dataset, file.fields.get("imatrix.chunk_count", int, None))

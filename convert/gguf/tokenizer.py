@@ -1,0 +1,154 @@
+"""A tokenizer from GGUF metadata, and back."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...errors import BadCheckpoint, UnsupportedModel
+from ...model import Config
+from ...text import Tokenizer
+from ...text.interchange import vocabulary_of
+from ...text.sentencepiece_backend import SentencePieceBackend, scores_from_merges
+from ...text.tokenizers_backend import TokenizersBackend
+from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
+from ..caveats import warn
+from ..checkpoint import reading_tokenizer, special_tokens
+from ..fields import Fields
+
+_PREFIX = "tokenizer.ggml."
+_SPLITTERS = ("gpt-2", "smollm", "llama-bpe")
+_USUAL_MARKERS = ("<bos>", "<s>"), ("<eos>", "</s>")  # for a file that names no BOS, or no EOS
+_PROBE = (
+    "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
+    "na\u00efve e\u0301 \u65e5\u672c \U0001f999!"
+)
+
+
+def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer | None:
+    fields = Fields(metadata.values, path, _PREFIX)
+    if "tokens" not in fields:
+        return None
+    family, pieces = fields.get("model", str), fields.items("tokens", str)
+    if family not in ("llama", "gpt2"):
+        raise UnsupportedModel(f"{path} has a {family!r} tokenizer; llama (SentencePiece) and gpt2 are supported")
+    vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
+    if family == "llama":
+        # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
+        vocabulary.scores = fields.items("scores", float, [-float(token) for token in range(len(pieces))])
+    else:
+        vocabulary.merges = fields.items("merges", str)
+    if len(vocabulary.kinds) != len(pieces) or (family == "llama" and len(vocabulary.scores) != len(pieces)):
+        raise BadCheckpoint(f"{path}: the tokenizer's types or scores do not match its {len(pieces)} pieces")
+
+    gemma = architecture != "llama"
+    splitter = fields.get("pre", str, "gpt-2")
+    with reading_tokenizer(path):
+        if family == "gpt2" and SPACE not in pieces:
+            backend = TokenizersBackend.from_vocabulary(vocabulary, splitter)
+            adds_bos = splitter.startswith("llama")
+        else:
+            if family == "gpt2":  # Ollama's label for a SentencePiece vocabulary, whose scores say nothing
+                vocabulary.scores = scores_from_merges(pieces, vocabulary.merges)
+            backend = SentencePieceBackend.from_vocabulary(vocabulary, fields.get("add_space_prefix", bool, not gemma))
+            adds_bos = True
+    bos, *eos = (
+        special_tokens(path, fields, key, len(pieces))
+        for key in ("bos_token_id", "eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
+    )
+    usual_bos, usual_eos = ([backend.controls[p] for p in usual if p in backend.controls] for usual in _USUAL_MARKERS)
+    bos_id = next(iter(bos + usual_bos), None)
+    eos_ids = [token for tokens in eos for token in tokens] or usual_eos
+    pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
+    return Tokenizer(backend, bos_id, eos_ids, gemma or fields.get("add_bos_token", bool, adds_bos), pad_id)
+
+
+def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
+    """Whether llama.cpp reads this vocabulary as we do, so that a conversion can copy it."""
+    fields = Fields(metadata.values, metadata.origin, _PREFIX)
+    pieces = fields.items("tokens", str, [])
+    if pieces and len(pieces) != table_rows:
+        return False
+    if fields.raw("model") == "gpt2":
+        return SPACE not in pieces  # Ollama gives that label to SentencePiece's vocabularies too
+    return not pieces or "scores" in fields
+
+
+def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    if tokenizer is None:
+        warn(f"{origin} has no tokenizer, so the result has none")
+        return {_PREFIX + "model": "none"}
+    vocabulary = _resized(vocabulary_of(tokenizer), config.vocab_size)
+    if vocabulary.scores:
+        keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
+    else:
+        keys = {
+            "model": "gpt2",
+            "pre": _splitter(origin, tokenizer),
+            "tokens": vocabulary.pieces,
+            "token_type": [int(kind) for kind in vocabulary.kinds],
+            "merges": vocabulary.merges,
+        }
+    unknown = vocabulary.kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in vocabulary.kinds else None
+    ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unknown": unknown, "padding": tokenizer.pad_id}
+    # Readers know the usual end markers by name. llama.cpp has keys for two more, and we read a list of any length.
+    stops = sorted(t for t in tokenizer.stop_ids - {tokenizer.eos_id} if tokenizer.piece(t) not in END_MARKERS)
+    ids |= dict(zip(("eot", "eom"), stops, strict=False))
+    keys |= {
+        f"{role}_token_id": token for role, token in ids.items() if token is not None and token < config.vocab_size
+    }
+    keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
+    metadata = {_PREFIX + key: value for key, value in keys.items()}
+    written = read_tokenizer(origin, config.architecture, Fields(metadata, origin))
+    if written is None or written.encode(_PROBE) != tokenizer.encode(_PROBE):
+        warn(f"the tokenizer in {origin} has rules that a GGUF cannot hold, so some text will get other ids")
+    return metadata
+
+
+def _resized(vocabulary: Vocabulary, size: int) -> Vocabulary:
+    """llama.cpp wants one named piece for each row of the table."""
+    missing = max(size - len(vocabulary.pieces), 0)
+    return replace(
+        vocabulary,
+        pieces=[piece or f"[PAD{token}]" for token, piece in enumerate(vocabulary.pieces[:size] + [""] * missing)],
+        kinds=vocabulary.kinds[:size] + [Kind.UNUSED] * missing,
+        scores=vocabulary.scores and vocabulary.scores[:size] + [-10_000.0] * missing,
+    )
+
+
+def _splitter(origin: Path, tokenizer: Tokenizer) -> str:
+    """llama.cpp's name for the rule by which this tokenizer cuts text into words."""
+    from tokenizers import Tokenizer as Fast
+
+    def words(serialized: Any) -> object:
+        rule = Fast.from_str(serialized).pre_tokenizer
+        return rule and rule.pre_tokenize_str(_PROBE)
+
+    found = words(tokenizer.backend.serialized())
+    for name in _SPLITTERS:
+        if found == words(TokenizersBackend.from_vocabulary(Vocabulary([], []), name).serialized()):
+            return name
+    raise UnsupportedModel(f"{origin} has a pre-tokenizer other than those supported in GGUF: {', '.join(_SPLITTERS)}")
+
+
+def _sentencepiece_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {
+        "model": "llama",
+        "pre": "default",
+        "tokens": [
+            piece.replace(SPACE, " ") if kind == Kind.USER_DEFINED else piece
+            for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
+        ],
+        "scores": vocabulary.scores,
+        "token_type": [int(kind) for kind in vocabulary.kinds],
+    }
+
+
+def gemma_vocabulary_metadata(vocabulary: Vocabulary) -> dict[str, Any]:
+    keys = _sentencepiece_keys(vocabulary) | {
+        "bos_token_id": vocabulary.pieces.index("<bos>"),
+        "eos_token_id": vocabulary.pieces.index("<eos>"),
+        "padding_token_id": vocabulary.pieces.index("<pad>"),
+        "add_bos_token": True,
+        "add_space_prefix": False,
+    }
+    return {_PREFIX + key: value for key, value in keys.items()}

@@ -1,0 +1,143 @@
+"""Plans the Hugging Face folder of a model: text-only, as `save_pretrained` lays it out."""
+
+import json
+import math
+import struct
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import BadCheckpoint, InvalidArgument
+from ...model import Config
+from ...text.files import read_text
+from ...text.interchange import tokenizer_files
+from ..caveats import warn, warn_of_transformers
+from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token
+from ..diagnose import first_bytes
+from ..fields import Fields
+from ..norm_shift import is_shifted, unshifted
+from ..options import WriteOptions
+from ..output import OutputFile, OutputTensor, shards
+from ..overrides import check_same_tensors, json_override
+from ..quantize.mixes import needs_float32
+from ..selection import Selection
+from .config import read_config
+from .config_write import config_json, generation_json
+from .read import CONFIG
+from .shards import INDEX, WEIGHTS
+from .tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
+
+
+def plan_folder(
+    checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
+) -> list[OutputFile]:
+    """`config` and `tensors` are the checkpoint's, or a slice's."""
+    kind = options.mix.upper() if options.mix else lossless_type(tensors)
+    outputs = folder_tensors(checkpoint, config, tensors, kind, keep_values=options.mix is None)
+    chosen = options.chosen_types([name for name, tensor in outputs.items() if len(tensor.shape) == 2])
+    outputs |= {name: replace(outputs[name], type=kind) for name, kind in chosen.items()}
+
+    settings = config_json(checkpoint, config, kind)
+    settings |= {key: json_override(key, value, settings.get(key)) for key, value in options.overrides.items()}
+    if options.overrides:
+        _check_overridden(config, settings, len(outputs))
+    warn_of_transformers(config)
+    files = [_json_file(CONFIG, settings), _json_file("generation_config.json", generation_json(checkpoint))]
+    tokenizer = _tokenizer_files(checkpoint, config)
+    files += [OutputFile(name, data) for name, data in tokenizer.items()]
+    if checkpoint.chat_template and checkpoint.chat_template.source != _default_among_named_templates(tokenizer):
+        files.append(OutputFile(TEMPLATE_FILE, checkpoint.chat_template.source.encode(errors="replace")))
+    return files + _weight_files(outputs, options.shard_size)
+
+
+def lossless_type(tensors: dict[str, Selection]) -> str:
+    """The type of most weights. For a quantized model it is F32, because no other holds the values exactly."""
+    weights: Counter[str] = Counter()
+    for tensor in tensors.values():
+        weights[tensor.stored.type] += math.prod(tensor.shape)
+    return weights.most_common(1)[0][0] if set(weights) <= set(DENSE_TYPES) else "F32"
+
+
+def folder_tensors(
+    checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], kind: str, keep_values: bool
+) -> dict[str, OutputTensor]:
+    """The tensors under transformers' names, as `kind`. With `keep_values`, those that it would round keep theirs."""
+    outputs = {}
+    for name, tensor in tensors.items():
+        if is_shifted(name, config):
+            tensor = replace(tensor, stored=unshifted(tensor, checkpoint))
+        own = tensor.stored.type if keep_values and kind != "F32" and not _fits(tensor, kind) else kind
+        outputs[name if name == HEAD else f"model.{name}"] = OutputTensor(tensor.shape, own, [tensor])
+    return outputs
+
+
+def _fits(tensor: Selection, kind: str) -> bool:
+    """Whether this is one of the small tensors that GGUF and a loaded model widen, and `kind` still holds it."""
+    data = tensor.stored.data
+    return needs_float32(tensor.name, tensor.shape) and torch.equal(data.to(DENSE_TYPES[kind]).float(), data.float())
+
+
+def _check_overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> None:
+    origin = Path(f"the overridden {CONFIG}")
+    try:
+        check_same_tensors(config, read_config(origin, Fields(settings, origin), tensor_count))
+        fields = Fields(settings, origin)
+        for token in (t for role in ("bos", "eos", "pad") for t in fields.items(f"{role}_token_id", int, [])):
+            checked_token(origin, token, config.vocab_size)
+    except BadCheckpoint as error:
+        raise InvalidArgument(str(error)) from None
+
+
+def _tokenizer_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    """A folder's own files are copied, because they can say more than we read."""
+    if checkpoint.tokenizer is None:
+        warn(f"{checkpoint.path} has no tokenizer, so the result has none")
+        return {}
+    stamps = checkpoint.tokenizer_stamps
+    if stamps.keys() & set(TOKENIZER_FILES) and stamps == side_file_stamps(checkpoint.path):
+        return {name: _portable(checkpoint.path / name) for name in stamps}
+    return tokenizer_files(checkpoint.tokenizer, config.context_length)
+
+
+def _default_among_named_templates(files: dict[str, bytes]) -> str | None:
+    """A chat_template.jinja would hide the other templates of such a list."""
+    named = json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
+    entries = [entry for entry in named if isinstance(entry, dict)] if isinstance(named, list) else []
+    return next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
+
+
+def _portable(path: Path) -> bytes:
+    """We accept text in encodings that transformers does not."""
+    return read_text(path).encode() if path.suffix == ".json" else first_bytes(path, -1)
+
+
+def _json_file(name: str, values: dict[str, Any]) -> OutputFile:
+    return OutputFile(name, (json.dumps(values, indent=2, sort_keys=True) + "\n").encode())
+
+
+def _weight_files(outputs: dict[str, OutputTensor], limit: int | None) -> list[OutputFile]:
+    groups = shards(outputs, limit)
+    if len(groups) == 1:
+        return [_safetensors_file(WEIGHTS, outputs)]
+    files = [_safetensors_file(f"model-{i:05}-of-{len(groups):05}.safetensors", g) for i, g in enumerate(groups, 1)]
+    index = {
+        "metadata": {"total_size": sum(tensor.size for tensor in outputs.values())},
+        "weight_map": {name: file.name for file in files for name in file.tensors},
+    }
+    return [*files, _json_file(INDEX, index)]
+
+
+def _safetensors_file(name: str, tensors: dict[str, OutputTensor]) -> OutputFile:
+    """The safetensors package can write only tensors that are whole in memory."""
+    tensors = dict(sorted(tensors.items(), key=lambda item: item[1].type != "F32"))  # widest first, for alignment
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key, tensor in tensors.items():
+        entries[key] = {"dtype": tensor.type, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.size]}
+        offset += tensor.size
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return OutputFile(name, struct.pack("<Q", len(text)) + text, tensors)

@@ -1,0 +1,35 @@
+"""The names of the text model's tensors in safetensors files, whatever wrapped the model as it was saved."""
+
+import re
+from collections.abc import Iterable
+
+from ..checkpoint import HEAD, TABLE
+
+# Outer models, PEFT and DistributedDataParallel add prefixes. Some versions of transformers repeat them.
+_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|text_model|module)\.)*")
+# torch.compile, FSDP and activation checkpointing can wrap a module at any depth.
+_WRAPPER = re.compile(r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_TOWER = re.compile(r"\b(?:vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\.")
+
+
+def our_name(name: str) -> str:
+    """The path in our model of a tensor or module that a file names."""
+    return _split(name)[1]
+
+
+def is_tower(name: str) -> bool:
+    """Whether it belongs to another modality."""
+    return bool(_TOWER.search(name))
+
+
+def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
+    """The file's names for the tensors of the text model, mapped to ours."""
+    split = {name: _split(name) for name in names if not is_tower(name) and not name.endswith("rotary_emb.inv_freq")}
+    prefixes = {prefix for prefix, ours in split.values() if ours.startswith((TABLE, "layers."))}
+    return {name: ours for name, (prefix, ours) in split.items() if prefix in prefixes or ours == HEAD}
+
+
+def _split(name: str) -> tuple[str, str]:
+    unwrapped = _WRAPPER.sub("", name)
+    ours = _PREFIX.sub("", unwrapped, count=1)
+    return unwrapped.removesuffix(ours), ours

@@ -1,0 +1,117 @@
+"""A Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
+
+import json
+from pathlib import Path
+
+from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
+from ..checkpoint import (
+    DENSE_TYPES,
+    HEAD,
+    Checkpoint,
+    Stored,
+    fallback_template,
+    fit_to_model,
+    model_name,
+    sampling_defaults,
+    unused_kv,
+)
+from ..diagnose import PICKLE_ADVICE, diagnose
+from ..fields import Fields
+from ..mapped import MappedFile
+from ..norm_shift import is_shifted
+from .config import check_plain_weights, read_architecture, read_config
+from .names import text_tensor_names
+from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
+from .tokenizer import read_chat_template, read_tokenizer, side_file_stamps
+
+CONFIG = "config.json"
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    outer = Fields.from_json(folder / CONFIG)
+    architecture = read_architecture(outer)
+    paths = tuple(_weight_files(folder))
+    tensors = _text_tensors(folder, outer, paths)
+    config = read_config(folder / CONFIG, outer, len(tensors))
+    unused = unused_kv(config, tensors)
+    config, tensors = fit_to_model(folder, config, tensors, file_name=str)
+    norms = {name: tensor.data for name, tensor in tensors.items() if is_shifted(name, config)}
+    tensors |= {name: Stored(norm.float() + 1) for name, norm in norms.items()}
+
+    settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
+    generation = Fields.from_json(folder / "generation_config.json", optional=True)
+    tokenizer = read_tokenizer(folder, architecture, settings, [generation, outer, outer.section("text_config")])
+    template = read_chat_template(folder, settings) or fallback_template(tokenizer, model_name(folder))
+    sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
+    if not generation.get("do_sample", bool, True):
+        sampling["temperature"] = 0.0
+    checkpoint = Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling, unused, norms)
+    checkpoint.hf_config = dict(outer.get("text_config", dict, outer.values))
+    checkpoint.multimodal = "text_config" in outer
+    checkpoint.hf_generation = dict(generation.values)
+    checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
+    return checkpoint
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    files = [path.name for path in folder.iterdir() if path.exists()]
+    if WEIGHTS in files:
+        return [folder / WEIGHTS]
+    if not has_weights(files):
+        if any(folder.glob("pytorch_model*.bin")):
+            raise UnsupportedModel(f"{folder} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
+        raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
+    index = read_index(folder / INDEX) if INDEX in files else {}
+    shards = text_shards(folder, files, index)
+    found = {name for shard in shards for name in _tensor_names(folder / shard)}
+    if not found.issuperset(index):  # a stale index: the shards that it calls needless may not be
+        shards = next((whole for whole in complete_sets(files) if shards[0] in whole), shards)
+    return [folder / shard for shard in shards]
+
+
+def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[str, Stored]:
+    """Under our names."""
+    files = list(map(map_safetensors, paths))
+    loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
+    types = {name: tensor.type for name, tensor in loaded.items()}
+    types |= {name: kind for _, unreadable in files for name, kind in unreadable.items()}
+    check_plain_weights(outer, types)
+    names = text_tensor_names(types)
+    if types and set(names.values()) <= {HEAD}:
+        example = max(types, key=lambda name: "layers." in name)
+        raise BadCheckpoint(f"{folder} has no tensors named as in transformers' text model. One of them is {example}")
+    their_names = {ours: name for name, ours in names.items()}
+    if twin := next((name for name, ours in names.items() if ours != HEAD and their_names[ours] != name), None):
+        raise BadCheckpoint(f"{folder} holds two models: it has both {twin} and {their_names[names[twin]]}")
+    return {ours: loaded[name] for ours, name in their_names.items()}
+
+
+def _tensor_names(path: Path) -> list[str]:
+    """From a header that the library has checked."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as checked:  # for torch, it would reserve memory for the whole file
+            return checked.keys()
+    except SafetensorError as error:
+        raise diagnose(path) or BadCheckpoint(f"{path} is truncated or damaged ({error}). Download it again") from None
+    except OSError as error:
+        raise FileAccessError(f"cannot read {path}: {error}") from None
+
+
+def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors that we can read, and the types of the others."""
+    names = _tensor_names(path)
+    # The mapping is our own, so that a conversion can give its pages back.
+    file = MappedFile(path)
+    start = 8 + int.from_bytes(file.memory[:8], "little")
+    header, tensors, others = json.loads(file.memory[8:start]), {}, {}
+    for name in names:
+        (first, end), kind = header[name]["data_offsets"], header[name]["dtype"]
+        if kind in DENSE_TYPES:
+            values = file.values(start + first, end - first, DENSE_TYPES[kind])
+            tensors[name] = Stored(values.view(header[name]["shape"]), None, file)
+        else:
+            others[name] = kind
+    return tensors, others

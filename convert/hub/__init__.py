@@ -1,0 +1,1 @@
+"""Finding and fetching a model on the Hugging Face hub."""

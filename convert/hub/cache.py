@@ -1,0 +1,56 @@
+"""Finds a whole earlier download in huggingface_hub's cache, without asking the hub."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import BadCheckpoint, ModelNotFound
+from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
+from ..hf.tokenizer import TOKENIZER_FILES
+from .choice import choose_gguf, is_folder_model, quant_rank
+from .names import HubName
+
+_COMMIT = re.compile(r"[0-9a-f]{7,40}")
+
+
+def cached_model(name: HubName) -> Path | None:
+    """The GGUF file or folder that the name would choose among those downloaded; of equals, the latest."""
+    models = []
+    for snapshot in _snapshots(name):
+        with suppress(ModelNotFound, BadCheckpoint):
+            models.append(_whole_model(name, snapshot / name.folder))
+    return min(models, key=_preference, default=None)
+
+
+def _snapshots(name: HubName) -> list[Path]:
+    """Those that may be the revision's, latest first.
+
+    The cache moves a branch to a new commit before it has any file of it, and does not record where the branch was. So
+    a branch may have been at any snapshot that no other branch or tag is at.
+    """
+    from huggingface_hub import constants
+
+    root, revision = Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}", name.revision or "main"
+    snapshots = sorted(root.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
+    if _COMMIT.fullmatch(revision) and (pinned := [path for path in snapshots if path.name.startswith(revision)]):
+        return pinned
+    commits = {ref: ref.read_text().strip() for ref in root.glob("refs/**/*") if ref.is_file()}
+    if (current := commits.get(root / "refs" / revision)) is None:
+        return []
+    return [root / "snapshots" / current, *(path for path in snapshots if path.name not in commits.values())]
+
+
+def _whole_model(name: HubName, folder: Path) -> Path:
+    """A file appears in a snapshot only once it is complete, and we fetch the weights last."""
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    if not is_folder_model(name, files):
+        return folder / choose_gguf(name, files)[0]
+    if WEIGHTS not in files:
+        text_shards(name, files, read_index(folder / INDEX) if INDEX in files else {})  # raises if one is missing
+    return folder
+
+
+def _preference(model: Path) -> tuple[bool, int]:
+    if model.is_file():
+        return True, quant_rank(model.name)
+    return False, not any((model / file).exists() for file in TOKENIZER_FILES)  # other programs fetch weights alone

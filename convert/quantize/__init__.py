@@ -1,0 +1,1 @@
+"""Choosing a type for each tensor, and turning values into it."""

@@ -1,0 +1,69 @@
+"""Turns a block of rows into the bytes of another type, and refuses values that the type cannot hold."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from ...errors import NumericalError
+from ..checkpoint import DENSE_TYPES, Stored
+from . import k_quants
+
+_HALF_MAX = torch.finfo(torch.float16).max
+_BEYOND_ANY_SCALE = _HALF_MAX * 2**13  # a block's scale is a float16, and no type multiplies it by this much
+
+
+def has_libgguf() -> bool:
+    return find_spec("libgguf") is not None
+
+
+def needs_libgguf(kind: str) -> bool:
+    """Any type needs it to use an importance matrix. These need it without one too."""
+    return kind in ("IQ4_XS", "IQ4_NL")
+
+
+def uses_importance(kind: str) -> bool:
+    return kind not in (*DENSE_TYPES, "Q8_0")
+
+
+def encode(name: str, block: Stored, kind: str, importance: Tensor | None = None) -> Stored:
+    """[rows, columns] as `kind`. A block of that type is returned as it is. `importance` is [columns]."""
+    values = block.dequantize()
+    peak = _peak(values)
+    if not peak < torch.inf:
+        raise NumericalError(f"tensor {name} holds NaN or infinity, so the model is damaged")
+    if block.type == kind:
+        return block
+    overflow = NumericalError(f"tensor {name} holds {peak:.3g}, which overflows {kind}. Give it a wider type")
+    if kind in DENSE_TYPES:
+        result = Stored(values.to(DENSE_TYPES[kind]))
+    elif peak < _BEYOND_ANY_SCALE:
+        result = Stored(_quantize(values.contiguous(), kind, importance), kind)
+    else:
+        raise overflow
+    if (peak > _HALF_MAX or importance is not None) and not _peak(result.dequantize()) < torch.inf:
+        raise overflow
+    return result
+
+
+def _peak(values: Tensor) -> float:
+    """The largest magnitude, or NaN."""
+    return torch.stack(values.aminmax()).abs().max().item()
+
+
+def _quantize(values: Tensor, kind: str, importance: Tensor | None) -> Tensor:
+    """float32 [rows, columns] -> uint8 [rows, bytes]. This is the only use of libgguf."""
+    import gguf
+    import numpy as np
+
+    code = gguf.GGMLQuantizationType[kind]
+    if importance is None and not needs_libgguf(kind):
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller reports an overflow
+            rows = values.numpy()
+            return torch.from_numpy(
+                k_quants.quantize(rows, kind) if kind in k_quants.BITS else gguf.quantize(rows, code)
+            )
+    import libgguf
+
+    weights = None if importance is None else importance.numpy()
+    return torch.from_numpy(libgguf.quantize_rows(values.numpy(), int(code), weights))

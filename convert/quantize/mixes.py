@@ -1,0 +1,71 @@
+"""Which type each tensor of a GGUF gets. The mixes are those of llama.cpp's quantizer."""
+
+from ...kernels.unpack import block_size
+from ...model import Config
+from ..checkpoint import DENSE_TYPES
+
+# Each mix's main type, and its number in general.file_type.
+MIXES = {
+    "f32": ("F32", 0),
+    "f16": ("F16", 1),
+    "bf16": ("BF16", 32),
+    "q8_0": ("Q8_0", 7),
+    "q4_0": ("Q4_0", 2),
+    "q4_1": ("Q4_1", 3),
+    "q5_0": ("Q5_0", 8),
+    "q5_1": ("Q5_1", 9),
+    "q4_k_m": ("Q4_K", 15),
+    "q5_k_m": ("Q5_K", 17),
+    "q6_k": ("Q6_K", 18),
+    "iq4_xs": ("IQ4_XS", 30),
+}
+_SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+WRITABLE_TYPES = (*(kind for kind, _ in MIXES.values()), "IQ4_NL")
+_NEVER_QUANTIZED = ("altup", "laurel", "per_layer_model_proj")
+_LLAMA_70B_LAYERS = 80
+
+
+def needs_float32(name: str, shape: tuple[int, ...]) -> bool:
+    """llama.cpp computes with vectors and AltUp's coefficients in no other type."""
+    return len(shape) == 1 or "_coef" in name
+
+
+def fitted(kind: str, width: int) -> str:
+    """`kind`, or its fallback where a row of `width` values is not a whole number of blocks."""
+    return next(k for k in (kind, _SMALLER_BLOCKS.get(kind, kind), "F16") if width % block_size(k)[0] == 0)
+
+
+def matrix_type(name: str, width: int, mix: str, config: Config, has_imatrix: bool) -> str | None:
+    """The type of the matrix with this GGUF name, or None if the mix leaves it as it is."""
+    kind = MIXES[mix][0]
+    if kind in DENSE_TYPES:
+        return kind
+    if any(part in name for part in _NEVER_QUANTIZED):
+        return None
+    if name == "output.weight" or (config.tied_head and name.endswith("token_embd.weight")):
+        kind = "Q8_0" if kind == "Q8_0" or width % block_size(kind)[0] else "Q6_K"
+    elif name.endswith("attn_v.weight"):
+        kind = _value_type(kind, int(name.split(".")[1]), config)
+    elif name.endswith("ffn_down.weight"):
+        kind = _down_type(kind, int(name.split(".")[1]), config.layers, has_imatrix)
+    return fitted(kind, width)
+
+
+def _is_favoured(layer: int, layers: int) -> bool:
+    """The first and last eighth of the layers, and every third one between."""
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def _value_type(kind: str, layer: int, config: Config) -> str:
+    group = config.heads // config.kv_heads
+    if kind in ("Q4_K", "Q5_K") and _is_favoured(layer, config.layers):
+        return "Q6_K"
+    llama_70b = (config.architecture, config.layers) == ("llama", _LLAMA_70B_LAYERS) and group > 1
+    return "Q5_K" if (kind == "IQ4_XS" and group >= 4) or (kind == "Q4_K" and llama_70b) else kind
+
+
+def _down_type(kind: str, layer: int, layers: int, has_imatrix: bool) -> str:
+    if kind in ("Q4_K", "Q5_K") and _is_favoured(layer, layers):
+        return "Q6_K"
+    early = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if has_imatrix else {"IQ4_XS": "Q5_K"}
+    return early.get(kind, kind) if layer < layers // 8 else kind

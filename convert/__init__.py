@@ -5,33 +5,42 @@ from .adapters.control_vector import ControlVector, read_control_vector
 from .adapters.llama_cpp import gguf_names
 from .adapters.lora import adaptable, check_fit
 from .adapters.merge import merged
+from .architectures import Architecture, Assumed, NamedSlice, architecture_of, register
 from .build import Placement, build_model
 from .caveats import warn
-from .checkpoint import PER_LAYER_TABLE, Checkpoint, Factors, model_name
+from .checkpoint import Checkpoint, Factors, Stored, model_name
 from .conversion import Conversion, export, write
 from .destination import Destination
+from .fields import Fields
 from .from_model import snapshot, to_transformers
 from .gguf.imatrix import Collector
 from .gguf.side_files import make_folder
 from .options import WriteOptions
+from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
 
 __all__ = [
-    "PER_LAYER_TABLE",
     "Adapter",
+    "Architecture",
+    "Assumed",
     "Checkpoint",
     "Collector",
     "ControlVector",
     "Conversion",
     "Destination",
     "Factors",
+    "Fields",
     "FilePath",
+    "NamedSlice",
     "Placement",
+    "Selection",
     "Slice",
+    "Stored",
     "WriteOptions",
     "adaptable",
     "adapter_destination",
+    "architecture_of",
     "build_model",
     "check_fit",
     "export",
@@ -43,6 +52,7 @@ __all__ = [
     "open_checkpoint",
     "read_adapter",
     "read_control_vector",
+    "register",
     "snapshot",
     "template_under",
     "to_transformers",

@@ -13,7 +13,9 @@ from ..kernels.cpu import extension, native
 from ..kernels.ops.products import row_tiles
 from ..model import Decoder
 from ..model.weights import Linear, Matrix
-from .checkpoint import PER_LAYER_TABLE, Checkpoint, Stored, skeleton
+from .architectures import architecture_of
+from .checkpoint import Checkpoint, Stored
+from .fitting import skeleton
 
 _ROOMY = 0.6  # the share of free memory that unpacked weights may take unasked
 
@@ -28,13 +30,14 @@ class Placement:
     table_on_device: bool = False
     automatic: bool = False  # whether nobody asked for this device
 
-    def stays_mapped(self, name: str) -> bool:
-        """The per-layer table is nearly half of all weights, and is read one row a token."""
-        return name == PER_LAYER_TABLE and (self.device.type == "cpu" or not self.table_on_device)
+    def stays_mapped(self, checkpoint: Checkpoint, name: str) -> bool:
+        """A per-layer table is nearly half of all weights, and is read one row a token."""
+        return name == _row_table(checkpoint) and (self.device.type == "cpu" or not self.table_on_device)
 
-    def dense_type(self, name: str, stored: Stored, unpack: bool) -> torch.dtype | None:
+    def dense_type(self, checkpoint: Checkpoint, name: str, unpack: bool) -> torch.dtype | None:
         """The type that a matrix is converted to, if any. Dense ones become float32 for its exact gradients."""
-        if name == PER_LAYER_TABLE:
+        stored = checkpoint.tensors[name]
+        if name == _row_table(checkpoint):
             return None
         if stored.packing is None:
             return self.dtype if self.dtype == torch.float32 else None
@@ -44,9 +47,9 @@ class Placement:
     def device_bytes(self, checkpoint: Checkpoint, unpack: bool) -> int:
         total = 0
         for name, stored in checkpoint.tensors.items():
-            dtype = self.dense_type(name, stored, unpack)
+            dtype = self.dense_type(checkpoint, name, unpack)
             size = math.prod(stored.shape) * dtype.itemsize if dtype else stored.data.nbytes
-            total += 0 if self.stays_mapped(name) else size
+            total += 0 if self.stays_mapped(checkpoint, name) else size
         return total
 
     def unpacks(self, checkpoint: Checkpoint) -> bool:
@@ -57,7 +60,7 @@ class Placement:
 
     def settled(self, checkpoint: Checkpoint) -> "Placement":
         """Unpacking at every use is slower than the CPU's kernels, so nobody gets that without being told."""
-        packed = any(stored.packing for name, stored in checkpoint.tensors.items() if name != PER_LAYER_TABLE)
+        packed = any(stored.packing for name, stored in checkpoint.tensors.items() if name != _row_table(checkpoint))
         has_kernels = self.device.type == "cpu" or cuda.serves(self.device)
         if not packed or has_kernels or self.unpack is not None or self.unpacks(checkpoint):
             return self
@@ -87,11 +90,11 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
             module = model.get_submodule(owner)
             if not isinstance(module, Matrix):
                 setattr(module, attribute, nn.Parameter(stored.dequantize().to(device)))
-            elif dtype := placement.dense_type(name, stored, unpack):
+            elif dtype := placement.dense_type(checkpoint, name, unpack):
                 module.set_weight(_converted(stored, device, dtype))
             else:
                 module.set_weight(
-                    stored.data if placement.stays_mapped(name) else stored.data.to(device), stored.packing
+                    stored.data if placement.stays_mapped(checkpoint, name) else stored.data.to(device), stored.packing
                 )
     if checkpoint.config.tied_head:
         model.lm_head.set_weight(model.embed_tokens.weight, model.embed_tokens.packing)
@@ -100,6 +103,10 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
             module.compute_dtype = placement.dtype
     _warn_if_slow(model, device)
     return model.eval()
+
+
+def _row_table(checkpoint: Checkpoint) -> str | None:
+    return architecture_of(checkpoint.config).row_table
 
 
 def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """A checkpoint in a form that no longer depends on its file format."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,20 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..errors import BadCheckpoint, Error, InvalidArgument
-from ..kernels.ops.products import row_tiles
-from ..model import Config, Decoder, Gemma3, Gemma3Config, Gemma3n, Gemma3nConfig, Llama, LlamaConfig
+from ..errors import BadCheckpoint, Error
+from ..model import Config
 from ..text import ChatTemplate, Tokenizer
 from .fields import Fields
 from .mapped import MappedFile
 
-HEAD, TABLE, PER_LAYER_TABLE = "lm_head.weight", "embed_tokens.weight", "embed_tokens_per_layer.weight"
-_MODELS: dict[type[Config], Callable[[Any], Decoder]] = {
-    Gemma3nConfig: Gemma3n,
-    Gemma3Config: Gemma3,
-    LlamaConfig: Llama,
-}
-ARCHITECTURES = [kind.architecture for kind in _MODELS]
+HEAD, TABLE = "lm_head.weight", "embed_tokens.weight"
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -83,75 +76,12 @@ class Checkpoint:
     multimodal: bool = False  # whether the folder's text model is part of a larger one
     hf_generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     files: tuple[Path, ...] = ()  # those with weights or GGUF metadata, which a conversion must not replace
-    tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf_tokenizer.side_file_stamps
+    tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf.tokenizer.side_file_stamps
     updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
-
-
-def skeleton(config: Config) -> Decoder:
-    """The model without memory for its weights."""
-    with torch.device("meta"):
-        return _MODELS[type(config)](config)
-
-
-def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """Every tensor that the model needs. A tied head is not listed."""
-    return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
-
-
-def make_config(origin: Path, architecture: str, **values: object) -> Config:
-    try:
-        return next(kind for kind in _MODELS if kind.architecture == architecture)(**values)  # type: ignore[arg-type]
-    except InvalidArgument as error:
-        raise BadCheckpoint(f"{origin} describes an impossible model: {error}") from None
-
-
-def check_layer_count(origin: Path, layers: int, tensors: int) -> None:
-    if not 0 < layers <= tensors:
-        raise BadCheckpoint(f"{origin} claims {layers} layers but has {tensors} tensors")
-
-
-def fit_to_model(
-    origin: Path, config: Config, tensors: dict[str, Stored], file_name: Callable[[str], str]
-) -> tuple[Config, dict[str, Stored]]:
-    """Checks each tensor against the model, drops the unused ones, and settles whether the head is tied."""
-    tensors = {name: tensor for name, tensor in tensors.items() if not is_unused_kv(name, config)}
-    if HEAD in tensors:
-        config = replace(config, tied_head=config.tied_head and _equal(tensors[HEAD], tensors.get(TABLE)))
-        if config.tied_head:
-            del tensors[HEAD]
-    shapes = tensor_shapes(config)
-    if missing := [file_name(name) for name in shapes if name not in tensors]:
-        raise BadCheckpoint(f"{origin} lacks the tensor {some(missing)}")
-    if unknown := [file_name(name) for name in tensors if name not in shapes]:
-        raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {some(unknown)}")
-    for name, shape in shapes.items():
-        if (found := tensors[name].shape) != shape:
-            raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
-    return config, tensors
 
 
 def some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def unused_kv(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    return {name: tensor for name, tensor in tensors.items() if is_unused_kv(name, config)}
-
-
-def is_unused_kv(name: str, config: Config) -> bool:
-    match = re.fullmatch(r"layers\.(\d{1,9})\.self_attn\.(?:k_proj|v_proj|k_norm)\.weight", name)
-    return bool(match and config.owning_layers <= int(match[1]) < config.layers)
-
-
-def _equal(a: Stored, b: Stored | None) -> bool:
-    if b is None or (a.type, a.shape) != (b.type, b.shape) or a.data.ndim != 2 or not a.data.numel():
-        return False
-    for rows in row_tiles(a.data, a.packing):
-        if not torch.equal(a.data[rows].cpu(), b.data[rows].cpu()):
-            return False
-        a.release()
-        b.release()
-    return True
 
 
 def model_name(path: Path) -> str:

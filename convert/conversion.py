@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from .checkpoint import Checkpoint, tensor_shapes
+from .architectures import architecture_of
+from .checkpoint import Checkpoint
 from .destination import Destination
+from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
 from .hf.export import plan_folder
 from .options import WriteOptions
@@ -64,7 +66,7 @@ def _size(files: list[OutputFile]) -> int:
 
 def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:
     """Unused K and V tensors are carried along, unless they are zeros that a converter added, or are unsound."""
-    shapes = tensor_shapes(replace(checkpoint.config, shared_kv_layers=0))
+    shapes = tensor_shapes(architecture_of(checkpoint.config).with_unused(checkpoint.config))
     unused = {}
     for name, tensor in checkpoint.unused.items():
         if tensor.shape == shapes.get(name) and (values := tensor.dequantize()).any() and values.isfinite().all():

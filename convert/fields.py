@@ -44,6 +44,11 @@ class Fields:
             raise BadCheckpoint(f"{self.origin} lacks {self.prefix}{key}")
         return default
 
+    def updated(self, changes: Mapping[str, Any]) -> "Fields":
+        """A copy with other values. None stands for an absent key."""
+        values = {**self.values, **{self.prefix + key: value for key, value in changes.items()}}
+        return Fields(values, self.origin, self.prefix)
+
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, dict, {}), self.origin)
 

@@ -11,8 +11,10 @@ from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ..model.blocks import Steer
 from ..model.weights import LowRank
 from .adapters.lora import with_updates
-from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, skeleton
-from .hf.config_write import config_json, generation_json
+from .architectures import architecture_of
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored
+from .fitting import fit_to_model, skeleton
+from .hf.config import config_json, generation_json
 from .hf.export import folder_tensors, lossless_type
 from .selection import select_all
 
@@ -56,8 +58,8 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
         raise MissingExtra("to_transformers needs the transformers package: pip install transformers") from None
 
     config, tensors = checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
-    if config.architecture != "gemma3n" and len(set(config.ffn_widths)) > 1:
-        raise InvalidArgument("transformers has an FFN width per layer only in Gemma 3n")
+    if broken := architecture_of(config).transformers_assumes(config):
+        raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")
     kind = next((name for name, each in DENSE_TYPES.items() if each == dtype), None) or lossless_type(tensors)
     state = {}
     for name, tensor in folder_tensors(checkpoint, config, tensors, kind, keep_values=False).items():

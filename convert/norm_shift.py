@@ -1,36 +1,45 @@
-"""Gemma 3's norm weights. A folder stores each less one, and adding the one rounds small weights.
+"""Norm weights that a folder stores less one, as Gemma 3's does. Adding the one rounds small weights.
 
 A GGUF keeps the folder's values in its metadata wherever that happens, so the way back is exact.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..model import Config
+from .architectures import architecture_of
 from .checkpoint import Checkpoint, Stored
 from .fields import Fields
 from .selection import Selection
 
-UNSHIFTED_PREFIX = "gemma3.unshifted."
+
+def shifted(config: Config, tensors: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, Tensor]]:
+    """A folder's tensors as the model needs them, and the folder's own values for those that this changes."""
+    norms = {name: tensor.data for name, tensor in tensors.items() if architecture_of(config).is_shifted(name)}
+    return tensors | {name: Stored(norm.float() + 1) for name, norm in norms.items()}, norms
 
 
-def is_shifted(name: str, config: Config) -> bool:
-    return config.architecture == "gemma3" and name.endswith("norm.weight")
+def read_unshifted(config: Config, metadata: Fields) -> dict[str, Tensor]:
+    keys = [key for key in metadata.values if key.startswith(_prefix(config))]
+    return {key.removeprefix(_prefix(config)): torch.tensor(metadata.items(key, float)) for key in keys}
 
 
-def read_unshifted(metadata: Fields) -> dict[str, Tensor]:
-    keys = [key for key in metadata.values if key.startswith(UNSHIFTED_PREFIX)]
-    return {key.removeprefix(UNSHIFTED_PREFIX): torch.tensor(metadata.items(key, float)) for key in keys}
+def unshifted_metadata(checkpoint: Checkpoint, tensors: dict[str, Selection]) -> dict[str, np.ndarray]:
+    config = checkpoint.config
+    names = filter(architecture_of(config).is_shifted, sorted(tensors))
+    lost = {name: _lost_by_shift(tensors[name], checkpoint) for name in names}
+    return {_prefix(config) + name: norm.numpy() for name, norm in lost.items() if norm is not None}
 
 
 def unshifted(norm: Selection, checkpoint: Checkpoint) -> Stored:
     """The weight as a folder stores it."""
-    shifted, original = _values(norm), checkpoint.unshifted_norms.get(norm.name)
-    still_true = original is not None and torch.equal(original.float() + 1, shifted)
-    return Stored(original if original is not None and still_true else shifted - 1)
+    values, original = _values(norm), checkpoint.unshifted_norms.get(norm.name)
+    still_true = original is not None and torch.equal(original.float() + 1, values)
+    return Stored(original if original is not None and still_true else values - 1)
 
 
-def lost_by_shift(norm: Selection, checkpoint: Checkpoint) -> Tensor | None:
+def _lost_by_shift(norm: Selection, checkpoint: Checkpoint) -> Tensor | None:
     """The folder's weight as float32, if subtracting one does not give its bits back."""
     original = unshifted(norm, checkpoint).dequantize()
     return None if torch.equal(original.view(torch.int32), (_values(norm) - 1).view(torch.int32)) else original
@@ -38,3 +47,7 @@ def lost_by_shift(norm: Selection, checkpoint: Checkpoint) -> Tensor | None:
 
 def _values(norm: Selection) -> Tensor:
     return norm.stored.dequantize().cpu()
+
+
+def _prefix(config: Config) -> str:
+    return f"{config.architecture}.unshifted."

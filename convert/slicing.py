@@ -1,5 +1,6 @@
 """MatFormer slices: a model with fewer layers, or with the leading units of each FFN."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,17 +11,16 @@ import torch
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..model import Config
-from .checkpoint import PER_LAYER_TABLE, Checkpoint
+from .architectures import NamedSlice, architecture_of, registered
+from .checkpoint import Checkpoint
 from .selection import Selection, select_all
-
-_E4B_LAYERS, _E4B_SHARING, _E4B_ONLY, _E2B_WIDTH = 35, 15, tuple(range(20, 25)), 8192
 
 
 @dataclass(frozen=True)
 class Slice:
     pruned: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()  # none, one for all layers, or one for each
-    to_e2b: bool = False
+    name: str | None = None  # of a slice that an architecture defines, in place of the other two
 
     @classmethod
     def checked(cls, prune_layers: object, ffn_widths: object, name: object) -> "Slice":
@@ -28,27 +28,27 @@ class Slice:
         pruned, widths = _integers("prune_layers", prune_layers), _integers("ffn_widths", ffn_widths)
         if name is None:
             return cls(pruned, widths)
-        if str(name).lower() != "e2b":
-            raise InvalidArgument(f'the only named slice is "e2b", not {name!r}')
+        known, wanted = _named_slices(), str(name).lower()
+        if wanted not in known:
+            raise InvalidArgument(f"the only named slice is {' or '.join(map(json.dumps, known))}, not {name!r}")
         if pruned or widths:
-            raise InvalidArgument("the e2b slice chooses its own layers and widths; leave out one or the other")
-        return cls(_E4B_ONLY, (_E2B_WIDTH,), to_e2b=True)
+            raise InvalidArgument(f"the {wanted} slice chooses its own layers and widths; leave out one or the other")
+        return cls(name=wanted)
 
     def select(self, checkpoint: Checkpoint) -> tuple[Config, dict[str, Selection]]:
         """The slice's config and tensors, with those unused K and V tensors that the source has."""
-        source = checkpoint.config
+        source, architecture = checkpoint.config, architecture_of(checkpoint.config)
+        if self.name:
+            # Another architecture's slice is the one to say what model it needs.
+            named = architecture.named_slices.get(self.name) or _named_slices()[self.name]
+            named.check(source)
+            return Slice(named.pruned, (named.ffn_width,)).select(checkpoint)
         kept = self._kept_layers(source)
-        config = replace(
-            source,
-            ffn_widths=self._ffn_widths(source, kept),
-            sliding=tuple(source.sliding[layer] for layer in kept),
-            sparsity_quantiles=tuple(q for layer, q in enumerate(source.sparsity_quantiles) if layer in kept),
-            shared_kv_layers=sum(layer >= source.owning_layers for layer in kept),
-        )
+        config = replace(source, ffn_widths=self._ffn_widths(source, kept), **architecture.with_layers(source, kept))
         tensors = {}
         for name, tensor in select_all(checkpoint.tensors | checkpoint.unused, checkpoint.updates).items():
             if not (parts := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
-                tensors[name] = _without_layers(tensor, kept, source.per_layer_size) if self.pruned else tensor
+                tensors[name] = architecture.tensor_with_layers(tensor, source, kept) if self.pruned else tensor
             elif int(parts[1]) in kept:
                 layer = kept.index(int(parts[1]))
                 tensors[f"layers.{layer}.{parts[2]}"] = _narrowed(tensor, config.ffn_widths[layer])
@@ -67,13 +67,6 @@ class Slice:
         )
 
     def _kept_layers(self, config: Config) -> list[int]:
-        like_e4b = (config.layers, config.shared_kv_layers) == (_E4B_LAYERS, _E4B_SHARING)
-        if self.to_e2b and not (like_e4b and min(config.ffn_widths) >= _E2B_WIDTH):
-            raise InvalidArgument(
-                f"the e2b slice needs Gemma 3n E4B: {_E4B_LAYERS} layers, of which {_E4B_SHARING} share KV, with FFNs "
-                f"of at least {_E2B_WIDTH}. This model has {config.layers}, {config.shared_kv_layers} and "
-                f"{min(config.ffn_widths)}"
-            )
         if outside := [layer for layer in self.pruned if not 0 <= layer < config.layers]:
             raise InvalidArgument(f"cannot prune layer {outside[0]}: the layers are 0 to {config.layers - 1}")
         kept = [layer for layer in range(config.layers) if layer not in self.pruned]
@@ -107,13 +100,8 @@ def _integers(option: str, value: object) -> tuple[int, ...]:
     return tuple(whole(f"each of {option}", item) for item in values)
 
 
-def _without_layers(tensor: Selection, kept: list[int], size: int) -> Selection:
-    """Two tensors outside the layers have a block of `size` for each layer."""
-    if tensor.name == PER_LAYER_TABLE:
-        return replace(tensor, columns=tuple(range(layer * size, (layer + 1) * size) for layer in kept))
-    if tensor.name == "per_layer_model_projection.weight":
-        return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
-    return tensor
+def _named_slices() -> dict[str, NamedSlice]:
+    return {name: named for architecture in registered() for name, named in architecture.named_slices.items()}
 
 
 def _narrowed(tensor: Selection, width: int) -> Selection:

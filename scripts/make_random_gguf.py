@@ -19,8 +19,7 @@ from statistics import NormalDist
 import gguf
 import numpy as np
 
-from gemma3n.convert.gguf.config import config_metadata
-from gemma3n.convert.gguf.names import gguf_layout
+from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf.write import PlannedTensor, write_gguf
 from gemma3n.model import Gemma3nConfig

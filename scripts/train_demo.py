@@ -24,8 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemma3n.convert.gguf.config import config_metadata
-from gemma3n.convert.gguf.names import gguf_layout
+from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf.write import PlannedTensor, write_gguf
 from gemma3n.model import Gemma3n, Gemma3nConfig

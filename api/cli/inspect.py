@@ -3,7 +3,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from ...convert import PER_LAYER_TABLE, Checkpoint
+from ...convert import Checkpoint, architecture_of
 from ...kernels.cpu import extension, native
 from ...kernels.devices import readable_size as _size
 from ...lab.display import sliding_facts
@@ -28,7 +28,8 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         entry["parameters"] += math.prod(tensor.shape)
         entry["bytes"] += tensor.data.nbytes
     owners = [spec.attention for layer, spec in enumerate(config.layer_specs) if spec.attention.kv_source == layer]
-    by_row = tensors[PER_LAYER_TABLE].data.nbytes if PER_LAYER_TABLE in tensors else 0
+    row_table = architecture_of(config).row_table
+    by_row = tensors[row_table].data.nbytes if row_table else 0
     return {
         "path": str(checkpoint.path),
         "format": checkpoint.format,

@@ -63,7 +63,8 @@ class Adapter:
         elif self.chat_template and not force and (dest / TEMPLATE_FILE).exists():
             raise exists(dest / TEMPLATE_FILE)
         else:
-            write_peft(dest, contents, self._base_name, self._multimodal if multimodal is None else multimodal)
+            multimodal = self._multimodal if multimodal is None else multimodal
+            write_peft(dest, self._config, contents, self._base_name, multimodal)
         return dest
 
 

@@ -1,7 +1,6 @@
 """LoRA adapters in llama.cpp's GGUF form."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -9,9 +8,10 @@ from torch import Tensor
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
+from ..architectures import architecture_of
 from ..caveats import warn
 from ..checkpoint import HEAD, TABLE, Factors
-from ..gguf.names import STACKED, gguf_layout, gguf_name, interleaved_rows, is_interleaved
+from ..gguf.config import widest_layout
 from ..gguf.side_files import ADAPTER, open_side_file, write_side_file
 from .lora import EMBEDDING, AdapterContents, paired
 
@@ -23,13 +23,13 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
     fields = file.fields
     if fields.get("adapter.type", str, "lora") != "lora" or "adapter.alora.invocation_tokens" in fields:
         raise UnsupportedModel(f"{path} is not a plain LoRA adapter")
-    if (architecture := fields.get("general.architecture", str)) != config.architecture:
-        raise BadCheckpoint(f"{path} adapts a {architecture} model, but this is a {config.architecture} model")
-    layout = gguf_layout(replace(config, shared_kv_layers=0, tied_head=False))
+    architecture, layout = architecture_of(config), widest_layout(config)
+    if not architecture.takes_adapter_for(adapted := fields.get("general.architecture", str)):
+        raise BadCheckpoint(f"{path} adapts a {adapted} model, but this is a {config.architecture} model")
     halves: dict[str, dict[str, Tensor]] = {}
     for name in file.infos:
         matrix, _, half = name.rpartition(".lora_")
-        if half not in ("a", "b") or matrix in STACKED:
+        if half not in ("a", "b") or matrix in architecture.gguf_stacks:
             raise UnsupportedModel(f"{path}: tensor {name} is not a LoRA factor of a matrix, and cannot be applied")
         module = layout[matrix][1][0].removesuffix(".weight") if matrix in layout else matrix
         values = file.tensor(name).dequantize().clone()
@@ -38,8 +38,8 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
         halves.setdefault(module, {})[half] = values
     factors = paired(path, config, halves, [])
     for module, (a, b) in factors.items():
-        if is_interleaved(f"{module}.weight", config):
-            factors[module] = Factors(a, b[interleaved_rows(len(b), config).argsort()])
+        if (order := architecture.gguf_row_order(f"{module}.weight", len(b), config)) is not None:
+            factors[module] = Factors(a, b[order.argsort()])
     if not math.isfinite(alpha := fields.get("adapter.lora.alpha", float, 0.0)):
         raise BadCheckpoint(f"{path} is damaged: its alpha is {alpha}")
     if not alpha:  # which means a scale of 1
@@ -49,8 +49,9 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
 
 
 def gguf_names(config: Config, modules: list[str]) -> list[str]:
-    names = [gguf_name(module, config.architecture) for module in modules]
-    if stacked := [module for module, name in zip(modules, names, strict=True) if name in STACKED]:
+    architecture = architecture_of(config)
+    names = list(map(architecture.gguf_name, modules))
+    if stacked := [module for module, name in zip(modules, names, strict=True) if name in architecture.gguf_stacks]:
         raise InvalidArgument(f"a GGUF adapter has no place for {stacked[0]}. Save a PEFT folder instead")
     return names
 
@@ -58,8 +59,8 @@ def gguf_names(config: Config, modules: list[str]) -> list[str]:
 def write_gguf_adapter(path: Path, config: Config, adapter: AdapterContents) -> None:
     factors, tensors = adapter.factors, {}
     for name, (module, (a, b)) in zip(gguf_names(config, list(factors)), factors.items(), strict=True):
-        if is_interleaved(f"{module}.weight", config):
-            b = b.cpu()[interleaved_rows(len(b), config)]
+        if (order := architecture_of(config).gguf_row_order(f"{module}.weight", len(b), config)) is not None:
+            b = b.cpu()[order]
         tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = (b, a.t()) if module == EMBEDDING else (a, b)
     if config.tied_head and any(f"{module}.weight" in (HEAD, TABLE) for module in factors):
         warn("llama.cpp cannot adapt one of a tied embedding and head, though gemma3n can. For it, merge the adapter")

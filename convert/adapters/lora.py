@@ -10,8 +10,10 @@ from torch import Tensor
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
+from ..architectures import architecture_of
 from ..caveats import warn
-from ..checkpoint import HEAD, PER_LAYER_TABLE, TABLE, Checkpoint, Factors, Stored, is_unused_kv, some, tensor_shapes
+from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored, some
+from ..fitting import tensor_shapes
 
 EMBEDDING = TABLE.removesuffix(".weight")
 
@@ -29,8 +31,8 @@ class AdapterContents:
 @lru_cache(maxsize=4)  # so that switching adapters does not build a skeleton each time
 def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that can have an adapter, by its module's path."""
-    shapes = tensor_shapes(replace(config, tied_head=False))
-    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n != PER_LAYER_TABLE}
+    shapes, row_table = tensor_shapes(replace(config, tied_head=False)), architecture_of(config).row_table
+    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n != row_table}
 
 
 def paired(
@@ -39,7 +41,7 @@ def paired(
     """Checks a file's tensors, given by module and as "a" or "b". `unused` names its other, harmless ones."""
     factors = {}
     for module, pair in halves.items():
-        if is_unused_kv(f"{module}.weight", config):
+        if architecture_of(config).is_unused(f"{module}.weight", config):
             unused = [*unused, f"{module} (its layer shares KV)"]
         elif len(pair) < 2:
             raise BadCheckpoint(f"{origin} has only one of the two factors for {module}")
@@ -58,7 +60,7 @@ def paired(
 def check_fit(origin: object, config: Config, factors: dict[str, Factors]) -> None:
     shapes = adaptable(config)
     for module, (a, b) in factors.items():
-        if f"{module}.weight" == PER_LAYER_TABLE:
+        if f"{module}.weight" == architecture_of(config).row_table:
             raise UnsupportedModel(f"{origin} adapts the per-layer embedding table, which is not supported")
         if module not in shapes:
             raise BadCheckpoint(f"{origin} is another model's: it adapts {module}, which this one does not have")

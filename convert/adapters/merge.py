@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...errors import BadCheckpoint, InvalidArgument
+from ...model import Config
 from ...text.files import user_path
-from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored, fit_to_model, tensor_shapes
-from ..norm_shift import is_shifted
+from ..architectures import architecture_of
+from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored
+from ..fitting import fit_to_model, tensor_shapes
+from ..norm_shift import shifted
 from .adapter import FilePath, read_contents
 from .lora import adapted_template, with_updates
-
-# Gemma's tables end in rows for images and sound, which many of its GGUF files leave out.
-_GEMMA_TEXT_ROWS, _GEMMA_TABLE_ROWS = 262_144, (262_208, 262_400)
 
 
 def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float]) -> Checkpoint:
@@ -39,24 +39,23 @@ def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float]) -> Checkpoi
 def _with_whole_weights(origin: Path, checkpoint: Checkpoint, weights: dict[str, Stored]) -> Checkpoint:
     config = checkpoint.config
     shapes = tensor_shapes(replace(config, tied_head=False))
-    weights = {name: _fitted(origin, name, weight, shapes.get(name)) for name, weight in weights.items()}
-    norms = {name: weight.data for name, weight in weights.items() if is_shifted(name, config)}
-    weights |= {name: Stored(norm.float() + 1) for name, norm in norms.items()}
+    weights = {name: _fitted(origin, config, name, weight, shapes.get(name)) for name, weight in weights.items()}
+    weights, norms = shifted(config, weights)
     # A tied head keeps the old table unless it is replaced too. It stays tied if the two end up equal.
     tensors = checkpoint.tensors | {HEAD: checkpoint.tensors.get(HEAD, checkpoint.tensors[TABLE])} | weights
     config, tensors = fit_to_model(origin, config, tensors, file_name=str)
     return replace(checkpoint, config=config, tensors=tensors, unshifted_norms=checkpoint.unshifted_norms | norms)
 
 
-def _fitted(origin: Path, name: str, weight: Stored, shape: tuple[int, ...] | None) -> Stored:
+def _fitted(origin: Path, config: Config, name: str, weight: Stored, shape: tuple[int, ...] | None) -> Stored:
     if shape is None:
         raise BadCheckpoint(f"{origin} is another model's: it replaces {name}, which this one does not have")
     if weight.shape == shape:
         return weight
     if name not in (HEAD, TABLE) or weight.shape[1:] != shape[1:]:
         raise BadCheckpoint(f"{origin} is another model's: its {name} is {list(weight.shape)}, not {list(shape)}")
-    if shape[0] == _GEMMA_TEXT_ROWS and weight.shape[0] in _GEMMA_TABLE_ROWS:
-        return weight[:_GEMMA_TEXT_ROWS]
+    if architecture_of(config).is_longer_table(weight.shape[0], config):
+        return weight[: config.vocab_size]
     raise BadCheckpoint(
         f"{origin} was trained with a vocabulary of {weight.shape[0]}, and this model has {shape[0]}. In transformers, "
         f"call resize_token_embeddings({weight.shape[0]}), save the model with the adapter's tokenizer, and merge "

@@ -11,7 +11,8 @@ from torch import Tensor
 from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ...model import Config
 from ...text.files import replacing
-from ..checkpoint import HEAD, TABLE, Factors, Stored, is_unused_kv
+from ..architectures import architecture_of
+from ..checkpoint import HEAD, TABLE, Factors, Stored
 from ..diagnose import PICKLE_ADVICE
 from ..fields import Fields
 from ..gguf.side_files import make_folder
@@ -59,7 +60,8 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     for module, (a, b) in factors.items():
         stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
         factors[module] = Factors(a, b * (_alpha(settings, their_names[module]) * stabilised / alpha))
-    whole_weights = {name: weight for name, weight in whole_weights.items() if not is_unused_kv(name, config)}
+    is_unused = architecture_of(config).is_unused
+    whole_weights = {name: weight for name, weight in whole_weights.items() if not is_unused(name, config)}
     table = whole_weights.get(TABLE) or whole_weights.get(HEAD)
     if table and config.tied_head and settings.get("ensure_weight_tying", bool, False):
         whole_weights |= {TABLE: table, HEAD: table}
@@ -113,12 +115,13 @@ def _alpha(settings: Fields, module: str) -> float:
     return alpha
 
 
-def write_peft(folder: Path, adapter: AdapterContents, base: str | None, multimodal: bool) -> None:
+def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str | None, multimodal: bool) -> None:
     from safetensors.torch import save
 
     tensors, ranks, alpha = {}, {}, adapter.alpha
+    text_model = architecture_of(config).hf_multimodal_prefix if multimodal else "model."
     for module, (a, b) in adapter.factors.items():
-        prefix = "" if f"{module}.weight" == HEAD else "model.language_model." if multimodal else "model."
+        prefix = "" if f"{module}.weight" == HEAD else text_model
         ranks[prefix + module] = len(a)
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
         for half, values in halves.items():

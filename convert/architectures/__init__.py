@@ -1,1 +1,23 @@
-"""What files say about each architecture."""
+"""All that files say about each architecture, in a file of its own. Start at base.py."""
+
+from .assumed import Assumed
+from .base import Architecture, NamedSlice
+from .gemma3 import Gemma3Files
+from .gemma3n import Gemma3nFiles
+from .llama import LlamaFiles
+from .registry import architecture_of, gguf_architecture, hf_architecture, register, registered
+
+__all__ = [
+    "Architecture",
+    "Assumed",
+    "NamedSlice",
+    "architecture_of",
+    "gguf_architecture",
+    "hf_architecture",
+    "register",
+    "registered",
+]
+
+register(Gemma3nFiles())
+register(Gemma3Files())
+register(LlamaFiles())

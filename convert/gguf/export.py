@@ -12,21 +12,23 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
+from ..architectures import architecture_of
+from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
 from ..caveats import warn, warn_of_llama_cpp
-from ..checkpoint import DENSE_TYPES, PER_LAYER_TABLE, Checkpoint, Stored, model_name, sampling_defaults
+from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, model_name, sampling_defaults
 from ..fields import Fields
-from ..norm_shift import UNSHIFTED_PREFIX, is_shifted, lost_by_shift
+from ..norm_shift import unshifted_metadata
 from ..options import WriteOptions
 from ..output import OutputFile, OutputTensor, shards
-from ..overrides import check_same_tensors, gguf_override
+from ..overrides import check_same_tensors
 from ..quantize.encode import has_libgguf, needs_libgguf, uses_importance
 from ..quantize.mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
 from ..selection import Selection
-from .config import ROPE_FACTORS, config_metadata, has_rope_factors, read_config
+from .config import config_metadata, gguf_layout, prefixed, read_config
 from .file import GGUFFile
 from .imatrix import ImportanceMatrix
-from .names import gguf_layout, interleaved_rows, is_interleaved
-from .read import PER_LAYER_ROWS, SAMPLING_KEYS
+from .overrides import gguf_override
+from .read import SAMPLING_KEYS
 from .tokenizer import read_tokenizer, tokenizer_metadata
 from .write import ALIGNMENT, encoded, header, write_gguf
 
@@ -45,10 +47,7 @@ def plan_gguf(
     if imatrix and any(tensor.importance is not None for tensor in outputs.values()):
         metadata |= imatrix.metadata()
     if all(tensor.type in DENSE_TYPES for tensor in outputs.values()):
-        norms = {
-            key: lost_by_shift(norm, checkpoint) for key, norm in sorted(tensors.items()) if is_shifted(key, config)
-        }
-        metadata |= {UNSHIFTED_PREFIX + key: norm.numpy() for key, norm in norms.items() if norm is not None}
+        metadata |= unshifted_metadata(checkpoint, tensors)
     unknown = [key for key in options.overrides if key not in metadata and "." not in key]
     metadata |= {key: gguf_override(key, value, metadata.get(key)) for key, value in options.overrides.items()}
     if unknown:
@@ -59,11 +58,11 @@ def plan_gguf(
 
 def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, OutputTensor]:
     """The tensors that llama.cpp requires, in its names and shapes, and in the source's types."""
-    # It wants K and V in every layer, and a per-layer row for every token. What the source lacks is written as zeros.
-    full = replace(config, shared_kv_layers=0, per_layer_vocab_size=config.vocab_size)
+    # It wants K and V in every layer. What the source lacks is written as zeros.
+    architecture = architecture_of(config)
     outputs: dict[str, OutputTensor] = {}
-    for name, (shape, sources) in gguf_layout(full).items():
-        parts = [_adapted(tensors[source], config) for source in sources if source in tensors]
+    for name, (shape, sources) in gguf_layout(architecture.with_unused(architecture.padded(config))).items():
+        parts = [architecture.tensor_for_gguf(tensors[source], config) for source in sources if source in tensors]
         like = parts or outputs[f"blk.0.{name.split('.', 2)[2]}"].parts
         kinds = {part.stored.type for part in like}
         outputs[name] = OutputTensor(shape, kinds.pop() if len(kinds) == 1 else "F32", parts)
@@ -73,18 +72,8 @@ def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, Output
     return outputs
 
 
-def _adapted(tensor: Selection, config: Config) -> Selection:
-    if is_interleaved(tensor.name, config):
-        return tensor.with_rows(interleaved_rows(tensor.shape[0], config))
-    if tensor.name == PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
-        return tensor.with_rows(torch.arange(config.vocab_size))
-    if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
-        return replace(tensor, stored=Stored(torch.ones(tensor.shape)))  # GGUF has no key that turns it off
-    return tensor
-
-
 def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptions) -> dict[str, OutputTensor]:
-    matrices = [name for name, tensor in outputs.items() if not needs_float32(name, tensor.shape)]
+    matrices = [name for name, tensor in outputs.items() if not needs_float32(name, tensor.shape, config)]
     kinds, chosen = dict.fromkeys(outputs, "F32"), options.chosen_types(matrices)
     for name in matrices:
         tensor, width = outputs[name], outputs[name].shape[-1]
@@ -144,8 +133,7 @@ def _metadata(
         "general.file_type": MIXES[mix][1] if mix else commonest[0],
         "general.quantization_version": 2,
     }
-    if config.architecture == "gemma3n":
-        metadata[PER_LAYER_ROWS] = min(config.per_layer_vocab_size, config.vocab_size)
+    metadata |= prefixed(config, architecture_of(config).padding_keys(config))
     for key, option in SAMPLING_KEYS.items():
         if (value := checkpoint.sampling.get(option)) is not None:
             metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
@@ -161,13 +149,13 @@ def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, Out
     """The config that a reader will find, if it can load the file."""
     shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
     shapes |= {name: tensor.parts[0].stored for name, tensor in outputs.items() if name == ROPE_FACTORS}
-    origin = Path("the overridden metadata")
+    origin, architecture = Path("the overridden metadata"), architecture_of(config)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_gguf(Path(folder) / "header", metadata, {})
         fields = Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
     try:
-        found = read_config(origin, config.architecture, fields, shapes)
-        tokenizer = read_tokenizer(origin, config.architecture, fields)
+        found = read_config(architecture, fields, shapes)
+        tokenizer = read_tokenizer(origin, architecture, fields)
         sampling = sampling_defaults(Fields(fields.values, origin, "general.sampling."), SAMPLING_KEYS)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
@@ -177,8 +165,8 @@ def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, Out
     sizes = {fields.raw(f"{config.architecture}.vocab_size"), len(tokenizer) if tokenizer else config.vocab_size}
     if sizes != {config.vocab_size}:
         raise InvalidArgument(f"{origin} must keep a vocabulary of {config.vocab_size}, as the tensors have")
-    found = replace(found, tied_head=config.tied_head, per_layer_vocab_size=config.per_layer_vocab_size)
-    check_same_tensors(config, found)
+    found = replace(found, tied_head=config.tied_head)
+    check_same_tensors(architecture.padded(config), found)
     return found
 
 

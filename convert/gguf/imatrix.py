@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from ...errors import BadCheckpoint, NumericalError
 from ...model import Config, Decoder
 from ...model.weights import Linear
+from ..architectures import architecture_of
 from ..checkpoint import Stored
 from ..diagnose import diagnose, first_bytes
 from ..output import OutputFile, OutputTensor
 from ..selection import Selection
 from .file import MAGIC, GGUFFile
 from .imatrix_dat import Measurements, is_dat, read_dat
-from .names import gguf_name
 from .write import ALIGNMENT, header
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -36,7 +36,7 @@ class Collector:
         with ExitStack() as hooks:
             for name, module in model.layers.named_modules(prefix="layers"):
                 if isinstance(module, Linear):
-                    record = partial(self._record, gguf_name(name, model.config.architecture))
+                    record = partial(self._record, architecture_of(model.config).gguf_name(name))
                     hooks.enter_context(module.register_forward_pre_hook(record))
             yield
 
@@ -65,7 +65,7 @@ class ImportanceMatrix:
     """A file that was collected on the `source` model, or on the `result` of slicing it."""
 
     def __init__(self, path: Path, source: Config, result: Config) -> None:
-        self._path, self._architecture = path, source.architecture
+        self._path, self._architecture = path, architecture_of(source)
         self._measured = _read(path)
         numbers = (re.match(r"blk\.(\d{1,9})\.", name) for name in self._measured.sums)
         layers = 1 + max((int(number[1]) for number in numbers if number), default=-1)
@@ -75,7 +75,7 @@ class ImportanceMatrix:
 
     def importance(self, name: str, matrix: Selection) -> Tensor | None:
         """The mean square [columns] of the inputs of the result's matrix with this GGUF name, if the file has it."""
-        name = gguf_name(matrix.name, self._architecture) if self._numbered_as_source else name
+        name = self._architecture.gguf_name(matrix.name) if self._numbered_as_source else name
         if name not in self._measured.sums:
             return None
         sums, counts = self._measured.sums[name], self._measured.counts[name]

@@ -11,6 +11,7 @@ from ...text.interchange import vocabulary_of
 from ...text.sentencepiece_backend import SentencePieceBackend, scores_from_merges
 from ...text.tokenizers_backend import TokenizersBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
+from ..architectures import Architecture, architecture_of
 from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..fields import Fields
@@ -24,7 +25,7 @@ _PROBE = (
 )
 
 
-def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer | None:
+def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> Tokenizer | None:
     fields = Fields(metadata.values, path, _PREFIX)
     if "tokens" not in fields:
         return None
@@ -40,7 +41,6 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
     if len(vocabulary.kinds) != len(pieces) or (family == "llama" and len(vocabulary.scores) != len(pieces)):
         raise BadCheckpoint(f"{path}: the tokenizer's types or scores do not match its {len(pieces)} pieces")
 
-    gemma = architecture != "llama"
     splitter = fields.get("pre", str, "gpt-2")
     with reading_tokenizer(path):
         if family == "gpt2" and SPACE not in pieces:
@@ -49,7 +49,8 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
         else:
             if family == "gpt2":  # Ollama's label for a SentencePiece vocabulary, whose scores say nothing
                 vocabulary.scores = scores_from_merges(pieces, vocabulary.merges)
-            backend = SentencePieceBackend.from_vocabulary(vocabulary, fields.get("add_space_prefix", bool, not gemma))
+            adds_space = fields.get("add_space_prefix", bool, architecture.adds_space_prefix)
+            backend = SentencePieceBackend.from_vocabulary(vocabulary, adds_space)
             adds_bos = True
     bos, *eos = (
         special_tokens(path, fields, key, len(pieces))
@@ -59,7 +60,8 @@ def read_tokenizer(path: Path, architecture: str, metadata: Fields) -> Tokenizer
     bos_id = next(iter(bos + usual_bos), None)
     eos_ids = [token for tokens in eos for token in tokens] or usual_eos
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
-    return Tokenizer(backend, bos_id, eos_ids, gemma or fields.get("add_bos_token", bool, adds_bos), pad_id)
+    adds_bos = architecture.always_adds_bos or fields.get("add_bos_token", bool, adds_bos)
+    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id)
 
 
 def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
@@ -98,7 +100,7 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     }
     keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
     metadata = {_PREFIX + key: value for key, value in keys.items()}
-    written = read_tokenizer(origin, config.architecture, Fields(metadata, origin))
+    written = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
     if written is None or written.encode(_PROBE) != tokenizer.encode(_PROBE):
         warn(f"the tokenizer in {origin} has rules that a GGUF cannot hold, so some text will get other ids")
     return metadata

@@ -14,18 +14,18 @@ from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
 from ...text.files import read_text
 from ...text.interchange import tokenizer_files
+from ..architectures import architecture_of
 from ..caveats import warn, warn_of_transformers
 from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token
 from ..diagnose import first_bytes
 from ..fields import Fields
-from ..norm_shift import is_shifted, unshifted
+from ..norm_shift import unshifted
 from ..options import WriteOptions
 from ..output import OutputFile, OutputTensor, shards
 from ..overrides import check_same_tensors, json_override
 from ..quantize.mixes import needs_float32
 from ..selection import Selection
-from .config import read_config
-from .config_write import config_json, generation_json
+from .config import config_json, generation_json, read_config
 from .read import CONFIG
 from .shards import INDEX, WEIGHTS
 from .tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
@@ -67,24 +67,25 @@ def folder_tensors(
     """The tensors under transformers' names, as `kind`. With `keep_values`, those that it would round keep theirs."""
     outputs = {}
     for name, tensor in tensors.items():
-        if is_shifted(name, config):
+        if architecture_of(config).is_shifted(name):
             tensor = replace(tensor, stored=unshifted(tensor, checkpoint))
-        own = tensor.stored.type if keep_values and kind != "F32" and not _fits(tensor, kind) else kind
+        own = tensor.stored.type if keep_values and kind != "F32" and not _fits(tensor, kind, config) else kind
         outputs[name if name == HEAD else f"model.{name}"] = OutputTensor(tensor.shape, own, [tensor])
     return outputs
 
 
-def _fits(tensor: Selection, kind: str) -> bool:
+def _fits(tensor: Selection, kind: str, config: Config) -> bool:
     """Whether this is one of the small tensors that GGUF and a loaded model widen, and `kind` still holds it."""
     data = tensor.stored.data
-    return needs_float32(tensor.name, tensor.shape) and torch.equal(data.to(DENSE_TYPES[kind]).float(), data.float())
+    is_widened = needs_float32(tensor.name, tensor.shape, config)
+    return is_widened and torch.equal(data.to(DENSE_TYPES[kind]).float(), data.float())
 
 
 def _check_overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> None:
     origin = Path(f"the overridden {CONFIG}")
     try:
-        check_same_tensors(config, read_config(origin, Fields(settings, origin), tensor_count))
         fields = Fields(settings, origin)
+        check_same_tensors(config, read_config(fields, tensor_count))
         for token in (t for role in ("bos", "eos", "pad") for t in fields.items(f"{role}_token_id", int, [])):
             checked_token(origin, token, config.vocab_size)
     except BadCheckpoint as error:

@@ -4,22 +4,14 @@ import json
 from pathlib import Path
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
-from ..checkpoint import (
-    DENSE_TYPES,
-    HEAD,
-    Checkpoint,
-    Stored,
-    fallback_template,
-    fit_to_model,
-    model_name,
-    sampling_defaults,
-    unused_kv,
-)
+from ..architectures import hf_architecture
+from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, Stored, fallback_template, model_name, sampling_defaults
 from ..diagnose import PICKLE_ADVICE, diagnose
 from ..fields import Fields
+from ..fitting import fit_to_model, unused_tensors
 from ..mapped import MappedFile
-from ..norm_shift import is_shifted
-from .config import check_plain_weights, read_architecture, read_config
+from ..norm_shift import shifted
+from .config import check_plain_weights, read_config
 from .names import text_tensor_names
 from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
 from .tokenizer import read_chat_template, read_tokenizer, side_file_stamps
@@ -30,14 +22,13 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
-    architecture = read_architecture(outer)
+    architecture = hf_architecture(outer)
     paths = tuple(_weight_files(folder))
     tensors = _text_tensors(folder, outer, paths)
-    config = read_config(folder / CONFIG, outer, len(tensors))
-    unused = unused_kv(config, tensors)
+    config = read_config(outer, len(tensors))
+    unused = unused_tensors(config, tensors)
     config, tensors = fit_to_model(folder, config, tensors, file_name=str)
-    norms = {name: tensor.data for name, tensor in tensors.items() if is_shifted(name, config)}
-    tensors |= {name: Stored(norm.float() + 1) for name, norm in norms.items()}
+    tensors, norms = shifted(config, tensors)
 
     settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
     generation = Fields.from_json(folder / "generation_config.json", optional=True)

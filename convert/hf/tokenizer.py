@@ -7,6 +7,7 @@ from ...text import ChatTemplate, Tokenizer
 from ...text.files import read_text
 from ...text.sentencepiece_backend import SentencePieceBackend
 from ...text.tokenizers_backend import TokenizersBackend
+from ..architectures import Architecture
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose
 from ..fields import Fields
@@ -24,7 +25,9 @@ TOKENIZER_SIDE_FILES = (
 _MARKER_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens", "extra_special_tokens")
 
 
-def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: list[Fields]) -> Tokenizer | None:
+def read_tokenizer(
+    folder: Path, architecture: Architecture, settings: Fields, configs: list[Fields]
+) -> Tokenizer | None:
     """`settings` is tokenizer_config.json. `configs` are the other files that may name BOS and EOS ids."""
     path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
     if path is None:
@@ -46,7 +49,7 @@ def read_tokenizer(folder: Path, architecture: str, settings: Fields, configs: l
         return named + [token for config in configs for token in special_tokens(folder, config, key, backend.size)]
 
     bos_id = next(iter(ids("bos")), backend.controls.get("<bos>"))
-    adds_bos = architecture != "llama" or settings.get("add_bos_token", bool, adds_bos)
+    adds_bos = architecture.always_adds_bos or settings.get("add_bos_token", bool, adds_bos)
     # Only a conversion uses the pad token, and configs often give -1 or another id that does not exist.
     pads = [backend.controls.get(piece) for piece in _pieces(settings.raw("pad_token"))]
     return Tokenizer(backend, bos_id, ids("eos"), adds_bos, next(iter(pads), backend.controls.get("<pad>")))

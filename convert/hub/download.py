@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...errors import BadCheckpoint, DownloadFailed, Error, ModelNotFound
+from ..architectures import hf_architecture
 from ..fields import Fields
-from ..hf.config import check_plain_weights, claims_quantization, read_architecture
+from ..hf.config import check_plain_weights, claims_quantization
 from ..hf.read import CONFIG
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
@@ -42,7 +43,7 @@ def _fetch_latest(name: HubName) -> Path:
         return _download(name, choose_gguf(name, sizes), sizes)
     config_path = _download(name, [CONFIG], sizes)
     config = Fields.from_json(config_path)
-    read_architecture(config)  # refuses an unsupported model before its weights are fetched
+    hf_architecture(config)  # refuses an unsupported model before its weights are fetched
     if WEIGHTS in sizes:
         weights = [WEIGHTS]
     else:

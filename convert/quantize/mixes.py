@@ -2,6 +2,7 @@
 
 from ...kernels.unpack import block_size
 from ...model import Config
+from ..architectures import architecture_of
 from ..checkpoint import DENSE_TYPES
 
 # Each mix's main type, and its number in general.file_type.
@@ -21,13 +22,11 @@ MIXES = {
 }
 _SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 WRITABLE_TYPES = (*(kind for kind, _ in MIXES.values()), "IQ4_NL")
-_NEVER_QUANTIZED = ("altup", "laurel", "per_layer_model_proj")
-_LLAMA_70B_LAYERS = 80
 
 
-def needs_float32(name: str, shape: tuple[int, ...]) -> bool:
-    """llama.cpp computes with vectors and AltUp's coefficients in no other type."""
-    return len(shape) == 1 or "_coef" in name
+def needs_float32(name: str, shape: tuple[int, ...], config: Config) -> bool:
+    """llama.cpp computes with vectors, and with a few small matrices, in no other type."""
+    return len(shape) == 1 or any(part in name for part in architecture_of(config).always_float32)
 
 
 def fitted(kind: str, width: int) -> str:
@@ -37,10 +36,10 @@ def fitted(kind: str, width: int) -> str:
 
 def matrix_type(name: str, width: int, mix: str, config: Config, has_imatrix: bool) -> str | None:
     """The type of the matrix with this GGUF name, or None if the mix leaves it as it is."""
-    kind = MIXES[mix][0]
+    kind, architecture = MIXES[mix][0], architecture_of(config)
     if kind in DENSE_TYPES:
         return kind
-    if any(part in name for part in _NEVER_QUANTIZED):
+    if any(part in name for part in architecture.never_quantized):
         return None
     if name == "output.weight" or (config.tied_head and name.endswith("token_embd.weight")):
         kind = "Q8_0" if kind == "Q8_0" or width % block_size(kind)[0] else "Q6_K"
@@ -48,7 +47,7 @@ def matrix_type(name: str, width: int, mix: str, config: Config, has_imatrix: bo
         kind = _value_type(kind, int(name.split(".")[1]), config)
     elif name.endswith("ffn_down.weight"):
         kind = _down_type(kind, int(name.split(".")[1]), config.layers, has_imatrix)
-    return fitted(kind, width)
+    return fitted(architecture.mixed_type(name, kind, config), width)
 
 
 def _is_favoured(layer: int, layers: int) -> bool:
@@ -57,11 +56,9 @@ def _is_favoured(layer: int, layers: int) -> bool:
 
 
 def _value_type(kind: str, layer: int, config: Config) -> str:
-    group = config.heads // config.kv_heads
     if kind in ("Q4_K", "Q5_K") and _is_favoured(layer, config.layers):
         return "Q6_K"
-    llama_70b = (config.architecture, config.layers) == ("llama", _LLAMA_70B_LAYERS) and group > 1
-    return "Q5_K" if (kind == "IQ4_XS" and group >= 4) or (kind == "Q4_K" and llama_70b) else kind
+    return "Q5_K" if kind == "IQ4_XS" and config.heads // config.kv_heads >= 4 else kind
 
 
 def _down_type(kind: str, layer: int, layers: int, has_imatrix: bool) -> str:

@@ -1,0 +1,213 @@
+"""Gemma 3n in files: its own keys and tensors, the padded per-layer table, E2B in E4B, and llama.cpp's constants."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import NormalDist
+from typing import Any
+
+import torch
+
+from ...errors import BadCheckpoint, InvalidArgument
+from ...model import Config, Gemma3n, Gemma3nConfig
+from ..checkpoint import Stored
+from ..fields import Fields
+from ..selection import Selection
+from .assumed import Assumed
+from .base import NamedSlice
+from .gemma import GemmaFiles
+from .gguf_keys import PATTERN, inserted, matrix_rows
+from .hf_keys import without_dropped_layers
+
+_PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
+_PER_LAYER_ROWS = "vocab_size_per_layer_input"  # in a GGUF, a key of our own: it tells real zero rows from padding
+_MAX_PADDING_ROWS = 1024
+_E4B_LAYERS, _E4B_SHARING, _E4B_ONLY, _E2B_WIDTH = 35, 15, tuple(range(20, 25)), 8192
+
+# What llama.cpp takes for granted, so that a GGUF need not say it.
+_OWNING_LAYERS, _SPARSE_LAYERS, _SPARSITY_QUANTILE = 20, 10, 1.6448533535003662
+_CONSTANTS = {
+    "streams": (4, "AltUp streams"),
+    "active_stream": (0, "as the active stream"),
+    "laurel_rank": (64, "as LAuReL's rank"),
+    "per_layer_size": (256, "as the per-layer input's width"),
+    "logit_cap": (30.0, "as the logit cap"),
+}
+
+
+def _require_e4b(config: Config) -> None:
+    if (config.layers, config.shared_kv_layers) != (_E4B_LAYERS, _E4B_SHARING) or min(config.ffn_widths) < _E2B_WIDTH:
+        raise InvalidArgument(
+            f"the e2b slice needs Gemma 3n E4B: {_E4B_LAYERS} layers, of which {_E4B_SHARING} share KV, with FFNs "
+            f"of at least {_E2B_WIDTH}. This model has {config.layers}, {config.shared_kv_layers} and "
+            f"{min(config.ffn_widths)}"
+        )
+
+
+class Gemma3nFiles(GemmaFiles):
+    config_class, model_class = Gemma3nConfig, Gemma3n
+    hf_model_types, hf_class = ("gemma3n_text", "gemma3n"), "Gemma3nForCausalLM"
+    assumed = Assumed(rope_base=1e6, full_every=5, logit_cap=30.0)
+    hf_defaults = {
+        **GemmaFiles.hf_defaults,
+        "vocab_size": 262_400,
+        "hidden_size": 2048,
+        "intermediate_size": 16_384,
+        "num_hidden_layers": 35,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32_768,
+        "sliding_window": 512,
+        "final_logit_softcapping": 30.0,
+    }
+    gguf_modules = {
+        **GemmaFiles.gguf_modules,
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "altup_projections": "altup_proj",
+        "altup_unembed_projections": "altup_unembd_proj",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "altup.modality_router": "altup_router",
+        "altup.router_norm": "altup_router_norm",
+        "altup.prediction_coefs": "altup_predict_coef",
+        "altup.correction_coefs": "altup_correct_coef",
+        "altup.correct_output_scale": "altup_correct_scale",
+        "laurel.linear_left": "laurel_l",
+        "laurel.linear_right": "laurel_r",
+        "laurel.post_laurel_norm": "laurel_post_norm",
+    }
+    gguf_stacks = ("altup_proj.weight", "altup_unembd_proj.weight")
+    row_table = _PER_LAYER_TABLE
+    never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
+    named_slices = {"e2b": NamedSlice(_E4B_ONLY, _E2B_WIDTH, _require_e4b)}
+
+    def read_hf_config(self, settings: Fields) -> dict[str, Any]:
+        return super().read_hf_config(settings) | {
+            "attention_scale": 1.0,
+            "shared_kv_layers": settings.get("num_kv_shared_layers", int, 15),
+            "sparsity_quantiles": _hf_sparsity(settings),
+            "streams": settings.get("altup_num_inputs", int, 4),
+            "active_stream": settings.get("altup_active_idx", int, 0),
+            "scale_corrected_output": settings.get("altup_correct_scale", bool, True),
+            "laurel_rank": settings.get("laurel_rank", int, 64),
+            "per_layer_size": settings.get("hidden_size_per_layer_input", int, 256),
+            "per_layer_vocab_size": settings.get(_PER_LAYER_ROWS, int, 262_144),
+        }
+
+    def write_hf_config(self, config: Gemma3nConfig) -> dict[str, Any]:
+        settings = super().write_hf_config(config)
+        del settings["query_pre_attn_scalar"]
+        shares = [0.0 if q is None else round(NormalDist().cdf(q), 6) for q in config.sparsity_quantiles]
+        return settings | {
+            "num_kv_shared_layers": config.shared_kv_layers,
+            "activation_sparsity_pattern": shares,
+            "altup_num_inputs": config.streams,
+            "altup_active_idx": config.active_stream,
+            "altup_correct_scale": config.scale_corrected_output,
+            "laurel_rank": config.laurel_rank,
+            "hidden_size_per_layer_input": config.per_layer_size,
+            _PER_LAYER_ROWS: config.per_layer_vocab_size,
+        }
+
+    def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+        def rows(name: str) -> int:
+            return matrix_rows(keys.origin, tensors, name)
+
+        values, layers = super().read_gguf_config(keys, tensors), keys.get("block_count", int)
+        quantiles = keys.per_layer("activation_sparsity_scale", float, layers, _assumed_sparsity(layers))
+        return values | {
+            "shared_kv_layers": keys.get("attention.shared_kv_layers", int, max(layers - _OWNING_LAYERS, 0)),
+            "sparsity_quantiles": tuple(None if q == -math.inf else q for q in quantiles),
+            "streams": keys.get("altup.num_inputs", int, rows("blk.0.altup_router.weight")),
+            "active_stream": keys.get("altup.active_idx", int, 0),
+            "laurel_rank": rows("blk.0.laurel_l.weight"),
+            "per_layer_size": keys.get("embedding_length_per_layer_input", int, rows("blk.0.inp_gate.weight")),
+            "per_layer_vocab_size": rows("per_layer_token_embd.weight"),
+        }
+
+    def write_gguf_config(self, config: Gemma3nConfig) -> dict[str, Any]:
+        own = {
+            "embedding_length_per_layer_input": config.per_layer_size,
+            "altup.active_idx": config.active_stream,
+            "altup.num_inputs": config.streams,
+            "activation_sparsity_scale": _gguf_sparsity(config),
+        }
+        keys = inserted(super().write_gguf_config(config), "feed_forward_length", own)
+        return inserted(keys, PATTERN, {"attention.shared_kv_layers": config.shared_kv_layers})
+
+    def assumed_scale(self, values: Mapping[str, Any]) -> float:
+        return 1.0
+
+    def tensor_for_gguf(self, tensor: Selection, config: Gemma3nConfig) -> Selection:
+        if tensor.name == _PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
+            return tensor.with_rows(torch.arange(config.vocab_size))
+        if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
+            return replace(tensor, stored=Stored(torch.ones(tensor.shape)))  # GGUF has no key that turns it off
+        return tensor
+
+    def padded(self, config: Gemma3nConfig) -> Config:
+        """llama.cpp wants a per-layer row for every token."""
+        return replace(config, per_layer_vocab_size=config.vocab_size)
+
+    def padding_keys(self, config: Gemma3nConfig) -> dict[str, Any]:
+        return {_PER_LAYER_ROWS: min(config.per_layer_vocab_size, config.vocab_size)}
+
+    def unpadded(
+        self, config: Gemma3nConfig, tensors: dict[str, Stored], keys: Fields
+    ) -> tuple[Config, dict[str, Stored]]:
+        table, rows = tensors[_PER_LAYER_TABLE], keys.get(_PER_LAYER_ROWS, int, 0)
+        rows = rows if 0 < rows <= table.shape[0] else _rows_before_padding(table)
+        return replace(config, per_layer_vocab_size=rows), tensors | {_PER_LAYER_TABLE: table[:rows]}
+
+    def is_known_tuned(self, metadata: Fields) -> bool:
+        """The key is Ollama's, which keeps a template beside the file. Its Gemmas are the tuned ones."""
+        return "gemma3n.rope.freq_base_local" in metadata
+
+    def tensor_with_layers(self, tensor: Selection, config: Gemma3nConfig, kept: list[int]) -> Selection:
+        size = config.per_layer_size
+        if tensor.name == _PER_LAYER_TABLE:
+            return replace(tensor, columns=tuple(range(layer * size, (layer + 1) * size) for layer in kept))
+        if tensor.name == "per_layer_model_projection.weight":
+            return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
+        return tensor
+
+    def llama_cpp_assumes(self, config: Gemma3nConfig) -> list[str]:
+        broken = super().llama_cpp_assumes(config)
+        broken += [f"{value:g} {what}" for name, (value, what) in _CONSTANTS.items() if getattr(config, name) != value]
+        donors = [i if i < _OWNING_LAYERS else _OWNING_LAYERS - 1 - slides for i, slides in enumerate(config.sliding)]
+        if donors != list(map(config.kv_source, range(config.layers))):
+            broken.append(f"that {_OWNING_LAYERS} layers own KV, the last two being the sliding and the full donor")
+        quantiles = zip(_gguf_sparsity(config), _assumed_sparsity(config.layers), strict=True)
+        if not all(math.isclose(ours, theirs, rel_tol=1e-5) for ours, theirs in quantiles):
+            broken.append(f"95% sparsity in the first {_SPARSE_LAYERS} layers and none after")
+        return broken
+
+    def transformers_assumes(self, config: Gemma3nConfig) -> list[str]:
+        """Its Gemma 3n has an FFN width per layer."""
+        return []
+
+
+def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:
+    key, layers = "activation_sparsity_pattern", settings.get("num_hidden_layers", int)
+    default = [0.95 if layer < _SPARSE_LAYERS < layers else 0.0 for layer in range(layers)]
+    shares = without_dropped_layers(settings, key).per_layer(key, float, layers, default)
+    if not all(0 <= share < 1 for share in shares):
+        raise BadCheckpoint(f"{settings.origin}: {key} must lie in [0, 1)")
+    return tuple(NormalDist().inv_cdf(share) if share else None for share in shares)
+
+
+def _gguf_sparsity(config: Config) -> list[float]:
+    return [-math.inf if quantile is None else quantile for quantile in config.sparsity_quantiles]
+
+
+def _assumed_sparsity(layers: int) -> list[float]:
+    return [_SPARSITY_QUANTILE if layer < _SPARSE_LAYERS else -math.inf for layer in range(layers)]
+
+
+def _rows_before_padding(table: Stored) -> int:
+    """llama.cpp's converter pads the per-layer table with zero rows, for ids that should read row 0."""
+    rows = table.shape[0]
+    lengths = range(rows, max(rows - _MAX_PADDING_ROWS, 0), -1)
+    return next((used for used in lengths if table[used - 1].dequantize().any()), rows)

@@ -1,0 +1,52 @@
+"""The architectures that can be read and written, and finding the one for a config or a file."""
+
+from ...errors import InvalidArgument, UnsupportedModel
+from ...model import Config
+from ..fields import Fields
+from .base import Architecture
+
+_BY_NAME: dict[str, Architecture] = {}
+_REQUIRED = ("config_class", "model_class", "hf_model_types", "hf_class")
+
+
+def register(architecture: Architecture) -> None:
+    """From now on, models of this architecture load, convert and save. It replaces an earlier one of its name."""
+    if not isinstance(architecture, Architecture):
+        raise InvalidArgument(f"register takes an instance of a subclass of Architecture, not {architecture!r:.80}")
+    if missing := [name for name in _REQUIRED if not hasattr(architecture, name)]:
+        raise InvalidArgument(f"{type(architecture).__name__} must set {', '.join(missing)}")
+    for other in registered():
+        if other.name != architecture.name and (shared := {*other.hf_model_types} & {*architecture.hf_model_types}):
+            raise InvalidArgument(f"the model type {min(shared)!r} belongs to the architecture {other.name} already")
+    _BY_NAME[architecture.name] = architecture
+
+
+def registered() -> list[Architecture]:
+    return list(_BY_NAME.values())
+
+
+def architecture_of(config: Config) -> Architecture:
+    return _named("the model", config.architecture)
+
+
+def gguf_architecture(metadata: Fields) -> Architecture:
+    return _named(metadata.origin, metadata.get("general.architecture", str))
+
+
+def hf_architecture(settings: Fields) -> Architecture:
+    """`settings` is the whole of config.json."""
+    model_type = settings.get("model_type", str)
+    for architecture in registered():
+        if model_type in architecture.hf_model_types:
+            return architecture
+    raise _unsupported(settings.origin, model_type)
+
+
+def _named(origin: object, name: str) -> Architecture:
+    if name not in _BY_NAME:
+        raise _unsupported(origin, name)
+    return _BY_NAME[name]
+
+
+def _unsupported(origin: object, name: str) -> UnsupportedModel:
+    return UnsupportedModel(f"{origin} has the architecture {name!r}; supported: {', '.join(_BY_NAME)}")

@@ -19,7 +19,6 @@ from ..convert import (
     adapter_destination,
     gguf_names,
     is_gguf_name,
-    make_folder,
     model_name,
     read_adapter,
     read_control_vector,
@@ -42,6 +41,7 @@ from ..lab.training import Schedule, Trainer
 from ..lab.weighting import weighted
 from ..model import Decoder
 from ..text import ChatTemplate, Tokenizer
+from ..text.files import make_folder
 
 Adapters = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
 ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector, float] | None

@@ -1,6 +1,6 @@
 """Checkpoints in and out. Other folders import only what is listed here."""
 
-from .adapters.adapter import Adapter, FilePath, adapter_destination, is_gguf_name, read_adapter, template_under
+from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapter, template_under
 from .adapters.control_vector import ControlVector, read_control_vector
 from .adapters.llama_cpp import gguf_names
 from .adapters.lora import adaptable, check_fit
@@ -9,12 +9,11 @@ from .architectures import Architecture, Assumed, NamedSlice, architecture_of, r
 from .build import Placement, build_model
 from .caveats import warn
 from .checkpoint import Checkpoint, Factors, Stored, model_name
-from .conversion import Conversion, export, write
-from .destination import Destination
+from .conversion import Conversion, export
+from .destination import Destination, is_gguf_name
 from .fields import Fields
 from .from_model import snapshot, to_transformers
 from .gguf.imatrix import Collector
-from .gguf.side_files import make_folder
 from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
@@ -46,7 +45,6 @@ __all__ = [
     "export",
     "gguf_names",
     "is_gguf_name",
-    "make_folder",
     "merged",
     "model_name",
     "open_checkpoint",
@@ -57,5 +55,4 @@ __all__ = [
     "template_under",
     "to_transformers",
     "warn",
-    "write",
 ]

@@ -1,6 +1,5 @@
 """Writes a checkpoint, or a slice of it, in either format."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
 from .hf.export import plan_folder
 from .options import WriteOptions
-from .output import OutputFile, write_files
 from .slicing import Slice
 
 
@@ -43,25 +41,15 @@ def export(
         files = plan_folder(checkpoint, config, tensors, options)
     if not dry_run:
         sources = set(checkpoint.files)
-        write(destination, files, sources | {options.imatrix} if options.imatrix else sources)
+        destination.write(files, sources | {options.imatrix} if options.imatrix else sources)
     paths = tuple(destination.folder / file.name for file in files)
     summary = {
         name: ConvertedTensor(t.shape, t.parts[0].stored.type if t.parts else None, t.type, t.size)
         for file in files
         for name, t in file.tensors.items()
     }
-    return Conversion(paths[0] if destination.is_gguf else destination.path, _size(files), paths, summary)
-
-
-def write(destination: Destination, files: list[OutputFile], sources: Iterable[Path] = ()) -> None:
-    names = [file.name for file in files]
-    destination.check(names, sources)
-    with destination.staged(names, _size(files)) as folder:
-        write_files(folder, files)
-
-
-def _size(files: list[OutputFile]) -> int:
-    return sum(file.size for file in files)
+    size = sum(file.size for file in files)
+    return Conversion(paths[0] if destination.is_gguf else destination.path, size, paths, summary)
 
 
 def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,17 +1,17 @@
-"""Where a conversion goes. Its files are written in a hidden folder, and get their names once all are complete."""
+"""Where a conversion goes, and which files it replaces there."""
 
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import Error, FileAccessError, InvalidArgument
+from ..text.files import check_replaceable, explaining_write, needs_force, require_folder_name, user_path
+from ..text.stages import stage_path
 from .fields import Fields
 from .hf.read import CONFIG
 from .hf.tokenizer import TOKENIZER_SIDE_FILES
-from .stages import clear_dead_stages, locked_stage, stage_name
+from .output import OutputFile, write_files
 
 # What would be read as part of the new model, if an old one left it in the folder.
 _MODEL_FILE = re.compile(
@@ -19,55 +19,51 @@ _MODEL_FILE = re.compile(
 )
 
 
+def is_gguf_name(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
 class Destination:
     def __init__(self, path: object, force: bool) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InvalidArgument(f"the destination must be a path, not {path!r}")
-        self.given, self.force = Path(os.path.expanduser(path)), force
-        self.is_gguf = self.given.suffix.lower() == ".gguf"
+        self.given, self.force = user_path(path), force
+        self.is_gguf = is_gguf_name(self.given)
         if self.given.suffix == ".safetensors":
             raise InvalidArgument(f"{path}: name a folder for safetensors, or a file ending in .gguf")
         self.path = Path(os.path.realpath(self.given))
         self.folder = self.path.parent if self.is_gguf else self.path
         self._sources: list[Path] | None = None  # until the source is open
 
-    def check(self, names: Iterable[str] = (), sources: Iterable[Path] | None = None) -> None:
-        """Refuses to replace anything without `force`, and to replace the `sources` at all."""
-        with self._explained():
-            if self.path.exists() and not (self.path.is_file() if self.is_gguf else self.path.is_dir()):
-                problem = "is a folder or a device" if self.is_gguf else "is not a folder, and does not end in .gguf"
-                raise FileAccessError(f"cannot write {self.given}: it {problem}")
-            self._sources = self._sources if sources is None else list(sources)
+    def check(self, names: Iterable[str] = (), sources: Iterable[Path] | None = None) -> list[Path]:
+        """The files that those of these names would replace. None goes without `force`, and none of the `sources`."""
+        self._sources = self._sources if sources is None else list(sources)
+        with explaining_write(self.given):
+            if self.is_gguf:
+                check_replaceable([self.given], force=True)  # even if only its shards are written
+            else:
+                require_folder_name(self.given)
             replaced = self._replaced(list(names))
-            if source := next(filter(self._is_source, replaced), None):
-                raise InvalidArgument(f"cannot write over {source}, which is being read. Choose another name")
-            if self.path / CONFIG in replaced and (reason := _irreplaceable(self.path / CONFIG)):
-                raise FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
+            check_replaceable(replaced, self.force or not self.is_gguf, self._objection)
             if (self.path / "adapter_config.json").exists():  # transformers would apply it to the new model
                 raise FileAccessError(f"cannot write into {self.given}: it holds an adapter. Choose another folder")
-            taken = replaced if self.is_gguf else [p for p in self.path.glob("*") if p != self._stage]
-        if taken and not self.force:
-            what = f"{taken[0]} exists" if self.is_gguf else f"{self.given} is not empty"
-            replace = "it" if self.is_gguf else "the model there"
-            raise FileAccessError(f"{what}. To replace {replace}, pass --force (in Python, force=True)")
+            if not self.is_gguf and not self.force and set(self.path.glob("*")) - {stage_path(self.path)}:
+                raise needs_force(f"{self.given} is not empty", "the model there")
+        return replaced
 
-    @contextmanager
-    def staged(self, names: list[str], size: int) -> Iterator[Path]:
-        """Gives a folder in which to write `names`. The first of them is what makes the others a model."""
-        with self._explained(), locked_stage(self._stage, self.given) as stage:
-            for folder in {self.path.parent, self.folder}:
-                clear_dead_stages(folder)
-            if (free := shutil.disk_usage(stage).free) < size:
-                raise FileAccessError(f"cannot write {self.given}: it needs {size:,} bytes, and {free:,} are free")
-            (stage / "new").mkdir()
-            yield stage / "new"
-            self.check(names)  # something may have appeared there meanwhile
-            self._commit(stage, names)
+    def write(self, files: list[OutputFile], sources: Iterable[Path]) -> None:
+        """The first of the files is what makes the others a model."""
+        names = [file.name for file in files]
+        self.check(names, sources)
+        # It checks again at the end, because something may have appeared there meanwhile.
+        write_files(self.path, files, lambda: self.check(names), is_folder=not self.is_gguf)
 
-    @property
-    def _stage(self) -> Path:
-        # Inside a folder that exists, because that may be a mount point.
-        return (self.path if self.path.is_dir() else self.path.parent) / stage_name(self.path)
+    def _objection(self, path: Path) -> Error | None:
+        if self._is_source(path):
+            return InvalidArgument(f"cannot write over {path}, which is being read. Choose another name")
+        if path == self.path / CONFIG and (reason := _irreplaceable(path)):
+            return FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
+        return None
 
     def _is_source(self, path: Path) -> bool:
         return path.exists() and any(source.exists() and path.samefile(source) for source in self._sources or ())
@@ -84,33 +80,6 @@ class Destination:
         paths = [p for p in self.path.glob("*") if _MODEL_FILE.fullmatch(p.name) or p.name in TOKENIZER_SIDE_FILES]
         return sorted(paths, key=lambda path: path.name != CONFIG)
 
-    def _commit(self, stage: Path, names: list[str]) -> None:
-        new, old, replaced = stage / "new", stage / "old", self._replaced(names)
-        for path in replaced:
-            if path.is_dir():
-                raise FileAccessError(f"cannot replace {path}: it is a folder")
-            if path.name in names and path.exists():
-                shutil.copymode(path, new / path.name)
-        if self.is_gguf and len({*names, *(path.name for path in replaced)}) == 1:
-            (new / names[0]).replace(self.folder / names[0])
-        elif not self.folder.exists():
-            new.rename(self.folder)
-        else:
-            # No system renames several files at once. In this order, old and new ones never pass for a model.
-            old.mkdir(exist_ok=True)
-            moves = [(path, old / path.name) for path in replaced]
-            _move_all_or_none(moves + [(new / name, self.folder / name) for name in reversed(names)])
-            old.rename(stage / "replaced")
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except FileAccessError:
-            raise
-        except OSError as error:
-            raise FileAccessError(f"cannot write {self.given}: {error.strerror or error}") from None
-
 
 def _irreplaceable(config: Path) -> str | None:
     try:
@@ -120,16 +89,3 @@ def _irreplaceable(config: Path) -> str | None:
     if "text_config" in values:
         return "it holds a multimodal model, whose vision and audio weights would be lost"
     return None if "model_type" in values else f"its {CONFIG} is not a model's"
-
-
-def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
-    started = []
-    try:
-        for source, target in moves:
-            started.append((source, target))
-            source.rename(target)
-    except BaseException:
-        for source, target in reversed(started):
-            with suppress(OSError):
-                target.rename(source)
-        raise

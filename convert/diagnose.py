@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..errors import BadCheckpoint, FileAccessError
+from ..errors import BadCheckpoint
+from ..text.files import read_bytes
 
 PICKLE_ADVICE = "which is never loaded because it can run code. Use a safetensors or GGUF copy of the model"
 
@@ -17,17 +18,9 @@ _SIGNATURES: list[tuple[tuple[bytes, ...], str]] = [
 ]
 
 
-def first_bytes(path: Path, count: int = 256) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(count)
-    except OSError as error:
-        raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
-
-
 def diagnose(path: Path) -> BadCheckpoint | None:
     """The error for a recognisable impostor."""
-    start = first_bytes(path)
+    start = read_bytes(path, 256)
     if not start:
         return BadCheckpoint(f"{path} is empty. Download it again")
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()

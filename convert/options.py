@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidArgument
+from ..text.files import user_path
 from .checkpoint import DENSE_TYPES
 from .quantize.mixes import MIXES, WRITABLE_TYPES
 
@@ -33,7 +34,7 @@ class WriteOptions:
                 for pattern, kind in _mapping("tensor_types", tensor_types).items()
             },
             _mapping("override_kv", overrides),
-            None if imatrix is None else Path(os.path.expanduser(imatrix)),
+            None if imatrix is None else user_path(imatrix),
             None if shard_size is None else _byte_count(shard_size),
         )
         kinds = {MIXES[options.mix or "f32"][0], *options.tensor_types.values()}

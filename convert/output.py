@@ -1,9 +1,9 @@
 """Files as they are planned, and streaming them to disk by row blocks on every core."""
 
 import math
-import os
+import shutil
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.unpack import block_size
+from ..text.files import explaining_write
+from ..text.stages import staged
 from .checkpoint import Stored
 from .quantize.encode import encode
 from .selection import Selection
@@ -22,6 +24,7 @@ from .selection import Selection
 _T = TypeVar("_T")
 _ENTRY_BYTES = 256  # more than a tensor's header entry and padding take, in either format
 _BLOCKS_PER_RELEASE = 16
+_QUIET_SECONDS = 0.5  # a small file gets no progress bar
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,10 @@ class OutputTensor:
     type: str
     parts: list[Selection]  # their rows follow one another, and zero rows fill what is left
     importance: Tensor | None = None  # [columns]
+
+    @classmethod
+    def float32(cls, name: str, values: Tensor) -> "OutputTensor":
+        return cls(tuple(values.shape), "F32", [Selection(name, Stored(values.detach().float().cpu()))])
 
     @property
     def size(self) -> int:
@@ -43,6 +50,10 @@ class OutputTensor:
     def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
         """One call for each block of rows."""
         return (partial(self._block, name, part, block) for part in self.parts for block in part.blocks())
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.stored.release()
 
     def _block(self, name: str, part: Selection, block: slice) -> Stored:
         return encode(name, part.read(block), self.type, self.importance)
@@ -77,32 +88,50 @@ def shards(tensors: dict[str, OutputTensor], limit: int | None, reserved: int = 
     return groups
 
 
-def write_files(folder: Path, files: list[OutputFile]) -> None:
+def write_files(
+    target: Path, files: list[OutputFile], obsolete: Callable[[], Sequence[Path]] | None = None, *, is_folder: bool
+) -> None:
+    """Writes the files into `target` if it is a folder, or else beside it. They get their names once all are whole.
+
+    obsolete: lists, at the last moment, the files that give way to them. It also keeps a second such writer out.
+    """
     from tqdm import tqdm
 
-    steps = (step for file in files for name, tensor in file.tensors.items() for step in tensor.steps(name))
-    total = sum(file.size for file in files)
-    with closing(_in_order(steps)) as blocks, tqdm(total=total, unit="B", unit_scale=True, disable=None) as progress:
-        for file in files:
-            with (folder / file.name).open("wb") as stream:
-                for data in _contents(file, blocks):
-                    progress.update(stream.write(data))
-                stream.flush()
-                os.fsync(stream.fileno())
+    size = sum(file.size for file in files)
+    with explaining_write(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with staged(target, alone=obsolete is not None) as stage:
+            if (free := shutil.disk_usage(stage.new).free) < size:
+                raise OSError(f"it needs {size:,} bytes, and {free:,} are free")
+            bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, delay=_QUIET_SECONDS)
+            with closing(_in_order(_steps(files))) as blocks, bar:
+                for file in files:
+                    with (stage.new / file.name).open("wb") as stream:
+                        for data in _contents(file, blocks):
+                            bar.update(stream.write(data))
+            names = [file.name for file in files]
+            stage.commit(target if is_folder else target.parent, names, obsolete() if obsolete else ())
 
 
-def _contents(file: OutputFile, blocks: Iterator[Stored]) -> Iterator[bytes | memoryview]:
+def _steps(files: list[OutputFile]) -> Iterator[Callable[[], Stored | None]]:
+    """Those of every tensor, and after each tensor one that gives None."""
+    for file in files:
+        for name, tensor in file.tensors.items():
+            yield from tensor.steps(name)
+            yield lambda: None
+
+
+def _contents(file: OutputFile, blocks: Iterator[Stored | None]) -> Iterator[bytes | memoryview]:
     yield file.header
     for tensor in file.tensors.values():
         left = tensor.size + -tensor.size % file.alignment
-        for part in tensor.parts:
-            for index, _ in enumerate(part.blocks()):
-                data = next(blocks).data.contiguous().view(torch.uint8).numpy().data
-                left -= data.nbytes
-                yield data
-                if index % _BLOCKS_PER_RELEASE == 0:
-                    part.stored.release()
-            part.stored.release()
+        for index, block in enumerate(iter(blocks.__next__, None)):
+            data = block.data.contiguous().view(torch.uint8).numpy().data
+            left -= data.nbytes
+            yield data
+            if index % _BLOCKS_PER_RELEASE == 0:
+                tensor.release()
+        tensor.release()
         yield bytes(left)  # in every type, zero bytes are zero values
 
 

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from ..errors import BadCheckpoint, FileAccessError, InvalidArgument, ModelNotFound
+from ..text.files import user_path
 from .checkpoint import Checkpoint
-from .diagnose import diagnose, first_bytes
-from .gguf.file import MAGIC, GGUFFile
+from .diagnose import diagnose
+from .gguf.file import GGUFFile, is_gguf
 from .gguf.read import SHARD_NAME, read_gguf, side_file_kind
 from .hf.read import CONFIG, read_folder
 from .hf.shards import INDEX, WEIGHTS
@@ -23,7 +24,7 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
-    path = Path(os.path.expanduser(source))
+    path = user_path(source)
     is_local = os.path.exists(path)
     if not is_local and isinstance(source, str) and (name := parse_hub_name(source)):
         path = fetch(name.at(revision))
@@ -37,14 +38,14 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _is_gguf(path: Path) -> bool:
-    return path.is_file() and (path.suffix.lower() == ".gguf" or first_bytes(path).startswith(MAGIC))
+def _passes_for_gguf(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".gguf" or is_gguf(path))
 
 
 def _open_file(path: Path) -> Checkpoint:
     if not path.is_file():
         raise BadCheckpoint(f"{path} is a pipe or a device; a model must be a file that can be mapped")
-    if _is_gguf(path):
+    if _passes_for_gguf(path):
         return read_gguf(path)
     if path.name.startswith(("adapter_", "adapters.")):
         raise BadCheckpoint(f"{path} belongs to {_AN_ADAPTER}")
@@ -61,7 +62,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     has_config = (folder / CONFIG).exists()
     if has_config and ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
         return read_folder(folder)
-    ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _is_gguf(path)]
+    ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _passes_for_gguf(path)]
     one_shard_each = {SHARD_NAME.sub(r"\1-of-\3", path.name): path for path in reversed(ggufs)}
     candidates = sorted(one_shard_each.values())
     models = candidates if len(candidates) == 1 else [path for path in candidates if _may_be_model(path)]

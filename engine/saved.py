@@ -11,7 +11,7 @@ from typing import Any
 from ..cache import State
 from ..errors import BadSavedState, InvalidArgument
 from ..model import Decoder
-from ..text.files import user_path
+from ..text.files import check_replaceable, read_bytes, user_path
 from .container import Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
 
@@ -33,7 +33,7 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
         written_notes = json.dumps(dict(notes or {}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
-    _refuse_weights(path := user_path(path))
+    check_replaceable([path := user_path(path)], force=True, objection=_holds_weights)
     _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes})
 
 
@@ -54,11 +54,8 @@ def peek_notes(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _refuse_weights(path: Path) -> None:
-    """A slip of the name must not replace a model or an adapter."""
+def _holds_weights(path: Path) -> InvalidArgument | None:
     with suppress(OSError, BadSavedState):
-        if path.is_file():
-            with path.open("rb") as file:
-                is_weights = file.read(4) == b"GGUF"
-            if is_weights or _CACHE.peek(path).get("format") != _CACHE.format:
-                raise InvalidArgument(f"{path} holds weights, and a saved cache will not replace it")
+        if read_bytes(path, 4) == b"GGUF" or _CACHE.peek(path).get("format") != _CACHE.format:
+            return InvalidArgument(f"{path} holds weights, and a saved cache will not replace it")
+    return None

@@ -10,7 +10,7 @@ import itertools
 import math
 import string
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,13 @@ from statistics import NormalDist
 
 import gguf
 import numpy as np
+import torch
 
+from gemma3n.convert import Stored
 from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
-from gemma3n.convert.gguf.write import PlannedTensor, write_gguf
+from gemma3n.convert.gguf.write import write_gguf
+from gemma3n.convert.output import OutputTensor
 from gemma3n.model import Gemma3nConfig
 from gemma3n.text import ChatTemplate
 from gemma3n.text.vocabulary import SPACE, Kind, Vocabulary
@@ -89,16 +92,18 @@ def block_pool(kind: str, std: float, rng: np.random.Generator) -> np.ndarray:
     return blocks
 
 
-def random_bytes(name: str, shape: tuple[int, ...], kind: str) -> Iterator[np.ndarray]:
-    rng = np.random.default_rng(zlib.crc32(name.encode()))
-    if kind == "F32":
-        mean = 0 if len(shape) > 1 else shape[0] ** -0.5 if "attn_q_norm" in name else 1
-        yield rng.normal(mean, 0.1 * (mean or 1), shape).astype(np.float32)
-        return
-    pool = block_pool(kind, shape[-1] ** -0.5, rng)
-    blocks = math.prod(shape) // (256 if kind.endswith("_K") else 32)
-    for start in range(0, blocks, 1 << 18):
-        yield pool[rng.integers(0, len(pool), min(1 << 18, blocks - start))]
+class RandomTensor(OutputTensor):
+    def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
+        rng, shape = np.random.default_rng(zlib.crc32(name.encode())), self.shape
+        if self.type == "F32":
+            mean = 0 if len(shape) > 1 else shape[0] ** -0.5 if "attn_q_norm" in name else 1
+            yield partial(Stored, torch.from_numpy(rng.normal(mean, 0.1 * (mean or 1), shape).astype(np.float32)))
+            return
+        pool = Stored(torch.from_numpy(block_pool(self.type, shape[-1] ** -0.5, rng)))
+        blocks = math.prod(shape) // (256 if self.type.endswith("_K") else 32)
+        for start in range(0, blocks, 1 << 18):
+            chosen = torch.from_numpy(rng.integers(0, POOL_BLOCKS, min(1 << 18, blocks - start)))
+            yield from (partial(pool.__getitem__, some) for some in chosen.split(1 << 15))
 
 
 def vocabulary(size: int) -> Vocabulary:
@@ -115,11 +120,11 @@ def vocabulary(size: int) -> Vocabulary:
 
 
 def write(path: Path, config: Gemma3nConfig, mix: str) -> None:
-    tensors = {}
+    tensors: dict[str, OutputTensor] = {}
     # llama.cpp requires the unused K and V tensors of the sharing layers.
     for name, (shape, _) in gguf_layout(replace(config, shared_kv_layers=0)).items():
         kind = tensor_type(name, shape, mix, config.layers)
-        tensors[name] = PlannedTensor(shape, kind, partial(random_bytes, name, shape, kind))
+        tensors[name] = RandomTensor(shape, kind, parts=[])
     about = {
         "general.name": "random weights",
         "general.file_type": FILE_TYPES[mix],

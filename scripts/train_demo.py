@@ -12,21 +12,20 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
-import gguf
-import numpy as np
 import sentencepiece
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemma3n.convert import Selection, Stored
 from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
-from gemma3n.convert.gguf.write import PlannedTensor, write_gguf
+from gemma3n.convert.gguf.write import write_gguf
+from gemma3n.convert.output import OutputTensor
 from gemma3n.model import Gemma3n, Gemma3nConfig
 from gemma3n.model.weights import Embedding
 from gemma3n.text import ChatTemplate, Tokenizer
@@ -144,14 +143,10 @@ def train(model: Gemma3n, speeches: list[str], tokenizer: Tokenizer, steps: int,
 
 def save(model: Gemma3n, vocabulary: Vocabulary, path: Path) -> None:
     weights = model.state_dict()
-
-    def stored(parts: list[str], kind: str) -> Iterator[np.ndarray]:
-        return (gguf.quantize(weights[part].numpy(), gguf.GGMLQuantizationType[kind]) for part in parts)
-
     tensors = {}
     for name, (shape, parts) in gguf_layout(CONFIG).items():
         kind = "Q8_0" if len(shape) > 1 and min(shape[-2:]) >= 32 else "F32"
-        tensors[name] = PlannedTensor(shape, kind, partial(stored, parts, kind))
+        tensors[name] = OutputTensor(shape, kind, [Selection(part, Stored(weights[part])) for part in parts])
     about = {
         "general.name": "gemma3n demo",
         "general.sampling.temp": 0.7,

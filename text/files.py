@@ -1,15 +1,17 @@
-"""Reading text as people really save it, and writing files that are never seen half done."""
+"""Reading text as people really save it, and the rules by which every output is written."""
 
-import glob
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..errors import Error, FileAccessError, InvalidArgument
 from .locks import Busy, locked
+from .stages import staged
+
+_sole_writers: set[tuple[int, int, Path]] = set()  # process, thread and file
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -30,42 +32,78 @@ def decode_text(data: bytes, name: str, first_line: int = 1) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_bytes(path: str | os.PathLike[str], count: int = -1) -> bytes:
     try:
-        data = user_path(path).read_bytes()
+        with user_path(path).open("rb") as file:
+            return file.read(count)
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
-    return decode_text(data, str(path))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
+def check_replaceable(
+    paths: Iterable[Path], force: bool, objection: Callable[[Path], Exception | None] | None = None
+) -> None:
+    """The overwrite rule: only a file is replaced, only with `force`, and never one that `objection` has an error for.
+
+    That is for a slip of the name, which must not put an output in the place of its source, or of a model.
+    """
+    existing = [path for path in paths if os.path.lexists(path)]
+    for path in existing:
+        with explaining_write(path):
+            if path.exists() and not path.is_file():
+                raise OSError("it is a folder or a device")
+            if objection and path.exists() and (refusal := objection(path)):
+                raise refusal
+    if existing and not force:
+        raise needs_force(f"{existing[0]} exists")
+
+
+def needs_force(problem: str, what: str = "it") -> FileAccessError:
+    return FileAccessError(f"{problem}. To replace {what}, pass --force (in Python, force=True)")
+
+
+def require_folder_name(path: Path) -> None:
+    """For an output that is a folder unless its name ends in .gguf."""
+    with explaining_write(path):
+        if path.exists() and not path.is_dir():
+            raise OSError("it is not a folder, and does not end in .gguf")
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileAccessError(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a temporary path to write. It takes the place of `path` once it is complete and on disk."""
+    check_replaceable([user_path(path)], force=True)
     target = user_path(path).resolve()
-    with explaining_write(path):
-        _require_file(target)
-        with _stage_beside(target) as stage:
-            partial = stage / target.name
-            partial.touch()
-            mode = (target if target.exists() else partial).stat().st_mode
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.chmod(mode)
-            partial.replace(target)
+    with explaining_write(path), staged(target) as stage:
+        yield stage.new / target.name
+        stage.commit(target.parent, [target.name])
 
 
 @contextmanager
 def sole_writer(path: str | os.PathLike[str], rival: str) -> Iterator[None]:
-    """Refuses others who ask for the same file, until the block ends. `rival` says who that would be."""
+    """Refuses other threads and processes that ask for the same file, until the block ends. `rival` names them."""
+    check_replaceable([user_path(path)], force=True)
     target = user_path(path).resolve()
     with ExitStack() as held:
-        with explaining_write(path):
-            _require_file(target)
+        if (claim := (os.getpid(), threading.get_ident(), target)) not in _sole_writers:
             try:
-                held.enter_context(locked(target.with_name(f".{target.name[:200]}.lock")))
+                with explaining_write(path):
+                    held.enter_context(locked(target.with_name(f".{target.name[:200]}.lock")))
             except Busy:
                 raise FileAccessError(f"another {rival} is writing {path}") from None
+            held.callback(_sole_writers.discard, claim)
+            _sole_writers.add(claim)
         yield
 
 
@@ -77,33 +115,3 @@ def explaining_write(path: str | os.PathLike[str]) -> Iterator[None]:
         raise
     except OSError as error:
         raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def _require_file(target: Path) -> None:
-    if target.exists() and not target.is_file():
-        raise OSError("it is a folder or a device")
-
-
-@contextmanager
-def _stage_beside(target: Path) -> Iterator[Path]:
-    """A hidden folder, so that it also catches a library's own temporary files. Its lock tells that its owner lives."""
-    prefix = f".{target.name[:200]}."
-    _clear_abandoned(target.parent, prefix)
-    stage = target.with_name(f"{prefix}{os.urandom(4).hex()}.partial")
-    with locked(stage.with_suffix(".lock"), wait=True):
-        try:
-            stage.mkdir()
-            yield stage
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-
-
-def _clear_abandoned(folder: Path, prefix: str) -> None:
-    """Removes the stages of writers that were killed. One that cannot be removed is no reason not to write."""
-    for leftover in list(folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.*")):
-        if leftover.suffix not in (".partial", ".lock"):
-            continue
-        stage = leftover.with_suffix(".partial")
-        with suppress(Busy, OSError), locked(stage.with_suffix(".lock")):
-            shutil.rmtree(stage, ignore_errors=True)
-            stage.unlink(missing_ok=True)  # release 0.1.0 staged in a plain file

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ...convert import Collector, Destination, write
+from ...convert import Collector, Destination
 from ...errors import InvalidArgument
 from .. import measure
 from .common import load_model, read_input
@@ -22,5 +22,5 @@ def run(args: Namespace) -> None:
     with collector.watching(lm.model):
         perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
     file = collector.file(destination.path.name, Path(args.file or "-").name, len(runs), args.context)
-    write(destination, [file], lm._origin.files)
+    destination.write([file], lm._origin.files)
     print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

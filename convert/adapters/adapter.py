@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ...errors import FileAccessError, InvalidArgument, UnsupportedModel
+from ...errors import InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
-from ...text.files import user_path
+from ...text.files import check_replaceable, require_folder_name, user_path
 from ..checkpoint import Checkpoint, Factors, some
+from ..destination import is_gguf_name
 from ..fields import Fields
-from ..gguf.side_files import ADAPTER, check_replaceable, exists
+from ..gguf.side_files import ADAPTER, check_side_file
 from ..hf.tokenizer import TEMPLATE_FILE, read_chat_template
 from .llama_cpp import read_gguf_adapter, write_gguf_adapter
 from .lora import AdapterContents, adapted_template
@@ -60,9 +61,8 @@ class Adapter:
         contents = AdapterContents(self.factors, self.alpha, chat_template=self.chat_template)
         if is_gguf_name(dest):
             write_gguf_adapter(dest, self._config, contents)
-        elif self.chat_template and not force and (dest / TEMPLATE_FILE).exists():
-            raise exists(dest / TEMPLATE_FILE)
         else:
+            check_replaceable([dest / TEMPLATE_FILE] if self.chat_template else [], force)
             multimodal = self._multimodal if multimodal is None else multimodal
             write_peft(dest, self._config, contents, self._base_name, multimodal)
         return dest
@@ -105,20 +105,15 @@ def template_under(scales: Mapping[Adapter, float], own: ChatTemplate | None) ->
     return adapted_template(own, [adapter.chat_template for adapter, scale in scales.items() if scale])
 
 
-def is_gguf_name(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
-
-
 def adapter_destination(given: FilePath, force: bool) -> Path:
     path = user_path(given)
     if not os.fspath(given) or path.suffix == ".safetensors":
         raise InvalidArgument(f"{str(given)!r}: name a folder for a PEFT adapter, or a file ending in .gguf")
     if is_gguf_name(path):
-        check_replaceable(path, ADAPTER, force)
-    elif path.exists() and not path.is_dir():
-        raise FileAccessError(f"cannot write {path}: it is not a folder, and does not end in .gguf")
-    elif not force and (path / SETTINGS).exists():
-        raise exists(path / SETTINGS)
+        check_side_file(path, ADAPTER, force)
+    else:
+        require_folder_name(path)
+        check_replaceable([path / SETTINGS], force)
     return path
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import BadCheckpoint, InvalidArgument
 from ...errors.checks import whole
 from ...text.files import user_path
-from ..gguf.side_files import CONTROL_VECTOR, check_replaceable, open_side_file, write_side_file
+from ..gguf.side_files import CONTROL_VECTOR, check_side_file, open_side_file, write_side_file
 
 
 @dataclass(eq=False, repr=False)
@@ -38,7 +38,7 @@ class ControlVector:
         dest = user_path(path)
         if min(self.directions, default=0) < 1:
             raise InvalidArgument("a control vector's file needs at least one direction, and has no place for layer 0")
-        check_replaceable(dest, CONTROL_VECTOR, force)
+        check_side_file(dest, CONTROL_VECTOR, force)
         metadata = {
             "general.architecture": "controlvector",
             "controlvector.model_hint": self.architecture,

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ...model import Config
-from ...text.files import replacing
+from ...text.files import make_folder
 from ..architectures import architecture_of
 from ..checkpoint import HEAD, TABLE, Factors, Stored
 from ..diagnose import PICKLE_ADVICE
 from ..fields import Fields
-from ..gguf.side_files import make_folder
 from ..hf.names import is_tower, our_name
 from ..hf.read import CONFIG, map_safetensors
 from ..hf.tokenizer import TEMPLATE_FILE
+from ..output import OutputFile, write_files
 from .lora import EMBEDDING, AdapterContents, paired
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -136,10 +136,11 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "target_modules": list(ranks),
     }
-    make_folder(folder)
+    files = [
+        OutputFile(SETTINGS, (json.dumps(settings, indent=2) + "\n").encode()),
+        OutputFile(WEIGHTS, save(tensors, {"format": "pt"})),
+    ]
     if adapter.chat_template:
-        with replacing(folder / TEMPLATE_FILE) as template_file:
-            template_file.write_bytes(adapter.chat_template.source.encode(errors="replace"))
-    with replacing(folder / SETTINGS) as settings_file, replacing(folder / WEIGHTS) as weights_file:
-        settings_file.write_text(json.dumps(settings, indent=2) + "\n")
-        weights_file.write_bytes(save(tensors, {"format": "pt"}))
+        files.append(OutputFile(TEMPLATE_FILE, adapter.chat_template.source.encode(errors="replace")))
+    make_folder(folder)
+    write_files(folder.resolve(), files, is_folder=True)

@@ -44,7 +44,7 @@ class Architecture:
 
     assumed: ClassVar[Assumed] = Assumed()
     # transformers leaves a value out of a nested config when it equals its default.
-    hf_defaults: ClassVar[Mapping[str, Any]] = {
+    hf_defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
@@ -83,7 +83,7 @@ class Architecture:
 
     # Tensors
 
-    gguf_modules: ClassVar[Mapping[str, str]] = {  # by module path, less "layers.N." and any index in a list
+    gguf_modules: ClassVar[dict[str, str]] = {  # by module path, less "layers.N." and any index in a list
         "embed_tokens": "token_embd",
         "norm": "output_norm",
         "lm_head": "output",

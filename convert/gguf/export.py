@@ -30,7 +30,7 @@ from .imatrix import ImportanceMatrix
 from .overrides import gguf_override
 from .read import SAMPLING_KEYS
 from .tokenizer import read_tokenizer, tokenizer_metadata
-from .write import ALIGNMENT, encoded, header, write_gguf
+from .write import encoded, gguf_file, header
 
 
 def plan_gguf(
@@ -151,7 +151,7 @@ def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, Out
     shapes |= {name: tensor.parts[0].stored for name, tensor in outputs.items() if name == ROPE_FACTORS}
     origin, architecture = Path("the overridden metadata"), architecture_of(config)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_gguf(Path(folder) / "header", metadata, {})
+        (Path(folder) / "header").write_bytes(header(metadata, {}))
         fields = Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
     try:
         found = read_config(architecture, fields, shapes)
@@ -175,7 +175,7 @@ def _files(
 ) -> list[OutputFile]:
     groups = shards(outputs, limit, reserved=len(header(metadata, {})))
     if len(groups) == 1:
-        return [OutputFile(name, header(metadata, outputs), outputs, ALIGNMENT)]
+        return [gguf_file(name, metadata, outputs)]
     files = []
     for index, group in enumerate(groups):
         split = {
@@ -184,5 +184,5 @@ def _files(
             "split.tensors.count": np.int32(len(outputs)),
         }
         shard = f"{Path(name).stem}-{index + 1:05}-of-{len(groups):05}.gguf"
-        files.append(OutputFile(shard, header(split if index else metadata | split, group), group, ALIGNMENT))
+        files.append(gguf_file(shard, split if index else metadata | split, group))
     return files

@@ -14,8 +14,9 @@ import torch
 
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...kernels.unpack import block_size, can_unpack
+from ...text.files import read_bytes
 from ..checkpoint import DENSE_TYPES, Stored
-from ..diagnose import cut_short, diagnose, first_bytes
+from ..diagnose import cut_short, diagnose
 from ..fields import Fields
 from ..mapped import MappedFile
 
@@ -38,10 +39,15 @@ class TensorInfo:
         return math.prod(self.shape) // values * size
 
 
+def is_gguf(path: Path) -> bool:
+    """By its first bytes, whatever its name."""
+    return read_bytes(path, len(MAGIC)) == MAGIC
+
+
 class GGUFFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not first_bytes(path).startswith(MAGIC):
+        if not is_gguf(path):
             raise diagnose(path) or BadCheckpoint(f"{path} is not a GGUF file, nor part of a Hugging Face folder")
         self._file = MappedFile(path)
         self._map = self._file.memory

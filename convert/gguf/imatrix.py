@@ -14,13 +14,12 @@ from ...errors import BadCheckpoint, NumericalError
 from ...model import Config, Decoder
 from ...model.weights import Linear
 from ..architectures import architecture_of
-from ..checkpoint import Stored
-from ..diagnose import diagnose, first_bytes
+from ..diagnose import diagnose
 from ..output import OutputFile, OutputTensor
 from ..selection import Selection
-from .file import MAGIC, GGUFFile
+from .file import GGUFFile, is_gguf
 from .imatrix_dat import Measurements, is_dat, read_dat
-from .write import ALIGNMENT, header
+from .write import gguf_file
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
@@ -51,14 +50,13 @@ class Collector:
             if not sums.float().isfinite().all():
                 raise NumericalError(f"the inputs of {matrix} are NaN or infinite")
             values |= {matrix + _SUMS: sums.float(), matrix + _COUNTS: torch.tensor([float(self._counts[matrix])])}
-        tensors = {key: OutputTensor(tuple(v.shape), "F32", [Selection(key, Stored(v))]) for key, v in values.items()}
         metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": [dataset],
             "imatrix.chunk_count": chunks,
             "imatrix.chunk_size": chunk_size,
         }
-        return OutputFile(name, header(metadata, tensors), tensors, ALIGNMENT)
+        return gguf_file(name, metadata, {key: OutputTensor.float32(key, each) for key, each in values.items()})
 
 
 class ImportanceMatrix:
@@ -100,7 +98,7 @@ class ImportanceMatrix:
 
 
 def _read(path: Path) -> Measurements:
-    if first_bytes(path).startswith(MAGIC):
+    if is_gguf(path):
         if (measured := _read_gguf(GGUFFile(path))).sums:
             return measured
     elif is_dat(path):

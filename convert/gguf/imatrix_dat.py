@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ...errors import BadCheckpoint
-from ..diagnose import cut_short, first_bytes
+from ...text.files import read_bytes
+from ..diagnose import cut_short
 
 _MAX_NAME_BYTES = 256
 
@@ -29,13 +30,13 @@ class Measurements(NamedTuple):
 
 def is_dat(path: Path) -> bool:
     """The form has no signature, but begins with a tensor's name."""
-    start = first_bytes(path, 8 + _MAX_NAME_BYTES)
+    start = read_bytes(path, 8 + _MAX_NAME_BYTES)
     length = int.from_bytes(start[4:8], "little")
     return length <= _MAX_NAME_BYTES and start[8 : 8 + length].endswith(b".weight")
 
 
 def read_dat(path: Path) -> Measurements:
-    data = first_bytes(path, -1)
+    data = read_bytes(path)
     stream = io.BytesIO(data)
 
     def take(size: int) -> bytes:

@@ -3,17 +3,15 @@
 `gguf.GGUFWriter` yields a header only into a file, but a dry run and the shard limit need its size before there is one.
 """
 
-import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ...kernels.unpack import block_size
-from ...text.files import replacing
+from ...text.files import check_replaceable
+from ..output import OutputFile, OutputTensor, write_files
 from .file import ARRAY, MAGIC, SCALARS, STRING
 
 ALIGNMENT = 32
@@ -21,39 +19,19 @@ _VERSION = 3
 _CODES = {np.dtype(letter): code for code, letter in SCALARS.items()}
 
 
-class Described(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def type(self) -> str: ...
-    @property
-    def size(self) -> int: ...
+def gguf_file(name: str, metadata: Mapping[str, Any], tensors: dict[str, OutputTensor]) -> OutputFile:
+    """The plan of any GGUF: a model or one of its shards, an adapter, a control vector or an importance matrix."""
+    return OutputFile(name, header(metadata, tensors), tensors, ALIGNMENT)
 
 
-@dataclass(frozen=True)
-class PlannedTensor:
-    shape: tuple[int, ...]
-    type: str
-    chunks: Callable[[], Iterable[np.ndarray]]  # the stored bytes, in order, in pieces of any size
-
-    @property
-    def size(self) -> int:
-        values, size = block_size(self.type)
-        return math.prod(self.shape) // values * size
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: dict[str, OutputTensor]) -> None:
+    """Writes a single file, in the place of any that is there."""
+    check_replaceable([path], force=True)
+    target = path.resolve()
+    write_files(target, [gguf_file(target.name, metadata, tensors)], is_folder=False)
 
 
-def write_gguf(path: Path, metadata: dict[str, Any], tensors: dict[str, PlannedTensor]) -> None:
-    """The file gets its name only when it is complete."""
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(header(metadata, tensors))
-        for name, tensor in tensors.items():
-            written = sum(file.write(np.ascontiguousarray(chunk).data) for chunk in tensor.chunks())
-            if written != tensor.size:
-                raise ValueError(f"{name} came to {written} bytes, not {tensor.size}")
-            file.write(bytes(-written % ALIGNMENT))
-
-
-def header(metadata: Mapping[str, Any], tensors: Mapping[str, Described]) -> bytes:
+def header(metadata: Mapping[str, Any], tensors: Mapping[str, OutputTensor]) -> bytes:
     """Everything before the first tensor's data."""
     from gguf import GGMLQuantizationType
 

@@ -12,12 +12,11 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
-from ...text.files import read_text
+from ...text.files import read_bytes, read_text
 from ...text.interchange import tokenizer_files
 from ..architectures import architecture_of
 from ..caveats import warn, warn_of_transformers
 from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token
-from ..diagnose import first_bytes
 from ..fields import Fields
 from ..norm_shift import unshifted
 from ..options import WriteOptions
@@ -112,7 +111,7 @@ def _default_among_named_templates(files: dict[str, bytes]) -> str | None:
 
 def _portable(path: Path) -> bytes:
     """We accept text in encodings that transformers does not."""
-    return read_text(path).encode() if path.suffix == ".json" else first_bytes(path, -1)
+    return read_text(path).encode() if path.suffix == ".json" else read_bytes(path)
 
 
 def _json_file(name: str, values: dict[str, Any]) -> OutputFile:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...text import ChatTemplate, Tokenizer
-from ...text.files import read_text
+from ...text.files import read_bytes, read_text
 from ...text.sentencepiece_backend import SentencePieceBackend
 from ...text.tokenizers_backend import TokenizersBackend
 from ..architectures import Architecture
@@ -40,7 +40,7 @@ def read_tokenizer(
             backend = TokenizersBackend.from_json(read_text(path), markers)
             adds_bos = backend.adds_bos
         else:
-            backend = SentencePieceBackend.from_model(path.read_bytes(), _added_tokens(folder, settings), markers)
+            backend = SentencePieceBackend.from_model(read_bytes(path), _added_tokens(folder, settings), markers)
             adds_bos = True
 
     def ids(role: str) -> list[int]:

@@ -32,8 +32,8 @@ from hypothesis import strategies as st
 
 import gemma3n
 from gemma3n.convert.gguf.file import GGUFFile
-from gemma3n.convert.gguf.write import PlannedTensor
 from gemma3n.convert.gguf.write import write_gguf as our_write_gguf
+from gemma3n.convert.output import OutputTensor
 
 IDS = random_ids(20)
 
@@ -75,11 +75,11 @@ def test_quantized_files_equal_their_dequantized_weights(tmp_path, kind):
 
 def test_a_type_without_a_kernel_loads_packed_and_warns(tmp_path):
     metadata, tensors = gguf_contents("gemma3n")
-    blocks = random_blocks("IQ4_NL", 96, 64)
+    blocks = random_blocks("MXFP4", 96, 64)
     name = "blk.2.ffn_up.weight"
-    with pytest.warns(RuntimeWarning, match="IQ4_NL weights have no native kernel"):
-        lm = gemma3n.load(write_gguf(tmp_path / "a.gguf", metadata, tensors | {name: (blocks, "IQ4_NL")}))
-    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType.IQ4_NL)
+    with pytest.warns(RuntimeWarning, match="MXFP4 weights have no native kernel"):
+        lm = gemma3n.load(write_gguf(tmp_path / "a.gguf", metadata, tensors | {name: (blocks, "MXFP4")}))
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4)
     dense = gemma3n.load(write_gguf(tmp_path / "b.gguf", metadata, tensors | {name: values}))
     assert lm.model.layers[2].mlp.up_proj.weight.dtype == torch.uint8
     contexts = lm.context(), dense.context()
@@ -226,19 +226,20 @@ def test_the_last_row_of_a_table_beyond_2_to_the_31_elements(tmp_path, kernel_se
 def test_our_writer_replaces_a_file_only_when_done(tmp_path):
     path, values = tmp_path / "m.gguf", np.arange(64, dtype=np.float32).reshape(2, 32)
     metadata = {"general.architecture": "gemma3n", "count": 3, "flags": [True, False]}
-    our_write_gguf(path, metadata, {"t": PlannedTensor((2, 32), "F32", lambda: values)})
+    our_write_gguf(path, metadata, {"t": OutputTensor.float32("t", torch.from_numpy(values))})
     reader, mapped = gguf.GGUFReader(path), GGUFFile(path).tensor("t").data
     assert np.array_equal(reader.tensors[0].data, values) and reader.fields["flags"].contents() == [True, False]
 
-    def full_disk():
-        yield values[0]
-        raise OSError(28, "No space left on device")
+    class FillsTheDisk(OutputTensor):
+        def steps(self, name):
+            yield from OutputTensor.float32(name, torch.from_numpy(values[0])).steps(name)
+            raise OSError(28, "No space left on device")
 
     before = path.read_bytes()
     with pytest.raises(gemma3n.FileAccessError, match="No space left"):
-        our_write_gguf(path, metadata, {"t": PlannedTensor((2, 32), "F32", full_disk)})
+        our_write_gguf(path, metadata, {"t": FillsTheDisk((2, 32), "F32", [])})
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
-    our_write_gguf(path, metadata, {"t": PlannedTensor((2, 32), "F32", lambda: mapped.numpy() * 2)})
+    our_write_gguf(path, metadata, {"t": OutputTensor.float32("t", mapped * 2)})
     assert np.array_equal(mapped, values) and np.array_equal(GGUFFile(path).tensor("t").data, values * 2)
 
 

@@ -26,7 +26,9 @@ def text_tensor_names(names: Iterable[str]) -> dict[str, str]:
     """The file's names for the tensors of the text model, mapped to ours."""
     split = {name: _split(name) for name in names if not is_tower(name) and not name.endswith("rotary_emb.inv_freq")}
     prefixes = {prefix for prefix, ours in split.values() if ours.startswith((TABLE, "layers."))}
-    return {name: ours for name, (prefix, ours) in split.items() if prefix in prefixes or ours == HEAD}
+    # A head outside the prefix comes last. A converted folder keeps this order.
+    inside = {name: ours for name, (prefix, ours) in split.items() if prefix in prefixes}
+    return inside | {name: HEAD for name, (_, ours) in split.items() if ours == HEAD}
 
 
 def _split(name: str) -> tuple[str, str]:

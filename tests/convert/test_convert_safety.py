@@ -22,6 +22,7 @@ from gemma3n.convert.checkpoint import Stored
 from gemma3n.convert.mapped import MappedFile
 from gemma3n.convert.output import OutputTensor
 from gemma3n.convert.selection import Selection
+from gemma3n.text.files import replacing
 
 pytestmark = ignore_caveats
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -184,6 +185,24 @@ def test_any_conversion_clears_the_dead_stages_beside_it_and_nothing_else(tmp_pa
         kept = {path for path in contents(tmp_path) if path.parts[0] != ".dead.partial"}
         convert_model("demo", tmp_path / "other.gguf")
         assert contents(tmp_path).keys() == kept | {Path("other.gguf")}
+
+
+@pytest.mark.parametrize("name", ["cache", "vector.gguf", "adapter.gguf", "adapter"])
+def test_every_other_output_clears_dead_stages_too_but_not_a_live_one_of_its_own_thread(demo, tmp_path, name):
+    vector = gemma3n.ControlVector({1: torch.ones(4)})
+    save = {"cache": demo.context().save, "vector.gguf": vector.save}.get(name) or demo.new_lora().save
+    with replacing(tmp_path / "outer") as partial:
+        (tmp_path / ".dead.partial/new").mkdir(parents=True)
+        (tmp_path / ".dead.partial/lock").touch()
+        partial.write_text("kept")
+        save(tmp_path / name)
+    assert {path.name for path in tmp_path.iterdir()} == {"outer", name} and (tmp_path / "outer").read_text() == "kept"
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_an_untied_head_is_written_last(folders, tmp_path):
+    """So that a folder's bytes stay those of earlier releases."""
+    assert list(convert_model(folders["llama"], tmp_path, dry_run=True).tensors)[-1] == "lm_head.weight"
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_whole_modules_that_cannot_be_applied_say_what_to_do(fresh, folders, tmp
 
 def test_a_saved_head_loses_the_rows_for_images_that_the_base_lacks(tmp_path):
     narrow = {"vocab_size": 262_144, "hidden_size": 4, "num_attention_heads": 2, "head_dim": 2}
-    base, head = save_model(SHAPES["llama"] | narrow, tmp_path / "base"), torch.randn(262_400, 4)
+    base, head = save_model(SHAPES["gemma3"] | narrow, tmp_path / "base"), torch.randn(262_400, 4)
     folder = gemma3n.load(base).new_lora().save(tmp_path / "a")
     save_file(load_file(folder / WEIGHTS) | {"base_model.model.lm_head.weight": head}, folder / WEIGHTS)
     edit_json(folder / SETTINGS, modules_to_save=["lm_head"])

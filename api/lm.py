@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..convert import Checkpoint, build_model
-from ..convert.build import Placement
-from ..convert.checkpoint import model_name
-from ..convert.control_vector import read_control_vector
-from ..convert.destination import Destination
-from ..convert.export import Conversion, export
-from ..convert.from_model import snapshot, to_transformers
-from ..convert.options import WriteOptions
-from ..convert.slicing import Slice
+from ..convert import Placement
+from ..convert import model_name
+from ..convert import read_control_vector
+from ..convert import Destination
+from ..convert import Conversion, export
+from ..convert import snapshot, to_transformers
+from ..convert import WriteOptions
+from ..convert import Slice
 from ..engine import Context, Engine, Generation, Options, Piece
 from ..engine.drafts import drafter
 from ..engine.engines import Engines

@@ -6,8 +6,8 @@ from importlib.resources import files
 import torch
 
 from ..convert import Checkpoint, open_checkpoint
-from ..convert.build import Placement
-from ..convert.slicing import Slice
+from ..convert import Placement
+from ..convert import Slice
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices

@@ -1,7 +1,58 @@
-"""Checkpoints in and out."""
+"""Checkpoints in and out. Other folders import only what is listed here."""
 
-from .build import build_model
-from .checkpoint import Checkpoint
+from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapter, template_under
+from .adapters.control_vector import ControlVector, read_control_vector
+from .adapters.llama_cpp import gguf_names
+from .adapters.lora import adaptable, check_fit
+from .adapters.merge import merged
+from .architectures import Architecture, Assumed, NamedSlice, architecture_of, register
+from .build import Placement, build_model
+from .caveats import warn
+from .checkpoint import Checkpoint, Factors, Stored, model_name
+from .conversion import Conversion, export
+from .destination import Destination, is_gguf_name
+from .fields import Fields
+from .from_model import snapshot, to_transformers
+from .gguf.imatrix import Collector
+from .options import WriteOptions
+from .selection import Selection
+from .slicing import Slice
 from .source import open_checkpoint
 
-__all__ = ["Checkpoint", "build_model", "open_checkpoint"]
+__all__ = [
+    "Adapter",
+    "Architecture",
+    "Assumed",
+    "Checkpoint",
+    "Collector",
+    "ControlVector",
+    "Conversion",
+    "Destination",
+    "Factors",
+    "Fields",
+    "FilePath",
+    "NamedSlice",
+    "Placement",
+    "Selection",
+    "Slice",
+    "Stored",
+    "WriteOptions",
+    "adaptable",
+    "adapter_destination",
+    "architecture_of",
+    "build_model",
+    "check_fit",
+    "export",
+    "gguf_names",
+    "is_gguf_name",
+    "merged",
+    "model_name",
+    "open_checkpoint",
+    "read_adapter",
+    "read_control_vector",
+    "register",
+    "snapshot",
+    "template_under",
+    "to_transformers",
+    "warn",
+]

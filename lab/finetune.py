@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..convert.adapter import Adapter, FilePath, adapter_destination, is_gguf_name
-from ..convert.lora_gguf import gguf_names
-from ..convert.side_files import make_folder
+from ..convert import Adapter, FilePath, adapter_destination, is_gguf_name
+from ..convert import gguf_names
+from ..text.files import make_folder
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels.devices import explaining_memory

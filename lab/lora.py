@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..convert.adapter import Adapter, FilePath, read_adapter, template_under
-from ..convert.checkpoint import Checkpoint, Factors
-from ..convert.lora import adaptable, check_fit
+from ..convert import Adapter, FilePath, read_adapter, template_under
+from ..convert import Checkpoint, Factors
+from ..convert import adaptable, check_fit
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
 from ..model import Decoder

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..convert.control_vector import ControlVector
+from ..convert import ControlVector
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..model import Decoder

@@ -1,0 +1,46 @@
+"""A model's `Config` from GGUF metadata and back, and the tensors that go with it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...model import Config
+from ..architectures import Architecture, architecture_of
+from ..checkpoint import Stored
+from ..fields import Fields
+from ..fitting import check_layer_count, tensor_shapes
+
+
+def own_keys(architecture: Architecture, metadata: Fields) -> Fields:
+    return Fields(metadata.values, metadata.origin, f"{architecture.name}.")
+
+
+def prefixed(config: Config, keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{config.architecture}.{key}": value for key, value in keys.items()}
+
+
+def read_config(architecture: Architecture, metadata: Fields, tensors: Mapping[str, Stored]) -> Config:
+    keys = own_keys(architecture, metadata)
+    check_layer_count(keys.origin, keys.get("block_count", int), len(tensors))
+    return architecture.make_config(keys.origin, architecture.read_gguf_config(keys, tensors))
+
+
+def config_metadata(config: Config) -> dict[str, Any]:
+    keys = architecture_of(config).write_gguf_config(config)
+    return {"general.architecture": config.architecture} | prefixed(config, keys)
+
+
+def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
+    """Each tensor that a GGUF of this model needs: its shape, and the names of our tensors in it."""
+    architecture = architecture_of(config)
+    layout: dict[str, tuple[tuple[int, ...], list[str]]] = {}
+    for name, shape in tensor_shapes(config).items():
+        stored = architecture.gguf_name(name)
+        parts = [*layout[stored][1], name] if stored in layout else [name]
+        layout[stored] = ((len(parts), *shape) if stored in architecture.gguf_stacks else shape, parts)
+    return layout
+
+
+def widest_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
+    """Every tensor that a file for this model may name."""
+    return gguf_layout(replace(architecture_of(config).with_unused(config), tied_head=False))

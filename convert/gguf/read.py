@@ -1,0 +1,123 @@
+"""A GGUF model, single or split, as a `Checkpoint`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ...errors import BadCheckpoint, ModelNotFound
+from ...model import Config
+from ...text import ChatTemplate
+from ..architectures import architecture_of, gguf_architecture
+from ..architectures.gguf_keys import ROPE_FACTORS
+from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults
+from ..fields import Fields
+from ..fitting import fit_to_model, unused_tensors
+from ..norm_shift import read_unshifted
+from .config import own_keys, read_config, widest_layout
+from .file import GGUFFile
+from .tokenizer import read_tokenizer, suits_llama_cpp
+
+SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_SIDE_FILES = {
+    "adapter": "a LoRA adapter",
+    "mmproj": "a vision or audio projector",
+    "projector": "a vision or audio projector",
+    "clip": "a vision or audio projector",
+    "imatrix": "an importance matrix",
+    "controlvector": "a control vector",
+}
+SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def side_file_kind(fields: Fields) -> str | None:
+    """What the file is, unless it is a language model."""
+    labels = (fields.get(key, str, "") for key in ("general.type", "general.architecture"))
+    return next((_SIDE_FILES[label] for label in labels if label in _SIDE_FILES), None)
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    shards = _open_shards(path)
+    path, fields = shards[0].path, shards[0].fields
+    if kind := side_file_kind(fields):
+        raise BadCheckpoint(f"{path} is {kind}, not a language model. Pass the model that it belongs to")
+    architecture = gguf_architecture(fields)
+    # Ollama keeps the vision and audio towers in the same file.
+    towers = ("v.", "a.", "mm.")
+    stored = {name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(towers)}
+    repaired = architecture.repaired(fields, stored)
+    fields = repaired or fields
+    config = read_config(architecture, fields, stored)
+    stored.pop(ROPE_FACTORS, None)
+    tensors, file_names = _rename(path, config, stored)
+    unused = unused_tensors(config, tensors)
+    config, tensors = fit_to_model(path, config, tensors, lambda name: file_names.get(name, name))
+    config, tensors = architecture.unpadded(config, _in_our_row_order(config, tensors), own_keys(architecture, fields))
+
+    tokenizer = read_tokenizer(path, architecture, fields)
+    if source := fields.get("tokenizer.chat_template", str, ""):
+        template: ChatTemplate | None = ChatTemplate(source)
+    else:
+        names = " ".join([path.name, *(fields.get(f"general.{key}", str, "") for key in ("name", "finetune"))])
+        template = fallback_template(tokenizer, names, architecture.is_known_tuned(fields))
+    sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
+    values = shards[0].encoded_values
+    if repaired or not suits_llama_cpp(fields, config.vocab_size):  # a conversion then writes it afresh
+        values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
+    norms = read_unshifted(config, fields)
+    files = tuple(shard.path for shard in shards)
+    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values, files=files)
+
+
+def _open_shards(path: Path) -> list[GGUFFile]:
+    given = GGUFFile(path)
+    count = given.fields.get("split.count", int, 1)
+    if count <= 1:
+        return [given]
+    name = SHARD_NAME.fullmatch(path.name)
+    if not name or int(name[3]) != count:
+        raise BadCheckpoint(
+            f"{path} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and on"
+        )
+    shards = []
+    for index in range(count):
+        sibling = path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf")
+        if not sibling.exists():
+            raise ModelNotFound(f"the shard {sibling} is missing. Download all {count} shards into one folder")
+        shards.append(given if sibling == path else GGUFFile(sibling))
+        if shards[-1].fields.get("split.no", int) != index:
+            raise BadCheckpoint(f"{sibling} says that it is shard {shards[-1].fields.get('split.no', int) + 1}")
+    names = [name for shard in shards for name in shard.infos]
+    if not len(names) == len(set(names)) == shards[0].fields.get("split.tensors.count", int, len(names)):
+        raise BadCheckpoint(f"the shards beside {path} do not belong together. Download them again")
+    return shards
+
+
+def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors under our names, with stacks taken apart, and the file's name for each."""
+    layout, stacks = widest_layout(config), architecture_of(config).gguf_stacks
+    tensors = {}
+    for name, tensor in stored.items():
+        if name not in layout:
+            tensors[name] = tensor
+            continue
+        shape, parts = layout[name]
+        if name not in stacks:
+            tensors[parts[0]] = tensor
+        elif tensor.shape == shape or (1, *tensor.shape) == shape:
+            stack = replace(tensor, data=tensor.data.view(len(parts), shape[1], -1))
+            tensors |= {part: stack[index] for index, part in enumerate(parts)}
+        else:
+            raise BadCheckpoint(f"{path}: tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
+    return tensors, {part: name for name, (_, parts) in layout.items() for part in parts}
+
+
+def _in_our_row_order(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Whole rows move, still packed."""
+    orders = {name: architecture_of(config).gguf_row_order(name, t.shape[0], config) for name, t in tensors.items()}
+    return tensors | {name: tensors[name][order.argsort()] for name, order in orders.items() if order is not None}

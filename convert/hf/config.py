@@ -1,0 +1,68 @@
+"""A model's `Config` from config.json and back, and generation_config.json."""
+
+from typing import Any
+
+from ...errors import UnsupportedModel
+from ...model import Config
+from ..architectures import architecture_of, hf_architecture
+from ..architectures.hf_keys import short
+from ..checkpoint import DENSE_TYPES, Checkpoint
+from ..fields import Fields
+from ..fitting import check_layer_count
+from .names import text_tensor_names
+
+# Other spellings of what is written here, and what would describe the source or refer to its files.
+_SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers", "auto_map", "quantization", "_")
+
+
+def read_config(outer: Fields, tensor_count: int) -> Config:
+    """`outer` is the whole of config.json, of which the text model may be a part."""
+    architecture = hf_architecture(outer)
+    settings = Fields(architecture.hf_defaults, outer.origin).updated(outer.get("text_config", dict, outer.values))
+    check_layer_count(outer.origin, settings.get("num_hidden_layers", int), tensor_count)
+    return architecture.make_config(outer.origin, architecture.read_hf_config(settings))
+
+
+def claims_quantization(outer: Fields) -> bool:
+    return "quantization_config" in outer or "quantization" in outer
+
+
+def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
+    """The tensors' types decide, because merging or unpacking a quantized model often leaves its config as it was."""
+    name = next((name for name in text_tensor_names(types) if types[name] not in DENSE_TYPES), None)
+    if name and claims_quantization(outer):
+        raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
+    if name:
+        raise UnsupportedModel(f"{outer.origin}: tensor {name} is {types[name]}; supported: {', '.join(DENSE_TYPES)}")
+
+
+def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, Any]:
+    architecture = architecture_of(config)
+    values = {key: value for key, value in checkpoint.hf_config.items() if not key.startswith(_SUPERSEDED)}
+    values |= {key: token for key, token in _token_ids(checkpoint).items() if values.get(key) is None}
+    values |= {
+        "architectures": [architecture.hf_class],
+        "model_type": architecture.hf_model_types[0],
+        "dtype": str(DENSE_TYPES[kind]).removeprefix("torch."),
+    }
+    return values | architecture.write_hf_config(config)
+
+
+def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    values = {key: value for key, value in checkpoint.hf_generation.items() if not key.startswith(_SUPERSEDED)}
+    if checkpoint.hf_generation:
+        return _token_ids(checkpoint) | values
+    sampling = {key: value if key == "top_k" else short(value) for key, value in checkpoint.sampling.items()}
+    sampling = {**architecture_of(checkpoint.config).hf_sampling, **sampling}
+    penalty = {key: sampling.pop(key) for key in ["repetition_penalty"] if key in sampling}
+    if sampling:  # transformers rejects sampling options beside greedy decoding
+        sampling = {"do_sample": False} if sampling.get("temperature") == 0 else sampling | {"do_sample": True}
+    return _token_ids(checkpoint) | penalty | sampling
+
+
+def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
+    if (tokenizer := checkpoint.tokenizer) is None:
+        return {}
+    stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.eos_id, token))
+    ids = {"bos": tokenizer.bos_id, "eos": stops if len(stops) > 1 else tokenizer.eos_id, "pad": tokenizer.pad_id}
+    return {f"{role}_token_id": token for role, token in ids.items() if token is not None}

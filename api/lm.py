@@ -12,15 +12,20 @@ from typing import Any, Literal, Self, Unpack, overload
 import torch
 from torch import Tensor
 
-from ..convert import Checkpoint, build_model
-from ..convert import Placement
-from ..convert import model_name
-from ..convert import read_control_vector
-from ..convert import Destination
-from ..convert import Conversion, export
-from ..convert import snapshot, to_transformers
-from ..convert import WriteOptions
-from ..convert import Slice
+from ..convert import (
+    Checkpoint,
+    Conversion,
+    Destination,
+    Placement,
+    Slice,
+    WriteOptions,
+    build_model,
+    export,
+    model_name,
+    read_control_vector,
+    snapshot,
+    to_transformers,
+)
 from ..engine import Context, Engine, Generation, Options, Piece
 from ..engine.drafts import drafter
 from ..engine.engines import Engines
@@ -29,13 +34,13 @@ from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Session, Trace, Training, steering
 from ..lab.closing import free, refuse_closed
-from ..lab.data import Data
 from ..lab.display import labelled_rows, model_facts
 from ..lab.edit import Edit, editing
-from ..lab.finetune import Finetuning
 from ..lab.lora import RANK, TARGETS, AdaptersInUse
 from ..lab.trace import trace
-from ..lab.training import Schedule
+from ..lab.tuning.data import Data
+from ..lab.tuning.finetune import Finetuning
+from ..lab.tuning.training import Schedule
 from ..lab.weighting import weighted
 from ..model import Decoder
 from ..text import ChatTemplate, Messages, Tokenizer

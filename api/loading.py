@@ -5,9 +5,7 @@ from importlib.resources import files
 
 import torch
 
-from ..convert import Checkpoint, open_checkpoint
-from ..convert import Placement
-from ..convert import Slice
+from ..convert import Checkpoint, Placement, Slice, open_checkpoint
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices

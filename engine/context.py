@@ -16,7 +16,7 @@ from ..kernels.devices import explaining_memory
 from ..model import Decoder
 from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_by_sequence, validate
 from .runner import Runner
-from .saved import FilePath, read_state, write_state
+from .saving.saved import FilePath, read_state, write_state
 
 MICRO_BATCH = 256
 _TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had launched it

@@ -19,7 +19,7 @@ from .forking import EngineLock
 from .options import Options
 from .prefixes import Prefix, common_length
 from .request import Generation, Lane, Piece, Request
-from .saved import FilePath, read_state, write_state
+from .saving.saved import FilePath, read_state, write_state
 from .scheduler import Scheduler
 from .schema import Constraint, SchemaCompiler
 from .watch import ModelWatch, weight_samples

@@ -4,6 +4,6 @@ from ..convert import Adapter, ControlVector
 from .lens import Lens
 from .session import Session
 from .trace import Trace
-from .training import Training
+from .tuning.training import Training
 
 __all__ = ["Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"]

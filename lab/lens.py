@@ -9,7 +9,7 @@ from torch import Tensor
 from ..model import Decoder
 from . import plots
 from .display import lens_table
-from .loss import rows_at_once
+from .tuning.loss import rows_at_once
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,9 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..convert import Adapter, FilePath, read_adapter, template_under
-from ..convert import Checkpoint, Factors
-from ..convert import adaptable, check_fit
+from ..convert import Adapter, Checkpoint, Factors, FilePath, adaptable, check_fit, read_adapter, template_under
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
 from ..model import Decoder

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..engine import Engine, Generation, Piece
-from ..engine.saved import FilePath, peek_notes
+from ..engine.saving.saved import FilePath, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
 from ..text import Messages

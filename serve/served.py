@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..engine import Engine, Options
-from ..engine.fingerprint import fingerprint, fingerprint_v1
+from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
 from ..text.reader import PromptReader
 
 

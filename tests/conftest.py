@@ -1,9 +1,13 @@
 import os
+import re
 import sys
 from pathlib import Path
 
 # `python -m pytest` puts the checkout on the path, where kernels/ would shadow the package that transformers imports.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent.parent]
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # a thread that spins while it waits would hold up the other workers
+    os.environ.update(OMP_NUM_THREADS="2", OMP_WAIT_POLICY="PASSIVE")
 
 import pytest
 import torch
@@ -20,6 +24,12 @@ from gemma3n.kernels.cpu import extension
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """None for tests that print figures or fill the memory."""
+    is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu)\b", config.option.markexpr)
+    return 0 if is_large or config.option.capture == "no" else min(os.cpu_count() or 1, 8)
 
 
 @pytest.fixture(scope="session")

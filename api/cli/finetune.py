@@ -2,7 +2,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ...convert import adapter_destination
-from ...lab.data import read_records
+from ...lab.tuning.data import read_records
 from .common import load_model, note
 from .convert import terminate_as_interrupt
 

@@ -14,8 +14,8 @@ from places import DATA
 from torch import nn
 
 import gemma3n
-from gemma3n.engine import file_digests
-from gemma3n.engine.fingerprint import fingerprint, fingerprint_v1
+from gemma3n.engine.saving import file_digests
+from gemma3n.engine.saving.fingerprint import fingerprint, fingerprint_v1
 from gemma3n.model.blocks import SiLU
 
 MODEL = DATA / "cache-v1-model.gguf"
@@ -83,7 +83,7 @@ def test_both_definitions_are_pinned():
 
 
 def test_a_run_without_saved_state_hashes_nothing(demo, monkeypatch):
-    monkeypatch.setattr("gemma3n.engine.fingerprint._weight_digests", None)
+    monkeypatch.setattr("gemma3n.engine.saving.fingerprint._weight_digests", None)
     assert len(demo.session(max_tokens=2, ignore_eos=True).send("Hi", echo=False).tokens) == 2
 
 

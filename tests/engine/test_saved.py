@@ -12,7 +12,7 @@ from checkpoints import W, random_ids, reference_logits, relative_error
 from places import DATA
 
 import gemma3n
-from gemma3n.engine.saved import read_state, write_state
+from gemma3n.engine.saving.saved import read_state, write_state
 
 IDS = random_ids(3 * W)
 

@@ -15,8 +15,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import gemma3n
-from gemma3n.lab import loss, training
-from gemma3n.lab.examples import Example
+from gemma3n.lab.tuning import loss, training
+from gemma3n.lab.tuning.examples import Example
 from gemma3n.model.weights import Matrix
 
 NAMES = ["Ann", "Bob", "Cleo", "Dan", "Eve", "Finn", "Gus", "Hal"]

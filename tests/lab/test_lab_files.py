@@ -10,7 +10,7 @@ from conversions import gguf_values
 from places import DATA
 
 import gemma3n
-from gemma3n.lab import training
+from gemma3n.lab.tuning import training
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from conversions import gguf_metadata, gguf_tensors, gguf_values, ignore_caveats
 from safetensors.torch import load_file, save_file
 
 import gemma3n
-from gemma3n.engine.fingerprint import fingerprint
+from gemma3n.engine.saving.fingerprint import fingerprint
 from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.recording import Recording
 

@@ -10,7 +10,7 @@ from checkpoints import random_ids, reference, relative_error
 from conversions import WIDE_LLAMA, gguf_metadata, gguf_values, save_model
 
 import gemma3n
-from gemma3n.engine.fingerprint import fingerprint
+from gemma3n.engine.saving.fingerprint import fingerprint
 from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.recording import Recording
 from gemma3n.lab import ControlVector

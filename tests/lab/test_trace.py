@@ -11,7 +11,7 @@ from checkpoints import reference, reference_logits, relative_error
 
 import gemma3n
 from gemma3n.errors import NotTraced
-from gemma3n.lab import loss
+from gemma3n.lab.tuning import loss
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 

@@ -14,8 +14,8 @@ from adapters import chat, run_cli, training_examples
 from checkpoints import EOS, reference_logits
 
 import gemma3n
-from gemma3n.lab import training
-from gemma3n.lab.data import read_records
+from gemma3n.lab.tuning import training
+from gemma3n.lab.tuning.data import read_records
 from gemma3n.text import ChatTemplate
 
 PAIRS = [("Who, pray; comes?", 'A "friend"\nof the café'), ("007", "NA")]

@@ -9,7 +9,7 @@ from checkpoints import random_ids, reference, write_gguf
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.lab.finetune import Finetuning
+from gemma3n.lab.tuning.finetune import Finetuning
 
 IDS = random_ids(20)
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

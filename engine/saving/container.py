@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import BadSavedState, FileAccessError
-from ..text.files import replacing
+from ...errors import BadSavedState, FileAccessError
+from ...text.files import replacing
 
 VERSION = 2
 Tensors = Mapping[str, Tensor]

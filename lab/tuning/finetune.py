@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from ..convert import Adapter, FilePath, adapter_destination, is_gguf_name
-from ..convert import gguf_names
-from ..text.files import make_folder
-from ..errors import InvalidArgument
-from ..errors.checks import whole
-from ..kernels.devices import explaining_memory
-from ..model import Decoder
+from ...convert import Adapter, FilePath, adapter_destination, gguf_names, is_gguf_name
+from ...errors import InvalidArgument
+from ...errors.checks import whole
+from ...kernels.devices import explaining_memory
+from ...model import Decoder
+from ...text.files import make_folder
+from ..lora import RANK, TARGETS, AdaptersInUse
 from .data import Data, read_records
 from .examples import Example, tokenize
-from .lora import RANK, TARGETS, AdaptersInUse
 from .resume import model_identity
 from .training import Schedule, Trainer, Training
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..convert import Adapter
-from ..errors import BadSavedState, InvalidArgument, NumericalError
-from ..errors.checks import finite, whole
-from ..model import Decoder
-from ..text.plural import counted
-from . import plots
+from ...convert import Adapter
+from ...errors import BadSavedState, InvalidArgument, NumericalError
+from ...errors.checks import finite, whole
+from ...model import Decoder
+from ...text.plural import counted
+from .. import plots
 from .examples import Example
 from .loss import mean_loss
 from .resume import read_checkpoint, write_checkpoint

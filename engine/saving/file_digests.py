@@ -19,7 +19,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..text.files import replacing
+from ...text.files import replacing
 
 PIECE = 1 << 20  # values that are hashed at a time
 _LEAST_FILE_SIZE = 1 << 26  # a smaller file is hashed in a few milliseconds

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ..model import Decoder
+from ...model import Decoder
 
 _WORTH_TRIMMING = 1 << 17  # values in one hidden state
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engine.container import VERSION, Container, Fields, Tensors, tensor_bytes
-from ..engine.fingerprint import fingerprint, fingerprint_v1
-from ..model import Decoder
+from ...engine.saving.container import VERSION, Container, Fields, Tensors, tensor_bytes
+from ...engine.saving.fingerprint import fingerprint, fingerprint_v1
+from ...model import Decoder
 
 
 def _checksum_v1(tensors: Tensors, _: Fields) -> str:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..convert import warn
-from ..engine.prefixes import common_length
-from ..errors import ChatTemplateError, InvalidArgument
-from ..text import ChatTemplate, Tokenizer
-from ..text.messages import standard_role, text_of
-from ..text.prompt import Prompt
-from ..text.reader import PromptReader
-from ..text.special import reads_markers, warn_of_markers
+from ...convert import warn
+from ...engine.prefixes import common_length
+from ...errors import ChatTemplateError, InvalidArgument
+from ...text import ChatTemplate, Tokenizer
+from ...text.messages import standard_role, text_of
+from ...text.prompt import Prompt
+from ...text.reader import PromptReader
+from ...text.special import reads_markers, warn_of_markers
 from .records import Record
 
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..cache import State
-from ..errors import BadSavedState, InvalidArgument
-from ..model import Decoder
-from ..text.files import check_replaceable, read_bytes, user_path
+from ...cache import State
+from ...errors import BadSavedState, InvalidArgument
+from ...model import Decoder
+from ...text.files import check_replaceable, read_bytes, user_path
 from .container import Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
 

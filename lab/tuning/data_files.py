@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-from ..errors import FileAccessError, InvalidArgument, MissingExtra
-from ..text.files import decode_text, user_path
-from ..text.lines import json_values
+from ...errors import FileAccessError, InvalidArgument, MissingExtra
+from ...text.files import decode_text, user_path
+from ...text.lines import json_values
 from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, record_of
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import InvalidArgument
-from ..text.prompt import Prompt
+from ...errors import InvalidArgument
+from ...text.prompt import Prompt
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model import Config, Decoder
+from ...model import Config, Decoder
 from .examples import Example
 from .memory import trimming_heap
 

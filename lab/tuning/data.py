@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..errors import InvalidArgument
+from ...errors import InvalidArgument
 from .data_files import DATA_SUFFIXES, read_file
 from .records import Record, record_of
 

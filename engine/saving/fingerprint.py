@@ -17,9 +17,9 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from ..model import Decoder
+from ...model import Decoder
+from ..watch import weight_samples
 from .file_digests import PIECE, MappedRegion, mapped_regions
-from .watch import weight_samples
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
 _CONFIG_SETTINGS = ("architecture", "heads", "kv_heads", "head_dim", "logit_cap")

@@ -1,0 +1,1 @@
+"""Fine-tuning: from a user's data to a trained LoRA adapter."""

@@ -185,7 +185,8 @@ class LM:
         normalize: scales each vector to length 1.
         """
         prompts, several = as_list(texts)
-        vectors = self._engine().embed([self._reader.plain(each, special) for each in prompts], pooling, normalize)
+        engine = self._engine("in a hook" if self._engine().is_in_step else "main")
+        vectors = engine.embed([self._reader.plain(each, special) for each in prompts], pooling, normalize)
         if not several or pooling == "none":
             return vectors if several else vectors[0]
         return torch.stack(vectors) if vectors else torch.empty(0, self.model.config.hidden_size)

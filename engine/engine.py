@@ -43,6 +43,11 @@ class Engine:
         self._epoch, self._samples = self._watch.epoch, b""
         self._lock = EngineLock()
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the caller is a hook, run by a step of this engine."""
+        return self._lock.is_held_here
+
     def generate(self, prompts: list[Prompt], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
         return [request.result for request in self._finished(self.requests(prompts, options))]

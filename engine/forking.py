@@ -24,9 +24,13 @@ class EngineLock:
     def is_held(self) -> bool:
         return self._lock.locked()
 
+    @property
+    def is_held_here(self) -> bool:
+        return self._holder == threading.get_ident()
+
     @contextmanager
     def held(self) -> Iterator[None]:
-        if self._holder == threading.get_ident():
+        if self.is_held_here:
             raise InvalidArgument("a hook cannot generate with the model that it is running in")
         with self._lock:
             try:
@@ -37,7 +41,7 @@ class EngineLock:
 
     def forget_other_threads(self) -> None:
         """To the engine, their step has broken off, which it recovers from as from Ctrl-C."""
-        if self._holder != threading.get_ident():
+        if not self.is_held_here:
             self._lock, self._holder = threading.Lock(), 0
 
 

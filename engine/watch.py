@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..model import Block, Decoder
-from ..model.base import is_observed, is_predictable, own_classes
+from ..model.base import is_observed, is_ours, is_predictable, own_classes
 
 _SAMPLED_RUNS, _RUN_LENGTH = 4, 64
 _warned: weakref.WeakSet[Decoder] = weakref.WeakSet()
@@ -39,12 +39,17 @@ class ModelWatch:
 
         classes = dict.fromkeys(chain.from_iterable(map(own_classes, modules)))
         unannounced = [*classes, *(m for m in modules if not isinstance(m, Block | torch.nn.ModuleList))]
+        # Our own modules would not use a member that they were not built with.
         members = [
-            each for module in modules for each in (module._modules, module._parameters, module._buffers) if each
+            each
+            for module in modules
+            for each in (module._modules, module._parameters, module._buffers)
+            if each or not is_ours(type(module))
         ]
-        members += [module._modules for module in modules if not isinstance(module, Block)]  # even if empty so far
         self._views = [each.values() for each in (*map(vars, unannounced), *members, self._model.frequencies)]
+        attributes = (value for module in modules for value in vars(module).values() if isinstance(value, Tensor))
         self._tensors = [*self._model.parameters(), *self._model.buffers(), *self._model.frequencies.values()]
+        self._tensors += attributes
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         held, self._known_contents = list(chain.from_iterable(self._views)), self._contents()
 

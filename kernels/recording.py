@@ -13,7 +13,10 @@ from .operation import Operation
 from .program import Call, Program, Value, map_leaves, tensors_in
 from .watching import Watcher, changes_nothing
 
-_HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+# What a call may tell Python about a tensor: these are the same in every replay.
+_LAYOUT_QUERIES = {"__get__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size"}
+_LAYOUT_QUERIES |= {"is_contiguous", "is_floating_point", "is_complex", "is_inference", "data_ptr", "untyped_storage"}
+_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
 class Lowered(Protocol):
@@ -31,7 +34,7 @@ class Recording:
     def __init__(self, function: Callable[[], Tensor], lower: Callable[[Callable[[], Tensor]], Lowered]) -> None:
         recorder = _Recorder()
         self.result = recorder.watch(function)
-        self.replayable = not recorder.read_on_host
+        self.replayable = recorder.is_repeatable
         self.program = fuse(Program(recorder.calls, recorder.value_of(self.result)), self.result.device)
         self._lower = lower
         self._lowered: Lowered | None = None
@@ -47,7 +50,7 @@ class Recording:
 class _Recorder(Watcher):
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self.read_on_host = False  # if so, the Python may have branched on a value
+        self.is_repeatable = True  # whether the same calls would be right for other values
         self._values: dict[int, tuple[weakref.ref, Value]] = {}  # by id, and weakly, so that memory is freed as usual
 
     def value_of(self, leaf: Any) -> Any:
@@ -57,21 +60,39 @@ class _Recorder(Watcher):
 
     def see(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        self.read_on_host |= name in _HOST_READS
         function = function if kwargs else _as_operation(name, args) or function
         if isinstance(function, Operation):
             args, kwargs = function.positional(args, kwargs), {}
             result, is_pure = function.run(*args), True
         else:
             result, is_pure = changes_nothing(function, args, kwargs)
-            if is_pure and (not tensors_in(result) or (args and result is args[0])):  # such as a shape, or `.float()`
+            if is_pure and not tensors_in(result):
+                self.is_repeatable &= name in _LAYOUT_QUERIES or not tensors_in(args)  # or Python may branch on a value
+                return result
+            self.is_repeatable &= not _is_shaped_by_values(name, args, kwargs)
+            if is_pure and args and result is args[0]:  # such as `.float()`
                 return result
         call = Call(function, map_leaves(self.value_of, args), map_leaves(self.value_of, kwargs), [], is_pure)
         for tensor in tensors_in(result):
+            self.is_repeatable &= not torch.is_autocast_enabled(tensor.device.type)  # which a replay would lack
             call.results.append(Value())
             self._values[id(tensor)] = weakref.ref(tensor), call.results[-1]
         self.calls.append(call)
         return result
+
+
+def _is_shaped_by_values(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    given = tensors_in((args, kwargs))
+    if name == "__getitem__":
+        index = args[1] if isinstance(args[1], tuple) else args[1:]
+        bounds = [(each.start, each.stop, each.step) for each in index if isinstance(each, slice)]
+        if tensors_in(bounds) or any(each.dtype == torch.bool for each in given[1:]):
+            return True
+    if name in _SHAPED_BY_VALUES or (name, len(args) + len(kwargs)) == ("where", 1):
+        return True
+    if name == "repeat_interleave" and not given[-1].is_floating_point():
+        return True
+    return any(not (each.ndim or each.is_floating_point()) for each in given)  # torch takes it for a size or an index
 
 
 def _as_operation(name: str, args: tuple) -> Operation | None:

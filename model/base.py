@@ -18,11 +18,17 @@ class Block(nn.Module):
 
     latest_change: ClassVar[object] = None  # a new object whenever an attribute of any block changes
     _changed: object = None  # the same, for this one
+    _as_written: ClassVar[dict[str, Any]]  # a class's own members, before anyone could patch them
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._as_written = dict(vars(cls))
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = name not in vars(self) or vars(self)[name] is not value
         super().__setattr__(name, value)
-        if is_new and name != "training" and (name == "__class__" or not name.startswith("_")):
+        is_read = not is_ours(type(self)) if name == "training" else name == "__class__" or not name.startswith("_")
+        if is_new and is_read:
             self._announce()
 
     def __delattr__(self, name: str) -> None:
@@ -37,8 +43,8 @@ def is_predictable(module: nn.Module) -> bool:
     """Whether its class is known to keep a `Block`'s promise."""
     if type(module) is nn.Dropout:
         return not (module.training and module.p)
-    has_promised = any(base.__name__ in ("Block", "Decoder") and _is_ours(base) for base in type(module).__bases__)
-    return has_promised or _is_ours(type(module)) or type(module) in _PLAIN_LAYERS
+    has_promised = any(base.__name__ in ("Block", "Decoder") and is_ours(base) for base in type(module).__bases__)
+    return has_promised or is_ours(type(module)) or type(module) in _PLAIN_LAYERS
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -53,8 +59,8 @@ def is_observed(module: nn.Module) -> bool:
         or everywhere._global_forward_pre_hooks
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
-        or any(map(callable, vars(module).values()))
-        or any(_is_patched(cls, *entry) for cls in own_classes(module) for entry in vars(cls).items())
+        or any(_is_patch_of(module, name) for name, value in vars(module).items() if callable(value))
+        or any(map(_has_patch, own_classes(module)))
     )
 
 
@@ -62,12 +68,20 @@ def own_classes(module: nn.Module) -> list[type]:
     return [cls for cls in type(module).__mro__ if cls not in (Block, nn.ModuleList, nn.Module, object)]
 
 
-def _is_ours(cls: type) -> bool:
+def is_ours(cls: type) -> bool:
     return cls.__module__.startswith(f"{__package__}.")
 
 
-def _is_patched(cls: type, name: str, method: object) -> bool:
-    if not callable(method) or (name != "forward" and cls.__module__.startswith("torch.")):  # which decorates others
-        return False
-    code = getattr(method, "__code__", None)  # by its code, because `functools.wraps` copies the other names
-    return not code or code.co_qualname != f"{cls.__qualname__}.{name}"
+def _is_patch_of(module: nn.Module, function: str) -> bool:
+    """Another author's block may hold a function of its own, such as an activation."""
+    return not isinstance(module, Block) or is_ours(type(module)) or hasattr(type(module), function)
+
+
+def _has_patch(cls: type) -> bool:
+    if issubclass(cls, Block):
+        written = cls._as_written
+        changed = (name for name, member in vars(cls).items() if callable(member) and member is not written.get(name))
+        return any(name == "__call__" or not name.startswith("__") for name in changed)  # decorators add such methods
+    # By its code, because `functools.wraps` copies the other names.
+    code = getattr(vars(cls).get("forward"), "__code__", None)
+    return "forward" in vars(cls) and (not code or code.co_qualname != f"{cls.__qualname__}.forward")

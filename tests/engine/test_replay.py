@@ -14,7 +14,7 @@ from gemma3n import kernels
 from gemma3n.kernels.cpu import extension, native
 from gemma3n.kernels.cpu.call_list import CallList
 from gemma3n.kernels.recording import Recording
-from gemma3n.model import Decoder
+from gemma3n.model import Block, Decoder
 from gemma3n.model.gemma3n import Laurel
 from gemma3n.model.weights import Linear
 
@@ -261,3 +261,83 @@ def test_an_interrupt_inside_no_grad_leaves_gradients_on(fresh, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         context.decode(IDS)
     assert torch.is_grad_enabled()
+
+
+class Custom(Block):
+    """Keeps a block's promise, in all the ways that Python allows."""
+
+    size: int  # from Python 3.14 on, an annotation puts a function into the class
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.shift = function, torch.zeros(64)
+
+    @staticmethod
+    def halved(x):
+        return x / 2
+
+    @torch.no_grad()
+    def forward(self, x):
+        x = self.function(x) + self.shift + getattr(self, "bias", 0)
+        return self.halved(x) if self.training else x
+
+
+def with_new_data(x):
+    y = x * 2.0
+    y.data = y.data * 3
+    return y
+
+
+def in_bfloat16(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ torch.eye(64)).float()
+
+
+FUNCTIONS = {
+    "mask": lambda x: x - x[x > 0].mean(),
+    "indices": lambda x: x - x[torch.where(x > 0)].mean(),
+    "unique": lambda x: x + x.round().unique().sum(),
+    "slice": lambda x: x + x[..., : (x > 0).sum() % 7 + 1].sum(),
+    "size": lambda x: x + x.narrow(-1, 0, (x > 0).sum() % 7 + 1).sum(),
+    "branch": lambda x: x * 3 if torch.equal(x[..., :1], x[..., :1].abs()) else x,
+    "data": with_new_data,
+    "autocast": in_bfloat16,
+    "plain": lambda x: torch.where(x > 0, x, x / x.size(-1)),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_users_block_is_replayed_only_where_that_gives_the_same(fresh, replays, name):
+    lm = with_layer(fresh(), Custom(FUNCTIONS[name]).eval())
+    warm, cold = lm.context(), lm.context()
+    stepped = [warm.decode([token]) for token in IDS]
+    assert bool(replays) == (name == "plain")
+    assert [lm.generate(IDS, max_tokens=1).reused_tokens for _ in range(2)] == [0, len(IDS) - 1]
+    with lm.model.register_forward_hook(lambda *_: None):
+        assert all(torch.equal(logits, cold.decode([token])) for logits, token in zip(stepped, IDS, strict=True))
+
+
+@pytest.mark.parametrize(
+    "change", [Custom.train, lambda block: block.shift.add_(1), lambda b: b.register_buffer("bias", torch.ones(64))]
+)
+def test_a_change_of_a_users_block_takes_effect(fresh, replays, change):
+    lm = with_layer(fresh(), block := Custom(torch.tanh).eval())
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    before = lm.generate(IDS, **options)
+    assert replays
+    change(block)
+    assert before.logprobs != lm.generate(IDS, **options).logprobs == deepcopy(lm).generate(IDS, **options).logprobs
+
+
+def test_a_hook_can_embed_and_the_final_norm_can_go(fresh):
+    lm, vectors = fresh(), []
+
+    def once(*_):
+        handle.remove()
+        vectors.append(lm.embed(IDS))
+
+    lm.model.norm = nn.Identity()
+    handle = lm.model.norm.register_forward_hook(once)
+    assert len(lm.generate(IDS, max_tokens=2, ignore_eos=True).tokens) == 2
+    assert torch.equal(vectors[0], lm.embed(IDS))

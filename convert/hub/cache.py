@@ -1,5 +1,6 @@
 """Finds a whole earlier download in huggingface_hub's cache, without asking the hub."""
 
+import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -14,30 +15,55 @@ _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 def cached_model(name: HubName) -> Path | None:
-    """The GGUF file or folder that the name would choose among those downloaded; of equals, the latest."""
-    models = []
-    for snapshot in _snapshots(name):
+    """The GGUF file or folder that the name gave last time, or else would choose among those downloaded.
+
+    Of equals, it is the latest.
+    """
+    last_commit = last_path = None
+    with suppress(OSError, ValueError):
+        last_commit, _, last_path = _note(name).read_text(encoding="utf-8").partition("/")
+    preferences = {}
+    for snapshot in _snapshots(name, last_commit):
         with suppress(ModelNotFound, BadCheckpoint):
-            models.append(_whole_model(name, snapshot / name.folder))
-    return min(models, key=_preference, default=None)
+            model = _whole_model(name, snapshot / name.folder)
+            preferences[model] = last_path is None or model != snapshot / last_path, _preference(model)
+    return min(preferences, key=preferences.__getitem__, default=None)
 
 
-def _snapshots(name: HubName) -> list[Path]:
+def remember(name: HubName, model: Path) -> None:
+    """Notes what the name gave, which huggingface_hub does not. Its cache may be read-only."""
+    with suppress(OSError, ValueError):
+        place = model.relative_to(_root(name) / "snapshots").as_posix()
+        _note(name).parent.mkdir(exist_ok=True)
+        _note(name).write_text(place, encoding="utf-8")
+
+
+def _root(name: HubName) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}"
+
+
+def _note(name: HubName) -> Path:
+    asked = f"{name.revision or 'main'}:{name.folder}:{name.quant}"
+    return _root(name) / ".gemma3n" / hashlib.sha256(asked.encode()).hexdigest()[:16]
+
+
+def _snapshots(name: HubName, last_commit: str | None) -> list[Path]:
     """Those that may be the revision's, latest first.
 
     The cache moves a branch to a new commit before it has any file of it, and does not record where the branch was. So
-    a branch may have been at any snapshot that no other branch or tag is at.
+    a branch may have been at any snapshot that no other branch or tag is at, and at the one that we noted.
     """
-    from huggingface_hub import constants
-
-    root, revision = Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}", name.revision or "main"
+    root, revision = _root(name), name.revision or "main"
     snapshots = sorted(root.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
     if _COMMIT.fullmatch(revision) and (pinned := [path for path in snapshots if path.name.startswith(revision)]):
         return pinned
     commits = {ref: ref.read_text().strip() for ref in root.glob("refs/**/*") if ref.is_file()}
     if (current := commits.get(root / "refs" / revision)) is None:
         return []
-    return [root / "snapshots" / current, *(path for path in snapshots if path.name not in commits.values())]
+    of_others = set(commits.values()) - {last_commit}
+    return [root / "snapshots" / current, *(path for path in snapshots if path.name not in of_others)]
 
 
 def _whole_model(name: HubName, folder: Path) -> Path:

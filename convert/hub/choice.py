@@ -43,7 +43,8 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
         matches = [wanted] if wanted in models else [stem for stem in models if _ends_in(stem, wanted)]
     if len(matches) != 1:
         problem = f"{'several models match' if matches else 'no model matches'} {name.quant or 'equally well'}"
-        raise ModelNotFound(f"in {name}, {problem}. Name one as {name}:NAME, from: {', '.join(matches or models)}")
+        choices = ", ".join(name.folder + stem for stem in matches or models)
+        raise ModelNotFound(f"in {name}, {problem}. Name one as {name}:NAME, from: {choices}")
     chosen = models[matches[0]]
     if (shard := SHARD_NAME.fullmatch(chosen[0])) and len(chosen) < int(shard[3]):
         raise ModelNotFound(f"{name} has only {len(chosen)} of the {int(shard[3])} shards of {matches[0]}")

@@ -12,7 +12,7 @@ from ..hf.config import check_plain_weights, claims_quantization
 from ..hf.read import CONFIG
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
-from .cache import cached_model
+from .cache import cached_model, remember
 from .choice import choose_gguf, is_folder_model
 from .names import HubName
 
@@ -29,12 +29,14 @@ _SETTINGS = (
 def fetch(name: HubName) -> Path:
     """The local GGUF file or folder. If the hub fails to give the model, an earlier download serves."""
     try:
-        return _fetch_latest(name)
+        latest = _fetch_latest(name)
     except (DownloadFailed, ModelNotFound, BadCheckpoint) as error:
         if (earlier := cached_model(name)) is None:
             raise
         print(f"Using the earlier download {earlier} ({error})", file=sys.stderr)
         return earlier
+    remember(name, latest)
+    return latest
 
 
 def _fetch_latest(name: HubName) -> Path:

@@ -239,3 +239,26 @@ def test_another_revision_never_stands_in(hub, model):
     for name in ("owner/repo:Q8_0", "owner/repo@other:Q4_K_M", "owner/repo@v9", f"owner/repo@{main}:Q8_0"):
         with pytest.raises(gemma3n.DownloadFailed):
             gemma3n.load(name)
+
+
+def test_offline_a_name_gives_what_it_gave_last(hub, model):
+    for files in ({Q4: model()}, {Q8: model(1)}):
+        expected = (hub.commit(files), *files)
+        assert opened("owner/repo") == expected
+    go_offline()
+    assert opened("owner/repo") == expected
+
+
+def test_a_tag_at_the_same_commit_hides_no_download(hub, model):
+    first = hub.refs["v1"] = hub.commit({Q4: model()})
+    assert opened("owner/repo") == opened("owner/repo@v1") == (first, Q4)
+    hub.commit({Q4: model(1)})
+    hub.cut = [Q4]
+    assert opened("owner/repo") == (first, Q4)
+
+
+def test_the_choices_in_a_folder_can_be_named(hub, model):
+    hub.commit(dict.fromkeys([Q4, f"a/{Q4}", "a/n-Q4_K_M.gguf"], model()))
+    with pytest.raises(gemma3n.ModelNotFound, match="owner/repo@main:NAME, from: a/m-Q4_K_M, "):
+        opened("hf.co/owner/repo/tree/main/a")
+    assert opened("owner/repo:a/m-Q4_K_M")[1] == f"a/{Q4}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..convert import ControlVector
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, NumericalError
 from ..errors.checks import whole
 from ..model import Decoder
 from ..text import Messages
@@ -29,6 +29,8 @@ def derive(
         raise InvalidArgument("a control vector needs at least one positive and one negative prompt")
     means = [torch.stack([_pooled(model, prompt, pooling) for prompt in group]).mean(0) for group in groups]
     difference = (means[0] - means[1]).cpu()
+    if not difference.isfinite().all():
+        raise NumericalError("the model produced NaN or infinity, so its weights may be damaged")
     return ControlVector({layer: difference[layer] for layer in range(1, len(difference))}, model.config.architecture)
 
 

@@ -1,5 +1,6 @@
 """Chat messages as people and frameworks write them, checked and brought to one form."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -47,9 +48,14 @@ def _role(written: str, index: int, template_roles: Collection[str]) -> str:
 
 
 def _check_content(content: object, index: int) -> None:
-    if not isinstance(content, str) and not (isinstance(content, list) and all(map(_is_text_part, content))):
-        why = "; images and audio are not supported" if isinstance(content, list) else f", not {content!r:.40}"
-        raise InvalidArgument(f'the "content" of message {index} must be text{why}')
+    if not isinstance(content, str | list):
+        raise InvalidArgument(f'the "content" of message {index} must be text, not {content!r:.40}')
+    for part in content if isinstance(content, list) else ():
+        if not _is_text_part(part):
+            is_media = isinstance(part, Mapping) and re.search("image|audio|video", str(part.get("type")))
+            form = f'a part is {{"type": "text", "text": "Hi"}}, not {part!r:.60}'
+            why = "images and audio are not supported" if is_media else form
+            raise InvalidArgument(f'the "content" of message {index} must be text; {why}')
 
 
 def _is_text_part(part: object) -> bool:

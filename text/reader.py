@@ -41,7 +41,12 @@ class PromptReader:
 
     @property
     def template(self) -> ChatTemplate | None:
-        return self.chosen_template or self.adapter_template or self.own_template
+        return self.other_template or self.own_template
+
+    @property
+    def other_template(self) -> ChatTemplate | None:
+        """The one in use, unless that is the checkpoint's own."""
+        return self.chosen_template or self.adapter_template
 
     def required_template(self) -> ChatTemplate:
         if self.template is None:

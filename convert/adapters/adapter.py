@@ -11,6 +11,7 @@ from ...errors import InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
 from ...text.files import check_replaceable, require_folder_name, user_path
+from ..caveats import warn
 from ..checkpoint import Checkpoint, Factors, some
 from ..destination import is_gguf_name
 from ..fields import Fields
@@ -65,6 +66,11 @@ class Adapter:
             check_replaceable([dest / TEMPLATE_FILE] if self.chat_template else [], force)
             multimodal = self._multimodal if multimodal is None else multimodal
             write_peft(dest, self._config, contents, self._base_name, multimodal)
+            if not self.chat_template and _template_in(dest):
+                warn(
+                    f"{dest} still holds an earlier chat template, which this adapter will now be loaded with. "
+                    f"If it was not trained with that one, remove {TEMPLATE_FILE} and the tokenizer's files there"
+                )
         return dest
 
 
@@ -95,9 +101,12 @@ def read_contents(source: FilePath, config: Config) -> AdapterContents:
         contents = read_mlx(folder / MLX_WEIGHTS, config)
     else:
         contents = read_peft(folder, config)
-    tokenizer_settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
-    contents.chat_template = read_chat_template(folder, tokenizer_settings)
+    contents.chat_template = _template_in(folder)
     return contents
+
+
+def _template_in(folder: Path) -> ChatTemplate | None:
+    return read_chat_template(folder, Fields.from_json(folder / "tokenizer_config.json", optional=True))
 
 
 def template_under(scales: Mapping[Adapter, float], own: ChatTemplate | None) -> ChatTemplate | None:

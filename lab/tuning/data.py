@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...errors import InvalidArgument
-from .data_files import DATA_SUFFIXES, read_file
+from .data_files import read_file
+from .file_names import may_name_file, surely_names_file
 from .records import Record, record_of
 
 Data = str | os.PathLike[str] | Iterable[Any]
@@ -16,8 +17,10 @@ def read_records(data: Data) -> list[Record]:
     items = [data] if isinstance(data, str | os.PathLike) else _items(data)
     if not items:
         raise InvalidArgument("the data is empty")
-    if isinstance(data, str) or _are_files(items):
-        return [record for path in items for record in read_file(path)]
+    if isinstance(data, str):
+        return read_file(data)
+    if _are_files(items):  # perhaps the lines of a listing
+        return [record for path in items for record in read_file(path.strip() if isinstance(path, str) else path)]
     return [item if isinstance(item, Record) else record_of(f"record {i}", item) for i, item in enumerate(items)]
 
 
@@ -44,27 +47,12 @@ def _items(data: Any) -> list[Any]:
 
 def _are_files(items: list[Any]) -> bool:
     """Whether a list names files. Strings can also be the texts themselves."""
-    stranger = next((i for i, item in enumerate(items) if not _may_name_file(item)), None)
+    stranger = next((i for i, item in enumerate(items) if not may_name_file(item)), None)
     if stranger is None:
         return True
-    if (name := next(filter(_surely_names_file, items), None)) is not None:
+    if (name := next(filter(surely_names_file, items), None)) is not None:
         raise InvalidArgument(
             f"the data has the file name {str(name)!r:.80} beside {items[stranger]!r:.60}, which names no file. "
             'Give only files or only records; a text that looks like a file name goes in {"text": ...}'
         )
     return False
-
-
-def _may_name_file(item: Any) -> bool:
-    is_line = isinstance(item, str) and "\n" not in item
-    return _surely_names_file(item) or (is_line and (item.lower().endswith(DATA_SUFFIXES) or os.path.isfile(item)))
-
-
-def _surely_names_file(item: Any) -> bool:
-    """A sentence can end in ".txt", and a word can happen to be the name of a file."""
-    if not isinstance(item, str) or "\n" in item:
-        return isinstance(item, os.PathLike)
-    if item.lower().endswith(DATA_SUFFIXES) and " " not in item:
-        return True
-    is_path = item.strip("./") and (os.path.dirname(item) or os.path.splitext(item)[1])
-    return bool(is_path) and os.path.exists(os.path.expanduser(item))

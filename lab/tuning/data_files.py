@@ -11,13 +11,9 @@ from typing import NamedTuple
 from ...errors import FileAccessError, InvalidArgument, MissingExtra
 from ...text.files import decode_text, user_path
 from ...text.lines import json_values
+from .file_names import JSON_SUFFIXES, OTHER_SUFFIXES, PACKED_SUFFIXES, TABLE_SUFFIXES, may_name_file
 from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, record_of
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar")
-_OTHER_SUFFIXES = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".arrow", ".feather")
-DATA_SUFFIXES = (".txt", ".md", ".parquet", *_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_PACKED_SUFFIXES, *_OTHER_SUFFIXES)
 _TITLE_LINES = 10  # how far down a table's header may stand
 
 
@@ -41,25 +37,32 @@ def read_file(path: str | os.PathLike[str]) -> list[Record]:
 def _records(data: bytes, name: str, suffix: str) -> Iterator[Record]:
     if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
         return _from_parquet(data, name)
-    if suffix in _PACKED_SUFFIXES:
+    if suffix in PACKED_SUFFIXES:
         raise InvalidArgument(f"{name} is a {suffix} archive; unpack it first")
-    if suffix in _OTHER_SUFFIXES:
+    if suffix in OTHER_SUFFIXES:
         raise InvalidArgument(f"{name}: {suffix} files are not read; save it as CSV, JSON Lines, Parquet or plain text")
     text = decode_text(data, name)
     if not text.strip():
         return iter([])
-    if suffix in _JSON_SUFFIXES or _looks_like_json(text):
+    if suffix in JSON_SUFFIXES or _looks_like_json(text):
         return _from_json(text, name)
-    if suffix in _TABLE_SUFFIXES:
+    if suffix in TABLE_SUFFIXES:
         if header := _find_header(text, "\t,;|" if suffix == ".tsv" else ",;\t|"):
             return _from_table(text, name, header)
         raise InvalidArgument(f"{name} needs a header row: {LAYOUTS}, but it starts with {_first_line(text)!r:.100}")
-    # Spreadsheets save tables as .txt, and a pipe has no suffix. But prose can have such words further down, or alone.
-    header = _find_header(text, ",;\t|")
-    if header and len(header.names) > 1 and not header.line and all(len(n.split()) <= 1 for n in header.names):
+    # Spreadsheets save tables as .txt, and a pipe has no suffix.
+    if (header := _find_header(text, ",;\t|")) and not _may_be_prose(header):
         return _from_table(text, name, header)
     text = re.sub(r"\A\s*\n", "", text.rstrip())  # blank lines at the ends are an editor's
     return iter([Record(name, text + "\n", complete=False)])
+
+
+def _may_be_prose(header: _Header) -> bool:
+    """Prose can have a layout's words further down, alone, or among phrases."""
+    if header.line or len(header.names) == 1:
+        return True
+    is_plain_word = find_layout(header.names) == ("text",) and header.delimiter != "\t"
+    return is_plain_word and any(len(name.split()) > 1 for name in header.names)
 
 
 def _first_line(text: str) -> str:
@@ -73,8 +76,13 @@ def _looks_like_json(text: str) -> bool:
 
 
 def _from_json(text: str, name: str) -> Iterator[Record]:
-    for line, value in json_values(text, name):
-        if isinstance(value, list) and value and not is_conversation(value):  # a whole data set in one array
+    values = list(json_values(text, name))
+    for line, value in values:
+        is_array = isinstance(value, list) and value and not is_conversation(value)
+        if is_array and all(map(may_name_file, value)):
+            raise InvalidArgument(f"{name} lists file names, such as {value[0]!r:.80}. Pass the files themselves")
+        # A whole data set in one array. But of several arrays of strings, each is a table's row.
+        if is_array and (len(values) == 1 or not any(isinstance(item, str) for item in value)):
             for number, item in enumerate(value, 1):
                 yield record_of(f"{name}, item {number} of the array that starts on line {line}", item)
         else:

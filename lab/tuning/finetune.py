@@ -70,6 +70,7 @@ class Finetuning:
                 gguf_names(model.config, list(adapter.factors))  # a refusal should not wait for the training
             make_folder(dest.parent)
             checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
+        adapter.chat_template = self.adapters.reader_with(adapter).other_template
         earlier, trainer = self.adapters.scales, Trainer(model, adapter, examples, held_out, schedule)
         try:
             self.adapters.use(model, {} if is_new else {adapter: 1.0})  # a new adapter's values follow from the seed

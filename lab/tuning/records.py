@@ -49,7 +49,7 @@ def _content(value: Any) -> str | list[Any] | Prompt:
         raise InvalidArgument(f"{LAYOUTS}, but this is {value!r:.60}")
     row = {field_name(key): _plain(cell) for key, cell in value.items()}
     # A table of mixed layouts has empty cells. Where no layout is filled in, the reader names the empty one.
-    layout = find_layout(name for name, cell in row.items() if cell is not None) or find_layout(row)
+    layout = find_layout(name for name, cell in row.items() if cell not in (None, "")) or find_layout(row)
     if layout is None:
         raise InvalidArgument(f"{LAYOUTS}, but this one has {list(value)!r:.100}")
     return _READERS[layout](row)
@@ -103,12 +103,22 @@ def _system(row: dict[str, Any]) -> list[Any]:
     return _turns(row, "system", "system") if row.get("system") else []
 
 
+def _after_system(row: dict[str, Any], messages: list[Any]) -> list[Any]:
+    """Some data sets repeat a conversation's own system message in a column."""
+    has_own = any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages)
+    return messages if has_own else _system(row) + messages
+
+
+def _chat(row: dict[str, Any]) -> list[Any]:
+    return _after_system(row, _messages(row))
+
+
 def _prompt_and_completion(row: dict[str, Any]) -> list[Any]:
-    return _turns(row, "prompt", "user") + _turns(row, "completion", "assistant")
+    return _after_system(row, _turns(row, "prompt", "user") + _turns(row, "completion", "assistant"))
 
 
 def _sharegpt(row: dict[str, Any]) -> list[Any]:
-    return _system(row) + _messages(row, "conversations")
+    return _after_system(row, _messages(row, "conversations"))
 
 
 def _alpaca(row: dict[str, Any]) -> list[Any]:
@@ -123,7 +133,7 @@ def _alpaca(row: dict[str, Any]) -> list[Any]:
 
 # In order of preference. Beside ShareGPT's or Alpaca's fields, "text" is what the author rendered from them.
 _READERS: dict[tuple[str, ...], Callable[[dict[str, Any]], str | list[Any]]] = {
-    ("messages",): _messages,
+    ("messages",): _chat,
     ("prompt", "completion"): _prompt_and_completion,
     ("text",): _text,
     ("conversations",): _sharegpt,

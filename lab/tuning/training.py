@@ -141,7 +141,7 @@ class Trainer:
         loss = mean_loss(self._model, self._batch(step), backward=True)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         if not math.isfinite(loss + norm.item()):
-            raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. Lower the learning rate")
+            raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. {_cure(step)}")
         warmup = math.ceil(_WARMUP_SHARE * self._steps)
         share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup + 1))
         self._optimizer.param_groups[0]["lr"] = schedule.learning_rate * share
@@ -154,7 +154,7 @@ class Trainer:
         due = step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
         if self._held_out and due and step not in self.result.eval_losses:
             if not math.isfinite(loss := mean_loss(self._model, self._held_out, backward=False)):
-                raise NumericalError(f"the held-out loss is not finite after {step} steps. Lower the learning rate")
+                raise NumericalError(f"the held-out loss is not finite after {step} steps. {_cure(step)}")
             self.result.eval_losses[step] = loss
 
     def _status(self) -> str:
@@ -221,3 +221,7 @@ def _digest(examples: list[Example]) -> str:
         for row in embedded.values():
             digest.update(row.numpy().tobytes())
     return digest.hexdigest()
+
+
+def _cure(steps_done: int) -> str:
+    return "Lower the learning rate" if steps_done else "Nothing was trained yet, so the model's weights may be damaged"

@@ -225,3 +225,47 @@ def test_the_examples_are_shuffled_once_an_epoch(demo, monkeypatch):
     demo.finetune(texts, epochs=2, batch_size=2, seed=7, progress=False)
     expected = [texts[i] for epoch in range(2) for i in real([7, epoch]).permutation(5)]
     assert [demo.tokenizer.decode(ids) for ids, *_ in seen] == expected and shuffles == [[7, 0], [7, 1]]
+
+
+def test_names_in_odd_places_are_not_trained_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "d").mkdir()
+    files = {
+        "d/a.txt": "Hark\n",
+        "table.txt": "Unnamed: 0\tprompt\tcompletion\n0\tWho?\tI.\n",
+        "rows.jsonl": '["prompt", "completion"]\n["Who?", "I."]\n',
+        "names.json": '["d/a.txt"]',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert contents(["d/a.txt\n"]) == ["Hark\n"] and contents("table.txt") == [chat("Who?", "I.")]
+    assert contents(["and/or", "https://example.com/a.html"]) == ["and/or", "https://example.com/a.html"]
+    for data in (["src/a.py", "src/b.py"], ["d"], ["https://example.com/a.jsonl?download=true"]):
+        with pytest.raises(gemma3n.FileAccessError, match="cannot read"):
+            contents(data)
+    for name, message in [("rows.jsonl", "line 1: a record has"), ("names.json", "lists file names")]:
+        with pytest.raises(gemma3n.InvalidArgument, match=message):
+            contents(name)
+
+
+def test_no_contents_are_passed_over():
+    system, turns = [{"role": "system", "content": "Be brief."}], chat("Who?", "I.")
+    assert contents([{"instruction": "Who?", "output": "I.", "text": ""}]) == [turns]
+    rows = [{"prompt": "Who?", "completion": "I."}, {"messages": turns}, {"messages": system + turns}]
+    assert contents([row | {"system": "Be brief."} for row in rows]) == [system + turns] * 3
+
+
+def test_an_adapter_has_the_template_that_it_was_trained_under(fresh, tmp_path):
+    trained, later, plain = fresh(chat_template="chatml"), fresh(), fresh()
+    trained.finetune(ROWS, tmp_path / "a", **ONE_STEP)
+    later.load_lora(tmp_path / "a")
+    assert later.encode_chat(CHATS[0]) == trained.encode_chat(CHATS[0]) != plain.encode_chat(CHATS[0])
+    with pytest.warns(RuntimeWarning, match="still holds an earlier chat template"):
+        plain.finetune(ROWS, tmp_path / "a", force=True, **ONE_STEP)
+
+
+def test_a_damaged_model_is_not_blamed_on_the_learning_rate(fresh):
+    (lm := fresh()).model.layers[1].input_layernorm.weight.data.fill_(torch.nan)
+    for call in (lambda: lm.finetune(ROWS, **ONE_STEP), lambda: lm.derive_control_vector("a", "b")):
+        with pytest.raises(gemma3n.NumericalError, match="weights may be damaged"):
+            call()

@@ -1,5 +1,6 @@
 """A cache, and the means to decode into it."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -66,6 +67,7 @@ class Context:
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self._device)
         self._runner = Runner(model, self.cache)
         self.watch = self._runner.watch
+        self._filled_at = self.watch.epoch  # of the model that computed the oldest cells
 
     def __repr__(self) -> str:
         return f"Context({self.cache!r})"
@@ -91,6 +93,8 @@ class Context:
         batch = validate(tokens, self._model.config)
         if logits != "last":
             batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
+        if not self.cache.used_cells:
+            self._filled_at = self._epoch()
         return self.decode_checked(batch)
 
     def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
@@ -119,6 +123,13 @@ class Context:
         if seq is not None and self.cache.seq_pos_max(seq) < 0:
             raise InvalidArgument(f"sequence {seq} is empty; the cache holds {self.cache.seqs()}")
         seqs = self.cache.seqs() if seq is None else [sequence_id(seq)]
+        if seqs and self._filled_at != self._epoch():
+            warnings.warn(
+                "the model, its hooks or its adapters have changed since this context began to fill. "
+                f"{path} will open with the model as it is now, though its keys and values may be from before",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         write_state(path, self._model, self.cache.export(seqs))
 
     def load(self, path: FilePath, seq: int | None = None) -> None:
@@ -128,9 +139,16 @@ class Context:
         """
         state, _ = read_state(path, self._model)
         saved = saved_sequence_ids(state)
+        replaces_all = seq is None or not self.cache.used_cells
         if seq is None:
             self.cache.restore(state, dict(zip(saved, saved, strict=True)), dropped=self.cache.seqs())
         elif len(saved) == 1 or seq in saved:
             self.cache.restore(state, {saved[0] if len(saved) == 1 else seq: sequence_id(seq)})
         else:
             raise InvalidArgument(f"{path} holds the sequences {saved}, and none is {seq}")
+        if replaces_all:
+            self._filled_at = self._epoch()
+
+    def _epoch(self) -> int:
+        self.watch.refresh()
+        return self.watch.epoch

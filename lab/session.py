@@ -18,8 +18,8 @@ from ..text.plural import counted
 from .display import labelled_rows
 
 Message = dict[str, str]
-# Shares of the context. Dropping many turns at once lets the next ones find their prefix in the cache.
-_DROP_ABOVE, _DROP_DOWN_TO = 0.75, 0.5
+# Shares of the room for earlier turns. Dropping many at once lets the next ones find their prefix in the cache.
+_LEFT_FOR_REPLY, _KEPT_AFTER_DROP = 0.25, 0.5
 
 
 class Speaker(Protocol):
@@ -75,7 +75,9 @@ class Session:
         if not isinstance(text, str):
             raise InvalidArgument(f"a message is text, not {text!r:.80}")
         options = self._options | options
-        dropped = self._turns_to_drop(text) if options.get("context_shift") else self.dropped_turns
+        dropped = self.dropped_turns
+        if options.get("context_shift"):
+            dropped = self._turns_to_drop(text, options.get("max_tokens"))
         written, result = "", Generation()
         stream: Any = self._lm.stream(self._prompt(text, dropped), **options)
         try:
@@ -148,14 +150,18 @@ class Session:
         messages, starts = [*self.messages, _user(text)], [*self._questions(), len(self.messages)]
         return messages[: starts[0]] + messages[starts[min(dropped, len(starts) - 1)] :]
 
-    def _turns_to_drop(self, text: str) -> int:
-        def share(dropped: int) -> float:
-            return len(self._lm.encode_chat(self._prompt(text, dropped))) / self._lm._engine().scheduler.limit
+    def _turns_to_drop(self, text: str, max_tokens: int | None) -> int:
+        def length(dropped: int) -> int:
+            return len(self._lm.encode_chat(self._prompt(text, dropped)))
 
-        if share(self.dropped_turns) <= _DROP_ABOVE:
+        limit, turns = self._lm._engine().scheduler.limit, len(self._questions())
+        room = limit - (least := length(turns))
+        for_reply = min(_LEFT_FOR_REPLY * room, limit if max_tokens is None else whole("max_tokens", max_tokens, 0))
+        if turns == self.dropped_turns or length(self.dropped_turns) + for_reply <= limit:
             return self.dropped_turns
-        turns = range(len(self._questions()))
-        return bisect_left(turns, True, self.dropped_turns, key=lambda dropped: share(dropped) <= _DROP_DOWN_TO)
+        most = turns - (length(turns - 1) < limit)  # the new message is likely to be about the latest turn
+        wanted = least + _KEPT_AFTER_DROP * room
+        return bisect_left(range(most), True, self.dropped_turns, key=lambda dropped: length(dropped) <= wanted)
 
 
 def reserved(path: FilePath) -> AbstractContextManager[None]:
@@ -170,9 +176,10 @@ def _checked_notes(notes: Mapping[str, Any], path: FilePath) -> tuple[list[Messa
     messages, dropped = notes["messages"], notes.get("dropped_turns", 0)
     if not isinstance(messages, list) or not all(map(_is_message, messages)):
         raise BadSavedState(f'{path} is not a chat session: its "messages" do not each have a role and a content')
-    if type(dropped) is not int or dropped < 0:
-        raise BadSavedState(f'{path} is not a chat session: its "dropped_turns" is {dropped!r:.40}, not a count')
-    return messages, min(dropped, sum(message["role"] == "user" for message in messages))
+    try:
+        return messages, min(whole('"dropped_turns"', dropped, 0), sum(each["role"] == "user" for each in messages))
+    except InvalidArgument as error:
+        raise BadSavedState(f"{path} is not a chat session: its {error}") from None
 
 
 def _is_message(value: object) -> bool:

@@ -48,7 +48,9 @@ class Journal:
 
     def check_weights(self, version: int, weights: str | None) -> None:
         if self.weights.setdefault(version, weights) != weights:
-            raise self._refusal("its results are from other weights or adapters, or other model settings")
+            raise self._refusal(
+                "its results are from other weights or adapters, or another chat template or model setting"
+            )
 
     def _count(self, result: dict) -> None:
         self.check_weights(result.get("version", 1), result.get("weights"))

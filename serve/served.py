@@ -1,5 +1,6 @@
 """What the server and batch jobs need from a loaded model."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,8 +20,10 @@ class Served:
 
     @cached_property
     def weights(self) -> str:
-        """The model's fingerprint, with any adapters."""
-        return fingerprint(self.engine.model)
+        """The model's fingerprint, with any adapters, and with any chat template but its own."""
+        template = self.reader.other_template
+        digest = f"-{zlib.crc32(template.source.encode(errors='replace')):08x}" if template else ""
+        return fingerprint(self.engine.model) + digest
 
     @property
     def weights_v1(self) -> str:

@@ -34,6 +34,8 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
     check_replaceable([path := user_path(path)], force=True, objection=_holds_weights)
+    if "messages" not in (notes or {}) and peek_notes(path).get("messages"):
+        raise InvalidArgument(f"{path} is a chat session, and a saved cache will not replace it")
     _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes})
 
 

@@ -17,6 +17,7 @@ from gemma3n.engine.saving.saved import read_state, write_state
 IDS = random_ids(3 * W)
 
 
+@pytest.mark.slow
 def test_a_new_process_continues_identically_under_another_id(exact, folders, tmp_path):
     expected = []
     for index, (length, shift) in enumerate([(W - 1, 0), (W, 0), (3 * W, 0), (3 * W, -3)]):
@@ -162,3 +163,16 @@ def test_a_slip_of_the_name_does_not_replace_weights(demo, tmp_path, name):
         with pytest.raises(gemma3n.InvalidArgument, match="holds weights"):
             save(tmp_path / name)
     assert (tmp_path / name).read_bytes() == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_what_an_earlier_model_computed_warns(fresh, tmp_path):
+    context = (lm := fresh()).context()
+    lm.model.layers[0].input_layernorm.eps = 1.0
+    context.decode(IDS)
+    context.save(tmp_path / "a")
+    lm.model.layers[0].input_layernorm.eps = 2.0
+    with pytest.warns(RuntimeWarning, match="have changed since"):
+        context.save(tmp_path / "a")
+    context.load(tmp_path / "a")
+    context.save(tmp_path / "a")

@@ -142,9 +142,34 @@ def test_a_shifting_session_computes_little_a_turn():
     session = lm.session("Be brief.", context_shift=True, **GREEDY | {"max_tokens": 2})
     replies = [session.send(f"What news, {number}?", echo=False) for number in range(24)]
     computed = sorted(reply.prompt_tokens - reply.reused_tokens for reply in replies)
-    assert computed[-1] <= 128 and computed[len(computed) * 2 // 3] < 30 and len(session.messages) == 49
+    assert (
+        computed[-1] <= 128 + replies[0].prompt_tokens / 2 + 1
+        and computed[len(computed) * 2 // 3] < 30
+        and len(session.messages) == 49
+    )
     seen = [session.messages[0], *session.messages[1 + 2 * session.dropped_turns : -1]]
     assert replies[-1].logprobs == gemma3n.load("demo").chat(seen, **GREEDY | {"max_tokens": 2}).logprobs
+
+
+@pytest.mark.parametrize("max_tokens", [2, None])
+def test_a_shifting_session_keeps_what_fits(max_tokens):
+    lm, long = gemma3n.load("demo", capacity=512), "the king is dead, " * 200
+    long = lm.tokenizer.decode(lm.tokenizer.encode(long)[1:380])
+    for system, first in [(None, long), (long, "Who?")]:
+        session = lm.session(system, context_shift=True, temperature=0, max_tokens=2)
+        session.send(first, echo=False)
+        reply = session.send("Sum up", echo=False, max_tokens=max_tokens, stop=["e", " "])
+        assert reply.prompt_tokens == len(lm.encode_chat(session.messages[:-1])) > 384 and not session.dropped_turns
+
+
+def test_no_saved_cache_replaces_a_conversation(demo, tmp_path):
+    session = demo.session(**GREEDY)
+    session.send("One")
+    session.save(path := tmp_path / "s")
+    for save in (demo.save_cache, demo.context().save):
+        with pytest.raises(gemma3n.InvalidArgument, match="is a chat session"):
+            save(path)
+    assert questions(demo, path) == ["One"]
 
 
 @pytest.mark.parametrize(("steps", "kept"), [(0, 0), (4, 2)])

@@ -106,6 +106,7 @@ def test_a_seed_gives_each_line_its_own_draws(job):
     ]
 
 
+@pytest.mark.slow
 def test_it_resumes_wherever_the_output_was_cut(job):
     job.run(CLEAN + "bad\n" + many(2))
     whole = job.target.read_bytes()
@@ -117,6 +118,7 @@ def test_it_resumes_wherever_the_output_was_cut(job):
     assert len(job.run(job.source.read_text() + many(1))) == 8  # lines that were added since
 
 
+@pytest.mark.slow
 def test_a_kill_loses_and_doubles_nothing(job):
     expected = job.run(many(400))
     job.target.unlink()
@@ -157,6 +159,7 @@ def test_a_job_is_not_resumed_with_other_weights_of_the_same_name(job, demo, tmp
     before, adapter = job.target.read_bytes(), demo.new_lora().save(tmp_path / "tuned")
     for data in (CLEAN, CLEAN + many(1)):  # finished, and not
         assert "other weights or adapters" in job.run(data, "--lora", str(adapter), status=1)
+        assert "another chat template" in job.run(data, "--chat-template", "chatml", status=1)
     assert job.target.read_bytes() == before
 
 

@@ -70,12 +70,15 @@ def _heads(x: Tensor, size: int, norm: nn.Module | None) -> Tensor:
 class DenseAttend:
     """The `attend` of a call without a cache. It holds the donor layers' keys and values for that call."""
 
-    def __init__(self, config: Config, positions: Tensor, keep: Tensor | None) -> None:
+    def __init__(self, config: Config, positions: Tensor, keep: Tensor | None, both_ways: bool = False) -> None:
+        """both_ways: whether tokens at one position see each other, as embeddings do in a cache."""
         self.config, self.keep = config, keep
         distance = positions.unsqueeze(-1) - positions.unsqueeze(-2)
         # A position below its predecessor starts a new document, and documents do not see each other.
-        document = (positions.diff(prepend=positions[..., :1]) < 0).cumsum(-1)
-        causal = (distance >= 0) & (document.unsqueeze(-1) == document.unsqueeze(-2))
+        starts = positions.diff(prepend=positions[..., :1]) < 0
+        document = (starts if both_ways else starts | (positions == 0)).cumsum(-1)
+        together = document.unsqueeze(-1) == document.unsqueeze(-2)
+        causal = together & (distance >= 0) if both_ways else together.tril()
         self.visible = {
             kind: causal if spec.window is None else causal & (distance < spec.window)
             for kind, spec in config.attention_kinds.items()

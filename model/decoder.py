@@ -1,6 +1,7 @@
 """What all architectures share: ids or embeddings in, a stack of layers, logits out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Decoder(Block):
 
     @property
     def device(self) -> torch.device:
-        return next(self.norm.parameters()).device
+        return next(chain(self.norm.parameters(), self.layers.parameters())).device
 
     def forward(
         self,
@@ -93,7 +94,8 @@ class Decoder(Block):
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
         positions = positions.expand(x.shape[:2])
-        by_layer = self._layer_tokens(positions, keep, attend or DenseAttend(self.config, positions, keep))
+        attend = attend or DenseAttend(self.config, positions, keep, both_ways=embeddings is not None)
+        by_layer = self._layer_tokens(positions, keep, attend)
         return self.norm(self.transform(x, ids, by_layer, table_rows))
 
     def embed(self, ids: Tensor, given: Sequence[Mapping[int, Tensor]]) -> Tensor | None:

@@ -16,7 +16,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     root = _parser()
     args, extra = root.parse_known_args(argv)
     if extra:  # argparse would show only the root's usage, which has none of the command's flags
-        forms = {"model": "a model goes after -m", "file": "a file goes after -f", "prompt": "a prompt goes in quotes"}
+        forms = {"model": "a model goes after -m", "files": "a file goes after -f", "prompt": "a prompt goes in quotes"}
         hints = [hint for name, hint in forms.items() if name in args and not extra[0].startswith("-")]
         advice = "; ".join([*hints, f"see `gemma3n {args.command} --help`"])
         root.exit(2, f"gemma3n {args.command}: error: unrecognized arguments: {' '.join(extra)} ({advice})\n")
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "answer or complete one prompt")
     generate.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
-    generate.add_argument("-f", "--file", help="read the prompt, or the rest of it, from this file; - is stdin")
+    _add_files(generate, "read the prompt, or the rest of it, from this file")
     generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
     _add_special(generate, "with --raw, read markers like <bos> as tokens")
     generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
     embed = command("embed", "print a vector for each text, as JSON Lines")
     embed.add_argument("texts", nargs="*", metavar="TEXT", help="default: each line of stdin")
-    embed.add_argument("-f", "--file", help="embed each line of a file")
+    _add_files(embed, "embed each line of a file")
     embed.add_argument("--pooling", choices=["mean", "last", "cls", "none"], default="mean", help="default: mean")
     embed.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
     _add_special(embed, "read markers like <bos> as tokens")
@@ -149,8 +149,13 @@ def _add_special(command: argparse.ArgumentParser, summary: str) -> None:
     )
 
 
+def _add_files(command: argparse.ArgumentParser, summary: str) -> None:
+    summary += "; - is stdin, and several are joined"
+    command.add_argument("-f", "--file", action="append", dest="files", default=[], metavar="FILE", help=summary)
+
+
 def _add_text(command: argparse.ArgumentParser) -> None:
-    command.add_argument("-f", "--file", help="the text (default: read from stdin)")
+    _add_files(command, "the text (default: read from stdin)")
     command.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
     command.add_argument("--chunks", type=_positive, metavar="N", help="use only the first N chunks")
 

@@ -33,12 +33,14 @@ _MAX_THREADS = 1024
 _STDIN_NAMES = {"-", "/dev/stdin", "/dev/fd/0"}
 
 
-def read_input(file: str | None, what: str) -> str:
-    if file not in (None, "-"):
-        return read_text(str(file))
-    if sys.stdin is None or (file is None and sys.stdin.isatty()):
+def read_input(files: list[str], what: str, between: str = "\n") -> str:
+    """The files' text, where "-" is stdin, which is also the default."""
+    sources = files or ["-"]
+    if "-" in sources and (sys.stdin is None or (not files and sys.stdin.isatty())):
         raise InvalidArgument(f"there is no {what}: pass -f FILE, or pipe it in")
-    return decode_text(sys.stdin.buffer.read(), "the input")
+    texts = (decode_text(sys.stdin.buffer.read(), "the input") if file == "-" else read_text(file) for file in sources)
+    # An editor or `echo` ends the last line, but the author rarely means to.
+    return between.join(text.removesuffix("\n") for text in texts)
 
 
 def note_unread_stdin(advice: str, *sources: str | None) -> None:

@@ -11,7 +11,7 @@ from .common import read_input, set_threads
 
 
 def run(args: Namespace) -> None:
-    text = read_input(args.file, "text").rstrip("\n")
+    text = read_input(args.files, "text").rstrip("\n")
     set_threads(args.threads)
     a, b = (load(source, args.device, args.dtype) for source in (args.a, args.b))
     shortest = min(a, b, key=lambda lm: lm.model.config.context_length)

@@ -9,9 +9,9 @@ _TEXTS_AT_ONCE = 64
 
 
 def run(args: Namespace) -> None:
-    if args.texts and args.file:
+    if args.texts and args.files:
         raise InvalidArgument("give the texts as arguments or with -f, not both")
-    texts = args.texts or read_input(args.file, "text").removesuffix("\n").split("\n")
+    texts = args.texts or read_input(args.files, "text").split("\n")
     if not (numbered := [(number, text) for number, text in enumerate(texts, 1) if text.strip()]):
         raise InvalidArgument("there is no text to embed")
     lm = load_model(args)
@@ -24,5 +24,5 @@ def run(args: Namespace) -> None:
         vectors = lm.embed(encoded[start : start + _TEXTS_AT_ONCE], args.pooling, normalize=args.normalize)
         for (number, text), vector in zip(numbered[start:], vectors, strict=False):
             print(json.dumps({"line": number, "text": text, "embedding": vector.tolist()}), flush=True)
-    if args.texts or args.file:
-        note_unread_stdin("to embed its lines, give no text and no file", args.file)
+    if args.texts or args.files:
+        note_unread_stdin("to embed its lines, give no text and no file", *args.files)

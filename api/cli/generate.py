@@ -19,7 +19,7 @@ def run(args: Namespace) -> None:
         raise InvalidArgument("--top-logprobs needs --json")
     if args.samples and args.samples > MAX_SAMPLES:
         raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
-    text = _prompt_text(args.prompt, args.file)
+    text = _prompt_text(args.prompt, args.files)
     lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
     chat = not args.raw and (lm.has_chat_template or args.system is not None)
     if chat and not text.strip():
@@ -42,23 +42,16 @@ def run(args: Namespace) -> None:
         _print_streamed(lm, prompt, options)
     if args.prompt_cache:
         lm.save_cache(args.prompt_cache, notes)
-    if args.prompt is not None or args.file is not None:
-        note_unread_stdin(
-            f"to add it to the prompt, pass {'- as the prompt' if args.file else '-f -'}", args.prompt, args.file
-        )
+    if args.prompt is not None or args.files:
+        note_unread_stdin("to add it to the prompt, pass -f -", args.prompt, *args.files)
 
 
-def _prompt_text(argument: str | None, file: str | None) -> str:
-    """The argument, then a blank line, then the file. Either may be "-" for stdin, which is also the default."""
-
-    def read(source: str | None) -> str:
-        # An editor or `echo` ends the last line, but the author rarely means to.
-        return read_input(source, "prompt").removesuffix("\n")
-
-    if argument is None:
-        return read(file)
-    parts = [read("-") if argument == "-" else argument, "" if file is None else read(file)]
-    return "\n\n".join(filter(None, parts))
+def _prompt_text(argument: str | None, files: list[str]) -> str:
+    """The argument and then the files, with blank lines between. Any may be "-" for stdin, which is the default."""
+    if argument == "-":
+        argument, files = "", ["-", *files]
+    rest = read_input(files, "prompt", "\n\n") if files or argument is None else ""
+    return "\n\n".join(filter(None, [argument, rest]))
 
 
 def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:

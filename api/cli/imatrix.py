@@ -14,13 +14,14 @@ def run(args: Namespace) -> None:
     if not destination.is_gguf:
         raise InvalidArgument(f"an importance matrix is a GGUF file, so {args.output} must end in .gguf")
     destination.check([destination.path.name])
-    text = read_input(args.file, "text").rstrip("\n")
+    text = read_input(args.files, "text").rstrip("\n")
     lm = load_model(args)
     destination.check([destination.path.name], lm._origin.files)
     runs = measure.chunks(lm, text, args.context)[: args.chunks]
     collector = Collector()
     with collector.watching(lm.model):
         perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
-    file = collector.file(destination.path.name, Path(args.file or "-").name, len(runs), args.context)
+    source = ", ".join(Path(file).name for file in args.files) or "-"
+    file = collector.file(destination.path.name, source, len(runs), args.context)
     destination.write([file], lm._origin.files)
     print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

@@ -8,7 +8,7 @@ from .common import load_model, read_input
 
 
 def run(args: Namespace) -> None:
-    text = read_input(args.file, "text").rstrip("\n")
+    text = read_input(args.files, "text").rstrip("\n")
     lm = load_model(args)
     runs = measure.chunks(lm, text, args.context)[: args.chunks]
     value, count = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))

@@ -85,6 +85,7 @@ def test_an_argument_and_a_file_make_one_prompt(cli, tmp_path):
     assert result("Sum up", "-f", tmp_path / "notes.txt") == expected
     assert result("Sum up", "-f", "-", stdin=QUESTION.encode()) == expected
     assert result("-", "-f", tmp_path / "notes.txt", stdin=b"Sum up\n") == expected
+    assert result("-f", "-", "-f", tmp_path / "notes.txt", stdin=b"Sum up\n") == expected
 
 
 @pytest.mark.skipif(os.name != "posix", reason="asks a pipe how much it holds")
@@ -196,7 +197,7 @@ def test_a_shifting_chat_drops_whole_turns_and_clear_forgets_them(cli, demo, tmp
     chat = ["chat", *GREEDY, "-c", 300, "--context-shift", "--session", tmp_path / "s"]
     reports = "".join(cli(*chat, stdin=b"Who goes there?\n" * 6).err for _ in range(2))
     prompts = re.findall(r"prompt: (\d+) tokens(?: \((\d+) reused)?", reports)
-    assert len(prompts) == 12 and max(int(length) for length, _ in prompts) <= 225
+    assert len(prompts) == 12 and 225 < max(int(length) for length, _ in prompts) <= 300 - 12
     assert sum(int(length) - int(reused or 0) < 30 for length, reused in prompts) >= 9
     assert len(demo.load_cache(tmp_path / "s")["messages"]) == 24
     cli(*chat, stdin=b"/clear\n")
@@ -210,6 +211,7 @@ def test_no_piped_input_is_dropped(cli):
     assert "(line 2)" in cli("chat", *GREEDY, stdin=b"Speak\ncaf\xe9\n", status=1).err
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_reply_but_not_the_chat():
     command = [
         sys.executable,
@@ -285,6 +287,7 @@ def test_help_needs_no_torch():
     )
 
 
+@pytest.mark.slow
 def test_the_generate_script(cli):
     run = subprocess.run([sys.executable, ROOT / "scripts/generate.py", "Hi", *GREEDY], capture_output=True, text=True)
     assert run.stdout == cli("generate", "Hi", *GREEDY).out

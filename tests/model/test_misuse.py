@@ -16,13 +16,19 @@ IDS = torch.tensor([random_ids(4)] * 2)
 @torch.no_grad()
 def test_packed_documents_equal_their_solo_runs(folders, name):
     model = gemma3n.load(folders[name], dtype=torch.float32).model
-    rows = [[random_ids(n, n) for n in lengths] for lengths in [(3, 2 * W, 2), (2 * W + 1, 4)]]
+    rows = [[random_ids(n, n) for n in lengths] for lengths in [(3, 2 * W, 2), (2 * W, 1, 4)]]
     ids = torch.tensor([[token for document in row for token in document] for row in rows])
     positions = torch.tensor([[p for document in row for p in range(len(document))] for row in rows])
     expected = torch.stack([torch.cat([reference_logits(name, document) for document in row]) for row in rows])
     assert relative_error(model(ids, positions=positions), expected) < 1e-4
     keep = torch.tensor([1, 3, 2 * W + 4])
     assert relative_error(model(ids[:1], positions=positions[0], keep=keep), expected[:1, keep]) < 1e-4
+
+
+def test_a_repeated_position_sees_no_later_token(exact):
+    ids, positions = random_ids(5), torch.tensor([0, 1, 2, 2, 2])  # as a mask's running sum gives for padding
+    logits = exact.model(torch.tensor([ids]), positions=positions)[0, :3]
+    assert relative_error(logits, reference_logits("gemma3n", ids[:3])) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The tensors that a config calls for, and checking a file's against them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from ..errors import BadCheckpoint
 from ..kernels.ops.products import row_tiles
 from ..model import Config, Decoder
-from .architectures import architecture_of
+from .architectures import Architecture, architecture_of
 from .checkpoint import HEAD, TABLE, Stored, some
 
 
@@ -19,8 +20,14 @@ def skeleton(config: Config) -> Decoder:
         return architecture_of(config).model_class(config)
 
 
-def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(config: Config) -> Mapping[str, tuple[int, ...]]:
     """Every tensor that the model needs. A tied head is not listed."""
+    return _shapes(architecture_of(config), config)
+
+
+@lru_cache(maxsize=32)  # loading, converting and switching adapters each ask several times
+def _shapes(architecture: Architecture, config: Config) -> Mapping[str, tuple[int, ...]]:
+    """The architecture is part of the key, since `register` can replace it."""
     return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 # `python -m pytest` puts the checkout on the path, where kernels/ would shadow the package that transformers imports.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent.parent]
 
+gc.disable()
 if "PYTEST_XDIST_WORKER" in os.environ:  # a thread that spins while it waits would hold up the other workers
     os.environ.update(OMP_NUM_THREADS="2", OMP_WAIT_POLICY="PASSIVE")
 
@@ -24,6 +26,12 @@ from gemma3n.kernels.cpu import extension
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The collector would look through all that transformers and torch have imported, again and again."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_xdist_auto_num_workers(config):

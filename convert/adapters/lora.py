@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -28,7 +27,6 @@ class AdapterContents:
     chat_template: ChatTemplate | None = None  # the one that it was trained with
 
 
-@lru_cache(maxsize=4)  # so that switching adapters does not build a skeleton each time
 def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that can have an adapter, by its module's path."""
     shapes, row_table = tensor_shapes(replace(config, tied_head=False)), architecture_of(config).row_table

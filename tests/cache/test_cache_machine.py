@@ -291,6 +291,7 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_the_cache_is_a_list_of_rows_per_sequence(monkeypatch):
     monkeypatch.setattr(pool, "_FIRST_SIZE", 16)  # so that pools grow
     examples = int(os.environ.get("GEMMA3N_MACHINE_EXAMPLES", 100))

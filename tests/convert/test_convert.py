@@ -238,6 +238,7 @@ def test_overrides_keep_the_type_of_their_key(folders, tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path / "hf").max_position_embeddings == 77
 
 
+@pytest.mark.slow
 def test_the_function_is_reached_in_any_order_of_imports_and_by_the_script(tmp_path):
     code = "import gemma3n.convert.conversion, gemma3n; assert callable(gemma3n.convert_model) and gemma3n.Conversion"
     subprocess.run([sys.executable, "-P", "-c", code], check=True)

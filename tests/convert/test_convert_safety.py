@@ -154,6 +154,7 @@ def test_free_space_is_checked_first(folders, tmp_path, monkeypatch):
 
 @posix
 @pytest.mark.parametrize(("dest", "kill"), [("m.gguf", "SIGKILL"), ("hf", "SIGKILL"), ("m.gguf", "SIGTERM")])
+@pytest.mark.slow
 def test_a_kill_while_writing(folders, tmp_path, dest, kill):
     if dest == "m.gguf":
         (tmp_path / dest).write_text("old")

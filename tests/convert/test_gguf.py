@@ -188,6 +188,7 @@ def test_a_cut_download_fails_at_open(sound, share):
 @settings(max_examples=400)
 @given(data=st.data())
 @pytest.mark.filterwarnings("ignore:.*no native kernel")
+@pytest.mark.slow
 def test_a_damaged_header_loads_or_raises_our_error(sound, data):
     content = bytearray(sound.read_bytes())
     regions = [(0, content.index(b"<pad>") + 200), (content.index(b"tokenizer.ggml.bos"), GGUFFile(sound)._data_start)]

@@ -87,6 +87,7 @@ def test_quantized_weights_are_cut_without_requantizing(tmp_path):
     assert relative_error(our_logits(result.path, IDS), inside_a_block) < 1e-2
 
 
+@pytest.mark.slow
 def test_e2b_out_of_e4b(tmp_path):
     like_e4b = SHAPES["gemma3n"] | {
         "hidden_size": 8,

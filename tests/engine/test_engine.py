@@ -234,6 +234,7 @@ def test_a_shift_works_in_a_context_hardly_longer_than_the_window(fresh, retenti
 
 
 @pytest.mark.parametrize("drafted", [1, 2, 3, 4, 5])
+@pytest.mark.slow
 def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted, retention):
     lm, prompt = fresh(), [BOS]
     truth = prompt + solo(exact, prompt, 3 * W + 6)
@@ -252,6 +253,7 @@ def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted,
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.5, "seed": 4, "repetition_penalty": 1.05}])
+@pytest.mark.slow
 def test_drafts_never_change_the_text(demo, options):
     prompt, options = "KING RICHARD III:\nMy lord, my lord, my lord, my lord,", options | {"max_tokens": 150}
     plain = demo.generate(prompt, **options)
@@ -262,6 +264,7 @@ def test_drafts_never_change_the_text(demo, options):
         assert out.drafted_tokens > 0 and (by_luck or 0 < out.accepted_tokens <= out.drafted_tokens)
 
 
+@pytest.mark.slow
 def test_drafted_sampling_keeps_the_targets_distribution(fresh):
     lm, prompt = fresh(), random_ids(3)
     likeliest = solo(lm, prompt, 1)
@@ -338,6 +341,7 @@ REQUESTS = st.tuples(st.integers(1, 30), st.integers(0, 2), st.integers(0, 12), 
 
 @settings(max_examples=25)
 @given(capacity=st.sampled_from([64, 90, 400]), calls=st.lists(st.lists(REQUESTS, min_size=1, max_size=5), max_size=3))
+@pytest.mark.slow
 def test_any_mix_of_requests_gives_solo_results(exact, folders, capacity, calls):
     lm = gemma3n.load(folders["gemma3n"], dtype="float32", capacity=capacity)
     for call in calls:

@@ -42,6 +42,7 @@ def test_highest_equals_a_stable_sort(size, count, levels):
 
 
 @pytest.mark.parametrize("top_k", [0, 64])
+@pytest.mark.slow
 def test_draws_follow_the_distribution(top_k):
     probabilities, draws = torch.tensor([0.1, 0.5, 0.15, 0.25]), Draws(0, sample=0)
     rules = [TokenRule(Options(top_p=1, top_k=top_k), draw=draws[index]) for index in range(8000)]

@@ -36,6 +36,7 @@ def assert_valid(results):
     assert len({result.text for result in results}) > len(results) // 2
 
 
+@pytest.mark.slow
 def test_even_a_toy_and_a_random_model_follow_it(demo, exact):
     assert_valid(demo.chat(ASK, schema=PERSON, n=10, seed=0))
     assert_valid(exact.generate("x", schema=json.dumps(PERSON), n=4, seed=0, top_k=0, temperature=2))
@@ -49,6 +50,7 @@ def test_smollm_validates_in_50_of_50_sampled_runs():
     assert_valid(results)
 
 
+@pytest.mark.slow
 def test_the_text_is_the_same_streamed_drafted_or_preempted(demo):
     expected = demo.chat(ASK, schema=PERSON, seed=1, n=4)
     assert "".join(piece.text for piece in demo.stream(ASK, schema=PERSON, seed=1, draft="ngram")) == expected[0].text

@@ -135,6 +135,7 @@ def fake_step(watched, checkpoint, placement, step):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_step_stays_on_its_device(device, source, options, packed, folders, mps_lacks, monkeypatch):
     monkeypatch.setattr(devices, "free_memory", lambda device: 10**9)
     path = packed if source == "packed" else folders[source]
@@ -211,6 +212,7 @@ def graphs(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_padded_graphs_give_the_eager_bits(packed, graphs, monkeypatch):
     lm, random = gemma3n.load(packed), np.random.default_rng(0)
     replayed = lm.context(keep_window=False)

@@ -362,6 +362,7 @@ def test_the_thread_count_changes_no_bit(isa):
     assert all(map(torch.equal, one, two)) and all(map(torch.equal, one, five))
 
 
+@pytest.mark.slow
 def test_without_the_extension_it_runs_and_says_so_once():
     program = (
         "import sys, warnings; sys.modules['gemma3n.kernels.cpu._native'] = None; warnings.simplefilter('always')\n"

@@ -80,6 +80,7 @@ def test_training_keeps_no_dense_matrix_and_no_whole_logits(demo, monkeypatch):
     assert max(shape[0] for shape in shapes if shape[-1:] == (1024,)) == 4
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_only_the_adapter_changes(demo):
     before, flags = logits_of(demo), [p.requires_grad for p in demo.model.parameters()]
     result = demo.finetune(CHATS[:6], eval_data=CHATS[6:], **QUICK | {"steps": 20, "eval_every": 15})
@@ -221,6 +222,7 @@ def interrupted(lm, monkeypatch, output, after, **options):
     return output.with_name(output.name + ".checkpoint")
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_bits(demo, tmp_path, monkeypatch, capsys):
     plain = logits_of(demo)
     whole = demo.finetune(CHATS, tmp_path / "whole.gguf", eval_data=CHATS[:2], **QUICK)
@@ -257,6 +259,7 @@ def test_another_runs_checkpoint_is_kept_unless_forced(demo, fresh, tmp_path, mo
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill(tmp_path, capsys):
     (tmp_path / "d.jsonl").write_text(json_lines(CHATS))
     command = ["finetune", "-m", "demo", str(tmp_path / "d.jsonl"), "--epochs", "8", "--checkpoint-seconds", "0", "-o"]
@@ -273,6 +276,7 @@ def test_the_command_resumes_after_a_kill(tmp_path, capsys):
     assert "pass --force" in run_cli(capsys, *command, output, status=1).err
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_saves_no_adapter_and_does_not_block_the_next(demo, tmp_path):
     for diverging in ({"learning_rate": 1e8}, {"learning_rate": 1e25, "steps": 1, "eval_data": CHATS}):
         with pytest.raises(gemma3n.NumericalError, match="Lower the learning rate"):

@@ -81,6 +81,7 @@ def test_plots_show_the_traced_values(folders, name):
     )
 
 
+@pytest.mark.slow
 def test_matplotlib_is_optional_and_loading_imports_nothing_heavy():
     script = """
 import sys, gemma3n
@@ -130,6 +131,7 @@ def test_a_large_cache_makes_a_small_drawing(demo):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_runs_and_shows_pictures(path, tmp_path):
     (tmp_path / "ours").mkdir()
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]

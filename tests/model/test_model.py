@@ -36,7 +36,7 @@ def chunked(lm, ids, size, **options):
 
 
 @pytest.mark.parametrize("source", ["folder", "gguf"])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if "deep" in n else n for n in SHAPES])
 def test_logits_match_transformers(name, source, folders, tmp_path, kernel_set):
     assert all(weight.count_nonzero() == weight.numel() for weight in reference(name).parameters())
     path = folders[name] if source == "folder" else write_gguf(tmp_path / "m.gguf", *gguf_contents(name))

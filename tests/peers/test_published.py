@@ -39,6 +39,7 @@ def test_trained_weights_agree_with_the_peers(name, tmp_path, capsys):
     assert not report.failures
 
 
+@pytest.mark.slow
 def test_the_report_on_a_random_gemma3n_in_googles_layout(folders, tmp_path, monkeypatch):
     monkeypatch.setattr("peer_report.find_spec", lambda _: None)  # llama.cpp cannot run a model of this shape
     folder = shutil.copytree(folders["gemma3n"], tmp_path / "m")

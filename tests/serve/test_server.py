@@ -162,6 +162,7 @@ def test_the_clients_own_parsing_of_a_schema(client):
     assert free.choices[0].message.content.startswith("{")
 
 
+@pytest.mark.slow
 def test_concurrent_clients_get_their_solo_results_from_a_small_cache(client, lm):
     def ask(seed):
         asked = {"prompt": PROMPT * (1 + seed % 3), "max_tokens": 40, "seed": seed}
@@ -267,11 +268,13 @@ def test_metrics_count_what_was_done(client, port):
     assert after["queue_length"] == 0 < after["cache_cells full"] <= after["cache_capacity_cells"] == CAPACITY
 
 
+@pytest.mark.slow
 def test_a_short_load_run_loses_nothing(port):
     figures = LOAD["run"](port, clients=16, requests=60, capacity=CAPACITY)
     assert (figures["Answered"], figures["Cells lost"]) == (54, 0)
 
 
+@pytest.mark.slow
 def test_an_api_key_and_sigterm():
     with LOAD["server"]("-m", "demo", "-t", "1", "--api-key", "sesame", "--name", "bard") as (process, port):
         with pytest.raises(openai.AuthenticationError):

@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 def pytest_xdist_auto_num_workers(config):
     """None for tests that print figures or fill the memory."""
     is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu)\b", config.option.markexpr)

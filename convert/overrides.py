@@ -23,7 +23,7 @@ def json_override(key: str, value: Any, current: Any) -> Any:
 def check_same_tensors(config: Config, overridden: Config) -> None:
     """An override must not make the result unloadable."""
     written, described = tensor_shapes(config), tensor_shapes(overridden)
-    if unfit := [name for name in written | described if written.get(name) != described.get(name)]:
+    if unfit := [name for name in {**written, **described} if written.get(name) != described.get(name)]:
         raise InvalidArgument(f"the overrides describe a model that the tensors do not fit, starting at {unfit[0]}")
 
 

@@ -94,12 +94,16 @@ def python_share(lm: gemma3n.LM) -> None:
         run(calls)
         native_calls.append((started, time.perf_counter()))
 
-    prompt, options = random_tokens(lm.model.config.vocab_size, 512, 2), {"max_tokens": 80, "ignore_eos": True}
+    prompt = random_tokens(lm.model.config.vocab_size, 512, 2)
+    calls: dict[str, Callable[[], object]] = {
+        "generate": lambda: lm.generate(prompt, max_tokens=80, ignore_eos=True),
+        "stream": lambda: list(lm.stream(prompt, max_tokens=80, ignore_eos=True)),
+    }
     with mock.patch.object(extension, "run", timed):
-        for name, call in (("generate", lm.generate), ("stream", lambda *a, **k: list(lm.stream(*a, **k)))):
-            call(prompt, **options)
+        for name, call in calls.items():
+            call()
             native_calls.clear()
-            call(prompt, **options)  # now every step is replayed
+            call()  # now every step is replayed
             native = sum(end - start for start, end in native_calls)
             whole = native_calls[-1][1] - native_calls[0][0]
             print(f"| Python's share of a step, in `{name}` | {1 - native / whole:.1%} |")

@@ -58,11 +58,11 @@ def _records(data: bytes, name: str, suffix: str) -> Iterator[Record]:
 
 
 def _may_be_prose(header: _Header) -> bool:
-    """Prose can have a layout's words further down, alone, or among phrases."""
-    if header.line or len(header.names) == 1:
-        return True
-    is_plain_word = find_layout(header.names) == ("text",) and header.delimiter != "\t"
-    return is_plain_word and any(len(name.split()) > 1 for name in header.names)
+    """Prose can have a layout's word alone, further down or among phrases. It hardly has two of them as cells."""
+    if len(find_layout(header.names) or ()) > 1:
+        return False
+    has_phrase = header.delimiter != "\t" and any(len(name.split()) > 1 for name in header.names)
+    return bool(header.line) or len(header.names) == 1 or has_phrase
 
 
 def _first_line(text: str) -> str:

@@ -232,7 +232,7 @@ def test_names_in_odd_places_are_not_trained_on(tmp_path, monkeypatch):
     (tmp_path / "d").mkdir()
     files = {
         "d/a.txt": "Hark\n",
-        "table.txt": "Unnamed: 0\tprompt\tcompletion\n0\tWho?\tI.\n",
+        "table.txt": "A title\n\nUnnamed: 0\tprompt\tcompletion\n0\tWho?\tI.\n",
         "rows.jsonl": '["prompt", "completion"]\n["Who?", "I."]\n',
         "names.json": '["d/a.txt"]',
     }

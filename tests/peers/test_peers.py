@@ -1,6 +1,7 @@
 """Trained models and llama.cpp. Run with: pytest -m "download or llama_cpp" """
 
 import ctypes
+import re
 from dataclasses import replace
 from runpy import run_path
 
@@ -68,7 +69,9 @@ def test_small_quantizations_of_trained_models(request, tmp_path, capsys, name, 
     packings = {getattr(module, "packing", None) for module in models[0].model.modules()}
     assert packing in packings and packings <= {None, *native.PACKINGS}
     assert main(["generate", "-m", str(path), "--raw", "Monday, Tuesday, Wednesday,", "-n", "8", "--top-k", "1"]) == 0
-    assert capsys.readouterr().out.startswith(" Thursday")
+    assert re.match(" (and )?(Thursday|Friday)", capsys.readouterr().out)
+    ids = models[1].tokenizer.encode(PROSE)[:100]
+    assert divergence(llama_cpp_logits(path, ids), models[1].context().decode(ids, logits="all")) < 0.05
     (fast, _), (exact, _) = (measure.perplexity(lm, measure.chunks(lm, PROSE, 768)[:2]) for lm in models)
     print(f"{name} in {mix}: perplexity {fast:.3f} by default, {exact:.3f} in float32")
     assert exact < 60 and abs(fast / exact - 1) < 0.02

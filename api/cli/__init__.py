@@ -1,10 +1,12 @@
 """The `gemma3n` command. Results go to stdout; progress, speed and errors go to stderr."""
 
+import gc
 import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 from ...errors import Error
 from .arguments import parse
@@ -18,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"gemma3n: warning: {message}", file=sys.stderr)
-            importlib.import_module(f".{args.command}", __name__).run(args)  # only now is torch imported
+            _imported(args.command).run(args)
         sys.stdout.flush()
     except Error as error:
         print(f"gemma3n: error: {error}", file=sys.stderr)
@@ -37,6 +39,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             _discard_output()
         return 1
     return 0
+
+
+def _imported(command: str) -> ModuleType:
+    """Only now is torch imported. Its objects last as long as the process, so the collector need not search them."""
+    if "torch" in sys.modules:  # another program has called `main`
+        return importlib.import_module(f".{command}", __name__)
+    gc.disable()
+    try:
+        return importlib.import_module(f".{command}", __name__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _replace_closed_streams() -> None:

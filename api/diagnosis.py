@@ -1,22 +1,21 @@
 """Checks and times the kernels, and a whole small model, on the hardware at hand."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..kernels import checks, cuda, devices
+from ..kernels import checks, timing
 from ..kernels.checks import Variant
-from ..kernels.cuda.graph import Graph
+from ..kernels.gpu.guard import reason
 from ..kernels.operation import backend_for
 from .loading import load
 
 TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)
 _MODEL_TOLERANCE = 0.05  # of the largest logit; rounding to int8 stays under half of that
-_LEAST_SECONDS, _CALLS_IN_A_GRAPH = 0.02, 20
 
 
 @dataclass
@@ -33,18 +32,18 @@ class Finding:
             if not self.error <= self.tolerance:
                 self.problem = f"its error is above {self.tolerance:g}"
         except Exception as error:  # whatever a driver or a compiler raises is the finding
-            self.problem = cuda.reason(error)
+            self.problem = reason(error)
 
 
 def examine_kernel(variant: Variant, device: torch.device, thorough: bool) -> Finding:
     def measure() -> float:
         function = _implementation(variant, device)
         errors = [checks.worst_error(variant, function, device)]
-        for tokens in _FULL_SIZE_TOKENS if thorough else ():  # Triton compiles other code for other sizes
+        for tokens in _FULL_SIZE_TOKENS if thorough else ():  # other sizes run other code
             args = variant.example(tokens, full_size=True)
             errors.append(checks.error(variant, function, args, device))
             if tokens in TIMED_TOKENS:
-                finding.seconds[tokens] = _seconds(function, checks.moved(args, device), device)
+                finding.seconds[tokens] = timing.seconds([partial(function, *checks.moved(args, device))], device)
         return max(errors)
 
     finding = Finding(str(variant), variant.tolerance)
@@ -73,23 +72,3 @@ def _implementation(variant: Variant, device: torch.device) -> Callable[..., Any
     if backend and variant.is_read_by(backend.packings):
         return operation.versions.get(backend.name, operation.reference)
     return operation.reference
-
-
-@torch.no_grad()
-def _seconds(function: Callable[..., Any], args: tuple, device: torch.device) -> float:
-    def repeatedly(calls: int) -> torch.Tensor:
-        for _ in range(calls):
-            function(*args)
-        return args[0]
-
-    run, calls = lambda: repeatedly(1), 1
-    if device.type == "cuda":  # or the figure would be Python's time to launch it
-        run, calls = Graph(lambda: repeatedly(_CALLS_IN_A_GRAPH), device).replay, _CALLS_IN_A_GRAPH
-    run()
-    devices.synchronize(device)
-    started, runs = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < _LEAST_SECONDS or not runs:
-        run()
-        devices.synchronize(device)
-        runs += 1
-    return elapsed / runs / calls

@@ -11,6 +11,7 @@ from ..errors.checks import whole
 from ..kernels import devices
 from ..text import ChatTemplate
 from .lm import LM, Source
+from .race import faster_placement
 
 
 def load(
@@ -30,7 +31,7 @@ def load(
     """Opens a model.
 
     source: a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo".
-    device: any torch device; by default a CUDA or Apple GPU if there is one, and else the CPU.
+    device: any torch device; by default a CUDA GPU, on a Mac the faster of its GPU and its CPU, and else the CPU.
     dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
     revision: a branch, a tag or a commit of a source on the hub.
     chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
@@ -50,7 +51,7 @@ def load(
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source, revision))
-    return LM(checkpoint, placement.settled(checkpoint), capacity, template)
+    return LM(checkpoint, faster_placement(checkpoint, placement).settled(checkpoint), capacity, template)
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:

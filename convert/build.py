@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
-from ..kernels import cuda, devices
+from ..kernels import devices
 from ..kernels.cpu import extension, native
 from ..kernels.ops.products import row_tiles
+from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
 from ..model.weights import Linear, Matrix
 from .architectures import architecture_of
@@ -41,7 +42,7 @@ class Placement:
             return None
         if stored.packing is None:
             return self.dtype if self.dtype == torch.float32 else None
-        needs_host = self.device.type != "cpu" and stored.packing not in cuda.PACKINGS
+        needs_host = self.device.type != "cpu" and stored.packing not in TORCH_UNPACKERS
         return self.dtype or torch.float16 if unpack or (needs_host and self.unpack is None) else None
 
     def device_bytes(self, checkpoint: Checkpoint, unpack: bool) -> int:
@@ -54,14 +55,14 @@ class Placement:
 
     def unpacks(self, checkpoint: Checkpoint) -> bool:
         """By default, only on a GPU that has the memory for it, and no kernels for packed weights."""
-        if self.unpack is not None or self.device.type == "cpu" or cuda.serves(self.device):
+        if self.unpack is not None or self.device.type == "cpu" or devices.has_gpu_kernels(self.device):
             return bool(self.unpack)
         return self.device_bytes(checkpoint, True) <= _ROOMY * (devices.free_memory(self.device) or 0)
 
     def settled(self, checkpoint: Checkpoint) -> "Placement":
         """Unpacking at every use is slower than the CPU's kernels, so nobody gets that without being told."""
         packed = any(stored.packing for name, stored in checkpoint.tensors.items() if name != _row_table(checkpoint))
-        has_kernels = self.device.type == "cpu" or cuda.serves(self.device)
+        has_kernels = self.device.type == "cpu" or devices.has_gpu_kernels(self.device)
         if not packed or has_kernels or self.unpack is not None or self.unpacks(checkpoint):
             return self
         size = devices.readable_size(self.device_bytes(checkpoint, True))
@@ -114,7 +115,7 @@ def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tens
         return stored.data.to(device, dtype)
     dense = torch.empty(stored.shape, dtype=dtype, device=device)
     for rows in row_tiles(stored.data, stored.packing):
-        dense[rows].copy_(kernels.dequantize(stored.data[rows], stored.packing).to(dtype))
+        dense[rows].copy_(kernels.dequantize(stored.data[rows], stored.packing, dtype))
     return dense
 
 

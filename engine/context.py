@@ -12,7 +12,7 @@ from torch import Tensor
 from ..cache import EngineCache, Layout, PoolSpec, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import whole
-from ..kernels import cuda
+from ..kernels.cuda import TRITON
 from ..kernels.devices import explaining_memory
 from ..model import Decoder
 from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_by_sequence, validate
@@ -62,7 +62,7 @@ class Context:
     ) -> None:
         self._device = model.device
         if micro_batch is None:
-            micro_batch = _TRITON_MICRO_BATCH if cuda.serves(self._device) else MICRO_BATCH
+            micro_batch = _TRITON_MICRO_BATCH if TRITON.serves(self._device) else MICRO_BATCH
         self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self._device)
         self._runner = Runner(model, self.cache)

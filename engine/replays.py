@@ -1,7 +1,9 @@
-"""Small steps, repeated from a recording of an earlier one of the same shape: native calls, or a CUDA graph."""
+"""Steps that are repeated from a fused recording: as native calls, as a CUDA graph, or from a short list."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -14,14 +16,15 @@ from ..kernels.staging import Staging, upload
 from .step_inputs import StepInputs
 
 Forward = Callable[[StepInputs], Tensor]
-_LEAST_SLOTS = 1024
+_MAX_GRAPH_TOKENS, _PREFILL_TILE = 64, 128
 
 
 class Replays:
     """On the CPU, where a recording has the step's own number of tokens."""
 
-    max_tokens = 32  # larger steps hide their Python
+    max_tokens: float = 32  # larger steps hide their Python
     _max_recordings = 6
+    _records_at_once = False  # a shape that comes only once is not worth recording
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         self._forward, self._device = forward, device
@@ -33,9 +36,9 @@ class Replays:
         if conditions != self._conditions:
             self._recorded, self._conditions = {}, conditions
         tokens, kept = self._sizes(step)
-        rooms = [max(_LEAST_SLOTS, 1 << len(pool.slots).bit_length()) for pool in step.plan]
+        rooms = [self._room(len(pool.slots)) for pool in step.plan]
         key = (tokens, kept, *rooms)
-        seen = key in self._recorded  # a shape that comes only once is not worth recording
+        seen = self._records_at_once or key in self._recorded
         recorded = self._recorded[key] = self._recorded.pop(key, None)
         if len(self._recorded) > self._max_recordings:
             del self._recorded[next(iter(self._recorded))]
@@ -50,15 +53,20 @@ class Replays:
         staging = Staging(step.tensors(), lengths[: len(step.tensors())], self._device)
         staging.fill(step.tensors())
         static = step.holding(staging.tensors)
-        recording = self._record(lambda: self._forward(static))
+        recording = self._record(lambda: self._forward(static), tokens)
         self._recorded[key] = staging, recording
+        if recording.result is None:
+            return self._own(recording.replay(), step) if recording.replayable else None
         return self._own(recording.result, step)
 
     def _sizes(self, step: StepInputs) -> tuple[int, int]:
         """How many tokens the recording takes, and for how many it computes logits."""
         return len(step.tokens), len(step.keep)
 
-    def _record(self, function: Callable[[], Tensor]) -> Recording:
+    def _room(self, slots: int) -> int:
+        return max(1024, 1 << slots.bit_length())
+
+    def _record(self, function: Callable[[], Tensor], tokens: int) -> Recording:
         return Recording(function, CallList)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
@@ -66,20 +74,33 @@ class Replays:
         return allocate(*logits.shape).copy_(logits)
 
 
-class Graphs(Replays):
-    """On CUDA, where a few more rows cost little: tokens are padded to a power of two, and all get logits."""
+class GpuReplays(Replays):
+    """On a GPU, where a launch costs more than a few rows do: every step is fused, and padded to one of few sizes."""
 
-    max_tokens = 64
-    _max_recordings = 16
+    max_tokens = math.inf
+    _max_recordings = 32
+    _records_at_once = True  # or the unfused kernels would have to be compiled too
 
     def _sizes(self, step: StepInputs) -> tuple[int, int]:
-        bucket = 1 << (len(step.tokens) - 1).bit_length()
-        return bucket, bucket
+        tokens = _bucket(len(step.tokens))
+        return tokens, tokens if tokens <= _MAX_GRAPH_TOKENS and self._device.type != "mps" else _bucket(len(step.keep))
 
-    def _record(self, function: Callable[[], Tensor]) -> Recording:
-        return Recording(function, partial(Graph, device=self._device))
+    def _room(self, slots: int) -> int:
+        return next(room for room in (4096 * 8**step for step in count()) if room > slots)
+
+    def _record(self, function: Callable[[], Tensor], tokens: int) -> Recording:
+        # The graph of a large step would keep all its activations, and its kernels are long enough to hide Python.
+        is_graph = self._device.type == "cuda" and tokens <= _MAX_GRAPH_TOKENS
+        return Recording(function, partial(Graph, device=self._device) if is_graph else None, dry=True)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
-        if len(step.keep) == len(step.tokens):
-            return logits[: len(step.keep)].clone()
-        return logits.index_select(0, *upload([step.keep], self._device))
+        if len(logits) == _bucket(len(step.tokens)) and len(step.keep) < len(step.tokens):  # every token got logits
+            return logits.index_select(0, *upload([step.keep], self._device))
+        own = logits[: len(step.keep)]
+        return own.clone() if len(logits) <= _MAX_GRAPH_TOKENS else own
+
+
+def _bucket(tokens: int) -> int:
+    if tokens > _PREFILL_TILE:
+        return -(-tokens // _PREFILL_TILE) * _PREFILL_TILE
+    return tokens and 1 << (tokens - 1).bit_length()

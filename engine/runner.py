@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..cache import EngineCache, Plan
 from ..kernels.cpu import extension
+from ..kernels.devices import has_gpu_kernels
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
 from .batch import Inputs
-from .replays import Graphs, Replays
+from .replays import GpuReplays, Replays
 from .step_inputs import StepInputs
 from .watch import ModelWatch
 
@@ -26,7 +27,7 @@ class Runner:
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
         self._forward = partial(_forward, model, cache)
-        self._replays = _replays_for(model, self._device, self._forward)
+        self._replays = {hidden: _replays_for(model, self._forward, hidden) for hidden in (False, True)}
 
     def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
@@ -39,11 +40,11 @@ class Runner:
             torch.set_grad_enabled(gradients)
 
     def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
-        device, replays = self._device, self._replays
+        device, replays = self._device, self._replays[hidden]
         plain = not self._is_observed()
         if plain and device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
-        if replays and plain and embeddings is None and not hidden and len(step.tokens) <= replays.max_tokens:
+        if replays and plain and embeddings is None and len(step.tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
             addresses = self._cache.addresses()
             # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
@@ -78,10 +79,13 @@ def _forward(
     )[0]
 
 
-def _replays_for(model: Decoder, device: torch.device, forward: partial) -> Replays | None:
+def _replays_for(model: Decoder, forward: partial, hidden: bool) -> Replays | None:
+    device, forward = model.device, partial(forward, hidden=hidden)
     if os.environ.get("GEMMA3N_REPLAY") == "0":
         return None
-    if device.type == "cuda":  # other packings are unpacked on the host, which a graph cannot wait for
+    if device.type == "cuda" or has_gpu_kernels(device):
         packings = {getattr(module, "packing", None) for module in model.modules()}
-        return Graphs(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
-    return Replays(forward, device) if device.type == "cpu" and extension.active != extension.REFERENCE else None
+        # Other packings are unpacked on the host, which a graph cannot wait for.
+        return GpuReplays(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
+    is_native = device.type == "cpu" and extension.active != extension.REFERENCE
+    return Replays(forward, device) if is_native and not hidden else None

@@ -40,7 +40,7 @@ class Variant:
     @property
     def tolerance(self) -> float:
         parameters = self.operation.signature.parameters
-        precision = self.dtype if "dtype" in parameters else self.stored if "slots" in parameters else torch.float32
+        precision = self.dtype if "dtype" in parameters else self.stored if "lo" in parameters else torch.float32
         return _EXACT if precision == torch.float32 else _ROUNDED
 
     def example(self, tokens: int, full_size: bool = False) -> tuple:
@@ -72,15 +72,18 @@ def error(variant: Variant, version: Callable[..., Any], args: tuple, device: to
     for function, given in ((version, moved(args, device)), (operation.reference, exact)):
         with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
             result = function(*given)
-        outputs.append(tensors_in(given[1] if result is None else result))  # `store` writes to its second argument
+        # Some write to a cache, and none may write to anything else.
+        outputs.append([each for each in tensors_in((result, given)) if each.is_floating_point() and each.numel()])
     return max(map(_distance, *outputs)) if len(outputs[0]) == len(outputs[1]) else math.inf
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
     if found.shape != expected.shape:
         return math.inf
-    distance = float((found.cpu().float() - expected.float()).abs().max() / expected.float().abs().max())
-    return math.inf if math.isnan(distance) else distance
+    largest = expected.float().abs().max().clamp_min(1e-30)
+    distance = float((found.cpu().float() - expected.float()).abs().max() / largest)
+    last_bit = torch.finfo(expected.dtype).eps if expected.element_size() == 2 else 0  # which may round either way
+    return math.inf if math.isnan(distance) else max(0, distance - last_bit)
 
 
 def worst_error(variant: Variant, version: Callable[..., Any], device: torch.device) -> float:

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import torch
 
 from ..errors import InvalidArgument, OutOfMemory
-from . import cuda
 from .cpu import extension
+from .cuda import TRITON
+from .metal import METAL
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -38,20 +39,21 @@ def _probed(device: str | torch.device) -> torch.device:
         probe.add(1).cpu()  # fails on the meta device, and on a GPU that this build of torch has no code for
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidArgument(f"the device {device!r} cannot be used: {str(error).splitlines()[0]:.200}") from None
-    cuda.start(probe.device)
+    for backend in (TRITON, METAL):
+        backend.start(probe.device)
     return probe.device
 
 
 def kernel_set(device: torch.device) -> str:
-    """An instruction set, "triton" or "reference"."""
-    if cuda.serves(device):
-        return cuda.NAME
+    """An instruction set, "triton", "metal" or "reference"."""
+    for backend in (TRITON, METAL):
+        if backend.serves(device):
+            return backend.name
     return extension.active if device.type == "cpu" else extension.REFERENCE
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+def has_gpu_kernels(device: torch.device) -> bool:
+    return TRITON.serves(device) or METAL.serves(device)
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -15,6 +15,7 @@ from .samples import Sample, Stored
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[..., Any])
+Shape = Callable[..., Sequence[int] | None]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -28,7 +29,7 @@ class Backend(Protocol):
         """Of the weights that its versions read."""
 
     def serves(self, device: torch.device) -> bool:
-        """Whether it can run there. If so, its versions are registered."""
+        """Whether it can run there."""
 
     def run(self, operation: "Operation", args: tuple) -> Any: ...
 
@@ -48,11 +49,15 @@ class Operation(Generic[_P, _R]):
     """Calling it runs a back end's version where that is possible, and otherwise the reference."""
 
     def __init__(
-        self, reference: Callable[_P, _R], example: Callable[[Sample], tuple], kinds: Sequence[Stored | None]
+        self,
+        reference: Callable[_P, _R],
+        example: Callable[[Sample], tuple],
+        kinds: Sequence[Stored | None],
+        shape: Shape | None,
     ) -> None:
         update_wrapper(self, reference)
         self.name, self.reference, self.example, self.kinds = reference.__name__, reference, example, kinds
-        self.signature = inspect.signature(reference)
+        self.signature, self.shape = inspect.signature(reference), shape
         self.versions: dict[str, Callable[..., _R]] = {}  # by back end
 
     def __repr__(self) -> str:
@@ -78,6 +83,12 @@ class Operation(Generic[_P, _R]):
             return backend.run(self, args)
         return self.reference(*args)  # type: ignore[call-arg]
 
+    def pretend(self, *args: Any) -> Any:
+        """Zeros in the shape of the result, if that is declared."""
+        if self.shape is None:
+            return self.run(*args)
+        return None if (shape := self.shape(*args)) is None else args[0].new_zeros(shape, dtype=torch.float32)
+
     def positional(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """All of its arguments in order, defaults included."""
         if not kwargs and len(args) == len(self.signature.parameters):
@@ -88,19 +99,24 @@ class Operation(Generic[_P, _R]):
 
 
 def operation(
-    example: Callable[[Sample], tuple], kinds: Sequence[Stored | None] = (None,)
+    example: Callable[[Sample], tuple], kinds: Sequence[Stored | None] = (None,), shape: Shape | None = None
 ) -> Callable[[Callable[_P, _R]], Operation[_P, _R]]:
     """Declares the function below as an operation. It is differentiable, runs on any device and defines the result.
 
     example: makes the arguments with which `gemma3n doctor` and the tests check every version.
     kinds: the types of weights or of cache to check it with.
+    shape: gives that of its float32 result from its arguments, so that a GPU can record it without running it.
     """
 
     def declare(reference: Callable[_P, _R]) -> Operation[_P, _R]:
-        OPERATIONS[reference.__name__] = declared = Operation(reference, example, kinds)
+        OPERATIONS[reference.__name__] = declared = Operation(reference, example, kinds, shape)
         return declared
 
     return declare
+
+
+def same_shape(x: Tensor, *_: object) -> torch.Size:
+    return x.shape
 
 
 def _is_eager() -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .operation import Operation
@@ -15,6 +16,20 @@ _NESTED = (tuple, list, dict)
 class Value:
     """Stands for a tensor that the program computes. Weights, inputs and the cache appear as themselves."""
 
+    __slots__ = ("_base", "dtype", "offset", "shape")
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, base: "Value | None" = None, offset: int | None = 0):
+        """For a view of another value, the offset says where in that it starts, unless it is not contiguous."""
+        self.shape, self.dtype, self._base, self.offset = shape, dtype, base, offset
+
+    @staticmethod
+    def like(tensor: Tensor, base: "Value | None" = None) -> "Value":
+        return Value(tensor.shape, tensor.dtype, base, int(tensor.storage_offset()) if tensor.is_contiguous() else None)
+
+    @property
+    def base(self) -> "Value":
+        return self._base or self
+
 
 @dataclass(eq=False)
 class Call:
@@ -23,6 +38,7 @@ class Call:
     kwargs: dict[str, Any]
     results: list[Value]
     is_pure: bool = True  # False if torch changes an argument in place
+    is_view: bool = False  # whether its results only show its first argument's memory
 
     @cached_property
     def inputs(self) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -29,26 +30,42 @@ class Lowered(Protocol):
 
 
 class Recording:
-    """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors."""
+    """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors.
 
-    def __init__(self, function: Callable[[], Tensor], lower: Callable[[Callable[[], Tensor]], Lowered]) -> None:
-        recorder = _Recorder()
-        self.result = recorder.watch(function)
-        self.replayable = recorder.is_repeatable
-        self.program = fuse(Program(recorder.calls, recorder.value_of(self.result)), self.result.device)
-        self._lower = lower
+    lower: if it is None, a replay makes the fused calls from Python.
+    dry: whether that one call only pretends to run our operations. Then there is no `result`, and only the fused
+        kernels ever have to be compiled.
+    """
+
+    def __init__(
+        self, function: Callable[[], Tensor], lower: Callable[[Callable[[], Tensor]], Lowered] | None, dry: bool = False
+    ) -> None:
+        self._lower, recorder = lower, _Recorder(dry)
         self._lowered: Lowered | None = None
+        self.result: Tensor | None = None
+        self.replayable = False
+        with suppress(_NeedsValues):
+            result = recorder.watch(function)
+            self.program = fuse(Program(recorder.calls, recorder.value_of(result)), result.device)
+            self.result, self.replayable = None if dry else result, recorder.is_repeatable
 
     def replay(self) -> Tensor:
         """The next replay may overwrite what it returns."""
+        if self._lower is None:
+            return self.program.run()
         if self._lowered is not None:
             return self._lowered.replay()
         self._lowered = self._lower(self.program.run)
         return self._lowered.result
 
 
+class _NeedsValues(BaseException):
+    """Ends a dry call before Python can act on a value that is only pretended."""
+
+
 class _Recorder(Watcher):
-    def __init__(self) -> None:
+    def __init__(self, dry: bool) -> None:
+        self._is_dry = dry
         self.calls: list[Call] = []
         self.is_repeatable = True  # whether the same calls would be right for other values
         self._values: dict[int, tuple[weakref.ref, Value]] = {}  # by id, and weakly, so that memory is freed as usual
@@ -59,11 +76,17 @@ class _Recorder(Watcher):
         return known[1] if known and known[0]() is leaf else leaf
 
     def see(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        result = self._record(function, args, kwargs)
+        if self._is_dry and not self.is_repeatable:
+            raise _NeedsValues
+        return result
+
+    def _record(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         function = function if kwargs else _as_operation(name, args) or function
         if isinstance(function, Operation):
             args, kwargs = function.positional(args, kwargs), {}
-            result, is_pure = function.run(*args), True
+            result, is_pure = (function.pretend if self._is_dry else function.run)(*args), True
         else:
             result, is_pure = changes_nothing(function, args, kwargs)
             if is_pure and not tensors_in(result):
@@ -72,13 +95,22 @@ class _Recorder(Watcher):
             self.is_repeatable &= not _is_shaped_by_values(name, args, kwargs)
             if is_pure and args and result is args[0]:  # such as `.float()`
                 return result
+        tensors = tensors_in(result)
+        if self._is_dry and is_pure and tensors and not any(tensor.numel() for tensor in tensors):
+            return result  # a constant, as in the last layers of a step that needs no logits
         call = Call(function, map_leaves(self.value_of, args), map_leaves(self.value_of, kwargs), [], is_pure)
-        for tensor in tensors_in(result):
+        call.is_view = is_pure and not isinstance(function, Operation) and _are_views(tensors, args)
+        base = call.args[0].base if call.is_view and isinstance(call.args[0], Value) else None
+        for tensor in tensors:
             self.is_repeatable &= not torch.is_autocast_enabled(tensor.device.type)  # which a replay would lack
-            call.results.append(Value())
+            call.results.append(Value.like(tensor, base))
             self._values[id(tensor)] = weakref.ref(tensor), call.results[-1]
         self.calls.append(call)
         return result
+
+
+def _are_views(results: list[Tensor], args: tuple) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and all(torch._C._is_alias_of(x, args[0]) for x in results)  # type: ignore[attr-defined]
 
 
 def _is_shaped_by_values(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:

@@ -46,9 +46,12 @@ class Sample:
         """[rows, width], as it is stored."""
         if self.packing is None:
             return self.normal(self.rows, self.width).to(self._dense_type)
-        values, size = block_size(self.packing)
-        shape = [self.rows * self.width // values, size]
-        blocks = torch.randint(256, shape, generator=self._generator, dtype=torch.uint8, device="cpu")
-        start, stop = _SCALE_BYTES.get(self.packing, (0, 2))
-        blocks[:, start + 1 : stop : 2] = 0x10  # any codes will do, but the float16 scales must be moderate
-        return blocks.view(self.rows, -1)
+        return random_blocks(self.packing, self.rows, self.width, self._generator)
+
+
+def random_blocks(packing: str, rows: int, width: int, generator: torch.Generator) -> Tensor:
+    values, size = block_size(packing)
+    blocks = torch.randint(256, [rows * width // values, size], generator=generator, dtype=torch.uint8, device="cpu")
+    start, stop = _SCALE_BYTES.get(packing, (0, 2))
+    blocks[:, start + 1 : stop : 2] = 0x10  # any codes will do, but the float16 scales must be moderate
+    return blocks.view(rows, -1)

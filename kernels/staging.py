@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 16  # Triton compiles again for a pointer that is less aligned
+_ALIGNMENT = 16  # what the GPU kernels want
 
 
 class Staging:
@@ -27,18 +27,19 @@ class Staging:
     def fill(self, tensors: Sequence[Tensor]) -> None:
         """Copies host tensors in. One that is too short is padded by repeating its last row."""
         # Fresh pinned memory each time: torch keeps it from reuse until the copy that reads it has run.
-        host = self._block if self._block.is_cpu else _pinned_bytes(len(self._block))
+        is_pinned = self._block.is_cuda
+        host = self._block if self._block.is_cpu else _host_bytes(len(self._block), is_pinned)
         memory = host.numpy()
         for span, tensor in zip(self._spans, tensors, strict=True):
             if len(values := _as_array(tensor)):
                 rows = memory[span].view(values.dtype).reshape(-1, *values.shape[1:])
                 rows[: len(values)], rows[len(values) :] = values, values[-1]
         if host is not self._block:
-            self._block.copy_(host, non_blocking=True)
+            self._block.copy_(host, non_blocking=is_pinned)
 
 
-def _pinned_bytes(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+def _host_bytes(size: int, is_pinned: bool) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @cache
@@ -113,7 +113,7 @@ def _q3_k(blocks: Tensor) -> Tensor:
 
 def _iq4_levels(data: Tensor) -> Tensor:
     # Filled in on the device, since a CUDA graph cannot copy from the host.
-    levels = torch.stack([data.new_full((), level, dtype=torch.float32) for level in _IQ4_LEVELS])
+    levels = torch.stack([data.new_full((), level, dtype=torch.float32) for level in IQ4_LEVELS])
     return levels[_fields(data, 4, 16).int()]
 
 

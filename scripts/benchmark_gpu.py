@@ -20,7 +20,7 @@ from make_random_gguf import real_config, write
 
 import gemma3n
 from gemma3n.api.measure import random_tokens
-from gemma3n.kernels import devices
+from gemma3n.kernels import devices, timing
 
 SHORT_PROMPT, SEQUENCES = 128, 16
 SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
@@ -32,10 +32,10 @@ def typical(measure: Callable[[], float], rounds: int) -> float:
 
 
 def prefill_rate(prefill: Callable[[], object], args: argparse.Namespace) -> float:
-    devices.synchronize(args.device)
+    timing.synchronize(args.device)
     started = time.perf_counter()
     prefill()
-    devices.synchronize(args.device)
+    timing.synchronize(args.device)
     return args.prompt_tokens / (time.perf_counter() - started)
 
 

@@ -61,11 +61,13 @@ def _map_streams(kernel: str, streams: Tensor, *args: Tensor | float) -> Tensor:
 
 
 @ops.dequantize.register(NAME)
-def dequantize(weight: Tensor, packing: str | None) -> Tensor:
+def dequantize(weight: Tensor, packing: str | None, into: torch.dtype | None = None) -> Tensor:
     if weight.dtype == torch.float32:
-        return weight
+        return weight.to(into or torch.float32)
     rows = weight.reshape(-1, weight.shape[-1])
-    return embedding(torch.arange(len(rows), device="cpu").view(weight.shape[:-1]), rows, packing)
+    return embedding(torch.arange(len(rows), device="cpu").view(weight.shape[:-1]), rows, packing).to(
+        into or torch.float32
+    )
 
 
 @ops.embedding.register(NAME)

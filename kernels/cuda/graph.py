@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_side_streams_lock = threading.Lock()  # or one thread's warm-up could land in another's capture
+_side_streams_lock = threading.RLock()  # or one thread's warm-up could land in another's capture
 
 
 class Graph:

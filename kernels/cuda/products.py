@@ -1,151 +1,100 @@
-"""Matrix products and table lookups, on dense or packed weights."""
+"""Chooses and launches the kernel for a product."""
 
-from typing import Any
+from functools import cache, partial
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr, tensor
 
 from .. import ops
-from ..cpu.columns import ColumnCopy
-from ..operation import as_rows
-from ..ops.products import row_peaks
-from ..unpack import row_width
-from . import NAME, target
-from .blocks import read_groups
-from .target import TILE_VALUES, ceil_div, power_of_two
+from ..gpu.products import UNIT, Format, Job, aligned, codebook_of, format_of, job_for
+from . import target, tiles
+from .few_tokens import few_tokens_kernel
+from .many_tokens import batch_kernel, unpack_kernel
+from .target import ceil_div, power_of_two
+from .tiles import Tile, Trial
 
-MAX_GEMV_TOKENS = 4
-_MAX_SMALL_BATCH = 64  # tokens; up to here, a product is bound by reading the weights
-
-
-@triton.jit(do_not_specialize=["count", "rows"])
-def lookup_kernel(
-    out: tensor, ids: tensor, weight: tensor, count: int, rows: int,
-    WIDTH: constexpr, STRIDE: constexpr, PACKING: constexpr, ROWS: constexpr, GROUPS: constexpr,
-) -> None:  # fmt: skip
-    chunks: constexpr = (WIDTH + GROUPS * 32 - 1) // (GROUPS * 32)
-    index = tl.program_id(0) // chunks * ROWS + tl.arange(0, ROWS)
-    group = tl.program_id(0) % chunks * GROUPS + tl.arange(0, GROUPS)
-    row = index if ids is None else tl.load(ids + index, index < count, 0)
-    values = read_groups(weight, tl.minimum(tl.maximum(row, 0), rows - 1), group, WIDTH, STRIDE, PACKING)
-    index, column = index.to(tl.int64)[:, None, None], group[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
-    tl.store(out + index * WIDTH + column, values, (index < count) & (column < WIDTH))
+_TOKENS_AT_ONCE = 4
+_MAX_BATCH = 64  # tokens; beyond it, unpacking a matrix for cuBLAS costs little beside the product
+_TRIAL_SHAPE, _TRIAL_BYTES = (8192, 2048), 1 << 27  # more bytes than any L2 cache holds
 
 
-@triton.jit(do_not_specialize=["tokens", "rows"])
-def gemv_kernel(
-    out: tensor, x: tensor, weight: tensor, gate: tensor, tokens: int, rows: int,
-    WIDTH: constexpr, STRIDE: constexpr, PACKING: constexpr, ROWS: constexpr, GROUPS: constexpr,
-) -> None:  # fmt: skip
-    """One token and a few rows, in float32. Programs that share rows are neighbours, so the L2 cache serves them."""
-    token = tl.program_id(0) % tokens
-    row = tl.program_id(0) // tokens * ROWS + tl.arange(0, ROWS)
-    factor = tl.full([ROWS], 1.0, tl.float32)
-    if gate is not None:
-        factor = tl.load(gate + token * rows + row, row < rows, 0.0)
-    sums = tl.zeros([ROWS, GROUPS, 32], tl.float32)
-    if gate is None or tl.sum((factor != 0).to(tl.int32)) > 0:
-        for first in range(0, (WIDTH + 31) // 32, GROUPS):
-            group = first + tl.arange(0, GROUPS)
-            column = group[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
-            values = read_groups(weight, tl.minimum(row, rows - 1), group, WIDTH, STRIDE, PACKING)
-            sums += values * tl.load(x + token * WIDTH + column, column < WIDTH, 0.0)
-    tl.store(out + token * rows + row, tl.sum(tl.sum(sums, 2), 1) * factor, row < rows)
+def few_tokens(dtype: torch.dtype | None, device: torch.device) -> int:
+    return _TOKENS_AT_ONCE * (1 if target.has_tensor_cores(target.operand_type(dtype, device), device) else 4)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def gemm_kernel(
-    out: tensor, x: tensor, weight: tensor, gate: tensor, peaks: tensor, tokens: int, rows: int,
-    WIDTH: constexpr, STRIDE: constexpr, PACKING: constexpr, ROWS: constexpr, GROUPS: constexpr, TOKENS: constexpr,
-) -> None:  # fmt: skip
-    """A tile [ROWS, TOKENS] in x's type. The weights are the left operand, which tensor cores take from registers."""
-    token_tiles = (tokens + TOKENS - 1) // TOKENS
-    token = (tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    row = tl.program_id(0) // token_tiles * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros([ROWS, TOKENS], tl.float32)
-    for first in range(0, (WIDTH + 31) // 32, GROUPS):
-        column = first * 32 + tl.arange(0, GROUPS * 32)[:, None]
-        inputs = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0.0)
-        values = read_groups(weight, tl.minimum(row, rows - 1), first + tl.arange(0, GROUPS), WIDTH, STRIDE, PACKING)
-        sums = tl.dot(tl.reshape(values.to(inputs.dtype), [ROWS, GROUPS * 32]), inputs, sums, input_precision="ieee")
-    at, inside = token * rows + row[:, None], (token < tokens) & (row[:, None] < rows)
-    if peaks is not None:
-        sums *= tl.load(peaks + token, token < tokens, 0.0)
-    if gate is not None:
-        sums *= tl.load(gate + at, inside, 0.0)
-    tl.store(out + at, sums, inside)
+def unpack(out: Tensor, ids: Tensor | None, weight: Tensor, packing: str) -> None:
+    count, units = len(out), out.shape[1] // UNIT
+    arguments = (out, ids, weight, codebook_of(weight, packing), count, len(weight), units)
+    target.launch(
+        unpack_kernel, ceil_div(count * units, 128), *arguments, FORMAT=_constant(format_of(weight, packing)), UNITS=128
+    )
 
 
-def _layout(weight: Tensor, packing: str | None) -> dict[str, Any]:
-    return {"WIDTH": row_width(weight, packing), "STRIDE": weight.shape[-1], "PACKING": packing or "dense"}
+def multiply_few(job: Job, tile: Tile | None = None) -> None:
+    tokens, device = min(_TOKENS_AT_ONCE, power_of_two(job.tokens)), job.factors.device
+    if tile is None:
+        is_packed = any(each.block_values > 1 for each in job.formats)
+        family = "one or two tokens" if tokens < _TOKENS_AT_ONCE else "four tokens"
+        tile = tiles.tile(family, (tokens, is_packed), device, partial(_few_trials, tokens, is_packed, device))
+    target.launch(
+        few_tokens_kernel,
+        job.programs(tile["ROWS"], tokens),
+        *(job.outs, job.xs, job.weights, job.codebooks, job.factors, job.tokens, job.ending, job.choices),
+        *job.rows,
+        *job.units,
+        FORMATS=tuple(map(_constant, job.formats)),
+        TOKENS=tokens,
+        **tile,
+        num_warps=max(1, tile["LANES"] // 32),  # a thread for a lane, so that it reads an input once for all rows
+    )
 
 
-def _strip(width: int) -> dict[str, int]:
-    groups = min(32, power_of_two(ceil_div(width, 32)))
-    return {"ROWS": TILE_VALUES // 32 // groups, "GROUPS": groups}
+def multiply_many(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    operand = target.operand_type(dtype, x.device)
+    if len(x) > _MAX_BATCH or x.shape[1] % UNIT or not target.has_tensor_cores(operand, x.device):
+        return ops.linear.reference(x, weight, packing, operand)
+    tile = tiles.tile("batch", operand, x.device, partial(_batch_trials, len(x), operand, x.device))
+    return _multiply_batch(x, aligned(weight.detach()), packing, operand, tile)
 
 
-def _tile(tokens: int, operand: torch.dtype, device: torch.device) -> dict[str, int]:
-    if operand == torch.float32 or target.capability(device) < 80:  # without tensor cores
-        return {"ROWS": 32, "GROUPS": 1, "TOKENS": 32, "num_stages": 2}
-    if tokens <= _MAX_SMALL_BATCH:  # narrow, to give every multiprocessor some
-        return {"ROWS": 32, "GROUPS": 4, "TOKENS": max(16, power_of_two(tokens)), "num_stages": 2}
-    return {"ROWS": 128, "GROUPS": 2, "TOKENS": 128, "num_stages": 2, "num_warps": 8}
+def _multiply_batch(x: Tensor, weight: Tensor, packing: str | None, operand: torch.dtype, tile: Tile) -> Tensor:
+    """A matrix with few rows is also split along its width, so that every multiprocessor has work."""
+    (tokens, width), rows = x.shape, len(weight)
+    row_tiles, steps = ceil_div(rows, tile["ROWS"]), ceil_div(width, UNIT * tile["UNITS"])
+    share = max(2, ceil_div(steps, ceil_div(target.multiprocessors(x.device), row_tiles))) * tile["UNITS"]
+    parts = x.new_empty(ceil_div(width // UNIT, share), tokens, rows)
+    target.launch(
+        batch_kernel,
+        row_tiles * len(parts),
+        *(parts, x, weight, codebook_of(weight, packing), tokens, rows, width // UNIT, share),
+        FORMAT=_constant(format_of(weight, packing)),
+        OPERAND=target.OPERANDS[operand],
+        TOKENS=16 if tokens <= 16 else _MAX_BATCH,
+        **tile,
+        num_stages=2,
+    )
+    return parts[0] if len(parts) == 1 else parts.sum(0)
 
 
-def _look_up(ids: Tensor | None, count: int, weight: Tensor, packing: str | None) -> Tensor:
-    width = row_width(weight, packing)
-    out, strip = weight.new_empty(count, width, dtype=torch.float32), _strip(width)
-    programs = ceil_div(count, strip["ROWS"]) * ceil_div(width, 32 * strip["GROUPS"])
-    layout = _layout(weight, packing)
-    target.launch(lookup_kernel, programs, out, ids, weight.contiguous(), count, len(weight), **layout, **strip)
-    return out
+@cache
+def _constant(form: Format) -> tuple:
+    """Before 3.8, Triton cannot pass a bare string that it took from a tuple."""
+    return tuple(map(tl.constexpr, form))
 
 
-@ops.dequantize.register(NAME)
-def dequantize(weight: Tensor, packing: str | None) -> Tensor:
-    if packing is None:
-        return weight.float()
-    rows = weight.reshape(-1, weight.shape[-1])
-    return _look_up(None, len(rows), rows, packing).view(*weight.shape[:-1], row_width(weight, packing))
+def _trial_weights(is_packed: bool, device: torch.device) -> list[tuple[Tensor, str | None]]:
+    rows, width = _TRIAL_SHAPE
+    shape, dtype = ((rows, width // 256 * 144), torch.uint8) if is_packed else (_TRIAL_SHAPE, torch.float16)
+    copies = ceil_div(_TRIAL_BYTES, rows * shape[1] * dtype.itemsize)
+    return [(torch.ones(shape, dtype=dtype, device=device), "Q4_K" if is_packed else None) for _ in range(copies)]
 
 
-@ops.embedding.register(NAME)
-def embedding(ids: Tensor, weight: Tensor, packing: str | None) -> Tensor:
-    return _look_up(ids.long().contiguous(), ids.numel(), weight, packing).view(*ids.shape, row_width(weight, packing))
+def _few_trials(tokens: int, is_packed: bool, device: torch.device) -> list[Trial]:
+    x = torch.ones(tokens, _TRIAL_SHAPE[1], dtype=torch.float32, device=device)
+    return [partial(multiply_few, job_for([x], [weight])) for weight in _trial_weights(is_packed, device)]
 
 
-@ops.linear.register(NAME)
-def linear(
-    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
-) -> Tensor:
-    inputs, operand, layout = as_rows(x), target.operand_type(dtype, x.device), _layout(weight, packing)
-    tokens, rows = len(inputs), len(weight)
-    if inputs.shape[1] != layout["WIDTH"]:
-        raise ValueError(f"the input has {inputs.shape[1]} values a row, but the matrix has {layout['WIDTH']}")
-    # cuBLAS is best at a large dense product, and only it can use the tensor cores of a GPU before Ampere.
-    if tokens > _MAX_SMALL_BATCH and (weight.dtype == operand or target.capability(x.device) < 80):
-        return ops.linear.reference(x.float(), weight, packing, operand, gate)
-    out, weight = inputs.new_empty(*x.shape[:-1], rows), weight.contiguous()
-    gate = None if gate is None else as_rows(gate.expand_as(out))
-    if tokens <= MAX_GEMV_TOKENS:
-        strip = _strip(layout["WIDTH"])
-        programs = tokens * ceil_div(rows, strip["ROWS"])
-        target.launch(gemv_kernel, programs, out, inputs, weight, gate, tokens, rows, **layout, **strip)
-        return out
-    peaks = row_peaks(inputs) if operand == torch.float16 else None
-    inputs, tile = (inputs if peaks is None else inputs / peaks).to(operand), _tile(tokens, operand, x.device)
-    programs = ceil_div(tokens, tile["TOKENS"]) * ceil_div(rows, tile["ROWS"])
-    target.launch(gemm_kernel, programs, out, inputs, weight, gate, peaks, tokens, rows, **layout, **tile)
-    return out
-
-
-@ops.sparse_linear.register(NAME)
-def sparse_linear(
-    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
-) -> Tensor:
-    """A GPU has bandwidth to spare, so it keeps no copy by columns."""
-    return linear(x, weight, packing, dtype)
+def _batch_trials(tokens: int, operand: torch.dtype, device: torch.device) -> list[Trial]:
+    x = torch.ones(tokens, _TRIAL_SHAPE[1], dtype=torch.float32, device=device)
+    return [partial(_multiply_batch, x, *weight, operand) for weight in _trial_weights(True, device)]

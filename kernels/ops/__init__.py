@@ -2,7 +2,15 @@
 
 from .attention import attention, masked_attention, store
 from .fitting import fit_scales
-from .fused import add_then_rms_norm, gated_linear, linears, rms_norm_then_add
+from .fused import (
+    activated_linear,
+    add_then_rms_norm,
+    gated,
+    gated_linear,
+    linears,
+    rms_norm_then_add,
+    separate_linears,
+)
 from .products import dequantize, embedding, linear, sparse_linear
 from .rowwise import (
     add,
@@ -21,6 +29,7 @@ from .rowwise import (
 )
 
 __all__ = [
+    "activated_linear",
     "add",
     "add_then_rms_norm",
     "altup_correct",
@@ -30,6 +39,7 @@ __all__ = [
     "dequantize",
     "embedding",
     "fit_scales",
+    "gated",
     "gated_linear",
     "gaussian_top_k",
     "gelu",
@@ -42,6 +52,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_then_add",
     "rotate",
+    "separate_linears",
     "silu",
     "sparse_linear",
     "store",

@@ -8,7 +8,7 @@ from ..operation import operation
 from ..samples import DENSE, Sample
 
 
-@operation(lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), DENSE)
+@operation(lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), DENSE, lambda *_: None)
 def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
     """Writes x [tokens, kv heads, dim] to the cells `slots` [tokens] of pool [cells, kv heads, dim]."""
     pool[slots] = x.to(pool.dtype)
@@ -37,7 +37,7 @@ def _attention_example(sample: Sample) -> tuple:
     return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, lo + (sample.cells - sample.tokens)
 
 
-@operation(_attention_example, DENSE)
+@operation(_attention_example, DENSE, lambda q, k_pool, v_pool, *_: (*q.shape[:2], v_pool.shape[2]))
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     """Paged attention: query t of q [tokens, heads, dim], already scaled, sees the cells slots[lo[t]:hi[t]].
 

@@ -23,11 +23,38 @@ def linears(x: Tensor, weights: tuple[Weight, ...], dtype: torch.dtype | None) -
     return tuple(linear.reference(x, *weight, dtype) for weight in weights)
 
 
+def _two_inputs(sample: Sample) -> tuple:
+    weights = (sample.weight(), sample.packing), (sample.normal(21, 64).half(), None)
+    return sample.x(), (sample.normal(sample.tokens, 64),), weights, sample.dtype
+
+
+@operation(_two_inputs, ["Q4_K"])
+def separate_linears(
+    x: Tensor, others: tuple[Tensor, ...], weights: tuple[Weight, ...], dtype: torch.dtype | None
+) -> tuple[Tensor, ...]:
+    """`linears`, where the matrices after the first have inputs of their own."""
+    return tuple(linear.reference(own, *weight, dtype) for own, weight in zip((x, *others), weights, strict=True))
+
+
+@operation(lambda s: (s.x(), s.x(), s.tokens > 1))
+def gated(x: Tensor, other: Tensor, is_silu: bool) -> Tensor:
+    """activation(x) * other, both [..., width]. The activation is SiLU or GELU."""
+    return (silu if is_silu else gelu).reference(x) * other
+
+
+@operation(lambda s: (s.x(), s.weight(), s.packing, s.dtype, s.tokens > 1, s.normal(s.tokens, s.rows)), ["Q4_K"])
+def activated_linear(
+    x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, is_silu: bool, gate: Tensor
+) -> Tensor:
+    """activation(weight x) * gate, for x [..., in] and gate [..., out]."""
+    return gated.reference(linear.reference(x, weight, packing, dtype), gate, is_silu)
+
+
 @operation(lambda s: (s.x(), ((s.weight(), s.packing), (s.weight(), s.packing)), s.dtype, s.tokens > 1), ["Q4_K"])
 def gated_linear(x: Tensor, weights: tuple[Weight, Weight], dtype: torch.dtype | None, is_silu: bool) -> Tensor:
-    """activation(gate x) * up x, for x [..., in] and the matrices of gate and up. The activation is SiLU or GELU."""
+    """activation(gate x) * up x, for x [..., in] and the matrices of gate and up."""
     gate, up = linears.reference(x, weights, dtype)
-    return (silu if is_silu else gelu).reference(gate) * up
+    return gated.reference(gate, up, is_silu)
 
 
 @operation(lambda s: (s.x(), s.normal(s.width), 1e-6, s.x()))

@@ -22,11 +22,10 @@ def row_tiles(weight: Tensor, packing: str | None) -> Iterator[slice]:
 
 
 @operation(lambda s: (s.weight()[: s.tokens], s.packing), ["Q4_K"])
-def dequantize(weight: Tensor, packing: str | None) -> Tensor:
-    """Dense or packed [..., stored width] -> at least float32 [..., width]"""
-    if packing is None:
-        return weight.to(torch.promote_types(weight.dtype, torch.float32))
-    return unpack(weight, packing)
+def dequantize(weight: Tensor, packing: str | None, into: torch.dtype | None = None) -> Tensor:
+    """Dense or packed [..., stored width] -> [..., width], of the type `into`, or else at least float32"""
+    values = weight if packing is None else unpack(weight, packing)
+    return values.to(into or torch.promote_types(values.dtype, torch.float32))
 
 
 @operation(lambda s: (s.shuffled(s.rows)[: s.tokens].long(), s.weight(), s.packing), WEIGHT_TYPES)
@@ -41,6 +40,8 @@ def row_peaks(x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if x.is_mps and x.ndim > 2:  # MPS has had wrong results for 16-bit input with more axes
+        return _product(x.flatten(0, -2), weight, dtype).unflatten(0, x.shape[:-1])
     if dtype == torch.float16:
         peak = row_peaks(x)
         return F.linear((x / peak).half(), weight.half()) * peak
@@ -53,8 +54,8 @@ class _TiledProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
-        tiles = row_tiles(weight, packing)
-        return torch.cat([_product(x, dequantize(weight[rows], packing), dtype) for rows in tiles], -1)
+        parts = [_product(x, dequantize(weight[rows], packing, dtype), dtype) for rows in row_tiles(weight, packing)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -64,7 +65,7 @@ class _TiledProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         weight, packing = ctx.weight.detach(), ctx.packing
         tiles = row_tiles(weight, packing)
-        parts = (_product(grad[..., rows], dequantize(weight[rows], packing).T, ctx.dtype) for rows in tiles)
+        parts = (_product(grad[..., rows], dequantize(weight[rows], packing, ctx.dtype).T, ctx.dtype) for rows in tiles)
         return sum(parts), None, None, None
 
 
@@ -73,7 +74,11 @@ def _linear_example(sample: Sample) -> tuple:
     return sample.x(), sample.weight(), sample.packing, sample.dtype, gate
 
 
-@operation(_linear_example, WEIGHT_TYPES)
+def _product_shape(x: Tensor, weight: Tensor, *_: object) -> tuple[int, ...]:
+    return *x.shape[:-1], len(weight)
+
+
+@operation(_linear_example, WEIGHT_TYPES, _product_shape)
 def linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, gate: Tensor | None = None
 ) -> Tensor:
@@ -92,7 +97,7 @@ def linear(
     return y if gate is None else y * gate
 
 
-@operation(lambda s: ((s.x() - 1.645).relu(), s.weight(), s.packing, s.dtype, ColumnCopy()), ["Q4_K"])
+@operation(lambda s: ((s.x() - 1.645).relu(), s.weight(), s.packing, s.dtype, ColumnCopy()), ["Q4_K"], _product_shape)
 def sparse_linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
 ) -> Tensor:

@@ -28,6 +28,7 @@ from gemma3n.engine.step_inputs import StepInputs
 from gemma3n.kernels import devices, staging, unpack
 from gemma3n.kernels.cpu import extension, native
 from gemma3n.kernels.cpu.call_list import CallList
+from gemma3n.kernels.metal import METAL
 from gemma3n.kernels.operation import OPERATIONS
 from gemma3n.kernels.ops.attention import grouped_attention
 from gemma3n.kernels.recording import Recording
@@ -194,20 +195,19 @@ def graphs(monkeypatch):
     counts = {"captured": 0, "replayed": 0}
 
     class Counted(Recording):
-        def __init__(self, function, lower):
+        def __init__(self, function, lower, dry):
             counts["captured"] += 1
-            super().__init__(function, lower)
+            super().__init__(function, CallList, dry)
 
         def replay(self):
             counts["replayed"] += 1
             return super().replay()
 
-    class Graphs(replays.Graphs):
+    class Graphs(replays.GpuReplays):
         def run(self, step, conditions):
             return super().run(step._replace(table_rows=self._forward.args[0].host_rows(step.tokens)), conditions)
 
     monkeypatch.setattr(replays, "Recording", Counted)
-    monkeypatch.setattr(replays, "Graph", lambda function, device: CallList(function))
     monkeypatch.setattr(runner, "Replays", Graphs)
     return counts
 
@@ -236,14 +236,14 @@ def test_one_graph_serves_a_bucket_until_the_model_changes(fresh, graphs):
             context.decode(gemma3n.Batch(IDS[:count], range(count)))
         return tuple(graphs.values())
 
-    assert steps() == (1, 2)
+    assert steps() == (1, 4)
     with lm.model.layers[0].register_forward_hook(lambda *_: None):
-        assert steps() == (1, 2)
-    assert steps() == (2, 4)
+        assert steps() == (1, 4)
+    assert steps() == (2, 8)
     lm.model.layers[0].mlp.up_proj.set_weight(torch.ones(96, 64))
     with torch.inference_mode():
-        assert steps() == (3, 6)
-    assert steps() == (3, 10)
+        assert steps() == (3, 12)
+    assert steps() == (3, 16)
 
 
 def test_staging_pads_and_keeps_its_addresses():
@@ -297,6 +297,9 @@ def test_unpacking_at_load_keeps_the_values(packed, dtype, tolerance):
 
 def test_weights_are_unpacked_unasked_only_where_they_fit(packed, monkeypatch):
     checkpoint, placement = open_source(packed), Placement(torch.device("mps"))
+    monkeypatch.setattr(devices, "free_memory", lambda device: 10**9)
+    assert not placement.unpacks(checkpoint)
+    monkeypatch.setattr(METAL, "unusable", {placement.device})
     unpacked = gemma3n.load(packed, unpack=True).model
     size = sum(weight.nbytes for name, weight in unpacked.named_parameters() if "tokens_per_layer" not in name)
     assert placement.device_bytes(checkpoint, unpack=True) == size
@@ -308,6 +311,7 @@ def test_weights_are_unpacked_unasked_only_where_they_fit(packed, monkeypatch):
 @pytest.mark.skipif(extension.active == "reference", reason="the CPU would be no faster")
 def test_nobody_gets_unpacking_at_every_use_unawares(packed, monkeypatch, recwarn):
     checkpoint, mps = open_source(packed), torch.device("mps")
+    monkeypatch.setattr(METAL, "unusable", {mps})
     monkeypatch.setattr(devices, "free_memory", lambda device: 10**9)
     assert Placement(mps, automatic=True).settled(checkpoint).device == mps
     monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
@@ -376,4 +380,4 @@ def test_the_doctor_checks_every_kernel_and_names_a_wrong_one(capsys, monkeypatc
     if extension.active != "reference":
         monkeypatch.setitem(kernels.rotate.versions, native.NAME, lambda x, cos, sin: native.rotate(x, cos, -sin))
         assert main(["doctor", "--quick", "--json"]) == 1
-        assert "2 of 67 checks failed, the first being rotate" in capsys.readouterr().err
+        assert "2 of 71 checks failed, the first being rotate" in capsys.readouterr().err

@@ -1,0 +1,73 @@
+"""On a Mac, the GPU is not always the faster device. So a model is timed on both, once."""
+
+import platform
+import sys
+import time
+from dataclasses import replace
+from importlib.metadata import version
+
+import torch
+
+from ..convert import Checkpoint, Placement, build_model
+from ..engine import Context
+from ..errors import OutOfMemory
+from ..kernels.cpu import extension
+from ..kernels.gpu.remembered import remembered
+from ..kernels.metal import METAL
+
+_PROMPT, _STEPS = 64, 4  # the steps stand for a reply that is as long as the prompt
+_VERDICTS = {
+    "gpu": "the Apple GPU, which is faster than the CPU for this model",
+    "cpu": "the CPU, which is faster than the Apple GPU for this model",
+    "failed": "the CPU, because the Metal kernels failed their check",
+    "full": "the CPU, because the Apple GPU has too little free memory",
+}
+
+
+def faster_placement(checkpoint: Checkpoint, placement: Placement) -> Placement:
+    """Changes only a placement on an Apple GPU that nobody asked for."""
+    if not (placement.automatic and placement.device.type == METAL.device_type) or _lacks_cpu_kernels():
+        return placement
+    on_cpu = replace(placement, device=torch.device("cpu"))
+    weights = sorted((name, stored.type, stored.shape) for name, stored in checkpoint.tensors.items())
+    machine = platform.node(), platform.platform(), torch.get_num_threads(), torch.__version__, version("gemma3n-torch")
+    try:
+        verdict = "failed"
+        if METAL.serves(placement.device):
+            verdict = remembered((machine, weights, placement), _VERDICTS, lambda: _race(checkpoint, placement, on_cpu))
+    except OutOfMemory:  # which may pass, and so is not remembered
+        verdict = "full"
+    print(f"Using {_VERDICTS[verdict]}. To choose, name the device: mps or cpu.", file=sys.stderr)
+    return placement if verdict == "gpu" else on_cpu
+
+
+def _lacks_cpu_kernels() -> bool:
+    return extension.active == extension.REFERENCE
+
+
+def _race(checkpoint: Checkpoint, on_gpu: Placement, on_cpu: Placement) -> str:
+    print("Checking the Metal kernels and timing them against the CPU's. This is done once.", file=sys.stderr)
+    try:
+        seconds = _seconds(checkpoint, on_gpu)  # each kernel that this uses is first compared with its reference
+    finally:
+        if torch.mps.is_available():
+            torch.mps.empty_cache()
+    if not all(METAL.guard.verdicts.values()):
+        return "failed"
+    return "gpu" if seconds < _seconds(checkpoint, on_cpu) else "cpu"
+
+
+def _seconds(checkpoint: Checkpoint, placement: Placement) -> float:
+    """For a prompt and a reply. The first round compiles, records and pages the weights in."""
+    context = Context(build_model(checkpoint, placement), _PROMPT + _STEPS, placement.dtype or torch.float16)
+    ids = [token % checkpoint.config.vocab_size for token in range(_PROMPT)]
+
+    def timed(tokens: list[int]) -> float:
+        started = time.perf_counter()
+        context.decode(tokens).cpu()
+        return time.perf_counter() - started
+
+    for _ in range(2):
+        context.cache.clear()
+        seconds = timed(ids) + _PROMPT * min(timed([token]) for token in ids[:_STEPS])
+    return seconds

@@ -1,0 +1,51 @@
+"""Tile sizes. Each family of kernels times its candidates once on the user's GPU, at Gemma 3n's sizes."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+
+from .. import timing
+from ..gpu.remembered import remembered
+from . import TRITON
+
+Tile = dict[str, int]
+Trial = Callable[[Tile], Any]  # runs a typical call with that tile
+
+CANDIDATES: dict[str, list[Tile]] = {
+    "one or two tokens": [{"ROWS": 4, "LANES": 64}, {"ROWS": 2, "LANES": 64}, {"ROWS": 8, "LANES": 64}],
+    "four tokens": [{"ROWS": 4, "LANES": 64}, {"ROWS": 2, "LANES": 64}],  # eight rows would spill
+    "batch": [{"ROWS": 64, "UNITS": 4, "num_warps": 8}, {"ROWS": 128, "UNITS": 2, "num_warps": 8}],
+    "prefill attention": [{"ROWS": 32, "KEYS": 32, "num_warps": 8}, {"ROWS": 32, "KEYS": 64, "num_warps": 8}],
+}
+_chosen: dict[tuple, Tile] = {}
+
+
+def tile(family: str, case: Hashable, device: torch.device, trials: Callable[[], Sequence[Trial]]) -> Tile:
+    """case: what else the best tile depends on. trials: makes typical calls, each with memory of its own."""
+    if (key := (family, case, device)) not in _chosen:
+        named = {str(each): each for each in CANDIDATES[family]}
+        choose = partial(_fastest, named, device, trials)
+        circumstances = (family, case, *identity(device))
+        _chosen[key] = named[remembered(circumstances, named, choose)] if len(named) > 1 else CANDIDATES[family][0]
+    return _chosen[key]
+
+
+def identity(device: torch.device) -> tuple:
+    return torch.cuda.get_device_name(device), triton.__version__
+
+
+def _fastest(named: dict[str, Tile], device: torch.device, trials: Callable[[], Sequence[Trial]]) -> str:
+    calls = trials()
+
+    def seconds(name: str) -> float:
+        try:
+            return timing.seconds([partial(call, named[name]) for call in calls], device)
+        except triton.OutOfResources:
+            return math.inf
+
+    with TRITON.guard.unguarded():
+        return min(named, key=seconds)

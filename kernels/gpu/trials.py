@@ -1,0 +1,61 @@
+"""Random arguments on the CPU that select the same binaries as those of a real call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..operation import Operation
+from ..program import map_leaves
+from ..runs.run import run_rows
+from ..samples import random_blocks
+from ..unpack import row_width
+
+_ROWS, _CELLS = 75, 300  # enough for several tiles, and ragged. No kernel is compiled for either number
+
+
+def lookalike(operation: Operation, args: tuple) -> tuple:
+    """The real values could hide a fault, as zeros would, or be NaN through none of the kernel's."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(like: Any, *shape: int) -> Any:
+        if not isinstance(like, Tensor):
+            return like
+        if not like.is_floating_point():
+            return torch.randperm(like.numel(), generator=generator, device="cpu").to(like.dtype).view(like.shape)
+        return torch.randn(shape or like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like.dtype)
+
+    def matrix(weight: Tensor, packing: str | None) -> tuple[Tensor, str | None]:
+        width = row_width(weight, packing)
+        return random_blocks(packing, _ROWS, width, generator) if packing else noise(weight, _ROWS, width), packing
+
+    if operation is run_rows:
+        given, run = (args[0], *args[1]), args[2]
+        cells = max((len(each) for each in given if not each.is_floating_point()), default=0)
+        first, *others = (noise(x, cells, *x.shape[1:]) if i in run.pools else noise(x) for i, x in enumerate(given))
+        return first, tuple(others), run
+    if operation is ops.store:
+        return noise(args[0]), noise(args[1], len(args[0]), *args[1].shape[1:]), noise(args[2])
+    if operation is ops.attention:
+        q, k_pool, v_pool = args[:3]
+        slots = torch.randperm(_CELLS, generator=generator, dtype=torch.int32, device="cpu")
+        lo, hi = torch.randint(_CELLS, [2, len(q)], generator=generator, dtype=torch.int32, device="cpu").aminmax(dim=0)
+        lo[0], hi[0] = 1, _CELLS - 1
+        pools = (noise(pool, _CELLS, *pool.shape[1:]) for pool in (k_pool, v_pool))
+        return noise(q) * q.shape[2] ** -0.5, *pools, slots, lo, hi + 1
+    named = dict(zip(operation.signature.parameters, args, strict=False))
+    trial = {name: arg for name, arg in named.items() if name not in ("weights", "gate")}
+    if "packing" in named:
+        trial["weight"] = None
+    trial = map_leaves(noise, trial)
+    if "packing" in named:
+        trial["weight"] = matrix(named["weight"], named["packing"])[0]
+    if "weights" in named:
+        trial["weights"] = tuple(matrix(*each) for each in named["weights"])
+    if "ids" in named:
+        trial["ids"] = (trial["ids"] + _ROWS // 2) % _ROWS
+    if "gate" in named:  # sparse, with a whole tile of dead units
+        gate = None if named["gate"] is None else noise(named["gate"], *args[0].shape[:-1], _ROWS).relu()
+        trial["gate"] = None if gate is None else gate * (torch.arange(_ROWS, device="cpu") >= 16)
+    return tuple(trial[name] for name in named)

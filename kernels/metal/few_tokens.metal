@@ -1,0 +1,68 @@
+// Up to four products for a few tokens, in float32. A SIMD group takes ROWS rows of one of them, for TOKENS tokens.
+// EACH_FORMAT lists the formats that are compiled in. gpu/products.py explains the job.
+
+template <int FORMAT, uint VALUES, uint BYTES>
+inline void add_products(thread float* sums, Bytes weight, Bytes codebook, long first_row, uint live_rows,
+                         device const float* x, uint tokens, uint spans, uint lane) {
+    for (uint span = lane; span < spans; span += LANES) {
+        float4 inputs[TOKENS][4];
+        float totals[TOKENS];
+        for (uint token = 0; token < TOKENS; token++) {
+            device const float4* own = (device const float4*)x + (min(token, tokens - 1) * spans + span) * 4;
+            for (uint i = 0; i < 4; i++) inputs[token][i] = own[i];
+            float4 total = inputs[token][0] + inputs[token][1] + inputs[token][2] + inputs[token][3];
+            totals[token] = total[0] + total[1] + total[2] + total[3];
+        }
+        for (uint row = 0; row < ROWS; row++) {
+            if (!(live_rows >> row & 1u)) continue;
+            Span weights = span_at<FORMAT, VALUES, BYTES>(weight, first_row + row, spans, span, codebook);
+            for (uint token = 0; token < TOKENS; token++) {
+                float sum = 0.0f;
+                for (uint i = 0; i < 4; i++) sum += dot(weights.codes[i], inputs[token][i]);
+                sums[token * ROWS + row] += VALUES == 1 ? sum : sum * weights.scale - totals[token] * weights.offset;
+            }
+        }
+    }
+}
+
+#define PICK(name) (which == 0 ? name##0 : which == 1 ? name##1 : which == 2 ? name##2 : name##3)
+
+// sizes: the tokens, the ending, the choices of format, four numbers of rows and four of units.
+kernel void few_tokens(
+    device float* out0, device float* out1, device float* out2, device float* out3,
+    device const float* x0, device const float* x1, device const float* x2, device const float* x3,
+    device const uchar* weight0, device const uchar* weight1, device const uchar* weight2, device const uchar* weight3,
+    device const uchar* book0, device const uchar* book1, device const uchar* book2, device const uchar* book3,
+    device const float* factors, constant long* sizes,
+    uint group [[threadgroup_position_in_grid]], uint lane [[thread_index_in_threadgroup]]) {
+    uint ending = uint(sizes[1]), groups = (uint(sizes[0]) + TOKENS - 1) / TOKENS, which = 0;
+    uint first_token = group % groups * TOKENS, tokens = uint(sizes[0]) - first_token;
+    long first_row = group / groups * ROWS;
+    for (; first_row >= sizes[3 + which]; which++) first_row -= (sizes[3 + which] + ROWS - 1) / ROWS * ROWS;
+    long rows = sizes[3 + which], first = first_token * rows + first_row;
+    uint spans = 2 * uint(sizes[7 + which]), live_rows = 0;
+    device float* out = PICK(out);
+    device const float* x = PICK(x) + first_token * spans * 16;
+
+    float results[TOKENS * ROWS];
+    for (uint i = 0; i < TOKENS * ROWS; i++) {
+        bool exists = i / ROWS < tokens && first_row + i % ROWS < rows;
+        results[i] = exists && (ending & SCALED) ? factors[first + i / ROWS * rows + i % ROWS] : 1.0f;
+        if (exists && (ending != SCALED || results[i] != 0.0f)) live_rows |= 1u << (i % ROWS);  // a sparse gate skips rows
+    }
+    for (uint passes = live_rows == 0 ? 0 : (ending & GATED) ? 2 : 1; passes > 0; passes--, which = 1, ending = 0) {
+        float sums[TOKENS * ROWS];
+        for (uint i = 0; i < TOKENS * ROWS; i++) sums[i] = 0.0f;
+#define ADD_PRODUCTS(number, FORMAT, VALUES, BYTES) \
+        if ((sizes[2] >> (2 * which) & 3) == number) \
+            add_products<FORMAT, VALUES, BYTES>(sums, PICK(weight), PICK(book), first_row, live_rows, x, tokens, spans, lane);
+        EACH_FORMAT(ADD_PRODUCTS)
+        for (uint i = 0; i < TOKENS * ROWS; i++) {
+            float y = simd_sum(sums[i]);
+            if (ending & (GELU | SILU)) y /= 1.0f + exp((ending & SILU) ? -y : y * (-1.59576912f - 0.07135482f * y * y));
+            results[i] *= y;
+        }
+    }
+    for (uint i = 0; i < TOKENS * ROWS; i++)
+        if (lane == 0 && i / ROWS < tokens && first_row + i % ROWS < rows) out[first + i / ROWS * rows + i % ROWS] = results[i];
+}

@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+
+import gpu_stand_ins
+import pytest
+import torch
+
+from gemma3n.kernels import checks
+from gemma3n.kernels.cuda import TRITON
+from gemma3n.kernels.metal import METAL
+from gemma3n.kernels.operation import OPERATIONS
+
+GPUS = [
+    pytest.param((TRITON, "cpu"), marks=pytest.mark.triton, id="interpreted"),
+    pytest.param((METAL, "cpu"), marks=pytest.mark.metal, id="shim"),
+    pytest.param((TRITON, "cuda"), marks=pytest.mark.gpu, id="cuda"),
+    pytest.param((METAL, "mps"), marks=pytest.mark.gpu, id="mps"),
+]
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch):
+    """A back end and its device. Its other attributes are the unguarded versions, from and to tensors on the CPU."""
+    backend, name = request.param
+    if name != "cpu" and not getattr(torch, name).is_available():
+        pytest.skip(f"needs a {name} device")
+    if name == "cpu" and backend is TRITON and torch.cuda.is_available():
+        pytest.skip("interpreting needs CUDA_VISIBLE_DEVICES=''")
+    real = {}
+    if backend is TRITON:
+        from gemma3n.kernels.cuda import target, tiles
+
+        real = {"tiles": tiles.CANDIDATES, "operand_type": target.operand_type}
+    if name == "cpu":
+        gpu_stand_ins.play(backend, monkeypatch)
+    torch.manual_seed(0)
+    device, launched, admits = torch.zeros(0, device=name).device, [], backend.guard.admits
+
+    def on_device(version):
+        def call(*args):
+            result = version(*checks.moved(args, device))
+            return tuple(each.cpu() for each in result) if isinstance(result, tuple) else result.cpu()
+
+        return call
+
+    def noting(binary):
+        is_warm = admits(binary)
+        launched.append(binary)
+        return is_warm
+
+    monkeypatch.setattr(backend.guard, "admits", noting)
+    versions = {
+        name: on_device(op.versions[backend.name]) for name, op in OPERATIONS.items() if backend.name in op.versions
+    }
+    return SimpleNamespace(backend=backend, device=device, launched=launched, is_real=name != "cpu", **versions, **real)

@@ -1,0 +1,174 @@
+"""What stands between a GPU kernel and a user: its check, its tile, the word about compiling, and a Mac's race."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from checkpoints import references, relative_error
+
+import gemma3n
+from gemma3n import kernels
+from gemma3n.api import race
+from gemma3n.kernels import devices, timing
+from gemma3n.kernels.cuda import TRITON
+from gemma3n.kernels.gpu import guard
+from gemma3n.kernels.gpu.remembered import remembered
+from gemma3n.kernels.metal import METAL
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+
+
+@pytest.fixture(autouse=True)
+def nothing_known(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for backend in (TRITON, METAL):
+        monkeypatch.setattr(backend.guard, "verdicts", {})
+        monkeypatch.setattr(backend, "unusable", set())
+
+
+def spoil(gpu, monkeypatch, change):
+    launch = gpu.backend.launch_run
+    monkeypatch.setattr(gpu.backend, "launch_run", lambda run, tensors: (launch(run, tensors), change(tensors[-1])))
+
+
+def test_a_wrong_call_raises_and_blames_no_kernel(gpu):
+    x, pool = torch.zeros(2, 1, 8, device=gpu.device), torch.zeros(4, 1, 16, device=gpu.device)
+    for call in (
+        lambda: kernels.linear(x, pool[:, 0], None, None),
+        lambda: kernels.rms_norm(x, pool[0, 0], 1e-6),
+        lambda: kernels.store(x, pool, torch.zeros(2, dtype=torch.int32, device=gpu.device)),
+    ):
+        with pytest.raises(RuntimeError):
+            call()
+    assert all(gpu.backend.guard.verdicts.values())
+
+
+@pytest.mark.parametrize("fault", ["wrong", "does not compile"])
+def test_only_the_faulty_binary_gives_way_and_with_one_warning(gpu, monkeypatch, recwarn, fault):
+    def at_one_width(out):
+        if out.shape[-1] == 24 and fault != "wrong":
+            raise RuntimeError("out of resource: shared memory")
+        out *= 1.001 if out.shape[-1] == 24 else 1
+
+    spoil(gpu, monkeypatch, at_one_width)
+    good, bad = (torch.randn(3, width, device=gpu.device) for width in (48, 24))
+    state = torch.get_rng_state()
+    kernels.rms_norm(good, None, 1e-6)
+    for x in (bad * 0, bad):  # zeros would hide the fault from a check on the caller's values
+        assert torch.equal(kernels.rms_norm(x, None, 1e-6), references.rms_norm(x, None, 1e-6))
+    (warning,) = [str(each.message) for each in recwarn if "gives way" in str(each.message)]
+    assert "rms_norm" in warning and ("off by 1.0e-03" if fault == "wrong" else "shared memory") in warning
+    gpu.launched.clear()
+    kernels.rms_norm(good, None, 1e-6)
+    assert len(gpu.launched) == 1 and torch.equal(state, torch.get_rng_state())
+
+
+def test_the_callers_nan_blames_no_kernel(gpu):
+    assert kernels.rms_norm(torch.full((2, 24), torch.nan, device=gpu.device), None, 1e-6).isnan().all()
+    assert list(gpu.backend.guard.verdicts.values()) == [True]
+
+
+def test_a_model_is_right_even_if_every_run_is_wrong(gpu, monkeypatch, folders):
+    lm = gemma3n.load(folders["llama"], gpu.device, torch.float32)
+    expected = lm.context().decode([1, 2, 3]).cpu()
+    gpu.backend.guard.verdicts.clear()
+    spoil(gpu, monkeypatch, lambda out: out.add_(1))
+    with pytest.warns(RuntimeWarning, match="kernel for run_of_.* gives way"):
+        assert relative_error(lm.context().decode([1, 2, 3]).cpu(), expected) < 1e-4
+
+
+def test_kernels_that_cannot_run_are_given_up_once(gpu, monkeypatch):
+    def fail(_):
+        raise RuntimeError("Failed to find C compiler")
+
+    spoil(gpu, monkeypatch, fail)
+    with pytest.warns(RuntimeWarning, match="cannot be used.*C compiler") as caught:
+        for _ in range(2):
+            assert gemma3n.load("demo", gpu.device).generate("A", max_tokens=2, ignore_eos=True).tokens
+    assert len(caught) == 1 and not gpu.backend.serves(gpu.device)
+
+
+def test_a_cold_start_says_so_and_counts(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(guard, "_COMPILING_SECONDS", 0)
+    monkeypatch.setattr(gpu.backend.guard, "_compiled", itertools.count(1))
+    for width in (14, 18, 14):
+        kernels.rms_norm(torch.ones(1, width, device=gpu.device), None, 0.25)
+    assert re.fullmatch(r"Compiling GPU kernels.*\n  1: \w+ \(.* s\)\n  2: .*\n", capsys.readouterr().err)
+
+
+def test_the_fastest_tile_is_timed_once_and_remembered(gpu, monkeypatch):
+    if gpu.backend is not TRITON:
+        pytest.skip("Metal has one tile")
+    from gemma3n.kernels.cuda import products, tiles
+
+    timed = []
+
+    def seconds(calls, device):
+        calls[0]()
+        timed.append(dict(gpu.launched[-1].settings[-5:])["ROWS"])
+        return abs(timed[-1] - 8)
+
+    monkeypatch.setattr(timing, "seconds", seconds)
+    monkeypatch.setattr(tiles, "CANDIDATES", gpu.tiles)
+    monkeypatch.setattr(products, "_TRIAL_SHAPE", (8, 256))
+    monkeypatch.setattr(products, "_TRIAL_BYTES", 10_000)
+    x, weight = torch.randn(1, 64, device=gpu.device), torch.randn(9, 64, device=gpu.device)
+    for _ in range(2):  # the second is a new process
+        monkeypatch.setattr(tiles, "_chosen", {})
+        assert relative_error(kernels.linear(x, weight, None, None).cpu(), (x @ weight.T).cpu()) < 1e-5
+        assert timed == [4, 2, 8] and ("ROWS", 8) in gpu.launched[-1].settings
+    assert list(TRITON.guard.verdicts) == [gpu.launched[-1]]
+
+
+def test_a_damaged_or_unwritable_memory_costs_only_the_timing(tmp_path, monkeypatch):
+    assert [remembered("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "a"]
+    (file,) = (tmp_path / "cache/gemma3n/tuning").iterdir()
+    file.write_bytes(b"\xff")
+    assert [remembered("case", "ab", lambda c=c: c) for c in "ba"] == ["b", "b"]
+    assert remembered("other case", "ab", lambda: "a") == "a"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    assert [remembered("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "b"]
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize("gpu", [(METAL, "cpu")], indirect=True, ids=["shim"])
+class TestOnAMac:
+    """The device "cpu:0" plays the GPU."""
+
+    @pytest.fixture(autouse=True)
+    def mac(self, gpu, monkeypatch):
+        monkeypatch.delenv("GEMMA3N_DEVICE")
+        monkeypatch.setattr(devices, "choose", lambda name: torch.device(name or "cpu:0"))
+        monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
+        monkeypatch.setattr(race, "_PROMPT", 2)
+        monkeypatch.setattr(race, "_STEPS", 1)
+        monkeypatch.setattr(gemma3n.api.loading, "LM", lambda checkpoint, placement, *_: str(placement.device))
+
+    @pytest.mark.parametrize(
+        ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]
+    )
+    def test_the_winner_is_remembered_and_named(self, folders, monkeypatch, capsys, winner, words):
+        timed, seconds = [], race._seconds
+
+        def handicapped(checkpoint, placement):
+            timed.append(str(placement.device))
+            return seconds(checkpoint, placement) + 1000 * (timed[-1] != winner)
+
+        monkeypatch.setattr(race, "_seconds", handicapped)
+        for _ in range(2):
+            assert gemma3n.load(folders["llama"]) == winner and words in capsys.readouterr().err
+        assert gemma3n.load(folders["llama"], "cpu:0") == "cpu:0" and not capsys.readouterr().err
+        assert timed == ["cpu:0", "cpu"] and len(METAL.guard.verdicts) > 4
+
+    def test_a_wrong_kernel_means_the_cpu(self, gpu, folders, monkeypatch, capsys):
+        spoil(gpu, monkeypatch, lambda out: out.add_(1))
+        with pytest.warns(RuntimeWarning, match="Metal kernel"):
+            assert gemma3n.load(folders["llama"]) == "cpu"
+        assert "failed their check" in capsys.readouterr().err
+
+    def test_so_does_a_compiler_that_fails_or_a_lack_of_memory(self, folders, monkeypatch, capsys):
+        monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
+        assert gemma3n.load(folders["llama"]) == "cpu" and "too little free memory" in capsys.readouterr().err
+        METAL.unusable.add(torch.device("cpu:0"))
+        assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err

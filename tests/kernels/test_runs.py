@@ -1,0 +1,93 @@
+"""Random programs, fused for a GPU, against the same functions run one by one."""
+
+import random
+
+import gpu_stand_ins
+import pytest
+import torch
+from checkpoints import relative_error
+
+from gemma3n import kernels
+from gemma3n.kernels.metal import METAL
+from gemma3n.kernels.recording import Recording
+from gemma3n.kernels.runs.run import run_rows
+
+pytestmark = pytest.mark.filterwarnings(r"error:the \w+ kernel")
+TOKENS, WIDTH = 3, 96
+
+
+def random_function(seed, device):
+    """Every value is [TOKENS, WIDTH]. The steps mix row-wise operations with views, products and plain torch."""
+    generator, choices = torch.Generator().manual_seed(seed), random.Random(seed)
+    shapes = (TOKENS, WIDTH), (WIDTH,), (WIDTH, WIDTH), (4, WIDTH), (16, 4), (TOKENS, 16), (4, TOKENS, WIDTH)
+    x, row, matrix, router, coefs, angles, streams = (
+        torch.randn(shape, generator=generator).to(device) for shape in shapes
+    )
+    matrix, router, cos, sin = matrix / 10, router / 10, angles.cos(), angles.sin()
+    pool, slots = torch.zeros(5, 3, 32, device=device), torch.tensor([4, 0, 2], dtype=torch.int32, device=device)
+    lo, hi = slots * 0, slots * 0 + 3
+
+    def product(a, weight, gate=None):
+        return kernels.linear(a, weight, None, torch.float32, gate)
+
+    def predicted(a):
+        mixing = product(kernels.tanh(product(a, router)), coefs).unflatten(-1, (4, 4))
+        return kernels.altup_predict(streams, mixing)
+
+    def through_the_cache(a, b):
+        kernels.store(a.view(TOKENS, 3, 32), pool, slots)
+        return kernels.attention(b.view(TOKENS, 3, 32) * 0.1, pool, pool, slots, lo, hi).flatten(1)
+
+    steps = [
+        lambda a, b: a + b,
+        lambda a, b: a * row * 0.5,
+        lambda a, b: kernels.rms_norm(a, row, 1e-6),
+        lambda a, b: kernels.rms_norm(a.unflatten(-1, (3, 32)), None, 1e-6).flatten(1),
+        lambda a, b: kernels.rotate(a.unflatten(-1, (3, 32)), cos, sin).flatten(1),
+        lambda a, b: kernels.match_magnitude(a, b),
+        lambda a, b: kernels.gaussian_top_k(a, 0.1) + b,
+        lambda a, b: product(a, matrix),
+        lambda a, b: kernels.gelu(product(a, matrix)) * kernels.tanh(b),
+        lambda a, b: product(a, matrix, kernels.silu(product(b, matrix))),
+        lambda a, b: predicted(a)[2] + b,
+        lambda a, b: kernels.altup_inject(kernels.altup_correct(predicted(a), b, product(b, router), 1), a)[1:][1],
+        lambda a, b: (a + b).t().reshape(TOKENS, WIDTH),
+        lambda a, b: (a + b)[1] * a,
+        lambda a, b: (a * 2.0)[:1].expand_as(b) + b,
+        lambda a, b: torch.cat((a + b).chunk(2, 1)[::-1], 1),
+        lambda a, b: a.sin(),
+        through_the_cache,
+    ]
+    plan = [(choices.choice(steps), choices.randrange(i + 1), i - choices.randrange(min(2, i + 1))) for i in range(9)]
+
+    def function():
+        values = [x * 1.5]
+        for step, other, last in plan:
+            values.append(step(values[last], values[other]))
+        return torch.stack(values[-3:])
+
+    return x, function
+
+
+def check(seed, backend, device, monkeypatch):
+    x, function = random_function(seed, device)
+    with torch.no_grad():
+        recording = Recording(function, None, dry=True)
+        x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
+        found = recording.replay().cpu()
+        with monkeypatch.context() as without_kernels:
+            without_kernels.setattr(backend, "device_type", "none")
+            assert recording.replayable and relative_error(found, function().cpu()) < 1e-4
+    return sum(call.function is run_rows for call in recording.program.calls)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fused_kernels_compute_the_same(gpu, monkeypatch, seed):
+    assert check(seed, gpu.backend, gpu.device, monkeypatch)
+
+
+def test_regrouping_alone_changes_nothing(monkeypatch):
+    """Many more programs, with each fused call left to its reference."""
+    gpu_stand_ins.play(METAL, monkeypatch)
+    monkeypatch.setattr(METAL, "run", lambda operation, args: operation.reference(*args))
+    assert sum(check(seed, METAL, "cpu", monkeypatch) for seed in range(100)) > 300

@@ -7,6 +7,7 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import torch
+from torch import Tensor
 
 from ..convert import Checkpoint, Placement, build_model
 from ..engine import Context
@@ -16,6 +17,7 @@ from ..kernels.gpu.remembered import remembered
 from ..kernels.metal import METAL
 
 _PROMPT, _STEPS = 64, 4  # the steps stand for a reply that is as long as the prompt
+_LEAST_CORRELATION = 0.8  # of the two devices' logits. It only has to catch what goes wrong between the kernels
 _VERDICTS = {
     "gpu": "the Apple GPU, which is faster than the CPU for this model",
     "cpu": "the CPU, which is faster than the Apple GPU for this model",
@@ -48,26 +50,29 @@ def _lacks_cpu_kernels() -> bool:
 def _race(checkpoint: Checkpoint, on_gpu: Placement, on_cpu: Placement) -> str:
     print("Checking the Metal kernels and timing them against the CPU's. This is done once.", file=sys.stderr)
     try:
-        seconds = _seconds(checkpoint, on_gpu)  # each kernel that this uses is first compared with its reference
+        gpu_seconds, found = _trial(checkpoint, on_gpu)  # each kernel that this uses is compared with its reference
     finally:
         if torch.mps.is_available():
             torch.mps.empty_cache()
     if not all(METAL.guard.verdicts.values()):
         return "failed"
-    return "gpu" if seconds < _seconds(checkpoint, on_cpu) else "cpu"
+    cpu_seconds, expected = _trial(checkpoint, on_cpu)
+    if not torch.corrcoef(torch.cat([found, expected]))[0, 1] > _LEAST_CORRELATION:
+        return "failed"
+    return "gpu" if gpu_seconds < cpu_seconds else "cpu"
 
 
-def _seconds(checkpoint: Checkpoint, placement: Placement) -> float:
-    """For a prompt and a reply. The first round compiles, records and pages the weights in."""
+def _trial(checkpoint: Checkpoint, placement: Placement) -> tuple[float, Tensor]:
+    """The seconds for a prompt and a reply, and the last logits [1, vocab]. The first round compiles and records."""
     context = Context(build_model(checkpoint, placement), _PROMPT + _STEPS, placement.dtype or torch.float16)
-    ids = [token % checkpoint.config.vocab_size for token in range(_PROMPT)]
+    ids, logits = [token % checkpoint.config.vocab_size for token in range(2, 2 + _PROMPT)], []
 
     def timed(tokens: list[int]) -> float:
         started = time.perf_counter()
-        context.decode(tokens).cpu()
+        logits.append(context.decode(tokens).cpu())
         return time.perf_counter() - started
 
     for _ in range(2):
         context.cache.clear()
         seconds = timed(ids) + _PROMPT * min(timed([token]) for token in ids[:_STEPS])
-    return seconds
+    return seconds, logits[-1]

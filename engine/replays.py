@@ -4,19 +4,23 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from ..kernels.call_list import CallList
 from ..kernels.cpu.buffers import allocate
-from ..kernels.cpu.call_list import CallList
 from ..kernels.cuda.graph import Graph
+from ..kernels.devices import has_gpu_kernels
+from ..kernels.metal import FEW_TOKENS, METAL, Launches
 from ..kernels.recording import Recording
 from ..kernels.staging import Staging, upload
 from .step_inputs import StepInputs
 
 Forward = Callable[[StepInputs], Tensor]
-_MAX_GRAPH_TOKENS, _PREFILL_TILE = 64, 128
+_FEW_ROWS = 64  # of logits; a graph keeps its own, at a megabyte each
+_PREFILL_TILE = 128
 
 
 class Replays:
@@ -53,7 +57,7 @@ class Replays:
         staging = Staging(step.tensors(), lengths[: len(step.tensors())], self._device)
         staging.fill(step.tensors())
         static = step.holding(staging.tensors)
-        recording = self._record(lambda: self._forward(static), tokens)
+        recording = self._record(lambda: self._forward(static), tokens, kept)
         self._recorded[key] = staging, recording
         if recording.result is None:
             return self._own(recording.replay(), step) if recording.replayable else None
@@ -66,7 +70,7 @@ class Replays:
     def _room(self, slots: int) -> int:
         return max(1024, 1 << slots.bit_length())
 
-    def _record(self, function: Callable[[], Tensor], tokens: int) -> Recording:
+    def _record(self, function: Callable[[], Tensor], tokens: int, kept: int) -> Recording:
         return Recording(function, CallList)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
@@ -77,27 +81,34 @@ class Replays:
 class GpuReplays(Replays):
     """On a GPU, where a launch costs more than a few rows do: every step is fused, and padded to one of few sizes."""
 
-    max_tokens = math.inf
     _max_recordings = 32
     _records_at_once = True  # or the unfused kernels would have to be compiled too
 
+    def __init__(self, forward: Forward, device: torch.device) -> None:
+        super().__init__(forward, device)
+        self._is_metal, self._graphs = METAL.serves(device), WeakSet[Graph]()
+        self._has_kernels = has_gpu_kernels(device)
+        self.max_tokens = math.inf if self._has_kernels else _FEW_ROWS
+
     def _sizes(self, step: StepInputs) -> tuple[int, int]:
         tokens = _bucket(len(step.tokens))
-        return tokens, tokens if tokens <= _MAX_GRAPH_TOKENS and self._device.type != "mps" else _bucket(len(step.keep))
+        return tokens, tokens if tokens <= _FEW_ROWS and not self._is_metal else _bucket(len(step.keep))
 
     def _room(self, slots: int) -> int:
+        if not self._has_kernels:  # the reference reads the padding too
+            return super()._room(slots)
         return next(room for room in (4096 * 8**step for step in count()) if room > slots)
 
-    def _record(self, function: Callable[[], Tensor], tokens: int) -> Recording:
-        # The graph of a large step would keep all its activations, and its kernels are long enough to hide Python.
-        is_graph = self._device.type == "cuda" and tokens <= _MAX_GRAPH_TOKENS
-        return Recording(function, partial(Graph, device=self._device) if is_graph else None, dry=True)
+    def _record(self, function: Callable[[], Tensor], tokens: int, kept: int) -> Recording:
+        if self._device.type == "cuda" and kept <= _FEW_ROWS:
+            return Recording(function, partial(Graph, device=self._device, family=self._graphs), dry=True)
+        return Recording(function, Launches if self._is_metal and tokens <= FEW_TOKENS else None, dry=True)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
         if len(logits) == _bucket(len(step.tokens)) and len(step.keep) < len(step.tokens):  # every token got logits
             return logits.index_select(0, *upload([step.keep], self._device))
         own = logits[: len(step.keep)]
-        return own.clone() if len(logits) <= _MAX_GRAPH_TOKENS else own
+        return own.clone() if len(logits) <= _FEW_ROWS else own
 
 
 def _bucket(tokens: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .call_list import CallList
 from .cuda.graph import Graph
 
 _LEAST_SECONDS, _CALLS_IN_A_GRAPH = 0.02, 20
@@ -28,8 +29,13 @@ def seconds(calls: Sequence[Callable[[], Any]], device: torch.device) -> float:
             call()
         return nothing
 
-    # On CUDA, the figure would otherwise be Python's time to launch it.
-    run = Graph(one_round, device).replay if device.type == "cuda" else one_round
+    one_round()  # which compiles and checks
+    # On a GPU, the figure would otherwise be Python's time to launch it.
+    run = (
+        one_round
+        if device.type == "cpu"
+        else (Graph(one_round, device) if device.type == "cuda" else CallList(one_round)).replay
+    )
     run()
     synchronize(device)
     rounds: list[float] = []

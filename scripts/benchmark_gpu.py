@@ -22,13 +22,14 @@ import gemma3n
 from gemma3n.api.measure import random_tokens
 from gemma3n.kernels import devices, timing
 
-SHORT_PROMPT, SEQUENCES = 128, 16
+SHORT_PROMPT, SEQUENCES = 128, 64
+PEER_TOKENS = 32  # a rate needs no more, and each of them is slow
 SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
 
 
-def typical(measure: Callable[[], float], rounds: int) -> float:
-    """The median, after two runs that compile the kernels and capture the graphs."""
-    return median([measure() for _ in range(2 + rounds)][2:])
+def typical(measure: Callable[[], float], rounds: int, warm_ups: int = 2) -> float:
+    """The median, after runs that compile the kernels and capture the graphs."""
+    return median([measure() for _ in range(warm_ups + rounds)][warm_ups:])
 
 
 def prefill_rate(prefill: Callable[[], object], args: argparse.Namespace) -> float:
@@ -39,7 +40,18 @@ def prefill_rate(prefill: Callable[[], object], args: argparse.Namespace) -> flo
     return args.prompt_tokens / (time.perf_counter() - started)
 
 
-def ours(lm: gemma3n.LM, args: argparse.Namespace) -> list[float]:
+def peak_memory(device: torch.device) -> str:
+    """What torch has taken from the driver, at most since the last call."""
+    if device.type != "cuda":
+        return f"{torch.mps.driver_allocated_memory() / 1e9:.2f}" if device.type == "mps" else ""
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return f"{peak / 1e9:.2f}"
+
+
+def ours(lm: gemma3n.LM, args: argparse.Namespace) -> tuple[list[float], str]:
+    """The three rates, and the peak memory of one sequence's prefill and decoding."""
+    peak_memory(args.device)
     prompt, context = random_tokens(lm.model.config.vocab_size, args.prompt_tokens), lm.context(args.prompt_tokens)
 
     def decode_rate(sequences: int) -> float:
@@ -51,8 +63,11 @@ def ours(lm: gemma3n.LM, args: argparse.Namespace) -> list[float]:
         context.cache.clear()
         context.decode(prompt)
 
-    measures = [partial(decode_rate, 1), partial(decode_rate, SEQUENCES), partial(prefill_rate, prefill, args)]
-    return [typical(measure, args.rounds) for measure in measures]
+    alone, prefilling = (
+        typical(each, args.rounds) for each in (partial(decode_rate, 1), partial(prefill_rate, prefill, args))
+    )
+    peak = peak_memory(args.device)
+    return [alone, typical(partial(decode_rate, SEQUENCES), args.rounds), prefilling], peak
 
 
 @torch.inference_mode()
@@ -60,29 +75,30 @@ def theirs(model: Any, args: argparse.Namespace) -> list[float]:
     prompt = torch.tensor([random_tokens(model.config.vocab_size, args.prompt_tokens)], device=args.device)
 
     def decode_rate(sequences: int) -> float:
-        ids, count, times = prompt[:, :SHORT_PROMPT].expand(sequences, -1), 1 + args.new_tokens, []
+        ids, count, times = prompt[:, :SHORT_PROMPT].expand(sequences, -1), 1 + min(PEER_TOKENS, args.new_tokens), []
         clock = SimpleNamespace(put=lambda tokens: times.append(time.perf_counter()), end=lambda: None)
         lengths = {"min_new_tokens": count, "max_new_tokens": count, "attention_mask": torch.ones_like(ids)}
         model.generate(ids, do_sample=True, streamer=clock, **SAMPLING, **lengths)
-        return sequences * args.new_tokens / (times[-1] - times[-count])
+        return sequences * (count - 1) / (times[-1] - times[-count])
 
     prefill = partial(model, prompt, logits_to_keep=1)
     measures = [partial(decode_rate, 1), partial(decode_rate, SEQUENCES), partial(prefill_rate, prefill, args)]
-    return [typical(measure, args.rounds) for measure in measures]
+    return [typical(measure, args.rounds, 1) for measure in measures]
 
 
 def report(models: list[str], args: argparse.Namespace) -> None:
     name = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device
-    print(f"| {name}, tokens/s | Decode | Decode, {SEQUENCES} sequences | Prefill of {args.prompt_tokens} |")
-    print("|---|---|---|---|")
+    print(f"| {name}, tokens/s | Decode | Decode, {SEQUENCES} sequences | Prefill of {args.prompt_tokens} | Peak GB |")
+    print("|---|---|---|---|---|")
     rows = {}
     for model in models:
-        rows[model] = ours(gemma3n.load(model, args.device), args)
-        print(f"| {Path(model).name} | {' | '.join(f'{rate:,.0f}' for rate in rows[model])} |", flush=True)
+        with gemma3n.load(model, args.device) as lm:
+            rows[model], peak = ours(lm, args)
+        print(f"| {Path(model).name} | {' | '.join(f'{rate:,.0f}' for rate in rows[model])} | {peak} |", flush=True)
     if not args.no_peer:
         peer = theirs(gemma3n.load(models[0], "cpu").to_transformers(torch.bfloat16).to(args.device), args)
         ratios = [f"{rate:,.0f} (ours: {own / rate:.1f}x)" for rate, own in zip(peer, rows[models[0]], strict=True)]
-        print(f"| {Path(models[0]).name} in transformers | {' | '.join(ratios)} |")
+        print(f"| {Path(models[0]).name} in transformers | {' | '.join(ratios)} | |")
 
 
 def main() -> None:

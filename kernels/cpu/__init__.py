@@ -1,1 +1,1 @@
-"""The CPU back end: C kernels for each instruction set, and replay as a list of native calls."""
+"""The CPU back end: C kernels for each instruction set."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..gpu.backend import GpuBackend
 from ..gpu.products import Job
+from ..ops.fused import Weight
 from ..runs.run import Run
 
 
@@ -34,8 +35,8 @@ class Triton(GpuBackend):
     def multiply_few(self, job: Job) -> None:
         self._products.multiply_few(job)
 
-    def multiply_many(self, x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
-        return self._products.multiply_many(x, weight, packing, dtype)
+    def multiply_many(self, x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None) -> list[Tensor]:
+        return self._products.multiply_many(x, weights, dtype)
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         from .paged import attend

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ _side_streams_lock = threading.RLock()  # or one thread's warm-up could land in 
 class Graph:
     """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors."""
 
-    def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
-        self._device, self._graph, self.replayable = device, torch.cuda.CUDAGraph(), False
-        self._function = function
+    def __init__(self, function: Callable[[], Tensor], device: torch.device, family: "WeakSet[Graph] | None" = None):
+        """family: graphs that never run at the same time, and so share their memory. This one joins them."""
+        relative = next(iter(family or ()), None)  # torch's pool lasts only as long as one of its graphs does
+        pool = None if relative is None else relative._graph.pool()
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        self._device, self._function, self.replayable = device, function, False
         with _side_streams_lock, torch.cuda.device(device):
             usual, side = torch.cuda.current_stream(), _side_stream(device)
             # Compiling and the kernels' checks cannot happen inside a capture.
@@ -30,9 +34,11 @@ class Graph:
                 usual.wait_stream(side)
             self.result.record_stream(usual)
             try:
-                with _isolated(), torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                with _isolated(), torch.cuda.graph(self._graph, pool, stream=side, capture_error_mode="thread_local"):
                     self._output = function()
                 self.replayable = True
+                if family is not None:
+                    family.add(self)
             except RuntimeError as error:
                 reason = str(error).partition("\n")[0]
                 warnings.warn(f"a CUDA graph could not be made, so steps are slower: {reason}", RuntimeWarning, 2)
@@ -40,7 +46,7 @@ class Graph:
                 torch.cuda.set_stream(usual)  # a failed capture leaves its own stream current
 
     def replay(self) -> Tensor:
-        """The next replay overwrites what it returns."""
+        """The next replay, of any of its family, overwrites what it returns."""
         if not self.replayable:
             return self._function()
         with torch.cuda.device(self._device):

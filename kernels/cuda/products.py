@@ -1,5 +1,6 @@
 """Chooses and launches the kernel for a product."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from .. import ops
 from ..gpu.products import UNIT, Format, Job, aligned, codebook_of, format_of, job_for
-from . import target, tiles
+from ..ops.fused import Weight
+from ..ops.products import row_tiles
+from . import TRITON, target, tiles
 from .few_tokens import few_tokens_kernel
 from .many_tokens import batch_kernel, unpack_kernel
 from .target import ceil_div, power_of_two
@@ -50,12 +53,22 @@ def multiply_few(job: Job, tile: Tile | None = None) -> None:
     )
 
 
-def multiply_many(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+def multiply_many(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None) -> list[Tensor]:
     operand = target.operand_type(dtype, x.device)
-    if len(x) > _MAX_BATCH or x.shape[1] % UNIT or not target.has_tensor_cores(operand, x.device):
-        return ops.linear.reference(x, weight, packing, operand)
-    tile = tiles.tile("batch", operand, x.device, partial(_batch_trials, len(x), operand, x.device))
-    return _multiply_batch(x, aligned(weight.detach()), packing, operand, tile)
+    if len(x) <= _MAX_BATCH and x.shape[1] % UNIT == 0 and target.has_tensor_cores(operand, x.device):
+        tile = tiles.tile("batch", operand, x.device, partial(_batch_trials, len(x), operand, x.device))
+        return [_multiply_batch(x, aligned(weight.detach()), packing, operand, tile) for weight, packing in weights]
+    if operand != torch.bfloat16:
+        return [ops.linear.reference(x, *weight, operand) for weight in weights]
+    rounded = x.bfloat16()  # it has float32's range, so it needs no scaling
+    return [_multiply_in_cublas(rounded, weight.detach(), packing) for weight, packing in weights]
+
+
+def _multiply_in_cublas(x: Tensor, weight: Tensor, packing: str | None) -> Tensor:
+    slices = [slice(None)] if weight.dtype == x.dtype else row_tiles(weight, packing)
+    dequantize = ops.dequantize.versions[TRITON.name]
+    parts = [torch.mm(x, dequantize(weight[rows], packing, x.dtype).t(), out_dtype=torch.float32) for rows in slices]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def _multiply_batch(x: Tensor, weight: Tensor, packing: str | None, operand: torch.dtype, tile: Tile) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import checks, ops
 from ..cpu.extension import REFERENCE
 from ..operation import Operation
+from ..ops.fused import Weight
 from ..runs.formulas import FORMULAS
 from ..runs.run import Run, run_of_one, run_rows
 from ..unpack import TORCH_UNPACKERS, row_width
@@ -49,9 +50,9 @@ class GpuBackend:
     def multiply_few(self, job: products.Job) -> None:
         raise NotImplementedError
 
-    def multiply_many(self, x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
-        """[tokens, in] -> [tokens, out]. By default `unpack` feeds torch's own product, a tile at a time."""
-        return ops.linear.reference(x, weight, packing, dtype)
+    def multiply_many(self, x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None) -> list[Tensor]:
+        """[tokens, in] -> [tokens, out] for each. By default `unpack` feeds torch's own product, a tile at a time."""
+        return [ops.linear.reference(x, *weight, dtype) for weight in weights]
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """`attention`, for arguments that are contiguous, aligned and of fitting shapes."""

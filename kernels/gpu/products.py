@@ -124,12 +124,12 @@ def _products(
         backend.multiply_few(job := job_for(rows, weights, ending, factors))
         ys = list(job.outs[: 1 if ending else len(xs)])
     else:
-        if len(xs) > 1:
+        if len(rows[0]) > few and all(x is xs[0] for x in xs):
+            ys = backend.multiply_many(rows[0], weights, dtype)
+        elif len(xs) > 1:
             ys = [_products(backend, [x], [weight], dtype)[0] for x, weight in zip(rows, weights, strict=True)]
-        elif len(rows[0]) <= few:
-            ys = [ops.linear.reference(rows[0], *weights[0], torch.float32)]
         else:
-            ys = [backend.multiply_many(rows[0], *weights[0], dtype)]
+            ys = [ops.linear.reference(rows[0], *weights[0], torch.float32)]
         if ending:
             ys = [_gated(ys[0], ys[1] if factors is None else factors, bool(ending & Ending.SILU))]
         elif factors is not None:

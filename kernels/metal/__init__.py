@@ -1,18 +1,20 @@
 """The back end for Apple GPUs. torch compiles its Metal source at run time, without Xcode."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..call_list import CallList, launch_listed
 from ..gpu.backend import GpuBackend
 from ..gpu.guard import Binary
 from ..gpu.products import Ending, Job, codebook_of, format_of
 from ..runs.run import Run
 from .source import LANES, TYPES, from_files, from_run
 
-_ROWS, _TOKENS_AT_ONCE, _FEW_TOKENS = 4, 4, 16
+FEW_TOKENS = 16
+_ROWS, _TOKENS_AT_ONCE = 4, 4
 _UNPACKING_WORKERS, _ATTENTION_SHARES = 64, 8
 _ENDINGS = {str(flag.name): f"{flag.value}u" for flag in Ending}
 
@@ -41,7 +43,7 @@ class Metal(GpuBackend):
         self._launch("unpack", source, groups, _UNPACKING_WORKERS, *arguments, sizes)
 
     def few_tokens(self, dtype: torch.dtype | None, device: torch.device) -> int:
-        return _FEW_TOKENS
+        return FEW_TOKENS
 
     def multiply_few(self, job: Job) -> None:
         tokens = job.tokens if job.tokens < 3 else _TOKENS_AT_ONCE
@@ -68,7 +70,19 @@ class Metal(GpuBackend):
             with self.guard.first_launch(binary):
                 library = torch.mps.compile_shader(source)
                 self._kernels[source] = library, getattr(library, name)
-        self._kernels[source][1](*args, threads=groups * workers, group_size=workers)
+        launch_listed(self._kernels[source][1], *args, threads=groups * workers, group_size=workers)
 
 
 METAL = Metal()
+
+
+class Launches:
+    """A step of few tokens as a list of launches. It keeps all of the step's tensors, so none may be a matrix."""
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self.result = function()  # the kernels' checks must stay out of the list
+        unpacks_nothing = all(METAL.guard.verdicts.values())
+        self._replay = CallList(function).replay if unpacks_nothing else function
+
+    def replay(self) -> Tensor:
+        return self._replay()

@@ -26,8 +26,8 @@ from gemma3n.engine.context import cache_layout
 from gemma3n.engine.sampling import TokenRule
 from gemma3n.engine.step_inputs import StepInputs
 from gemma3n.kernels import devices, staging, unpack
+from gemma3n.kernels.call_list import CallList
 from gemma3n.kernels.cpu import extension, native
-from gemma3n.kernels.cpu.call_list import CallList
 from gemma3n.kernels.metal import METAL
 from gemma3n.kernels.operation import OPERATIONS
 from gemma3n.kernels.ops.attention import grouped_attention

@@ -9,8 +9,8 @@ from checkpoints import gguf_contents, random_ids, write_gguf
 import gemma3n
 from gemma3n import kernels
 from gemma3n.kernels import fusion
+from gemma3n.kernels.call_list import CallList
 from gemma3n.kernels.cpu import extension, native
-from gemma3n.kernels.cpu.call_list import CallList
 from gemma3n.kernels.operation import Operation
 from gemma3n.kernels.recording import Recording
 

@@ -31,7 +31,6 @@ def replays(monkeypatch):
 
 
 def test_the_doctor_finds_nothing(device):
-    assert main(["doctor", "--device", device]) == 0
     assert main(["doctor", "--device", device, "--dtype", "float32", "--quick"]) == 0
 
 

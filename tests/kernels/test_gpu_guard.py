@@ -149,13 +149,14 @@ class TestOnAMac:
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]
     )
     def test_the_winner_is_remembered_and_named(self, folders, monkeypatch, capsys, winner, words):
-        timed, seconds = [], race._seconds
+        timed, trial = [], race._trial
 
         def handicapped(checkpoint, placement):
             timed.append(str(placement.device))
-            return seconds(checkpoint, placement) + 1000 * (timed[-1] != winner)
+            seconds, logits = trial(checkpoint, placement)
+            return seconds + 1000 * (timed[-1] != winner), logits
 
-        monkeypatch.setattr(race, "_seconds", handicapped)
+        monkeypatch.setattr(race, "_trial", handicapped)
         for _ in range(2):
             assert gemma3n.load(folders["llama"]) == winner and words in capsys.readouterr().err
         assert gemma3n.load(folders["llama"], "cpu:0") == "cpu:0" and not capsys.readouterr().err
@@ -166,6 +167,11 @@ class TestOnAMac:
         with pytest.warns(RuntimeWarning, match="Metal kernel"):
             assert gemma3n.load(folders["llama"]) == "cpu"
         assert "failed their check" in capsys.readouterr().err
+
+    def test_so_does_a_fault_between_the_kernels(self, folders, monkeypatch, capsys):
+        trial = race._trial
+        monkeypatch.setattr(race, "_trial", lambda file, on: (1, trial(file, on)[1].roll(int(on.device.index is None))))
+        assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
 
     def test_so_does_a_compiler_that_fails_or_a_lack_of_memory(self, folders, monkeypatch, capsys):
         monkeypatch.setattr(devices, "free_memory", lambda device: 1000)

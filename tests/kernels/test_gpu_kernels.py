@@ -74,6 +74,18 @@ def test_fused_products(gpu, tokens):
     assert tokens > 16 or len(gpu.launched) == len(cases)
 
 
+def test_a_prefill_in_bfloat16_is_unpacked_tile_by_tile(gpu, monkeypatch):
+    if gpu.backend is TRITON and not gpu.is_real:  # only CUDA's `mm` has `out_dtype`
+        monkeypatch.setattr("gemma3n.kernels.cuda.target.operand_type", gpu.operand_type)
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
+    monkeypatch.setattr("gemma3n.kernels.ops.products.TILE_VALUES", 1024)
+    matrices, x = [matrix(kind, 40, 256) for kind in ("Q4_K", torch.bfloat16, torch.float16)], torch.randn(70, 256)
+    for found, (_, _, values) in zip(
+        gpu.linears(x, tuple(m[:2] for m in matrices), torch.bfloat16), matrices, strict=True
+    ):
+        assert found.dtype == torch.float32 and relative_error(found, x @ values.T) < TOLERANCES[torch.bfloat16]
+
+
 def test_every_tile_that_a_gpu_may_choose(gpu, monkeypatch):
     if gpu.backend is not TRITON:
         pytest.skip("Metal has one tile")

@@ -57,10 +57,10 @@ def test_a_whole_model_matches_transformers(gpu, replayed, folders, name, dtype,
 def test_a_packed_model_matches_float32(gpu, packed):
     ids, lm = random_ids(W + 2), gemma3n.load(packed, gpu.device, torch.float32, table_on_device=True)
     context = lm.context()
-    found = torch.cat([context.decode(ids[:-1]), context.decode(ids[-1:])]).cpu()
+    found = torch.cat([context.decode(ids[:-3]), *(context.decode([token]) for token in ids[-3:])]).cpu()
     assert lm.model.layers[0].mlp.up_proj.packing == "Q4_0"
     assert {"few_tokens", "unpack"} <= {binary.name.split()[0] for binary in gpu.launched}
-    assert relative_error(found[:, :PIECES], on_the_cpu(packed, ids)[-2:, :PIECES]) < 1e-4
+    assert relative_error(found[:, :PIECES], on_the_cpu(packed, ids)[-4:, :PIECES]) < 1e-4
 
 
 def test_padded_prefills_keep_the_rows_that_were_asked_for(gpu, replayed, folders):

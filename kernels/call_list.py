@@ -1,4 +1,4 @@
-"""A function as a list of prepared native calls, which run without Python: the CPU's form of a CUDA graph."""
+"""A function as a list of prepared calls on fixed memory: what the CPU and Metal have for a CUDA graph."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
-from ..program import tensors_in
-from ..watching import Watcher, changes_nothing
-from . import extension
-from .buffers import Recycler, allocate
+from .cpu import extension
+from .cpu.buffers import Recycler, allocate
+from .program import tensors_in
+from .watching import Watcher, changes_nothing
 
-_FREE = {"__get__", "__len__", "numel", "view", "detach", "empty"}  # they compute nothing, and are very frequent
+_FREE = {"__get__", "__len__", "numel", "view", "detach", "empty", "new_empty", "empty_like"}  # they compute nothing
 
 
 class CallList:
@@ -31,9 +32,16 @@ class CallList:
         return self.result
 
 
+def launch_listed(kernel: Callable[..., None], *args: Any, **options: Any) -> None:
+    """Calls a GPU's kernel. It follows torch's override protocol, which is how a `CallList` sees it."""
+    if has_torch_function(args[:1]):
+        return handle_torch_function(launch_listed, args[:1], kernel, *args, **options)
+    return kernel(*args, **options)
+
+
 class _Lister(Watcher):
     def __init__(self) -> None:
-        self.steps: list[Any] = []  # prepared native calls, and Python callables for what torch computes
+        self.steps: list[Any] = []  # prepared native calls, and Python callables for the rest
         self._memory = Recycler()
 
     def see(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -45,6 +53,9 @@ class _Lister(Watcher):
             # A replay keeps this order, so memory that the Python has let go of can serve a later step there too.
             self.steps.append(extension.prepare(*map(self._memory.alias, args)))
             return extension.run((self.steps[-1],))
+        if function is launch_listed:
+            self.steps.append(partial(args[0], *args[1:], **kwargs))
+            return self.steps[-1]()
         result, is_pure = changes_nothing(function, args, kwargs)
         if not is_pure:
             self.steps.append(partial(function, *args, **kwargs))

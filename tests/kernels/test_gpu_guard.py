@@ -9,7 +9,7 @@ from checkpoints import references, relative_error
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.api import race
+from gemma3n.api import loading, race
 from gemma3n.kernels import devices, timing
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.gpu import guard
@@ -143,7 +143,7 @@ class TestOnAMac:
         monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
         monkeypatch.setattr(race, "_PROMPT", 2)
         monkeypatch.setattr(race, "_STEPS", 1)
-        monkeypatch.setattr(gemma3n.api.loading, "LM", lambda checkpoint, placement, *_: str(placement.device))
+        monkeypatch.setattr(loading, "LM", lambda checkpoint, placement, *_: str(placement.device))
 
     @pytest.mark.parametrize(
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..convert import Checkpoint, Placement, build_model
 from ..engine import Context
-from ..errors import OutOfMemory
 from ..kernels.cpu import extension
+from ..kernels.gpu.guard import reason
 from ..kernels.gpu.remembered import remembered
 from ..kernels.metal import METAL
 
@@ -22,7 +22,6 @@ _VERDICTS = {
     "gpu": "the Apple GPU, which is faster than the CPU for this model",
     "cpu": "the CPU, which is faster than the Apple GPU for this model",
     "failed": "the CPU, because the Metal kernels failed their check",
-    "full": "the CPU, because the Apple GPU has too little free memory",
 }
 
 
@@ -37,9 +36,10 @@ def faster_placement(checkpoint: Checkpoint, placement: Placement) -> Placement:
         verdict = "failed"
         if METAL.serves(placement.device):
             verdict = remembered((machine, weights, placement), _VERDICTS, lambda: _race(checkpoint, placement, on_cpu))
-    except OutOfMemory:  # which may pass, and so is not remembered
-        verdict = "full"
-    print(f"Using {_VERDICTS[verdict]}. To choose, name the device: mps or cpu.", file=sys.stderr)
+        choice = _VERDICTS[verdict]
+    except Exception as problem:  # from torch's own operations on MPS, say. It may pass, and so is not remembered
+        choice = f"the CPU, because the Apple GPU failed ({reason(problem)})"
+    print(f"Using {choice}. To choose, name the device: mps or cpu.", file=sys.stderr)
     return placement if verdict == "gpu" else on_cpu
 
 

@@ -57,7 +57,7 @@ class Replays:
         staging = Staging(step.tensors(), lengths[: len(step.tensors())], self._device)
         staging.fill(step.tensors())
         static = step.holding(staging.tensors)
-        recording = self._record(lambda: self._forward(static), tokens, kept)
+        recording = self._record(lambda: self._forward(static), static)
         self._recorded[key] = staging, recording
         if recording.result is None:
             return self._own(recording.replay(), step) if recording.replayable else None
@@ -70,7 +70,7 @@ class Replays:
     def _room(self, slots: int) -> int:
         return max(1024, 1 << slots.bit_length())
 
-    def _record(self, function: Callable[[], Tensor], tokens: int, kept: int) -> Recording:
+    def _record(self, function: Callable[[], Tensor], step: StepInputs) -> Recording:
         return Recording(function, CallList)
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
@@ -86,8 +86,8 @@ class GpuReplays(Replays):
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         super().__init__(forward, device)
-        self._is_metal, self._graphs = METAL.serves(device), WeakSet[Graph]()
-        self._has_kernels = has_gpu_kernels(device)
+        self._is_metal, self._has_kernels = METAL.serves(device), has_gpu_kernels(device)
+        self._small_graphs, self._large_graphs, self._largest = WeakSet[Graph](), WeakSet[Graph](), 0
         self.max_tokens = math.inf if self._has_kernels else _FEW_ROWS
 
     def _sizes(self, step: StepInputs) -> tuple[int, int]:
@@ -99,10 +99,20 @@ class GpuReplays(Replays):
             return super()._room(slots)
         return next(room for room in (4096 * 8**step for step in count()) if room > slots)
 
-    def _record(self, function: Callable[[], Tensor], tokens: int, kept: int) -> Recording:
-        if self._device.type == "cuda" and kept <= _FEW_ROWS:
-            return Recording(function, partial(Graph, device=self._device, family=self._graphs), dry=True)
-        return Recording(function, Launches if self._is_metal and tokens <= FEW_TOKENS else None, dry=True)
+    def _record(self, function: Callable[[], Tensor], step: StepInputs) -> Recording:
+        tokens = len(step.tokens)
+        if self._device.type == "cuda" and len(step.keep) <= _FEW_ROWS:
+            return Recording(function, partial(Graph, device=self._device, family=self._family(tokens)), step.tensors())
+        return Recording(function, Launches if self._is_metal and tokens <= FEW_TOKENS else None, step.tensors())
+
+    def _family(self, tokens: int) -> WeakSet[Graph]:
+        """Smaller graphs fit into a larger one's memory, but not the reverse. So the largest prefill starts afresh."""
+        if tokens <= _FEW_ROWS:
+            return self._small_graphs
+        if tokens > self._largest or not self._large_graphs:
+            self._recorded = {key: each for key, each in self._recorded.items() if key[0] <= _FEW_ROWS}
+            self._largest, self._large_graphs = tokens, WeakSet()
+        return self._large_graphs
 
     def _own(self, logits: Tensor, step: StepInputs) -> Tensor:
         if len(logits) == _bucket(len(step.tokens)) and len(step.keep) < len(step.tokens):  # every token got logits

@@ -1,7 +1,7 @@
 """Records one call as a list of operations, which is then fused and repeated without the Python that made it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -33,21 +33,24 @@ class Recording:
     """Calls `function` once. `replay` then computes its result again, from the new contents of the same tensors.
 
     lower: if it is None, a replay makes the fused calls from Python.
-    dry: whether that one call only pretends to run our operations. Then there is no `result`, and only the fused
-        kernels ever have to be compiled.
+    dry_on: the tensors whose contents will change. If they are given, that one call only pretends to run our
+        operations on them. Then there is no `result`, and only the fused kernels ever have to be compiled.
     """
 
     def __init__(
-        self, function: Callable[[], Tensor], lower: Callable[[Callable[[], Tensor]], Lowered] | None, dry: bool = False
+        self,
+        function: Callable[[], Tensor],
+        lower: Callable[[Callable[[], Tensor]], Lowered] | None,
+        dry_on: Sequence[Tensor] = (),
     ) -> None:
-        self._lower, recorder = lower, _Recorder(dry)
+        self._lower, recorder = lower, _Recorder(dry_on)
         self._lowered: Lowered | None = None
         self.result: Tensor | None = None
         self.replayable = False
         with suppress(_NeedsValues):
             result = recorder.watch(function)
             self.program = fuse(Program(recorder.calls, recorder.value_of(result)), result.device)
-            self.result, self.replayable = None if dry else result, recorder.is_repeatable
+            self.result, self.replayable = None if dry_on else result, recorder.is_repeatable
 
     def replay(self) -> Tensor:
         """The next replay may overwrite what it returns."""
@@ -64,8 +67,10 @@ class _NeedsValues(BaseException):
 
 
 class _Recorder(Watcher):
-    def __init__(self, dry: bool) -> None:
-        self._is_dry = dry
+    def __init__(self, dry_on: Sequence[Tensor]) -> None:
+        self._is_dry = bool(dry_on)
+        # The ids of those tensors, and the values that follow from them. The rest is computed, as a module may keep it.
+        self._changing: set[int | Value] = set(map(id, dry_on))
         self.calls: list[Call] = []
         self.is_repeatable = True  # whether the same calls would be right for other values
         self._values: dict[int, tuple[weakref.ref, Value]] = {}  # by id, and weakly, so that memory is freed as usual
@@ -84,9 +89,10 @@ class _Recorder(Watcher):
     def _record(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         function = function if kwargs else _as_operation(name, args) or function
+        is_changing = self._is_dry and any(map(self._changes, tensors_in((args, kwargs))))
         if isinstance(function, Operation):
             args, kwargs = function.positional(args, kwargs), {}
-            result, is_pure = (function.pretend if self._is_dry else function.run)(*args), True
+            result, is_pure = (function.pretend if is_changing else function.run)(*args), True
         else:
             result, is_pure = changes_nothing(function, args, kwargs)
             if is_pure and not tensors_in(result):
@@ -105,8 +111,13 @@ class _Recorder(Watcher):
             self.is_repeatable &= not torch.is_autocast_enabled(tensor.device.type)  # which a replay would lack
             call.results.append(Value.like(tensor, base))
             self._values[id(tensor)] = weakref.ref(tensor), call.results[-1]
+        self._changing.update(call.results if is_changing else ())
         self.calls.append(call)
         return result
+
+    def _changes(self, tensor: Tensor) -> bool:
+        value = self.value_of(tensor)
+        return (value if isinstance(value, Value) else id(tensor)) in self._changing
 
 
 def _are_views(results: list[Tensor], args: tuple) -> bool:

@@ -51,7 +51,8 @@ class Graph:
             return self._function()
         with torch.cuda.device(self._device):
             self._graph.replay()
-        return self._output
+        self.result = self._output  # which lets go of the first
+        return self.result
 
 
 @contextmanager

@@ -46,6 +46,7 @@ def multiply_few(job: Job, tile: Tile | None = None) -> None:
         *(job.outs, job.xs, job.weights, job.codebooks, job.factors, job.tokens, job.ending, job.choices),
         *job.rows,
         *job.units,
+        branch=job.branch,
         FORMATS=tuple(map(_constant, job.formats)),
         TOKENS=tokens,
         **tile,

@@ -1,7 +1,7 @@
 """What the kernels know about the GPU, and the one place that launches them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -48,11 +48,11 @@ def kernel(function: Any) -> Any:
     return triton.jit(function, do_not_specialize=[each.name for each in parameters if each.annotation is int])
 
 
-def launch(kernel: Any, programs: int, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, programs: int, *args: Any, branch: Hashable = None, **settings: Any) -> None:
     """args: aligned tensors, tuples of them, None and 32-bit ints. settings: the constexprs, and Triton's options."""
     first = args[0][0] if isinstance(args[0], tuple) else args[0]
     types = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in args]
-    binary = Binary(title(kernel.fn, settings), kernel.fn, (*types, *settings.items()), first.device)
+    binary = Binary(title(kernel.fn, settings), kernel.fn, (*types, *settings.items()), first.device, branch)
     with nullcontext() if TRITON.guard.admits(binary) else TRITON.guard.first_launch(binary):
         # Left to choose a number of registers, the assembler spills a few to reach a round one.
         registers = min(255, _REGISTERS // (32 * settings.get("num_warps", 4)))

@@ -27,6 +27,7 @@ class Binary(NamedTuple):
     source: Hashable
     settings: tuple
     device: torch.device
+    branch: Hashable = None  # the arguments that take another way through it, which needs a check of its own
 
 
 class _Unchecked(Exception):
@@ -79,7 +80,8 @@ class Guard:
         started = time.perf_counter()
         yield
         self._launched.add(binary)
-        if (seconds := time.perf_counter() - started) > _COMPILING_SECONDS:
+        # The first of all also waits for the compiler itself to load.
+        if (seconds := time.perf_counter() - started) > _COMPILING_SECONDS and len(self._launched) > 1:
             if (count := next(self._compiled)) == 1:
                 print("Compiling GPU kernels. They are kept, so the next start is faster.", file=sys.stderr)
             print(f"  {count}: {binary.name} ({seconds:.1f} s)", file=sys.stderr, flush=True)

@@ -64,6 +64,10 @@ class Job(NamedTuple):
     units: tuple[int, ...]
     formats: tuple[Format, ...]  # all that is compiled in, so that one binary serves many layers
 
+    @property
+    def branch(self) -> tuple:
+        return self.ending, self.choices, self.rows.count(0)
+
     def programs(self, rows: int, tokens: int) -> int:
         return sum(-(-count // rows) for count in self.rows) * -(-self.tokens // tokens)
 

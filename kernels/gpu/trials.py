@@ -35,6 +35,8 @@ def lookalike(operation: Operation, args: tuple) -> tuple:
         cells = max((len(each) for each in given if not each.is_floating_point()), default=0)
         first, *others = (noise(x, cells, *x.shape[1:]) if i in run.pools else noise(x) for i, x in enumerate(given))
         return first, tuple(others), run
+    if operation is ops.tanh:  # the logits of a whole prompt may take gigabytes
+        return noise(args[0], 3, args[0].shape[-1]), *args[1:]
     if operation is ops.store:
         return noise(args[0]), noise(args[1], len(args[0]), *args[1].shape[1:]), noise(args[2])
     if operation is ops.attention:

@@ -1,6 +1,6 @@
 """The back end for Apple GPUs. torch compiles its Metal source at run time, without Xcode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Metal(GpuBackend):
         source = from_files("blocks", "unpack", PACKED_AS=packed_as, OUT=TYPES[out.dtype], WORKERS=_UNPACKING_WORKERS)
         arguments = (out, weight if ids is None else ids, weight, codebook_of(weight, packing))
         sizes, groups = [len(out), len(weight), spans, int(ids is not None)], -(-len(out) * spans // _UNPACKING_WORKERS)
-        self._launch("unpack", source, groups, _UNPACKING_WORKERS, *arguments, sizes)
+        self._launch("unpack", source, groups, _UNPACKING_WORKERS, *arguments, sizes, branch=ids is None)
 
     def few_tokens(self, dtype: torch.dtype | None, device: torch.device) -> int:
         return FEW_TOKENS
@@ -53,7 +53,7 @@ class Metal(GpuBackend):
         )
         sizes = [job.tokens, job.ending, job.choices, *job.rows, *job.units]
         arguments = (*job.outs, *job.xs, *job.weights, *job.codebooks, job.factors, sizes)
-        self._launch("few_tokens", source, job.programs(_ROWS, tokens), LANES, *arguments)
+        self._launch("few_tokens", source, job.programs(_ROWS, tokens), LANES, *arguments, branch=job.branch)
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         (tokens, heads, dim), out = q.shape, torch.empty_like(q)
@@ -64,9 +64,10 @@ class Metal(GpuBackend):
         )
         return out
 
-    def _launch(self, name: str, source: str, groups: int, workers: int, *args: Any) -> None:
+    def _launch(self, name: str, source: str, groups: int, workers: int, *args: Any, branch: Hashable = None) -> None:
         """args: tensors, and a list of ints, which arrives as `constant long*`."""
-        if not self.guard.admits(binary := Binary(name, source, (), args[0].device)) or source not in self._kernels:
+        self.guard.admits(binary := Binary(name, source, (), args[0].device, branch))
+        if source not in self._kernels:
             with self.guard.first_launch(binary):
                 library = torch.mps.compile_shader(source)
                 self._kernels[source] = library, getattr(library, name)

@@ -44,5 +44,6 @@ def _needed_calls(steps: list[Call | Run], output: Any) -> list[Call]:
         for view in reversed([call for call in step.calls if call.is_view]):
             keep(view)
         if step.finish(needed).strands:
-            keep(step.as_call())
+            calls = [call for call in step.calls if not call.is_view]
+            keep(step.as_call() if len(calls) > 1 else calls[0])
     return kept[::-1]

@@ -83,7 +83,8 @@ class Strand:
             self.stores.append(Term("store", pointer, index, term))
 
     def _load(self, x: Operand, index: Term, *key: object) -> Term:
-        return self._loads.setdefault((id(x), *key), self.load(x, index))
+        load = self.load(x, index)
+        return self._loads.setdefault((load.args[0], *key), load)  # by pointer, which outlives a call that did not fit
 
     def _made(self, x: Operand) -> tuple[list[Term], int] | None:
         """The terms of the result that x is a view of, and the offset of x in it."""

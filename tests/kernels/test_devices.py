@@ -195,9 +195,9 @@ def graphs(monkeypatch):
     counts = {"captured": 0, "replayed": 0}
 
     class Counted(Recording):
-        def __init__(self, function, lower, dry):
+        def __init__(self, function, lower, dry_on):
             counts["captured"] += 1
-            super().__init__(function, CallList, dry)
+            super().__init__(function, CallList, dry_on)
 
         def replay(self):
             counts["replayed"] += 1
@@ -244,6 +244,17 @@ def test_one_graph_serves_a_bucket_until_the_model_changes(fresh, graphs):
     with torch.inference_mode():
         assert steps() == (3, 12)
     assert steps() == (3, 16)
+
+
+def test_a_larger_prefill_gets_memory_of_its_own_and_frees_the_others():
+    gpu = replays.GpuReplays(None, torch.device("cpu"))
+    families = []
+    for tokens in (1, 256, 128, 64, 512, 256):
+        families.append(gpu._family(tokens))
+        gpu._recorded[tokens,] = graph = torch.nn.Identity()
+        families[-1].add(graph)
+    assert [[id(each) for each in families].index(id(family)) for family in families] == [0, 1, 1, 0, 4, 4]
+    assert list(gpu._recorded) == [(1,), (64,), (512,), (256,)]
 
 
 def test_staging_pads_and_keeps_its_addresses():

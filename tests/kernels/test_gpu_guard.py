@@ -13,6 +13,7 @@ from gemma3n.api import loading, race
 from gemma3n.kernels import devices, timing
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.gpu import guard
+from gemma3n.kernels.gpu.products import Ending
 from gemma3n.kernels.gpu.remembered import remembered
 from gemma3n.kernels.metal import METAL
 
@@ -64,6 +65,17 @@ def test_only_the_faulty_binary_gives_way_and_with_one_warning(gpu, monkeypatch,
     assert len(gpu.launched) == 1 and torch.equal(state, torch.get_rng_state())
 
 
+def test_each_way_through_a_binary_has_its_own_check(gpu, monkeypatch):
+    multiply = gpu.backend.multiply_few
+    monkeypatch.setattr(
+        gpu.backend, "multiply_few", lambda job: multiply(job._replace(ending=job.ending & ~Ending.GELU.value))
+    )
+    x, weight = torch.randn(1, 64, device=gpu.device), torch.randn(9, 64, device=gpu.device)
+    kernels.linear(x, weight, None, None)
+    with pytest.warns(RuntimeWarning, match="gated_linear.*gives way"):
+        kernels.gated_linear(x, ((weight, None),) * 2, None, False)
+
+
 def test_the_callers_nan_blames_no_kernel(gpu):
     assert kernels.rms_norm(torch.full((2, 24), torch.nan, device=gpu.device), None, 1e-6).isnan().all()
     assert list(gpu.backend.guard.verdicts.values()) == [True]
@@ -90,6 +102,8 @@ def test_kernels_that_cannot_run_are_given_up_once(gpu, monkeypatch):
 
 
 def test_a_cold_start_says_so_and_counts(gpu, monkeypatch, capsys):
+    kernels.rms_norm(torch.ones(1, 8, device=gpu.device), None, 0.25)  # as `load` does, to try the compiler
+    capsys.readouterr()
     monkeypatch.setattr(guard, "_COMPILING_SECONDS", 0)
     monkeypatch.setattr(gpu.backend.guard, "_compiled", itertools.count(1))
     for width in (14, 18, 14):
@@ -173,8 +187,10 @@ class TestOnAMac:
         monkeypatch.setattr(race, "_trial", lambda file, on: (1, trial(file, on)[1].roll(int(on.device.index is None))))
         assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
 
-    def test_so_does_a_compiler_that_fails_or_a_lack_of_memory(self, folders, monkeypatch, capsys):
+    def test_so_does_a_lack_of_memory_or_any_error(self, folders, monkeypatch, capsys):
         monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
-        assert gemma3n.load(folders["llama"]) == "cpu" and "too little free memory" in capsys.readouterr().err
+        assert gemma3n.load(folders["llama"]) == "cpu" and "out of memory" in capsys.readouterr().err
+        monkeypatch.setattr(race, "_trial", lambda *_: torch.zeros(1).view(2))
+        assert gemma3n.load(folders["llama"]) == "cpu" and "GPU failed (shape" in capsys.readouterr().err
         METAL.unusable.add(torch.device("cpu:0"))
         assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err

@@ -93,6 +93,22 @@ def test_a_block_that_reads_values_never_sees_pretended_ones(gpu, replayed, fold
     assert len(seen) == 1 and seen[0] > 0 and not replayed
 
 
+def test_what_a_block_derives_from_its_weights_is_not_pretended(gpu, folders):
+    class Halving(Block):
+        _factor = None
+
+        def forward(self, x):
+            if self._factor is None:
+                self._factor = self.weight * 0.5
+            return x * self._factor
+
+    ids, lm, block = random_ids(3), gemma3n.load(folders["llama"], gpu.device, torch.float32), Halving()
+    block.weight = torch.nn.Parameter(torch.full([lm.model.config.hidden_size], 2.0, device=gpu.device))
+    lm.model.layers[0].steer, context = block, lm.context()
+    found = torch.cat([context.decode(ids[:2], logits="all"), context.decode(ids[2:])]).cpu()
+    assert relative_error(found, reference_logits("llama", ids)) < 1e-4
+
+
 def test_training_unpacks_with_the_kernels_in_both_directions(gpu, packed, monkeypatch):
     ids, gradients, unpacked = torch.tensor([random_ids(W)]), [], []
     for device in (gpu.device, "cpu"):

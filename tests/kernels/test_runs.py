@@ -56,6 +56,7 @@ def random_function(seed, device):
         lambda a, b: (a * 2.0)[:1].expand_as(b) + b,
         lambda a, b: torch.cat((a + b).chunk(2, 1)[::-1], 1),
         lambda a, b: a.sin(),
+        lambda a, b: kernels.rms_norm(a, None, 1e-6) + kernels.rms_norm(b, row[None], 1e-6) + x + b,
         through_the_cache,
     ]
     plan = [(choices.choice(steps), choices.randrange(i + 1), i - choices.randrange(min(2, i + 1))) for i in range(9)]
@@ -72,7 +73,7 @@ def random_function(seed, device):
 def check(seed, backend, device, monkeypatch):
     x, function = random_function(seed, device)
     with torch.no_grad():
-        recording = Recording(function, None, dry=True)
+        recording = Recording(function, None, dry_on=[x])
         x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
         found = recording.replay().cpu()
         with monkeypatch.context() as without_kernels:
@@ -84,6 +85,16 @@ def check(seed, backend, device, monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_fused_kernels_compute_the_same(gpu, monkeypatch, seed):
     assert check(seed, gpu.backend, gpu.device, monkeypatch)
+
+
+def test_a_call_that_does_not_fit_leaves_no_trace(gpu):
+    x, y, z = torch.randn(3, TOKENS, WIDTH, device=gpu.device)
+
+    def function():
+        first, second = kernels.rms_norm(x, None, 1e-6), kernels.rms_norm(y, x[:1], 1e-6)
+        return first + z + y + second
+
+    assert relative_error(Recording(function, None, dry_on=[x, y]).replay().cpu(), function().cpu()) < 1e-5
 
 
 def test_regrouping_alone_changes_nothing(monkeypatch):

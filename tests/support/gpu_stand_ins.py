@@ -19,6 +19,7 @@ def play(backend, monkeypatch):
         return
     from gemma3n.kernels.cuda import paged, target, tiles
 
+    _mend_old_interpreter(monkeypatch)
     # An H100, but the interpreter's bfloat16 products are wrong. It is also faster with fewer, larger programs.
     operands = {None: torch.float16, torch.bfloat16: torch.float32}
     monkeypatch.setattr(target, "capability", lambda device: 90)
@@ -30,3 +31,15 @@ def play(backend, monkeypatch):
     monkeypatch.setattr(paged, "_ENOUGH_PROGRAMS", 32)
     monkeypatch.setattr(tiles, "identity", lambda device: ("the interpreter",))
     monkeypatch.setattr(tiles, "_chosen", {})
+
+
+def _mend_old_interpreter(monkeypatch):
+    """That of Triton 3.6 turns a loop's bounds into ints in a way that numpy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    def mended(tensor, *rest):
+        patch(tensor, *rest)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    patch = interpreter._patch_lang_tensor
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)

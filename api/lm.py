@@ -66,7 +66,12 @@ class LM:
     """A model with its tokenizer and a cache."""
 
     def __init__(
-        self, checkpoint: Checkpoint, placement: Placement, capacity: int | None, template: ChatTemplate | None = None
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        capacity: int | None,
+        template: ChatTemplate | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         config, name = checkpoint.config, model_name(checkpoint.path)
         self.model = build_model(checkpoint, placement)
@@ -78,7 +83,7 @@ class LM:
         )
         self._adapters = AdaptersInUse(self._origin, self._reader)
         capacity = capacity or max(_DEFAULT_CAPACITY, config.context_length)
-        self._engines = Engines(capacity, cache_dtype=placement.dtype or torch.float16)
+        self._engines = Engines(capacity, cache_dtype or placement.dtype or torch.float16)
         try:
             self._defaults = Options().updated(checkpoint.sampling)
         except InvalidArgument as error:

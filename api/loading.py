@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import torch
 
+from ..cache import CACHE_TYPES, require_support
 from ..convert import Checkpoint, Placement, Slice, open_checkpoint
 from ..errors import InvalidArgument
 from ..errors.checks import whole
@@ -27,6 +28,7 @@ def load(
     slice: str | None = None,
     unpack: bool | None = None,
     table_on_device: bool = False,
+    cache_type: str | None = None,
 ) -> LM:
     """Opens a model.
 
@@ -42,16 +44,23 @@ def load(
     unpack: whether to unpack quantized weights once, to 16 bits or to `dtype`. By default, only on a GPU that has no
         kernels for them and has the memory.
     table_on_device: puts Gemma 3n's per-layer table on the GPU. By default only the rows in use travel there.
+    cache_type: "q8_0" keeps keys and values in 8 bits, on the CPU. "f16", "bf16" and "f32" are the others.
     """
     if unpack not in (None, True, False) or table_on_device not in (True, False):
         raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
     automatic = devices.named(device) is None
     placement = Placement(devices.choose(device), devices.checked_dtype(dtype), unpack, table_on_device, automatic)
+    if cache_type is not None and str(cache_type).lower() not in CACHE_TYPES:
+        raise InvalidArgument(f"cache_type must be None or one of {', '.join(CACHE_TYPES)}, not {cache_type!r}")
+    cache_dtype = None if cache_type is None else CACHE_TYPES[cache_type.lower()]
     capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source, revision))
-    return LM(checkpoint, faster_placement(checkpoint, placement).settled(checkpoint), capacity, template)
+    if cache_dtype is not None:
+        heads = checkpoint.config.attention_kinds.values()
+        require_support(cache_dtype, placement.device, *(n for head in heads for n in (head.key_size, head.value_size)))
+    return LM(checkpoint, faster_placement(checkpoint, placement).settled(checkpoint), capacity, template, cache_dtype)
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:

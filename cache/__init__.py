@@ -9,8 +9,10 @@ from .kv_cache import KVCache, Snapshot, sequence_id
 from .layout import Layout, PoolSpec
 from .state import State, saved_sequence_ids
 from .step import Plan, PoolPlan
+from .storage import CACHE_TYPES, require_support
 
 __all__ = [
+    "CACHE_TYPES",
     "EngineCache",
     "KVCache",
     "Layout",
@@ -21,6 +23,7 @@ __all__ = [
     "Snapshot",
     "State",
     "Usage",
+    "require_support",
     "saved_sequence_ids",
     "sequence_id",
 ]

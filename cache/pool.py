@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .layout import PoolSpec
-from .storage import FloatStorage
+from .storage import Storage
 
 PAGE = 16  # cells
 _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capacity
@@ -15,7 +15,7 @@ class Pool:
     def __init__(self, spec: PoolSpec, number: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.window, self._frequencies = spec.name, spec.window, spec.frequencies
         self.number, self.capacity, self.device = number, capacity, device
-        self.layers = {layer: FloatStorage(spec, dtype, device) for layer in spec.layers}
+        self.layers = {layer: Storage(spec, dtype, device) for layer in spec.layers}
         self.cell_bytes = sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors.values())
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
         # The rest follows from the sequences' rows; see `recount`.

@@ -3,7 +3,7 @@
 seqs, lengths      [sequences]    ids, and the number of rows of each
 rows               [fields, rows] position, origin and a cell in each pool; cells index the tensors below
 POOL.rotated_to    [cells]        POOL is a name such as "full" or "sliding"
-POOL.keys.LAYER    [cells, kv heads, size], and POOL.values.LAYER
+POOL.keys.LAYER    [cells, kv heads, size], and POOL.values.LAYER. As uint8, each head is blocks of Q8_0
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +16,7 @@ from ..errors import BadSavedState
 from .pool import Pool
 from .rows import FIRST_CELL, ORIGIN, POSITION, RELEASED, Rows
 from .step import MAX_POSITION
+from .storage import as_stored, can_hold
 from .store import Store, live_cells
 
 State = dict[str, Tensor]
@@ -62,7 +63,7 @@ def import_state(
         fresh = {pool: pool.allocate(len(cells)) for pool, cells in needed.items()}
         for pool, cells in needed.items():
             for name, tensor in pool.tensors.items():
-                tensor[pool.index(fresh[pool])] = state[name][cells].to(tensor)
+                tensor[pool.index(fresh[pool])] = as_stored(tensor, state[name][cells])
             pool.rotated_to[fresh[pool]] = state[f"{pool.name}.rotated_to"].numpy()[cells]
             column = Rows(table).cells(pool)
             column[column != RELEASED] = fresh[pool][column[column != RELEASED]]
@@ -103,7 +104,7 @@ def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
         count, cells = saved_cell_count(state, pool), Rows(table).cells(pool)
         _require(((RELEASED if pool.window else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
         for name, tensor in pool.tensors.items():
-            fits = name in state and state[name].is_floating_point() and state[name].shape == (count, *tensor.shape[1:])
+            fits = name in state and can_hold(tensor, state[name]) and len(state[name]) == count
             _require(fits, f"{name} is missing or misshapen")
     saved = dict(zip(seqs, np.split(table, np.cumsum(lengths), axis=1), strict=False))
     _require(all((np.diff(rows[POSITION]) >= 0).all() for rows in saved.values()), "rows are not sorted")

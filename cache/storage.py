@@ -4,16 +4,25 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..errors import InvalidArgument
+from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells
 from .layout import PoolSpec
 
+CACHE_TYPES = {"q8_0": BLOCKS, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+_BLOCK_VALUES, _BLOCK_BYTES = 32, 34
 
-class FloatStorage:
-    """Keys and values as they are, in one floating-point type."""
+
+class Storage:
+    """Keys and values in a floating-point type, or in blocks of Q8_0."""
 
     def __init__(self, spec: PoolSpec, dtype: torch.dtype, device: torch.device) -> None:
         sizes = {"keys": spec.key_size, "values": spec.value_size}
+        require_support(dtype, device, *sizes.values())
         # Each has a row for each cell.
-        self.tensors = {name: torch.empty(0, spec.kv_heads, n, dtype=dtype, device=device) for name, n in sizes.items()}
+        self.tensors = {
+            name: torch.empty(0, spec.kv_heads, _stored_width(size, dtype), dtype=dtype, device=device)
+            for name, size in sizes.items()
+        }
 
     def write(self, k: Tensor, v: Tensor, cells: Tensor) -> None:
         """k and v: [tokens, kv heads, size]. cells: [tokens]."""
@@ -27,4 +36,29 @@ class FloatStorage:
     def turned(self, cells: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
         """The rows of `tensors` that change if the keys of these cells turn by the angles [cells, key size / 2]."""
         keys = self.tensors["keys"]
-        return {"keys": kernels.rotate(keys[cells].float(), cos, sin).to(keys.dtype)}
+        return {"keys": encode_cells(kernels.rotate(cell_values(keys[cells]), cos, sin), keys.dtype)}
+
+
+def require_support(dtype: torch.dtype, device: torch.device, *sizes: int) -> None:
+    """sizes: of a head's key and value."""
+    if dtype == BLOCKS and device.type != "cpu":
+        raise InvalidArgument(f'the cache type q8_0 has no kernels for {device}. Leave it out, or use the device "cpu"')
+    if dtype == BLOCKS and (odd := [size for size in sizes if size % _BLOCK_VALUES]):
+        raise InvalidArgument(f"the cache type q8_0 needs heads a multiple of 32 wide, and this model's are {odd[0]}")
+
+
+def can_hold(pool: Tensor, saved: Tensor) -> bool:
+    """Whether cells that were saved, in any type, have the shape of the pool's."""
+    if saved.ndim != 3 or not (saved.is_floating_point() or saved.dtype == BLOCKS):
+        return False
+    size = pool.shape[2] // _BLOCK_BYTES * _BLOCK_VALUES if pool.dtype == BLOCKS else pool.shape[2]
+    is_whole = saved.dtype != BLOCKS or size % _BLOCK_VALUES == 0
+    return is_whole and saved.shape[1:] == (pool.shape[1], _stored_width(size, saved.dtype))
+
+
+def as_stored(pool: Tensor, saved: Tensor) -> Tensor:
+    return (saved if saved.dtype == pool.dtype else encode_cells(cell_values(saved), pool.dtype)).to(pool.device)
+
+
+def _stored_width(size: int, dtype: torch.dtype) -> int:
+    return size // _BLOCK_VALUES * _BLOCK_BYTES if dtype == BLOCKS else size

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .operation import OPERATIONS, Operation
+from .ops.attention import BLOCKS, cell_values, store
 from .program import map_leaves, tensors_in
 from .samples import Sample, Stored
 
@@ -40,7 +41,8 @@ class Variant:
     @property
     def tolerance(self) -> float:
         parameters = self.operation.signature.parameters
-        precision = self.dtype if "dtype" in parameters else self.stored if "lo" in parameters else torch.float32
+        is_rounded = "lo" in parameters or ("pool" in parameters and self.stored == "Q8_0")
+        precision = self.dtype if "dtype" in parameters else self.stored if is_rounded else torch.float32
         return _EXACT if precision == torch.float32 else _ROUNDED
 
     def example(self, tokens: int, full_size: bool = False) -> tuple:
@@ -72,6 +74,8 @@ def error(variant: Variant, version: Callable[..., Any], args: tuple, device: to
     for function, given in ((version, moved(args, device)), (operation.reference, exact)):
         with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
             result = function(*given)
+        if operation is store:
+            result = cell_values(given[1]) if given[1].dtype == BLOCKS else None
         # Some write to a cache, and none may write to anything else.
         outputs.append([each for each in tensors_in((result, given)) if each.is_floating_point() and each.numel()])
     return max(map(_distance, *outputs)) if len(outputs[0]) == len(outputs[1]) else math.inf

@@ -40,6 +40,8 @@ class Sample:
 
     def pool(self) -> Tensor:
         """[cells, 2, 256], in the stored type."""
+        if self.packing:
+            return random_blocks(self.packing, 2 * self.cells, 256, self._generator).view(self.cells, 2, -1)
         return self.normal(self.cells, 2, 256).to(self._dense_type)
 
     def weight(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse, Python's share and drafts.
+"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse, Python's share, 8 bits and drafts.
 
     python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
     python scripts/benchmark_cache.py /tmp/e2b-q4_k_m.gguf
@@ -7,6 +7,7 @@ Drafts need trained weights, so they are measured on another model. Keep the mac
 """
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from gemma3n.cache import EngineCache
 from gemma3n.engine.context import MICRO_BATCH, rewind_slack
 from gemma3n.kernels.cpu import extension
 
-LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT = 32_768, 64, 2000
+LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT, LONG_CONTEXT = 32_768, 64, 2000, 4096
 EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.
 
 def summarise(orders, tax_rate):
@@ -133,6 +134,19 @@ def drafting(lm: gemma3n.LM) -> None:
     print(f"| N-gram drafts on a copy-and-edit task | {gain:.2f}x the decode speed; {accepted} |")
 
 
+def eight_bit_cache(model: str) -> None:
+    """The two caches take turns, step by step, so that noise reaches both."""
+    exact, rounded = (gemma3n.load(model, "cpu", cache_type=kind).context(2 * LONG_CONTEXT) for kind in ("f16", "q8_0"))
+    exact.decode(random_tokens(256, LONG_CONTEXT))
+    with tempfile.TemporaryDirectory() as folder:
+        exact.save(f"{folder}/cache")
+        rounded.load(f"{folder}/cache")
+    ratios = [seconds(partial(rounded.decode, [9])) / seconds(partial(exact.decode, [9])) for _ in range(200)]
+    print(
+        f"| A step after {LONG_CONTEXT:,} tokens with the 8-bit cache | {median(ratios):.3f} times that with float16 |"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -143,6 +157,7 @@ def main() -> None:
     for measurement in (long_sequence, bookkeeping, repeated_prompt, verifying_drafts):
         measurement(lm)
     python_share(gemma3n.load(args.model, "cpu"))
+    eight_bit_cache(args.model)
     drafting(gemma3n.load(args.trained_model, "cpu"))
 
 

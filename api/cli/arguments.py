@@ -214,6 +214,12 @@ def _add_model(command: argparse.ArgumentParser, adapters: bool = True) -> argpa
         help="unpack quantized weights once, at load (default: on a GPU that has no kernels for them, if they fit)",
     )
     group.add_argument("--table-on-device", action="store_true", help="put the per-layer table on the GPU too")
+    group.add_argument(
+        "--cache-type",
+        type=str.lower,
+        choices=("q8_0", "f16", "bf16", "f32"),
+        help="of keys and values; q8_0 takes half the memory, on the CPU (default: f16, or as --dtype)",
+    )
     _add_slicing(command)
     if adapters:
         adapter_flags.add_applying(command)

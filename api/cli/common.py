@@ -77,7 +77,16 @@ def set_threads(threads: int | None) -> None:
 
 def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
-    names = ("chat_template", "capacity", "prune_layers", "ffn_widths", "slice", "unpack", "table_on_device")
+    names = (
+        "chat_template",
+        "capacity",
+        "prune_layers",
+        "ffn_widths",
+        "slice",
+        "unpack",
+        "table_on_device",
+        "cache_type",
+    )
     extras = {name: getattr(args, name) for name in names if name in args}
     lm = load(args.model, args.device, args.dtype, revision=args.revision, **extras)
     apply_adapters(lm, args)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import ops
 from ..operation import Operation, as_rows
+from ..ops.attention import BLOCKS
 from ..ops.fused import MAX_LINEARS, Weight
 from ..unpack import codebook, row_width
 from . import extension
@@ -21,6 +22,7 @@ PACKINGS = {
     "IQ2_XXS": 16, "IQ2_XS": 17, "IQ3_XXS": 18, "IQ4_NL": 20, "IQ3_S": 21, "IQ2_S": 22, "IQ4_XS": 23,
 }  # fmt: skip
 _DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_CELLS = _DENSE | {BLOCKS: PACKINGS["Q8_0"]}
 _NO_WEIGHT: Weight = (torch.empty(0, 0, dtype=torch.uint8, device="cpu"), "Q8_0")
 _CPU = torch.device("cpu")
 
@@ -205,7 +207,7 @@ def altup_inject(streams: Tensor, update: Tensor) -> Tensor:
 
 @ops.store.register(NAME)
 def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
-    launch("store", pool.view(torch.uint8), _DENSE[pool.dtype], as_rows(x, *x.shape[1:]), slots)
+    launch("store", pool.view(torch.uint8), _CELLS[pool.dtype], as_rows(x, *x.shape[1:]), slots)
 
 
 @ops.attention.register(NAME)
@@ -213,7 +215,7 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     if q.shape[-1] % 8 or k_pool.dtype != v_pool.dtype or k_pool.shape[1:] != v_pool.shape[1:]:
         return ops.attention.reference(q, k_pool, v_pool, slots, lo, hi)
     out = allocate(*q.shape)
-    pools = k_pool.view(torch.uint8), v_pool.view(torch.uint8), _DENSE[k_pool.dtype]
+    pools = k_pool.view(torch.uint8), v_pool.view(torch.uint8), _CELLS[k_pool.dtype]
     launch("attention", out, as_rows(q, *q.shape[1:]), *pools, slots, lo, hi)
     return out
 

@@ -6,12 +6,37 @@ from torch import Tensor
 
 from ..operation import operation
 from ..samples import DENSE, Sample
+from ..unpack import row_width, unpack
+
+BLOCKS = torch.uint8  # a pool of this type holds each head as blocks of Q8_0
+_CELL_TYPES = (*DENSE, "Q8_0")
 
 
-@operation(lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), DENSE, lambda *_: None)
+def encode_cells(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., dim] -> [..., stored width], as a pool of that type holds it."""
+    if dtype != BLOCKS:
+        return x.to(dtype)
+    groups = x.float().unflatten(-1, (x.shape[-1] // 32, 32))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    codes = (groups * (1 / scales)).nan_to_num(0, 0, 0).round().to(torch.int8)  # NaN lives on in the scale
+    return torch.cat([scales.half().view(BLOCKS), codes.view(BLOCKS)], -1).flatten(-2)
+
+
+def cell_values(cells: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The reverse of `encode_cells`."""
+    return (unpack(cells, "Q8_0") if cells.dtype == BLOCKS else cells).to(dtype)
+
+
+def head_size(pool: Tensor) -> int:
+    return row_width(pool, "Q8_0" if pool.dtype == BLOCKS else None)
+
+
+@operation(
+    lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), _CELL_TYPES, lambda *_: None
+)
 def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
     """Writes x [tokens, kv heads, dim] to the cells `slots` [tokens] of pool [cells, kv heads, dim]."""
-    pool[slots] = x.to(pool.dtype)
+    pool[slots] = encode_cells(x, pool.dtype)
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -37,17 +62,17 @@ def _attention_example(sample: Sample) -> tuple:
     return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, lo + (sample.cells - sample.tokens)
 
 
-@operation(_attention_example, DENSE, lambda q, k_pool, v_pool, *_: (*q.shape[:2], v_pool.shape[2]))
+@operation(_attention_example, _CELL_TYPES, lambda q, k_pool, v_pool, *_: (*q.shape[:2], head_size(v_pool)))
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     """Paged attention: query t of q [tokens, heads, dim], already scaled, sees the cells slots[lo[t]:hi[t]].
 
     The pools are [cells, kv heads, dim]. The values' dim, and so the result's, may differ from the keys'.
     """
     if not len(q):
-        return q.new_empty(*q.shape[:2], v_pool.shape[2])
+        return q.new_empty(*q.shape[:2], head_size(v_pool))
     index = torch.arange(len(slots), device=q.device)
     visible = (index >= lo[:, None]) & (index < hi[:, None])
-    k, v = k_pool[slots].to(q.dtype), v_pool[slots].to(q.dtype)
+    k, v = cell_values(k_pool[slots], q.dtype), cell_values(v_pool[slots], q.dtype)
     # A mask does not stop NaN, and one sequence's must not reach another.
     broken = ~torch.cat([k, v], 2).isfinite().flatten(1).all(1)
     k, v = (x.masked_fill(broken[:, None, None], 0) for x in (k, v))

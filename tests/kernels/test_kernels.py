@@ -282,7 +282,8 @@ def test_paged_attention(isa, dtype, heads, kv_heads, dim):
 
 
 def test_every_operation_has_a_version_that_matches_its_declaration(isa):
-    for variant in checks.variants():
+    only_for_gpus = {"activated_linear", "gated", "run_rows", "separate_linears"}
+    for variant in (each for each in checks.variants() if each.operation.name not in only_for_gpus):
         error = checks.worst_error(variant, variant.operation.versions[native.NAME], torch.device("cpu"))
         assert error <= variant.tolerance, variant
 

@@ -10,6 +10,19 @@ ARGUMENTS(Attention, Out(float, out, tokens heads width) In(float, q, tokens hea
                      In(uint8_t, keys, cells kv_heads row_bytes) In(uint8_t, values, cells kv_heads row_bytes)
                      Integer(type) In(int32_t, slots, slot_count) In(int32_t, lo, tokens) In(int32_t, hi, tokens));
 
+#define CELL_TYPES(X) DENSE_TYPES(X) X(Q8_0)
+
+INLINE int cell_fits(int type, int64_t width, int64_t bytes) {
+    return (is_dense(type) || type == Q8_0) && row_fits(type, width, bytes);
+}
+
+// `load_wide` for a head in the cache. Blocks always hold a whole vector.
+INLINE wide load_cell(int type, const uint8_t *head, uint64_t at, int64_t n) {
+    if (type != Q8_0) return load_wide(type, head, at, n);
+    const uint8_t *block = head + row_offset(Q8_0, at);
+    return wide_from_bytes(block + 2 + at % 32) * wide_splat(splat_half(block)[0]);
+}
+
 // scores[h][j] = q[h] . keys[j], for an even number of keys.
 // Meanwhile, it fetches `cold_bytes` of their values and of later keys.
 INLINE void score_keys(int type, const float *const *q, const uint8_t *const *keys, const uint8_t *const *values,
@@ -19,12 +32,14 @@ INLINE void score_keys(int type, const float *const *q, const uint8_t *const *ke
             UNROLL for (int i = j; i < j + 2; i++)
                 __builtin_prefetch(values[i] + line, 0, 2), __builtin_prefetch(keys[i + KEYS_AHEAD] + line, 0, 2);
         wide sums[8] = {{0}};
-#define ACCUMULATE(n)                  \
+#define ACCUMULATE(at, n)              \
     UNROLL for (int i = 0; i < 8; i++) \
-        sums[i] += load_wide(type, keys[j + i % 2], d, n) * load_wide(F32, q[i / 2], d, n)
+        sums[i] += load_cell(type, keys[j + i % 2], at, n) * load_wide(F32, q[i / 2], at, n)
         int64_t d = 0;
-        for (; d + WIDE <= dim; d += WIDE) ACCUMULATE(WIDE);
-        if (WIDE > 8 && d < dim) ACCUMULATE(8);
+        for (; type == Q8_0 && d < dim; d += 32)  // by blocks, so that a scale is converted once
+            UNROLL for (int part = 0; part < 32; part += WIDE) ACCUMULATE((d & -32) + part, WIDE);
+        for (; type != Q8_0 && d + WIDE <= dim; d += WIDE) ACCUMULATE(d, WIDE);
+        if (type != Q8_0 && WIDE > 8 && d < dim) ACCUMULATE(d, 8);
 #undef ACCUMULATE
         f32x8 folded[8];
         UNROLL for (int i = 0; i < 8; i++) folded[i] = fold_wide(sums[i]);
@@ -40,7 +55,7 @@ INLINE void mix_values(int type, int width, float *out, int64_t dim, int64_t d, 
     for (int j = 0; j < count; j++)
         UNROLL for (int v = 0; v * WIDE < width; v++)
             UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
-                sums[h][v] += load_wide(type, values[j], d + WIDE * v, width) * weights[h][j];
+                sums[h][v] += load_cell(type, values[j], (d & -width) + WIDE * v, width) * weights[h][j];
     UNROLL for (int h = 0; h < QUERY_BLOCK; h++)
         UNROLL for (int v = 0; v * WIDE < width; v++) {
             float *at = out + h * dim + d + WIDE * v;
@@ -111,14 +126,14 @@ INLINE void attend_as(int type, const Attention *call, Unit unit, int64_t lo, Pa
         int64_t d = 0;
         for (; d + 2 * WIDE <= dim; d += 2 * WIDE)
             mix_values(type, 2 * WIDE, out->values, dim, d, decay, scores, values, count);
-        for (; d < dim; d += 8) mix_values(type, 8, out->values, dim, d, decay, scores, values, count);
+        for (; type != Q8_0 && d < dim; d += 8) mix_values(type, 8, out->values, dim, d, decay, scores, values, count);
     }
 }
 
 // Not inlined, so that both of its callers round alike.
 NOT_INLINE void attend_segment(const Attention *call, Unit unit, int64_t lo, Partial *out) {
 #define WITH_TYPE(T) attend_as(T, call, unit, lo, out)
-    SPECIALIZE(DENSE_TYPES, call->type)
+    SPECIALIZE(CELL_TYPES, call->type)
 #undef WITH_TYPE
 }
 
@@ -173,7 +188,7 @@ static const char *check_slots(const int32_t *slots, int64_t count, int64_t cell
 static const char *attention(const void *context) {
     const Attention *call = context;
     int type = call->type;
-    if (!is_dense(type) || !row_fits(type, call->width, call->row_bytes) || call->width % 8) return BAD_ROW;
+    if (!cell_fits(type, call->width, call->row_bytes) || call->width % 8) return BAD_ROW;
     if (!call->kv_heads || call->heads % call->kv_heads) return "the query heads do not divide among the KV heads";
     const int32_t *lo = call->lo, *hi = call->hi;
     int64_t longest = 0, used = 0;
@@ -203,12 +218,26 @@ INLINE u16x8 to_brain_halves(f32x8 x) {
     return CONVERT((u32x8)choose(x == x, (f32x8)rounded, splat(NAN)) >> 16, u16x8);
 }
 
+INLINE void store_block(uint8_t *block, const float *x) {
+    int32_t peak = 0;  // compared as integers, NaN is the largest magnitude, so it reaches the scale
+    for (int i = 0; i < 32; i++) {
+        int32_t magnitude = LOAD(int32_t, x + i) & 0x7fffffff;
+        peak = magnitude > peak ? magnitude : peak;
+    }
+    float scale = LOAD(float, &peak) / 127, inverse = 1 / scale;
+    i32x8 codes[4] = {{0}};
+    for (int i = 0; i < 4 && isfinite(inverse) && isfinite(scale); i++) codes[i] = nearest(LOAD(f32x8, x + 8 * i) * inverse);
+    uint16_t half = to_halves(splat(scale))[0];
+    STORE(block, half);
+    STORE(block + 2, to_bytes(codes));
+}
+
 ARGUMENTS(Store, Out(uint8_t, pool, cells kv_heads row_bytes) Integer(type) In(float, x, tokens kv_heads width)
                  In(int32_t, slots, tokens));
 static const char *store(const void *context) {
     const Store *call = context;
     int type = call->type;
-    if (!is_dense(type) || !row_fits(type, call->width, call->row_bytes)) return BAD_ROW;
+    if (!cell_fits(type, call->width, call->row_bytes)) return BAD_ROW;
     const int32_t *slots = call->slots;
     const char *error = check_slots(slots, call->tokens, call->cells);
     int64_t width = call->kv_heads * call->width;
@@ -216,7 +245,8 @@ static const char *store(const void *context) {
         const float *x = call->x + t * width;
         uint8_t *cell = call->pool + slots[t] * call->kv_heads * call->row_bytes;
         if (type == F32) memcpy(cell, x, width * sizeof *x);
-        for (int64_t i = 0; type != F32 && i < width; i += 8) {
+        for (int64_t i = 0; type == Q8_0 && i < width; i += 32) store_block(cell + row_offset(Q8_0, i), x + i);
+        for (int64_t i = 0; (type == F16 || type == BF16) && i < width; i += 8) {
             f32x8 values = load_some(x + i, width - i);
             u16x8 halves = type == F16 ? to_halves(values) : to_brain_halves(values);
             if (width - i >= 8) STORE(cell + 2 * i, halves);

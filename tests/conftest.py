@@ -40,7 +40,7 @@ def pytest_unconfigure():
 
 def pytest_xdist_auto_num_workers(config):
     """None for tests that print figures or fill the memory."""
-    is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu)\b", config.option.markexpr)
+    is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu|wheels)\b", config.option.markexpr)
     return 0 if is_large or config.option.capture == "no" else min(os.cpu_count() or 1, 8)
 
 

@@ -15,8 +15,7 @@ from .arguments import parse
 def main(argv: Sequence[str] | None = None) -> int:
     _replace_closed_streams()
     args = parse(argv)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")  # a model can write characters that a legacy console lacks
+    _set_encodings()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"gemma3n: warning: {message}", file=sys.stderr)
@@ -51,6 +50,16 @@ def _imported(command: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _set_encodings() -> None:
+    """Windows would give a pipe or a file its legacy code page, which lacks most of what a model writes."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # for any other encoding that was asked for
 
 
 def _replace_closed_streams() -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ...errors import InvalidArgument
+from .quota import cpu_quota, keep_threads_within
 
 REFERENCE = "reference"
 
@@ -34,15 +36,20 @@ def _choose() -> str:
 
 def _borrow_torch_threads() -> bool:
     """Hands over the entry point of torch's own OpenMP runtime. A second pool would spin against the first."""
+    library, names = torch._C.__file__, ["GOMP_parallel"]
+    if sys.platform == "win32":
+        library = os.path.join(os.path.dirname(torch.__file__), "lib", "libiomp5md.dll")
+        names = ["__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call"]
     try:
-        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        entries = [ctypes.CDLL(library)[name] for name in names]
     except (AttributeError, OSError):
         return False
-    _native.use_openmp(ctypes.cast(entry, ctypes.c_void_p).value)
+    _native.use_openmp(*(ctypes.cast(entry, ctypes.c_void_p).value for entry in entries))
     return True
 
 
 active = _choose()
+keep_threads_within(cpu_quota())
 threaded = bool(_native) and _borrow_torch_threads()
 _warned = False
 
@@ -57,7 +64,8 @@ def warn_once_if_slow() -> None:
     else:
         message = (
             "gemma3n's native kernels are not built, so it runs on the much slower torch reference path. "
-            "Install GCC or Clang and the Python headers, then reinstall gemma3n"
+            "Install GCC or Clang and the Python headers and then gemma3n again, or install a wheel that "
+            "scripts/build_wheels.py has made"
         )
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 

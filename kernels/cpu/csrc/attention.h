@@ -152,7 +152,7 @@ static const char *attend_units(const void *context, int64_t begin, int64_t end)
     const AttentionJob *job = context;
     const Attention *call = job->call;
     const int64_t dim = call->width;
-    Partial *own = aligned_alloc(32, job->partial_bytes), *part = own;
+    Partial *own = allocate_aligned(job->partial_bytes), *part = own;
     if (!own) return OUT_OF_MEMORY;
     for (int64_t number = begin; number < end; number++) {
         Unit unit = unit_of(call, number);
@@ -175,7 +175,7 @@ static const char *attend_units(const void *context, int64_t begin, int64_t end)
         for (int h = 0; h < unit.heads; h++)
             for (int64_t d = 0; d < dim; d++) out[h * dim + d] *= 1 / total[h];
     }
-    free(own);
+    free_aligned(own);
     return NULL;
 }
 
@@ -205,11 +205,11 @@ static const char *attention(const void *context) {
                         sizeof(Partial) + QUERY_BLOCK * call->width * sizeof(float)};
     int64_t cost = call->width * QUERY_BLOCK;
     if (units < 2 * call->threads && job.segments > 1) {
-        if (!(job.partials = aligned_alloc(32, units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;
+        if (!(job.partials = allocate_aligned(units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;
         parallel_for(call->threads, units * job.segments, SEGMENT * cost, attend_segments, &job);
     }
     error = parallel_for(call->threads, units, (job.partials ? job.segments : longest) * cost, attend_units, &job);
-    free(job.partials);
+    free_aligned(job.partials);
     return error;
 }
 

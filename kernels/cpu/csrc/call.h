@@ -48,6 +48,16 @@ typedef struct {
 // Fills `call`. Returns 0, having described the problem, unless the arguments are as many as it takes and all fit.
 int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, Call *call, char problem[128]);
 
+// At the start of a cache line.
+#if defined(_WIN32)
+#include <malloc.h>
+#define allocate_aligned(bytes) _aligned_malloc(bytes, 64)
+#define free_aligned _aligned_free
+#else
+#define allocate_aligned(bytes) aligned_alloc(64, ((bytes) + 63) / 64 * 64)
+#define free_aligned free
+#endif
+
 extern const char OUT_OF_MEMORY[];
 extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];  // each ends with a NULL name
 
@@ -69,3 +79,6 @@ const char *parallel_for(int threads, int64_t count, int64_t cost, Work work, co
 // GOMP_parallel of the OpenMP runtime that torch loaded. While it is NULL, everything runs on the calling thread.
 typedef void (*OpenMPEntry)(void (*)(void *), void *, unsigned threads, unsigned flags);
 extern OpenMPEntry openmp_parallel;
+
+// The same, from what Intel's runtime has in its place: __kmpc_global_thread_num, _push_num_threads and _fork_call.
+OpenMPEntry intel_openmp_entry(void *thread_number, void *push_num_threads, void *fork_call);

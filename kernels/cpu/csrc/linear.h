@@ -44,7 +44,7 @@ static const char *run_products(Products *all, int threads, int may_round) {
         for (int earlier = 0; earlier < i; earlier++)
             if (all->each[earlier].weight.type == p->weight.type) p->rounded = all->each[earlier].rounded;
         if (!error && p->compute == int8_block && !p->rounded) {
-            p->rounded = rounded[i] = aligned_alloc(64, (p->tokens * chunks_of(p) + 1) * sizeof(Rounded));
+            p->rounded = rounded[i] = allocate_aligned((p->tokens * chunks_of(p) + 1) * sizeof(Rounded));
             error = p->rounded ? parallel_for(threads, p->tokens, 4 * p->width, round_tokens, p) : OUT_OF_MEMORY;
         }
         steps += all->activate && i ? 0 : row_steps(p);
@@ -52,7 +52,7 @@ static const char *run_products(Products *all, int threads, int may_round) {
     }
     if (!error && steps)
         error = parallel_for(threads, steps, cost / steps, all->activate ? compute_gated : compute_in_turn, all);
-    for (int i = 0; i < all->count; i++) free(rounded[i]);
+    for (int i = 0; i < all->count; i++) free_aligned(rounded[i]);
     return error;
 }
 

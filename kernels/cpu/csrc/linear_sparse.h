@@ -125,7 +125,7 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
     const SparseLinear *call = job->call;
     const Format f = format_of(call->weight.type);
     const int64_t chunks = call->chunks, tokens = call->tokens;
-    float(*totals)[STRIP_ROWS] = aligned_alloc(64, (tokens + 1) * sizeof *totals);
+    float(*totals)[STRIP_ROWS] = allocate_aligned((tokens + 1) * sizeof *totals);
     if (!totals) return OUT_OF_MEMORY;
     for (int64_t s = begin; s < end; s++) {
         const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, call->rows - first);
@@ -157,7 +157,7 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
         for (int64_t t = 0; t < tokens; t++)
             memcpy(call->out + t * call->rows + first, totals[t], rows * sizeof(float));
     }
-    free(totals);
+    free_aligned(totals);
     return NULL;
 }
 

@@ -24,9 +24,11 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
-static PyObject *use_openmp(PyObject *module, PyObject *address) {
-    openmp_parallel = (OpenMPEntry)PyLong_AsVoidPtr(address);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+static PyObject *use_openmp(PyObject *module, PyObject *args) {
+    unsigned long long first, second = 0, third = 0;
+    if (!PyArg_ParseTuple(args, "K|KK", &first, &second, &third)) return NULL;
+    openmp_parallel = third ? intel_openmp_entry((void *)first, (void *)second, (void *)third) : (OpenMPEntry)first;
+    return Py_NewRef(Py_None);
 }
 
 // The C type of a buffer's values, as a signature spells it.
@@ -110,7 +112,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU runs, fastest first."},
-    {"use_openmp", use_openmp, METH_O, "Takes the address of GOMP_parallel."},
+    {"use_openmp", use_openmp, METH_VARARGS, "Takes the address of GOMP_parallel, or those of Intel's three functions."},
     {"prepare", prepare, METH_VARARGS, "Checks and holds the arguments of one kernel call."},
     {"run", run, METH_VARARGS, "Runs prepared calls in order."},
     {NULL},

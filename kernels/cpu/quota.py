@@ -1,0 +1,25 @@
+"""torch starts a thread for each physical core, even in a container that may use few. They then stall each other."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cpu_quota(root: Path = _CGROUP) -> float:
+    """How many cores' worth of time the container may use."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1 of cgroups
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            time, period = map(int, " ".join((root / name).read_text() for name in names).split())
+            return time / period if time > 0 else math.inf
+    return math.inf
+
+
+def keep_threads_within(cores: float) -> None:
+    is_chosen = any(os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    if not is_chosen and torch.get_num_threads() > max(1, cores):
+        torch.set_num_threads(max(1, int(cores)))

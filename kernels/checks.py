@@ -75,7 +75,7 @@ def error(variant: Variant, version: Callable[..., Any], args: tuple, device: to
         with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
             result = function(*given)
         if operation is store:
-            result = cell_values(given[1]) if given[1].dtype == BLOCKS else None
+            result = [cell_values(pool) for pool in tensors_in(given) if pool.dtype == BLOCKS]
         # Some write to a cache, and none may write to anything else.
         outputs.append([each for each in tensors_in((result, given)) if each.is_floating_point() and each.numel()])
     return max(map(_distance, *outputs)) if len(outputs[0]) == len(outputs[1]) else math.inf

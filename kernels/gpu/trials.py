@@ -47,17 +47,16 @@ def lookalike(operation: Operation, args: tuple) -> tuple:
         pools = (noise(pool, _CELLS, *pool.shape[1:]) for pool in (k_pool, v_pool))
         return noise(q) * q.shape[2] ** -0.5, *pools, slots, lo, hi + 1
     named = dict(zip(operation.signature.parameters, args, strict=False))
-    trial = {name: arg for name, arg in named.items() if name not in ("weights", "gate")}
-    if "packing" in named:
-        trial["weight"] = None
-    trial = map_leaves(noise, trial)
-    if "packing" in named:
-        trial["weight"] = matrix(named["weight"], named["packing"])[0]
-    if "weights" in named:
-        trial["weights"] = tuple(matrix(*each) for each in named["weights"])
-    if "ids" in named:
-        trial["ids"] = (trial["ids"] + _ROWS // 2) % _ROWS
-    if "gate" in named:  # sparse, with a whole tile of dead units
-        gate = None if named["gate"] is None else noise(named["gate"], *args[0].shape[:-1], _ROWS).relu()
-        trial["gate"] = None if gate is None else gate * (torch.arange(_ROWS, device="cpu") >= 16)
-    return tuple(trial[name] for name in named)
+
+    def in_place_of(name: str, arg: Any) -> Any:
+        if name == "weights":
+            return tuple(matrix(*each) for each in arg)
+        if name == "weight" and "packing" in named:
+            return matrix(arg, named["packing"])[0]
+        if name == "ids":
+            return (noise(arg) + _ROWS // 2) % _ROWS
+        if name == "gate" and arg is not None:  # sparse, with a whole tile of dead units
+            return noise(arg, *args[0].shape[:-1], _ROWS).relu() * (torch.arange(_ROWS, device="cpu") >= 16)
+        return map_leaves(noise, (arg,))[0]
+
+    return tuple(in_place_of(*each) for each in named.items())

@@ -20,7 +20,9 @@ inline uint4 aligned_words_at(Bytes at) { return *(device const uint4*)at; }
 inline uint4 fields(uint4 words, uint low, uint mask) { return (words >> low) & (mask * 0x01010101u); }
 
 // Sixteen bits, one to a byte.
-inline uint4 spread(uint bits) { return ((uint4(bits, bits >> 4, bits >> 8, bits >> 12) & 15u) * 0x00204081u) & 0x01010101u; }
+inline uint4 spread(uint bits) {
+    return ((uint4(bits, bits >> 4, bits >> 8, bits >> 12) & 15u) * 0x00204081u) & 0x01010101u;
+}
 
 inline Span span_of(uint4 bytes, float scale, float offset) {
     Span span;
@@ -73,7 +75,8 @@ inline Span codebook_span(Bytes block, uint s, Bytes codebook) {
         signs |= eight_signs << (8 * i);
     }
     uint4 negative = spread(signs);
-    float scale = float(2 * (steps & 15u) + 1) * half_at(block) * (FORMAT == IQ3_S ? 1.0f : FORMAT == IQ3_XXS ? 0.25f : 0.125f);
+    float unit = FORMAT == IQ3_S ? 1.0f : FORMAT == IQ3_XXS ? 0.25f : 0.125f;
+    float scale = float(2 * (steps & 15u) + 1) * half_at(block) * unit;
     return span_of(((sizes ^ (negative * 255u)) + negative) ^ 0x80808080u, scale, 128.0f * scale);  // no size is 0
 }
 
@@ -91,38 +94,44 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
         span.offset = 0.0f;
         return span;
     }
-    if (FORMAT == Q8_0) return span_of(words_at(block + 2 + 16 * s) ^ 0x80808080u, half_at(block), 128.0f * half_at(block));
+    if (FORMAT == Q8_0)
+        return span_of(words_at(block + 2 + 16 * s) ^ 0x80808080u, half_at(block), 128.0f * half_at(block));
     if (FORMAT == Q4_0 || FORMAT == Q4_1 || FORMAT == Q5_0 || FORMAT == Q5_1) {
         bool has_minimum = FORMAT == Q4_1 || FORMAT == Q5_1, has_fifths = FORMAT == Q5_0 || FORMAT == Q5_1;
         Bytes data = block + (has_minimum ? 4 : 2);
         uint4 codes = fields(words_at(data + (has_fifths ? 4 : 0)), 4 * s, 15);
         if (has_fifths) codes = codes | (spread(short_at(data + 2 * s)) << 4u);
-        return span_of(codes, half_at(block), has_minimum ? -half_at(block + 2) : half_at(block) * (has_fifths ? 16.0f : 8.0f));
+        float scale = half_at(block);
+        return span_of(codes, scale, has_minimum ? -half_at(block + 2) : scale * (has_fifths ? 16.0f : 8.0f));
     }
     if (FORMAT == Q4_K || FORMAT == Q5_K) {
         uint group = s / 2, scale = block[4 + group % 4], least = block[8 + group % 4], rest = block[12 + group % 4];
         scale = group < 4 ? scale & 63u : (rest & 15u) | (scale >> 6) << 4;
         least = group < 4 ? least & 63u : rest >> 4 | (least >> 6) << 4;
-        uint4 codes = fields(aligned_words_at(block + (FORMAT == Q5_K ? 48 : 16) + s / 4 * 32 + s % 2 * 16), group % 2 * 4, 15);
+        Bytes nibbles = block + (FORMAT == Q5_K ? 48 : 16) + s / 4 * 32 + s % 2 * 16;
+        uint4 codes = fields(aligned_words_at(nibbles), group % 2 * 4, 15);
         if (FORMAT == Q5_K) codes = codes | (fields(aligned_words_at(block + 16 + s % 2 * 16), group, 1) << 4u);
         return span_of(codes, float(scale) * half_at(block), float(least) * half_at(block + 2));
     }
     if (FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K) {
         Bytes pairs = block + (FORMAT == Q2_K ? 16 : FORMAT == Q3_K ? 32 : 128);
         uint4 two = fields(words_at(pairs + s / 8 * 32 + s % 2 * 16), s & 6u, 3);
-        if (FORMAT == Q2_K) return span_of(two, float(block[s] & 15) * half_at(block + 80), float(block[s] >> 4) * half_at(block + 82));
+        if (FORMAT == Q2_K)
+            return span_of(two, float(block[s] & 15) * half_at(block + 80), float(block[s] >> 4) * half_at(block + 82));
         if (FORMAT == Q3_K) {
             int steps = (block[96 + s % 8] >> (s / 8 * 4) & 15) | (block[104 + s % 4] >> (s / 4 * 2) & 3) << 4;
             float scale = float(steps - 32) * half_at(block + 108);
             return span_of(two | (fields(words_at(block + s % 2 * 16), s / 2, 1) << 2u), scale, 4.0f * scale);
         }
         float scale = float((block[192 + s] ^ 128) - 128) * half_at(block + 208);
-        return span_of(fields(words_at(block + s / 8 * 64 + s % 4 * 16), s & 4u, 15) | (two << 4u), scale, 32.0f * scale);
+        uint4 four = fields(words_at(block + s / 8 * 64 + s % 4 * 16), s & 4u, 15);
+        return span_of(four | (two << 4u), scale, 32.0f * scale);
     }
     if (FORMAT == IQ4_NL) return iq4_span(fields(words_at(block + 2), 4 * s, 15), half_at(block));
     if (FORMAT == IQ4_XS) {
-        uint group = s / 2, steps = (block[4 + group / 2] >> (group % 2 * 4) & 15u) | (short_at(block + 2) >> (2 * group) & 3u) << 4;
-        return iq4_span(fields(words_at(block + 8 + 16 * group), s % 2 * 4, 15), (float(steps) - 32.0f) * half_at(block));
+        uint group = s / 2, low = block[4 + group / 2] >> (group % 2 * 4) & 15u;
+        float steps = float(low | (short_at(block + 2) >> (2 * group) & 3u) << 4) - 32.0f;
+        return iq4_span(fields(words_at(block + 8 + 16 * group), s % 2 * 4, 15), steps * half_at(block));
     }
     return codebook_span<FORMAT>(block, s, codebook);
 }
@@ -131,5 +140,6 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
 template <int FORMAT, uint VALUES, uint BYTES>
 inline Span span_at(Bytes weight, long row, uint spans, uint span, Bytes codebook) {
     const uint per_block = VALUES == 1 ? 1 : VALUES / 16, size = VALUES == 1 ? 16 * BYTES : BYTES;
-    return read_span<FORMAT>(weight + (row * (spans / per_block) + span / per_block) * size, span % per_block, codebook);
+    Bytes block = weight + (row * (spans / per_block) + span / per_block) * size;
+    return read_span<FORMAT>(block, span % per_block, codebook);
 }

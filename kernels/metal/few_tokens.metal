@@ -48,21 +48,25 @@ kernel void few_tokens(
     for (uint i = 0; i < TOKENS * ROWS; i++) {
         bool exists = i / ROWS < tokens && first_row + i % ROWS < rows;
         results[i] = exists && (ending & SCALED) ? factors[first + i / ROWS * rows + i % ROWS] : 1.0f;
-        if (exists && (ending != SCALED || results[i] != 0.0f)) live_rows |= 1u << (i % ROWS);  // a sparse gate skips rows
+        bool is_dead = ending == SCALED && results[i] == 0.0f;  // under a sparse gate
+        if (exists && !is_dead) live_rows |= 1u << (i % ROWS);
     }
     for (uint passes = live_rows == 0 ? 0 : (ending & GATED) ? 2 : 1; passes > 0; passes--, which = 1, ending = 0) {
         float sums[TOKENS * ROWS];
         for (uint i = 0; i < TOKENS * ROWS; i++) sums[i] = 0.0f;
 #define ADD_PRODUCTS(number, FORMAT, VALUES, BYTES) \
         if ((sizes[2] >> (2 * which) & 3) == number) \
-            add_products<FORMAT, VALUES, BYTES>(sums, PICK(weight), PICK(book), first_row, live_rows, x, tokens, spans, lane);
+            add_products<FORMAT, VALUES, BYTES>(sums, PICK(weight), PICK(book), first_row, live_rows, \
+                                                x, tokens, spans, lane);
         EACH_FORMAT(ADD_PRODUCTS)
         for (uint i = 0; i < TOKENS * ROWS; i++) {
             float y = simd_sum(sums[i]);
-            if (ending & (GELU | SILU)) y /= 1.0f + exp((ending & SILU) ? -y : y * (-1.59576912f - 0.07135482f * y * y));
+            if (ending & (GELU | SILU))
+                y /= 1.0f + exp((ending & SILU) ? -y : y * (-1.59576912f - 0.07135482f * y * y));
             results[i] *= y;
         }
     }
     for (uint i = 0; i < TOKENS * ROWS; i++)
-        if (lane == 0 && i / ROWS < tokens && first_row + i % ROWS < rows) out[first + i / ROWS * rows + i % ROWS] = results[i];
+        if (lane == 0 && i / ROWS < tokens && first_row + i % ROWS < rows)
+            out[first + i / ROWS * rows + i % ROWS] = results[i];
 }

@@ -1,6 +1,6 @@
 """Compiles the kernels that a decode step of E2B leaves out, for one GPU architecture, and prints what each needs.
 
-Every type of weight is compiled for two architectures, which takes minutes, and a few types for the others.
+Every type of weight is compiled for sm_90, which takes minutes, and a few types for the other architectures.
 """
 
 import json
@@ -28,7 +28,7 @@ def main(capability):
 
     compiled, told_apart = compile_for(capability), set()
     TRITON.guard.admits = lambda binary: told_apart.add(binary) or True
-    for stored in samples.WEIGHT_TYPES if capability in (75, 90) else (torch.bfloat16, "Q8_0", "IQ3_S"):
+    for stored in samples.WEIGHT_TYPES if capability == 90 else (torch.bfloat16, "Q8_0", "IQ3_S"):
         build(Variant(kernels.linear, stored), 1, 16, 70)
     for stored in samples.DENSE:
         build(Variant(kernels.attention, stored), 1, 16, 64, 70)

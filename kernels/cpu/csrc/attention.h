@@ -226,7 +226,8 @@ INLINE void store_block(uint8_t *block, const float *x) {
     }
     float scale = LOAD(float, &peak) / 127, inverse = 1 / scale;
     i32x8 codes[4] = {{0}};
-    for (int i = 0; i < 4 && isfinite(inverse) && isfinite(scale); i++) codes[i] = nearest(LOAD(f32x8, x + 8 * i) * inverse);
+    for (int i = 0; i < 4 && isfinite(inverse) && isfinite(scale); i++)
+        codes[i] = nearest(LOAD(f32x8, x + 8 * i) * inverse);
     uint16_t half = to_halves(splat(scale))[0];
     STORE(block, half);
     STORE(block + 2, to_bytes(codes));

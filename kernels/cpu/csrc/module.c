@@ -112,7 +112,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU runs, fastest first."},
-    {"use_openmp", use_openmp, METH_VARARGS, "Takes the address of GOMP_parallel, or those of Intel's three functions."},
+    {"use_openmp", use_openmp, METH_VARARGS, "Takes the address of GOMP_parallel, or of Intel's three."},
     {"prepare", prepare, METH_VARARGS, "Checks and holds the arguments of one kernel call."},
     {"run", run, METH_VARARGS, "Runs prepared calls in order."},
     {NULL},

@@ -14,7 +14,9 @@ static struct {
     void (*fork_call)(void *location, int32_t arguments, void *function, ...);
 } intel;
 
-static void intel_worker(int32_t *thread, int32_t *bound, void (*function)(void *), void *argument) { function(argument); }
+static void intel_worker(int32_t *thread, int32_t *bound, void (*function)(void *), void *argument) {
+    function(argument);
+}
 
 static void intel_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags) {
     static struct { int32_t unused, flags, more[2]; const char *source; } location = {0, 2, {0}, ";;;0;0;;"};

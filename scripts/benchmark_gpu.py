@@ -6,6 +6,7 @@ Without models, it writes random ones of the E2B shape to a temporary folder, in
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,9 +28,11 @@ PEER_TOKENS = 32  # a rate needs no more, and each of them is slow
 SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
 
 
-def typical(measure: Callable[[], float], rounds: int, warm_ups: int = 2) -> float:
+def typical(measure: partial[float], rounds: int, warm_ups: int = 2) -> float:
     """The median, after runs that compile the kernels and capture the graphs."""
-    return median([measure() for _ in range(warm_ups + rounds)][warm_ups:])
+    rate = median([measure() for _ in range(warm_ups + rounds)][warm_ups:])
+    print(f"[{measure.func.__name__}: {rate:,.0f} tokens/s]", file=sys.stderr)  # in case the run is cut short
+    return rate
 
 
 def prefill_rate(prefill: Callable[[], object], args: argparse.Namespace) -> float:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..errors import InvalidArgument
-from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells
+from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells, head_size
 from .layout import PoolSpec
 
 CACHE_TYPES = {"q8_0": BLOCKS, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
@@ -51,7 +51,7 @@ def can_hold(pool: Tensor, saved: Tensor) -> bool:
     """Whether cells that were saved, in any type, have the shape of the pool's."""
     if saved.ndim != 3 or not (saved.is_floating_point() or saved.dtype == BLOCKS):
         return False
-    size = pool.shape[2] // _BLOCK_BYTES * _BLOCK_VALUES if pool.dtype == BLOCKS else pool.shape[2]
+    size = head_size(pool)
     is_whole = saved.dtype != BLOCKS or size % _BLOCK_VALUES == 0
     return is_whole and saved.shape[1:] == (pool.shape[1], _stored_width(size, saved.dtype))
 

@@ -31,11 +31,11 @@ def seconds(calls: Sequence[Callable[[], Any]], device: torch.device) -> float:
 
     one_round()  # which compiles and checks
     # On a GPU, the figure would otherwise be Python's time to launch it.
-    run = (
-        one_round
-        if device.type == "cpu"
-        else (Graph(one_round, device) if device.type == "cuda" else CallList(one_round)).replay
-    )
+    run: Callable[[], torch.Tensor] = one_round
+    if device.type == "cuda":
+        run = Graph(one_round, device).replay
+    elif device.type != "cpu":
+        run = CallList(one_round).replay
     run()
     synchronize(device)
     rounds: list[float] = []

@@ -19,6 +19,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ...kernels.gpu.remembered import cache_folder
 from ...text.files import replacing
 
 PIECE = 1 << 20  # values that are hashed at a time
@@ -72,8 +73,7 @@ class MappedRegion:
 
     @property
     def _record(self) -> Path:
-        folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Path(folder, "gemma3n", "digests-v2", f"{xxhash.xxh3_64_hexdigest(os.fsencode(self.path))}.json")
+        return cache_folder() / "digests-v2" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(self.path))}.json"
 
     def _pieces(self, offset: int, like: Tensor) -> Iterator[Tensor]:
         buffer = torch.empty(PIECE, dtype=like.dtype, device="cpu")

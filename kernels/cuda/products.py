@@ -75,12 +75,12 @@ def _multiply_in_cublas(x: Tensor, weight: Tensor, packing: str | None) -> Tenso
 def _multiply_batch(x: Tensor, weight: Tensor, packing: str | None, operand: torch.dtype, tile: Tile) -> Tensor:
     """A matrix with few rows is also split along its width, so that every multiprocessor has work."""
     (tokens, width), rows = x.shape, len(weight)
-    row_tiles, steps = ceil_div(rows, tile["ROWS"]), ceil_div(width, UNIT * tile["UNITS"])
-    share = max(2, ceil_div(steps, ceil_div(target.multiprocessors(x.device), row_tiles))) * tile["UNITS"]
+    strips, steps = ceil_div(rows, tile["ROWS"]), ceil_div(width, UNIT * tile["UNITS"])
+    share = max(2, ceil_div(steps, ceil_div(target.multiprocessors(x.device), strips))) * tile["UNITS"]
     parts = x.new_empty(ceil_div(width // UNIT, share), tokens, rows)
     target.launch(
         batch_kernel,
-        row_tiles * len(parts),
+        strips * len(parts),
         *(parts, x, weight, codebook_of(weight, packing), tokens, rows, width // UNIT, share),
         FORMAT=_constant(format_of(weight, packing)),
         OPERAND=target.OPERANDS[operand],

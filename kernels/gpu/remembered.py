@@ -7,9 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gemma3n")
+
+
 def remembered(circumstances: object, choices: Collection[str], choose: Callable[[], str]) -> str:
     """What `choose` gave the first time that the `repr` of the circumstances was this one."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gemma3n", "tuning")
+    folder = cache_folder() / "tuning"
     path = folder / hashlib.sha256(repr((circumstances, sorted(choices))).encode()).hexdigest()[:24]
     with suppress(OSError, ValueError):
         if (choice := path.read_text().removesuffix("\n")) in choices:

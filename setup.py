@@ -1,8 +1,11 @@
 """Builds the optional C kernels. Everything else is in pyproject.toml."""
 
+import os
 import runpy
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from glob import glob
 from pathlib import Path
 
@@ -13,10 +16,16 @@ from setuptools.errors import CompileError
 cross_compile = runpy.run_path("scripts/cross_compile.py")
 
 
+def compile_in_parallel(compile_files, sources, **options):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+
 class BuildKernels(build_ext):
     def build_extension(self, extension):
         """Microsoft's compiler lacks GCC's vector notation, so Windows builds with zig."""
         if sysconfig.get_platform() != "win-amd64":
+            self.compiler.compile = partial(compile_in_parallel, self.compiler.compile)
             return super().build_extension(extension)
         try:
             return cross_compile["compile_extension"]("win_amd64", Path(self.get_ext_fullpath(extension.name)))

@@ -15,17 +15,22 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count, islice
 from statistics import median
 
 import numpy as np
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
 SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 16, 4096
-PREFILL, DECODE = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)"
+PREFILL, DECODE, MEMORY = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)", "Peak RSS (GB)"
+BATCHED, DRAFTS = "Decode, 16 sequences (tokens/s)", "A step of 4 draft tokens (steps of one)"
+CROWDED = "Decode beside a busy process (share of idle)"
+GOALS = {PREFILL: "4x", DECODE: "1.6x", MEMORY: "0.6x", BATCHED: "2.5x", DRAFTS: "1.5", CROWDED: "0.45"}
 
-# decode(tokens, seqs, positions): runs one batch, and computes logits for the last token of each sequence.
-Decode = Callable[[list[int], list[int], list[int]], object]
+# decode(tokens, seqs, positions, wanted): runs one batch, and computes logits for the wanted tokens.
+Decode = Callable[[list[int], list[int], list[int], list[bool]], object]
 NewContext = Callable[[int, int], Decode]  # (cells per sequence, sequences)
 
 
@@ -39,7 +44,9 @@ def open_gemma3n(path: str, threads: int) -> tuple[NewContext, int]:
 
     def new_context(cells: int, sequences: int) -> Decode:
         context = lm.context(cells * sequences, keep_window=False)
-        return lambda tokens, seqs, positions: context.decode(gemma3n.Batch(tokens, seqs, positions=positions))
+        return lambda tokens, seqs, positions, wanted: context.decode(
+            gemma3n.Batch(tokens, seqs, positions=positions, logits=wanted)
+        )
 
     return new_context, lm.model.config.vocab_size
 
@@ -64,11 +71,11 @@ def open_llama_cpp(path: str, threads: int) -> tuple[NewContext, int]:
         contexts.append(lib.llama_init_from_model(model, settings))
         batch = lib.llama_batch_init(cells * sequences, 0, 1)
 
-        def decode(tokens: list[int], seqs: list[int], positions: list[int]) -> object:
+        def decode(tokens: list[int], seqs: list[int], positions: list[int], wanted: list[bool]) -> object:
             batch.n_tokens = len(tokens)
             for i, (token, seq, position) in enumerate(zip(tokens, seqs, positions, strict=True)):
                 batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, position, 1, seq
-                batch.logits[i] = seqs[i + 1 : i + 2] != [seq]
+                batch.logits[i] = wanted[i]
             if status := lib.llama_decode(contexts[0], batch):
                 sys.exit(f"llama_decode failed with status {status}")
             return lib.llama_get_logits(contexts[0])
@@ -98,32 +105,51 @@ def open_transformers(path: str, threads: int) -> tuple[NewContext, int]:
 RUNTIMES = {"gemma3n": open_gemma3n, "llama.cpp": open_llama_cpp, "transformers": open_transformers}
 
 
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            yield
+        finally:
+            busy.kill()
+
+
 def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, float]:
     new_context, vocabulary = RUNTIMES[runtime](path, threads)
     random = np.random.default_rng(0)
 
-    def rates(prompt: int, steps: int, sequences: int = 1) -> tuple[float, float]:
-        decode = new_context(prompt + steps, sequences)
+    def stepper(cells: int, sequences: int = 1) -> Callable[..., float]:
+        """A function that appends tokens to each sequence of a new context, and returns the seconds that took."""
+        decode, positions = new_context(cells, sequences), count()
 
-        def timed(positions: range) -> float:
-            seqs = [seq for seq in range(sequences) for _ in positions]
-            tokens = random.integers(vocabulary, size=len(seqs)).tolist()
+        def step(length: int, every_logit: bool = False) -> float:
+            seqs = [seq for seq in range(sequences) for _ in range(length)]
+            wanted = ([every_logit] * (length - 1) + [True]) * sequences
+            batch = random.integers(vocabulary, size=len(seqs)).tolist(), seqs, [*islice(positions, length)] * sequences
             started = time.perf_counter()
-            decode(tokens, seqs, list(positions) * sequences)
+            decode(*batch, wanted)
             return time.perf_counter() - started
 
-        prefill = timed(range(prompt))
-        decoding = sum(timed(range(position, position + 1)) for position in range(prompt, prompt + steps))
-        return prompt * sequences / prefill, steps * sequences / decoding
+        return step
+
+    def rates(prompt: int, steps: int, sequences: int = 1) -> tuple[float, float]:
+        step = stepper(prompt + steps, sequences)
+        return prompt * sequences / step(prompt), steps * sequences / sum(step(1) for _ in range(steps))
 
     is_gguf = os.path.isfile(path)
     rates(8, 2)  # pages the weights in
     prefill, decode = rates(PROMPT_TOKENS, NEW_TOKENS if is_gguf else NEW_TOKENS // 4)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    figures = {PREFILL: prefill, DECODE: decode, "Peak RSS (GB)": peak / 1e9}
-    if is_gguf:
-        figures["Decode, 16 sequences (tokens/s)"] = rates(SHORT_PROMPT, 24, SEQUENCES)[1]
-    if is_gguf and long:
+    figures = {PREFILL: prefill, DECODE: decode, MEMORY: peak / 1e9}
+    if not is_gguf:
+        return figures
+    figures[BATCHED] = rates(SHORT_PROMPT, 24, SEQUENCES)[1]
+    step = stepper(256)
+    figures[DRAFTS] = median(step(4, every_logit=True) / step(1) for _ in range(15))
+    idle = sum(step(1) for _ in range(24))
+    with busy_process():
+        figures[CROWDED] = idle / sum(step(1) for _ in range(24))
+    if long:
         figures["Decode after 4,096 tokens (tokens/s)"] = rates(LONG_PROMPT, NEW_TOKENS)[1]
     return figures
 
@@ -181,10 +207,13 @@ def main() -> None:
         first_token.append(seconds_to_first_token(args.model, args.threads))
     ours, theirs, limits = ({key: median(run[key] for run in runs) for key in runs[0]} for runs in rounds.values())
 
-    print(f"| {os.path.basename(args.model)}, {args.threads} threads | gemma3n | {peer} | Ratio |\n|---|---|---|---|")
+    title = f"{os.path.basename(args.model)}, {args.threads} threads"
+    print(f"| {title} | gemma3n | {peer} | Ratio | Goal for E2B Q4_K_M |\n|---|---|---|---|---|")
     for key in ours:
-        print(f"| {key} | {ours[key]:.3g} | {theirs[key]:.3g} | {ours[key] / theirs[key]:.2f}x |")
-    print(f"| First token from process start (s) | {median(first_token):.2g} | | |\n")
+        print(
+            f"| {key} | {ours[key]:.3g} | {theirs[key]:.3g} | {ours[key] / theirs[key]:.2f}x | {GOALS.get(key, '')} |"
+        )
+    print(f"| First token from process start (s) | {median(first_token):.2g} | | | 3 |\n")
     for rate, work, ceiling in ((DECODE, "GB a decoded token", "GB/s"), (PREFILL, "GOP a prefilled token", "GOP/s")):
         share = ours[rate] * limits[work] / limits[ceiling]
         print(f"At {limits[work]:.2f} {work}, gemma3n reaches {share:.0%} of {limits[ceiling]:.0f} {ceiling}.")

@@ -110,19 +110,6 @@ def python_share(lm: gemma3n.LM) -> None:
             print(f"| Python's share of a step, in `{name}` | {1 - native / whole:.1%} |")
 
 
-def verifying_drafts(lm: gemma3n.LM) -> None:
-    context, vocabulary = lm.context(), lm.model.config.vocab_size
-    context.decode(random_tokens(vocabulary, 256))
-
-    def step(count: int, seed: int) -> float:
-        context.cache.seq_rm(0, 256)
-        return seconds(partial(context.decode, random_tokens(vocabulary, count, seed), logits="all"))
-
-    rounds = [[step(count, seed) for count in (1, 2, 4, 5)] for seed in range(23)][3:]
-    costs = ", ".join(f"{median(times[i] / times[0] for times in rounds):.2f}x" for i in (1, 2, 3))
-    print(f"| A step of 2, 4 and 5 tokens, against one | {costs} |")
-
-
 def drafting(lm: gemma3n.LM) -> None:
     reply = partial(lm.chat, [{"role": "user", "content": EDIT_TASK}], temperature=0, max_tokens=140)
     rounds = [(reply(), reply(draft="ngram")) for _ in range(5)]
@@ -154,7 +141,7 @@ def main() -> None:
     args = parser.parse_args()
     lm = gemma3n.load(args.model, "cpu")
     print("| Measure | Result |\n|---|---|")
-    for measurement in (long_sequence, bookkeeping, repeated_prompt, verifying_drafts):
+    for measurement in (long_sequence, bookkeeping, repeated_prompt):
         measurement(lm)
     python_share(gemma3n.load(args.model, "cpu"))
     eight_bit_cache(args.model)

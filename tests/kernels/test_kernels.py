@@ -25,7 +25,8 @@ DENSE = [torch.float32, torch.float16, torch.bfloat16]
 
 
 NATIVE = [name for name in extension.available() if name != "reference"]
-ELSEWHERE = ["arm-neon", "arm-portable", *(f"sanitized-{name}" for name in NATIVE)]
+ELSEWHERE = ["arm-neon_i8mm", "arm-neon", "arm-portable", *(f"sanitized-{name}" for name in NATIVE)]
+ELSEWHERE += [f"emulated-{name}" for name in ("avx512_bf16", "avx512", "avx512bw", "avx_vnni") if name not in NATIVE]
 
 
 @pytest.fixture(scope="session")
@@ -208,6 +209,26 @@ def test_float_product(isa, kind, rows, blocks):
         assert torch.equal(native.linear(x[:tokens], stored, packing, torch.float32, gate), whole[:tokens] * gate)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 2), (37, 77), (37, 78), (300, 640)])
+def test_bfloat16_weights_take_rounded_input_only_where_the_cpu_multiplies_that(isa, rows, width):
+    stored, x = torch.randn(rows, width).bfloat16(), with_outliers(67, width)
+    rounded = x.bfloat16() if extension.active == "avx512_bf16" and width % 2 == 0 else x
+    whole = native.linear(x, stored, None, None)
+    assert relative_error(whole, (rounded.double() @ stored.double().T).float()) < 1e-5
+    for tokens, gate in gates(len(x), rows):
+        assert torch.equal(native.linear(x[:tokens], stored, None, None, gate), whole[:tokens] * gate)
+
+
+@pytest.mark.parametrize("packing", ["Q5_1", "Q8_0"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_row_that_ends_within_a_chunk_takes_nothing_from_the_next(isa, packing, tokens):
+    packed, x = weights(packing, 12, 96)[0], torch.randn(tokens, 96)
+    clean = native.linear(x, packed, packing, None)
+    packed[5] = 0xFF  # its scales are NaN
+    damaged = native.linear(x, packed, packing, None)
+    assert damaged[:, 5].isnan().all() and torch.equal(damaged[:, :5], clean[:, :5])
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 2), (2, 3, 42), (1, 70, 2048), (1, 0, 8)])
 def test_small_operations(isa, shape):
     x, y, streams = with_outliers(*shape), torch.randn(shape), torch.randn(3, *shape)
@@ -259,8 +280,9 @@ def test_fitted_scales(isa, size, lowest, highest):
 
 
 def test_log_sum_exp_of_a_whole_vocabulary(isa):
-    x = torch.randn(5, 262_147) * 3
+    x = torch.randn(7, 262_147) * 3
     x[0, 9], x[1, 9], x[2, 9], x[3, -1], x[4] = 30, torch.nan, torch.inf, -torch.inf, -torch.inf
+    x[5, :100_000], x[6, :100_000], x[6, 9] = -torch.inf, -torch.inf, torch.nan
     torch.testing.assert_close(native.log_sum_exp(x), x.double().logsumexp(1).float(), equal_nan=True)
 
 
@@ -355,12 +377,26 @@ def test_the_thread_count_changes_no_bit(isa):
         yield native.linear(x, packed, "Q4_K", None)
         yield native.sparse_linear(x, packed, "Q4_K", None, kernels.ColumnCopy())
         yield native.attention(q, pool, pool, slots, slots[:3], slots[-3:])
+        yield from (kernel(x.repeat(1, 99)) for kernel in (native.tanh, native.log_sum_exp))
 
     try:
         one, two, five = (list(results(count)) for count in (1, 2, 5))
     finally:
         torch.set_num_threads(threads)
     assert all(map(torch.equal, one, two)) and all(map(torch.equal, one, five))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 9])
+def test_a_long_list_of_calls_runs_in_order_and_stops_at_an_error(threads):
+    """With more threads than cores, some are always late for a job."""
+    x, ids = torch.zeros(2, 64, 2048), torch.tensor([0] * 63 + [1])
+    there, back = (extension.prepare("add", x[i], x[1 - i], torch.ones(64, 2048)) for i in (1, 0))
+    wrong = extension.prepare("embedding", torch.zeros(64, 2048), ids, x[0, :1].view(torch.uint8), 0, codebook(None))
+    extension._native.run((there, back) * 500, threads)
+    assert (x[0] == 1000).all()
+    with pytest.raises(ValueError, match="embedding: an id is outside"):
+        extension._native.run((there, back) * 5 + (wrong, there, back), threads)
+    assert (x[0] == 1010).all()
 
 
 @pytest.mark.slow

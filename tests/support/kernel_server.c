@@ -15,18 +15,21 @@ typedef struct {
 static void one_thread(void (*work)(void *), void *job, unsigned threads, unsigned flags) { work(job); }
 
 int main(int argc, char **argv) {
-    const Kernel *kernels = kernels_for(argv[1]);
-    if (!kernels) return 2;
+    const InstructionSet *set = INSTRUCTION_SETS;
+    while (set->name && strcmp(set->name, argv[1])) set++;
+#if !defined(EMULATED)
+    if (!cpu_runs(set)) return 2;
+#endif
     openmp_parallel = one_thread;
     for (Request request; fread(&request, sizeof request, 1, stdin); fflush(stdout)) {
-        const Kernel *kernel = kernels;
+        const Kernel *kernel = set->kernels;
         while (strcmp(kernel->name, request.name)) kernel++;
         for (int i = 0; i < request.count; i++) {
             if (request.bytes[i] < 0) continue;
             request.arguments[i].data = malloc(request.bytes[i]);
             if (fread(request.arguments[i].data, 1, request.bytes[i], stdin) != (size_t)request.bytes[i]) return 1;
         }
-        Call call = {.threads = 2};
+        Call call = {&(Team){2}};
         char problem[128];
         int fits = bind_arguments(kernel, request.arguments, request.count, &call, problem);
         const char *error = fits ? kernel->run(&call) : problem;

@@ -1,7 +1,9 @@
-"""Stands in for the C extension with a separate program: a build for Arm, or one with sanitizers."""
+"""Stands in for the C extension with a separate program: a build for another CPU, or one with sanitizers."""
 
+import os
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,13 @@ from gemma3n.kernels.cpu import extension
 CSRC = ROOT / "kernels/cpu/csrc"
 FLAGS = ["-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", f"-I{CSRC}"]
 SANITIZED = ["gcc", "-O1", "-g1", "-DUNROLL=", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+EMULATED = ["gcc", "-O1", "-DUNROLL=", "-DEMULATED", "-march=haswell", f"-I{Path(__file__).with_name('emulated_x86')}"]
+EMULATED += ["-DBEGIN_TARGET(features)=", "-DEND_TARGET=", "-DSETTLED(x)=(x)"]
 # name: the compiler, and what runs its output
 BUILDS = {
     "sanitized": (SANITIZED, []),
-    "arm": (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64"]),
+    "emulated": (EMULATED, []),
+    "arm": (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64", "-cpu", "max"]),
 }
 
 
@@ -23,7 +28,11 @@ def build(name, folder):
     """The command that starts the server, less its instruction set."""
     compiler, launcher = BUILDS[name]
     sources = [Path(__file__).with_suffix(".c"), *(path for path in CSRC.glob("*.c") if path.name != "module.c")]
-    subprocess.run([*compiler, *FLAGS, *sources, "-lm", "-o", folder / name], check=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(
+            pool.map(lambda source: subprocess.run([*compiler, *FLAGS, "-c", source], cwd=folder, check=True), sources)
+        )
+    subprocess.run([*compiler, *folder.glob("*.o"), "-lm", "-o", folder / name], check=True)
     return [*launcher, folder / name]
 
 

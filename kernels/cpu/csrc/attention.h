@@ -4,7 +4,7 @@
 #define QUERY_BLOCK 4  // query heads that share one read of their KV head
 #define KEY_BLOCK 32
 #define KEYS_AHEAD 8
-#define SEGMENT 256    // keys that are summed on their own, so that threads can share a long context
+#define SEGMENT 128    // keys that are summed on their own, so that threads can share a long context
 
 ARGUMENTS(Attention, Out(float, out, tokens heads width) In(float, q, tokens heads width)
                      In(uint8_t, keys, cells kv_heads row_bytes) In(uint8_t, values, cells kv_heads row_bytes)
@@ -204,18 +204,13 @@ static const char *attention(const void *context) {
     AttentionJob job = {call, NULL, round_up(longest, SEGMENT) / SEGMENT,
                         sizeof(Partial) + QUERY_BLOCK * call->width * sizeof(float)};
     int64_t cost = call->width * QUERY_BLOCK;
-    if (units < 2 * call->threads && job.segments > 1) {
+    if (units < 2 * call->team->threads && job.segments > 1) {
         if (!(job.partials = allocate_aligned(units * job.segments * job.partial_bytes))) return OUT_OF_MEMORY;
-        parallel_for(call->threads, units * job.segments, SEGMENT * cost, attend_segments, &job);
+        parallel_for(call->team, units * job.segments, SEGMENT * cost, attend_segments, &job);
     }
-    error = parallel_for(call->threads, units, (job.partials ? job.segments : longest) * cost, attend_units, &job);
+    error = parallel_for(call->team, units, (job.partials ? job.segments : longest) * cost, attend_units, &job);
     free_aligned(job.partials);
     return error;
-}
-
-INLINE u16x8 to_brain_halves(f32x8 x) {
-    u32x8 bits = (u32x8)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return CONVERT((u32x8)choose(x == x, (f32x8)rounded, splat(NAN)) >> 16, u16x8);
 }
 
 INLINE void store_block(uint8_t *block, const float *x) {
@@ -247,12 +242,7 @@ static const char *store(const void *context) {
         uint8_t *cell = call->pool + slots[t] * call->kv_heads * call->row_bytes;
         if (type == F32) memcpy(cell, x, width * sizeof *x);
         for (int64_t i = 0; type == Q8_0 && i < width; i += 32) store_block(cell + row_offset(Q8_0, i), x + i);
-        for (int64_t i = 0; (type == F16 || type == BF16) && i < width; i += 8) {
-            f32x8 values = load_some(x + i, width - i);
-            u16x8 halves = type == F16 ? to_halves(values) : to_brain_halves(values);
-            if (width - i >= 8) STORE(cell + 2 * i, halves);
-            else memcpy(cell + 2 * i, &halves, 2 * (width - i));
-        }
+        if (type == F16 || type == BF16) store_halves_as(type, cell, x, width);
     }
     return error;
 }

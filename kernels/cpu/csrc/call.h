@@ -9,6 +9,10 @@ typedef struct {
     int64_t type, rows, row_bytes, codebook_bytes;
 } Matrix;
 
+// The threads that a call may use. `crew` is NULL until they are gathered.
+typedef struct Crew Crew;
+typedef struct { int threads; Crew *crew; } Team;
+
 // A kernel lists its arguments with these. The list is both the fields of a struct and, as text, the signature that
 // `bind_arguments` checks a call against. An array is contiguous, and its shape is a list of the SIZES below.
 #define Out(type, name, shape) type *name;
@@ -24,12 +28,12 @@ typedef struct {
 #define SIZE_COUNT 15
 #define MAX_ARGUMENTS 16
 
-#define ARGUMENTS(Name, ...)                                     \
-    typedef struct { int64_t threads, SIZES; __VA_ARGS__ } Name; \
+#define ARGUMENTS(Name, ...)                                              \
+    typedef struct { const Team *team; int64_t SIZES; __VA_ARGS__ } Name; \
     static const char Name##_signature[] = #__VA_ARGS__
 
 // Room for the struct of any kernel.
-typedef struct { int64_t threads, sizes[SIZE_COUNT], fields[2 * MAX_ARGUMENTS]; } Call;
+typedef struct { const Team *team; int64_t sizes[SIZE_COUNT], fields[2 * MAX_ARGUMENTS]; } Call;
 
 // `run` takes that struct. It returns NULL, or what is wrong with the arguments.
 typedef struct {
@@ -59,22 +63,47 @@ int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, C
 #endif
 
 extern const char OUT_OF_MEMORY[];
-extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];  // each ends with a NULL name
 
 // Older Clang declares the dot product only if the whole build has it.
 #if defined(__aarch64__) && \
     (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
 #define BUILDS_NEON
 #endif
+// On Apple's cores, the matrix instructions are reported to be no faster than the dot product.
+#if defined(__aarch64__) && defined(__linux__) && (__clang_major__ >= 16 || __GNUC__ >= 10)
+#define BUILDS_I8MM
+#endif
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)
+#define BUILDS_NEWER_X86
+#endif
 
-// The instruction sets, fastest first, and the kernels of one if this CPU runs it.
-extern const char *const INSTRUCTION_SETS[4];
-const Kernel *kernels_for(const char *instruction_set);
+// The functions between these two may use more instructions than the build as a whole.
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+#if !defined(BEGIN_TARGET) && defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#elif !defined(BEGIN_TARGET)
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
+// The sets that were built, fastest first. Both this list and each set's kernels end with a NULL name.
+typedef struct {
+    const char *name;
+    const Kernel *kernels;
+    int needs;
+} InstructionSet;
+extern const InstructionSet INSTRUCTION_SETS[];
+int cpu_runs(const InstructionSet *set);
 
 // Calls work(context, begin, end) on pieces of [0, count), on all threads if that is worth waking them.
 // `cost` is roughly the bytes or multiplications that one item takes. Returns an error that any piece returned.
 typedef const char *(*Work)(const void *context, int64_t begin, int64_t end);
-const char *parallel_for(int threads, int64_t count, int64_t cost, Work work, const void *context);
+const char *parallel_for(const Team *team, int64_t count, int64_t cost, Work work, const void *context);
+
+// Runs the task on one thread, while the others stand by for all its calls of `parallel_for`.
+typedef const char *(*Task)(const Team *team, const void *context);
+const char *gather(const Team *team, Task task, const void *context);
 
 // GOMP_parallel of the OpenMP runtime that torch loaded. While it is NULL, everything runs on the calling thread.
 typedef void (*OpenMPEntry)(void (*)(void *), void *, unsigned threads, unsigned flags);

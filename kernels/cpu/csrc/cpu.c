@@ -1,41 +1,68 @@
 // Which instruction sets this CPU runs.
-#include <string.h>
-
 #include "call.h"
 
-#if defined(BUILDS_NEON) && !defined(__ARM_FEATURE_DOTPROD)
-#include <sys/auxv.h>
-#define HAS_DOT_PRODUCT (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
-#else
-#define HAS_DOT_PRODUCT 1
-#endif
+enum { AVX2 = 1, AVX_VNNI = 2, AVX512 = 4, AVX512_VNNI = 8, FAST_BF16 = 16, DOT_PRODUCT = 32, I8MM = 64 };
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-// Whether CPUID has all these bits, and the system saves these registers. Under zig, __builtin_cpu_supports is a stub.
-static int has(unsigned leaf_7_ebx, unsigned leaf_7_ecx, unsigned registers) {
-    unsigned a, b, c, d, basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) return 0;
-    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    if ((a & registers) != registers || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
-    return (b & leaf_7_ebx) == leaf_7_ebx && (c & leaf_7_ecx) == leaf_7_ecx;
+#define HAS(word, bits) (((word) & (bits)) == (bits))
+
+// Under zig, __builtin_cpu_supports is a stub.
+static int features(void) {
+    unsigned a, b, c, d, vendor, registers, more;
+    __cpuid(0, a, vendor, c, d);
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !HAS(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
+    __asm__("xgetbv" : "=a"(registers), "=d"(d) : "c"(0));  // those that the system saves
+    if (!HAS(registers, 0x06) || !__get_cpuid_count(7, 1, &more, &b, &c, &d)) return 0;
+    __cpuid_count(7, 0, a, b, c, d);
+    if (!HAS(b, bit_AVX2)) return 0;
+    int avx512 = HAS(registers, 0xe0) && HAS(b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ);
+    // On Intel's cores, the bfloat16 product is reported to be slower than the same work in float32.
+    int fast_bf16 = HAS(more, 1 << 5) && vendor == signature_AMD_ebx;
+    return AVX2 | AVX_VNNI * HAS(more, 1 << 4) | AVX512 * avx512 | AVX512_VNNI * HAS(c, bit_AVX512VNNI) |
+           FAST_BF16 * fast_bf16;
 }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static int features(void) {
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCT : 0) | (getauxval(AT_HWCAP2) & 1 << 13 ? I8MM : 0);
+}
+#else
+static int features(void) { return DOT_PRODUCT; }  // here, `neon` is built only if the whole build needs it
 #endif
 
-const char *const INSTRUCTION_SETS[] = {"avx512", "avx2", "neon", "portable"};
+int cpu_runs(const InstructionSet *set) {
+    static int known = -1;  // asked once, since a virtual machine traps CPUID
+    if (known < 0) known = features();
+    return !(set->needs & ~known);
+}
 
-const Kernel *kernels_for(const char *name) {
+extern const Kernel avx512_bf16_kernels[], avx512_kernels[], avx512bw_kernels[], avx_vnni_kernels[], avx2_kernels[];
+extern const Kernel neon_i8mm_kernels[], neon_kernels[], portable_kernels[];
+
+#define SET(name, needs) {#name, name##_kernels, needs}
+const InstructionSet INSTRUCTION_SETS[] = {
+#if defined(BUILDS_NEWER_X86)
+    SET(avx512_bf16, AVX512 | AVX512_VNNI | FAST_BF16),
+#endif
 #if defined(__x86_64__)
-    static int avx2 = -1, avx512;  // asked once, since a virtual machine traps CPUID
-    if (avx2 < 0) {
-        avx512 = has(bit_AVX2 | bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ, bit_AVX512VNNI, 0xe6);
-        avx2 = has(bit_AVX2, 0, 0x06);
-    }
-    if (!strcmp(name, "avx512") && avx512) return avx512_kernels;
-    if (!strcmp(name, "avx2") && avx2) return avx2_kernels;
-#elif defined(BUILDS_NEON)
-    if (!strcmp(name, "neon") && HAS_DOT_PRODUCT) return neon_kernels;
+    SET(avx512, AVX512 | AVX512_VNNI),
+    SET(avx512bw, AVX512),
 #endif
-    return strcmp(name, "portable") ? NULL : portable_kernels;
-}
+#if defined(BUILDS_NEWER_X86)
+    SET(avx_vnni, AVX_VNNI),
+#endif
+#if defined(__x86_64__)
+    SET(avx2, AVX2),
+#endif
+#if defined(BUILDS_I8MM)
+    SET(neon_i8mm, DOT_PRODUCT | I8MM),
+#endif
+#if defined(BUILDS_NEON)
+    SET(neon, DOT_PRODUCT),
+#endif
+    SET(portable, 0),
+    {NULL},
+};

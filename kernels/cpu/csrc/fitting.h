@@ -69,5 +69,5 @@ static const char *fit_scales(const void *context) {
     const FitScales *call = context;
     if (call->pair != 2 || call->width > MAX_FITTED) return "it fits a scale and an offset to groups of at most 32";
     const int64_t cost = 32 * call->width * call->trial_count;
-    return parallel_for(call->threads, round_up(call->rows, 8) / 8, cost, fit_eights, call);
+    return parallel_for(call->team, round_up(call->rows, 8) / 8, cost, fit_eights, call);
 }

@@ -64,6 +64,21 @@ INLINE wide load_wide(int type, const void *row, int64_t at, int64_t n) {
     return type == F32 ? LOAD(wide, values) : type == F16 ? wide_from_halves(values) : wide_from_brain_halves(values);
 }
 
+INLINE u16x8 to_brain_halves(f32x8 x) {
+    u32x8 bits = (u32x8)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return CONVERT((u32x8)choose(x == x, (f32x8)rounded, splat(NAN)) >> 16, u16x8);
+}
+
+// Rounds floats to a type of 16 bits.
+INLINE void store_halves_as(int type, uint8_t *out, const float *x, int64_t width) {
+    for (int64_t i = 0; i < width; i += 8) {
+        f32x8 values = load_some(x + i, width - i);
+        u16x8 halves = type == F16 ? to_halves(values) : to_brain_halves(values);
+        if (width - i >= 8) STORE(out + 2 * i, halves);
+        else memcpy(out + 2 * i, &halves, 2 * (width - i));
+    }
+}
+
 // 256 values of a row, laid out so that a lane is a group: lane g of codes[i] has the values 4i to 4i + 3 of group g.
 // A dot product then needs no sums across lanes. With groups of 16, codes[4...] have the second eight groups.
 #define CHUNK 256
@@ -102,7 +117,7 @@ INLINE i32x8 eight_nibbles(const uint8_t *bytes) {
 // What the codes of IQ4_NL and IQ4_XS stand for.
 INLINE void look_up_levels(i32x8 codes[8]) {
     static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    UNROLL for (int i = 0; i < 8; i++) codes[i] = look_up(levels, codes[i]);
+    UNROLL for (int i = 0; i < 8; i++) codes[i] = look_up(load_twice(levels), codes[i]);
 }
 
 // Eight groups of 16 bytes, whose low halves come before their high halves.
@@ -126,8 +141,12 @@ INLINE void unpack_small_blocks(int type, const uint8_t *blocks, Chunk *out) {
     if (f.bits != 5) return;
     i32x8 fifth[4];
     load_by_lanes(rest, f.block_bytes, fifth);
-    // The product spreads four bits over four bytes.
-    UNROLL for (int i = 0; i < 8; i++) out->codes[i] |= (fifth[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
+    static const int8_t sixteen_if_any[16] = {0, 16, 16, 0, 16, 0, 0, 0, 16};
+    const i32x8 first_bytes = (i32x8){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
+    UNROLL for (int i = 0; i < 8; i++) {
+        i32x8 one_bit_each = look_up(fifth[0] >> i % 2 * 4, first_bytes + i / 2 * 0x01010101) & 0x08040201;
+        out->codes[i] |= look_up(load_twice(sixteen_if_any), one_bit_each);
+    }
 }
 
 // 32 bytes that belong to the even and then to the odd groups. Lane g of out[i] is word i of group g's sixteen.
@@ -224,19 +243,26 @@ INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
 #include "formats_avx512.h"
 #endif
 
-// Unpacks values [at, at + CHUNK) of a row. Those past its end are zero.
-INLINE void unpack(int type, const Matrix *m, int64_t row, int64_t at, int64_t width, Chunk *out) {
-    Format f = format_of(type);
-    const uint8_t *blocks = m->bytes + row * m->row_bytes + row_offset(type, at);
+// A row of small blocks may end within a chunk. That is read on into the next row, since a copy would take longer.
+INLINE void unpack_rest_of_row(int type, const Matrix *m, const uint8_t *blocks, int64_t bytes_left, Chunk *out) {
+    const int size = format_of(type).block_bytes;
     uint8_t padded[8 * 34];
-    if (f.block_values < CHUNK && width - at < CHUNK) {
-        memset(padded, 0, 8 * f.block_bytes);
-        blocks = memcpy(padded, blocks, row_offset(type, width - at));
-    }
+    if (__builtin_expect(m->bytes + m->rows * m->row_bytes - blocks < 8 * size, 0))
+        blocks = memcpy(memset(padded, 0, 8 * size), blocks, bytes_left);
+    unpack_small_blocks(type, blocks, out);
+    if (bytes_left >= 8 * size) return;
+    i32x8 is_inside = ((i32x8){0, 1, 2, 3, 4, 5, 6, 7} * size - (int32_t)bytes_left) >> 31;
+    out->scales[0] = choose(is_inside, out->scales[0], splat(0));
+    out->minimums[0] = choose(is_inside, out->minimums[0], splat(0));
+}
+
+// Unpacks the CHUNK values that start at `blocks`, in a row that stops at `end`. Those past it have a scale of zero.
+INLINE void unpack(int type, const Matrix *m, const uint8_t *blocks, const uint8_t *end, Chunk *out) {
+    const Format f = format_of(type);
 #if WIDE == 16
     if (unpacks_wide(type)) return unpack_wide(type, blocks, out);
 #endif
-    if (f.block_values < CHUNK) unpack_small_blocks(type, blocks, out);
+    if (f.block_values < CHUNK) unpack_rest_of_row(type, m, blocks, end - blocks, out);
     else if (f.codebook_bytes) unpack_by_codebook(type, blocks, m->codebook, out);
     else if (type == Q2_K) unpack_q2_k(blocks, out);
     else if (type == Q3_K) unpack_q3_k(blocks, out);
@@ -246,8 +272,9 @@ INLINE void unpack(int type, const Matrix *m, int64_t row, int64_t at, int64_t w
 }
 
 // One copy for all callers that spend their time elsewhere.
-NOT_INLINE void unpack_any(const Matrix *m, int64_t row, int64_t at, int64_t width, Chunk *out) {
-#define WITH_TYPE(T) unpack(T, m, row, at, width, out)
+NOT_INLINE void unpack_any(const Matrix *m, int64_t row, int64_t at, Chunk *out) {
+    const uint8_t *start = m->bytes + row * m->row_bytes;
+#define WITH_TYPE(T) unpack(T, m, start + row_offset(T, at), start + m->row_bytes, out)
     SPECIALIZE(QUANTIZED_TYPES, m->type)
 #undef WITH_TYPE
 }
@@ -255,7 +282,7 @@ NOT_INLINE void unpack_any(const Matrix *m, int64_t row, int64_t at, int64_t wid
 INLINE void dequantize_groups(int group, const Matrix *m, int64_t row, int64_t width, float *out) {
     for (int64_t at = 0; at < width; at += CHUNK) {
         Chunk chunk;
-        unpack_any(m, row, at, width, &chunk);
+        unpack_any(m, row, at, &chunk);
         uint8_t codes[CHUNK];
         UNROLL for (int part = 0; part < 2; part++) {
             transpose(chunk.codes + 4 * part);

@@ -87,12 +87,12 @@ INLINE void unpack_wide(int type, const uint8_t *block, Chunk *out) {
     else unpack_q6_k_wide(block, out);
 }
 
-// add_products over `count` vectors, read as they were unpacked.
-INLINE i32x8 add_wide_products(i32x8 sums, const i32x8 *codes, const i32x8 *x, int count) {
-    __m512i both = _mm512_zextsi256_si512((__m256i)sums);
-    UNROLL for (int i = 0; i < count; i += 2)
-        both = _mm512_dpbusd_epi32(both, LOAD(__m512i, codes + i), LOAD(__m512i, x + i));
-    return (i32x8)half_of_wide((wide)both, 0) + (i32x8)half_of_wide((wide)both, 1);
+// add_products over a group's vectors, read as they were unpacked.
+INLINE i32x8 add_wide_products(Format f, i32x8 sums, const i32x8 *codes, const i32x8 *x) {
+    register_i32 both = (register_i32)_mm512_zextsi256_si512((__m256i)sums);
+    UNROLL for (int i = 0; i < f.group / 4; i += 2)
+        both = register_add_products(both, LOAD(register_i32, codes + i), LOAD(register_i32, x + i), f.bits);
+    return (i32x8)((Sums)half_of_wide((wide)both, 0) + (Sums)half_of_wide((wide)both, 1));
 }
 
 #undef TWICE

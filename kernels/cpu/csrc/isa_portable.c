@@ -40,18 +40,20 @@ INLINE i32x8 to_bytes(const i32x8 x[4]) {
     return LOAD(i32x8, bytes);
 }
 
-// For each byte, the table's entry.
-INLINE i32x8 look_up(const int8_t table[16], i32x8 indices) {
+// For each byte, which is below 16, that byte of the same half of `tables`.
+INLINE i32x8 look_up(i32x8 tables, i32x8 indices) {
     int8_t out[32];
-    for (int i = 0; i < 32; i++) out[i] = table[((u8x32)indices)[i]];
+    for (int i = 0; i < 32; i++) out[i] = ((u8x32)tables)[i / 16 * 16 + ((u8x32)indices)[i]];
     return LOAD(i32x8, out);
 }
 
 // What is added to signed 8-bit codes before they are multiplied.
 #define BYTE_CENTRE 0
 
-// The next three keep eight integer sums in a form of their own. Here, below 8 bits, each is a pair of int16. That may
+// The form that eight integer sums have while codes below 8 bits are added. Here, each is a pair of int16. That may
 // wrap on the way, but a centred sum fits at the end. finish_products gives the sums as int32.
+typedef u16x16 Sums;
+
 INLINE i32x8 finish_products(i32x8 sums, int bits) {
     return bits == 8 ? sums : ((i32x8)((u32x8)sums << 16) >> 16) + (sums >> 16);
 }
@@ -60,11 +62,8 @@ INLINE i32x8 finish_products(i32x8 sums, int bits) {
 INLINE i32x8 add_products(i32x8 sums, i32x8 codes, i32x8 x, int bits) {
     i16x16 even_codes = (i16x16)((u16x16)codes << 8) >> 8, even_x = (i16x16)((u16x16)x << 8) >> 8;
     i16x16 pairs = even_codes * even_x + ((i16x16)codes >> 8) * ((i16x16)x >> 8);
-    return bits == 8 ? sums + finish_products((i32x8)pairs, 0) : (i32x8)((u16x16)sums + (u16x16)pairs);
+    return bits == 8 ? sums + finish_products((i32x8)pairs, 0) : (i32x8)((Sums)sums + (Sums)pairs);
 }
-
-// Only for sums of codes that have a centre.
-INLINE i32x8 negate_products(i32x8 sums) { return (i32x8)(0 - (u16x16)sums); }
 
 // x, which the compiler must finish here. Left alone, it reorders long integer sums and runs out of x86's registers.
 #define SETTLED(x) (x)

@@ -4,10 +4,14 @@
 #include "formats.h"
 #include "attention.h"
 #include "rowwise.h"
+#include "logits.h"
 #include "product.h"
 #include "rounding.h"
 #include "linear_float.h"
 #include "linear_int8.h"
+#if defined(add_pair_products)
+#include "linear_pairs.h"
+#endif
 #include "linear.h"
 #include "linear_sparse.h"
 #include "fitting.h"
@@ -22,6 +26,7 @@ const Kernel KERNELS[] = {
     ENTRY(embedding, Embedding),
     ENTRY(attention, Attention),
     ENTRY(store, Store),
+    ENTRY(squash, Squash),
     ENTRY(log_sum_exp, LogSumExp),
     ENTRY(fit_scales, FitScales),
     ROW_ENTRY(rms_norm),
@@ -31,7 +36,6 @@ const Kernel KERNELS[] = {
     ROW_ENTRY(gaussian_top_k),
     ROW_ENTRY(gelu),
     ROW_ENTRY(silu),
-    ROW_ENTRY(squash),
     ROW_ENTRY(add),
     ROW_ENTRY(multiply),
     ROW_ENTRY(multiply_by_row),

@@ -33,25 +33,44 @@ static const char *compute_gated(const void *context, int64_t begin, int64_t end
     return error ? error : compute_blocks(&all->each[1], begin, end);
 }
 
-static const char *run_products(Products *all, int threads, int may_round) {
+// How a product is computed, and what it first makes of x.
+typedef struct {
+    const char *(*compute)(const Product *, const Block *);
+    Work round;
+    int64_t token_bytes;
+} Method;
+
+static Method method_for(const Product *p, int may_round) {
+    if (MULTIPLIES_BF16 && may_round && p->weight.type == BF16 && p->width % 2 == 0)
+        return (Method){bf16_block, round_to_bf16, 2 * p->width};
+    if (!may_round || is_dense(p->weight.type)) return (Method){float_block};
+#if defined(add_pair_products)
+    return (Method){pairs_block, round_tokens, chunks_of(p) * sizeof(Rounded)};
+#else
+    return (Method){int8_block, round_tokens, chunks_of(p) * sizeof(Rounded)};
+#endif
+}
+
+static const char *run_products(Products *all, const Team *team, int may_round) {
     void *rounded[MAX_PRODUCTS] = {NULL};
     int64_t steps = 0, cost = 0;
     const char *error = NULL;
     for (int i = 0; !error && i < all->count; i++) {
         Product *p = &all->each[i];
         if (!matrix_fits(&p->weight, p->width) || p->weight.rows != p->rows) error = BAD_ROW;
-        p->compute = may_round && !is_dense(p->weight.type) ? int8_block : float_block;
+        const Method method = method_for(p, may_round);
+        p->compute = method.compute;
         for (int earlier = 0; earlier < i; earlier++)
             if (all->each[earlier].weight.type == p->weight.type) p->rounded = all->each[earlier].rounded;
-        if (!error && p->compute == int8_block && !p->rounded) {
-            p->rounded = rounded[i] = allocate_aligned((p->tokens * chunks_of(p) + 1) * sizeof(Rounded));
-            error = p->rounded ? parallel_for(threads, p->tokens, 4 * p->width, round_tokens, p) : OUT_OF_MEMORY;
+        if (!error && method.round && !p->rounded) {
+            p->rounded = rounded[i] = allocate_aligned(p->tokens * method.token_bytes + 1);
+            error = p->rounded ? parallel_for(team, p->tokens, 4 * p->width, method.round, p) : OUT_OF_MEMORY;
         }
         steps += all->activate && i ? 0 : row_steps(p);
         cost += p->rows * p->weight.row_bytes * p->tokens;
     }
     if (!error && steps)
-        error = parallel_for(threads, steps, cost / steps, all->activate ? compute_gated : compute_in_turn, all);
+        error = parallel_for(team, steps, cost / steps, all->activate ? compute_gated : compute_in_turn, all);
     for (int i = 0; i < all->count; i++) free_aligned(rounded[i]);
     return error;
 }
@@ -63,7 +82,7 @@ ARGUMENTS(Linear, Out(float, out, tokens rows) In(float, x, tokens width) Intege
 static const char *linear(const void *context) {
     const Linear *call = context;
     Products one = {{PRODUCT(call->out, call->weight, call->rows, call->gate)}, 1};
-    return run_products(&one, call->threads, call->may_round);
+    return run_products(&one, call->team, call->may_round);
 }
 
 // out has each product's [tokens, rows] in turn. A matrix may have no rows.
@@ -79,7 +98,7 @@ static const char *linears(const void *context) {
         if (weight->rows) all.each[all.count++] = PRODUCT(call->out + outputs, *weight, weight->rows, NULL);
         outputs += weight->rows * call->tokens;
     }
-    return run_products(&all, call->threads, call->may_round);
+    return run_products(&all, call->team, call->may_round);
 }
 
 // gate is room to work in.
@@ -90,7 +109,7 @@ static const char *gated_linear(const void *context) {
     Products both = {{PRODUCT(call->gate, call->gate_weight, call->rows, NULL),
                       PRODUCT(call->out, call->up_weight, call->rows, call->gate)},
                      2, call->is_silu ? apply_silu : apply_gelu};
-    return run_products(&both, call->threads, call->may_round);
+    return run_products(&both, call->team, call->may_round);
 }
 
 #undef PRODUCT

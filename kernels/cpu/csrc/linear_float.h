@@ -1,19 +1,30 @@
 // Products in float32, and rows of a table.
 #pragma once
 
+// Where the CPU multiplies pairs of bfloat16, a tile takes each pair as one float32. Such a tile is `paired`.
+#if defined(wide_multiply_add_pairs)
+#define MULTIPLIES_BF16 1
+#else
+#define MULTIPLIES_BF16 0
+#define wide_multiply_add_pairs wide_multiply_add
+#endif
+
 #define TILE_ROWS 4
 #define TILE_TOKENS (WIDE == 16 ? 4 : 3)
 #define CACHED_BYTES (192 * 1024)  // of weights, kept in L2 while a block's tokens pass over them
 
 // `rows` rows from `row` on, whose values start at w, times the listed tokens. Rows past `last` repeat that one.
-INLINE void float_tile(int type, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
+INLINE void float_tile(int type, int paired, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
                        int64_t last, const uint8_t *w) {
     const int64_t bytes = p->width * format_of(type).block_bytes;
     wide sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
 #define EACH_CELL UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < count; t++)
-#define ACCUMULATE(n)                                                                                  \
-    EACH_CELL sums[r][t] = wide_multiply_add(load_wide(type, w + min64(r, last - row) * bytes, at, n), \
-                                             load_wide(F32, p->x + tokens[t] * p->width, at, n), sums[r][t])
+#define ACCUMULATE(n)                                                                                          \
+    EACH_CELL {                                                                                                \
+        wide a = load_wide(type, w + min64(r, last - row) * bytes, at, n);                                     \
+        wide b = load_wide(F32, p->x + tokens[t] * p->width, at, n);                                           \
+        sums[r][t] = paired ? wide_multiply_add_pairs(a, b, sums[r][t]) : wide_multiply_add(a, b, sums[r][t]); \
+    }
     int64_t at = 0;
     for (; at + WIDE <= p->width; at += WIDE) {
         if (count < 3 && at % 16 == 0)
@@ -31,23 +42,22 @@ INLINE void float_tile(int type, int rows, int count, const Product *p, const in
 }
 
 // Rows [begin, end), whose values start at w, times the listed tokens.
-INLINE void float_tiles(int type, const Product *p, const int64_t *tokens, int count, int64_t begin, int64_t end,
-                        const uint8_t *w) {
+INLINE void float_tiles(int type, int paired, const Product *p, const int64_t *tokens, int count, int64_t begin,
+                        int64_t end, const uint8_t *w) {
     for (; count > 0; count -= TILE_TOKENS, tokens += TILE_TOKENS) {
         for (int64_t row = begin; row < end; row += TILE_ROWS) {
             const uint8_t *values = w + (row - begin) * p->width * format_of(type).block_bytes;
-#define TILE(rows)                                                                   \
-    if (count == 1) float_tile(type, rows, 1, p, tokens, row, end - 1, values);      \
-    else if (count == 2) float_tile(type, rows, 2, p, tokens, row, end - 1, values); \
-    else if (count == 3) float_tile(type, rows, 3, p, tokens, row, end - 1, values); \
-    else float_tile(type, rows, TILE_TOKENS, p, tokens, row, end - 1, values);
-            if (end - row == 1) { TILE(1) } else { TILE(TILE_ROWS) }
+#define TILE(rows, count) float_tile(type, paired, rows, count, p, tokens, row, end - 1, values)
+#define TILES(rows) \
+    (count == 1 ? TILE(rows, 1) : count == 2 ? TILE(rows, 2) : count == 3 ? TILE(rows, 3) : TILE(rows, TILE_TOKENS))
+            end - row == 1 ? TILES(1) : TILES(TILE_ROWS);
+#undef TILES
 #undef TILE
         }
     }
 }
 
-static const char *float_block(const Product *p, const Block *block) {
+INLINE const char *float_block_as(int paired, const Product *p, const Block *block) {
     const int type = is_dense(p->weight.type) ? p->weight.type : F32;
     const int64_t bytes = p->width * format_of(type).block_bytes;
     int64_t at_once = block->tokens > TILE_TOKENS ? round_up(CACHED_BYTES / (bytes + 1) + 1, TILE_ROWS) : TILE_ROWS;
@@ -61,12 +71,27 @@ static const char *float_block(const Product *p, const Block *block) {
         for (int64_t r = row; unpacked && r < end; r++)
             dequantize_row(&p->weight, r, p->width, unpacked + (r - row) * p->width);
         const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
-#define WITH_TYPE(T) float_tiles(T, p, tokens, count, row, end, w)
-        SPECIALIZE(DENSE_TYPES, type)
+#define WITH_TYPE(T) float_tiles(T, paired, p, tokens, count, row, end, w)
+        SPECIALIZE(DENSE_TYPES, paired ? F32 : type)
 #undef WITH_TYPE
     }
     free(unpacked);
     return NULL;
+}
+
+static const char *float_block(const Product *p, const Block *block) { return float_block_as(0, p, block); }
+
+static const char *round_to_bf16(const void *context, int64_t begin, int64_t end) {
+    const Product *p = context;
+    const int64_t at = begin * p->width;
+    store_halves_as(BF16, (uint8_t *)p->rounded + 2 * at, p->x + at, (end - begin) * p->width);
+    return NULL;
+}
+
+static const char *bf16_block(const Product *p, const Block *block) {
+    Product pairs = *p;
+    pairs.x = p->rounded, pairs.width /= 2, pairs.weight.type = F32;
+    return float_block_as(1, &pairs, block);
 }
 
 ARGUMENTS(Embedding, Out(float, out, tokens width) In(int64_t, ids, tokens) Weights(table));
@@ -83,5 +108,5 @@ static const char *embedding_rows(const void *context, int64_t begin, int64_t en
 static const char *embedding(const void *context) {
     const Embedding *call = context;
     if (!matrix_fits(&call->table, call->width)) return BAD_ROW;
-    return parallel_for(call->threads, call->tokens, call->width, embedding_rows, call);
+    return parallel_for(call->team, call->tokens, call->width, embedding_rows, call);
 }

@@ -4,7 +4,7 @@
 // One token, or the few that a sparse gate leaves, read a row from registers. More tokens share a panel of rows.
 #pragma once
 
-#define PREFETCH_BYTES (WIDE == 16 ? 6144 : 2048)  // a faster reader needs a longer lead
+#define PREFETCH_BYTES (WIDE == 16 ? 6144 : 4096)  // a faster reader needs a longer lead
 #define PANEL_ROWS 8
 
 // A tile works on whole registers. An instruction set whose registers are not one row's eight lanes defines these.
@@ -21,9 +21,9 @@ typedef f32x8 register_f32;
 #define REGISTER_ROWS ((REGISTER_LANES + 7) / 8)
 
 // Unpacks a chunk for centred sums.
-INLINE void unpack_centred(int type, const Matrix *m, int64_t row, int64_t at, int64_t width, Chunk *w) {
+INLINE void unpack_centred(int type, const Matrix *m, const uint8_t *blocks, const uint8_t *end, Chunk *w) {
     const Format f = format_of(type);
-    unpack(type, m, row, at, width, w);
+    unpack(type, m, blocks, end, w);
     if (f.bits == 8) UNROLL for (int i = 0; i < 8; i++) w->codes[i] ^= (int32_t)(BYTE_CENTRE * 0x01010101u);
     if (f.has_minimum && centre_of(f)) w->minimums[0] -= w->scales[0] * (float)centre_of(f);
 }
@@ -32,47 +32,63 @@ INLINE void unpack_centred(int type, const Matrix *m, int64_t row, int64_t at, i
 INLINE i32x8 add_group_products(int type, i32x8 sums, const i32x8 *codes, const i32x8 *x) {
     const Format f = format_of(type);
 #if WIDE == 16
-    if (unpacks_wide(type)) return add_wide_products(sums, codes, x, f.group / 4);
+    if (unpacks_wide(type)) return add_wide_products(f, sums, codes, x);
 #endif
     UNROLL for (int i = 0; i < f.group / 4; i++) sums = add_products(sums, codes[i], x[i], f.bits);
     return sums;
 }
 
-// `ahead` is the distance to the bytes that are fetched meanwhile.
-INLINE void int8_row(int type, const Product *p, const Block *block, int64_t row, const int64_t *tokens, int count,
-                         int64_t ahead) {
+// Adds a chunk's products with one token to their totals.
+INLINE f32x8 add_chunk(int type, const Chunk *w, const Rounded *x, f32x8 totals) {
     const Format f = format_of(type);
-    const Matrix weight = p->weight;
-    const uint8_t *upcoming = weight.bytes + row * weight.row_bytes + ahead;
-    const Rounded *chunk = rounded_block(p, block->token) - block->token;
-    f32x8 totals[BLOCK_TOKENS];
-    for (int t = 0; t < count; t++) totals[t] = splat(0);
-    for (int64_t at = 0; at < p->width; at += CHUNK, chunk += block->tokens, upcoming += row_offset(type, CHUNK)) {
-        UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(upcoming + line);
-        Chunk w;
-        unpack_centred(type, &weight, row, at, p->width, &w);
-        for (int t = 0; t < count; t++) {
-            const Rounded *x = chunk + tokens[t];
-            UNROLL for (int v = 0; v < 32 / f.group; v++) {
-                if (f.has_minimum) totals[t] = multiply_add(w.minimums[v], x->SUMS(v), totals[t]);
-                i32x8 sums = centre_of(f) ? x->groups[v].start : (i32x8){0};
-                sums = add_group_products(type, sums, w.codes + 4 * v, x->codes + 4 * v);
-                f32x8 dots = to_floats(finish_products(sums, f.bits));
-                totals[t] = multiply_add(dots, w.scales[v] * x->groups[v].scales, totals[t]);
-            }
-        }
+    UNROLL for (int v = 0; v < 32 / f.group; v++) {
+        if (f.has_minimum) totals = multiply_add(w->minimums[v], x->SUMS(v), totals);
+        i32x8 sums = centre_of(f) ? x->groups[v].start : (i32x8){0};
+        sums = add_group_products(type, sums, w->codes + 4 * v, x->codes + 4 * v);
+        totals = multiply_add(to_floats(finish_products(sums, f.bits)), w->scales[v] * x->groups[v].scales, totals);
     }
-    for (int t = 0; t < count; t++) write_cell(p, tokens[t], row, sum_lanes(totals[t]));
+    return totals;
 }
 
-INLINE void int8_rows(int type, const Product *p, const Block *block) {
+// One row times x[tokens[...]], whose chunks lie `stride` apart. It fetches the bytes `ahead` of its own meanwhile.
+INLINE void int8_row(int type, const Matrix *m, int64_t row, int64_t ahead, const Rounded *x, int64_t stride,
+                     const int64_t *tokens, int count, f32x8 *totals) {
+    const uint8_t *blocks = m->bytes + row * m->row_bytes, *end = blocks + m->row_bytes;
+    for (int t = 0; t < count; t++) totals[t] = splat(0);
+    for (; blocks < end; blocks += row_offset(type, CHUNK), x += stride) {
+        UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(blocks + ahead + line);
+        Chunk w;
+        unpack_centred(type, m, blocks, end, &w);
+        for (int t = 0; t < count; t++) totals[t] = add_chunk(type, &w, x + tokens[t], totals[t]);
+    }
+}
+
+// A core gets more from memory when it reads in two places at once, so the halves of the block take turns.
+INLINE void int8_one_token(int type, const Product *p, const Block *block) {
+    const Matrix weight = p->weight;
+    const Rounded *x = rounded_block(p, block->token);
+    const int64_t half = (block->end - block->begin + 1) / 2;
+    for (int64_t first = block->begin; first < block->begin + half; first++) {
+        for (int64_t row = first; row < block->end; row += half) {
+            f32x8 total;
+            int8_row(type, &weight, row, PREFETCH_BYTES / 2, x, 1, (int64_t[]){0}, 1, &total);
+            write_cell(p, block->token, row, sum_lanes(total));
+        }
+    }
+}
+
+// The rows that a sparse gate leaves open.
+INLINE void int8_open_rows(int type, const Product *p, const Block *block) {
+    const Matrix weight = p->weight;
+    const Rounded *x = rounded_block(p, block->token) - block->token;
     int64_t lead = next_open_row(block, block->begin);  // the open row that is being prefetched
-    for (int64_t i = 0; i < PREFETCH_BYTES; i += p->weight.row_bytes + 1) lead = next_open_row(block, lead + 1);
+    for (int64_t i = 0; i < PREFETCH_BYTES; i += weight.row_bytes + 1) lead = next_open_row(block, lead + 1);
     for (int64_t row = next_open_row(block, block->begin); row < block->end; row = next_open_row(block, row + 1)) {
-        int64_t tokens[BLOCK_TOKENS], ahead = (lead - row) * p->weight.row_bytes;
+        int64_t tokens[BLOCK_TOKENS];
+        f32x8 totals[BLOCK_TOKENS];
         int count = list_tokens(block, row, tokens);
-        if (count == 1) int8_row(type, p, block, row, tokens, 1, ahead);
-        else int8_row(type, p, block, row, tokens, count, ahead);
+        int8_row(type, &weight, row, (lead - row) * weight.row_bytes, x, block->tokens, tokens, count, totals);
+        for (int t = 0; t < count; t++) write_cell(p, tokens[t], row, sum_lanes(totals[t]));
         lead = next_open_row(block, lead + 1);
     }
 }
@@ -100,13 +116,19 @@ INLINE void int8_tile(Format f, int tokens, const Panel *w, int row, int lane, c
                 sums[r][t] = SETTLED(register_add_products(sums[r][t], weights, codes[t], f.bits));
             }
         }
+        // Each factor is loaded once, since loads are as scarce here as arithmetic.
+        register_f32 x_scales[PANEL_TOKENS], x_sums[PANEL_TOKENS], scales, minimums;
+        UNROLL for (int t = 0; t < tokens; t++) {
+            x_scales[t] = SETTLED((register_f32)TOKEN(groups[v].scales));
+            if (f.has_minimum) x_sums[t] = SETTLED((register_f32)TOKEN(SUMS(v)));
+        }
         EACH_CELL {
+            if (!t) scales = SETTLED(LOAD(register_f32, ROWS(w->scales[v])));
+            if (!t && f.has_minimum) minimums = SETTLED(LOAD(register_f32, ROWS(w->minimums[v])));
             register_f32 dots = CONVERT(register_finish_products(sums[r][t], f.bits), register_f32);
-            register_f32 scales = LOAD(register_f32, ROWS(w->scales[v])) * (register_f32)TOKEN(groups[v].scales);
             register_f32 total = LOAD(register_f32, ROWS(totals[t]));
-            register_f32 minimums = LOAD(register_f32, ROWS(w->minimums[v]));
-            if (f.has_minimum) total = register_multiply_add(minimums, (register_f32)TOKEN(SUMS(v)), total);
-            STORE(ROWS(totals[t]), register_multiply_add(dots, scales, total));
+            if (f.has_minimum) total = register_multiply_add(minimums, x_sums[t], total);
+            STORE(ROWS(totals[t]), register_multiply_add(dots, scales * x_scales[t], total));
         }
     }
 #undef TOKEN
@@ -153,7 +175,8 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
             UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64)
                 __builtin_prefetch(upcoming + line, 0, 2);
             Chunk w;
-            unpack_centred(type, &weight, min64(row + r, block->end - 1), at, p->width, &w);
+            const uint8_t *start = weight.bytes + min64(row + r, block->end - 1) * weight.row_bytes;
+            unpack_centred(type, &weight, start + row_offset(type, at), start + weight.row_bytes, &w);
             UNROLL for (int i = 0; i < 8; i++) panel.codes[i][r] = w.codes[i];
             UNROLL for (int v = 0; v < 32 / f.group; v++) {
                 panel.scales[v][r] = w.scales[v];
@@ -170,16 +193,11 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
 }
 
 static const char *int8_block(const Product *p, const Block *block) {
-    if (block->open || block->tokens == 1) {
-#define WITH_TYPE(T) int8_rows(T, p, block)
-        SPECIALIZE(QUANTIZED_TYPES, p->weight.type)
+#define WITH_TYPE(T)                                          \
+    if (block->open) int8_open_rows(T, p, block);             \
+    else if (block->tokens == 1) int8_one_token(T, p, block); \
+    else for (int64_t row = block->begin; row < block->end; row += PANEL_ROWS) int8_panel(T, p, block, row)
+    SPECIALIZE(QUANTIZED_TYPES, p->weight.type)
 #undef WITH_TYPE
-        return NULL;
-    }
-    for (int64_t row = block->begin; row < block->end; row += PANEL_ROWS) {
-#define WITH_TYPE(T) int8_panel(T, p, block, row)
-        SPECIALIZE(QUANTIZED_TYPES, p->weight.type)
-#undef WITH_TYPE
-    }
     return NULL;
 }

@@ -73,7 +73,7 @@ static void copy_by_columns(const SparseLinear *call, int64_t first, int64_t row
         for (int r = 0; r < STRIP_ROWS; r += 4) {
             Chunk w[4];
             for (int i = 0; i < 4; i++) {
-                unpack_any(&call->weight, first + min64(r + i, rows - 1), at, call->width, &w[i]);
+                unpack_any(&call->weight, first + min64(r + i, rows - 1), at, &w[i]);
                 for (int g = 0; g < groups; g++) {
                     strip->factors[g][r + i] = w[i].scales[g / 8][g % 8];
                     if (f.has_minimum) strip->factors[groups + g][r + i] = -w[i].minimums[g / 8][g % 8];
@@ -174,9 +174,9 @@ static const char *sparse_linear(const void *context) {
     job.active = malloc(call->tokens * (job.room * sizeof(Active) + (call->chunks + 1) * sizeof(int32_t)) + 1);
     if (!job.active) return OUT_OF_MEMORY;
     job.offsets = (int32_t *)(job.active + call->tokens * job.room);
-    parallel_for(call->threads, call->tokens, 4 * call->width, list_active, &job);
+    parallel_for(call->team, call->tokens, 4 * call->width, list_active, &job);
     const int64_t cost = 16 * call->width * call->tokens;
-    const char *error = parallel_for(call->threads, call->strips, cost, multiply_strips, &job);
+    const char *error = parallel_for(call->team, call->strips, cost, multiply_strips, &job);
     free(job.active);
     return error;
 }

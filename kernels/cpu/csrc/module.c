@@ -5,6 +5,8 @@
 
 #include "call.h"
 
+#define LONG_QUEUE 8  // fewer calls than this may all be too small to need the other threads
+
 static const char CAPSULE[] = "gemma3n.kernels.call";
 
 typedef struct {
@@ -15,9 +17,9 @@ typedef struct {
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
-    for (size_t i = 0; names && i < sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS; i++) {
-        if (!kernels_for(INSTRUCTION_SETS[i])) continue;
-        PyObject *name = PyUnicode_FromString(INSTRUCTION_SETS[i]);
+    for (const InstructionSet *set = INSTRUCTION_SETS; names && set->name; set++) {
+        if (!cpu_runs(set)) continue;
+        PyObject *name = PyUnicode_FromString(set->name);
         if (!name || PyList_Append(names, name)) Py_CLEAR(names);
         Py_XDECREF(name);
     }
@@ -65,7 +67,9 @@ static PyObject *prepare(PyObject *module, PyObject *args) {
     const char *instruction_set, *name;
     PyObject *arguments;
     if (!PyArg_ParseTuple(args, "ssO!", &instruction_set, &name, &PyTuple_Type, &arguments)) return NULL;
-    const Kernel *kernel = kernels_for(instruction_set);
+    const InstructionSet *set = INSTRUCTION_SETS;
+    while (set->name && strcmp(set->name, instruction_set)) set++;
+    const Kernel *kernel = cpu_runs(set) ? set->kernels : NULL;
     while (kernel && kernel->name && strcmp(kernel->name, name)) kernel++;
     if (!kernel || !kernel->name) return PyErr_Format(PyExc_ValueError, "no %s kernel %s", instruction_set, name);
 
@@ -86,25 +90,37 @@ static PyObject *prepare(PyObject *module, PyObject *args) {
     return NULL;
 }
 
+typedef struct { Prepared **next, **end; } Queue;
+
+// Leaves the queue at the call that failed.
+static const char *run_in_order(const Team *team, const void *context) {
+    for (Queue *queue = (Queue *)context; queue->next < queue->end; queue->next++) {
+        Prepared *prepared = *queue->next;
+        prepared->call.team = team;
+        const char *error = prepared->kernel->run(&prepared->call);
+        if (error) return error;
+    }
+    return NULL;
+}
+
 // run(calls: tuple, threads)
 static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *capsules;
-    int threads;
-    if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &capsules, &threads)) return NULL;
-    Py_ssize_t count = PyTuple_Size(capsules), done = 0;
+    Team team = {0};
+    if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &capsules, &team.threads)) return NULL;
+    Py_ssize_t count = PyTuple_Size(capsules);
     Prepared **calls = malloc((count + 1) * sizeof *calls);
     if (!calls) return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count; i++) {
+    for (Py_ssize_t i = 0; i < count; i++)
         if (!(calls[i] = PyCapsule_GetPointer(PyTuple_GetItem(capsules, i), CAPSULE))) return free(calls), NULL;
-        calls[i]->call.threads = threads;
-    }
-    const char *error = NULL;
+    Queue queue = {calls, calls + count};
+    const char *error;
     Py_BEGIN_ALLOW_THREADS
-    while (done < count && !(error = calls[done]->kernel->run(&calls[done]->call))) done++;
+    error = count < LONG_QUEUE ? run_in_order(&team, &queue) : gather(&team, run_in_order, &queue);
     Py_END_ALLOW_THREADS
     if (error) {
         PyObject *kind = error == OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError;
-        PyErr_Format(kind, "%s: %s", calls[done]->kernel->name, error);
+        PyErr_Format(kind, "%s: %s", (*queue.next)->kernel->name, error);
     }
     free(calls);
     return error ? NULL : Py_NewRef(Py_None);

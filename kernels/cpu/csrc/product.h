@@ -21,7 +21,7 @@ typedef struct Product {
     Matrix weight;
     int64_t tokens, width, rows;
     const char *(*compute)(const struct Product *, const Block *);
-    void *rounded;  // x in int8, for the product that uses it
+    void *rounded;  // x in int8 or bfloat16, for a product that uses it
 } Product;
 
 INLINE void write_cell(const Product *p, int64_t token, int64_t row, float dot) {

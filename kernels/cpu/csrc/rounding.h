@@ -85,7 +85,7 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
             for (int v = 0; v < 32 / f.group; v++) {
                 x->groups[v].scales = LOAD(f32x8, scales + 8 * v);
                 if (centre_of(f))
-                    x->groups[v].start = negate_products(times_constant(f, x->codes + 4 * v, centre_of(f)));
+                    x->groups[v].start = (i32x8)-(Sums)times_constant(f, x->codes + 4 * v, centre_of(f));
                 if (f.has_minimum)
                     x->SUMS(v) = -x->groups[v].scales *
                                  to_floats(finish_products(times_constant(f, x->codes + 4 * v, 1), f.bits));

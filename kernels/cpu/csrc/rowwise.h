@@ -6,7 +6,7 @@
 // Defines the kernel `name`, whose first two arguments are `out` and `x` of one shape, from the body that follows.
 // That sees `call`, and token `t` with its rows of those two. With `valid` false, the call is refused.
 #define ROW_KERNEL_IF(valid, name, signature, ...)                                                                  \
-    typedef struct { int64_t threads, SIZES; float *out; const float *x; __VA_ARGS__ } name##_call;                 \
+    typedef struct { const Team *team; int64_t SIZES; float *out; const float *x; __VA_ARGS__ } name##_call;        \
     static const char name##_signature[] = signature;                                                               \
     INLINE void name##_row(const name##_call *call, int64_t t, float *restrict out, const float *restrict x,        \
                            int64_t width);                                                                          \
@@ -18,7 +18,7 @@
     static const char *name(const void *context) {                                                                  \
         const name##_call *call = context;                                                                          \
         if (!(valid)) return "it needs " #valid;                                                                    \
-        return parallel_for(call->threads, call->tokens, 4 * call->width, name##_rows, call);                       \
+        return parallel_for(call->team, call->tokens, 4 * call->width, name##_rows, call);                          \
     }                                                                                                               \
     INLINE void name##_row(const name##_call *call, int64_t t, float *restrict out, const float *restrict x,        \
                            int64_t width)
@@ -92,41 +92,6 @@ NOT_INLINE void apply_silu(float *out, const float *x, int64_t width) { MAP(time
 
 ROW_KERNEL(gelu, ) { apply_gelu(out, x, width); }
 ROW_KERNEL(silu, ) { apply_silu(out, x, width); }
-
-INLINE f32x8 hyperbolic_tangent(f32x8 x) {
-    f32x8 grown = exp_minus(2 * x, 1);
-    return grown / (grown + 2);
-}
-
-ROW_KERNEL(squash, Number(limit)) {
-    float limit = call->limit;
-    MAP(hyperbolic_tangent(v / limit) * limit)
-}
-
-ARGUMENTS(LogSumExp, Out(float, out, tokens) In(float, x, tokens width));
-static const char *log_sum_exp(const void *context) {
-    const LogSumExp *call = context;
-    for (int64_t t = 0; t < call->tokens; t++) {
-        const float *x = call->x + t * call->width;
-        const int64_t width = call->width, whole = width / 8 * 8;
-        f32x8 tail = splat(-INFINITY);
-        for (int64_t i = whole; i < width; i++) tail[i - whole] = x[i];
-        f32x8 peaks = tail;
-        for (int64_t i = 0; i < whole; i += 8)
-            peaks = choose(LESS(peaks, LOAD(f32x8, x + i)), LOAD(f32x8, x + i), peaks);
-        float peak = peaks[0];
-        for (int i = 1; i < 8; i++) peak = fmaxf(peak, peaks[i]);
-        double total = sum_lanes(exponential(tail - peak));
-        for (int64_t start = 0; start < whole; start += 512) {  // in runs, so that small terms are not rounded away
-            f32x8 sums = {0};
-            for (int64_t i = start; i < min64(start + 512, whole); i += 8)
-                sums += exponential(LOAD(f32x8, x + i) - peak);
-            total += sum_lanes(sums);
-        }
-        call->out[t] = isinf(peak) ? peak : peak + log(total);
-    }
-    return NULL;
-}
 
 ROW_KERNEL(add, In(float, other, tokens width)) { add_values(out, x, ROW(other), width); }
 ROW_KERNEL(multiply, In(float, other, tokens width)) { MAP(v * load_some(ROW(other) + i, width - i)) }

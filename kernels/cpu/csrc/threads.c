@@ -1,61 +1,92 @@
-// Spreads work over torch's OpenMP threads. Threads claim pieces as they go, so a slow core holds nobody up.
+// Spreads work over torch's OpenMP threads. One thread leads, and all claim pieces of the jobs that it posts.
+//
+// The leader waits for pieces and never for threads. So a core that is slow, or busy elsewhere, holds nobody up.
 #include <stdatomic.h>
 
 #include "call.h"
 
+#if defined(_WIN32)
+#include <windows.h>
+#define sched_yield SwitchToThread
+#else
+#include <sched.h>
+#endif
+
 #define LEAST_PIECE_COST 32768
+#define SPINS_BEFORE_YIELDING 2000
 
 const char OUT_OF_MEMORY[] = "out of memory";
-OpenMPEntry openmp_parallel;
 
-static struct {
-    int32_t (*thread_number)(void *location);
-    void (*push_num_threads)(void *location, int32_t thread, int32_t count);
-    void (*fork_call)(void *location, int32_t arguments, void *function, ...);
-} intel;
-
-static void intel_worker(int32_t *thread, int32_t *bound, void (*function)(void *), void *argument) {
-    function(argument);
-}
-
-static void intel_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags) {
-    static struct { int32_t unused, flags, more[2]; const char *source; } location = {0, 2, {0}, ";;;0;0;;"};
-    intel.push_num_threads(&location, intel.thread_number(&location), threads);
-    intel.fork_call(&location, 2, intel_worker, function, argument);
-}
-
-OpenMPEntry intel_openmp_entry(void *thread_number, void *push_num_threads, void *fork_call) {
-    intel.thread_number = thread_number, intel.push_num_threads = push_num_threads, intel.fork_call = fork_call;
-    return intel_parallel;
-}
-
-typedef struct {
-    Work work;
+// Items are numbered on from one job to the next, so a thread that comes late cannot claim a piece of the wrong one.
+struct Crew {
+    _Alignas(64) _Atomic int64_t posted, least, is_dismissed;
+    Work work;  // these three stay as they are while a piece is claimed and not done
     const void *context;
-    int64_t count, least, shares;
-    _Atomic int64_t next;
+    int64_t first;
+    _Alignas(64) _Atomic int64_t claimed;
+    _Alignas(64) _Atomic int64_t done;
     const char *_Atomic error;
-} Job;
+    _Atomic int arrivals;
+    Team team;
+    Task task;
+    const void *task_context;
+};
 
-static void claim_pieces(void *argument) {
-    Job *job = argument;
-    int64_t begin = atomic_load(&job->next);
-    while (begin < job->count) {
-        // Long pieces first, which keep the prefetcher going; short ones last, so that all threads end together.
-        int64_t left = job->count - begin, piece = left / job->shares;
-        piece = piece > job->least ? piece : job->least < left ? job->least : left;
-        if (!atomic_compare_exchange_weak(&job->next, &begin, begin + piece)) continue;
-        const char *error = job->work(job->context, begin, begin + piece);
-        if (error) atomic_store(&job->error, error);
-        begin = atomic_load(&job->next);
+static void wait_a_moment(int64_t spins) {
+    if (spins > SPINS_BEFORE_YIELDING) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+// Returns whether there was anything left to claim.
+static int do_a_piece(Crew *crew) {
+    int64_t begin = crew->claimed, left = crew->posted - begin, least = crew->least;
+    if (left <= 0) return 0;
+    // Long pieces first, which keep the prefetcher going; short ones last, so that all threads end together.
+    int64_t piece = left / (2 * crew->team.threads);
+    piece = piece > least ? piece : least < left ? least : left;
+    if (!atomic_compare_exchange_weak(&crew->claimed, &begin, begin + piece)) return 1;
+    const char *error = crew->work(crew->context, begin - crew->first, begin - crew->first + piece);
+    if (error) crew->error = error;
+    crew->done += piece;
+    return 1;
+}
+
+static void lead_or_help(void *argument) {
+    Crew *crew = argument;
+    if (!crew->arrivals++) {
+        crew->error = crew->task(&crew->team, crew->task_context);
+        crew->is_dismissed = 1;
+    }
+    for (int64_t spins = 0; !crew->is_dismissed; spins++) {
+        if (do_a_piece(crew)) spins = 0;
+        else wait_a_moment(spins);
     }
 }
 
-const char *parallel_for(int threads, int64_t count, int64_t cost, Work work, const void *context) {
-    int64_t least = LEAST_PIECE_COST / (cost + 1) + 1;
+const char *gather(const Team *team, Task task, const void *context) {
+    if (team->crew || team->threads < 2 || !openmp_parallel) return task(team, context);
+    Crew crew = {.team = {team->threads, &crew}, .task = task, .task_context = context};
+    openmp_parallel(lead_or_help, &crew, team->threads, 0);
+    return crew.error;
+}
+
+typedef struct { Work work; const void *context; int64_t count, least; } Job;
+
+static const char *post(const Team *team, const void *context) {
+    const Job *job = context;
+    Crew *crew = team->crew;
+    if (!crew) return job->work(job->context, 0, job->count);
+    crew->work = job->work, crew->context = job->context, crew->first = crew->posted, crew->least = job->least;
+    crew->posted += job->count;
+    while (do_a_piece(crew)) continue;
+    for (int64_t spins = 0; crew->done < crew->posted; spins++) wait_a_moment(spins);
+    return crew->error;
+}
+
+const char *parallel_for(const Team *team, int64_t count, int64_t cost, Work work, const void *context) {
+    Job job = {work, context, count, LEAST_PIECE_COST / (cost + 1) + 1};
     if (count <= 0) return NULL;
-    if (threads < 2 || !openmp_parallel || count < 2 * least) return work(context, 0, count);
-    Job job = {work, context, count, least, 2 * threads, 0, NULL};
-    openmp_parallel(claim_pieces, &job, threads, 0);
-    return job.error;
+    return count < 2 * job.least ? work(context, 0, count) : gather(team, post, &job);
 }

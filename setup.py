@@ -17,7 +17,7 @@ cross_compile = runpy.run_path("scripts/cross_compile.py")
 
 
 def compile_in_parallel(compile_files, sources, **options):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 3)) as pool:  # each compiler takes half a gigabyte
         return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
 
 

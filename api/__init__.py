@@ -25,22 +25,23 @@ from ..errors import (
 
 if TYPE_CHECKING:
     from ..engine import Batch, Context, Generation, Piece
-    from ..lab import Adapter, ControlVector, Lens, Session, Trace, Training
+    from ..lab import Adapter, ControlVector, Lens, Patching, Session, Trace, Training, TrainingStep
     from ..text.prompt import Prompt, Span
     from .conversion import Conversion, convert_model
     from .lm import LM
-    from .loading import load
+    from .loading import from_model, load
 
     __version__: str
 
 # These import torch, which `gemma3n --help` should not wait for.
 _LAZY = {
     "LM": ".lm",
-    "load": ".loading",
+    **dict.fromkeys(("from_model", "load"), ".loading"),
     **dict.fromkeys(("Prompt", "Span"), "..text.prompt"),
     **dict.fromkeys(("Conversion", "convert_model"), ".conversion"),
     **dict.fromkeys(("Batch", "Context", "Generation", "Piece"), "..engine"),
-    **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"), "..lab"),
+    **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Patching", "Session", "Trace"), "..lab"),
+    **dict.fromkeys(("Training", "TrainingStep"), "..lab"),
 }
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "NotTraced",
     "NumericalError",
     "OutOfMemory",
+    "Patching",
     "Piece",
     "Prompt",
     "PromptTooLong",
@@ -73,9 +75,11 @@ __all__ = [
     "Span",
     "Trace",
     "Training",
+    "TrainingStep",
     "UnsupportedModel",
     "WindowLost",
     "convert_model",
+    "from_model",
     "load",
 ]
 

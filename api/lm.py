@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -19,6 +19,7 @@ from ..convert import (
     Placement,
     Slice,
     WriteOptions,
+    as_transformers,
     build_model,
     export,
     model_name,
@@ -32,15 +33,16 @@ from ..engine.engines import Engines
 from ..engine.options import GenerationOptions
 from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.devices import checked_dtype
-from ..lab import Adapter, ControlVector, Session, Trace, Training, steering
+from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
 from ..lab.closing import free, refuse_closed
-from ..lab.display import labelled_rows, model_facts
+from ..lab.display import labelled_rows, model_facts, spell
 from ..lab.edit import Edit, editing
-from ..lab.lora import RANK, TARGETS, AdaptersInUse
+from ..lab.lora import RANK, TARGETS, AdaptersInUse, Patterns
+from ..lab.patching import Metric, answer_metric, patch
 from ..lab.trace import trace
 from ..lab.tuning.data import Data
 from ..lab.tuning.finetune import Finetuning
-from ..lab.tuning.training import Schedule
+from ..lab.tuning.training import Callback, Schedule
 from ..lab.weighting import weighted
 from ..model import Decoder
 from ..text import ChatTemplate, Messages, Tokenizer
@@ -72,9 +74,10 @@ class LM:
         capacity: int | None,
         template: ChatTemplate | None = None,
         cache_dtype: torch.dtype | None = None,
+        model: Decoder | None = None,
     ) -> None:
         config, name = checkpoint.config, model_name(checkpoint.path)
-        self.model = build_model(checkpoint, placement)
+        self.model = build_model(checkpoint, placement) if model is None else model
         # Without their files: a map cannot be copied, and a conversion would release it, and any edits with it.
         unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
         self._origin = replace(checkpoint, tensors={}, unused=unused)
@@ -270,15 +273,62 @@ class LM:
 
     # Looking inside and steering
 
-    def trace(
+    @overload
+    def trace(  # type: ignore[overload-overlap]
         self,
         prompt: PromptLike | Messages,
         *patterns: str | Sequence[str],
+        logits: bool = ...,
+        grad: bool = ...,
+        special: bool | None = ...,
+    ) -> Trace: ...
+    @overload
+    def trace(
+        self,
+        prompt: Prompts | Sequence[Messages],
+        *patterns: str | Sequence[str],
+        logits: bool = ...,
+        grad: bool = ...,
+        special: bool | None = ...,
+    ) -> list[Trace]: ...
+    def trace(
+        self,
+        prompt: Any,
+        *patterns: str | Sequence[str],
         logits: bool = True,
+        grad: bool = False,
         special: bool | None = None,
-    ) -> Trace:
-        """Runs a prompt or messages, and keeps the outputs of the modules that match; by default, of the layers."""
-        return trace(lambda: self.model, self._reader.read(prompt, special), patterns, logits, self._origin.tokenizer)
+    ) -> object:
+        """Runs a prompt or messages, and keeps the outputs of the modules that match; by default, of the layers.
+
+        A list of prompts gives a list. With `grad`, a backward pass from the logits fills each output's `grad`.
+        """
+        prompts, several = ([prompt], False) if is_chat(prompt) else as_list(prompt)
+        read = [self._reader.read(each, special) for each in prompts or [prompt]]
+        traces = [trace(lambda: self.model, each, patterns, logits, grad, self._spelling()) for each in read]
+        return traces if several else traces[0]
+
+    def patch(
+        self,
+        source: PromptLike | Messages,
+        target: PromptLike | Messages,
+        answer: str | int | Metric,
+        against: str | int | None = None,
+        *,
+        pattern: str = "layers.*",
+        special: bool | None = None,
+    ) -> Patching:
+        """Runs the target with one activation from the source at a time, for every layer, stream and token.
+
+        answer: the next token whose log-probability is measured, or its logit's lead `against` another; or a function
+            of the last token's logits [vocab].
+        """
+        if callable(answer) and against is not None:
+            raise InvalidArgument("against goes with an answer that is a token, and not with a function")
+        rival = None if against is None else self._reader.one_token("against", against)
+        metric = answer if callable(answer) else answer_metric(self._reader.one_token("answer", answer), rival)
+        first, second = (self._reader.read(each, special) for each in (source, target))
+        return patch(self.model, first, second, metric, pattern, list(map(self._spelling(), first.ids)))
 
     @contextmanager
     def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
@@ -326,10 +376,16 @@ class LM:
         return adapter
 
     def new_lora(
-        self, rank: int = RANK, *, alpha: float | None = None, targets: str | Iterable[str] = TARGETS, seed: int = 0
+        self,
+        rank: int = RANK,
+        *,
+        alpha: float | None = None,
+        targets: Patterns = TARGETS,
+        train: Patterns = (),
+        seed: int = 0,
     ) -> Adapter:
         """Applies an adapter that changes nothing yet, for a training loop of your own. Alpha is twice the rank."""
-        self.set_lora(adapter := self._adapters.new(self.model, rank, alpha, targets, seed))
+        self.set_lora(adapter := self._adapters.new(self.model, rank, alpha, targets, seed, train))
         return adapter
 
     def set_lora(self, adapter: Adapters, scale: float = 1.0) -> None:
@@ -345,7 +401,8 @@ class LM:
         special: bool | None = None,
         rank: int | None = None,
         alpha: float | None = None,
-        targets: str | Iterable[str] | None = None,
+        targets: Patterns | None = None,
+        train: Patterns | None = None,
         start: Adapter | Source | None = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -358,6 +415,7 @@ class LM:
         checkpoint_seconds: float = 60,
         progress: bool = True,
         force: bool = False,
+        callback: Callback | None = None,
     ) -> Training:
         """Trains an adapter on files, a table or a list of records, and leaves it in use.
 
@@ -376,10 +434,10 @@ class LM:
         if eval_every and eval_data is None:
             raise InvalidArgument("eval_every needs eval_data")
         tuning = Finetuning(self.model, self._adapters)
-        adapter = tuning.first_adapter(start, rank, alpha, targets, seed)
+        adapter = tuning.first_adapter(start, rank, alpha, targets, train, seed)
         examples = tuning.examples(data, max_length, special, adapter)
         held_out = [] if eval_data is None else tuning.examples(eval_data, max_length, special, adapter)
-        return tuning.run(adapter, start is None, examples, held_out, schedule, output, force, progress)
+        return tuning.run(adapter, start is None, examples, held_out, schedule, output, force, progress, callback)
 
     # Saving and closing
 
@@ -403,6 +461,10 @@ class LM:
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
         """A transformers model with a copy of the present weights: in their type, or float32 if they are quantized."""
         return to_transformers(self._snapshot(), checked_dtype(dtype))
+
+    def as_transformers(self) -> Any:
+        """A `PreTrainedModel` over these very modules, which stay packed. Its `tokenizer` is transformers' too."""
+        return as_transformers(self.model, replace(self._origin, chat_template=self._reader.template))
 
     def close(self) -> None:
         """Frees the weights, the mapped files and the cache. Running the model is an error from then on."""
@@ -431,6 +493,9 @@ class LM:
 
     def _snapshot(self) -> Checkpoint:
         return snapshot(self.model, replace(self._origin, chat_template=self._reader.template))
+
+    def _spelling(self) -> Callable[[int], str]:
+        return partial(spell, self._origin.tokenizer) if self._origin.tokenizer else str
 
     def _engine(self, role: str = "main") -> Engine:
         return self._engines.get(role, self.model, self.tokenizer)

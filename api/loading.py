@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.resources import files
+from pathlib import Path
 
 import torch
 
@@ -10,7 +11,8 @@ from ..convert import Checkpoint, Placement, Slice, open_checkpoint
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices
-from ..text import ChatTemplate
+from ..model import Decoder
+from ..text import ChatTemplate, Tokenizer
 from .lm import LM, Source
 from .race import faster_placement
 
@@ -61,6 +63,33 @@ def load(
         heads = checkpoint.config.attention_kinds.values()
         require_support(cache_dtype, placement.device, *(n for head in heads for n in (head.key_size, head.value_size)))
     return LM(checkpoint, faster_placement(checkpoint, placement).settled(checkpoint), capacity, template, cache_dtype)
+
+
+def from_model(
+    model: Decoder,
+    tokenizer: Tokenizer | None = None,
+    *,
+    chat_template: Source | None = None,
+    capacity: int | None = None,
+) -> LM:
+    """An `LM` around a model that you have built, which is not copied.
+
+    tokenizer: another `LM`'s. Without one, the model takes no text.
+    chat_template, capacity: as in `load`.
+    """
+    if not isinstance(model, Decoder):
+        raise InvalidArgument(f"model must be one of gemma3n.model's, such as Gemma3n, not {type(model).__name__}")
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InvalidArgument(f"tokenizer must be another LM's, as in lm.tokenizer, not {type(tokenizer).__name__}")
+    if tokenizer and len(tokenizer) > (rows := model.config.vocab_size):
+        raise InvalidArgument(f"tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
+    template = None if chat_template is None else ChatTemplate.find(chat_template)
+    capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
+    origin = Checkpoint(Path(type(model).__name__), "memory", model.config, {}, tokenizer, template, sampling={})
+    is_exact = all(weight.dtype == torch.float32 for weight in model.state_dict().values())
+    return LM(
+        origin, Placement(devices.choose(model.device), torch.float32 if is_exact else None), capacity, model=model
+    )
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:

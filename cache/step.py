@@ -1,6 +1,7 @@
 """One decoding step: checked, planned once, and then run by each layer through `PagedAttend`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .store import Store
 
 _T = TypeVar("_T")
+_Edit = Callable[[Tensor], Tensor | None]
 MAX_POSITION = 2**31 - 1
 
 
@@ -37,7 +39,9 @@ class PagedAttend:
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self._plan = store, plan
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, edit_weights: _Edit | None = None
+    ) -> Tensor:
         """q [1, queries, heads, dim], and k and v [1, tokens, kv heads, dim] or None -> [1, queries, heads, dim]"""
         source = self._store.sources[layer]
         pool = self._store.pool_of[source]
@@ -45,7 +49,15 @@ class PagedAttend:
         if k is not None and v is not None:
             storage.write(k[0], v[0], plan.write)
         lo, hi = (plan.lo, plan.hi) if q.shape[1] == len(plan.lo) else (plan.kept_lo, plan.kept_hi)
-        return storage.attend(q[0], plan.slots, lo, hi)[None]
+        edit = edit_weights and partial(self._edit_from_start, edit_weights)
+        edited = storage.attend_edited(q[0], plan.slots, lo, hi, edit) if edit and len(lo) else None
+        return (storage.attend(q[0], plan.slots, lo, hi) if edited is None else edited)[None]
+
+    def _edit_from_start(self, edit: _Edit, weights: Tensor) -> Tensor | None:
+        """Puts zeros for the keys behind a window, so that a token has the same index in every layer."""
+        behind = max(len(plan.slots) for plan in self._plan) - weights.shape[-1]
+        edited = edit(torch.nn.functional.pad(weights, (behind, 0)))
+        return None if edited is None else edited[..., behind:]
 
 
 def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:

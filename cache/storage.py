@@ -1,5 +1,7 @@
 """How the cells of one layer are stored. The rest of the cache only moves the rows of `tensors`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,15 @@ class Storage:
     def attend(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """Query t of q [queries, heads, key size] sees the cells slots[lo[t]:hi[t]]. -> [queries, heads, value size]"""
         return kernels.attention(q, self.tensors["keys"], self.tensors["values"], slots, lo, hi)
+
+    def attend_edited(
+        self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
+    ) -> Tensor | None:
+        """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
+        k, v = (cell_values(cells[slots], q.dtype)[None] for cells in self.tensors.values())
+        index = torch.arange(len(slots), device=q.device)
+        out = kernels.edited_attention(q[None], k, v, ((index >= lo[:, None]) & (index < hi[:, None]))[None], edit)
+        return None if out is None else out[0]
 
     def turned(self, cells: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
         """The rows of `tensors` that change if the keys of these cells turn by the angles [cells, key size / 2]."""

@@ -2,8 +2,7 @@
 
 from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapter, template_under
 from .adapters.control_vector import ControlVector, read_control_vector
-from .adapters.llama_cpp import gguf_names
-from .adapters.lora import adaptable, check_fit
+from .adapters.lora import adaptable, check_fit, check_weights, replaceable
 from .adapters.merge import merged
 from .architectures import Architecture, Assumed, NamedSlice, architecture_of, register
 from .build import Placement, build_model
@@ -12,7 +11,7 @@ from .checkpoint import Checkpoint, Factors, Stored, model_name
 from .conversion import Conversion, export
 from .destination import Destination, is_gguf_name
 from .fields import Fields
-from .from_model import snapshot, to_transformers
+from .from_model import as_transformers, snapshot, to_transformers
 from .gguf.imatrix import Collector
 from .options import WriteOptions
 from .selection import Selection
@@ -40,10 +39,11 @@ __all__ = [
     "adaptable",
     "adapter_destination",
     "architecture_of",
+    "as_transformers",
     "build_model",
     "check_fit",
+    "check_weights",
     "export",
-    "gguf_names",
     "is_gguf_name",
     "merged",
     "model_name",
@@ -51,6 +51,7 @@ __all__ = [
     "read_adapter",
     "read_control_vector",
     "register",
+    "replaceable",
     "snapshot",
     "template_under",
     "to_transformers",

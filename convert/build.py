@@ -98,7 +98,7 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
                     stored.data if placement.stays_mapped(checkpoint, name) else stored.data.to(device), stored.packing
                 )
     if checkpoint.config.tied_head:
-        model.lm_head.set_weight(model.embed_tokens.weight, model.embed_tokens.packing)
+        model.tie_head()
     for module in model.modules():
         if isinstance(module, Linear) and placement.dtype is not None:
             module.compute_dtype = placement.dtype

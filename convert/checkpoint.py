@@ -61,7 +61,7 @@ class Factors(NamedTuple):
 @dataclass
 class Checkpoint:
     path: Path
-    format: str  # "GGUF" or "Hugging Face"
+    format: str  # "GGUF", "Hugging Face", or "memory" for a model that no file holds
     config: Config
     tensors: dict[str, Stored]  # exactly those that the model needs, by their names in it
     tokenizer: Tokenizer | None

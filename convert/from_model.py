@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
+from ..model import Decoder
 from ..model.blocks import Steer
 from ..model.weights import LowRank
 from .adapters.lora import with_updates
@@ -51,12 +52,23 @@ def _require_same_structure(model: nn.Module, loaded: nn.Module) -> None:
             raise InvalidArgument(f"{name or 'the model'} was moved, replaced or changed. Only weights can be saved")
 
 
-def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+def _transformers(method: str) -> Any:
     try:
         import transformers
     except ImportError:
-        raise MissingExtra("to_transformers needs the transformers package: pip install transformers") from None
+        raise MissingExtra(f"{method} needs the transformers package: pip install transformers") from None
+    return transformers
 
+
+def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
+    _transformers("as_transformers")
+    from .live.model import LiveForCausalLM
+
+    return LiveForCausalLM.of(model, origin)
+
+
+def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    transformers = _transformers("to_transformers")
     config, tensors = checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
     if broken := architecture_of(config).transformers_assumes(config):
         raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")

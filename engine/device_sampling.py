@@ -24,7 +24,7 @@ def answers(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> Tens
     settings = [_settings(rule, vocabulary) for rule in rules]
     (table,) = upload([torch.tensor(settings, dtype=torch.float32, device="cpu")], logits.device)
     top_k, temperature, top_p, min_p, penalty, draw, given = table.split(1, 1)
-    scores = _restricted(_penalised(logits[:, :vocabulary], rules, penalty), rules)
+    scores = _restricted(_penalised(_drawn_from(logits, rules)[:, :vocabulary], rules, penalty), rules)
     if (width := int(max(row[0] for row in settings))) == 1:
         token = scores.argmax(1, keepdim=True)
     else:
@@ -52,6 +52,12 @@ def _settings(rule: TokenRule, vocabulary: int) -> list[float]:
     temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
     given = -1 if rule.token is None else rule.token
     return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, rule.draw, given]
+
+
+def _drawn_from(logits: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    if all(rule.scores is None for rule in rules):
+        return logits
+    return torch.stack([row if rule.scores is None else rule.scores for row, rule in zip(logits, rules, strict=True)])
 
 
 def _penalised(scores: Tensor, rules: Sequence[TokenRule], penalty: Tensor) -> Tensor:

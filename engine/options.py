@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
+from .processors import LogitsProcessor, as_processors
 from .schema import schema_text
 
 Drafter = Callable[[list[int], int], list[int]]
@@ -47,6 +48,7 @@ class GenerationOptions(TypedDict, total=False):
     keep: int | None
     draft_tokens: int | None
     schema: Mapping[str, Any] | str | type | None
+    logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,7 @@ class Options:
     draft: Drafter | None = None
     draft_tokens: int = 4
     schema: str | None = None  # as JSON text
+    logits_processor: tuple[LogitsProcessor, ...] = ()
 
     def __post_init__(self) -> None:
         for name, (check, least, most) in _RANGES.items():
@@ -92,4 +95,5 @@ class Options:
                 values[name] = schema_text(value) if name == "schema" else value
         stop = values["stop"]
         values["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+        values["logits_processor"] = as_processors(values["logits_processor"])
         return Options(**values)

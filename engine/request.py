@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from ..cache import State
@@ -14,6 +15,7 @@ from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
 from ..text.prompt import Prompt
 from .options import Options
+from .processors import processed
 from .sampling import Choice, Draws, TokenRule
 from .schema import Constraint
 
@@ -145,10 +147,22 @@ class Request:
         except Error as error:
             self.error = error
             return []
+        needs_history = options.repetition_penalty != 1 or options.logits_processor
         for guessed in range(len(drafts) + 1):
-            history = self.ids(self.tokens) + drafts[:guessed] if options.repetition_penalty != 1 else []
+            history = self.ids(self.tokens) + drafts[:guessed] if needs_history else []
             asked.append(TokenRule(options, history, self._draws[len(self.result.tokens) + guessed], allowed))
         return asked
+
+    def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
+        """The rule with the scores that its logits processors make of the logits [vocab]."""
+        if rule.token is not None or not self.options.logits_processor or not self.tokens_left:
+            return rule
+        drawable = slice(vocabulary) if rule.allowed is None else np.flatnonzero(rule.allowed)
+        try:
+            return rule._replace(scores=processed(logits, rule.history, self.options.logits_processor, drawable))
+        except Exception as error:  # it ends this request alone
+            self.error = error
+            return rule
 
     def advance(self, choices: list[Choice], drafts: list[int]) -> None:
         """Takes the tokens that `rules` chose."""

@@ -17,10 +17,11 @@ class TokenRule(NamedTuple):
     """How the token is chosen from one row of logits."""
 
     options: Options
-    history: Sequence[int] = ()  # for the repetition penalty
+    history: Sequence[int] = ()  # for the repetition penalty and for logits processors
     draw: float = 0.0  # uniform in [0, 1)
     allowed: np.ndarray | None = None  # bool [vocabulary]
     token: int | None = None  # if given, it is only scored
+    scores: Tensor | None = None  # [vocab]: if given, the token is drawn from these in place of the logits
 
 
 class Choice(NamedTuple):
@@ -88,7 +89,8 @@ def choose(logits: Tensor, rule: TokenRule, vocabulary: int) -> Choice:
         return Choice(0, np.nan, {})
     options, token = rule.options, rule.token
     if token is None:
-        tokens, probabilities = distribution(scores[:vocabulary], options, rule.history, rule.allowed)
+        drawn_from = scores if rule.scores is None else rule.scores.numpy()
+        tokens, probabilities = distribution(drawn_from[:vocabulary], options, rule.history, rule.allowed)
         token = int(tokens[np.cumsum(probabilities)[:-1].searchsorted(rule.draw, "right")])
     likeliest = highest(scores[:vocabulary], options.top_logprobs).tolist() if options.top_logprobs else []
     return Choice(token, float(scores[token]) - normaliser, {t: float(scores[t]) - normaliser for t in likeliest})

@@ -220,7 +220,7 @@ class Scheduler:
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
-        is_drafted = count > 0 and not options.schema
+        is_drafted = count > 0 and not (options.schema or options.logits_processor)  # which may keep a state
         return options.draft(request.ids(request.tokens), count) if options.draft and is_drafted else []
 
     def _shift(self, request: Request) -> int:
@@ -265,7 +265,9 @@ class Scheduler:
             self.cache.release_window(w.request.seq, self._slack)
 
     def _take_logits(self, work: list[_Work], logits: Tensor) -> None:
-        choices = iter(self._choose(logits, [rule for w in work for rule in w.rules]))
+        asked = [(w.request, rule) for w in work for rule in w.rules]
+        rules = [request.processed(rule, logits[i], self._vocabulary) for i, (request, rule) in enumerate(asked)]
+        choices = iter(self._choose(logits, rules))
         retained = max(self._slack, RETAINED_CELLS // len(self.running))
         for w in work:
             request = w.request

@@ -27,10 +27,15 @@ def choose(device: str | torch.device | None) -> torch.device:
     for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
         try:
             if backend.is_available():
-                return _probed(name)
+                return _probed(_own_gpu() if name == "cuda" else name)
         except InvalidArgument as error:
             warnings.warn(f"{error}. Using the CPU", RuntimeWarning, stacklevel=3)
     return torch.device("cpu")
+
+
+def _own_gpu() -> str:
+    """Under `torchrun`, each process takes another."""
+    return f"cuda:{os.environ['LOCAL_RANK']}" if "TORCHELASTIC_RUN_ID" in os.environ else "cuda"
 
 
 def _probed(device: str | torch.device) -> torch.device:

@@ -43,6 +43,14 @@ def row_width(weight: Tensor, packing: str | None) -> int:
     return weight.shape[-1] // size * values
 
 
+def packings_for(width: int, row_bytes: int) -> list[str]:
+    """Those under which a row of that many values takes that many bytes."""
+    sizes = {name: block_size(name) for name in TORCH_UNPACKERS}
+    return [
+        name for name, (values, size) in sizes.items() if (width // values * size, width % values) == (row_bytes, 0)
+    ]
+
+
 def can_unpack(packing: str) -> bool:
     if packing in TORCH_UNPACKERS:
         return True
@@ -57,7 +65,7 @@ def unpack(packed: Tensor, packing: str) -> Tensor:
     """uint8 [..., bytes] -> float32 [..., values]"""
     blocks = packed.reshape(-1, block_size(packing)[1])
     shape = (*packed.shape[:-1], row_width(packed, packing))
-    if not len(blocks):
+    if packed.numel() == 0:
         return torch.empty(shape, dtype=torch.float32, device=packed.device)
     if packing in TORCH_UNPACKERS:
         return TORCH_UNPACKERS[packing](blocks).reshape(shape)

@@ -2,8 +2,9 @@
 
 from ..convert import Adapter, ControlVector
 from .lens import Lens
+from .patching import Patching
 from .session import Session
 from .trace import Trace
-from .tuning.training import Training
+from .tuning.training import Training, TrainingStep
 
-__all__ = ["Adapter", "ControlVector", "Lens", "Session", "Trace", "Training"]
+__all__ = ["Adapter", "ControlVector", "Lens", "Patching", "Session", "Trace", "Training", "TrainingStep"]

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import InvalidArgument
 from ..model import Decoder
-from .paths import addressable, batch_axis, select
+from .paths import addressable, batch_axis, hook_output, is_attention_weights, select
 
 Edit = Callable[[Tensor], Tensor | None]
 """edit(output) -> the new output, or None after changing it in place. It gets one sequence, as in a trace."""
@@ -19,14 +19,13 @@ Edit = Callable[[Tensor], Tensor | None]
 def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
     if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
         raise InvalidArgument('edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}')
-    modules = addressable(model)
+    paths = addressable(model)
     with ExitStack() as hooks:
         for pattern, edit in edits.items():
-            if str(pattern).endswith("self_attn.weights"):
-                raise InvalidArgument("attention weights can be traced, but not edited; edit q_proj, k_proj or v_proj")
-            for path in select([pattern], modules):
-                hook = partial(_apply, edit, path, batch_axis(path, model))
-                hooks.enter_context(modules[path].register_forward_hook(hook))
+            # A wildcard stands for modules only: one function would hardly suit their outputs and the weights too.
+            among = [path for path in paths if is_attention_weights(str(pattern)) or not is_attention_weights(path)]
+            for path in select([pattern], among):
+                hooks.enter_context(hook_output(model, path, partial(_apply, edit, path, batch_axis(path, model))))
         model.active_edits += 1
         try:
             yield
@@ -34,7 +33,7 @@ def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
             model.active_edits -= 1
 
 
-def _apply(edit: Edit, path: str, axis: int, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
+def _apply(edit: Edit, path: str, axis: int, output: Tensor) -> Tensor:
     if output.ndim <= 2:  # the head, when it is given a flat list of tokens
         return _edited(edit, path, output)
     return torch.stack([_edited(edit, path, row) for row in output.unbind(axis)], axis)

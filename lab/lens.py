@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..model import Decoder
+from ..model.loss import rows_at_once
 from . import plots
 from .display import lens_table
-from .tuning.loss import rows_at_once
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

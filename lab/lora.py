@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from ..convert import Adapter, Checkpoint, Factors, FilePath, adaptable, check_fit, read_adapter, template_under
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
-from ..model import Decoder
+from ..model import Config, Decoder
 from ..model.weights import LowRank, Matrix
 from ..text.reader import PromptReader
 from .paths import select
+from .whole_weights import WholeWeights, chosen_weights
 
+Patterns = str | Iterable[str]
 RANK, MAX_RANK = 8, 1024
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -24,47 +26,58 @@ class AdaptersInUse:
     def __init__(self, base: Checkpoint, reader: PromptReader) -> None:
         self._base, self._reader = base, reader
         self.scales: dict[Adapter, float] = {}
+        self._whole = WholeWeights()
 
     def use(self, model: Decoder, scales: dict[Adapter, float]) -> None:
-        attach(model, scales)
+        updates, weights = _updates(model, scales), self._whole.wanted(model, scales)
+        for matrix, own in updates.items():
+            matrix.set_adapters(own)
+        self._whole.put(model, weights)
         self.scales, self._reader.adapter_template = scales, template_under(scales, self._reader.own_template)
 
     def reader_with(self, adapter: Adapter | None) -> PromptReader:
         """As it would be with only that one in use."""
         return replace(self._reader, adapter_template=adapter.chat_template if adapter else None)
 
-    def new(self, model: Decoder, rank: int, alpha: float | None, targets: str | Iterable[str], seed: int) -> Adapter:
-        return new_adapter(self._base, model.device, rank, alpha, targets, seed)
+    def new(
+        self, model: Decoder, rank: int, alpha: float | None, targets: Patterns, seed: int, train: Patterns = ()
+    ) -> Adapter:
+        """It changes nothing until it is trained. train: the modules whose weights it holds whole."""
+        names, config = chosen_weights(model.config, _listed(train)), self._base.config
+        rank = whole("rank", rank, 0 if names else 1, MAX_RANK)
+        alpha = 2.0 * max(rank, 1) if alpha is None else finite("alpha", alpha, positive=True)
+        factors = _new_factors(config, rank, _listed(targets) if rank else [], whole("seed", seed, 0, 2**32 - 1))
+        if not (factors or names):
+            raise InvalidArgument("targets is empty")
+        if both := [path for path in factors if f"{path}.weight" in names]:
+            raise InvalidArgument(f"{both[0]} is among both the targets and what train names. Leave it out of one")
+        return Adapter(factors, alpha, self._base, model.device, {n: self._whole.original(model, n) for n in names})
 
     def read(self, model: Decoder, path: FilePath) -> Adapter:
         return read_adapter(path, self._base, model.device)
 
     def copy(self, model: Decoder, adapter: Adapter) -> Adapter:
-        copy = Adapter(adapter.factors, adapter.alpha, self._base, model.device)
+        copy = Adapter(adapter.factors, adapter.alpha, self._base, model.device, adapter.weights)
         copy.chat_template = adapter.chat_template
         return copy
 
 
-def new_adapter(
-    base: Checkpoint, device: torch.device, rank: int, alpha: float | None, targets: str | Iterable[str], seed: int
-) -> Adapter:
-    """A is random and B is zero, so it changes nothing until it is trained."""
-    rank, shapes = whole("rank", rank, 1, MAX_RANK), adaptable(base.config)
-    alpha = 2.0 * rank if alpha is None else finite("alpha", alpha, positive=True)
-    generator = torch.Generator().manual_seed(whole("seed", seed, 0, 2**32 - 1))
-    patterns = targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
-    factors = {}
-    for path in select(patterns, shapes, "matrix that can be adapted", anywhere=True):
+def _listed(patterns: Patterns) -> list[str]:
+    return list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+
+
+def _new_factors(config: Config, rank: int, targets: list[str], seed: int) -> dict[str, Factors]:
+    """A is random and B is zero."""
+    shapes, generator, factors = adaptable(config), torch.Generator().manual_seed(seed), {}
+    for path in select(targets, shapes, "matrix that can be adapted", anywhere=True):
         rows, columns = shapes[path]
         a = torch.empty(rank, columns).uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
         factors[path] = Factors(a, torch.zeros(rows, rank))
-    if not factors:
-        raise InvalidArgument("targets is empty")
-    return Adapter(factors, alpha, base, device)
+    return factors
 
 
-def attach(model: Decoder, scales: Mapping[Adapter, float]) -> None:
-    """Replaces the model's adapters. On their own device they are not copied, so training them shows at once."""
+def _updates(model: Decoder, scales: Mapping[Adapter, float]) -> dict[Matrix, list[LowRank]]:
+    """For every matrix. On their own device the factors are not copied, so training them shows at once."""
     matrices = {path: module for path, module in model.named_modules() if isinstance(module, Matrix)}
     updates: dict[str, list[LowRank]] = {path: [] for path in matrices}
     device = model.device
@@ -82,5 +95,4 @@ def attach(model: Decoder, scales: Mapping[Adapter, float]) -> None:
         for path, (a, b) in adapter.factors.items() if scale else ():
             with torch.inference_mode(False):
                 updates[path].append(LowRank(placed(a), placed(b), scale * adapter.alpha / len(a)))
-    for path, matrix in matrices.items():
-        matrix.set_adapters(updates[path])
+    return {matrix: updates[path] for path, matrix in matrices.items()}

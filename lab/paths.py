@@ -1,22 +1,38 @@
 """Module paths as addresses. In a pattern, `*` stays within one part of a path, and `**` spans any number."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import InvalidArgument
 from ..model import Decoder
+from ..model.attention import Attention
+
+_WEIGHTS = ".weights"
 
 
-def addressable(model: Decoder) -> dict[str, nn.Module]:
-    """The modules that have an output."""
-    return {path: m for path, m in model.named_modules() if path and not isinstance(m, nn.ModuleList)}
+def addressable(model: Decoder) -> list[str]:
+    """The paths of the modules that have an output, and then those of the attention weights."""
+    modules = {path: m for path, m in model.named_modules() if path and not isinstance(m, nn.ModuleList)}
+    return [*modules, *(path + _WEIGHTS for path, module in modules.items() if isinstance(module, Attention))]
+
+
+def hook_output(model: Decoder, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """The hook gets what the path names, with its batch axis, and may return something in its place."""
+    if path.endswith(_WEIGHTS) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attention):
+        return owner.register_weights_hook(hook)
+    return model.get_submodule(path).register_forward_hook(lambda module, args, output: hook(output))
 
 
 def attention_weights_path(layer: int) -> str:
-    return f"layers.{layer}.self_attn.weights"
+    return f"layers.{layer}.self_attn{_WEIGHTS}"
+
+
+def is_attention_weights(path: str) -> bool:
+    return path.endswith(_WEIGHTS)
 
 
 def batch_axis(path: str, model: Decoder) -> int:

@@ -84,6 +84,27 @@ def lens(layers: list[int], tokens: list[str], best: list[list[str]], probabilit
     return figure
 
 
+def patching(paths: list[str], tokens: list[str], effects: Tensor, part: str) -> "Figure":
+    """effects: [paths, parts, tokens]"""
+    parts, limit = effects.shape[1], max(effects.abs().max().item(), 1e-6)
+    columns, rows = min(parts, 4), math.ceil(parts / 4)
+    width, height = min(6.0, max(2.0, 0.22 * len(tokens))), max(1.6, 0.2 * len(paths))
+    figure = _figure(columns * width + 1.8 + 0.07 * max(map(len, paths)), rows * (height + 0.4) + 1.1)
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    for index, axes in enumerate(panels[:parts]):
+        values = effects[:, index].numpy()
+        image = axes.imshow(values, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
+        axes.set_title(f"{part} {index}" * (parts > 1), fontsize=10)
+        axes.set_yticks(range(len(paths)), paths, fontsize=8)
+        if len(tokens) <= _MOST_LABELS:
+            axes.set_xticks(range(len(tokens)), _labels(tokens), rotation=90, fontsize=8, **_AS_TEXT)
+    for axes in panels[parts:]:
+        axes.set_visible(False)
+    figure.colorbar(image, ax=panels, label="effect: 1 is the source's score")
+    figure.suptitle("Patching one activation from the source into the target")
+    return figure
+
+
 def losses(training: list[float], held_out: dict[int, float]) -> "Figure":
     figure, axes = _chart("Fine-tuning", "step", "loss per token")
     axes.plot(range(1, len(training) + 1), training, color=_BLUE, label="training")

@@ -13,7 +13,7 @@ from ..model import Decoder
 from ..text import Messages
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike
-from .trace import record
+from .recording import record
 
 Group = PromptLike | Messages | Sequence[PromptLike | Messages]  # one prompt or conversation, or several
 

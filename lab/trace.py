@@ -1,26 +1,21 @@
 """One run of the model over a prompt, with the outputs of chosen modules."""
 
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import InvalidArgument, NotTraced, PromptTooLong
+from ..errors import InvalidArgument, NotTraced
 from ..errors.checks import whole
 from ..kernels.devices import explaining_memory
-from ..model import Config, Decoder
-from ..model.attention import DenseAttend
-from ..text import Tokenizer
+from ..model import Decoder
 from ..text.prompt import Prompt
 from . import plots
-from .display import spell, token_strip
+from .display import token_strip
 from .lens import Lens, layer_logits, top_predictions
-from .paths import addressable, attention_weights_path, batch_axis, neighbours, select
+from .paths import attention_weights_path, neighbours, select
+from .recording import record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,55 +29,14 @@ def trace(
     prompt: Prompt,
     patterns: Iterable[str | Sequence[str]],
     logits: bool,
-    tokenizer: Tokenizer | None,
+    grad: bool,
+    spell: Callable[[int], str],
 ) -> "Trace":
     """model: gives the model as it is at that moment, since the lens may come after it was changed or closed."""
     flat: list[Any] = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
     with explaining_memory(model().device, f"tracing {len(prompt)} tokens", _ADVICE):
-        outputs = record(model(), prompt, flat or ["layers.*"], logits)
-    return Trace(outputs, prompt.ids, partial(spell, tokenizer) if tokenizer else str, model)
-
-
-def record(model: Decoder, prompt: Prompt, patterns: Iterable[str], logits: bool) -> dict[str, Tensor]:
-    """The outputs by path, without a batch axis. With `logits`, also "logits" [tokens, vocab]."""
-    config, modules, ids = model.config, addressable(model), prompt.ids
-    if not ids:
-        raise InvalidArgument("the prompt is empty")
-    if len(ids) > config.context_length:
-        raise PromptTooLong(f"the prompt has {len(ids)} tokens, but the context holds {config.context_length}")
-    paths = select(patterns, [*modules, *map(attention_weights_path, range(config.layers))])
-    calls: dict[str, list[Tensor]] = defaultdict(list)
-    thread = threading.get_ident()
-
-    def keep(path: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        if threading.get_ident() == thread:  # another may be generating with the same modules
-            calls[path].append(output.select(batch_axis(path, model), 0).clone())
-
-    batch = torch.tensor([ids], device=model.device)
-    with ExitStack() as hooks, torch.no_grad():
-        for path in filter(modules.__contains__, paths):
-            hooks.enter_context(modules[path].register_forward_hook(partial(keep, path)))
-        attend = _WeighingAttend(config, torch.arange(len(ids), device=batch.device)[None], paths, calls)
-        hidden = model.hidden_states(batch, model.embed(batch, [prompt.embedded()]), attend=attend)
-        final = model.logits(hidden)[0] if logits or any(path.startswith("lm_head") for path in paths) else None
-    outputs = {p: calls[p][0] if len(calls[p]) == 1 else torch.stack(calls[p]) for p in paths if calls[p]}
-    return outputs | {"logits": final} if logits and final is not None else outputs
-
-
-class _WeighingAttend(DenseAttend):
-    """The fused attention kernels never hold their weights, so those that are wanted are computed beside them."""
-
-    def __init__(self, config: Config, positions: Tensor, wanted: list[str], calls: dict[str, list[Tensor]]) -> None:
-        super().__init__(config, positions, None)
-        self._wanted, self._calls = wanted, calls
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
-        if (path := attention_weights_path(layer)) in self._wanted:
-            keys = self.donated[self.config.kv_source(layer)][0] if k is None else k
-            scores = torch.einsum("qhd,khd->hqk", q[0], keys[0].repeat_interleave(q.shape[2] // keys.shape[2], 1))
-            visible = self.visible[self.config.layer_specs[layer].attention.kind]
-            self._calls[path].append(scores.where(visible, -torch.inf).softmax(-1))
-        return super().__call__(layer, q, k, v)
+        outputs = record(model(), prompt, flat or ["layers.*"], logits, grad)
+    return Trace(outputs, prompt.ids, spell, model)
 
 
 class Trace(Mapping[str, Tensor]):
@@ -145,12 +99,14 @@ class Trace(Mapping[str, Tensor]):
         weights = self[attention_weights_path(whole("layer", layer, 0, self._config.layers - 1))]
         heads = range(len(weights)) if head is None else [whole("head", head, 0, len(weights) - 1)]
         kind = self._config.layer_specs[layer].attention.kind
-        return plots.attention({head: weights[head] for head in heads}, self.tokens, f"Layer {layer}, {kind} attention")
+        return plots.attention(
+            {head: weights[head].detach() for head in heads}, self.tokens, f"Layer {layer}, {kind} attention"
+        )
 
     def plot_stream_norms(self) -> "Figure":
         """The norm of each residual stream after each layer, as the median over the tokens: the first's can be huge."""
         outputs = self._by_layer("layers.*")
-        norms = torch.stack([x.norm(dim=-1).cpu().median(-1).values.reshape(-1) for x in outputs.values()])
+        norms = torch.stack([x.detach().norm(dim=-1).cpu().median(-1).values.reshape(-1) for x in outputs.values()])
         return plots.stream_norms(list(outputs), norms, self._config.active_stream)
 
     def plot_sparsity(self) -> "Figure":

@@ -4,7 +4,21 @@ from .base import Block
 from .config import Config
 from .decoder import Decoder
 from .gemma3 import Gemma3, Gemma3Config
-from .gemma3n import Gemma3n, Gemma3nConfig
+from .gemma3n import AltUp, AltUpConfig, Gemma3n, Gemma3nConfig, Laurel, LaurelConfig
 from .llama import Llama, LlamaConfig
 
-__all__ = ["Block", "Config", "Decoder", "Gemma3", "Gemma3Config", "Gemma3n", "Gemma3nConfig", "Llama", "LlamaConfig"]
+__all__ = [
+    "AltUp",
+    "AltUpConfig",
+    "Block",
+    "Config",
+    "Decoder",
+    "Gemma3",
+    "Gemma3Config",
+    "Gemma3n",
+    "Gemma3nConfig",
+    "Laurel",
+    "LaurelConfig",
+    "Llama",
+    "LlamaConfig",
+]

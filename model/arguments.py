@@ -7,9 +7,11 @@ from torch import Tensor
 
 from ..errors import InvalidArgument
 from .config import Config
+from .loss import IGNORED
+from .transforms import has_values
 
 _INDEX_TYPES = (torch.int32, torch.int64)
-_ARGUMENTS = "ids, and by name embeddings, positions and keep"
+_ARGUMENTS = "ids, and by name attention_mask, embeddings, positions and keep"
 
 
 def refuse_unknown(positional: Collection[object], named: Collection[str]) -> None:
@@ -19,7 +21,9 @@ def refuse_unknown(positional: Collection[object], named: Collection[str]) -> No
         raise InvalidArgument(f"the model was given {1 + len(positional)} arguments by position; it takes {_ARGUMENTS}")
 
 
-def check_inputs(config: Config, ids: object, embeddings: object, positions: object, keep: object) -> None:
+def check_inputs(
+    config: Config, ids: object, embeddings: object, positions: object, keep: object, mask: object = None
+) -> None:
     shapes = [] if embeddings is None else [_embeddings_shape(embeddings, config.hidden_size)]
     if ids is not None or embeddings is None:
         shapes.append(_ids_shape(ids, config.vocab_size))
@@ -28,16 +32,32 @@ def check_inputs(config: Config, ids: object, embeddings: object, positions: obj
     batch, tokens = shapes[0]
     if not batch or not tokens:
         raise InvalidArgument(f"the input is empty: [batch, tokens] is {shapes[0]}")
+    if mask is not None:
+        check_mask(mask, batch, tokens)
     if positions is not None:
-        _check_positions(positions, batch, tokens)
+        _check_positions(positions, batch, tokens, mask if isinstance(mask, Tensor) else None)
     if keep is not None:
         _check_keep(keep, tokens)
+
+
+def check_mask(mask: object, batch: int, tokens: int) -> None:
+    if not isinstance(mask, Tensor) or mask.shape != (batch, tokens):
+        raise InvalidArgument(f"attention_mask must be a tensor of shape [{batch}, {tokens}], not {_described(mask)}")
+    if has_values(mask) and len(wrong := mask[(mask != 0) & (mask != 1)]):
+        raise InvalidArgument(f"attention_mask must hold 1 for a token and 0 for padding, not {wrong[0].item()}")
+
+
+def check_labels(labels: object, batch: int, tokens: int, vocab: int) -> None:
+    if not isinstance(labels, Tensor) or labels.shape != (batch, tokens) or labels.dtype not in _INDEX_TYPES:
+        raise InvalidArgument(f"labels must be an integer tensor [{batch}, {tokens}], not {_described(labels)}")
+    if has_values(labels) and len(wrong := labels[((labels < 0) & (labels != IGNORED)) | (labels >= vocab)]):
+        raise InvalidArgument(f"labels must be {IGNORED} or from 0 to {vocab - 1}, not {int(wrong[0])}")
 
 
 def _ids_shape(ids: object, vocab: int) -> list[int]:
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in _INDEX_TYPES:
         raise InvalidArgument(f"ids must be an integer tensor of shape [batch, tokens], not {_described(ids)}")
-    if _has_values(ids) and len(outside := ids[(ids < 0) | (ids >= vocab)]):
+    if has_values(ids) and len(outside := ids[(ids < 0) | (ids >= vocab)]):
         raise InvalidArgument(f"token id {int(outside[0])} is outside the vocabulary, 0 to {vocab - 1}")
     return list(ids.shape)
 
@@ -45,12 +65,12 @@ def _ids_shape(ids: object, vocab: int) -> list[int]:
 def _embeddings_shape(x: object, hidden: int) -> list[int]:
     if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != hidden or not x.is_floating_point():
         raise InvalidArgument(f"embeddings must be a float tensor [batch, tokens, {hidden}], not {_described(x)}")
-    if _has_values(x) and not x.isfinite().all():
+    if has_values(x) and not x.isfinite().all():
         raise InvalidArgument("the embeddings contain NaN or infinity")
     return list(x.shape[:2])
 
 
-def _check_positions(positions: object, batch: int, tokens: int) -> None:
+def _check_positions(positions: object, batch: int, tokens: int, mask: Tensor | None) -> None:
     if (
         not isinstance(positions, Tensor)
         or positions.shape not in ((tokens,), (1, tokens), (batch, tokens))
@@ -59,20 +79,16 @@ def _check_positions(positions: object, batch: int, tokens: int) -> None:
         raise InvalidArgument(
             f"positions must be a tensor of numbers, [{tokens}] or [{batch}, {tokens}], not {_described(positions)}"
         )
-    if _has_values(positions) and len(wrong := positions[(positions < 0) | ~positions.isfinite()]):
+    counted = positions if mask is None else positions * mask.to(positions.device)  # padding often has -1
+    if has_values(counted) and len(wrong := counted[(counted < 0) | ~counted.isfinite()]):
         raise InvalidArgument(f"positions must be finite and count from 0, unlike {wrong[0].item()}")
 
 
 def _check_keep(keep: object, tokens: int) -> None:
     if not isinstance(keep, Tensor) or keep.ndim != 1 or keep.dtype not in _INDEX_TYPES:
         raise InvalidArgument(f"keep must be a flat integer tensor, not {_described(keep)}")
-    if _has_values(keep) and ((keep < 0).any() or (keep >= tokens).any() or (keep.diff() <= 0).any()):
+    if has_values(keep) and ((keep < 0).any() or (keep >= tokens).any() or (keep.diff() <= 0).any()):
         raise InvalidArgument(f"keep must hold ascending indices from 0 to {tokens - 1}, not {keep.tolist()!s:.80}")
-
-
-def _has_values(x: Tensor) -> bool:
-    """Under `torch.compile` and `torch.vmap`, Python cannot branch on a tensor's values."""
-    return not (x.is_meta or torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
 def _described(value: object) -> str:

@@ -1,23 +1,29 @@
 """Grouped-query attention with RoPE. Where keys and values are kept is the business of `attend`."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import kernels
 from .base import Block
-from .blocks import RMSNorm
+from .blocks import RMSNorm, Tap
 from .config import Config
 from .weights import Linear
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, key size / 2]
 
-Attend = Callable[[int, Tensor, Tensor | None, Tensor | None], Tensor]
+WeightsEdit = Callable[[Tensor], Tensor | None]  # [batch, heads, queries, keys] -> new ones, or None to keep them
+
+Attend = Callable[..., Tensor]
 """attend(layer, q, k, v) -> [batch, queries, heads, value size]
 
 q is [batch, queries, heads, key size], rotated and scaled. k and v are [batch, tokens, kv heads, size], or None
 in a layer that shares KV. With fewer queries than tokens, the queries are those that the model's `keep` names.
+While a layer's attention weights are traced or edited, the call also has `edit_weights=`.
 """
 
 
@@ -42,13 +48,16 @@ class Attention(Block):
         self.layer, self.head_dim, self.value_size, self.scale = layer, spec.key_size, spec.value_size, spec.scale
         self.owns_kv = spec.kv_source == layer
         self.q_proj = Linear(hidden, spec.heads * spec.key_size)
-        self.q_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
+        # It starts at the size that gives the scores a variance of one.
+        self.q_norm = RMSNorm(spec.key_size, eps, start=spec.key_size**-0.5 / spec.scale) if qk_norm else None
         if self.owns_kv:
             self.k_proj = Linear(hidden, spec.kv_heads * spec.key_size)
             self.k_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
             self.v_proj = Linear(hidden, spec.kv_heads * spec.value_size)
             self.v_norm = RMSNorm(spec.value_size, eps, learned=False) if v_norm else None
+        self.heads = Tap()
         self.o_proj = Linear(spec.heads * spec.value_size, hidden)
+        self._weights_hooks: OrderedDict[int, WeightsEdit] = OrderedDict()
 
     def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
@@ -59,39 +68,23 @@ class Attention(Block):
         q = kernels.rotate(_heads(self.q_proj(tokens.kept(x)), self.head_dim, self.q_norm), *tokens.query_angles)
         if self.scale != 1:
             q = q * self.scale
-        return self.o_proj(tokens.attend(self.layer, q, k, v).flatten(-2))
+        attend = partial(tokens.attend, edit_weights=self._edit_weights) if self._weights_hooks else tokens.attend
+        return self.o_proj(self.heads(attend(self.layer, q, k, v)).flatten(-2))
+
+    def register_weights_hook(self, hook: WeightsEdit) -> RemovableHandle:
+        """The weights are no module's output, because they exist only while somebody asks for them."""
+        handle = RemovableHandle(self._weights_hooks)
+        self._weights_hooks[handle.id] = hook
+        return handle
+
+    def _edit_weights(self, weights: Tensor) -> Tensor | None:
+        edited = None
+        for hook in list(self._weights_hooks.values()):
+            if (result := hook(weights)) is not None:
+                weights = edited = result
+        return edited
 
 
 def _heads(x: Tensor, size: int, norm: nn.Module | None) -> Tensor:
     heads = x.unflatten(-1, (-1, size))
     return heads if norm is None else norm(heads)
-
-
-class DenseAttend:
-    """The `attend` of a call without a cache. It holds the donor layers' keys and values for that call."""
-
-    def __init__(self, config: Config, positions: Tensor, keep: Tensor | None, both_ways: bool = False) -> None:
-        """both_ways: whether tokens at one position see each other, as embeddings do in a cache."""
-        self.config, self.keep = config, keep
-        distance = positions.unsqueeze(-1) - positions.unsqueeze(-2)
-        # A position below its predecessor starts a new document, and documents do not see each other.
-        starts = positions.diff(prepend=positions[..., :1]) < 0
-        document = (starts if both_ways else starts | (positions == 0)).cumsum(-1)
-        together = document.unsqueeze(-1) == document.unsqueeze(-2)
-        causal = together & (distance >= 0) if both_ways else together.tril()
-        self.visible = {
-            kind: causal if spec.window is None else causal & (distance < spec.window)
-            for kind, spec in config.attention_kinds.items()
-        }
-        self.donors = {source for layer in range(config.layers) if (source := config.kv_source(layer)) != layer}
-        self.donated: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
-        if k is None or v is None:
-            k, v = self.donated[self.config.kv_source(layer)]
-        elif layer in self.donors:
-            self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
-        visible = self.visible[self.config.layer_specs[layer].attention.kind]
-        if q.shape[1] < k.shape[1]:
-            visible = visible[:, self.keep]
-        return kernels.masked_attention(q, k, v, visible)

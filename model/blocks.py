@@ -30,10 +30,10 @@ class Steer(Block):
 
 
 class RMSNorm(Block):
-    def __init__(self, width: int, eps: float, learned: bool = True) -> None:
+    def __init__(self, width: int, eps: float, learned: bool = True, start: float = 1.0) -> None:
         super().__init__()
         self.eps = eps
-        self.weight = nn.Parameter(torch.ones(width)) if learned else None
+        self.weight = nn.Parameter(torch.full([width], start)) if learned else None
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self.weight, self.eps)

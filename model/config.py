@@ -77,7 +77,7 @@ class Config:
             kinds.setdefault(spec.attention.kind, spec.attention)
         return kinds
 
-    @cached_property
+    @property
     def owning_layers(self) -> int:
         """How many layers there are up to the last one that computes its own keys and values."""
         return max(map(self.kv_source, range(self.layers))) + 1

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .. import kernels
 from ..errors import InvalidArgument
-from .arguments import check_inputs, refuse_unknown
-from .attention import Angles, Attend, DenseAttend, LayerTokens
+from .arguments import check_inputs, check_labels, refuse_unknown
+from .attention import Angles, Attend, LayerTokens
 from .base import Block
 from .blocks import RMSNorm
 from .config import Config
-from .weights import Embedding, Linear
+from .dense_attend import DenseAttend, positions_under
+from .loss import IGNORED, capped, mean_cross_entropy
+from .transforms import recomputed
+from .weights import Embedding, Linear, Matrix
+
+_KEPT_PRODUCT_BYTES = 768 << 20  # under gradient checkpointing; nearly all of E2B's for 256 tokens
 
 
 class Decoder(Block):
@@ -29,7 +34,8 @@ class Decoder(Block):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
         if config.tied_head:
-            self.lm_head.set_weight(self.embed_tokens.weight)
+            self.tie_head()
+            self.register_load_state_dict_post_hook(_tie_if_equal)
         # Not buffers, which `.to(torch.bfloat16)` would round.
         self.frequencies = {kind: spec.rope.frequencies(spec.key_size) for kind, spec in config.attention_kinds.items()}
 
@@ -45,12 +51,13 @@ class Decoder(Block):
 
     @property
     def device(self) -> torch.device:
-        return next(chain(self.norm.parameters(), self.layers.parameters())).device
+        return self._first_weight().device
 
     def forward(
         self,
         ids: Tensor | None = None,
         *unknown_by_position: object,
+        attention_mask: Tensor | None = None,
         embeddings: Tensor | None = None,
         positions: Tensor | None = None,
         keep: Tensor | None = None,
@@ -61,6 +68,7 @@ class Decoder(Block):
         """Returns float32 logits [batch, tokens, vocab].
 
         ids: [batch, tokens].
+        attention_mask: [batch, tokens], with 0 for padding, which no token sees and which takes no position.
         embeddings: [batch, tokens, hidden], in place of `embed_tokens(ids)`.
         positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ... One below its predecessor starts a document.
         keep: ascending indices of the tokens that need logits. The others stop after the last layer that owns KV.
@@ -68,7 +76,28 @@ class Decoder(Block):
         table_rows: `host_rows(ids)`, already on the model's device, so that the call need not wait for the host.
         """
         refuse_unknown(unknown_by_position, unknown_by_name)
-        return self.logits(self.hidden_states(ids, embeddings, positions, keep, attend, table_rows))
+        return self.logits(self.hidden_states(ids, embeddings, positions, keep, attend, table_rows, attention_mask))
+
+    def loss(
+        self,
+        ids: Tensor | None,
+        labels: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """The mean cross-entropy of each label after the tokens before it, without ever holding all logits.
+
+        labels: [batch, tokens], by default the ids. -100, padding and the first token of a document are not scored.
+        """
+        ids, embeddings, attend = self._checked(ids, embeddings, positions, None, attention_mask)
+        labels, documents = ids if labels is None else labels, attend.documents
+        check_labels(labels, *documents.shape, self.config.vocab_size)  # type: ignore[call-arg]
+        assert labels is not None
+        targets = labels.to(documents).where(documents == documents.roll(1, -1), IGNORED)[:, 1:]
+        hidden = self.hidden_states(ids, embeddings, attend.positions, None, attend)[:, :-1]
+        return mean_cross_entropy(self.lm_head, self.config, hidden.flatten(0, 1), targets.flatten())
 
     def hidden_states(
         self,
@@ -78,24 +107,24 @@ class Decoder(Block):
         keep: Tensor | None = None,
         attend: Attend | None = None,
         table_rows: Tensor | None = None,
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
         """`forward` up to the final norm: [batch, kept tokens, hidden]"""
         if attend is None:
             if table_rows is not None:
                 raise InvalidArgument("table_rows goes only with attend; without a cache, the model looks them up")
-            check_inputs(self.config, ids, embeddings, positions, keep)
-            given = (ids, embeddings, positions, keep)  # which may be on the host, whichever device was chosen
-            ids, embeddings, positions, keep = (x.to(self.device) if isinstance(x, Tensor) else x for x in given)
-            if positions is not None and positions.is_floating_point():
-                positions = positions.float()
+            ids, embeddings, dense = self._checked(ids, embeddings, positions, keep, attention_mask)
+            attend, positions, keep = dense, dense.positions, dense.keep
+        elif attention_mask is not None:
+            raise InvalidArgument("attention_mask cannot go with attend, which decides what each token sees")
         elif not callable(attend):
             raise InvalidArgument(f"attend must be a function of (layer, q, k, v), not {type(attend).__name__}")
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
+        if self._first_weight().dtype == torch.float64:  # a packed table knows nothing of `.double()`
+            x = x.double()
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        positions = positions.expand(x.shape[:2])
-        attend = attend or DenseAttend(self.config, positions, keep, both_ways=embeddings is not None)
-        by_layer = self._layer_tokens(positions, keep, attend)
+        by_layer = self._layer_tokens(positions.expand(x.shape[:2]), keep, attend)
         return self.norm(self.transform(x, ids, by_layer, table_rows))
 
     def embed(self, ids: Tensor, given: Sequence[Mapping[int, Tensor]]) -> Tensor | None:
@@ -110,8 +139,7 @@ class Decoder(Block):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., hidden] -> [..., vocab]"""
-        logits = self.lm_head(hidden)
-        return logits if self.config.logit_cap is None else kernels.tanh(logits, self.config.logit_cap)
+        return capped(self.lm_head(hidden), self.config.logit_cap)
 
     def host_rows(self, ids: Tensor) -> Tensor | None:
         """What ids [...] on the host need from a table that stays there, as it is stored: [..., stored width]"""
@@ -137,12 +165,45 @@ class Decoder(Block):
         return streams
 
     def run_layer(self, layer: nn.Module, *args: Any) -> Tensor:
-        if self.gradient_checkpointing and torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
-
-            # The reentrant kind would cut the gradient that flows from sharing layers to their donors.
-            return checkpoint(layer, *args, use_reentrant=False)
+        if self.gradient_checkpointing:
+            return recomputed(layer, *args, budget=_KEPT_PRODUCT_BYTES // len(self.layers))
         return layer(*args)
+
+    def tie_head(self) -> None:
+        self.lm_head.set_weight(self.embed_tokens.weight, self.embed_tokens.packing)
+
+    def _first_weight(self) -> Tensor:
+        return next(chain(self.norm.parameters(), self.layers.parameters()))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `.to()` calls. torch keeps parameters tied, but not buffers."""
+        was_tied = _have_matrices(self) and self.lm_head.weight is self.embed_tokens.weight
+        super()._apply(fn, recurse)
+        if was_tied and self.lm_head.weight is not self.embed_tokens.weight:
+            self.tie_head()
+        return self
+
+    def _checked(
+        self,
+        ids: Tensor | None,
+        embeddings: Tensor | None,
+        positions: Tensor | None,
+        keep: Tensor | None,
+        mask: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None, DenseAttend]:
+        """A user's input on the model's device, and the attention over it."""
+        check_inputs(self.config, ids, embeddings, positions, keep, mask)
+        given = (ids, embeddings, positions, keep, mask)
+        ids, embeddings, positions, keep, mask = (x if x is None else x.to(self.device) for x in given)
+        batch, tokens = next(x for x in (ids, embeddings) if x is not None).shape[:2]
+        if positions is not None and positions.is_floating_point():
+            positions = positions.float()
+        if mask is not None:
+            positions = positions_under(mask := mask.bool(), positions)
+        elif positions is None:
+            positions = torch.arange(tokens, device=self.device)
+        attend = DenseAttend(self.config, positions.expand(batch, tokens), keep, embeddings is not None, mask)
+        return ids, embeddings, attend
 
     def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
         every = self._angles(positions)
@@ -156,3 +217,16 @@ class Decoder(Block):
     def _angles(self, positions: Tensor) -> dict[str, Angles]:
         radians = {kind: positions.unsqueeze(-1) * f.to(positions.device) for kind, f in self.frequencies.items()}
         return {kind: (r.cos(), r.sin()) for kind, r in radians.items()}
+
+
+def _have_matrices(model: Decoder) -> bool:
+    """Whether the head and the table are still ours, which a user may have wrapped or replaced."""
+    return isinstance(model.lm_head, Matrix) and isinstance(model.embed_tokens, Matrix)
+
+
+def _tie_if_equal(model: Decoder, _: object) -> None:
+    """Loading a state may have given each a new tensor."""
+    if _have_matrices(model) and (head := model.lm_head.weight) is not (table := model.embed_tokens.weight):
+        is_alike = (model.lm_head.packing, head.dtype) == (model.embed_tokens.packing, table.dtype)
+        if is_alike and not table.is_meta and (head.is_meta or torch.equal(head, table)):
+            model.tie_head()

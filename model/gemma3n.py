@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from ..errors.checks import whole
 from .attention import Attention, LayerTokens
 from .base import Block
 from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
@@ -32,7 +33,8 @@ class Gemma3nConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_sizes("streams", "laurel_rank", "per_layer_size", "per_layer_vocab_size")
-        self.require_one_per_layer("sparsity_quantiles")
+        if not self.sparsity_quantiles:
+            object.__setattr__(self, "sparsity_quantiles", (None,) * self.layers)
         require(0 <= self.active_stream < self.streams, f"stream {self.active_stream} of {self.streams} is active")
 
     def highlights(self) -> dict[str, str]:
@@ -43,6 +45,20 @@ class Gemma3nConfig(Config):
         }
 
 
+@dataclass(frozen=True)
+class AltUpConfig:
+    """What an `AltUp` needs in a model of your own. A `Gemma3nConfig` has the same fields."""
+
+    hidden_size: int
+    streams: int = 4
+    active_stream: int = 0
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        whole("hidden_size", self.hidden_size, 1)
+        whole("active_stream", self.active_stream, 0, whole("streams", self.streams, 1) - 1)
+
+
 class AltUp(Block):
     """Alternating Updates (Baykal et al., 2023).
 
@@ -50,14 +66,14 @@ class AltUp(Block):
     and corrected after it, with coefficients that a router derives from the token.
     """
 
-    def __init__(self, config: Gemma3nConfig) -> None:
+    def __init__(self, config: AltUpConfig | Gemma3nConfig) -> None:
         super().__init__()
         hidden, streams = config.hidden_size, config.streams
         self.active = config.active_stream
         self.router_norm = RMSNorm(hidden, config.norm_eps)
         self.modality_router = Linear(hidden, streams)
-        self.prediction_coefs = Linear(streams, streams * streams)
-        self.correction_coefs = Linear(streams, streams)
+        self.prediction_coefs = Linear(streams, streams * streams, gain=0.1)
+        self.correction_coefs = Linear(streams, streams, gain=0.1)
         self.correct_output_scale = nn.Parameter(torch.ones(hidden))
         self.router, self.predictions, self.corrections = Tap(), Tap(), Tap()
 
@@ -80,14 +96,27 @@ class AltUp(Block):
         return corrected * self.correct_output_scale
 
 
+@dataclass(frozen=True)
+class LaurelConfig:
+    """What a `Laurel` needs in a model of your own. A `Gemma3nConfig` has the same fields."""
+
+    hidden_size: int
+    laurel_rank: int = 64
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        whole("hidden_size", self.hidden_size, 1)
+        whole("laurel_rank", self.laurel_rank, 1)
+
+
 class Laurel(Block):
     """Learned Augmented Residual Layer, low-rank form (Menghani et al., 2024): x + norm(R L x)."""
 
-    def __init__(self, config: Gemma3nConfig) -> None:
+    def __init__(self, config: LaurelConfig | Gemma3nConfig) -> None:
         super().__init__()
         self.linear_left = Linear(config.hidden_size, config.laurel_rank)
         self.linear_right = Linear(config.laurel_rank, config.hidden_size)
-        self.post_laurel_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.post_laurel_norm = RMSNorm(config.hidden_size, config.norm_eps, start=0.1)  # near the identity at first
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from ..errors import InvalidArgument
+from ..kernels.unpack import packings_for
 from .base import Block, is_observed
+from .transforms import has_values
 
 
 class LowRank(Block):
@@ -35,13 +38,14 @@ class LowRank(Block):
 class Matrix(Block):
     weight: Tensor  # [rows, columns], or [rows, bytes] when packed
 
-    def __init__(self, rows: int, columns: int) -> None:
-        super().__init__()
+    def __init__(self, rows: int, columns: int, gain: float = 1.0) -> None:
+        """Its rows start at about the length `gain`."""
+        nn.Module.__init__(self)  # and not nn.Linear's or nn.Embedding's, which would make a weight of their own
         self.packing: str | None = None
         self.adapters: Iterable[Any] = ()  # of LowRank
         self.weight = nn.Parameter(torch.empty(rows, columns))
         if not self.weight.is_meta:
-            nn.init.normal_(self.weight, std=columns**-0.5)
+            nn.init.normal_(self.weight, std=gain * columns**-0.5)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -67,13 +71,42 @@ class Matrix(Block):
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.packing or self.weight.dtype}"
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.packing and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["packing"] = self.packing
 
-class Linear(Matrix):
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *results: Any) -> None:
+        """The matrix takes the form that the state has, packed or dense."""
+        if isinstance(given := state.get(f"{prefix}weight"), Tensor) and given.ndim == 2:
+            packing = metadata.get("packing") or self._packing_of(given, f"{prefix}weight")
+            if packing != self.packing and (len(given), kernels.row_width(given, packing)) == self.shape:
+                self.set_weight(torch.empty_like(given, device=self.weight.device), packing)
+        super()._load_from_state_dict(state, prefix, metadata, *results)
+
+    def _packing_of(self, given: Tensor, name: str) -> str | None:
+        """For a state that has lost its metadata, as in a safetensors file."""
+        if given.dtype != torch.uint8:
+            return None
+        if self.packing and given.shape == self.weight.shape:
+            return self.packing
+        if len(fitting := packings_for(self.shape[1], given.shape[1])) != 1:
+            raise InvalidArgument(
+                f"{name} is packed as {' or '.join(fitting) or 'no type that fits'}, and the state does not say how. "
+                "Pass what state_dict() returned, or load it into a model from the same file"
+            )
+        return fitting[0]
+
+
+class Linear(Matrix, nn.Linear):
+    """An `nn.Linear`, so that libraries such as PEFT find it."""
+
+    bias = None  # type: ignore[assignment]
     compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
     by_columns: kernels.ColumnCopy | None = None
 
-    def __init__(self, in_features: int, out_features: int, sparse_input: bool = False) -> None:
-        super().__init__(out_features, in_features)
+    def __init__(self, in_features: int, out_features: int, sparse_input: bool = False, gain: float = 1.0) -> None:
+        super().__init__(out_features, in_features, gain)
         if sparse_input:
             self.by_columns = kernels.ColumnCopy()
 
@@ -83,16 +116,18 @@ class Linear(Matrix):
             self.by_columns = kernels.ColumnCopy()
 
     @property
-    def in_features(self) -> int:
+    def in_features(self) -> int:  # type: ignore[override]
         return self.shape[1]
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int:  # type: ignore[override]
         return self.shape[0]
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out]"""
-        if self.by_columns is not None:
+        if self.packing and self.trains_through(x):
+            y = kernels.training_linear(x, self.weight, self.packing)
+        elif self.by_columns is not None:
             y = kernels.sparse_linear(x, self.weight, self.packing, self.compute_dtype, self.by_columns)
         else:
             y = kernels.linear(x, self.weight, self.packing, self.compute_dtype)
@@ -100,11 +135,30 @@ class Linear(Matrix):
             y = y + adapter(x)
         return y
 
+    def trains_through(self, x: Tensor) -> bool:
+        """Whether x may be rounded though it needs a gradient. Outside training, such a product is exact."""
+        return self.training and self.compute_dtype is None and torch.is_grad_enabled() and has_values(x)
 
-class Embedding(Matrix):
+
+class Embedding(Matrix, nn.Embedding):
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
+
     def __init__(self, rows: int, columns: int, scale: float = 1.0) -> None:
-        super().__init__(rows, columns)
+        super().__init__(rows, columns, gain=0.5)  # as a tied head, it then starts with nearly even logits
         self.scale = scale
+
+    @property
+    def num_embeddings(self) -> int:  # type: ignore[override]
+        return self.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:  # type: ignore[override]
+        return self.shape[1]
+
+    @property
+    def embed_scale(self) -> Tensor:
+        """Where PEFT looks for the scale. It would give a plain number the type of a packed weight."""
+        return torch.tensor(self.scale)
 
     def forward(self, ids: Tensor) -> Tensor:
         """[...] -> [..., columns]"""
@@ -120,7 +174,7 @@ class Embedding(Matrix):
 
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     """gate * linear(x). Unless someone is watching `linear`, units whose gate is zero are not computed."""
-    if type(linear) is not Linear or is_observed(linear):
+    if type(linear) is not Linear or torch.compiler.is_compiling() or linear.trains_through(x) or is_observed(linear):
         return gate * linear(x)
     y = kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
     for adapter in linear.adapters:

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from statistics import median
 
@@ -25,7 +25,7 @@ import numpy as np
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
 SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 16, 4096
 PREFILL, DECODE, MEMORY = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)", "Peak RSS (GB)"
-BATCHED, DRAFTS = "Decode, 16 sequences (tokens/s)", "A step of 4 draft tokens (steps of one)"
+BATCHED, DRAFTS = "Decode, 16 sequences (tokens/s)", "A step of 4 tokens, as for drafts (steps of one)"
 CROWDED = "Decode beside a busy process (share of idle)"
 GOALS = {PREFILL: "4x", DECODE: "1.6x", MEMORY: "0.6x", BATCHED: "2.5x", DRAFTS: "1.5", CROWDED: "0.45"}
 
@@ -106,12 +106,13 @@ RUNTIMES = {"gemma3n": open_gemma3n, "llama.cpp": open_llama_cpp, "transformers"
 
 
 @contextmanager
-def busy_process() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            yield
-        finally:
-            busy.kill()
+def busy_processes(threads: int) -> Iterator[None]:
+    """One more than there are idle cores, so that one must share a core with the measured threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ExitStack() as stack:
+        for _ in range(max(0, cores - threads) + 1):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        yield
 
 
 def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, float]:
@@ -147,7 +148,7 @@ def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, floa
     step = stepper(256)
     figures[DRAFTS] = median(step(4, every_logit=True) / step(1) for _ in range(15))
     idle = sum(step(1) for _ in range(24))
-    with busy_process():
+    with busy_processes(threads):
         figures[CROWDED] = idle / sum(step(1) for _ in range(24))
     if long:
         figures["Decode after 4,096 tokens (tokens/s)"] = rates(LONG_PROMPT, NEW_TOKENS)[1]

@@ -18,8 +18,6 @@ from typing import Any
 
 import sentencepiece
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from gemma3n.convert import Selection, Stored
 from gemma3n.convert.gguf.config import config_metadata, gguf_layout
@@ -27,7 +25,6 @@ from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf.write import write_gguf
 from gemma3n.convert.output import OutputTensor
 from gemma3n.model import Gemma3n, Gemma3nConfig
-from gemma3n.model.weights import Embedding
 from gemma3n.text import ChatTemplate, Tokenizer
 from gemma3n.text.files import read_text
 from gemma3n.text.sentencepiece_backend import SentencePieceBackend, read_vocabulary
@@ -94,24 +91,6 @@ def examples(speeches: list[str], tokenizer: Tokenizer, length: int, rng: random
             yield ids[: length + 1]
 
 
-def next_token_loss(model: Gemma3n, batch: Tensor) -> Tensor:
-    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-
-
-def new_model() -> Gemma3n:
-    model = Gemma3n(CONFIG)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("_coefs.weight"):
-                weight.mul_(0.1)
-            elif name.endswith("q_norm.weight"):  # Gemma 3n has no other attention scale
-                weight.mul_(CONFIG.head_dim**-0.5)
-        for module in model.modules():
-            if isinstance(module, Embedding):
-                module.weight *= 0.5
-    return model
-
-
 def train(model: Gemma3n, speeches: list[str], tokenizer: Tokenizer, steps: int, rng: random.Random) -> None:
     held_out = len(speeches) // 20
     short, long = (examples(speeches[:-held_out], tokenizer, n, rng) for n in (SHORT_EXAMPLE, CONFIG.context_length))
@@ -128,7 +107,7 @@ def train(model: Gemma3n, speeches: list[str], tokenizer: Tokenizer, steps: int,
     started = time.monotonic()
     for step in range(1, steps + 1):
         rows = [next(short) for _ in range(TOKENS_PER_STEP // SHORT_EXAMPLE)] if step % LONG_EVERY else [next(long)]
-        loss = next_token_loss(model, torch.tensor(rows))
+        loss = model.loss(torch.tensor(rows))
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -136,7 +115,7 @@ def train(model: Gemma3n, speeches: list[str], tokenizer: Tokenizer, steps: int,
         schedule.step()
         if step % 50 == 0 or step == steps:
             with torch.no_grad():
-                unseen_loss = next_token_loss(model, validation).item()
+                unseen_loss = model.loss(validation).item()
             elapsed = time.monotonic() - started
             print(f"step {step}: loss {loss.item():.3f}, held out {unseen_loss:.3f}, {elapsed:.0f} s", flush=True)
 
@@ -167,7 +146,7 @@ def main() -> None:
     vocabulary = train_vocabulary(speeches)
     backend = SentencePieceBackend.from_vocabulary(vocabulary, adds_space=False)
     tokenizer = Tokenizer(backend, backend.controls["<bos>"], [backend.controls["<eos>"]], adds_bos=True)
-    model = new_model()
+    model = Gemma3n(CONFIG)
     train(model, speeches, tokenizer, args.steps, random.Random(0))
     save(model, vocabulary, args.output)
 

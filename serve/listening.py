@@ -29,5 +29,5 @@ def make_server(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=GRACE_SECONDS)
     server = uvicorn.Server(config)
     # For a signal that comes before uvicorn's own handler, and for the one that it raises again when it is done.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    signal.signal(getattr(signal, "SIGBREAK", signal.SIGTERM), lambda *_: setattr(server, "should_exit", True))
     return server

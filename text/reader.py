@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound
-from ..errors.checks import token_ids
+from ..errors.checks import token_ids, whole
 from .chat import ChatTemplate
 from .messages import Messages
 from .prompt import Prompt
@@ -79,6 +79,14 @@ class PromptReader:
     def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Text gets no BOS and no leading space."""
         return self.plain(encode_continuation(self.tokenizer, given, special) if isinstance(given, str) else given)
+
+    def one_token(self, name: str, given: str | int) -> int:
+        """An id, or a text that is a single token where it follows other text."""
+        if not isinstance(given, str):
+            return whole(name, given, 0, self.vocab_size - 1)
+        if len(ids := self.continuation(given, special=True).ids) != 1:
+            raise InvalidArgument(f"{name} must be one token, but {given!r:.80} is {len(ids)}: {ids!s:.80}")
+        return ids[0]
 
 
 def is_chat(given: object) -> bool:

@@ -50,3 +50,16 @@ jobs:
       - run: gemma3n doctor --quick --device cpu | tee report && ! grep "kernels  *reference" report
       - run: gemma3n generate -m demo --device cpu "What news, my lord?"
       - run: pytest -q tests/kernels/test_kernels.py tests/engine/test_saved.py tests/convert/test_convert_safety.py
+
+  windows-from-source:
+    runs-on: windows-2025
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install .
+      - run: gemma3n doctor --quick --device cpu | tee report && ! grep "kernels  *reference" report

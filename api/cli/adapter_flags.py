@@ -40,10 +40,13 @@ def add_training(command: argparse.ArgumentParser) -> None:
     command.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
 
     group = command.add_argument_group("adapter")
-    group.add_argument("--rank", type=int, metavar="R", help="default: 8")
+    group.add_argument("--rank", type=int, metavar="R", help="default: 8; with --train, 0 means no LoRA")
     group.add_argument("--alpha", type=float, metavar="A", help="default: twice the rank")
     group.add_argument(
         "--targets", type=_names, metavar="LIST", help="such as q_proj,v_proj (default: attention and FFN)"
+    )
+    group.add_argument(
+        "--train", type=_names, metavar="LIST", help="modules to train whole, such as '*norm,altup,laurel'"
     )
     group.add_argument("--start", metavar="PATH", help="go on training this adapter, in place of a new one")
 

@@ -55,15 +55,16 @@ def _convert_adapter(args: Namespace) -> None:
 
 @contextmanager
 def terminate_as_interrupt() -> Iterator[None]:
-    """So that `kill` removes the unfinished files, as Ctrl-C does."""
+    """So that `kill`, or Ctrl-Break on Windows, removes the unfinished files, as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    terminate = getattr(signal, "SIGBREAK", signal.SIGTERM)  # Windows never delivers SIGTERM
+    previous = signal.signal(terminate, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(terminate, previous)
 
 
 def _plan(result: Conversion) -> list[str]:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 from ...convert import adapter_destination
 from ...lab.tuning.data import read_records
+from ...lab.tuning.processes import Processes
 from .common import load_model, note
 from .convert import terminate_as_interrupt
 
@@ -12,6 +13,7 @@ _PASSED_ON = (
     "rank",
     "alpha",
     "targets",
+    "train",
     "start",
     "epochs",
     "steps",
@@ -38,4 +40,5 @@ def run(args: Namespace) -> None:
     except KeyboardInterrupt:
         note("[interrupted; repeat the command to resume]")
         raise
-    print(f"Wrote {args.output}: {result.adapter}\n{result}")
+    if Processes(lm.device).is_first:
+        print(f"Wrote {args.output}: {result.adapter}\n{result}")

@@ -11,14 +11,16 @@ from ...errors import InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
 from ...text.files import check_replaceable, require_folder_name, user_path
+from ..architectures import architecture_of
 from ..caveats import warn
-from ..checkpoint import Checkpoint, Factors, some
+from ..checkpoint import Checkpoint, Factors, Stored, some
 from ..destination import is_gguf_name
 from ..fields import Fields
 from ..gguf.side_files import ADAPTER, check_side_file
 from ..hf.tokenizer import TEMPLATE_FILE, read_chat_template
-from .llama_cpp import read_gguf_adapter, write_gguf_adapter
-from .lora import AdapterContents, adapted_template
+from ..norm_shift import shifted
+from .llama_cpp import gguf_names, read_gguf_adapter, write_gguf_adapter
+from .lora import AdapterContents, adapted_template, check_weights, is_table
 from .mlx import MLX_WEIGHTS, read_mlx
 from .peft import SETTINGS, WEIGHTS, read_peft, write_peft
 
@@ -26,18 +28,27 @@ FilePath = str | os.PathLike[str]
 
 
 class Adapter:
-    """Changes each matrix W in `factors`, which go by module path, to W + (alpha / rank) B A."""
+    """Changes each matrix W in `factors`, which go by module path, to W + (alpha / rank) B A.
+
+    It also puts any `weights`, which go by their names in the model, in place of the model's own.
+    """
 
     chat_template: ChatTemplate | None = None  # the one that it was trained with, if its files say
 
     @torch.inference_mode(False)  # or it could never be trained
     def __init__(
-        self, factors: Mapping[str, Factors], alpha: float, base: Checkpoint, device: torch.device | None = None
+        self,
+        factors: Mapping[str, Factors],
+        alpha: float,
+        base: Checkpoint,
+        device: torch.device | None = None,
+        weights: Mapping[str, Tensor] | None = None,
     ) -> None:
         def own(factor: Tensor) -> Tensor:
             return nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor.detach()))
 
         self.factors = {module: Factors(own(a), own(b)) for module, (a, b) in factors.items()}
+        self.weights = {name: own(weight) for name, weight in (weights or {}).items()}
         self._alpha = alpha
         self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
 
@@ -48,10 +59,12 @@ class Adapter:
     def __repr__(self) -> str:
         ranks = "/".join(map(str, sorted({len(a) for a, _ in self.factors.values()})))
         count = sum(parameter.numel() for parameter in self.parameters())
-        return f"Adapter(rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices, {count:,} parameters)"
+        facts = [f"rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices"] * bool(self.factors)
+        facts += [f"{len(self.weights)} whole weights"] * bool(self.weights)
+        return f"Adapter({', '.join(facts)}, {count:,} parameters)"
 
     def parameters(self) -> list[Tensor]:
-        return [factor for pair in self.factors.values() for factor in pair]
+        return [*(factor for pair in self.factors.values() for factor in pair), *self.weights.values()]
 
     def save(self, path: FilePath, *, multimodal: bool | None = None, force: bool = False) -> Path:
         """Writes a file for llama.cpp if `path` ends in .gguf, and otherwise a PEFT folder.
@@ -59,7 +72,10 @@ class Adapter:
         multimodal: name the modules as in Google's multimodal checkpoints. By default, as in the loaded model.
         """
         dest = adapter_destination(path, force)
-        contents = AdapterContents(self.factors, self.alpha, chat_template=self.chat_template)
+        self.check_form(dest)
+        is_shifted = architecture_of(self._config).is_shifted
+        weights = {name: Stored(weight.detach() - int(is_shifted(name))) for name, weight in self.weights.items()}
+        contents = AdapterContents(self.factors, self.alpha, weights, self.chat_template)
         if is_gguf_name(dest):
             write_gguf_adapter(dest, self._config, contents)
         else:
@@ -73,17 +89,28 @@ class Adapter:
                 )
         return dest
 
+    def check_form(self, dest: Path) -> None:
+        """Refuses what the form that `dest` names cannot hold."""
+        if is_gguf_name(dest) and self.weights:
+            raise InvalidArgument(
+                f"a GGUF adapter has no place for whole weights, such as {some([*self.weights])}. Name a folder"
+            )
+        if is_gguf_name(dest):
+            gguf_names(self._config, list(self.factors))
+
 
 def read_adapter(source: FilePath, base: Checkpoint, device: torch.device | None = None) -> Adapter:
     """An adapter that can be switched on and off."""
     contents = read_contents(source, base.config)
-    if contents.whole_weights:
+    if tables := [name for name in contents.whole_weights if is_table(name, base.config)]:
         raise UnsupportedModel(
-            f"{source} replaces whole weights (modules_to_save: {some(list(contents.whole_weights))}), so it can only "
+            f"{source} replaces whole tables (modules_to_save: {some(tables)}), so it can only "
             f"be merged. Run `gemma3n convert MODEL merged.gguf --merge-lora {source}` (in Python, convert_model with "
             "merge_lora=), and load the result"
         )
-    adapter = Adapter(contents.factors, contents.alpha, base, device)
+    weights = {name: stored.dequantize() for name, stored in shifted(base.config, contents.whole_weights)[0].items()}
+    check_weights(source, base.config, weights)
+    adapter = Adapter(contents.factors, contents.alpha, base, device, weights)
     adapter.chat_template = contents.chat_template
     return adapter
 
@@ -129,7 +156,7 @@ def adapter_destination(given: FilePath, force: bool) -> Path:
 def _peft_name(base: Checkpoint) -> str | None:
     """What PEFT can load the base model by."""
     path = base.path.absolute()
-    if base.format == "GGUF":
+    if base.format != "Hugging Face":
         return None
     if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
         return path.parent.parent.name.removeprefix("models--").replace("--", "/", 1)

@@ -33,8 +33,27 @@ def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n != row_table}
 
 
+def is_table(name: str, config: Config) -> bool:
+    """Whether the weight has a row for every token. Such a one is too large for an adapter to hold whole."""
+    return name in (HEAD, TABLE, architecture_of(config).row_table)
+
+
+def replaceable(config: Config) -> dict[str, tuple[int, ...]]:
+    """The shape of each weight that an adapter can hold whole, by its name."""
+    return {name: shape for name, shape in tensor_shapes(config).items() if not is_table(name, config)}
+
+
+def check_weights(origin: object, config: Config, weights: dict[str, Tensor]) -> None:
+    shapes = replaceable(config)
+    for name, weight in weights.items():
+        if weight.shape != shapes.get(name):
+            raise BadCheckpoint(f"{origin} is another model's: this one has no {name} of shape {list(weight.shape)}")
+        if not weight.isfinite().all():
+            raise BadCheckpoint(f"{origin} is damaged: {name} holds NaN or infinity")
+
+
 def paired(
-    origin: object, config: Config, halves: dict[str, dict[str, Tensor]], unused: list[str]
+    origin: object, config: Config, halves: dict[str, dict[str, Tensor]], unused: list[str], may_be_empty: bool = False
 ) -> dict[str, Factors]:
     """Checks a file's tensors, given by module and as "a" or "b". `unused` names its other, harmless ones."""
     factors = {}
@@ -47,7 +66,7 @@ def paired(
             raise BadCheckpoint(f"{origin} is damaged: the factors for {module} hold NaN or infinity")
         else:
             factors[module] = Factors(**pair)
-    if not factors:
+    if not (factors or may_be_empty):
         raise BadCheckpoint(f"{origin} adapts no matrix of the text model")
     check_fit(origin, config, factors)
     if unused:

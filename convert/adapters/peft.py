@@ -56,7 +56,8 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
         if parts[2]:  # an embedding's factors belong to the transposed table
             half, values = "b" if half == "a" else "a", values.t()
         halves.setdefault(module, {})[half], their_names[module] = values, parts[1]
-    factors, alpha = paired(folder, config, halves, unused), settings.get("lora_alpha", float, 8.0) or 1.0
+    factors = paired(folder, config, halves, unused, may_be_empty=bool(whole_weights))
+    alpha = settings.get("lora_alpha", float, 8.0) or 1.0
     for module, (a, b) in factors.items():
         stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
         factors[module] = Factors(a, b * (_alpha(settings, their_names[module]) * stabilised / alpha))
@@ -126,7 +127,9 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
         for half, values in halves.items():
             tensors[f"{_WRAPPER}{prefix}{module}.lora_{half}"] = values.detach().cpu().contiguous()
-    rank = Counter(ranks.values()).most_common(1)[0][0]
+    for name, weight in adapter.whole_weights.items():
+        tensors[_WRAPPER + text_model + name] = weight.data.cpu().contiguous()
+    rank = Counter(ranks.values() or [1]).most_common(1)[0][0]
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -136,6 +139,9 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "target_modules": list(ranks),
     }
+    if owners := {name.rpartition(".")[0] for name in adapter.whole_weights}:
+        outermost = (owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners))
+        settings["modules_to_save"] = sorted(text_model + owner for owner in outermost)
     files = [
         OutputFile(SETTINGS, (json.dumps(settings, indent=2) + "\n").encode()),
         OutputFile(WEIGHTS, save(tensors, {"format": "pt"})),

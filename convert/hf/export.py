@@ -45,11 +45,16 @@ def plan_folder(
         _check_overridden(config, settings, len(outputs))
     warn_of_transformers(config)
     files = [_json_file(CONFIG, settings), _json_file("generation_config.json", generation_json(checkpoint))]
-    tokenizer = _tokenizer_files(checkpoint, config)
-    files += [OutputFile(name, data) for name, data in tokenizer.items()]
-    if checkpoint.chat_template and checkpoint.chat_template.source != _default_among_named_templates(tokenizer):
-        files.append(OutputFile(TEMPLATE_FILE, checkpoint.chat_template.source.encode(errors="replace")))
+    files += [OutputFile(name, data) for name, data in text_files(checkpoint, config).items()]
     return files + _weight_files(outputs, options.shard_size)
+
+
+def text_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    """The tokenizer and the chat template, by file name."""
+    files = _tokenizer_files(checkpoint, config)
+    if checkpoint.chat_template and checkpoint.chat_template.source != _default_among_named_templates(files):
+        return files | {TEMPLATE_FILE: checkpoint.chat_template.source.encode(errors="replace")}
+    return files
 
 
 def lossless_type(tensors: dict[str, Selection]) -> str:

@@ -89,6 +89,14 @@ def linear(
     return out.view(*x.shape[:-1], len(weight))
 
 
+@ops.linear_backward.register(NAME)
+def linear_backward(gradient: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    rows = as_rows(gradient)
+    out = allocate(len(rows), row_width(weight, packing))
+    launch("linear_backward", out, rows, *_stored(weight, packing))
+    return out.view(*gradient.shape[:-1], out.shape[1])
+
+
 @ops.linears.register(NAME)
 def linears(x: Tensor, weights: tuple[Weight, ...], dtype: torch.dtype | None) -> tuple[Tensor, ...]:
     rows, padded = as_rows(x), weights + (_NO_WEIGHT,) * (MAX_LINEARS - len(weights))

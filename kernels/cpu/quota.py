@@ -10,8 +10,15 @@ import torch
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def cpu_quota(root: Path = _CGROUP) -> float:
-    """How many cores' worth of time the container may use."""
+def cpu_quota(root: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> float:
+    """How many cores' worth of time the process may use: the least that its group, or one above it, allows."""
+    group = Path()
+    with suppress(OSError):
+        group = Path(membership.read_text().partition("0::/")[2].partition("\n")[0])
+    return min(_quota_of(root / each) for each in (group, *group.parents))
+
+
+def _quota_of(root: Path) -> float:
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1 of cgroups
         with suppress(OSError, ValueError):  # no such file, or "max"
             time, period = map(int, " ".join((root / name).read_text() for name in names).split())

@@ -1,6 +1,6 @@
 """The operations, each defined in plain torch. Activations are float32, since Gemma's overflow float16."""
 
-from .attention import attention, masked_attention, store
+from .attention import attention, edited_attention, masked_attention, store
 from .fitting import fit_scales
 from .fused import (
     activated_linear,
@@ -11,7 +11,7 @@ from .fused import (
     rms_norm_then_add,
     separate_linears,
 )
-from .products import dequantize, embedding, linear, sparse_linear
+from .products import dequantize, embedding, linear, linear_backward, sparse_linear, training_linear
 from .rowwise import (
     add,
     altup_correct,
@@ -37,6 +37,7 @@ __all__ = [
     "altup_predict",
     "attention",
     "dequantize",
+    "edited_attention",
     "embedding",
     "fit_scales",
     "gated",
@@ -44,6 +45,7 @@ __all__ = [
     "gaussian_top_k",
     "gelu",
     "linear",
+    "linear_backward",
     "linears",
     "log_sum_exp",
     "masked_attention",
@@ -57,4 +59,5 @@ __all__ = [
     "sparse_linear",
     "store",
     "tanh",
+    "training_linear",
 ]

@@ -1,10 +1,12 @@
 """Attention, dense or over the cells of a paged cache, and the write to those cells."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operation import operation
+from ..operation import is_eager, operation
 from ..samples import DENSE, Sample
 from ..unpack import row_width, unpack
 
@@ -44,7 +46,8 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
     visible: bool [batch, queries, keys].
     """
-    if not q.is_cpu:  # there, torch would copy the keys for every head and then do the same
+    # On a GPU, torch would copy the keys for every head and then do the same. Its CPU kernel lacks `vmap` and `jvp`.
+    if not (q.is_cpu and (torch.compiler.is_compiling() or is_eager())):
         return grouped_attention(q, k, v, visible)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
@@ -52,9 +55,24 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """`masked_attention` by two plain products."""
-    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k)
-    weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
-    return torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2, 3)
+    return _mixed(_attention_weights(q, k, visible), v)
+
+
+def edited_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, edit: Callable[[Tensor], Tensor | None]
+) -> Tensor | None:
+    """`masked_attention` with what `edit` makes of its weights [batch, heads, queries, keys], unless that is None."""
+    edited = edit(_attention_weights(q, k, visible))
+    return None if edited is None else _mixed(edited.masked_fill(~visible[:, None], 0), v)
+
+
+def _attention_weights(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k).flatten(1, 2)
+    return scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+
+
+def _mixed(weights: Tensor, v: Tensor) -> Tensor:
+    return torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (v.shape[2], -1)), v).flatten(2, 3)
 
 
 def _attention_example(sample: Sample) -> tuple:

@@ -1,6 +1,7 @@
 """Matrix products and table lookups, on dense or packed weights."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu.columns import ColumnCopy
-from ..operation import operation
+from ..kept_products import kept_or_computed
+from ..operation import is_eager, operation
 from ..samples import WEIGHT_TYPES, Sample
 from ..unpack import row_width, unpack
 
@@ -49,6 +51,15 @@ def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     return F.linear(x.to(dtype), weight.to(dtype)).to(x.dtype)
 
 
+@operation(lambda s: (s.normal(s.tokens, s.rows), s.weight(), s.packing, torch.float32), ["Q4_K"])
+def linear_backward(gradient: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    """gradient [..., out] times weight [out, in]: the gradient of `linear`'s input."""
+    tiles = row_tiles(weight, packing)
+    return reduce(
+        torch.add, (_product(gradient[..., r], dequantize(weight[r], packing, dtype).T, dtype) for r in tiles)
+    )
+
+
 class _TiledProduct(torch.autograd.Function):
     """x @ weight.T for a frozen weight that never exists unpacked as a whole, not even for the backward pass."""
 
@@ -63,10 +74,19 @@ class _TiledProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        weight, packing = ctx.weight.detach(), ctx.packing
-        tiles = row_tiles(weight, packing)
-        parts = (_product(grad[..., rows], dequantize(weight[rows], packing, ctx.dtype).T, ctx.dtype) for rows in tiles)
-        return sum(parts), None, None, None
+        return linear_backward(grad, ctx.weight.detach(), ctx.packing, ctx.dtype), None, None, None
+
+
+class _FastestProduct(_TiledProduct):
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+        # Gradients are off in here, so a kernel takes it.
+        return kept_or_computed(lambda: linear(x, weight, packing, None)).detach()
+
+
+def training_linear(x: Tensor, weight: Tensor, packing: str) -> Tensor:
+    """`linear` as fast as it is without gradients. The gradient passes straight through the rounding of x."""
+    return _FastestProduct.apply(x, weight, packing, None if x.is_cpu else torch.float16)
 
 
 def _linear_example(sample: Sample) -> tuple:
@@ -92,6 +112,8 @@ def linear(
     fragile = dtype == torch.float16 and x.requires_grad  # a gradient needs scaling too, which autograd would not do
     if trained or (weight.dtype == (dtype or x.dtype) and not fragile):
         y = _product(x, weight, dtype)
+    elif not (torch.compiler.is_compiling() or is_eager()):  # torch's transforms find their own way through the tiles
+        y = _TiledProduct.forward(x, weight, packing, dtype)
     else:
         y = _TiledProduct.apply(x, weight, packing, dtype)
     return y if gate is None else y * gate

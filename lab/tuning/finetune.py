@@ -1,21 +1,21 @@
 """A fine-tuning run from start to end: its first adapter, its examples, its checkpoint and its output."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from ...convert import Adapter, FilePath, adapter_destination, gguf_names, is_gguf_name
+from ...convert import Adapter, FilePath, adapter_destination
 from ...errors import InvalidArgument
 from ...errors.checks import whole
 from ...kernels.devices import explaining_memory
 from ...model import Decoder
 from ...text.files import make_folder
-from ..lora import RANK, TARGETS, AdaptersInUse
+from ..lora import RANK, TARGETS, AdaptersInUse, Patterns
 from .data import Data, read_records
 from .examples import Example, tokenize
+from .processes import Processes
 from .resume import model_identity
-from .training import Schedule, Trainer, Training
+from .training import Callback, Schedule, Trainer, Training
 
 _ADVICE = "Lower max_length or the rank, and keep gradient checkpointing on"
 
@@ -30,14 +30,17 @@ class Finetuning:
         start: Adapter | FilePath | None,
         rank: int | None,
         alpha: float | None,
-        targets: str | Iterable[str] | None,
+        targets: Patterns | None,
+        train: Patterns | None,
         seed: int,
     ) -> Adapter:
         if start is None:
             rank, targets = RANK if rank is None else rank, TARGETS if targets is None else targets
-            return self.adapters.new(self.model, rank, alpha, targets, seed)
-        if any(option is not None for option in (rank, alpha, targets)):
-            raise InvalidArgument("the adapter to start from has its own rank, alpha and targets")
+            return self.adapters.new(self.model, rank, alpha, targets, seed, () if train is None else train)
+        if any(option is not None for option in (rank, alpha, targets, train)):
+            raise InvalidArgument(
+                "the adapter to start from has its own rank, alpha and targets, and its own weights to train"
+            )
         return (
             self.adapters.copy(self.model, start)
             if isinstance(start, Adapter)
@@ -61,28 +64,32 @@ class Finetuning:
         output: FilePath | None,
         force: bool,
         progress: bool,
+        callback: Callback | None,
     ) -> Training:
         model, dest, checkpoint = self.model, None, None
+        if callback is not None and not callable(callback):
+            raise InvalidArgument(f"callback must be a function of one step, not {callback!r:.80}")
         if model.steered_layers():
             raise InvalidArgument("the adapter would be fitted to the control vector in use: set_control_vector(None)")
         if output is not None:
-            if is_gguf_name(dest := adapter_destination(output, force).absolute()):
-                gguf_names(model.config, list(adapter.factors))  # a refusal should not wait for the training
+            adapter.check_form(dest := adapter_destination(output, force).absolute())  # now, and not after the training
             make_folder(dest.parent)
             checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
         adapter.chat_template = self.adapters.reader_with(adapter).other_template
-        earlier, trainer = self.adapters.scales, Trainer(model, adapter, examples, held_out, schedule)
+        earlier, processes = self.adapters.scales, Processes(model.device)
+        trainer = Trainer(model, adapter, examples, held_out, schedule, processes)
         try:
             self.adapters.use(model, {} if is_new else {adapter: 1.0})  # a new adapter's values follow from the seed
             identity = model_identity(model) if checkpoint else {}
             self.adapters.use(model, {adapter: 1.0})
             with torch.inference_mode(False), explaining_memory(model.device, "training", _ADVICE):
-                result = trainer.run(checkpoint, force, identity, progress)
+                result = trainer.run(checkpoint, force, identity, progress, callback)
         except BaseException as error:
             if isinstance(error, Exception) or not trainer.result.losses:  # an interrupt keeps what has been learnt
                 self.adapters.use(model, earlier)
             raise
-        if dest and checkpoint:
+        if dest and checkpoint and processes.is_first:
             adapter.save(dest, force=force)
             checkpoint.unlink(missing_ok=True)
+        processes.total(0)  # so that every process finds the output
         return result

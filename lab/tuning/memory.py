@@ -9,19 +9,21 @@ from functools import cache
 from ...model import Decoder
 
 _WORTH_TRIMMING = 1 << 17  # values in one hidden state
+_TRIMMED_AT_ONCE = 1 << 21  # in those of the layers between two trims
 
 
 @contextmanager
 def trimming_heap(model: Decoder, tokens: int) -> Iterator[None]:
-    """Hands free pages back to the system before each layer runs, or runs again for the backward pass.
+    """Hands free pages back to the system before some layers run, or run again for the backward pass.
 
     Autograd's small nodes stay between a layer's freed activations, and glibc then does not reuse those holes for
     aligned blocks of the same size. Without this, each layer of E2B keeps about 130 MB of them for 256 tokens.
+    Pages that were handed back cost a fault each, so it waits until a few layers' worth have gathered.
     """
     trim = _malloc_trim()
     with ExitStack() as hooks:
         if trim and model.device.type == "cpu" and tokens * model.config.hidden_size >= _WORTH_TRIMMING:
-            for layer in model.layers:
+            for layer in model.layers[:: max(1, _TRIMMED_AT_ONCE // (tokens * model.config.hidden_size))]:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: trim(ctypes.c_size_t(0))))
         yield
 

@@ -1,11 +1,11 @@
-"""Trains a LoRA adapter with AdamW, on a model whose own weights stay as they are, packed or not."""
+"""Trains an adapter with AdamW, on a model whose own weights stay as they are, packed or not."""
 
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,13 @@ from ...convert import Adapter
 from ...errors import BadSavedState, InvalidArgument, NumericalError
 from ...errors.checks import finite, whole
 from ...model import Decoder
+from ...model.weights import Linear
 from ...text.plural import counted
 from .. import plots
+from ..freezing import frozen
 from .examples import Example
-from .loss import mean_loss
+from .loss import mean_loss, scored_tokens
+from .processes import Processes
 from .resume import read_checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
@@ -44,6 +47,21 @@ class Training:
 
     def plot(self) -> "Figure":
         return plots.losses(self.losses, self.eval_losses)
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """What a callback is told after each update."""
+
+    step: int  # counted from 1
+    steps: int  # in the whole run
+    loss: float  # of this step's batch, before the update
+    learning_rate: float
+    gradient_norm: float  # before clipping
+    eval_loss: float | None = None  # if the held-out data was scored after this step
+
+
+Callback = Callable[[TrainingStep], object]  # it returns True to end the run there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,22 +91,30 @@ class Trainer:
     """The adapter must be in the model already. A step depends only on its number, so a resumed run ends the same."""
 
     def __init__(
-        self, model: Decoder, adapter: Adapter, examples: list[Example], held_out: list[Example], schedule: Schedule
+        self,
+        model: Decoder,
+        adapter: Adapter,
+        examples: list[Example],
+        held_out: list[Example],
+        schedule: Schedule,
+        processes: Processes,
     ) -> None:
         self._model, self._examples, self._held_out, self._schedule = model, examples, held_out, schedule
-        self.result = Training(adapter)
+        self.result, self._processes = Training(adapter), processes
         self._steps_per_epoch = math.ceil(len(examples) / schedule.batch_size)
         self._steps = int(schedule.steps or (schedule.epochs or 1) * self._steps_per_epoch)
         self._parameters = {
             f"{module}.{half}": factor
             for module, pair in adapter.factors.items()
             for half, factor in pair._asdict().items()
-        }
+        } | adapter.weights
         self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=0)
         self._between_steps = True
         self._order, self._order_epoch = np.arange(0), -1
 
-    def run(self, checkpoint: Path | None, force: bool, identity: dict[str, Any], progress: bool) -> Training:
+    def run(
+        self, checkpoint: Path | None, force: bool, identity: dict[str, Any], progress: bool, callback: Callback | None
+    ) -> Training:
         """identity: what else decides the result. force: discard a checkpoint of another run."""
         from tqdm import tqdm
 
@@ -101,8 +127,11 @@ class Trainer:
                 if not force:
                     raise
 
+        self._processes.require_same(run | {"steps taken": len(self.result.losses)})
+        progress = progress and self._processes.is_first
+
         def save() -> float:
-            if checkpoint and self._between_steps:
+            if checkpoint and self._between_steps and self._processes.is_first:
                 write_checkpoint(checkpoint, run, self._state())
             return time.monotonic()
 
@@ -111,14 +140,16 @@ class Trainer:
         bar = tqdm(desc=title, total=self._steps, initial=done, unit="step", mininterval=1, disable=not progress)
         with bar, _training(self._model, self._parameters.values(), self._schedule.gradient_checkpointing):
             try:
+                self._evaluate(done)
                 for step in range(done, self._steps):
-                    self._evaluate(step)
-                    self._step(step)
+                    report = replace(self._step(step), eval_loss=self._evaluate(step + 1))
                     bar.set_postfix_str(self._status(), refresh=False)
                     bar.update()
                     if time.monotonic() - saved_at >= self._schedule.checkpoint_seconds:
                         saved_at = save()
-                self._evaluate(self._steps)
+                    if self._processes.total(callback is not None and callback(report) is True):
+                        self._evaluate(step + 1, is_last=True)
+                        break
                 bar.set_postfix_str(self._status())
             except (KeyboardInterrupt, SystemExit):
                 save()
@@ -135,27 +166,38 @@ class Trainer:
         size = self._schedule.batch_size
         return [self._examples[i] for i in self._order[index * size :][:size]]
 
-    def _step(self, step: int) -> None:
+    def _step(self, step: int) -> TrainingStep:
         schedule = self._schedule
         self._optimizer.zero_grad()
-        loss = mean_loss(self._model, self._batch(step), backward=True)
+        loss = self._mean_loss(self._batch(step), backward=True)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         if not math.isfinite(loss + norm.item()):
             raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. {_cure(step)}")
         warmup = math.ceil(_WARMUP_SHARE * self._steps)
         share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup + 1))
-        self._optimizer.param_groups[0]["lr"] = schedule.learning_rate * share
+        self._optimizer.param_groups[0]["lr"] = rate = schedule.learning_rate * share
         self._between_steps = False
         self._optimizer.step()
         self.result.losses.append(loss)
         self._between_steps = True
+        return TrainingStep(step + 1, self._steps, loss, rate, norm.item())
 
-    def _evaluate(self, step: int) -> None:
-        due = step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
+    def _mean_loss(self, examples: list[Example], backward: bool) -> float:
+        """Over all of them, of which this process computes its share."""
+        own = self._processes.share(examples)
+        weight = scored_tokens(own) / scored_tokens(examples)
+        loss = mean_loss(self._model, own, backward=backward)
+        if backward:
+            self._processes.join_gradients(list(self._parameters.values()), weight)
+        return self._processes.total(loss * weight)
+
+    def _evaluate(self, step: int, is_last: bool = False) -> float | None:
+        due = is_last or step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
         if self._held_out and due and step not in self.result.eval_losses:
-            if not math.isfinite(loss := mean_loss(self._model, self._held_out, backward=False)):
+            if not math.isfinite(loss := self._mean_loss(self._held_out, backward=False)):
                 raise NumericalError(f"the held-out loss is not finite after {step} steps. {_cure(step)}")
             self.result.eval_losses[step] = loss
+        return self.result.eval_losses.get(step)
 
     def _status(self) -> str:
         held_out = [f"held out {loss:.3f}" for loss in islice(reversed(self.result.eval_losses.values()), 1)]
@@ -200,16 +242,17 @@ class Trainer:
 def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
     """Freezes everything else: a dense matrix that wants a gradient would get one of its own size."""
     trained, checkpointed = set(trained), model.gradient_checkpointing
-    frozen = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in trained]
+    resting = [module for module in model.modules() if isinstance(module, Linear) and not module.training]
     try:
         model.gradient_checkpointing = checkpointing
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-        yield
+        for module in resting:
+            module.training = True
+        with frozen(parameter for parameter in model.parameters() if parameter not in trained):
+            yield
     finally:
         model.gradient_checkpointing = checkpointed
-        for parameter in frozen:
-            parameter.requires_grad_(True)
+        for module in resting:
+            module.training = False
         for factor in trained:
             factor.grad = None
 

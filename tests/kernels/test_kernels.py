@@ -209,6 +209,18 @@ def test_float_product(isa, kind, rows, blocks):
         assert torch.equal(native.linear(x[:tokens], stored, packing, torch.float32, gate), whole[:tokens] * gate)
 
 
+@pytest.mark.parametrize("kind", [torch.float16, "Q8_0", "Q4_K", "Q6_K"], ids=str)
+@pytest.mark.parametrize(("tokens", "rows", "blocks"), [(0, 1, 1), (1, 1, 1), (7, 300, 9), (391, 37, 1)])
+def test_backward_product(isa, kind, tokens, rows, blocks):
+    if kind in DENSE:
+        packing, values = None, (stored := torch.randn(rows, blocks * 37).to(kind))
+    else:
+        packing, (stored, values) = kind, weights(kind, rows, block_size(kind)[0] * blocks)
+    gradient = with_outliers(tokens, rows)
+    found, expected = native.linear_backward(gradient, stored, packing, None), gradient.double() @ values.double()
+    assert found.shape == expected.shape and (not tokens or relative_error(found, expected.float()) < 1e-5)
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (37, 77), (37, 78), (300, 640)])
 def test_bfloat16_weights_take_rounded_input_only_where_the_cpu_multiplies_that(isa, rows, width):
     stored, x = torch.randn(rows, width).bfloat16(), with_outliers(67, width)

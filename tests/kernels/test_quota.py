@@ -23,6 +23,14 @@ def test_the_quota_is_read_from_either_version_of_cgroups(tmp_path, files, cores
     assert quota.cpu_quota(tmp_path) == cores
 
 
+def test_the_tightest_quota_of_the_groups_above_the_process_counts(tmp_path):
+    for group, limit in {"a": 300, "a/b": 200, "a/b/c": "max", "other": 100}.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "cpu.max").write_text(f"{limit} 100\n")
+    (tmp_path / "membership").write_text("1:name=systemd:/other\n0::/a/b/c\n")
+    assert quota.cpu_quota(tmp_path, tmp_path / "membership") == 2
+
+
 @pytest.mark.parametrize(
     ("cores", "variable", "expected"), [(2.5, "", [2]), (0.5, "", [1]), (32, "", []), (math.inf, "", []), (2, "16", [])]
 )

@@ -36,7 +36,7 @@ def scored_text(lm, data, length=512):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("packing", ["Q4_0", "Q8_0"])
 def test_gradients_on_packed_weights_match_unpacked_ones_and_peft(tmp_path, monkeypatch, packing, checkpointing):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 496 * 5)
+    monkeypatch.setattr("gemma3n.model.loss._LOGITS_AT_ONCE", 496 * 5)
     monkeypatch.setattr(loss, "_TOKENS_AT_ONCE", 30)
     path = write_gguf(tmp_path / "m.gguf", *gguf_contents("gemma3n"), packing)
     packed, unpacked = (gemma3n.load(path, dtype=torch.float32) for _ in range(2))
@@ -72,12 +72,14 @@ def test_gradients_on_packed_weights_match_unpacked_ones_and_peft(tmp_path, monk
 
 
 def test_training_keeps_no_dense_matrix_and_no_whole_logits(demo, monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 1024 * 4)
+    monkeypatch.setattr("gemma3n.model.loss._LOGITS_AT_ONCE", 1024 * 4)
     shapes, dense = set(), {module.shape for module in demo.model.modules() if getattr(module, "packing", None)}
+    rows = []
+    demo.model.lm_head.register_forward_hook(lambda module, args, out: rows.append(len(out)))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.add(tuple(t.shape)) or t, lambda t: t):
         demo.finetune(["To be, or not to be, that is the question"], steps=1, gradient_checkpointing=False)
     assert (384, 128) in dense and not shapes & {*dense, *(shape[::-1] for shape in dense)}
-    assert max(shape[0] for shape in shapes if shape[-1:] == (1024,)) == 4
+    assert max(rows) == 4 and not [shape for shape in shapes if shape[-1:] == (1024,)]
 
 
 @pytest.mark.slow

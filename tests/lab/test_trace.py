@@ -11,7 +11,6 @@ from checkpoints import reference, reference_logits, relative_error
 
 import gemma3n
 from gemma3n.errors import NotTraced
-from gemma3n.lab.tuning import loss
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
@@ -82,7 +81,7 @@ def test_every_path_has_its_tokens_and_passes_an_edit_unchanged(folders, name):
 
 
 def test_the_lens_is_the_model_cut_short(exact, monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 496 * 7)
+    monkeypatch.setattr("gemma3n.model.loss._LOGITS_AT_ONCE", 496 * 7)
     run, model = exact.trace(IDS), copy.deepcopy(reference("gemma3n"))
     lens = run.lens(top=3)
     for layer in (5, 3):
@@ -188,7 +187,6 @@ def test_an_edit_may_work_in_place_or_broadcast_and_sees_each_row_of_a_batch(exa
         ({"layers.0": lambda x: (x,)}, "returned tuple"),
         ({"layers.0": 0}, "map patterns to functions"),
         ({"layers.0": torch.neg, "layers.0.mpl": torch.neg}, "Nearby: layers.0.mlp"),
-        ({"layers.0.self_attn.weights": torch.neg}, "not edited"),
     ],
 )
 def test_a_bad_edit_is_named_and_leaves_no_trace(fresh, edits, message):

@@ -98,6 +98,18 @@ def test_windows_resumes_a_session_and_replaces_a_conversion(windows, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"talk", "model.gguf"}
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGBREAK"])
+def test_a_signal_on_windows_leaves_no_unfinished_file(windows, tmp_path, name):
+    program = (
+        "import os, signal, sys\n"
+        "from gemma3n.api.cli import main\n"
+        f"os.fsync = lambda _: (print(len(os.listdir())), signal.raise_signal(signal.{name}))\n"
+        "sys.exit(main(['convert', 'demo', 'model.gguf']))"
+    )
+    run = windows.run("-c", program, cwd=tmp_path)
+    assert run.returncode in (130, 149) and int(run.stdout.split()[-1]) and not list(tmp_path.iterdir()), run.stderr
+
+
 def test_windows_passes_the_tests_of_kernels_locks_and_renames(windows):
     files = ["kernels/test_kernels.py", "engine/test_saved.py", "convert/test_convert_safety.py"]
     run = windows.run(

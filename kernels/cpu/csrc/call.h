@@ -73,7 +73,8 @@ extern const char OUT_OF_MEMORY[];
 #if defined(__aarch64__) && defined(__linux__) && (__clang_major__ >= 16 || __GNUC__ >= 10)
 #define BUILDS_I8MM
 #endif
-#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)
+// GCC 11 knows these too, but some systems pair it with an assembler that does not.
+#if defined(__x86_64__) && (__clang__ || __GNUC__ >= 12) && __has_include(<avxvnniintrin.h>)
 #define BUILDS_NEWER_X86
 #endif
 

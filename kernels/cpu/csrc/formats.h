@@ -279,10 +279,10 @@ NOT_INLINE void unpack_any(const Matrix *m, int64_t row, int64_t at, Chunk *out)
 #undef WITH_TYPE
 }
 
-INLINE void dequantize_groups(int group, const Matrix *m, int64_t row, int64_t width, float *out) {
+INLINE void dequantize_groups(int group, const Matrix *m, int64_t row, int64_t first, int64_t width, float *out) {
     for (int64_t at = 0; at < width; at += CHUNK) {
         Chunk chunk;
-        unpack_any(m, row, at, &chunk);
+        unpack_any(m, row, first + at, &chunk);
         uint8_t codes[CHUNK];
         UNROLL for (int part = 0; part < 2; part++) {
             transpose(chunk.codes + 4 * part);
@@ -296,12 +296,13 @@ INLINE void dequantize_groups(int group, const Matrix *m, int64_t row, int64_t w
     }
 }
 
-static void dequantize_row(const Matrix *m, int64_t row, int64_t width, float *out) {
-    if (format_of(m->type).group == 16) dequantize_groups(16, m, row, width, out);
-    if (format_of(m->type).group == 32) dequantize_groups(32, m, row, width, out);
+// `width` values of a row from `first` on, which is a multiple of CHUNK.
+static void dequantize_part(const Matrix *m, int64_t row, int64_t first, int64_t width, float *out) {
+    if (format_of(m->type).group == 16) dequantize_groups(16, m, row, first, width, out);
+    if (format_of(m->type).group == 32) dequantize_groups(32, m, row, first, width, out);
 #define WITH_TYPE(T)                          \
     for (int64_t i = 0; i < width; i += WIDE) \
-        store_wide(out + i, load_wide(T, m->bytes + row * m->row_bytes, i, width - i), width - i)
+        store_wide(out + i, load_wide(T, m->bytes + row * m->row_bytes, first + i, width - i), width - i)
     SPECIALIZE(DENSE_TYPES, m->type)
 #undef WITH_TYPE
 }

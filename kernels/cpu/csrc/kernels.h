@@ -13,6 +13,7 @@
 #include "linear_pairs.h"
 #endif
 #include "linear.h"
+#include "linear_backward.h"
 #include "linear_sparse.h"
 #include "fitting.h"
 
@@ -22,6 +23,7 @@ const Kernel KERNELS[] = {
     ENTRY(linear, Linear),
     ENTRY(linears, Linears),
     ENTRY(gated_linear, GatedLinear),
+    ENTRY(linear_backward, LinearBackward),
     ENTRY(sparse_linear, SparseLinear),
     ENTRY(embedding, Embedding),
     ENTRY(attention, Attention),

@@ -69,7 +69,7 @@ INLINE const char *float_block_as(int paired, const Product *p, const Block *blo
         int64_t tokens[BLOCK_TOKENS], end = min64(row + at_once, block->end);
         int count = list_tokens(block, row, tokens);
         for (int64_t r = row; unpacked && r < end; r++)
-            dequantize_row(&p->weight, r, p->width, unpacked + (r - row) * p->width);
+            dequantize_part(&p->weight, r, 0, p->width, unpacked + (r - row) * p->width);
         const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
 #define WITH_TYPE(T) float_tiles(T, paired, p, tokens, count, row, end, w)
         SPECIALIZE(DENSE_TYPES, paired ? F32 : type)
@@ -100,7 +100,7 @@ static const char *embedding_rows(const void *context, int64_t begin, int64_t en
     const Embedding *call = context;
     for (int64_t t = begin; t < end; t++) {
         if (call->ids[t] < 0 || call->ids[t] >= call->table.rows) return "an id is outside the table";
-        dequantize_row(&call->table, call->ids[t], call->width, call->out + t * call->width);
+        dequantize_part(&call->table, call->ids[t], 0, call->width, call->out + t * call->width);
     }
     return NULL;
 }

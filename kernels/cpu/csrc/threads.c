@@ -1,6 +1,6 @@
 // Spreads work over torch's OpenMP threads. One thread leads, and all claim pieces of the jobs that it posts.
 //
-// The leader waits for pieces and never for threads. So a core that is slow, or busy elsewhere, holds nobody up.
+// A job ends when its pieces are done, whoever did them. So a core that is slow, or busy elsewhere, just does fewer.
 #include <stdatomic.h>
 
 #include "call.h"

@@ -1,0 +1,1 @@
+"""A loaded model behind the interface of transformers. Importing any of these files imports that package."""

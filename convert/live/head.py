@@ -1,0 +1,64 @@
+"""A packed output head for libraries that read `lm_head.weight` themselves, as TRL does, a block of rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ... import kernels
+from ...errors import InvalidArgument
+from ...model import Decoder
+
+_aten = torch.ops.aten
+
+
+class UnpackedOnDemand(Tensor):
+    """float32 [rows, columns] that holds only packed bytes. A slice of its rows unpacks just those."""
+
+    packed: Tensor
+    packing: str
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(packed: Tensor, packing: str) -> "UnpackedOnDemand":
+        shape = len(packed), kernels.row_width(packed, packing)
+        lazy = Tensor._make_wrapper_subclass(UnpackedOnDemand, shape, dtype=torch.float32, device=packed.device)
+        lazy.packed, lazy.packing = packed, packing
+        return lazy
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, slice | int):
+            return kernels.dequantize(self.packed[index], self.packing)
+        return self._whole()[index]
+
+    def _whole(self) -> Tensor:
+        return kernels.dequantize(self.packed, self.packing)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        if function in (_aten.detach.default, _aten.alias.default):
+            return cls.of(args[0].packed, args[0].packing)
+        if function._schema.is_mutable and isinstance(args[0], cls):
+            raise InvalidArgument("the head is packed, and cannot be changed. lm.model.lm_head.set_weight replaces it")
+        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
+        return function(*args, **kwargs or {})
+
+
+class PackedHead(nn.Linear):
+    """It computes with the model's own head, and has no tensors of its own."""
+
+    bias = None  # type: ignore[assignment]
+
+    def __init__(self, decoder: Decoder) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = decoder.config.hidden_size, decoder.config.vocab_size
+        vars(self)["decoder"] = decoder  # not as a child
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        head = vars(self)["decoder"].lm_head
+        return UnpackedOnDemand.of(head.weight, head.packing) if head.packing else head.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return vars(self)["decoder"].lm_head(hidden)

@@ -1,0 +1,70 @@
+"""Weights that an adapter holds whole, such as trained norms: choosing them, and swapping them in and out."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from .. import kernels
+from ..convert import Adapter, check_weights, replaceable
+from ..errors import InvalidArgument
+from ..model import Config, Decoder
+from ..model.weights import Matrix
+from .paths import select
+
+_Held = tuple[Tensor, str | None]  # a weight as a module has it, and its packing
+
+
+def chosen_weights(config: Config, patterns: list[str]) -> list[str]:
+    """The names of all weights within the modules that match. As with LoRA's targets, a path's end is enough."""
+    names = list(replaceable(config))
+    modules = dict.fromkeys(name.rsplit(".", up)[0] for name in names for up in range(name.count("."), 0, -1))
+    chosen = tuple(f"{path}." for path in select(patterns, modules, "module that can be trained whole", anywhere=True))
+    return [name for name in names if name.startswith(chosen)]
+
+
+class WholeWeights:
+    """Keeps the model's own weights for as long as an adapter's stand in their place."""
+
+    def __init__(self) -> None:
+        self._displaced: dict[str, _Held] = {}
+
+    def original(self, model: Decoder, name: str) -> Tensor:
+        """The model's own values, as float32."""
+        return kernels.dequantize(*(self._displaced.get(name) or _held(model, name)))
+
+    def wanted(self, model: Decoder, scales: Mapping[Adapter, float]) -> dict[str, Tensor]:
+        """As in PEFT, a scale other than 0 does not apply to them."""
+        weights: dict[str, Tensor] = {}
+        for adapter in filter(scales.__getitem__, scales):
+            check_weights("the adapter", model.config, adapter.weights)
+            if shared := sorted(weights.keys() & adapter.weights.keys()):
+                raise InvalidArgument(f"two of the adapters replace {shared[0]}. Use only one of them")
+            weights |= adapter.weights
+        for name in weights:
+            _held(model, name)
+        return weights
+
+    def put(self, model: Decoder, weights: Mapping[str, Tensor]) -> None:
+        for name, held in self._displaced.items():
+            _set(model, name, *held)
+        self._displaced = {name: _held(model, name) for name in weights}
+        for name, weight in weights.items():
+            _set(model, name, weight, None)
+
+
+def _held(model: Decoder, name: str) -> _Held:
+    owner, _, attribute = name.rpartition(".")
+    try:
+        module = model.get_submodule(owner)
+        return getattr(module, attribute), getattr(module, "packing", None)
+    except AttributeError:
+        raise InvalidArgument(f"{owner} was replaced by another kind of module, and cannot be adapted") from None
+
+
+def _set(model: Decoder, name: str, weight: Tensor, packing: str | None) -> None:
+    owner, _, attribute = name.rpartition(".")
+    module, weight = model.get_submodule(owner), weight.to(model.device)
+    if isinstance(module, Matrix):
+        module.set_weight(weight, packing)
+    else:
+        setattr(module, attribute, weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight.detach()))

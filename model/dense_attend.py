@@ -1,0 +1,84 @@
+"""Attention without a cache: which of a call's tokens see each other, and a block of queries at a time."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from .attention import WeightsEdit
+from .config import Config
+from .transforms import has_values, recomputed
+
+_QUERIES_AT_ONCE = 512
+
+
+def positions_under(mask: Tensor, positions: Tensor | None) -> Tensor:
+    """mask: bool [batch, tokens]. Padding takes the position of the token before it, so it starts no document."""
+    if positions is None:
+        return (mask.cumsum(-1) - 1).clamp_min(0)
+    last_real = (torch.arange(mask.shape[-1], device=mask.device) * mask).cummax(-1).values
+    return (positions * mask).gather(-1, last_real)
+
+
+class DenseAttend:
+    """The `attend` of a call without a cache. It holds the donor layers' keys and values for that call.
+
+    positions: [batch, tokens]. keep: the tokens that are still queries when there are fewer of those than keys.
+    both_ways: whether tokens at one position see each other, as embeddings do in a cache.
+    mask: bool [batch, tokens], false for padding.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        positions: Tensor,
+        keep: Tensor | None,
+        both_ways: bool = False,
+        mask: Tensor | None = None,
+    ) -> None:
+        self.config, self.positions, self.keep, self.both_ways = config, positions, keep, both_ways
+        self.places = torch.arange(positions.shape[-1], device=positions.device)
+        # A position below its predecessor starts a new document, and documents do not see each other.
+        starts = positions.diff(prepend=positions[..., :1]) < 0
+        starts = starts if both_ways else starts | (positions == 0)
+        self.documents = starts.cumsum(-1)
+        if mask is not None:  # each padding token is a document of its own
+            self.documents = torch.where(mask, (starts & mask).cumsum(-1), -1 - self.places)
+        self.donors = {config.kv_source(layer) for layer in range(config.layers) if config.kv_source(layer) != layer}
+        self.donated: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, edit_weights: WeightsEdit | None = None
+    ) -> Tensor:
+        if k is None or v is None:
+            k, v = self.donated[self.config.kv_source(layer)]
+        elif layer in self.donors:
+            self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
+        window, queries = self.config.layer_specs[layer].attention.window, self._queries(q)
+        if edit_weights:
+            edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], window), edit_weights)
+            if edited is not None:
+                return edited
+        if not has_values(q) or q.shape[1] <= _QUERIES_AT_ONCE:
+            return kernels.masked_attention(q, k, v, self._visible(queries, k.shape[1], window))
+        blocks = zip(q.split(_QUERIES_AT_ONCE, 1), queries.split(_QUERIES_AT_ONCE), strict=True)
+        return torch.cat([recomputed(partial(self._block, own, window), rows, k, v) for rows, own in blocks], 1)
+
+    def _queries(self, q: Tensor) -> Tensor:
+        """Their places among the tokens: the kept ones, or else the last."""
+        is_kept = self.keep is not None and q.shape[1] == len(self.keep)
+        return self.keep if self.keep is not None and is_kept else self.places[-q.shape[1] :]
+
+    def _block(self, queries: Tensor, window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visible = self._visible(queries, k.shape[1], window)
+        seen = visible.any(1).any(0).nonzero()
+        span = slice(int(seen[0]), int(seen[-1]) + 1)
+        return kernels.masked_attention(q, k[:, span], v[:, span], visible[..., span])
+
+    def _visible(self, queries: Tensor, keys: int, window: int | None) -> Tensor:
+        """bool [batch, queries, keys], for keys that are the last tokens."""
+        at, key_positions = self.positions[:, queries, None], self.positions[:, None, -keys:]
+        together = self.documents[:, queries, None] == self.documents[:, None, -keys:]
+        visible = together & (key_positions <= at if self.both_ways else self.places[-keys:] <= queries[:, None])
+        return visible if window is None else visible & (key_positions > at - window)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
+from .checkpointed import KernelForward, current_run
 from .samples import Sample, Stored
 
 _P = ParamSpec("_P")
@@ -81,6 +82,8 @@ class Operation(Generic[_P, _R]):
         backend = backend_for(device := args[0].device)
         if backend and backend.name in self.versions and is_eager() and _are_plain(args, device, backend.packings):
             return backend.run(self, args)
+        if self.shape is same_shape and current_run.get() and torch.is_grad_enabled() and device.type == "cpu":
+            return KernelForward.apply(self, *args)
         return self.reference(*args)  # type: ignore[call-arg]
 
     def pretend(self, *args: Any) -> Any:

@@ -19,7 +19,7 @@ from .loss import IGNORED, capped, mean_cross_entropy
 from .transforms import recomputed
 from .weights import Embedding, Linear, Matrix
 
-_KEPT_PRODUCT_BYTES = 768 << 20  # under gradient checkpointing; nearly all of E2B's for 256 tokens
+_KEPT_PRODUCT_BYTES = 640 << 20  # under gradient checkpointing; most of E2B's for 256 tokens
 
 
 class Decoder(Block):
@@ -165,9 +165,8 @@ class Decoder(Block):
         return streams
 
     def run_layer(self, layer: nn.Module, *args: Any) -> Tensor:
-        if self.gradient_checkpointing:
-            return recomputed(layer, *args, budget=_KEPT_PRODUCT_BYTES // len(self.layers))
-        return layer(*args)
+        budget = _KEPT_PRODUCT_BYTES // len(self.layers) if self.training else None
+        return recomputed(layer, *args, budget=budget) if self.gradient_checkpointing else layer(*args)
 
     def tie_head(self) -> None:
         self.lm_head.set_weight(self.embed_tokens.weight, self.embed_tokens.packing)

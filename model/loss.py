@@ -12,7 +12,7 @@ from .config import Config
 from .transforms import has_values, recomputed
 
 IGNORED = -100
-_LOGITS_AT_ONCE = 1 << 25  # 128 rows of Gemma's vocabulary
+_LOGITS_AT_ONCE = 1 << 24  # 64 rows of Gemma's vocabulary
 _CACHED_LOGITS = 1 << 19
 
 

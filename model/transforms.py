@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels.kept_products import two_runs
+from ..kernels.checkpointed import two_runs
 
 
 def has_values(x: Tensor) -> bool:
@@ -14,16 +14,16 @@ def has_values(x: Tensor) -> bool:
     return not (x.is_meta or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
 
 
-def recomputed(function: Callable[..., Tensor], first: Tensor, *others: object, budget: int = 0) -> Tensor:
+def recomputed(function: Callable[..., Tensor], first: Tensor, *others: object, budget: int | None = None) -> Tensor:
     """Calls the function, and again in the backward pass, so that nothing in between has to be kept.
 
-    budget: the bytes of products with packed weights that are kept all the same.
+    budget: in training, the bytes of products with packed weights that are kept all the same.
     """
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return function(first, *others)
     from torch.utils.checkpoint import checkpoint
 
     # The reentrant kind would cut the gradient that flows from sharing layers to their donors.
-    if torch.compiler.is_compiling():
+    if budget is None or torch.compiler.is_compiling():
         return checkpoint(function, first, *others, use_reentrant=False)
     return checkpoint(function, first, *others, use_reentrant=False, context_fn=partial(two_runs, budget))

@@ -1,10 +1,11 @@
 """Measures what a LoRA adapter costs. Each measurement needs a process of its own.
 
-python scripts/benchmark_lora.py step MODEL    # time and peak memory of one training step
+python scripts/benchmark_lora.py step MODEL    # time and peak memory of a training step
 python scripts/benchmark_lora.py decode MODEL  # decoding speed with an adapter, and with a control vector
 """
 
 import argparse
+import itertools
 import resource
 import statistics
 import sys
@@ -21,10 +22,18 @@ from gemma3n.lab import ControlVector
 def step(lm: gemma3n.LM, rank: int, tokens: int) -> None:
     text = lm.tokenizer.decode(measure.random_tokens(len(lm.tokenizer), 4 * tokens))
     text = lm.tokenizer.decode(lm.tokenizer.encode(text)[:tokens])
-    length, started = len(lm.tokenizer.encode(text)), time.perf_counter()
-    result = lm.finetune([text], rank=rank, steps=1, max_length=length + 1, progress=False)
+    length, times = len(lm.tokenizer.encode(text)), [time.perf_counter()]
+    result = lm.finetune(
+        [text],
+        rank=rank,
+        steps=3,
+        max_length=length + 1,
+        progress=False,
+        callback=lambda _: times.append(time.perf_counter()),
+    )
+    seconds = ", ".join(f"{end - start:.1f}" for start, end in itertools.pairwise(times))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{result.adapter}: a step of {length} tokens took {time.perf_counter() - started:.1f} s")
+    print(f"{result.adapter}: steps of {length} tokens took {seconds} s; the first includes imports")
     print(f"peak resident memory, mapped weights included: {peak / 1e9:.2f} GB")
 
 

@@ -1,15 +1,15 @@
 """Matrix products and table lookups, on dense or packed weights."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..checkpointed import current_run
 from ..cpu.columns import ColumnCopy
-from ..kept_products import kept_or_computed
 from ..operation import is_eager, operation
 from ..samples import WEIGHT_TYPES, Sample
 from ..unpack import row_width, unpack
@@ -80,8 +80,8 @@ class _TiledProduct(torch.autograd.Function):
 class _FastestProduct(_TiledProduct):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
-        # Gradients are off in here, so a kernel takes it.
-        return kept_or_computed(lambda: linear(x, weight, packing, None)).detach()
+        compute = partial(linear, x, weight, packing, None)  # gradients are off in here, so a kernel takes it
+        return (run.product(compute) if (run := current_run.get()) else compute()).detach()
 
 
 def training_linear(x: Tensor, weight: Tensor, packing: str) -> Tensor:

@@ -18,7 +18,7 @@ from ...convert import Adapter
 from ...errors import BadSavedState, InvalidArgument, NumericalError
 from ...errors.checks import finite, whole
 from ...model import Decoder
-from ...model.weights import Linear
+from ...model.base import is_ours
 from ...text.plural import counted
 from .. import plots
 from ..freezing import frozen
@@ -242,7 +242,7 @@ class Trainer:
 def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
     """Freezes everything else: a dense matrix that wants a gradient would get one of its own size."""
     trained, checkpointed = set(trained), model.gradient_checkpointing
-    resting = [module for module in model.modules() if isinstance(module, Linear) and not module.training]
+    resting = [module for module in model.modules() if is_ours(type(module)) and not module.training]
     try:
         model.gradient_checkpointing = checkpointing
         for module in resting:

@@ -57,6 +57,7 @@ def test_gradients_on_packed_weights_match_unpacked_ones_and_peft(tmp_path, monk
     gradients = []
     for lm in (packed, unpacked):
         adapter, lm.model.gradient_checkpointing = lm.load_lora(folder), checkpointing and lm is packed
+        lm.model.train()
         assert loss.mean_loss(lm.model, examples, backward=True) == pytest.approx(expected_loss.item(), rel=1e-5)
         gradients.append(
             {(m, h): f.grad for m, pair in adapter.factors.items() for h, f in zip("AB", pair, strict=True)}

@@ -97,7 +97,7 @@ def test_bad_options_are_refused_before_training(demo, options, problem):
 
 def test_gradients_through_rounded_products_point_as_float32s_do(demo):
     def gradient(lm):
-        adapter = randomise(lm.new_lora())
+        adapter, lm.model.gradient_checkpointing = randomise(lm.new_lora()), True
         value = loss.mean_loss(
             lm.model.train(), Finetuning(lm.model, lm._adapters).examples(CHATS, 64, None), backward=True
         )
@@ -108,22 +108,21 @@ def test_gradients_through_rounded_products_point_as_float32s_do(demo):
     assert 0 < error < 0.05 and fast_loss == pytest.approx(exact_loss, rel=2e-3)
 
 
-@pytest.mark.parametrize("budget", [0, 200_000, 1 << 30])
-def test_products_kept_from_a_layers_first_run_change_no_gradient(demo, monkeypatch, budget):
-    def gradients(checkpointing):
-        model.gradient_checkpointing = checkpointing
+def test_products_kept_from_a_layers_first_run_change_no_gradient(demo, monkeypatch):
+    def gradients(budget):
+        monkeypatch.setattr("gemma3n.model.decoder._KEPT_PRODUCT_BYTES", budget)
         value = model.loss(torch.arange(5, 25)[None])
         calls.clear()
         first = torch.autograd.grad(value, adapter.parameters(), retain_graph=True)
         return len(calls), first + torch.autograd.grad(value, adapter.parameters())
 
     adapter, model, calls, product = randomise(demo.new_lora()), demo.model.train(), [], products.linear
-    monkeypatch.setattr("gemma3n.model.decoder._KEPT_PRODUCT_BYTES", budget)
+    model.gradient_checkpointing = True
     monkeypatch.setattr(products, "linear", lambda *args: calls.append(args) or product(*args))
     model.layers[1].per_layer_projection.register_forward_hook(lambda module, args, out: out.mul_(2).add_(1))
-    (least, plain), (recomputed, checkpointed) = gradients(False), gradients(True)
-    assert all(map(torch.equal, plain, checkpointed))
-    assert (recomputed == least + 1) == (budget == 1 << 30)  # the one that the hook changed
+    counts, (plain, some, every) = zip(*map(gradients, (0, 400_000, 1 << 30)), strict=True)
+    assert all(map(torch.equal, plain, some)) and all(map(torch.equal, plain, every))
+    assert counts[0] > counts[1] > counts[2] == 2  # the head's, and the one that the hook changed
 
 
 @pytest.mark.slow

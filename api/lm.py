@@ -416,6 +416,7 @@ class LM:
         progress: bool = True,
         force: bool = False,
         callback: Callback | None = None,
+        distributed: bool = True,
     ) -> Training:
         """Trains an adapter on files, a table or a list of records, and leaves it in use.
 
@@ -433,7 +434,7 @@ class LM:
         )
         if eval_every and eval_data is None:
             raise InvalidArgument("eval_every needs eval_data")
-        tuning = Finetuning(self.model, self._adapters)
+        tuning = Finetuning(self.model, self._adapters, distributed)
         adapter = tuning.first_adapter(start, rank, alpha, targets, train, seed)
         examples = tuning.examples(data, max_length, special, adapter)
         held_out = [] if eval_data is None else tuning.examples(eval_data, max_length, special, adapter)

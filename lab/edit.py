@@ -26,6 +26,7 @@ def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
             among = [path for path in paths if is_attention_weights(str(pattern)) or not is_attention_weights(path)]
             for path in select([pattern], among):
                 hooks.enter_context(hook_output(model, path, partial(_apply, edit, path, batch_axis(path, model))))
+        hooks.enter_context(model.without_checkpointing())
         model.active_edits += 1
         try:
             yield

@@ -41,6 +41,7 @@ def record(
         if grad:  # or a backward pass would leave a gradient of its own size on every weight
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(frozen(model.parameters()))
+            stack.enter_context(model.without_checkpointing())
         stack.enter_context(torch.set_grad_enabled(grad))
         for path in paths:
             stack.enter_context(hook_output(model, path, partial(keep, path)))

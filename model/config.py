@@ -1,7 +1,7 @@
 """The settings that all architectures have. Each adds its own in a subclass, beside its mathematics."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -95,6 +95,9 @@ class Config:
         return {"architecture": self.architecture} | asdict(self) | {n: getattr(self, n) for n in readable.split()}
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), list):  # a config must be hashable
+                object.__setattr__(self, field.name, tuple(value))
         self.require_sizes("layers", "vocab_size", "hidden_size", "heads", "kv_heads", "head_dim", "context_length")
         self.require_sizes(*["window"] * any(self.sliding))
         for name in ("norm_eps", "attention_scale", "rope_base", "rope_base_sliding"):

@@ -1,6 +1,7 @@
 """What all architectures share: ids or embeddings in, a stack of layers, logits out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Self
 
@@ -168,11 +169,22 @@ class Decoder(Block):
         budget = _KEPT_PRODUCT_BYTES // len(self.layers) if self.training else None
         return recomputed(layer, *args, budget=budget) if self.gradient_checkpointing else layer(*args)
 
+    @contextmanager
+    def without_checkpointing(self) -> Iterator[None]:
+        """For hooks that are gone by the backward pass, when a layer would run again without them."""
+        earlier, self.gradient_checkpointing = self.gradient_checkpointing, False
+        try:
+            yield
+        finally:
+            self.gradient_checkpointing = earlier or self.gradient_checkpointing
+
     def tie_head(self) -> None:
         self.lm_head.set_weight(self.embed_tokens.weight, self.embed_tokens.packing)
 
     def _first_weight(self) -> Tensor:
-        return next(chain(self.norm.parameters(), self.layers.parameters()))
+        for weight in chain(self.norm.parameters(), self.layers.parameters()):
+            return weight
+        raise InvalidArgument("the model was closed. Load it again with gemma3n.load")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()` calls. torch keeps parameters tied, but not buffers."""

@@ -58,8 +58,8 @@ class DenseAttend:
         window, queries = self.config.layer_specs[layer].attention.window, self._queries(q)
         if edit_weights:
             edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], window), edit_weights)
-            if edited is not None:
-                return edited
+            if edited is not None:  # an edit may well divide by zero where padding sees only itself
+                return edited.masked_fill(self.documents[:, queries, None, None] < 0, 0)
         if not has_values(q) or q.shape[1] <= _QUERIES_AT_ONCE:
             return kernels.masked_attention(q, k, v, self._visible(queries, k.shape[1], window))
         blocks = zip(q.split(_QUERIES_AT_ONCE, 1), queries.split(_QUERIES_AT_ONCE), strict=True)

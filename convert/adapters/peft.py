@@ -4,6 +4,8 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -36,7 +38,7 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     settings = _settings(folder)
     halves: dict[str, dict[str, Tensor]] = {}
     unused, their_names, whole_weights = [], {}, {}
-    for name, stored in adapter_tensors(folder / WEIGHTS).items():
+    for name, stored in adapter_tensors(folder / WEIGHTS, partial(_is_packed_base, settings)).items():
         if is_tower(name) or ".original_module." in name:
             unused.append(name)
             continue
@@ -69,9 +71,14 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     return AdapterContents(factors, alpha, whole_weights)
 
 
-def adapter_tensors(path: Path) -> dict[str, Stored]:
+def _is_packed_base(settings: Fields, name: str, kind: str) -> bool:
+    """Training through `as_transformers` can save copies of packed matrices, which cannot have changed."""
+    return kind == "U8" and (".base_layer." in name or _is_saved_whole(name, settings))
+
+
+def adapter_tensors(path: Path, may_skip: Callable[[str, str], bool] = lambda name, kind: False) -> dict[str, Stored]:
     tensors, unreadable = map_safetensors(path)
-    if name := next(iter(unreadable), None):
+    if name := next((name for name, kind in unreadable.items() if not may_skip(name, kind)), None):
         raise UnsupportedModel(f"{path}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
     return tensors
 

@@ -17,11 +17,14 @@ from ...errors import InvalidArgument, ModelNotFound
 from ...model import Decoder
 from ...model.arguments import check_inputs, check_labels
 from ...model.loss import capped
+from ..caveats import warn
 from ..checkpoint import Checkpoint
 from ..hf.config import config_json, generation_json
 from ..hf.export import text_files
 from .cached_attend import CachedAttend
 from .head import PackedHead
+
+_PEFT_COPY = ".modules_to_save."
 
 
 class LiveBackbone(nn.Module):
@@ -60,6 +63,8 @@ class LiveBackbone(nn.Module):
         states: list[Tensor] = []
         weights: list[Tensor] = []
         with ExitStack() as hooks:
+            if output_attentions:
+                hooks.enter_context(decoder.without_checkpointing())
             for layer in decoder.layers if output_hidden_states else ():
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: states.append(args[0])))
             for layer in decoder.layers if output_attentions else ():
@@ -155,6 +160,11 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         for parameter in self.parameters() if mode else ():
             if parameter.requires_grad and parameter.dtype == torch.float16:
                 parameter.data = parameter.data.float()
+        if mode and (frozen := [path for path, module in self.named_modules() if _is_packed_copy(path, module)]):
+            warn(
+                f"modules_to_save cannot train {frozen[0].partition(_PEFT_COPY)[0]}, whose matrices are packed. "
+                "Unpack them before as_transformers, with module.set_weight(module.dequantize())"
+            )
         self.model.decoder.train(mode)
         return super().train(mode)
 
@@ -185,3 +195,7 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.model.decoder._apply(fn, recurse)  # a packed head is not among this model's children
         return super()._apply(fn, recurse)
+
+
+def _is_packed_copy(path: str, module: nn.Module) -> bool:
+    return _PEFT_COPY in path and (isinstance(module, PackedHead) or bool(vars(module).get("packing")))

@@ -24,6 +24,7 @@ _ADVICE = "Lower max_length or the rank, and keep gradient checkpointing on"
 class Finetuning:
     model: Decoder
     adapters: AdaptersInUse
+    distributed: bool = True
 
     def first_adapter(
         self,
@@ -76,7 +77,7 @@ class Finetuning:
             make_folder(dest.parent)
             checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
         adapter.chat_template = self.adapters.reader_with(adapter).other_template
-        earlier, processes = self.adapters.scales, Processes(model.device)
+        earlier, processes = self.adapters.scales, Processes(model.device, self.distributed)
         trainer = Trainer(model, adapter, examples, held_out, schedule, processes)
         try:
             self.adapters.use(model, {} if is_new else {adapter: 1.0})  # a new adapter's values follow from the seed

@@ -17,9 +17,9 @@ _T = TypeVar("_T")
 class Processes:
     """torch's default group, if there is one or `torchrun` has started this process. Otherwise this process alone."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, together: bool = True) -> None:
         self._device, self.rank, self.count = device, 0, 1
-        if not distributed.is_available():
+        if not (together and distributed.is_available()):
             return
         if not distributed.is_initialized() and "TORCHELASTIC_RUN_ID" in os.environ:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -55,7 +55,7 @@ class Processes:
         if different := [name for name in facts if any(theirs.get(name) != facts[name] for theirs in everyone)]:
             raise InvalidArgument(
                 f"the processes of this run differ in: {', '.join(different)}. Each must make the same call, "
-                "with all of the data, and see the same output folder"
+                "with all of the data, and see the same output folder. To train apart, pass distributed=False"
             )
 
     def _summed(self, x: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class Trainer:
                     bar.update()
                     if time.monotonic() - saved_at >= self._schedule.checkpoint_seconds:
                         saved_at = save()
-                    if self._processes.total(callback is not None and callback(report) is True):
+                    if self._processes.total(callback is not None and _is_true(callback(report))):
                         self._evaluate(step + 1, is_last=True)
                         break
                 bar.set_postfix_str(self._status())
@@ -255,6 +255,11 @@ def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) ->
             module.training = False
         for factor in trained:
             factor.grad = None
+
+
+def _is_true(answer: object) -> bool:
+    """Also NumPy's and torch's true, but not the count that a `write` returns."""
+    return (answer.tolist() if isinstance(answer, np.generic | np.ndarray | Tensor) else answer) is True
 
 
 def _digest(examples: list[Example]) -> str:

@@ -114,11 +114,28 @@ def test_an_adapter_from_peft_and_trainer_loads_with_the_same_logits(four_bits, 
     arguments = transformers.TrainingArguments(tmp_path, gradient_checkpointing=True, **TRAINING)
     collator = transformers.DataCollatorForLanguageModeling(view.tokenizer, mlm=False)
     losses = losses_of(transformers.Trainer(model, arguments, collator, list(map(view.tokenizer, TEXTS))))
-    model.eval().save_pretrained(tmp_path / "a", save_embedding_layers=False)
+    model.eval().save_pretrained(tmp_path / "a")
     (loaded := gemma3n.load(four_bits, dtype=torch.float32)).load_lora(tmp_path / "a")
     assert losses[-1] < losses[0] and relative_error(logits_of(loaded), logits_of(model)) < 1e-4
     assert relative_error(logits_of(loaded), before) > 1e-2 and view.model.layers[0].self_attn.q_proj.base_layer.packing
     run_cli(capsys, "generate", "-m", four_bits, "--lora", tmp_path / "a", "To be", "-n", "2")
+
+
+def test_modules_to_save_warns_of_packed_matrices_and_the_rest_loads(four_bits, tmp_path):
+    import peft
+
+    lm, settings = (
+        gemma3n.load(four_bits),
+        peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "laurel"]),
+    )
+    model = peft.get_peft_model(lm.as_transformers(), settings)
+    with pytest.warns(RuntimeWarning, match=r"modules_to_save cannot train model\.layers\.0\."):
+        model.train()
+    model.save_pretrained(tmp_path)
+    assert "layers.0.laurel.post_laurel_norm.weight" in gemma3n.load(four_bits).load_lora(tmp_path).weights
+    lm.close()
+    with pytest.raises(gemma3n.InvalidArgument, match="closed"):
+        model.get_base_model()(IDS)
 
 
 @pytest.mark.slow

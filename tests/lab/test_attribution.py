@@ -65,6 +65,31 @@ def test_an_edit_cannot_make_a_query_see_the_future(exact):
         assert relative_error(exact.trace(IDS).logits[:5], exact.trace(IDS[:5]).logits) < 1e-4
 
 
+def test_a_knockout_leaves_padded_rows_as_they_are_alone(exact):
+    def knock_out(weights):  # of the last but one, which leaves padding in that place nothing to see
+        weights[..., -2] = 0
+        return weights / weights.sum(-1, keepdim=True)
+
+    ids, mask = torch.tensor([[5, 6, 0, 7]]), torch.tensor([[1, 1, 0, 1]])
+    with exact.edit({"layers.*.self_attn.weights": knock_out}):
+        padded = exact.model(ids, attention_mask=mask)
+    assert relative_error(padded[mask.bool()], exact.model(ids[mask.bool()][None])[0]) < 1e-4
+
+
+def test_gradients_outlast_their_hooks_under_checkpointing(fresh):
+    def gradients(checkpointing):
+        lm, ids = fresh(), torch.tensor([IDS])
+        lm.model.train().gradient_checkpointing = checkpointing
+        (run := lm.trace(IDS, grad=True)).logits[-1, 9].backward()
+        with lm.edit({"layers.1.self_attn.weights": torch.square}):
+            edited = lm.model.loss(ids)
+        (edited + lm.as_transformers()(ids, labels=ids, output_attentions=True).loss).backward()
+        assert lm.model.gradient_checkpointing == checkpointing
+        return run["layers.1"].grad, lm.model.layers[0].input_layernorm.weight.grad
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))
+
+
 def test_tracing_the_weights_changes_no_bit(demo):
     assert torch.equal(demo.trace(IDS, "**.weights").logits, demo.trace(IDS).logits)
 

@@ -22,7 +22,7 @@ QUICK = {"steps": 3, "batch_size": 2, "learning_rate": 1e-2, "progress": False}
 def test_a_callback_hears_of_each_step_and_can_end_the_run(demo, tmp_path):
     def callback(step):
         steps.append(step)
-        return step.step == 3
+        return torch.tensor(step.step) == 3 if step.step > 1 else 1  # a count is no request to stop
 
     steps, options = [], QUICK | {"steps": 9, "eval_every": 2}
     result = demo.finetune(CHATS, tmp_path / "a", eval_data=CHATS[:1], callback=callback, **options)
@@ -135,6 +135,7 @@ lm.model.embed_tokens.register_forward_hook(lambda module, args, out: rows.appen
 result = lm.finetune({CHATS}, "a", eval_data={CHATS[:3]}, **{options})
 lm.load_lora("a")
 pathlib.Path(os.environ["RANK"]).write_text(json.dumps([sum(rows), result.losses, result.eval_losses[3]]))
+lm.finetune([os.environ["RANK"]], distributed=False)
 try:
     lm.finetune([os.environ["RANK"]])
 except gemma3n.InvalidArgument as error:

@@ -23,6 +23,7 @@ PACKINGS = {
 }  # fmt: skip
 _DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 _CELLS = _DENSE | {BLOCKS: PACKINGS["Q8_0"]}
+_ROUNDING = {None: 1, torch.bfloat16: 2}  # what csrc/linear.h may round the input to, by the dtype; else 0
 _NO_WEIGHT: Weight = (torch.empty(0, 0, dtype=torch.uint8, device="cpu"), "Q8_0")
 _CPU = torch.device("cpu")
 
@@ -85,7 +86,8 @@ def linear(
 ) -> Tensor:
     rows = as_rows(x)
     out = allocate(len(rows), len(weight))
-    launch("linear", out, rows, dtype is None, *_stored(weight, packing), None if gate is None else as_rows(gate))
+    gates = None if gate is None else as_rows(gate)
+    launch("linear", out, rows, _ROUNDING.get(dtype, 0), *_stored(weight, packing), gates)
     return out.view(*x.shape[:-1], len(weight))
 
 
@@ -102,7 +104,7 @@ def linears(x: Tensor, weights: tuple[Weight, ...], dtype: torch.dtype | None) -
     rows, padded = as_rows(x), weights + (_NO_WEIGHT,) * (MAX_LINEARS - len(weights))
     sizes = [len(rows) * len(weight) for weight, _ in weights]
     out = allocate(sum(sizes))
-    launch("linears", out, rows, dtype is None, *(part for weight in padded for part in _stored(*weight)))
+    launch("linears", out, rows, _ROUNDING.get(dtype, 0), *(part for weight in padded for part in _stored(*weight)))
     return tuple(y.view(*x.shape[:-1], len(weight)) for y, (weight, _) in zip(out.split(sizes), weights, strict=True))
 
 
@@ -110,7 +112,7 @@ def linears(x: Tensor, weights: tuple[Weight, ...], dtype: torch.dtype | None) -
 def gated_linear(x: Tensor, weights: tuple[Weight, Weight], dtype: torch.dtype | None, is_silu: bool) -> Tensor:
     rows, (gate, up) = as_rows(x), weights
     out, gates = (allocate(len(rows), len(up[0])) for _ in range(2))
-    launch("gated_linear", out, gates, rows, dtype is None, *_stored(*gate), *_stored(*up), is_silu)
+    launch("gated_linear", out, gates, rows, _ROUNDING.get(dtype, 0), *_stored(*gate), *_stored(*up), is_silu)
     return out.view(*x.shape[:-1], len(up[0]))
 
 

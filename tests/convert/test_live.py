@@ -124,10 +124,8 @@ def test_an_adapter_from_peft_and_trainer_loads_with_the_same_logits(four_bits, 
 def test_modules_to_save_warns_of_packed_matrices_and_the_rest_loads(four_bits, tmp_path):
     import peft
 
-    lm, settings = (
-        gemma3n.load(four_bits),
-        peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "laurel"]),
-    )
+    lm = gemma3n.load(four_bits)
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "laurel"])
     model = peft.get_peft_model(lm.as_transformers(), settings)
     with pytest.warns(RuntimeWarning, match=r"modules_to_save cannot train model\.layers\.0\."):
         model.train()

@@ -222,13 +222,14 @@ def test_backward_product(isa, kind, tokens, rows, blocks):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (37, 77), (37, 78), (300, 640)])
-def test_bfloat16_weights_take_rounded_input_only_where_the_cpu_multiplies_that(isa, rows, width):
+def test_bfloat16_weights_take_rounded_input_only_if_asked_and_the_cpu_multiplies_that(isa, rows, width):
     stored, x = torch.randn(rows, width).bfloat16(), with_outliers(67, width)
     rounded = x.bfloat16() if extension.active == "avx512_bf16" and width % 2 == 0 else x
-    whole = native.linear(x, stored, None, None)
+    whole = native.linear(x, stored, None, torch.bfloat16)
+    assert torch.equal(native.linear(x, stored, None, None), native.linear(x, stored, None, torch.float32))
     assert relative_error(whole, (rounded.double() @ stored.double().T).float()) < 1e-5
     for tokens, gate in gates(len(x), rows):
-        assert torch.equal(native.linear(x[:tokens], stored, None, None, gate), whole[:tokens] * gate)
+        assert torch.equal(native.linear(x[:tokens], stored, None, torch.bfloat16, gate), whole[:tokens] * gate)
 
 
 @pytest.mark.parametrize("packing", ["Q5_1", "Q8_0"])

@@ -2,6 +2,7 @@
 #pragma once
 
 #define MAX_PRODUCTS 4
+enum { EXACT, TO_INT8, TO_BF16 };  // the rounding of x that a caller allows
 
 // Products of one input. They take one turn of the threads, and those of one type share the rounded input.
 typedef struct {
@@ -40,10 +41,10 @@ typedef struct {
     int64_t token_bytes;
 } Method;
 
-static Method method_for(const Product *p, int may_round) {
-    if (MULTIPLIES_BF16 && may_round && p->weight.type == BF16 && p->width % 2 == 0)
+static Method method_for(const Product *p, int rounding) {
+    if (MULTIPLIES_BF16 && rounding == TO_BF16 && p->weight.type == BF16 && p->width % 2 == 0)
         return (Method){bf16_block, round_to_bf16, 2 * p->width};
-    if (!may_round || is_dense(p->weight.type)) return (Method){float_block};
+    if (rounding != TO_INT8 || is_dense(p->weight.type)) return (Method){float_block};
 #if defined(add_pair_products)
     return (Method){pairs_block, round_tokens, chunks_of(p) * sizeof(Rounded)};
 #else
@@ -51,14 +52,14 @@ static Method method_for(const Product *p, int may_round) {
 #endif
 }
 
-static const char *run_products(Products *all, const Team *team, int may_round) {
+static const char *run_products(Products *all, const Team *team, int rounding) {
     void *rounded[MAX_PRODUCTS] = {NULL};
     int64_t steps = 0, cost = 0;
     const char *error = NULL;
     for (int i = 0; !error && i < all->count; i++) {
         Product *p = &all->each[i];
         if (!matrix_fits(&p->weight, p->width) || p->weight.rows != p->rows) error = BAD_ROW;
-        const Method method = method_for(p, may_round);
+        const Method method = method_for(p, rounding);
         p->compute = method.compute;
         for (int earlier = 0; earlier < i; earlier++)
             if (all->each[earlier].weight.type == p->weight.type) p->rounded = all->each[earlier].rounded;
@@ -77,16 +78,16 @@ static const char *run_products(Products *all, const Team *team, int may_round) 
 
 #define PRODUCT(out, weight, rows, gate) (Product){out, call->x, gate, weight, call->tokens, call->width, rows}
 
-ARGUMENTS(Linear, Out(float, out, tokens rows) In(float, x, tokens width) Integer(may_round) Weights(weight)
+ARGUMENTS(Linear, Out(float, out, tokens rows) In(float, x, tokens width) Integer(rounding) Weights(weight)
                   Maybe(float, gate, tokens rows));
 static const char *linear(const void *context) {
     const Linear *call = context;
     Products one = {{PRODUCT(call->out, call->weight, call->rows, call->gate)}, 1};
-    return run_products(&one, call->team, call->may_round);
+    return run_products(&one, call->team, call->rounding);
 }
 
 // out has each product's [tokens, rows] in turn. A matrix may have no rows.
-ARGUMENTS(Linears, Out(float, out, outputs) In(float, x, tokens width) Integer(may_round)
+ARGUMENTS(Linears, Out(float, out, outputs) In(float, x, tokens width) Integer(rounding)
                    Weights(first) Weights(second) Weights(third) Weights(fourth));
 static const char *linears(const void *context) {
     const Linears *call = context;
@@ -98,18 +99,18 @@ static const char *linears(const void *context) {
         if (weight->rows) all.each[all.count++] = PRODUCT(call->out + outputs, *weight, weight->rows, NULL);
         outputs += weight->rows * call->tokens;
     }
-    return run_products(&all, call->team, call->may_round);
+    return run_products(&all, call->team, call->rounding);
 }
 
 // gate is room to work in.
 ARGUMENTS(GatedLinear, Out(float, out, tokens rows) Out(float, gate, tokens rows) In(float, x, tokens width)
-                       Integer(may_round) Weights(gate_weight) Weights(up_weight) Integer(is_silu));
+                       Integer(rounding) Weights(gate_weight) Weights(up_weight) Integer(is_silu));
 static const char *gated_linear(const void *context) {
     const GatedLinear *call = context;
     Products both = {{PRODUCT(call->gate, call->gate_weight, call->rows, NULL),
                       PRODUCT(call->out, call->up_weight, call->rows, call->gate)},
                      2, call->is_silu ? apply_silu : apply_gelu};
-    return run_products(&both, call->team, call->may_round);
+    return run_products(&both, call->team, call->rounding);
 }
 
 #undef PRODUCT

@@ -46,9 +46,7 @@ def row_width(weight: Tensor, packing: str | None) -> int:
 def packings_for(width: int, row_bytes: int) -> list[str]:
     """Those under which a row of that many values takes that many bytes."""
     sizes = {name: block_size(name) for name in TORCH_UNPACKERS}
-    return [
-        name for name, (values, size) in sizes.items() if (width // values * size, width % values) == (row_bytes, 0)
-    ]
+    return [name for name, (values, size) in sizes.items() if divmod(width, values) == (row_bytes / size, 0)]
 
 
 def can_unpack(packing: str) -> bool:

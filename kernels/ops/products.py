@@ -55,9 +55,8 @@ def _product(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
 def linear_backward(gradient: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
     """gradient [..., out] times weight [out, in]: the gradient of `linear`'s input."""
     tiles = row_tiles(weight, packing)
-    return reduce(
-        torch.add, (_product(gradient[..., r], dequantize(weight[r], packing, dtype).T, dtype) for r in tiles)
-    )
+    parts = (_product(gradient[..., rows], dequantize(weight[rows], packing, dtype).T, dtype) for rows in tiles)
+    return reduce(torch.add, parts)
 
 
 class _TiledProduct(torch.autograd.Function):

@@ -163,7 +163,7 @@ def test_a_notebook_is_stored_with_the_outputs_of_one_clean_run(path):
 
 
 def test_the_notebooks_are_found():
-    assert len(NOTEBOOKS) == 3
+    assert len(NOTEBOOKS) == 4
 
 
 @pytest.mark.filterwarnings("error:Glyph")

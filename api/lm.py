@@ -34,7 +34,7 @@ from ..engine.options import GenerationOptions
 from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
-from ..lab.closing import free, refuse_closed
+from ..lab.closing import free
 from ..lab.display import labelled_rows, model_facts, spell
 from ..lab.edit import Edit, editing
 from ..lab.lora import RANK, TARGETS, AdaptersInUse, Patterns
@@ -45,6 +45,7 @@ from ..lab.tuning.finetune import Finetuning
 from ..lab.tuning.training import Callback, Schedule
 from ..lab.weighting import weighted
 from ..model import Decoder
+from ..model.arguments import refuse_closed
 from ..text import ChatTemplate, Messages, Tokenizer
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, PromptReader, as_list, is_chat
@@ -465,7 +466,7 @@ class LM:
 
     def as_transformers(self) -> Any:
         """A `PreTrainedModel` over these very modules, which stay packed. Its `tokenizer` is transformers' too."""
-        return as_transformers(self.model, replace(self._origin, chat_template=self._reader.template))
+        return as_transformers(self.model, self._present_origin())
 
     def close(self) -> None:
         """Frees the weights, the mapped files and the cache. Running the model is an error from then on."""
@@ -493,7 +494,10 @@ class LM:
         return labelled_rows(repr(self), model_facts(self.model, self.lora) if "model" in vars(self) else [])
 
     def _snapshot(self) -> Checkpoint:
-        return snapshot(self.model, replace(self._origin, chat_template=self._reader.template))
+        return snapshot(self.model, self._present_origin())
+
+    def _present_origin(self) -> Checkpoint:
+        return replace(self._origin, chat_template=self._reader.template)
 
     def _spelling(self) -> Callable[[int], str]:
         return partial(spell, self._origin.tokenizer) if self._origin.tokenizer else str

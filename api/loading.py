@@ -55,7 +55,7 @@ def load(
     if cache_type is not None and str(cache_type).lower() not in CACHE_TYPES:
         raise InvalidArgument(f"cache_type must be None or one of {', '.join(CACHE_TYPES)}, not {cache_type!r}")
     cache_dtype = None if cache_type is None else CACHE_TYPES[cache_type.lower()]
-    capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
+    capacity = _checked_capacity(capacity)
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     checkpoint = cut.apply(open_source(source, revision))
@@ -84,7 +84,7 @@ def from_model(
     if tokenizer and len(tokenizer) > (rows := model.config.vocab_size):
         raise InvalidArgument(f"tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
-    capacity = None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
+    capacity = _checked_capacity(capacity)
     origin = Checkpoint(Path(type(model).__name__), "memory", model.config, {}, tokenizer, template, sampling={})
     is_exact = all(weight.dtype == torch.float32 for weight in model.state_dict().values())
     return LM(
@@ -96,3 +96,7 @@ def open_source(source: Source, revision: str | None = None) -> Checkpoint:
     return open_checkpoint(
         str(files("gemma3n") / "demo.gguf") if source == "demo" and revision is None else source, revision
     )
+
+
+def _checked_capacity(capacity: int | None) -> int | None:
+    return None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)

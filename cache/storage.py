@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..errors import InvalidArgument
-from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells, head_size
+from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells, head_size, visible_slots
 from .layout import PoolSpec
 
 CACHE_TYPES = {"q8_0": BLOCKS, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
@@ -40,8 +40,7 @@ class Storage:
     ) -> Tensor | None:
         """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
         k, v = (cell_values(cells[slots], q.dtype)[None] for cells in self.tensors.values())
-        index = torch.arange(len(slots), device=q.device)
-        out = kernels.edited_attention(q[None], k, v, ((index >= lo[:, None]) & (index < hi[:, None]))[None], edit)
+        out = kernels.edited_attention(q[None], k, v, visible_slots(slots, lo, hi)[None], edit)
         return None if out is None else out[0]
 
     def turned(self, cells: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:

@@ -80,7 +80,7 @@ class Operation(Generic[_P, _R]):
 
     def run(self, *args: Any) -> _R:
         backend = backend_for(device := args[0].device)
-        if backend and backend.name in self.versions and is_eager() and _are_plain(args, device, backend.packings):
+        if backend and backend.name in self.versions and _is_eager() and _are_plain(args, device, backend.packings):
             return backend.run(self, args)
         if self.shape is same_shape and current_run.get() and torch.is_grad_enabled() and device.type == "cpu":
             return KernelForward.apply(self, *args)
@@ -122,7 +122,12 @@ def same_shape(x: Tensor, *_: object) -> torch.Size:
     return x.shape
 
 
-def is_eager() -> bool:
+def is_transformed() -> bool:
+    """Whether `torch.func` or the like is at work, other than within `torch.compile`."""
+    return not (torch.compiler.is_compiling() or _is_eager())
+
+
+def _is_eager() -> bool:
     """Whether none of torch's transforms is at work, which cannot see into compiled code."""
     return not (torch.jit.is_tracing() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 

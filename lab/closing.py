@@ -1,12 +1,11 @@
 """Freeing a model's memory at a moment of the user's choosing."""
 
 import gc
-from typing import NoReturn
 
 import torch
 
-from ..errors import InvalidArgument
 from ..model import Decoder
+from ..model.arguments import refuse_closed
 
 
 def free(model: Decoder) -> None:
@@ -20,7 +19,3 @@ def free(model: Decoder) -> None:
     gc.collect()
     if on_gpu:
         torch.cuda.empty_cache()
-
-
-def refuse_closed(*_: object) -> NoReturn:
-    raise InvalidArgument("the model was closed. Load it again with gemma3n.load")

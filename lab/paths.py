@@ -22,7 +22,7 @@ def addressable(model: Decoder) -> list[str]:
 
 def hook_output(model: Decoder, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """The hook gets what the path names, with its batch axis, and may return something in its place."""
-    if path.endswith(_WEIGHTS) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attention):
+    if is_attention_weights(path) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attention):
         return owner.register_weights_hook(hook)
     return model.get_submodule(path).register_forward_hook(lambda module, args, output: hook(output))
 

@@ -23,7 +23,7 @@ def record(
 
     grad: the model goes on from the very tensors that are kept, so that a backward pass fills their `grad`.
     """
-    check_length(model, prompt)
+    _check_length(model, prompt)
     paths, thread = select(patterns, addressable(model)), threading.get_ident()
     calls: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -52,7 +52,7 @@ def record(
     return outputs | {"logits": final} if logits and final is not None else outputs
 
 
-def check_length(model: Decoder, prompt: Prompt) -> None:
+def _check_length(model: Decoder, prompt: Prompt) -> None:
     if not prompt.ids:
         raise InvalidArgument("the prompt is empty")
     if len(prompt) > (limit := model.config.context_length):

@@ -1,6 +1,7 @@
 """Checks what a user passes to a model. With a cache, the engine has checked its own input instead."""
 
 from collections.abc import Collection
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +13,10 @@ from .transforms import has_values
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 _ARGUMENTS = "ids, and by name attention_mask, embeddings, positions and keep"
+
+
+def refuse_closed(*_: object) -> NoReturn:
+    raise InvalidArgument("the model was closed. Load it again with gemma3n.load")
 
 
 def refuse_unknown(positional: Collection[object], named: Collection[str]) -> None:

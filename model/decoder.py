@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..errors import InvalidArgument
-from .arguments import check_inputs, check_labels, refuse_unknown
+from .arguments import check_inputs, check_labels, refuse_closed, refuse_unknown
 from .attention import Angles, Attend, LayerTokens
 from .base import Block
 from .blocks import RMSNorm
@@ -182,9 +182,8 @@ class Decoder(Block):
         self.lm_head.set_weight(self.embed_tokens.weight, self.embed_tokens.packing)
 
     def _first_weight(self) -> Tensor:
-        for weight in chain(self.norm.parameters(), self.layers.parameters()):
-            return weight
-        raise InvalidArgument("the model was closed. Load it again with gemma3n.load")
+        weight = next(chain(self.norm.parameters(), self.layers.parameters()), None)
+        return refuse_closed() if weight is None else weight
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()` calls. torch keeps parameters tied, but not buffers."""

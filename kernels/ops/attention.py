@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operation import is_eager, operation
+from ..operation import is_transformed, operation
 from ..samples import DENSE, Sample
 from ..unpack import row_width, unpack
 
@@ -47,7 +47,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
     visible: bool [batch, queries, keys].
     """
     # On a GPU, torch would copy the keys for every head and then do the same. Its CPU kernel lacks `vmap` and `jvp`.
-    if not (q.is_cpu and (torch.compiler.is_compiling() or is_eager())):
+    if not q.is_cpu or is_transformed():
         return grouped_attention(q, k, v, visible)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
@@ -75,6 +75,12 @@ def _mixed(weights: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (v.shape[2], -1)), v).flatten(2, 3)
 
 
+def visible_slots(slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """bool [queries, slots], where query t sees slots[lo[t]:hi[t]]."""
+    index = torch.arange(len(slots), device=lo.device)
+    return (index >= lo[:, None]) & (index < hi[:, None])
+
+
 def _attention_example(sample: Sample) -> tuple:
     q, lo = sample.normal(sample.tokens, 8, 256) / 8, torch.arange(sample.tokens, dtype=torch.int32, device="cpu")
     return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, lo + (sample.cells - sample.tokens)
@@ -88,8 +94,7 @@ def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tens
     """
     if not len(q):
         return q.new_empty(*q.shape[:2], head_size(v_pool))
-    index = torch.arange(len(slots), device=q.device)
-    visible = (index >= lo[:, None]) & (index < hi[:, None])
+    visible = visible_slots(slots, lo, hi)
     k, v = cell_values(k_pool[slots], q.dtype), cell_values(v_pool[slots], q.dtype)
     # A mask does not stop NaN, and one sequence's must not reach another.
     broken = ~torch.cat([k, v], 2).isfinite().flatten(1).all(1)

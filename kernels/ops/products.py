@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..checkpointed import current_run
 from ..cpu.columns import ColumnCopy
-from ..operation import is_eager, operation
+from ..operation import is_transformed, operation
 from ..samples import WEIGHT_TYPES, Sample
 from ..unpack import row_width, unpack
 
@@ -111,7 +111,7 @@ def linear(
     fragile = dtype == torch.float16 and x.requires_grad  # a gradient needs scaling too, which autograd would not do
     if trained or (weight.dtype == (dtype or x.dtype) and not fragile):
         y = _product(x, weight, dtype)
-    elif not (torch.compiler.is_compiling() or is_eager()):  # torch's transforms find their own way through the tiles
+    elif is_transformed():  # torch's transforms find their own way through the tiles
         y = _TiledProduct.forward(x, weight, packing, dtype)
     else:
         y = _TiledProduct.apply(x, weight, packing, dtype)

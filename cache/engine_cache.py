@@ -80,7 +80,8 @@ class EngineCache(KVCache):
 
     def addresses(self) -> list[int]:
         """Of its memory, which moves when it grows."""
-        return [tensor.data_ptr() for pool in self._unrepaired_store.pools for tensor in pool.tensors.values()]
+        layers = (layer for pool in self._unrepaired_store.pools for layer in pool.layers.values())
+        return [tensor.data_ptr() for layer in layers for tensor in layer.tensors.values()]
 
     # Saved state
 

@@ -131,9 +131,10 @@ class KVCache:
     def release_window(self, seq: int, slack: int = 0) -> None:
         """Frees the sliding cells that the next token cannot see, except `slack` positions for a rewind."""
         store, rows, slack = self._store, self._rows(seq), whole("slack", slack, least=0)
-        windows = {pool: rows.last_position + 1 - pool.window - slack for pool in store.pools if pool.window}
-        for pool, oldest in windows.items():
-            behind = rows.cells(pool)[rows.span(0, max(0, oldest))]
+        for pool in store.pools:
+            if not pool.window or (oldest := rows.last_position + 1 - pool.window - slack) <= 0:
+                continue
+            behind = rows.cells(pool)[: rows.first_at(oldest)]
             if len(cells := behind[behind != RELEASED]):
                 with store.changing():
                     behind[:] = RELEASED

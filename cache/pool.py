@@ -51,6 +51,19 @@ class Pool:
         self.take(cells)
         return cells
 
+    def allocate_after(self, last_cells: list[int], counts: list[int]) -> list[int]:
+        """`allocate` for several sequences. Most want only the cell after their last, which needs no arrays."""
+        cells = []
+        for last, count in zip(last_cells, counts, strict=True):
+            if count == 1 and (cell := last + 1) % PAGE and cell < self.size and not self.references[cell]:
+                self.references[cell] = 1
+                self.page_use[cell // PAGE] += 1
+                self.used += 1
+                cells.append(cell)
+            else:
+                cells += self.allocate(count, last).tolist()
+        return cells
+
     def take(self, cells: np.ndarray) -> None:
         self.references[cells] = 1
         np.add.at(self.page_use, cells // PAGE, 1)

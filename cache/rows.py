@@ -1,6 +1,6 @@
 """A sequence: rows sorted by position, each naming its cell in each pool."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,7 +28,14 @@ class Rows:
 
     @property
     def last_position(self) -> int:
-        return int(self.table[POSITION, -1]) if len(self) else -1
+        return self.table.item(POSITION, -1) if self.table.size else -1
+
+    def last_cell(self, pool: Pool) -> int:
+        return self.table.item(FIRST_CELL + pool.number, -1) if self.table.size else RELEASED
+
+    def first_at(self, position: Any) -> Any:
+        """The first row with that position or a later one. An array gives an array."""
+        return self.table[POSITION].searchsorted(position)
 
     def cells(self, pool: Pool) -> np.ndarray:
         """A view, which can be written to."""
@@ -51,11 +58,12 @@ class Rows:
 
     def extended(self, new: np.ndarray) -> Self:
         """These rows and then `new` [field, row], in amortised constant time. The result takes over the spare room."""
-        length, room = len(self) + new.shape[1], self._room
+        old, room = len(self), self._room
+        length = old + new.shape[1]
         if length > room.shape[1]:
             room = np.empty((len(new), 2 * length), np.int64)
-            room[:, : len(self)] = self.table
-        room[:, len(self) : length] = new
+            room[:, :old] = self.table
+        room[:, old:length] = new
         longer = type(self)(room[:, :length], self.moved)
         longer._room = room
         return longer

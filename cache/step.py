@@ -60,37 +60,36 @@ class PagedAttend:
         return None if edited is None else edited[..., behind:]
 
 
-def group_by_sequence(seqs: np.ndarray) -> dict[int, np.ndarray]:
-    """The indices of each sequence's tokens."""
-    groups: dict[int, list[int]] = {}
-    for index, seq in enumerate(seqs.tolist()):
-        groups.setdefault(seq, []).append(index)
-    return {seq: np.array(indices) for seq, indices in groups.items()}
+def _by_sequence(seqs: np.ndarray) -> tuple[np.ndarray, dict[int, slice]]:
+    """An order of the tokens in which those of a sequence stand together, and where in it they stand."""
+    order = np.argsort(seqs, kind="stable")
+    ordered = seqs[order]
+    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(seqs)]
+    return order, dict(zip(ordered[bounds[:-1]].tolist(), map(slice, bounds, bounds[1:]), strict=True))
 
 
 def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
     store.repair()
-    groups = group_by_sequence(seqs)
-    checked = np.empty(len(seqs), np.int64)
+    order, groups = _by_sequence(seqs)
+    ordered = np.arange(len(seqs)) if positions is None else positions[order].astype(np.int64)
     for seq, tokens in groups.items():
         rows = store.get(seq)
         if positions is None:
-            checked[tokens] = np.arange(len(tokens)) + (rows.last_position + 1)
+            ordered[tokens] += rows.last_position + 1 - tokens.start
         else:
-            checked[tokens] = positions[tokens]
-            _require_continuation(seq, rows, checked[tokens], may_repeat)
-        if checked[tokens[-1]] > MAX_POSITION:
+            _require_continuation(seq, rows, ordered[tokens], may_repeat)
+        if ordered.item(tokens.stop - 1) > MAX_POSITION:
             raise InvalidBatch(f"sequence {seq} would pass the largest position, {MAX_POSITION}")
-        first = int(checked[tokens[0]])
-        windows = (rows.cells(pool)[rows.span(first - pool.window + 1, -1)] for pool in store.pools if pool.window)
-        if any(RELEASED in cells for cells in windows):
-            raise WindowLost(
-                f"position {first} of sequence {seq} needs sliding cells that were released. "
-                "Decode the sequence again from its start, or use keep_window=True"
-            )
+        first = ordered.item(tokens.start)
+        for pool in store.pools:
+            if pool.window and np.count_nonzero(rows.cells(pool)[rows.first_at(first - pool.window + 1) :] == RELEASED):
+                raise WindowLost(
+                    f"position {first} of sequence {seq} needs sliding cells that were released. "
+                    "Decode the sequence again from its start, or use keep_window=True"
+                )
     for pool in store.pools:
         store.require_free(pool, len(seqs) + copies_needed(store, groups, pool))
-    return checked
+    return ordered[order.argsort()]
 
 
 def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repeat: bool) -> None:
@@ -107,35 +106,37 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
 
 
 def run_step(store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, run: Callable[[Plan], _T]) -> _T:
-    groups = group_by_sequence(seqs)
+    order, groups = _by_sequence(seqs)
     settle(store, groups)
     with store.changing():
-        new = store.blank_rows(len(seqs))
-        new.table[POSITION], new.table[ORIGIN] = positions, store.new_origins(len(seqs))
-        grown = {}
-        for seq, tokens in groups.items():
-            rows = store.get(seq)
-            for pool in store.pools:
-                new.cells(pool)[tokens] = pool.allocate(len(tokens), int(rows.cells(pool)[-1]) if len(rows) else -1)
-            grown[seq] = rows.extended(new.table[:, tokens])
+        old, new = [store.get(seq) for seq in groups], store.blank_rows(len(seqs))
+        new.table[POSITION], new.table[ORIGIN] = positions[order], store.new_origins(len(seqs))[order]
+        counts = [tokens.stop - tokens.start for tokens in groups.values()]
         for pool in store.pools:
-            pool.rotated_to[new.cells(pool)] = positions
-        result = run([_plan_pool(pool, groups, grown, new, keep) for pool in store.pools])
-        store.rows.update(grown.items())
+            new.cells(pool)[:] = pool.allocate_after([rows.last_cell(pool) for rows in old], counts)
+            pool.rotated_to[new.cells(pool)] = new.positions
+        grown = [rows.extended(new.table[:, tokens]) for rows, tokens in zip(old, groups.values(), strict=True)]
+        result = run(_plan(store.pools, grown, counts, new, order.argsort(), keep))
+        store.rows.update(zip(groups, grown, strict=True))
     return result
 
 
-def _plan_pool(
-    pool: Pool, groups: dict[int, np.ndarray], grown: dict[int, Rows], new: Rows, keep: np.ndarray
-) -> PoolPlan:
-    lo, hi = np.zeros((2, len(new)), np.int64)
-    visible, offset = [], 0
-    for seq, tokens in groups.items():
-        rows, positions = grown[seq], new.positions[tokens]
-        starts = rows.positions.searchsorted(positions - pool.window + 1) if pool.window else positions * 0
-        visible.append(rows.cells(pool)[starts[0] :])
-        lo[tokens] = starts + (offset - starts[0])
-        hi[tokens] = rows.positions.searchsorted(positions, "right") + (offset - starts[0])
-        offset += len(visible[-1])
-    arrays = (new.cells(pool), np.concatenate(visible), lo, hi, lo[keep], hi[keep])
-    return PoolPlan(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))
+def _plan(
+    pools: list[Pool], grown: list[Rows], counts: list[int], new: Rows, places: np.ndarray, keep: np.ndarray
+) -> Plan:
+    """new: the last `counts` rows of each sequence, joined. places: where in it each of the step's tokens is."""
+    firsts = np.cumsum(counts) - counts
+    spans = list(map(slice, firsts.tolist(), (firsts + counts).tolist()))
+
+    def rows_below(positions: np.ndarray) -> np.ndarray:
+        return np.concatenate([rows.first_at(positions[span]) for rows, span in zip(grown, spans, strict=True)])
+
+    plan, ends = [], rows_below(new.positions + 1)
+    for pool in pools:
+        starts = rows_below(new.positions - pool.window + 1) if pool.window else np.zeros_like(ends)
+        visible = [rows.cells(pool)[start:] for rows, start in zip(grown, starts[firsts].tolist(), strict=True)]
+        offsets = np.repeat(np.cumsum([0, *map(len, visible[:-1])]) - starts[firsts], counts)
+        lo, hi = (starts + offsets)[places], (ends + offsets)[places]
+        arrays = (new.cells(pool)[places], np.concatenate(visible), lo, hi, lo[keep], hi[keep])
+        plan.append(PoolPlan(*(torch.from_numpy(array.astype(np.int32)) for array in arrays)))
+    return plan

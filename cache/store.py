@@ -32,7 +32,7 @@ class Store:
         self._counts_trusted = True
 
     def get(self, key: Hashable) -> Rows:
-        return self.rows.get(key) or self.blank_rows()
+        return self.rows[key] if key in self.rows else self.blank_rows()
 
     def blank_rows(self, count: int = 0) -> Rows:
         return Rows(np.full((FIRST_CELL + len(self.pools), count), RELEASED, np.int64))

@@ -13,6 +13,8 @@ from . import InvalidArgument, InvalidBatch
 
 def whole(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
     """An integer of Python, NumPy or torch, as an `int`."""
+    if type(value) is int and least <= value <= most:  # a step asks this for each sequence, several times
+        return value
     with suppress(TypeError):
         if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
             return number

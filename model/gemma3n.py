@@ -194,7 +194,7 @@ class Gemma3n(Decoder):
 
     def host_rows(self, ids: Tensor) -> Tensor | None:
         table = self.embed_tokens_per_layer.weight
-        return table[self._table_ids(ids)] if table.is_cpu else None
+        return nn.functional.embedding(self._table_ids(ids), table) if table.is_cpu else None
 
     def _table_ids(self, ids: Tensor) -> Tensor:
         return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row

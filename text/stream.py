@@ -24,6 +24,8 @@ class TextStream:
     def _release(self, new: str, final: bool) -> str:
         if self.stopped:
             return ""
+        if not self._stop:
+            return new
         text = self._held + new
         if found := [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]:
             self.stopped = True

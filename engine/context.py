@@ -1,6 +1,8 @@
 """A cache, and the means to decode into it."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import EngineCache, Layout, PoolSpec, saved_sequence_ids, sequence_id
+from ..cache import EngineCache, Layout, Plan, PoolSpec, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import whole
 from ..kernels.cuda import TRITON
@@ -60,11 +62,11 @@ class Context:
         keep_window: bool = True,
         micro_batch: int | None = None,
     ) -> None:
-        self._device = model.device
+        self.device = model.device
         if micro_batch is None:
-            micro_batch = _TRITON_MICRO_BATCH if TRITON.serves(self._device) else MICRO_BATCH
+            micro_batch = _TRITON_MICRO_BATCH if TRITON.serves(self.device) else MICRO_BATCH
         self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
-        self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self._device)
+        self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)
         self._runner = Runner(model, self.cache)
         self.watch = self._runner.watch
         self._filled_at = self.watch.epoch  # of the model that computed the oldest cells
@@ -100,12 +102,12 @@ class Context:
     def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
         """For the engine: a row for each wanted token: its logits, or else its final hidden state."""
         placed = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
-        task = f"decoding {len(placed)} tokens after {self.cache.used_cells} cached ones"
-        with explaining_memory(self._device, task, _MEMORY_ADVICE):
+        with self._explaining_memory(len(placed)):
             apart = self._model.active_edits > 0
             parts = (micro_batches_by_sequence if apart else micro_batches)(batch.seqs, placed, self.micro_batch)
             rows = []
             for part in parts:
+                self.watch.refresh()
                 inputs = batch.select(part)
                 keep = np.flatnonzero(inputs.wanted)
                 forward = partial(self._runner.run, inputs, placed[part], keep, hidden)
@@ -117,6 +119,22 @@ class Context:
                 return joined
             order = np.concatenate([np.arange(len(placed))[part][batch.wanted[part]] for part in parts])
             return joined[torch.from_numpy(order.argsort())]
+
+    def decode_next(self, seqs: np.ndarray, tokens: Callable[[], list[int]]) -> Tensor:
+        """For the engine: logits after one more token of each sequence. `tokens` may wait, so it is called last."""
+        placed, keep = self.cache.admit(seqs, None, may_repeat=False), np.arange(len(seqs))
+        self.watch.refresh()
+
+        def forward(plan: Plan) -> Tensor:
+            inputs = Inputs(np.array(tokens(), np.int64), seqs, None, None, keep >= 0)
+            return self._runner.run(inputs, placed, keep, False, plan)
+
+        with self._explaining_memory(len(seqs)):
+            return self.cache.step(seqs, placed, keep, forward)
+
+    def _explaining_memory(self, tokens: int) -> AbstractContextManager[None]:
+        task = f"decoding {tokens} tokens after {self.cache.used_cells} cached ones"
+        return explaining_memory(self.device, task, _MEMORY_ADVICE)
 
     def save(self, path: FilePath, seq: int | None = None) -> None:
         """Writes every sequence, or one. An existing file is replaced only by a complete one."""

@@ -10,17 +10,20 @@ from ..kernels.staging import upload
 from .sampling import Choice, TokenRule
 
 
-def choose_all(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> list[Choice]:
-    """logits: [rules, vocab], of which the first `vocabulary` can be drawn."""
+def as_choices(answered: Tensor, rules: Sequence[TokenRule]) -> list[Choice]:
+    """Waits for what `answers` gave."""
     choices = []
-    for rule, (token, logprob, *top) in zip(rules, answers(logits, rules, vocabulary).tolist(), strict=True):
+    for rule, (token, logprob, *top) in zip(rules, answered.tolist(), strict=True):
         ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :][: rule.options.top_logprobs]
         choices.append(Choice(int(token), logprob, dict(zip(map(int, ids), logprobs, strict=False))))
     return choices
 
 
 def answers(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> Tensor:
-    """float32 [rows, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs."""
+    """For logits [rules, vocab], of which the first `vocabulary` can be drawn.
+
+    float32 [rules, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs.
+    """
     settings = [_settings(rule, vocabulary) for rule in rules]
     (table,) = upload([torch.tensor(settings, dtype=torch.float32, device="cpu")], logits.device)
     top_k, temperature, top_p, min_p, penalty, draw, given = table.split(1, 1)

@@ -105,7 +105,7 @@ class Engine:
         with self._lock.held():
             self.scheduler.waiting += arrivals
             try:
-                self.scheduler.step()
+                self.scheduler.step(is_model_fixed=True)
             except Exception as error:
                 self.scheduler.blame(error)
 

@@ -30,7 +30,7 @@ class Runner:
         self._replays = {hidden: _replays_for(model, self._forward, hidden) for hidden in (False, True)}
 
     def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
-        """Logits [kept tokens, vocab], or the hidden states that they would be made from."""
+        """Logits [kept tokens, vocab], or the hidden states that they would be made from. The watch must be fresh."""
         step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
         gradients = torch.is_grad_enabled()
         try:
@@ -41,7 +41,7 @@ class Runner:
 
     def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
         device, replays = self._device, self._replays[hidden]
-        plain = not self._is_observed()
+        plain = not (self.watch.observed or torch.is_autocast_enabled(device.type))
         if plain and device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
         if replays and plain and embeddings is None and len(step.tokens) <= replays.max_tokens:
@@ -60,10 +60,6 @@ class Runner:
             return None if batch.embeddings is None else batch.embeddings.to(self._device)[None]
         given = {int(place): batch.embeddings[place] for place in np.flatnonzero(batch.is_embedded)}
         return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given])
-
-    def _is_observed(self) -> bool:
-        self.watch.refresh()
-        return self.watch.observed or torch.is_autocast_enabled(self._device.type)
 
 
 def _forward(

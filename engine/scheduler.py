@@ -6,7 +6,9 @@ How far a request has got is always read from the cache, so a step can break off
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -16,8 +18,9 @@ from ..errors import CacheFull
 from ..kernels.devices import explaining_memory
 from .batch import Inputs
 from .context import Context, rewind_slack
-from .device_sampling import choose_all
+from .device_sampling import answers, as_choices
 from .embedding import EmbeddingRequest
+from .lookahead import Ahead, goes_on, look_ahead
 from .prefixes import Prefix, PrefixIndex, common_length
 from .request import Lane, Request
 from .sampling import Choice, TokenRule, choose
@@ -48,13 +51,18 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []  # oldest first
         self.sharing = True  # off while hooks watch the model
+        self.looks_ahead = context.device.type == "cuda"
+        self._ahead: Ahead | None = None
+        self._is_model_fixed = False
         self._window = max(self.cache.windows, default=0)
         self._slack = rewind_slack(self.cache)
         self._mid_step = False
         self._stepped: list[Request] = []  # those in the last step
         self._suspects: list[Request] = []  # they were in a step that failed, and each gets one alone
 
-    def step(self) -> None:
+    def step(self, is_model_fixed: bool = False) -> None:
+        """is_model_fixed: whether even those who read a stream cannot edit the model before the next step."""
+        ahead, self._ahead, self._is_model_fixed = self._ahead, None, is_model_fixed
         if self._mid_step:  # the last one broke off, perhaps between making a sequence and recording its owner
             owned = {request.seq for request in self.running} | {entry.seq for entry in self.index.entries}
             for seq in set(self.cache.seqs()) - owned:
@@ -63,7 +71,11 @@ class Scheduler:
         self.retire()
         for lane in Lane:
             self._admit(lane)
-        if work := self._make_room(self._plan()):
+        if ahead:
+            self._stepped = ahead.requests
+            rules, logits = ahead.still_wanted(set(self._active()))
+            self._take_logits([_Work(r, r.tokens[-1:], [], 1, each) for r, each in rules.items()], logits)
+        elif work := self._make_room(self._plan()):
             self._stepped = [w.request for w in work]
             self._decode(work)
         self.retire()
@@ -88,6 +100,10 @@ class Scheduler:
         for request in self.running:
             request.shareable = False
         self.index.clear()
+        self._ahead = None
+
+    def _active(self) -> list[Request]:
+        return [request for request in self.running if not request.paused]
 
     def _computed(self, request: Request) -> int:
         # With drafts, the row in the newest token's place may be a rejected guess.
@@ -105,7 +121,7 @@ class Scheduler:
 
     def _admit(self, lane: Lane) -> None:
         for request in [r for r in self.waiting if r.lane is lane and not r.paused]:
-            active = [r for r in self.running if not r.paused]
+            active = self._active()
             backlogs = [len(r.tokens) - self._computed(r) for r in active if r.lane is lane]
             if len(backlogs) >= MAX_RUNNING or sum(backlogs) > 2 * self.context.micro_batch:
                 return
@@ -194,7 +210,7 @@ class Scheduler:
     def _plan(self) -> list[_Work]:
         work, budgets, scorable = [], dict.fromkeys(Lane, self.context.micro_batch), _SCORED_ROWS
         self._suspects = [request for request in self._suspects if request in self.running and not request.paused]
-        for request in self._suspects[:1] or [r for r in self.running if not r.paused]:
+        for request in self._suspects[:1] or self._active():
             request.swapped = None
             start = min(self._computed(request), len(request.tokens) - 1)
             if start < self.cache.length(request.seq):  # rejected drafts
@@ -267,8 +283,9 @@ class Scheduler:
     def _take_logits(self, work: list[_Work], logits: Tensor) -> None:
         asked = [(w.request, rule) for w in work for rule in w.rules]
         rules = [request.processed(rule, logits[i], self._vocabulary) for i, (request, rule) in enumerate(asked)]
-        choices = iter(self._choose(logits, rules))
-        retained = max(self._slack, RETAINED_CELLS // len(self.running))
+        chosen = self._choose(logits, rules)
+        ahead = look_ahead(self.context, [w.request for w in work], chosen) if self._can_look_ahead(work) else None
+        choices = iter(chosen())
         for w in work:
             request = w.request
             request.advance([next(choices) for _ in w.rules], w.drafts)
@@ -277,13 +294,22 @@ class Scheduler:
             for length in sorted(n for n in request.checkpoints if n <= self._computed(request)):
                 self._remember(request, length)
                 request.checkpoints.remove(length)
-            self.cache.release_window(request.seq, retained)
+            self.cache.release_window(request.seq, max(self._slack, RETAINED_CELLS // len(self.running)))
+        self._ahead = ahead
 
-    def _choose(self, logits: Tensor, rules: list[TokenRule]) -> list[Choice]:
+    def _can_look_ahead(self, work: list[_Work]) -> bool:
+        """Only if the next step has nothing else to do, and no hook or edit could tell that it ran early."""
+        if not (self.looks_ahead and self.sharing and 0 < len(work) == len(self._active())):
+            return False
+        may_be_edited = not self._is_model_fixed and any(w.request.streamed for w in work)
+        return not may_be_edited and all(goes_on(w.request, w.rules, self.limit) for w in work)
+
+    def _choose(self, logits: Tensor, rules: list[TokenRule]) -> Callable[[], list[Choice]]:
+        """Starts choosing. The result waits for the device."""
         if rules and not logits.is_cpu:
             with explaining_memory(logits.device, f"sampling {len(rules)} tokens", "Set top_k, or use fewer sequences"):
-                return choose_all(logits, rules, self._vocabulary)
-        return [choose(row, rule, self._vocabulary) for row, rule in zip(logits, rules, strict=True)]
+                return cache(partial(as_choices, answers(logits, rules, self._vocabulary), rules))
+        return [choose(row, rule, self._vocabulary) for row, rule in zip(logits, rules, strict=True)].copy
 
 
 def _inputs(work: list[_Work]) -> Inputs:

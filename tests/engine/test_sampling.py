@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemma3n.engine import Options
-from gemma3n.engine.device_sampling import choose_all
+from gemma3n.engine.device_sampling import answers, as_choices
 from gemma3n.engine.sampling import Draws, TokenRule, choose, distribution, highest
 
 
@@ -68,6 +68,10 @@ QUESTIONS = st.builds(
     token=st.sampled_from([None, None, 0, 95]),
     scores=st.sampled_from([None, torch.arange(100.0).sin()]),
 )
+
+
+def choose_all(logits, rules, vocabulary):
+    return as_choices(answers(logits, rules, vocabulary), rules)
 
 
 @given(st.lists(QUESTIONS, min_size=1, max_size=5), st.integers(0, 100))

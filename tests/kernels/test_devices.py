@@ -270,8 +270,11 @@ def test_staging_pads_and_keeps_its_addresses():
 def test_generation_is_the_same_with_sampling_on_the_device(fresh, monkeypatch):
     options = {"max_tokens": 20, "seed": 3, "n": 3, "repetition_penalty": 1.1, "draft": "ngram", "top_logprobs": 2}
     expected = fresh().generate(IDS * 2, **options)
-    scheduler = gemma3n.engine.scheduler.Scheduler
-    monkeypatch.setattr(scheduler, "_choose", lambda self, *args: device_sampling.choose_all(*args, self._vocabulary))
+
+    def on_device(self, logits, rules):
+        return lambda: device_sampling.as_choices(device_sampling.answers(logits, rules, self._vocabulary), rules)
+
+    monkeypatch.setattr(gemma3n.engine.scheduler.Scheduler, "_choose", on_device)
     found = fresh().generate(IDS * 2, **options)
     assert [result.tokens for result in found] == [result.tokens for result in expected]
     assert found[2].logprobs == pytest.approx(expected[2].logprobs, abs=1e-5)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..convert import Conversion, Destination, Slice, WriteOptions, export, merged
+from ..convert import Conversion, Destination, Media, Slice, TowerSource, WriteOptions, checked_media, export, merged
 from ..lab.weighting import weighted
 from .lm import Source
 from .loading import open_source
@@ -23,6 +23,7 @@ def convert_model(
     ffn_widths: int | Iterable[int] | None = None,
     slice: str | None = None,
     merge_lora: Source | Mapping[Source, float] | None = None,
+    media: Media = None,
     dry_run: bool = False,
     force: bool = False,
 ) -> Conversion:
@@ -38,13 +39,15 @@ def convert_model(
     split_max_size: the most that one file may hold, in bytes or such as "2G".
     prune_layers, ffn_widths, slice: as in `load`.
     merge_lora: an adapter of the source to add into its weights, or several, each with its scale.
+    media: as in `load`. False leaves the towers out.
     dry_run: only plan.
     force: replace a model that is at `dest`.
     """
     destination, cut = Destination(dest, force), Slice.checked(prune_layers, ffn_widths, slice)
     options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
-    adapters = weighted(merge_lora, 1.0, "scale")
+    adapters, given = weighted(merge_lora, 1.0, "scale"), checked_media(media)
     if not dry_run:  # a refusal should not have to wait for a download
         destination.check([] if split_max_size else [destination.path.name])
     checkpoint = open_source(source, revision)
-    return export(merged(checkpoint, adapters), destination, options, cut, dry_run)
+    towers = TowerSource.of(checkpoint, given).all_to_convert({})
+    return export(merged(checkpoint, adapters), towers, destination, options, cut, dry_run)

@@ -18,14 +18,17 @@ from ..convert import (
     Destination,
     Placement,
     Slice,
+    TowerSource,
     WriteOptions,
     as_transformers,
     build_model,
+    build_sense,
     export,
     model_name,
     read_control_vector,
     snapshot,
     to_transformers,
+    tower_of,
 )
 from ..engine import Context, Engine, Generation, Options, Piece
 from ..engine.drafts import drafter
@@ -36,16 +39,19 @@ from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
 from ..lab.closing import free
 from ..lab.display import labelled_rows, model_facts, spell
-from ..lab.edit import Edit, editing
+from ..lab.edit import Edit
 from ..lab.lora import RANK, TARGETS, AdaptersInUse, Patterns
 from ..lab.patching import Metric, answer_metric, patch
+from ..lab.towers import editing_all
 from ..lab.trace import trace
 from ..lab.tuning.data import Data
 from ..lab.tuning.finetune import Finetuning
 from ..lab.tuning.training import Callback, Schedule
 from ..lab.weighting import weighted
+from ..media import Senses
 from ..model import Decoder
 from ..model.arguments import refuse_closed
+from ..model.towers import Sense
 from ..text import ChatTemplate, Messages, Tokenizer
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, PromptReader, as_list, is_chat
@@ -65,6 +71,11 @@ class CallOptions(GenerationOptions, total=False):
     draft: "Literal['ngram'] | LM | None"
 
 
+def _load_sense(towers: TowerSource, model: Decoder, dtype: torch.dtype | None, kind: str) -> Sense:
+    device = model.device  # which a closed model refuses
+    return build_sense(towers.open(kind), device, dtype)
+
+
 class LM:
     """A model with its tokenizer and a cache."""
 
@@ -76,15 +87,19 @@ class LM:
         template: ChatTemplate | None = None,
         cache_dtype: torch.dtype | None = None,
         model: Decoder | None = None,
+        towers: TowerSource | None = None,
     ) -> None:
         config, name = checkpoint.config, model_name(checkpoint.path)
         self.model = build_model(checkpoint, placement) if model is None else model
         # Without their files: a map cannot be copied, and a conversion would release it, and any edits with it.
         unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
         self._origin = replace(checkpoint, tensors={}, unused=unused)
+        self._towers = towers or TowerSource.of(checkpoint, None)
+        self._senses = Senses(partial(_load_sense, self._towers, self.model, placement.dtype), config.vocab_size)
         self._reader = PromptReader(
             name, config.vocab_size, config.hidden_size, checkpoint.tokenizer, checkpoint.chat_template, template
         )
+        self._reader.slots_of = self._senses.slots
         self._adapters = AdaptersInUse(self._origin, self._reader)
         capacity = capacity or max(_DEFAULT_CAPACITY, config.context_length)
         self._engines = Engines(capacity, cache_dtype or placement.dtype or torch.float16)
@@ -109,6 +124,10 @@ class LM:
     @property
     def has_chat_template(self) -> bool:
         return self._reader.template is not None
+
+    def tower(self, kind: Literal["image", "audio"]) -> Sense:
+        """The modules that embed images or sound. They are loaded at the first use."""
+        return self._senses[kind]
 
     # Generating
 
@@ -140,14 +159,16 @@ class LM:
     def chat(self, messages: Any, **options: Any) -> object:
         """The reply to a conversation. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        special = options.pop("special", None)
-        prompts = [self._reader.chat(chat, special) for chat in (messages if several else [messages])]
-        return self._generate(prompts, self._options(options, chat=True), several)
+        special, checked = options.pop("special", None), self._options(options, chat=True)
+        prompts = [
+            self._reader.chat(chat, special, self._room(checked)) for chat in (messages if several else [messages])
+        ]
+        return self._generate(prompts, checked, several)
 
     def stream(self, prompt: PromptLike | Messages, **options: Unpack[CallOptions]) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
-        read = self._reader.read(prompt, options.pop("special", None))
-        return self._engine().stream(read, self._options(options, is_chat(prompt)))
+        special, checked = options.pop("special", None), self._options(options, is_chat(prompt))
+        return self._engine().stream(self._reader.read(prompt, special, self._room(checked)), checked)
 
     def session(self, system: str | None = None, **options: Unpack[CallOptions]) -> Session:
         """A new conversation. The options hold for every reply."""
@@ -158,8 +179,8 @@ class LM:
         return Session.load(self, path, options)
 
     def encode_chat(self, messages: Messages, *, special: bool | None = None) -> list[int]:
-        """The ids that `chat` generates from."""
-        return self._reader.chat(messages, special).ids
+        """The ids that `chat` generates from. Those of an image or a sound only hold its place."""
+        return self._reader.plain(self._reader.outline(messages, special).ids).ids
 
     # Embeddings and scores
 
@@ -250,7 +271,7 @@ class LM:
         """
         continuations, several = as_list(continuation)
         read = [self._reader.continuation(each, special) for each in continuations]
-        logprobs = self._engine().score(self._reader.read(prompt, special), read)
+        logprobs = self._engine().score(self._reader.read(prompt, special, self._room()), read)
         scores = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
 
@@ -269,7 +290,8 @@ class LM:
         return self._engine().load(path)
 
     def clear_cache(self) -> None:
-        """Forgets every computed prefix."""
+        """Forgets every computed prefix, and the embeddings of images and sound."""
+        self._senses.forget()
         self._engine().forget()
 
     # Looking inside and steering
@@ -305,8 +327,10 @@ class LM:
         A list of prompts gives a list. With `grad`, a backward pass from the logits fills each output's `grad`.
         """
         prompts, several = ([prompt], False) if is_chat(prompt) else as_list(prompt)
-        read = [self._reader.read(each, special) for each in prompts or [prompt]]
-        traces = [trace(lambda: self.model, each, patterns, logits, grad, self._spelling()) for each in read]
+        reads = [partial(self._reader.read, each, special) for each in prompts or [prompt]]
+        traces = [
+            trace(lambda: self.model, self._senses, each, patterns, logits, grad, self._spelling()) for each in reads
+        ]
         return traces if several else traces[0]
 
     def patch(
@@ -335,7 +359,7 @@ class LM:
     def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
         """Within the block, the output of each module that matches a pattern passes through its function."""
         try:
-            with editing(self.model, edits):
+            with editing_all(self.model, self._senses, edits):
                 yield
         finally:
             self._engines.forget()  # a stream that began earlier may have stepped within the block
@@ -452,13 +476,19 @@ class LM:
         imatrix: Source | None = None,
         override_kv: Mapping[str, Any] | None = None,
         split_max_size: int | str | None = None,
+        media: bool = True,
         dry_run: bool = False,
         force: bool = False,
     ) -> Conversion:
         """Writes the model with its present weights, to a .gguf file or a folder. See `convert_model`."""
         destination = Destination(dest, force)
         options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
-        return export(self._snapshot(), destination, options, Slice(), dry_run)
+        checkpoint, loaded = (
+            self._snapshot(),
+            {kind: tower_of(kind, each) for kind, each in self._senses.loaded.items()},
+        )
+        towers = self._towers.all_to_convert(loaded) if media else []
+        return export(checkpoint, towers, destination, options, Slice(), dry_run)
 
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
         """A transformers model with a copy of the present weights: in their type, or float32 if they are quantized."""
@@ -474,7 +504,8 @@ class LM:
             self._origin = replace(self._origin, unused={}, unshifted_norms={}, gguf_values={})
             self._adapters = AdaptersInUse(self._origin, self._reader)
             self._engines.clear()
-            free(model)
+            for module in (*self._senses.close(), model):
+                free(module)
 
     def __enter__(self) -> Self:
         return self
@@ -504,6 +535,9 @@ class LM:
 
     def _engine(self, role: str = "main") -> Engine:
         return self._engines.get(role, self.model, self.tokenizer)
+
+    def _room(self, options: Options | None = None) -> int | None:
+        return None if options and options.context_shift else self._engine().scheduler.limit
 
     def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
         flat, n = self._engine().generate(prompts, options), options.n

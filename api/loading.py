@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..cache import CACHE_TYPES, require_support
-from ..convert import Checkpoint, Placement, Slice, open_checkpoint
+from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, checked_media, open_checkpoint
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices
@@ -31,6 +31,7 @@ def load(
     unpack: bool | None = None,
     table_on_device: bool = False,
     cache_type: str | None = None,
+    media: Media = None,
 ) -> LM:
     """Opens a model.
 
@@ -47,6 +48,7 @@ def load(
         kernels for them and has the memory.
     table_on_device: puts Gemma 3n's per-layer table on the GPU. By default only the rows in use travel there.
     cache_type: "q8_0" keeps keys and values in 8 bits, on the CPU. "f16", "bf16" and "f32" are the others.
+    media: where the towers for images and sound are, if not with the model: a folder, a projector GGUF or "owner/repo".
     """
     if unpack not in (None, True, False) or table_on_device not in (True, False):
         raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
@@ -58,11 +60,14 @@ def load(
     capacity = _checked_capacity(capacity)
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     cut = Slice.checked(prune_layers, ffn_widths, slice)
+    given = checked_media(media)
     checkpoint = cut.apply(open_source(source, revision))
+    towers = TowerSource.of(checkpoint, given)
     if cache_dtype is not None:
         heads = checkpoint.config.attention_kinds.values()
         require_support(cache_dtype, placement.device, *(n for head in heads for n in (head.key_size, head.value_size)))
-    return LM(checkpoint, faster_placement(checkpoint, placement).settled(checkpoint), capacity, template, cache_dtype)
+    placement = faster_placement(checkpoint, placement).settled(checkpoint)
+    return LM(checkpoint, placement, capacity, template, cache_dtype, towers=towers)
 
 
 def from_model(

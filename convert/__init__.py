@@ -17,6 +17,8 @@ from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
+from .towers.source import Media, TowerSource, checked_media
+from .towers.tower import build_sense, kind_of, tower_of
 
 __all__ = [
     "Adapter",
@@ -30,21 +32,26 @@ __all__ = [
     "Factors",
     "Fields",
     "FilePath",
+    "Media",
     "NamedSlice",
     "Placement",
     "Selection",
     "Slice",
     "Stored",
+    "TowerSource",
     "WriteOptions",
     "adaptable",
     "adapter_destination",
     "architecture_of",
     "as_transformers",
     "build_model",
+    "build_sense",
     "check_fit",
     "check_weights",
+    "checked_media",
     "export",
     "is_gguf_name",
+    "kind_of",
     "merged",
     "model_name",
     "open_checkpoint",
@@ -55,5 +62,6 @@ __all__ = [
     "snapshot",
     "template_under",
     "to_transformers",
+    "tower_of",
     "warn",
 ]

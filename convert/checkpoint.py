@@ -77,6 +77,7 @@ class Checkpoint:
     hf_generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     files: tuple[Path, ...] = ()  # those with weights or GGUF metadata, which a conversion must not replace
     tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf.tokenizer.side_file_stamps
+    repository: str = ""  # its address on the hub, if it came from there
     updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
 
 

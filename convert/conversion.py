@@ -9,9 +9,12 @@ from .checkpoint import Checkpoint
 from .destination import Destination
 from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
-from .hf.export import plan_folder
+from .hf.export import folder_files, plan_folder
 from .options import WriteOptions
 from .slicing import Slice
+from .towers.folder import with_towers
+from .towers.projector import plan_projector, projector_name
+from .towers.tower import Tower
 
 
 class ConvertedTensor(NamedTuple):
@@ -32,15 +35,23 @@ class Conversion:
 
 
 def export(
-    checkpoint: Checkpoint, destination: Destination, options: WriteOptions, cut: Slice, dry_run: bool
+    checkpoint: Checkpoint,
+    towers: list[Tower],
+    destination: Destination,
+    options: WriteOptions,
+    cut: Slice,
+    dry_run: bool,
 ) -> Conversion:
     config, tensors = cut.select(_without_fillers(checkpoint))
     if destination.is_gguf:
         files = plan_gguf(destination.path.name, checkpoint, config, tensors, options)
+        files += [plan_projector(projector_name(destination.path.name), towers, options.mix)] if towers else []
     else:
-        files = plan_folder(checkpoint, config, tensors, options)
+        folder = plan_folder(checkpoint, config, tensors, options)
+        files = folder_files(with_towers(folder, towers, checkpoint, options.mix), options.shard_size)
     if not dry_run:
-        sources = set(checkpoint.files)
+        sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
+        destination.has_towers = bool(towers)
         destination.write(files, sources | {options.imatrix} if options.imatrix else sources)
     paths = tuple(destination.folder / file.name for file in files)
     summary = {

@@ -15,7 +15,7 @@ from .output import OutputFile, write_files
 
 # What would be read as part of the new model, if an old one left it in the folder.
 _MODEL_FILE = re.compile(
-    r"(generation_)?config\.json|chat_template\.j(inja|son)|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
+    r"(generation_|(pre)?processor_)?config\.json|chat_template\.j(inja|son)|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 )
 
 
@@ -34,6 +34,7 @@ class Destination:
         self.path = Path(os.path.realpath(self.given))
         self.folder = self.path.parent if self.is_gguf else self.path
         self._sources: list[Path] | None = None  # until the source is open
+        self.has_towers = True  # until the source is known to have none
 
     def check(self, names: Iterable[str] = (), sources: Iterable[Path] | None = None) -> list[Path]:
         """The files that those of these names would replace. None goes without `force`, and none of the `sources`."""
@@ -61,7 +62,7 @@ class Destination:
     def _objection(self, path: Path) -> Error | None:
         if self._is_source(path):
             return InvalidArgument(f"cannot write over {path}, which is being read. Choose another name")
-        if path == self.path / CONFIG and (reason := _irreplaceable(path)):
+        if path == self.path / CONFIG and (reason := _irreplaceable(path, self.has_towers)):
             return FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
         return None
 
@@ -81,11 +82,11 @@ class Destination:
         return sorted(paths, key=lambda path: path.name != CONFIG)
 
 
-def _irreplaceable(config: Path) -> str | None:
+def _irreplaceable(config: Path, has_towers: bool) -> str | None:
     try:
         values = Fields.from_json(config).values
     except Error:
         values = {}
-    if "text_config" in values:
+    if "text_config" in values and not has_towers:
         return "it holds a multimodal model, whose vision and audio weights would be lost"
     return None if "model_type" in values else f"its {CONFIG} is not a model's"

@@ -1,6 +1,7 @@
 """Finds the checkpoint that a path or a hub name stands for."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BadCheckpoint, FileAccessError, InvalidArgument, ModelNotFound
@@ -11,6 +12,7 @@ from .gguf.file import GGUFFile, is_gguf
 from .gguf.read import SHARD_NAME, read_gguf, side_file_kind
 from .hf.read import CONFIG, read_folder
 from .hf.shards import INDEX, WEIGHTS
+from .hub.cache import address
 from .hub.download import fetch
 from .hub.names import parse_hub_name
 
@@ -25,15 +27,16 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
     path = user_path(source)
-    is_local = os.path.exists(path)
+    is_local, repository = os.path.exists(path), ""
     if not is_local and isinstance(source, str) and (name := parse_hub_name(source)):
         path = fetch(name.at(revision))
+        repository = address(name, path)
     elif revision is not None:
         raise InvalidArgument(f"only a model on Hugging Face has revisions, and {source} is not the name of one")
     elif not is_local:
         raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]" or "demo"')
     try:
-        return _open_folder(path) if path.is_dir() else _open_file(path)
+        return replace(_open_folder(path) if path.is_dir() else _open_file(path), repository=repository)
     except PermissionError as error:
         raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
 

@@ -22,6 +22,7 @@ from .request import Generation, Lane, Piece, Request
 from .saving.saved import FilePath, read_state, write_state
 from .scheduler import Scheduler
 from .schema import Constraint, SchemaCompiler
+from .shifts import longest_unbroken
 from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
@@ -146,6 +147,12 @@ class Engine:
             raise PromptTooLong(f"the prompt has {len(prompt)} tokens, but the context holds {limit}")
         if options.context_shift and options.keep >= limit:
             raise InvalidArgument(f"keep is {options.keep}, which leaves no room in a context of {limit}")
+        if (
+            prompt.spans
+            and len(prompt) > limit
+            and options.keep + (run := longest_unbroken(prompt.identities())) > limit
+        ):
+            raise PromptTooLong(f"a shift cannot part a span of {run} tokens, and the context holds only {limit}")
 
     def forget(self) -> None:
         with self._lock.held():

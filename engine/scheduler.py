@@ -24,6 +24,7 @@ from .lookahead import Ahead, goes_on, look_ahead
 from .prefixes import Prefix, PrefixIndex, common_length
 from .request import Lane, Request
 from .sampling import Choice, TokenRule, choose
+from .shifts import plan_shift
 
 MAX_RUNNING = 64
 # Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
@@ -241,16 +242,12 @@ class Scheduler:
 
     def _shift(self, request: Request) -> int:
         """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
-        keep, full = request.options.keep, self.limit
-        dropped = max(1, (full - keep) // 2)
-        # The window must not reach kept tokens that may have been released, which depends on the other requests.
-        for window in self.cache.windows:
-            if keep and full > window + self._slack:
-                dropped = min(dropped, full - keep - window + 1)
+        keep, dropped, is_afresh = plan_shift(
+            request.tokens, request.options.keep, self.limit, self.cache.windows, self._slack
+        )
         request.shareable, request.shifted = False, True
         try:
-            if dropped < 1:  # it would in any case, so start afresh from the shortened text
-                dropped = max(1, (full - keep) // 2)
+            if is_afresh:
                 self.cache.seq_rm(request.seq)
             self.cache.seq_rm(request.seq, keep, keep + dropped)
             self.cache.seq_add(request.seq, keep + dropped, -1, -dropped)

@@ -37,6 +37,10 @@ class PromptTooLong(InvalidArgument):
     """A prompt does not fit the context."""
 
 
+class MissingTower(InvalidArgument):
+    """A message has an image or a sound, and the model has no tower for it."""
+
+
 class InvalidBatch(InvalidArgument):
     """A batch is malformed, or does not continue its sequences. The cache is unchanged."""
 

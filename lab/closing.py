@@ -3,12 +3,12 @@
 import gc
 
 import torch
+from torch import nn
 
-from ..model import Decoder
 from ..model.arguments import refuse_closed
 
 
-def free(model: Decoder) -> None:
+def free(model: nn.Module) -> None:
     """A notebook's history and tracebacks keep modules alive, so dropping our own reference is not enough."""
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     for module in model.modules():

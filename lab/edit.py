@@ -5,10 +5,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InvalidArgument
-from ..model import Decoder
 from .paths import addressable, batch_axis, hook_output, is_attention_weights, select
 
 Edit = Callable[[Tensor], Tensor | None]
@@ -16,7 +15,7 @@ Edit = Callable[[Tensor], Tensor | None]
 
 
 @contextmanager
-def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
+def editing(model: nn.Module, edits: Mapping[str, Edit]) -> Iterator[None]:
     if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
         raise InvalidArgument('edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}')
     paths = addressable(model)
@@ -26,12 +25,7 @@ def editing(model: Decoder, edits: Mapping[str, Edit]) -> Iterator[None]:
             among = [path for path in paths if is_attention_weights(str(pattern)) or not is_attention_weights(path)]
             for path in select([pattern], among):
                 hooks.enter_context(hook_output(model, path, partial(_apply, edit, path, batch_axis(path, model))))
-        hooks.enter_context(model.without_checkpointing())
-        model.active_edits += 1
-        try:
-            yield
-        finally:
-            model.active_edits -= 1
+        yield
 
 
 def _apply(edit: Edit, path: str, axis: int, output: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from ..model.attention import Attention
 _WEIGHTS = ".weights"
 
 
-def addressable(model: Decoder) -> list[str]:
+def addressable(model: nn.Module) -> list[str]:
     """The paths of the modules that have an output, and then those of the attention weights."""
     modules = {path: m for path, m in model.named_modules() if path and not isinstance(m, nn.ModuleList)}
     return [*modules, *(path + _WEIGHTS for path, module in modules.items() if isinstance(module, Attention))]
 
 
-def hook_output(model: Decoder, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+def hook_output(model: nn.Module, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """The hook gets what the path names, with its batch axis, and may return something in its place."""
     if is_attention_weights(path) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attention):
         return owner.register_weights_hook(hook)
@@ -35,9 +35,9 @@ def is_attention_weights(path: str) -> bool:
     return path.endswith(_WEIGHTS)
 
 
-def batch_axis(path: str, model: Decoder) -> int:
+def batch_axis(path: str, model: nn.Module) -> int:
     """1 in an output that has residual streams first, and otherwise 0. The tokens' axis follows it."""
-    return int(model.has_streams(path))
+    return int(isinstance(model, Decoder) and model.has_streams(path))
 
 
 def select(patterns: Iterable[str], paths: Collection[str], among: str = "module", anywhere: bool = False) -> list[str]:

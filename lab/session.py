@@ -12,12 +12,17 @@ from ..engine import Engine, Generation, Piece
 from ..engine.saving.saved import FilePath, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
+from ..media import Senses
 from ..text import Messages
 from ..text.files import sole_writer, user_path
+from ..text.messages import Content
+from ..text.parts import is_medium, medium_of
 from ..text.plural import counted
+from ..text.prompt import Prompt
+from ..text.reader import PromptReader
 from .display import labelled_rows
 
-Message = dict[str, str]
+Message = dict[str, Any]
 # Shares of the room for earlier turns. Dropping many at once lets the next ones find their prefix in the cache.
 _LEFT_FOR_REPLY, _KEPT_AFTER_DROP = 0.25, 0.5
 
@@ -25,8 +30,11 @@ _LEFT_FOR_REPLY, _KEPT_AFTER_DROP = 0.25, 0.5
 class Speaker(Protocol):
     """What a session needs from an `LM`."""
 
+    _reader: PromptReader
+    _senses: Senses
+
     def stream(self, prompt: Messages, *args: Any, **options: Any) -> Iterator[Piece]: ...
-    def generate(self, prompt: list[int], *, max_tokens: int) -> Generation: ...
+    def generate(self, prompt: Prompt, *, max_tokens: int) -> Generation: ...
     def encode_chat(self, messages: Messages) -> list[int]: ...
     def load_cache(self, path: FilePath) -> dict[str, Any]: ...
     def _engine(self, role: str = "main") -> Engine: ...
@@ -65,16 +73,18 @@ class Session:
         return f"Session({counted(len(self._questions()), 'turn')})"
 
     def _repr_html_(self) -> str:
-        return labelled_rows(repr(self), ((str(m["role"]), str(m["content"])) for m in self.messages))
+        return labelled_rows(repr(self), ((str(m["role"]), _shown(m["content"])) for m in self.messages))
 
-    def send(self, text: str, *, echo: bool = True, **options: Any) -> Generation:
+    def send(self, text: Content, *, echo: bool = True, **options: Any) -> Generation:
         """Adds a message and the model's reply, which with `echo` is printed as it comes.
+
+        text: or a list of parts, as in `chat`. The session keeps its own copy of each image and sound.
 
         After an interrupt, the part of the reply that was written stands. If there is none, neither does the message.
         """
-        if not isinstance(text, str):
-            raise InvalidArgument(f"a message is text, not {text!r:.80}")
-        options = self._options | options
+        if not (isinstance(text, str) or (isinstance(text, list) and all(isinstance(each, Mapping) for each in text))):
+            raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
+        text, options = self._inline(text), self._options | options
         dropped = self.dropped_turns
         if options.get("context_shift"):
             dropped = self._turns_to_drop(text, options.get("max_tokens"))
@@ -119,11 +129,12 @@ class Session:
         with reserved(path):
             if not force:
                 self._check_replaceable(file)
-            ids = self._lm.encode_chat(self._prompt("", self.dropped_turns))[: engine.scheduler.limit]
+            self.messages[:] = [each | {"content": self._inline(each["content"])} for each in self.messages]
+            prompt = self._lm._reader.chat(self._prompt("", self.dropped_turns)).cut(engine.scheduler.limit)
             if self.messages:
-                self._lm.generate(ids, max_tokens=0)  # in case they were evicted
+                self._lm.generate(prompt, max_tokens=0)  # in case they were evicted
             dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
-            engine.save(path, {"messages": self.messages} | dropped, ids if self.messages else [])
+            engine.save(path, {"messages": self.messages} | dropped, prompt.identities() if self.messages else [])
             self._seen_in[file] = peek_notes(file).get("messages")
 
     def _check_replaceable(self, file: Path) -> None:
@@ -138,19 +149,26 @@ class Session:
             )
         warnings.warn(f"replacing an earlier conversation of {len(stored)} messages in {file}", stacklevel=3)
 
-    def _add_turn(self, text: str, reply: str, dropped: int) -> None:
+    def _inline(self, content: Any) -> Any:
+        def inline(part: dict[str, Any]) -> dict[str, Any]:
+            medium = medium_of(part, "the message")
+            return {"type": medium.kind, medium.kind: self._lm._senses.inline(medium)}
+
+        return [inline(part) if is_medium(part) else part for part in content] if isinstance(content, list) else content
+
+    def _add_turn(self, text: Content, reply: str, dropped: int) -> None:
         self.messages += [_user(text), {"role": "assistant", "content": reply}]
         self.dropped_turns = dropped
 
     def _questions(self) -> list[int]:
         return [index for index, message in enumerate(self.messages) if message["role"] == "user"]
 
-    def _prompt(self, text: str, dropped: int) -> list[Message]:
+    def _prompt(self, text: Content, dropped: int) -> list[Message]:
         """The messages and a new one, without the first `dropped` questions and their replies."""
         messages, starts = [*self.messages, _user(text)], [*self._questions(), len(self.messages)]
         return messages[: starts[0]] + messages[starts[min(dropped, len(starts) - 1)] :]
 
-    def _turns_to_drop(self, text: str, max_tokens: int | None) -> int:
+    def _turns_to_drop(self, text: Content, max_tokens: int | None) -> int:
         def length(dropped: int) -> int:
             return len(self._lm.encode_chat(self._prompt(text, dropped)))
 
@@ -188,5 +206,11 @@ def _is_message(value: object) -> bool:
     return isinstance(value.get("role"), str) and isinstance(value.get("content"), str | list)
 
 
-def _user(text: str) -> Message:
+def _shown(content: Any) -> str:
+    if not isinstance(content, list):
+        return str(content)
+    return " ".join(f"[{part['type']}]" if is_medium(part) else str(part.get("text")) for part in content)
+
+
+def _user(text: Content) -> Message:
     return {"role": "user", "content": text}

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import InvalidArgument, NotTraced
 from ..errors.checks import whole
 from ..kernels.devices import explaining_memory
+from ..media import Senses
 from ..model import Decoder
 from ..text.prompt import Prompt
 from . import plots
@@ -16,6 +17,7 @@ from .display import token_strip
 from .lens import Lens, layer_logits, top_predictions
 from .paths import attention_weights_path, neighbours, select
 from .recording import record
+from .towers import by_tower, record_towers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +28,8 @@ _ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
 
 def trace(
     model: Callable[[], Decoder],
-    prompt: Prompt,
+    senses: Senses,
+    read: Callable[[], Prompt],
     patterns: Iterable[str | Sequence[str]],
     logits: bool,
     grad: bool,
@@ -34,8 +37,10 @@ def trace(
 ) -> "Trace":
     """model: gives the model as it is at that moment, since the lens may come after it was changed or closed."""
     flat: list[Any] = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
+    groups = by_tower(flat or ["layers.*"])
+    prompt, outputs, embedded = record_towers(senses, read, {kind: groups[kind] for kind in groups if kind}, grad)
     with explaining_memory(model().device, f"tracing {len(prompt)} tokens", _ADVICE):
-        outputs = record(model(), prompt, flat or ["layers.*"], logits, grad)
+        outputs |= record(model(), prompt, groups.get(None, []), logits, grad, embedded)
     return Trace(outputs, prompt.ids, spell, model)
 
 

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from .endpoints import Endpoints
 from .exchange import Exchange, json_response, problem_response
+from .media_lane import MediaLane
 from .problems import Problem
 from .served import Served
 from .worker import Worker
@@ -24,11 +25,13 @@ class Settings:
     max_body: int  # bytes
     max_queue: int  # sequences
     pooling: str
+    max_body_with_media: int = 0  # if it is more, the rest must be a chat's images and sound
 
 
 def create_app(served: Served, settings: Settings) -> FastAPI:
     worker = Worker(served.engine, settings.max_queue)
-    endpoints = Endpoints(served, settings.max_queue, settings.pooling)
+    endpoints = Endpoints(served, settings.max_queue, settings.pooling, settings.max_body)
+    media = MediaLane(settings.max_body_with_media)
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
     card["max_model_len"] = served.engine.scheduler.limit
 
@@ -75,7 +78,7 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
 
     @guarded.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(endpoints.chat, worker, settings.max_body)
+        return Exchange(endpoints.chat, worker, settings.max_body, media)
 
     @guarded.post("/v1/completions")
     async def complete() -> Response:

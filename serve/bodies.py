@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..text.files import decode_text
 from ..text.lines import whole_numbers
+from ..text.parts import Medium, is_inline, media_in
 from .problems import Problem
 
 MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
@@ -126,7 +127,15 @@ class ChatBody(_Generating):
     def conversation(self) -> list[dict[str, Any]]:
         if any(m.get("tool_calls") or m.get("function_call") or m.get("role") == "tool" for m in self.messages):
             raise Problem(400, "tool calls are not supported", "messages", "unsupported_parameter")
+        self.inline_media()
         return self.messages
+
+    def inline_media(self) -> list[Medium]:
+        """All of its images and sound. Any that is not inline is refused."""
+        media = [each for i, m in enumerate(self.messages) for each in media_in(m.get("content"), f"message {i}")]
+        if name := next((medium.name for medium in media if not is_inline(medium.source)), None):
+            raise Problem(400, f"{name} must be inline, as base64: the server opens no path or URL", "messages")
+        return media
 
 
 class CompletionBody(_Generating):

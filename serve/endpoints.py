@@ -7,7 +7,7 @@ from typing import Any
 
 from .bodies import MAX_EMBEDDED_TEXTS, ChatBody, CompletionBody, EmbeddingBody, text_list
 from .jobs import Job
-from .problems import Problem
+from .problems import Problem, too_large
 from .replies import JSON, ChatReply, CompletionReply, Reply
 from .served import Served
 
@@ -27,12 +27,15 @@ class Endpoints:
     served: Served
     max_queue: int
     pooling: str
+    max_text: int  # bytes of a body, without its media
 
     def chat(self, data: bytes) -> Answer:
         body, served = ChatBody.parse(data), self.served
         self._require_places(body.n)
+        if len(data) - sum(len(medium.source) for medium in body.inline_media()) > self.max_text:
+            raise too_large(self.max_text)
         options = served.options(body.options(), True)
-        requests = served.engine.requests([served.reader.chat(body.conversation())], options, body.stream)
+        requests = served.engine.requests([served.chat(body.conversation())], options, body.stream)
         return _generating(ChatReply(served.name, served.engine.tokenizer, requests, body.n, body.logprobs), body)
 
     def complete(self, data: bytes) -> Answer:

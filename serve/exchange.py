@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -12,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from .endpoints import Answer
 from .jobs import Job
-from .problems import Problem
+from .media_lane import MediaLane
+from .problems import Problem, too_large
 from .replies import Reply
 from .worker import Worker
 
@@ -30,9 +32,11 @@ def problem_response(problem: Problem) -> Response:
 
 
 class Exchange(Response):
-    def __init__(self, prepare: Callable[[bytes], Answer], worker: Worker, max_body: int) -> None:
+    def __init__(
+        self, prepare: Callable[[bytes], Answer], worker: Worker, max_body: int, media: MediaLane | None = None
+    ) -> None:
         super().__init__()
-        self._prepare, self._worker, self._max_body = prepare, worker, max_body
+        self._prepare, self._worker, self._max_body, self._media = prepare, worker, max_body, media
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -45,9 +49,14 @@ class Exchange(Response):
         self._worker.metrics.requests.labels(status).inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
-        data = await self._body(Request(scope, receive))
+        data = await _body(Request(scope, receive), max(self._max_body, self._media.max_body if self._media else 0))
         self._worker.require_room()  # before the work of tokenizing
-        answer = await run_in_threadpool(self._prepare, data)
+        if self._media and self._media.takes(data):
+            answer = await self._media.prepared(partial(self._prepare, data))
+        elif len(data) > self._max_body:
+            raise too_large(self._max_body)
+        else:
+            answer = await run_in_threadpool(self._prepare, data)
         self._worker.submit(job := answer.job)
         watcher = asyncio.create_task(_cancel_on_leaving(job, receive))
         try:
@@ -61,20 +70,20 @@ class Exchange(Response):
             watcher.cancel()
             job.cancel()
 
-    async def _body(self, request: Request) -> bytes:
-        too_large = Problem(413, f"the body is larger than {self._max_body} bytes", code="request_too_large")
-        if int(request.headers.get("content-length", 0)) > self._max_body:
-            raise too_large
-        data = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for part in request.stream():
-                    data += part
-                    if len(data) > self._max_body:
-                        raise too_large
-        except TimeoutError:
-            raise Problem(408, f"the body did not arrive within {BODY_SECONDS} s") from None
-        return bytes(data)
+
+async def _body(request: Request, limit: int) -> bytes:
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large(limit)
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                data += part
+                if len(data) > limit:
+                    raise too_large(limit)
+    except TimeoutError:
+        raise Problem(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+    return bytes(data)
 
 
 async def _cancel_on_leaving(job: Job, receive: Receive) -> None:

@@ -30,3 +30,7 @@ class Problem(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+
+def too_large(limit: int) -> Problem:
+    return Problem(413, f"the body is larger than {limit} bytes", code="request_too_large")

@@ -82,5 +82,5 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
     given = defaults | whole_numbers({name: record[name] for name in OPTIONS if name in record})
     if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
         given["seed"] = defaults["seed"] * 2**32 + number
-    prompt = served.reader.chat(record["messages"]) if chat else served.reader.plain(record["prompt"])
+    prompt = served.chat(record["messages"]) if chat else served.reader.plain(record["prompt"])
     return served.engine.requests([prompt], served.options(given, chat))[0]

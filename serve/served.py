@@ -8,6 +8,8 @@ from typing import Any
 
 from ..engine import Engine, Options
 from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
+from ..text import Messages
+from ..text.prompt import Prompt
 from ..text.reader import PromptReader
 
 
@@ -17,6 +19,9 @@ class Served:
     engine: Engine
     reader: PromptReader
     options: Callable[[dict[str, Any], bool], Options]  # (given, for a chat): checked, with the model's defaults
+
+    def chat(self, messages: Messages) -> Prompt:
+        return self.reader.chat(messages, room=self.engine.scheduler.limit)
 
     @cached_property
     def weights(self) -> str:

@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ import torch
 os.environ["GEMMA3N_DEVICE"] = "cpu"  # a test that wants a GPU names it
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+runpy.run_path(str(Path(__file__).parent.parent / "scripts/torchvision_operators.py"))
 
 from checkpoints import SHAPES, save_folder
 from hypothesis import HealthCheck, settings
@@ -40,7 +43,7 @@ def pytest_unconfigure():
 
 def pytest_xdist_auto_num_workers(config):
     """None for tests that print figures or fill the memory."""
-    is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu|wheels)\b", config.option.markexpr)
+    is_large = re.search(r"(?<!not )\b(download|llama_cpp|published|gpu|wheels|timm)\b", config.option.markexpr)
     return 0 if is_large or config.option.capture == "no" else min(os.cpu_count() or 1, 8)
 
 

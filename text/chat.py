@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
@@ -12,6 +13,7 @@ from .builtin_templates import BUILTIN_TEMPLATES
 from .files import read_text, user_path
 from .jinja import JinjaTemplate, Rejection
 from .messages import Content, Message, Messages, checked_messages, map_strings, text_of, with_one_system_message
+from .parts import Medium, Outline, Slots, refuse_media
 from .tokenizer import Tokenizer
 
 _PRIVATE_CHARACTERS = range(0xF0000, 0x10FFFE)
@@ -52,9 +54,16 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True, special: bool = False) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply. special: markers in them are tokens too."""
-        checked = checked_messages(messages, self._roles)
+        return self.outline(messages, tokenizer, ask, special, refuse_media).ids
+
+    def outline(
+        self, messages: Messages, tokenizer: Tokenizer, ask: bool, special: bool, slots_of: Callable[[Medium], Slots]
+    ) -> Outline:
+        """`encode`, for messages that may have images and sound. To the template, each is a short text."""
+        checked, media = checked_messages(messages, self._roles)
+        guard, mark = _unused_characters(self.source + json.dumps(checked, ensure_ascii=False, default=str))
+        checked = [message | {"content": _marked(message["content"], mark)} for message in checked]
         checked = with_one_system_message(checked, keep_later=self._takes_later_system_messages)
-        guard = _unused_character(self.source + json.dumps(checked, ensure_ascii=False, default=str))
         if not special:
             checked = map_strings(checked, lambda text: tokenizer.markers.defuse(text, guard))
         shaped = [message | {"content": self._shaped(message["content"])} for message in checked]
@@ -63,9 +72,15 @@ class ChatTemplate:
             text = self.render(shaped, bos_token=bos, eos_token=eos, ask=ask)
         except Rejection as rejection:  # which is mostly about the roles, but seldom names them
             raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
-        parts = tokenizer.markers.split(text.lstrip() if bos and text.lstrip().startswith(bos) else text)
-        restored = [part.replace(guard, "") if isinstance(part, str) else part for part in parts]
-        return tokenizer.encode_parts(restored, bos=True)
+        stretches = (text.lstrip() if bos and text.lstrip().startswith(bos) else text).split(mark)
+        written = [number.replace(guard, "") for number in stretches[1::2]]
+        if sorted(written) != sorted(map(str, range(len(media)))):
+            raise ChatTemplateError("the chat template leaves out or repeats an image or a sound")
+        texts = [
+            [part.replace(guard, "") if isinstance(part, str) else part for part in tokenizer.markers.split(stretch)]
+            for stretch in stretches[::2]
+        ]
+        return Outline.of(texts, [slots_of(media[int(number)]) for number in written], tokenizer)
 
     def render(self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True) -> str:
         return self._jinja.render(
@@ -121,9 +136,15 @@ class _Parts(list[dict[str, Any]]):
         return other + str(self) if isinstance(other, str) else [*other, *self]
 
 
-def _unused_character(text: str) -> str:
+def _marked(content: Content, mark: str) -> Content:
+    if isinstance(content, str):
+        return content
+    return [part if "type" in part else {"type": "text", "text": f"{mark}{part['medium']}{mark}"} for part in content]
+
+
+def _unused_characters(text: str) -> list[str]:
     used = set(text)
-    if unused := next((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), None):
+    if len(unused := list(islice((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), 2))) == 2:
         return unused
     raise InvalidArgument("the messages use every private-use character of Unicode")
 

@@ -1,10 +1,10 @@
 """Chat messages as people and frameworks write them, checked and brought to one form."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidArgument
+from .parts import Medium, is_medium, medium_of
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
@@ -24,18 +24,20 @@ def standard_role(written: str) -> str | None:
     return _STANDARD_ROLES.get(written.strip().lower())
 
 
-def checked_messages(messages: Messages, template_roles: Collection[str]) -> list[Message]:
-    """A copy in plain lists and dicts. template_roles: those that the template names, which may be its own."""
+def checked_messages(messages: Messages, template_roles: Collection[str]) -> tuple[list[Message], list[Medium]]:
+    """A copy in plain lists and dicts, and its media. Each of those leaves a part {"medium": its index} behind.
+
+    template_roles: those that the template names, which may be its own.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgument('a chat is a non-empty list of messages such as {"role": "user", "content": "Hi"}')
-    checked = []
+    checked, media = [], list[Medium]()
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidArgument(f'message {index} needs a "role" and a "content"')
         role = _role(message["role"], index, template_roles)
-        _check_content(message.get("content"), index)
-        checked.append({**message, "role": role})
-    return map_strings(checked, str)
+        checked.append({**message, "role": role, "content": _content(message.get("content"), index, media)})
+    return map_strings(checked, str), media
 
 
 def _role(written: str, index: int, template_roles: Collection[str]) -> str:
@@ -47,15 +49,20 @@ def _role(written: str, index: int, template_roles: Collection[str]) -> str:
     return standard
 
 
-def _check_content(content: object, index: int) -> None:
-    if not isinstance(content, str | list):
+def _content(content: object, index: int, media: list[Medium]) -> object:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
         raise InvalidArgument(f'the "content" of message {index} must be text, not {content!r:.40}')
-    for part in content if isinstance(content, list) else ():
-        if not _is_text_part(part):
-            is_media = isinstance(part, Mapping) and re.search("image|audio|video", str(part.get("type")))
-            form = f'a part is {{"type": "text", "text": "Hi"}}, not {part!r:.60}'
-            why = "images and audio are not supported" if is_media else form
-            raise InvalidArgument(f'the "content" of message {index} must be text; {why}')
+    parts = []
+    for part in content:
+        if is_medium(part):
+            media.append(medium_of(part, f"message {index}"))
+        elif not _is_text_part(part):
+            forms = 'a part is {"type": "text", "text": "Hi"}, an image or audio'
+            raise InvalidArgument(f'the "content" of message {index} must be text; {forms}, not {part!r:.60}')
+        parts.append({"medium": len(media) - 1} if is_medium(part) else part)
+    return parts
 
 
 def _is_text_part(part: object) -> bool:
@@ -63,7 +70,7 @@ def _is_text_part(part: object) -> bool:
 
 
 def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def with_one_system_message(messages: list[Message], keep_later: bool) -> list[Message]:

@@ -60,6 +60,11 @@ class Prompt:
         moved = (Span(len(self) + span.start, span.embeddings) for span in other.spans)
         return Prompt(self.ids + other.ids, [*self.spans, *moved])
 
+    def cut(self, length: int) -> "Prompt":
+        """Its first tokens: so many, or fewer if that would part a span."""
+        length = next((span.start for span in self.spans if span.start < length < span.stop), length)
+        return Prompt(self.ids[:length], [span for span in self.spans if span.stop <= length])
+
     def embedded(self) -> dict[int, Tensor]:
         """The embedding [hidden] of each token that lies in a span, by its place."""
         return {place: row for span in self.spans for place, row in enumerate(span.embeddings, span.start)}

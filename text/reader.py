@@ -1,16 +1,17 @@
 """From what a user gives, in any of its forms, to a checked `Prompt`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound
+from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound, PromptTooLong
 from ..errors.checks import token_ids, whole
 from .chat import ChatTemplate
 from .messages import Messages
+from .parts import Medium, Outline, Slots, refuse_media
 from .prompt import Prompt
 from .special import encode_continuation, encode_prompt, reads_markers
 from .tokenizer import Tokenizer
@@ -29,6 +30,7 @@ class PromptReader:
     own_template: ChatTemplate | None
     chosen_template: ChatTemplate | None = None  # the user's, which outranks any other
     adapter_template: ChatTemplate | None = None
+    slots_of: Callable[[Medium], Slots] = refuse_media
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -56,9 +58,9 @@ class PromptReader:
             )
         return self.template
 
-    def read(self, given: PromptLike | Messages, special: bool | None = False) -> Prompt:
+    def read(self, given: PromptLike | Messages, special: bool | None = False, room: int | None = None) -> Prompt:
         chat: Any = given
-        return self.chat(chat, special) if is_chat(given) else self.plain(chat, special)
+        return self.chat(chat, special, room) if is_chat(given) else self.plain(chat, special)
 
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Of text, ids or a `Prompt`."""
@@ -73,8 +75,30 @@ class PromptReader:
                 raise InvalidArgument(f"{span} has embeddings of width {width}, but the model's are {self.hidden_size}")
         return Prompt(token_ids(given.ids, self.vocab_size), given.spans)
 
-    def chat(self, messages: Messages, special: bool | None = False) -> Prompt:
-        return self.plain(self.required_template().encode(messages, self.tokenizer, special=reads_markers(special)))
+    def chat(self, messages: Messages, special: bool | None = False, room: int | None = None) -> Prompt:
+        return self.plain(self.outline(messages, special, room).prompt())
+
+    def outline(
+        self, messages: Messages, special: bool | None = False, room: int | None = None, ask: bool = True
+    ) -> Outline:
+        """room: if media make it longer than this, it is refused before any tower has run."""
+        taken = 0
+
+        def require_room(tokens: int) -> None:
+            if room is not None and tokens > room:
+                raise PromptTooLong(
+                    f"with its media the prompt has {tokens} tokens or more, but the context holds {room}"
+                )
+
+        def slots_of(medium: Medium) -> Slots:
+            nonlocal taken
+            slots = self.slots_of(medium)
+            require_room(taken := taken + slots.count * len(slots.ids))
+            return slots
+
+        outline = self.required_template().outline(messages, self.tokenizer, ask, reads_markers(special), slots_of)
+        require_room(len(outline.ids) if outline.media else 0)
+        return outline
 
     def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Text gets no BOS and no leading space."""

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 
 from . import adapter_flags
@@ -37,6 +38,16 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", "answer or complete one prompt")
     generate.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
     _add_files(generate, "read the prompt, or the rest of it, from this file")
+    for kind, what in (("image", "an image"), ("audio", "a recording")):
+        generate.add_argument(
+            f"--{kind}",
+            type=partial(_medium, kind),
+            action="append",
+            dest="parts",
+            default=[],
+            metavar="FILE",
+            help=f"put {what} before the prompt; may be repeated",
+        )
     generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
     _add_special(generate, "with --raw, read markers like <bos> as tokens")
     generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
@@ -110,6 +121,10 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--json", action="store_true", help="print JSON")
     _add_compute(compare.add_argument_group("models"))
     return root
+
+
+def _medium(kind: str, path: str) -> dict[str, object]:
+    return {"type": kind, kind: path}
 
 
 def _positive(text: str) -> int:
@@ -189,6 +204,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument("--dry-run", action="store_true", help="print the plan and its size, and write nothing")
     command.add_argument("--force", action="store_true", help="replace a model that is at DEST")
     _add_revision(command)
+    _add_media(command)
     adapter_flags.add_merging(command)
     _add_threads(command)
     _add_slicing(command)
@@ -207,6 +223,7 @@ def _add_model(command: argparse.ArgumentParser, adapters: bool = True) -> argpa
     group = command.add_argument_group("model")
     group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
     _add_revision(group)
+    _add_media(group)
     _add_compute(group)
     group.add_argument(
         "--unpack",
@@ -238,6 +255,12 @@ def _add_revision(group: argparse._ActionsContainer) -> None:
     group.add_argument("--revision", metavar="NAME", help="a branch, a tag or a commit of a model on the hub")
 
 
+def _add_media(group: argparse._ActionsContainer) -> None:
+    where = 'where the towers for images and sound are, if not with the model: a folder, a projector or "owner/repo"'
+    group.add_argument("--media", metavar="SOURCE", help=where)
+    group.add_argument("--no-media", action="store_false", dest="media", default=None, help="leave the towers out")
+
+
 def _add_threads(group: argparse._ActionsContainer) -> None:
     group.add_argument("-t", "--threads", type=_positive, metavar="N", help="default: torch's choice")
 
@@ -252,7 +275,10 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         "--max-queue", type=_positive, default=256, metavar="N", help="sequences accepted at once (default: 256)"
     )
     command.add_argument(
-        "--max-body-size", type=_positive, default=2 << 20, metavar="BYTES", help="of a request (default: 2 MiB)"
+        "--max-body-size",
+        type=_positive,
+        metavar="BYTES",
+        help="of a request (default: 2 MiB, or 32 MiB with images and sound)",
     )
     _add_engine(command)
 

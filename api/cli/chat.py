@@ -1,18 +1,24 @@
 import importlib
 import json
+import os
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from ...errors import InvalidArgument, PromptTooLong
+from ...errors import Error, InvalidArgument, PromptTooLong
 from ...lab.session import Session, reserved
 from ...text.files import decode_text, user_path
+from ...text.messages import Content
 from ..lm import LM
 from .common import load_with_options, note, report
 
-_HELP = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it."
+_HELP = (
+    "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it.\n"
+    "/image FILE and /audio FILE add a file to your next message."
+)
 
 
 def run(args: Namespace) -> None:
@@ -44,20 +50,48 @@ def _converse(session: Session, path: str | None) -> None:
         session.save(path)  # a file that cannot be replaced fails before anyone types
     if sys.stdin.isatty():
         note(_HELP)
+    attached: list[dict[str, Any]] = []
     for text in _user_turns():
+        command, _, rest = text.partition(" ")
         if text in ("/exit", "/quit"):
             return
         if text == "/help":
             note(_HELP)
         elif text == "/clear":
             session.clear()
+            attached = []
+        elif command in ("/image", "/audio"):
+            attached += _attachment(session, command[1:], rest.strip())
         else:
-            _answer(session, text)
+            _answer(session, [*attached, {"type": "text", "text": text}] if attached else text)
+            attached = []
         if path:
             session.save(path)
 
 
-def _answer(session: Session, text: str) -> None:
+def _attachment(session: Session, kind: str, typed: str) -> list[dict[str, Any]]:
+    try:
+        if not typed:
+            raise InvalidArgument(f"/{kind} needs a file, as in /{kind} FILE")
+        parts = session._inline([{"type": kind, kind: _path(typed)}])
+    except Error as error:
+        if not sys.stdin.isatty():
+            raise
+        note(f"gemma3n: error: {error}")
+        return []
+    note(f"[{typed} goes with your next message]")
+    return parts
+
+
+def _path(typed: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(user_path(typed)) and len(words := shlex.split(typed)) == 1:
+            return words[0]
+    return typed
+
+
+def _answer(session: Session, text: Content) -> None:
     try:
         report(session.send(text))
     except KeyboardInterrupt:

@@ -11,7 +11,8 @@ import torch
 
 from ...engine import Generation, Options
 from ...errors import InvalidArgument, MissingExtra
-from ...text.files import decode_text, read_text, user_path
+from ...media import require_libraries
+from ...text.files import decode_text, read_bytes, read_text, user_path
 from ..lm import LM
 from ..loading import load
 from .adapters import apply_adapters
@@ -68,6 +69,12 @@ def _stdin_holds_data() -> bool:
         return False
 
 
+def require_readable(part: dict[str, Any]) -> None:
+    """An image or a sound. A mistyped path or a missing library should not have to wait for a download."""
+    require_libraries(part["type"])
+    read_bytes(part[part["type"]], 0)
+
+
 def set_threads(threads: int | None) -> None:
     if threads:
         if threads > _MAX_THREADS:
@@ -86,6 +93,7 @@ def load_model(args: Namespace) -> LM:
         "unpack",
         "table_on_device",
         "cache_type",
+        "media",
     )
     extras = {name: getattr(args, name) for name in names if name in args}
     lm = load(args.model, args.device, args.dtype, revision=args.revision, **extras)

@@ -1,4 +1,5 @@
 import json
+import sys
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
@@ -7,7 +8,7 @@ from ...engine.options import MAX_SAMPLES
 from ...errors import InvalidArgument
 from ...text.special import warn_of_markers
 from ..lm import LM
-from .common import load_with_options, note_unread_stdin, read_input, report, resume
+from .common import load_with_options, note_unread_stdin, read_input, report, require_readable, resume
 
 
 def run(args: Namespace) -> None:
@@ -19,15 +20,24 @@ def run(args: Namespace) -> None:
         raise InvalidArgument("--top-logprobs needs --json")
     if args.samples and args.samples > MAX_SAMPLES:
         raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
-    text = _prompt_text(args.prompt, args.files)
+    if args.raw and args.parts:
+        raise InvalidArgument("--image and --audio go in a user's turn, so they cannot go with --raw")
+    for part in (parts := args.parts):
+        require_readable(part)
+    text = (
+        ""
+        if parts and args.prompt is None and not args.files and _is_at_terminal()
+        else _prompt_text(args.prompt, args.files)
+    )
     lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
-    chat = not args.raw and (lm.has_chat_template or args.system is not None)
-    if chat and not text.strip():
+    chat = not args.raw and (lm.has_chat_template or args.system is not None or bool(parts))
+    if chat and not (text.strip() or parts):
         raise InvalidArgument("the prompt is empty")
     if args.special is None:
         warn_of_markers(lm.tokenizer, text, "the prompt", "To read markers as tokens, pass --raw --special")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    prompt = [*system, {"role": "user", "content": text}] if chat else lm.tokenizer.encode(text, special=args.special)
+    turn = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+    prompt = [*system, turn] if chat else lm.tokenizer.encode(text, special=args.special)
     if not prompt:
         raise InvalidArgument("the prompt is empty")
     notes = resume(lm, args.prompt_cache)
@@ -44,6 +54,10 @@ def run(args: Namespace) -> None:
         lm.save_cache(args.prompt_cache, notes)
     if args.prompt is not None or args.files:
         note_unread_stdin("to add it to the prompt, pass -f -", args.prompt, *args.files)
+
+
+def _is_at_terminal() -> bool:
+    return sys.stdin is None or sys.stdin.isatty()
 
 
 def _prompt_text(argument: str | None, files: list[str]) -> str:

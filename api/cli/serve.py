@@ -7,6 +7,8 @@ from ...errors import InvalidArgument
 from .common import note, require_extra
 from .serving import open_served
 
+_MAX_BODY, _MAX_BODY_WITH_MEDIA = 2 << 20, 32 << 20
+
 
 def run(args: Namespace) -> None:
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
@@ -20,6 +22,8 @@ def run(args: Namespace) -> None:
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warnings.warn("anyone who can reach this machine can use the server; set --api-key", stacklevel=1)
         served = open_served(args)
-        server = make_server(create_app(served, Settings(key, args.max_body_size, args.max_queue, args.pooling)))
+        size = args.max_body_size
+        settings = Settings(key, size or _MAX_BODY, args.max_queue, args.pooling, size or _MAX_BODY_WITH_MEDIA)
+        server = make_server(create_app(served, settings))
         note(f"Serving {served.name} at {address(listener)}/v1")
         server.run([listener])

@@ -182,6 +182,14 @@ class Architecture:
         """A tensor outside the layers. If it has a block for each layer, only the blocks of those kept."""
         return tensor
 
+    # Images and sound
+
+    has_towers: ClassVar[bool] = False
+
+    def towers_of_copy(self, repository: str) -> str | None:
+        """For a repository with a text-only copy of a published model, one that has the original's towers."""
+        return None
+
     # Adapters
 
     hf_multimodal_prefix: ClassVar[str] = "model.language_model."  # of the text model's modules, in a PEFT adapter

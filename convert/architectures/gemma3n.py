@@ -1,6 +1,7 @@
 """Gemma 3n in files: its own keys and tensors, the padded per-layer table, E2B in E4B, and llama.cpp's constants."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import NormalDist
@@ -22,6 +23,7 @@ from .hf_keys import without_dropped_layers
 _PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 _PER_LAYER_ROWS = "vocab_size_per_layer_input"  # in a GGUF, a key of our own: it tells real zero rows from padding
 _MAX_PADDING_ROWS = 1024
+_TEXT_ONLY_COPY = re.compile(r"(?:unsloth|ggml-org|lmstudio-community)/gemma-3n-(E[24]B)-it(?:-text)?-GGUF", re.I)
 _E4B_LAYERS, _E4B_SHARING, _E4B_ONLY, _E2B_WIDTH = 35, 15, tuple(range(20, 25)), 8192
 
 # What llama.cpp takes for granted, so that a GGUF need not say it.
@@ -81,6 +83,7 @@ class Gemma3nFiles(GemmaFiles):
     gguf_stacks = ("altup_proj.weight", "altup_unembd_proj.weight")
     row_table = _PER_LAYER_TABLE
     never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
+    has_towers = True
     named_slices = {"e2b": NamedSlice(_E4B_ONLY, _E2B_WIDTH, _require_e4b)}
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
@@ -172,6 +175,11 @@ class Gemma3nFiles(GemmaFiles):
         if tensor.name == "per_layer_model_projection.weight":
             return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
         return tensor
+
+    def towers_of_copy(self, repository: str) -> str | None:
+        """Google's own repositories are gated."""
+        copy = _TEXT_ONLY_COPY.fullmatch(repository)
+        return f"unsloth/gemma-3n-{copy[1].upper()}-it" if copy else None
 
     def llama_cpp_assumes(self, config: Gemma3nConfig) -> list[str]:
         broken = super().llama_cpp_assumes(config)

@@ -63,7 +63,7 @@ class GGUFFile:
         alignment = self.fields.get("general.alignment", int, 32)
         if alignment < 1 or alignment & (alignment - 1):
             raise self._damaged(f"its alignment, {alignment}, is not a power of two")
-        self._data_start = self._at + -self._at % alignment
+        self.data_start = self._at + -self._at % alignment
         self._check_extents(alignment)
 
     def tensor(self, name: str) -> Stored:
@@ -71,7 +71,7 @@ class GGUFFile:
         dtype = DENSE_TYPES.get(info.type, torch.uint8)
         if info.type not in DENSE_TYPES and not can_unpack(info.type):
             raise UnsupportedModel(f"{self.path}: tensor {name} has type {info.type}, which cannot be dequantized")
-        data = self._file.values(self._data_start + info.offset, info.size, dtype).view(*info.shape[:-1], -1)
+        data = self._file.values(self.data_start + info.offset, info.size, dtype).view(*info.shape[:-1], -1)
         return Stored(data, None if info.type in DENSE_TYPES else info.type, self._file)
 
     def _damaged(self, problem: str) -> BadCheckpoint:
@@ -160,5 +160,5 @@ class GGUFFile:
             if info.offset % alignment or info.offset < end:
                 raise self._damaged(f"tensor {name:.80} is misaligned or overlaps another")
             end = info.offset + info.size
-        if self.infos and self._data_start + end > len(self._map):
-            raise cut_short(self.path, self._data_start + end, len(self._map))
+        if self.infos and self.data_start + end > len(self._map):
+            raise cut_short(self.path, self.data_start + end, len(self._map))

@@ -1,12 +1,13 @@
-"""Plans the Hugging Face folder of a model: text-only, as `save_pretrained` lays it out."""
+"""Plans the Hugging Face folder of a model, as `save_pretrained` lays it out."""
 
 import json
 import math
 import struct
 from collections import Counter
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,10 +31,16 @@ from .shards import INDEX, WEIGHTS
 from .tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
 
 
+class FolderPlan(NamedTuple):
+    settings: dict[str, dict[str, Any]]  # JSON files, by name. config.json comes first
+    text_files: dict[str, bytes]
+    tensors: dict[str, OutputTensor]
+
+
 def plan_folder(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
-) -> list[OutputFile]:
-    """`config` and `tensors` are the checkpoint's, or a slice's."""
+) -> FolderPlan:
+    """Of the text model. `config` and `tensors` are the checkpoint's, or a slice's."""
     kind = options.mix.upper() if options.mix else lossless_type(tensors)
     outputs = folder_tensors(checkpoint, config, tensors, kind, keep_values=options.mix is None)
     chosen = options.chosen_types([name for name, tensor in outputs.items() if len(tensor.shape) == 2])
@@ -44,9 +51,13 @@ def plan_folder(
     if options.overrides:
         _check_overridden(config, settings, len(outputs))
     warn_of_transformers(config)
-    files = [_json_file(CONFIG, settings), _json_file("generation_config.json", generation_json(checkpoint))]
-    files += [OutputFile(name, data) for name, data in text_files(checkpoint, config).items()]
-    return files + _weight_files(outputs, options.shard_size)
+    files = {CONFIG: settings, "generation_config.json": generation_json(checkpoint)}
+    return FolderPlan(files, text_files(checkpoint, config), outputs)
+
+
+def folder_files(plan: FolderPlan, shard_size: int | None) -> list[OutputFile]:
+    files = [*starmap(_json_file, plan.settings.items()), *starmap(OutputFile, plan.text_files.items())]
+    return files + _weight_files(plan.tensors, shard_size)
 
 
 def text_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:

@@ -1,7 +1,7 @@
 """Which safetensors files of a folder or a repository hold the text model."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
@@ -16,10 +16,10 @@ def has_weights(files: Collection[str]) -> bool:
     return WEIGHTS in files or INDEX in files or any(map(_SHARD.fullmatch, files))
 
 
-def read_index(path: Path) -> dict[str, str]:
-    """The shard of each tensor of the text model."""
+def read_index(path: Path, choose: Callable[[Iterable[str]], Iterable[str]] = text_tensor_names) -> dict[str, str]:
+    """The shard of each chosen tensor."""
     weight_map = Fields(Fields.from_json(path).get("weight_map", dict), path)
-    index = {name: weight_map.get(name, str) for name in text_tensor_names(weight_map.values)}
+    index = {name: weight_map.get(name, str) for name in choose(weight_map.values)}
     for shard in index.values():
         if Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise BadCheckpoint(f"{path} names {shard!r}, which is not a safetensors file beside it")

@@ -21,7 +21,7 @@ def cached_model(name: HubName) -> Path | None:
     """
     last_commit = last_path = None
     with suppress(OSError, ValueError):
-        last_commit, _, last_path = _note(name).read_text(encoding="utf-8").partition("/")
+        last_commit, _, last_path = note_path(name).read_text(encoding="utf-8").partition("/")
     preferences = {}
     for snapshot in _snapshots(name, last_commit):
         with suppress(ModelNotFound, BadCheckpoint):
@@ -34,8 +34,14 @@ def remember(name: HubName, model: Path) -> None:
     """Notes what the name gave, which huggingface_hub does not. Its cache may be read-only."""
     with suppress(OSError, ValueError):
         place = model.relative_to(_root(name) / "snapshots").as_posix()
-        _note(name).parent.mkdir(exist_ok=True)
-        _note(name).write_text(place, encoding="utf-8")
+        note_path(name).parent.mkdir(exist_ok=True)
+        note_path(name).write_text(place, encoding="utf-8")
+
+
+def address(name: HubName, model: Path) -> str:
+    """Of the folder of that name, at the commit that a downloaded model is from."""
+    commit = model.relative_to(_root(name) / "snapshots").parts[0]
+    return f"hf://{name.repo}/tree/{commit}/{name.folder}"
 
 
 def _root(name: HubName) -> Path:
@@ -44,9 +50,14 @@ def _root(name: HubName) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}"
 
 
-def _note(name: HubName) -> Path:
-    asked = f"{name.revision or 'main'}:{name.folder}:{name.quant}"
-    return _root(name) / ".gemma3n" / hashlib.sha256(asked.encode()).hexdigest()[:16]
+def own_folder(name: HubName) -> Path:
+    """Within the repository's cache, so that deleting that deletes this too."""
+    return _root(name) / ".gemma3n"
+
+
+def note_path(name: HubName, about: str = "") -> Path:
+    asked = f"{name.revision or 'main'}:{name.folder}:{name.quant}{about}"
+    return own_folder(name) / hashlib.sha256(asked.encode()).hexdigest()[:16]
 
 
 def _snapshots(name: HubName, last_commit: str | None) -> list[Path]:

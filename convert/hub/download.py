@@ -40,31 +40,31 @@ def fetch(name: HubName) -> Path:
 
 
 def _fetch_latest(name: HubName) -> Path:
-    sizes = _remote_files(name)
+    _, sizes = remote_files(name)
     if not is_folder_model(name, sizes):
-        return _download(name, choose_gguf(name, sizes), sizes)
-    config_path = _download(name, [CONFIG], sizes)
+        return download(name, choose_gguf(name, sizes), sizes)
+    config_path = download(name, [CONFIG], sizes)
     config = Fields.from_json(config_path)
     hf_architecture(config)  # refuses an unsupported model before its weights are fetched
     if WEIGHTS in sizes:
         weights = [WEIGHTS]
     else:
-        weights = text_shards(name, sizes, read_index(_download(name, [INDEX], sizes)) if INDEX in sizes else {})
+        weights = text_shards(name, sizes, read_index(download(name, [INDEX], sizes)) if INDEX in sizes else {})
     if claims_quantization(config):
         check_plain_weights(config, _remote_types(name, weights))
     tokenizer = [file for file in TOKENIZER_FILES if file in sizes][:1]
-    _download(name, [*(file for file in _SETTINGS if file in sizes), *tokenizer, *weights], sizes)
+    download(name, [*(file for file in _SETTINGS if file in sizes), *tokenizer, *weights], sizes)
     return config_path.parent
 
 
-def _remote_files(name: HubName) -> dict[str, int]:
-    """The size of each file, by its path from the name's folder."""
+def remote_files(name: HubName) -> tuple[str, dict[str, int]]:
+    """The present commit, and the size of each file by its path from the name's folder."""
     from huggingface_hub import HfApi
 
-    with _explained(name):
+    with explained(name):
         info = HfApi().model_info(name.repo, revision=name.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
     files = [file for file in info.siblings or [] if file.rfilename.startswith(name.folder)]
-    return {file.rfilename.removeprefix(name.folder): file.size or 0 for file in files}
+    return info.sha or "", {file.rfilename.removeprefix(name.folder): file.size or 0 for file in files}
 
 
 def _remote_types(name: HubName, files: list[str]) -> dict[str, str]:
@@ -72,19 +72,19 @@ def _remote_types(name: HubName, files: list[str]) -> dict[str, str]:
     from huggingface_hub import HfApi
 
     read_header = HfApi().parse_safetensors_file_metadata
-    with _explained(name):
+    with explained(name):
         headers = [read_header(name.repo, name.folder + file, revision=name.revision) for file in files]
     return {tensor: info.dtype for header in headers for tensor, info in header.tensors.items()}
 
 
-def _download(name: HubName, files: list[str], sizes: dict[str, int]) -> Path:
+def download(name: HubName, files: list[str], sizes: dict[str, int]) -> Path:
     """Returns the path of the first file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     def is_cached(file: str) -> bool:
         return isinstance(try_to_load_from_cache(name.repo, name.folder + file, revision=name.revision), str)
 
-    with _explained(name):
+    with explained(name):
         if (missing := sum(sizes[file] for file in files if not is_cached(file))) > 1e6:
             what = f"{files[0]} of {name}" if files[0].endswith(".gguf") else name
             size = f"{missing / 1e9:.1f} GB" if missing > 1e9 else f"{missing / 1e6:.0f} MB"
@@ -94,7 +94,7 @@ def _download(name: HubName, files: list[str], sizes: dict[str, int]) -> Path:
 
 
 @contextmanager
-def _explained(name: HubName) -> Iterator[None]:
+def explained(name: HubName) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:

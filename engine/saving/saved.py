@@ -16,6 +16,7 @@ from .container import Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
 
 FilePath = str | os.PathLike[str]
+_MAX_NOTES = 99_000_000  # safetensors limits its header
 
 
 def _checksum_v1(state: Tensors, fields: Fields) -> str:
@@ -33,6 +34,8 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
         written_notes = json.dumps(dict(notes or {}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
+    if len(written_notes) > _MAX_NOTES:
+        raise InvalidArgument(f"the notes, or a session's messages with their media, pass {_MAX_NOTES // 10**6} MB")
     check_replaceable([path := user_path(path)], force=True, objection=_holds_weights)
     if "messages" not in (notes or {}) and peek_notes(path).get("messages"):
         raise InvalidArgument(f"{path} is a chat session, and a saved cache will not replace it")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...convert import warn
 from ...engine.prefixes import common_length
-from ...errors import ChatTemplateError, InvalidArgument
-from ...text import ChatTemplate, Tokenizer
+from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
+from ...text import Tokenizer
 from ...text.messages import standard_role, text_of
 from ...text.prompt import Prompt
 from ...text.reader import PromptReader
@@ -38,14 +38,14 @@ def tokenize(records: list[Record], reader: PromptReader, length: int, special: 
     for where, content, complete in records:
         try:
             if isinstance(content, Prompt):
-                found = [_prompt_example(reader.plain(content))] if content else []
+                found = [_given(_scored_from(1, reader.plain(content).ids), content.embedded())] if content else []
             elif isinstance(content, str):
                 found = list(_text_examples(content, complete, tokenizer, length, as_tokens))
             elif as_tokens and _is_rendered(content, tokenizer):
                 found = [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
             else:
-                found = _chat_examples(content, tokenizer, reader.required_template(), length, as_tokens)
-        except (InvalidArgument, ChatTemplateError) as error:
+                found = _chat_examples(content, reader, length, as_tokens)
+        except (InvalidArgument, ChatTemplateError, FileAccessError) as error:
             raise type(error)(f"{where}: {error}") from None
         if watching and not isinstance(content, Prompt):  # one warning speaks for the whole data set
             texts = [content] if isinstance(content, str) else [text_of(message["content"]) for message in content]
@@ -66,11 +66,10 @@ def _scored_from(start: int, ids: list[int]) -> Example:
     return Example(np.array(ids, np.int32), np.arange(len(ids)) >= start)
 
 
-def _prompt_example(prompt: Prompt) -> Example:
-    """Every token is scored but those in spans, which are given and not written."""
-    example = _scored_from(1, prompt.ids)._replace(embedded=prompt.embedded())
-    example.scored[list(example.embedded)] = False
-    return example
+def _given(example: Example, embedded: Mapping[int, Tensor]) -> Example:
+    """Tokens in spans are given and not written, so they are not scored."""
+    example.scored[list(embedded)] = False
+    return example._replace(embedded=embedded)
 
 
 def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int, special: bool) -> Iterator[Example]:
@@ -96,26 +95,24 @@ def _rendered_example(prompt: str, completion: str, tokenizer: Tokenizer) -> Exa
     return _scored_from(len(asked), asked + reply)
 
 
-def _chat_examples(
-    messages: list[Any], tokenizer: Tokenizer, template: ChatTemplate, length: int, special: bool
-) -> list[Example]:
+def _chat_examples(messages: list[Any], reader: PromptReader, length: int, special: bool) -> list[Example]:
     """Each reply is scored after the prompt that `chat` would give it.
 
     That makes one example, unless the template writes a turn differently once another follows it.
     """
 
     def last_reply(turns: list[Any]) -> Example:
-        prompt = template.encode(turns[:-1], tokenizer, special=special)
-        ids = template.encode(turns, tokenizer, ask=False, special=special)
-        start = common_length(np.array(prompt), np.array(ids))
-        end = next((i + 1 for i in range(start, len(ids)) if ids[i] in tokenizer.stop_ids), len(ids))
-        return _scored_from(start, ids[:end])
+        outline = reader.outline(turns, special, ask=False)
+        start = common_length(np.array(reader.outline(turns[:-1], special).ids), np.array(ids := outline.ids))
+        end = next((i + 1 for i in range(start, len(ids)) if ids[i] in reader.tokenizer.stop_ids), len(ids))
+        rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
+        return _given(_scored_from(start, ids[:end]), rows)
 
-    template.encode(messages, tokenizer, ask=False, special=special)  # checks every message
+    has_media = reader.outline(messages, special, ask=False).media  # and this checks every message
     ends = [i + 1 for i, message in enumerate(messages) if i and standard_role(message["role"]) == "assistant"]
     if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')
-    whole = _turn_by_turn(messages, ends, last_reply, length)
+    whole = None if has_media else _turn_by_turn(messages, ends, last_reply, length)
     return [whole] if whole else _from_every_prefix(messages, ends, last_reply, length)
 
 
@@ -141,12 +138,12 @@ def _turn_by_turn(messages: list[Any], ends: list[int], last_reply: _LastReply, 
 def _from_every_prefix(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> list[Example]:
     examples: list[Example] = []
     for end in ends:
-        ids, scored, _ = last_reply(messages[:end])
+        ids, scored, embedded = last_reply(messages[:end])
         is_beyond_length = len(ids) > length and not scored[:length].any()
         if examples and common_length(examples[-1].ids, ids) == len(examples[-1].ids):
             earlier = examples.pop().scored
             scored[: len(earlier)] |= earlier
-        examples.append(Example(ids, scored))
+        examples.append(Example(ids, scored, embedded))
         if is_beyond_length:  # and so is every later reply
             break
     return examples

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import InvalidArgument
+from ...text.parts import KINDS, is_medium
 from ...text.prompt import Prompt
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
@@ -52,7 +53,24 @@ def _content(value: Any) -> str | list[Any] | Prompt:
     layout = find_layout(name for name, cell in row.items() if cell not in (None, "")) or find_layout(row)
     if layout is None:
         raise InvalidArgument(f"{LAYOUTS}, but this one has {list(value)!r:.100}")
-    return _READERS[layout](row)
+    content = _READERS[layout](row)
+    return content if isinstance(content, str) else _with_media(content, row)
+
+
+def _with_media(messages: list[Any], row: dict[str, Any]) -> list[Any]:
+    """As in TRL's data sets, a part such as {"type": "image"} stands for the next one in a column of them."""
+    cells = {kind: row.get(f"{kind}s") or row.get(kind) or [] for kind in KINDS}
+    columns = {kind: iter(cell if isinstance(cell, list) else [cell]) for kind, cell in cells.items()}
+
+    def filled(part: Any) -> Any:
+        is_empty = is_medium(part) and part["type"] in KINDS and part.get(part["type"]) is None
+        return {**part, part["type"]: next(columns[part["type"]], None)} if is_empty else part
+
+    has_parts = [isinstance(message, Mapping) and isinstance(message.get("content"), list) for message in messages]
+    return [
+        message | {"content": list(map(filled, message["content"]))} if parts else message
+        for message, parts in zip(messages, has_parts, strict=True)
+    ]
 
 
 def _plain(value: Any) -> Any:

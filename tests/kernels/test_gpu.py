@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import W, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
+from senses import asking, audio, image, logits, picture, save_multimodal, sound, tower_tensors
 
 import gemma3n
 from gemma3n.api.cli import main
@@ -97,6 +98,17 @@ def test_float16_does_not_overflow(device, fresh):
         for lm in (fresh(device=device, dtype=torch.float16), fresh())
     )
     assert relative_error(found, expected) < 0.05
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.float16, 0.1)])
+def test_the_towers_run_there_and_do_not_overflow(device, tmp_path, dtype, tolerance):
+    name = "model.vision_tower.timm_model.msfa.ffn.pw_proj.conv.weight"  # in Google's weights, it reaches 98
+    folder = save_multimodal(tmp_path, {name: tower_tensors()[name] * 400})
+    lm, messages = gemma3n.load(folder, device, dtype), asking(image(picture()), audio((sound(), 16_000)))
+    found, expected = (each._reader.chat(messages).spans for each in (lm, gemma3n.load(folder, "cpu", torch.float32)))
+    assert all(relative_error(a.embeddings, b.embeddings) < tolerance for a, b in zip(found, expected, strict=True))
+    assert all(weight.device == lm.device for kind in ("image", "audio") for weight in lm.tower(kind).parameters())
+    assert logits(lm, messages).isfinite().all()
 
 
 @needs_cuda

@@ -1,0 +1,150 @@
+"""Where a model's towers are: where the user says, in its own folder, or in a projector beside it."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ...errors import BadCheckpoint, DownloadFailed, Error, InvalidArgument, MissingTower, ModelNotFound
+from ...model import Config
+from ...text.files import read_bytes, user_path
+from ..architectures import architecture_of
+from ..caveats import warn
+from ..checkpoint import Checkpoint, model_name
+from ..gguf.file import MAGIC, GGUFFile
+from ..gguf.write import encoded
+from ..hf.read import CONFIG
+from ..hub.names import HubName, parse_hub_name
+from .folder import has_section, local_weight_files, read_tower
+from .projector import choose_projector, has_sense, read_projector
+from .remote import fetch_tower
+from .tower import MODULES, Tower
+
+Media = str | os.PathLike[str] | Literal[False] | None
+_PROJECTOR_MARK = b"general.architecture" + encoded("clip")
+_NOUNS = {"image": "images", "audio": "audio"}
+
+
+def checked_media(media: Media) -> Path | HubName | Literal[False] | None:
+    if media is None or media is False:
+        return media
+    if not isinstance(media, str | os.PathLike) or not os.fspath(media):
+        raise InvalidArgument(f'media must be a folder, a projector GGUF, "owner/repo" or False, not {media!r:.80}')
+    if os.path.exists(path := user_path(media)):
+        return path.absolute()
+    if not isinstance(media, str) or (name := parse_hub_name(media)) is None:
+        raise ModelNotFound(f'{media} does not exist. The media are in a folder, a projector GGUF or "owner/repo"')
+    return name
+
+
+@dataclass(frozen=True)
+class TowerSource:
+    """Making one opens nothing."""
+
+    model: Path | None
+    config: Config
+    name: str
+    repository: HubName | None  # that the model came from, at its commit
+    given: Path | HubName | Literal[False] | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, given: Path | HubName | Literal[False] | None) -> "TowerSource":
+        if given and not architecture_of(checkpoint.config).has_towers:
+            raise InvalidArgument(f"media needs Gemma 3n, and this model is {checkpoint.config.architecture}")
+        path = None if checkpoint.format == "memory" else checkpoint.path.absolute()
+        name = parse_hub_name(checkpoint.repository) if checkpoint.repository else None
+        return cls(path, checkpoint.config, model_name(checkpoint.path), name, given)
+
+    def open(self, kind: str) -> Tower:
+        """For a known text-only copy of a published model, that may be the original's."""
+        architecture, problem = architecture_of(self.config), f"{self.name} cannot take {_NOUNS[kind]}"
+        if not architecture.has_towers:
+            raise MissingTower(
+                f"{problem}: images and audio are not supported for the architecture {architecture.name}"
+            )
+        if self.given is False:
+            raise MissingTower(f"{problem}: it was loaded without media")
+        original = self.repository and not self.given and architecture.towers_of_copy(self.repository.repo)
+        if tower := self.find(kind) or (original and self._fitting(fetch_tower(HubName(original), kind))):
+            return tower
+        if self.given:
+            raise MissingTower(f"{problem}: {getattr(self.given, 'name', self.given)} has no {kind} tower of Gemma 3n")
+        raise MissingTower(
+            f"{problem}: it has no {kind} tower, and no projector (mmproj-*.gguf) lies beside it. Say where one is "
+            "with --media (in Python, media=). For E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
+        )
+
+    def find(self, kind: str) -> Tower | None:
+        if self.given is False or not architecture_of(self.config).has_towers:
+            return None
+        if isinstance(self.given, HubName):
+            return self._fitting(fetch_tower(self.given, kind))
+        if self.given:
+            return self._fitting(self._in(self.given, kind))
+        return self._fitting(self._own(self.model, kind)) if self.model else None
+
+    def to_convert(self, kind: str) -> Tower | None:
+        """A tower that nobody asked for does not stand in the way of converting the text model."""
+        try:
+            return self.find(kind)
+        except Error as error:
+            if self.given:
+                raise
+            warn(f"the {kind} tower is left out: {error}")
+            return None
+
+    def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:
+        towers = [tower for kind in MODULES if (tower := loaded.get(kind) or self.to_convert(kind))]
+        if self.given and not towers:
+            raise MissingTower(f"{self.given} has no tower of Gemma 3n")
+        return towers
+
+    def _own(self, model: Path, kind: str) -> Tower | None:
+        if model.is_dir():
+            try:
+                if self.repository and has_section(model, kind):  # of which only the text model was fetched
+                    return fetch_tower(self.repository, kind)
+            except DownloadFailed:
+                if not all(path.exists() for path in local_weight_files(model, kind)):
+                    raise
+            return self._in(model, kind)
+        local = self._in_projector(model.parent, kind)
+        if local or not self.repository:
+            return local
+        return fetch_tower(replace(self.repository, quant=None), kind, model.name)
+
+    def _in(self, place: Path, kind: str) -> Tower | None:
+        if place.is_file():
+            return read_projector(place, kind)
+        if not (place / CONFIG).exists() or not has_section(place, kind):
+            return self._in_projector(place, kind)
+        paths = local_weight_files(place, kind)
+        if missing := [path for path in paths if not path.exists()]:
+            raise ModelNotFound(f"the shard {missing[0]} is missing, which holds a part of the {kind} tower")
+        return read_tower(place, paths, kind) or self._in_projector(place, kind)
+
+    def _in_projector(self, folder: Path, kind: str) -> Tower | None:
+        names = [path.name for path in sorted(folder.glob("*.gguf")) if _may_hold(path, kind)]
+        chosen = choose_projector(self.name, names)
+        return read_projector(folder / chosen, kind) if chosen else None
+
+    def _fitting(self, tower: Tower | None) -> Tower | None:
+        if tower and (width := tower.config.hidden_size) != self.config.hidden_size:
+            widths = f"of width {width}, and {self.name} has {self.config.hidden_size}"
+            raise BadCheckpoint(f"the {tower.kind} tower in {tower.files[0].name} is for a model {widths}")
+        if tower and tower.config.begin_id >= self.config.vocab_size:
+            raise BadCheckpoint(
+                f"the {tower.kind} tower needs the token {tower.config.begin_id}, which {self.name} lacks"
+            )
+        return tower
+
+
+def _may_hold(path: Path, kind: str) -> bool:
+    """A damaged file with a projector's name counts, so that the user hears of it."""
+    is_named = "mmproj" in path.name.lower() and not path.name.startswith(".")
+    with suppress(Error):
+        start = read_bytes(path, 1024) if path.is_file() else b""
+        if start.startswith(MAGIC):
+            return (is_named or _PROJECTOR_MARK in start) and has_sense(GGUFFile(path), kind)
+    return is_named

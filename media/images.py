@@ -1,0 +1,60 @@
+"""An image, as people save it, to the pixels that a tower takes."""
+
+import io
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 1 << 28
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def read_pixels(source: "bytes | Image", size: int, name: str) -> Tensor:
+    """uint8 [size, size, 3]: upright, on white, and stretched to a square."""
+    try:
+        image = _opened(source, name) if isinstance(source, bytes) else source
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise InvalidArgument(f"{name} has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
+        pixels = torch.from_numpy(np.array(_as_seen(image)))
+    except (InvalidArgument, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise InvalidArgument(f"{name} is damaged or cut short: {error}") from None
+    return F.interpolate(pixels[None].movedim(-1, 1), (size, size), mode="bilinear", antialias=True)[0].movedim(0, -1)
+
+
+def as_png(pixels: Tensor) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _opened(data: bytes, name: str) -> "Image":
+    """Only its header is read. `Image.open` would apply its own limit, which is below what some phones take."""
+    from PIL import Image
+
+    Image.init()
+    for open_as, recognises in map(Image.OPEN.__getitem__, _FORMATS):
+        if recognises and recognises(data[:16]) is True:
+            return open_as(io.BytesIO(data), "")
+    raise InvalidArgument(f"{name} is not an image in one of these formats: {', '.join(_FORMATS)}")
+
+
+def _as_seen(image: "Image") -> "Image":
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / np.float32(257)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

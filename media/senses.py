@@ -1,0 +1,132 @@
+"""A model's towers, each loaded at its first use, and the embeddings that they made lately."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidArgument, NumericalError
+from ..kernels.devices import explaining_memory
+from ..model.base import is_observed, is_predictable
+from ..model.towers import HearingConfig, Sense, SenseConfig, SightConfig
+from ..text.parts import KINDS, Medium, Slots, data_url
+from .images import as_png, read_pixels
+from .mel import CLIP_SAMPLES, FRAME, log_mel
+from .sound import RATE, Samples, as_wav, read_sound
+from .sources import Content, content_of
+
+_REMEMBERED_BYTES = 1 << 28  # as many images or clips as fill Gemma 3n's context
+_SMALL_IMAGE_BYTES = 1 << 20
+_ADVICE = 'Lower the capacity, or use the device "cpu"'
+# One at a time: a large image takes a gigabyte, and several towers would leave a server's streams no cores.
+_loading, _decoding, _running = threading.Lock(), threading.Lock(), threading.Lock()
+
+
+class Senses:
+    def __init__(self, load: Callable[[str], Sense], vocab_size: int) -> None:
+        self._load, self._vocab_size = load, vocab_size
+        self.loaded: dict[str, Sense] = {}
+        self._remembered: dict[tuple, Tensor] = {}  # least recently used first
+
+    def __getitem__(self, kind: str) -> Sense:
+        if kind not in KINDS:
+            raise InvalidArgument(f'a tower is for "image" or "audio", not {kind!r:.40}')
+        if kind not in self.loaded:
+            with _loading, torch.inference_mode(False):
+                self.loaded[kind] = self.loaded.get(kind) or self._load(kind)
+        return self.loaded[kind]
+
+    def slots(self, medium: Medium) -> Slots:
+        """The medium is decoded now, unless it is remembered. The tower runs only when its embeddings are asked for."""
+        content = content_of(medium)  # a mistyped path should not have to wait for a download
+        sense = self[medium.kind]
+        config = sense.config
+        # Early GGUFs' vocabularies end before these ids. In a span, they and 0 choose the same per-layer row.
+        soft, end = (token if token < self._vocab_size else 0 for token in (config.soft_id, config.end_id))
+        slots = partial(Slots, config.begin_id, [soft] * config.soft_tokens + [end])
+        if any(is_observed(module) or not is_predictable(module) for module in sense.modules()):
+            inputs = _inputs(content, config)
+            return slots(len(inputs), partial(_run, sense, inputs, content.name))
+        key = (content.digest or _decoded(content, config).numpy().tobytes(), _state(sense))
+        if (known := self._remembered.get(key)) is not None:
+            return slots(len(known), partial(self._remember, key, known))
+        inputs = _inputs(content, config)
+        return slots(len(inputs), partial(self._embed, key, sense, inputs, content.name))
+
+    def inline(self, medium: Medium) -> str:
+        """A data URL that gives the same embeddings, whatever becomes of a file. A large image is scaled down."""
+        if isinstance(medium.source, str) and medium.source.startswith(data_url(b"")):  # it is one of ours
+            return medium.source
+        (data, name), config = content_of(medium), self[medium.kind].config
+        if isinstance(data, Samples):
+            return data_url(as_wav(data))
+        if isinstance(config, SightConfig) and not (isinstance(data, bytes) and len(data) < _SMALL_IMAGE_BYTES):
+            return data_url(as_png(read_pixels(data, config.image_size, name)))
+        _decoded(Content(data, name), config)  # so that an error names the file
+        return data_url(data)
+
+    def forget(self) -> None:
+        self._remembered = {}
+
+    def close(self) -> list[Sense]:
+        """Lets go of everything. Returns the towers that were loaded."""
+        loaded, self.loaded, self._remembered = self.loaded, {}, {}
+        return list(loaded.values())
+
+    def _embed(self, key: tuple, sense: Sense, inputs: Sequence[Tensor], name: str) -> Tensor:
+        with _running:
+            known = self._remembered.get(key)  # another thread may have been asked about the same
+            return self._remember(key, _run(sense, inputs, name).cpu() if known is None else known)
+
+    def _remember(self, key: tuple, embeddings: Tensor) -> Tensor:
+        kept = {other: each for other, each in self._remembered.items() if other != key} | {key: embeddings}
+        while len(kept) > 1 and sum(each.nbytes for each in kept.values()) > _REMEMBERED_BYTES:
+            del kept[next(iter(kept))]
+        self._remembered = kept
+        return embeddings
+
+
+def _state(sense: Sense) -> tuple:
+    """Differs once a module or a weight has been changed."""
+    weights = [each for each in chain(sense.parameters(), sense.buffers()) if not each.is_inference()]
+    modules = [(module, getattr(module, "_changed", None)) for module in sense.modules()]
+    return *modules, *((weight.data_ptr(), weight._version) for weight in weights)
+
+
+def _decoded(content: Content, config: SenseConfig) -> Any:
+    with _decoding:
+        if isinstance(config, SightConfig):
+            return read_pixels(content.data, config.image_size, content.name)
+        return read_sound(content.data, content.name)
+
+
+def _inputs(content: Content, config: SenseConfig) -> list[Tensor]:
+    """An image's uint8 pixels, or the spectrogram of each clip."""
+    if not isinstance(config, HearingConfig):
+        return [_decoded(content, config)]
+    samples = _decoded(content, config)
+    if len(samples) <= FRAME:
+        raise InvalidArgument(f"{content.name} is too short: it needs more than {1000 * FRAME // RATE} ms of sound")
+    starts = range(0, len(samples), CLIP_SAMPLES)
+    if len(starts) > 1:
+        length = f"{content.name} lasts {len(samples) / RATE:.1f} s"
+        warnings.warn(f"{length}, so the model hears it as {len(starts)} clips of up to 30 s", stacklevel=2)
+    return [torch.from_numpy(log_mel(samples[start : start + CLIP_SAMPLES], config.mel_bins)) for start in starts]
+
+
+def _run(sense: Sense, inputs: Sequence[Tensor], name: str) -> Tensor:
+    """[inputs, soft tokens + 1, hidden]"""
+    device = next(sense.parameters()).device
+    wants_gradient = torch.is_grad_enabled() and not any(weight.requires_grad for weight in sense.parameters())
+    # A trace freezes the weights. Nobody else can use a gradient that comes through a prompt.
+    with torch.set_grad_enabled(wants_gradient), explaining_memory(device, f"the tower for {name}", _ADVICE):
+        batches = (x.to(device)[None] for x in inputs)
+        embeddings = torch.cat([sense(x if x.is_floating_point() else x / 255) for x in batches])
+    if not embeddings.isfinite().all():
+        raise NumericalError(f"the tower produced NaN or infinity for {name}, so its weights are probably damaged")
+    return embeddings

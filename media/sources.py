@@ -1,0 +1,79 @@
+"""The forms in which a message can hold an image or a sound."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..errors import InvalidArgument, MissingExtra
+from ..text.files import read_bytes
+from ..text.parts import Medium, is_inline
+from .sound import Samples
+
+MAX_FILE_BYTES = 2 << 30
+_LIBRARIES = {"image": ("PIL",), "audio": ("soundfile", "soxr")}
+_FORMS = {"image": "a PIL image", "audio": "(samples, rate)"}
+
+
+class Content(NamedTuple):
+    data: Any  # a file's bytes, a PIL image or `Samples`
+    name: str  # for messages
+
+    @property
+    def digest(self) -> str:
+        """Empty for a PIL image, which only its pixels identify."""
+        if isinstance(self.data, Samples):
+            return xxhash.xxh3_128_hexdigest(self.data.values.data) + f" {self.data.values.shape} {self.data.rate}"
+        return xxhash.xxh3_128_hexdigest(self.data) if isinstance(self.data, bytes) else ""
+
+
+def require_libraries(kind: str) -> None:
+    if missing := [module for module in _LIBRARIES[kind] if find_spec(module) is None]:
+        raise MissingExtra(f'reading {kind} needs {missing[0]}. In the clone, run: pip install ".[media]"')
+
+
+def content_of(medium: Medium) -> Content:
+    """Reads a file, but decodes nothing."""
+    require_libraries(medium.kind)
+    source, name = _unwrapped(medium.source), medium.name
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Content(bytes(source), name)
+    if is_inline(source):
+        return Content(_from_data_url(source, name), name)
+    if isinstance(source, str) and re.match(r"(https?|ftp|file)://", source, re.I):
+        raise InvalidArgument(f"{name} is a URL, and none is fetched. Give a path, or the file's bytes")
+    if isinstance(source, str | os.PathLike):
+        return Content(_from_file(source), os.fspath(source))
+    if medium.kind == "audio" and isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) == 0:
+        return Content(Samples.of(source[0], source[1], name), name)
+    if medium.kind == "image" and hasattr(source, "getexif"):
+        return Content(source, name)
+    forms = f"a path, a file's bytes, a data URL or {_FORMS[medium.kind]}"
+    raise InvalidArgument(f"{name} must be {forms}, not {type(source).__name__}")
+
+
+def _unwrapped(source: Any) -> Any:
+    """A cell of Hugging Face's datasets."""
+    if not isinstance(source, Mapping):
+        return source
+    if "array" in source:
+        return source["array"], source.get("sampling_rate")
+    return source.get("bytes") or source.get("path") or source
+
+
+def _from_file(path: str | os.PathLike[str]) -> bytes:
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_FILE_BYTES:
+        raise InvalidArgument(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+    return read_bytes(path)
+
+
+def _from_data_url(url: str, name: str) -> bytes:
+    try:
+        return base64.b64decode(url.partition(",")[2] + "==")
+    except ValueError as error:
+        raise InvalidArgument(f"{name} is not valid base64: {error}") from None

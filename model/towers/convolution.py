@@ -1,0 +1,49 @@
+"""Convolutions over [batch, height, width, channels]. With the channels last, a pixel is a row, as a token is."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ... import kernels
+from ..base import Block
+
+_PATCH_VALUES = 1 << 21  # copied at a time on the CPU, so that they stay in its caches
+
+
+class Convolution(Block):
+    compute_dtype: torch.dtype | None = None  # as in Linear
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int = 1, stride: int = 1, depthwise: bool = False, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.size, self.stride, self.depthwise = size, stride, depthwise
+        weight = torch.empty(outputs, 1 if depthwise else inputs, size, size)
+        self.weight = nn.Parameter(weight if weight.is_meta else weight.normal_(std=weight[0].numel() ** -0.5))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def padding(self, x: Tensor) -> tuple[int, int, int, int]:
+        """Left, right, top and bottom. This is TensorFlow's "same", which puts an odd one after the image."""
+        rows, columns = (self.size - 1 - (length - 1) % self.stride for length in x.shape[1:3])
+        return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[batch, height, width, inputs] -> [batch, height / stride, width / stride, outputs]"""
+        if self.size == 1:
+            return kernels.linear(x, self.weight.flatten(1), None, self.compute_dtype)
+        x = F.pad(x, (0, 0, *self.padding(x)))
+        y = self._by_channel(x) if self.depthwise else self._by_patch(x)
+        return y if self.bias is None else y + self.bias
+
+    def _by_channel(self, x: Tensor) -> Tensor:
+        return F.conv2d(x.movedim(-1, 1), self.weight.to(x), stride=self.stride, groups=len(self.weight)).movedim(1, -1)
+
+    def _by_patch(self, x: Tensor) -> Tensor:
+        """As a matrix product, since torch's own convolution would round float32 on a GPU."""
+        patches = x.unfold(1, self.size, self.stride).unfold(2, self.size, self.stride).movedim(3, -1)
+        matrix = self.weight.movedim(1, -1).flatten(1)
+        strips = patches.split(max(1, _PATCH_VALUES // patches[:, 0].numel()), 1) if x.is_cpu else [patches]
+        return torch.cat([kernels.linear(strip.flatten(3), matrix, None, self.compute_dtype) for strip in strips], 1)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.weight.shape)}, stride={self.stride}"

@@ -1,0 +1,137 @@
+"""Gemma 3n's two senses. Each is a tower, and an embedder that brings the tower's output to the text model's width.
+
+In a prompt, an image or a clip is a begin token, which is ordinary text, and then the embeddings that a sense gives:
+its soft tokens and an end token.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..base import Block
+from ..blocks import RMSNorm
+from ..config import require
+from ..weights import Embedding, Linear
+from .conformer import Conformer, ConformerConfig
+from .mobilenet import GRID, MobileNetV5
+
+_MEL_FRAMES_IN_A_CLIP = 2997
+
+
+@dataclass(frozen=True, kw_only=True)
+class SenseConfig:
+    hidden_size: int = 2048  # the text model's
+    width: int  # the tower's
+    norm_eps: float = 1e-6
+    soft_tokens: int
+    begin_id: int
+    soft_id: int
+    end_id: int
+    first_hard_id: int  # from here on, `hard_ids` ids have their rows in the embedder, and not in the text model
+    hard_ids: int = 128
+
+    def __post_init__(self) -> None:
+        require(0 <= self.begin_id < self.first_hard_id, f"the begin token, {self.begin_id}, is not a text token")
+        require(0 <= self.end_id - self.first_hard_id < self.hard_ids, f"the end token, {self.end_id}, has no row")
+        require(self.soft_id >= 0 and self.norm_eps >= 0, "an id or an epsilon is negative")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SightConfig(SenseConfig):
+    width: int = 2048
+    soft_tokens: int = GRID * GRID
+    begin_id: int = 255_999
+    soft_id: int = 262_145
+    end_id: int = 262_144
+    first_hard_id: int = 262_144
+    image_size: int = 768
+    stage_widths: tuple[int, ...] = (64, 128, 256, 640, 1280)  # the stem's comes first
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.soft_tokens == GRID * GRID, f"an image has {GRID * GRID} tokens, not {self.soft_tokens}")
+        require(self.image_size in range(256, 2049, 256), f"the image size {self.image_size} is not 256, 512 ... 2048")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HearingConfig(SenseConfig, ConformerConfig):
+    width: int = 1536
+    soft_tokens: int = 188
+    begin_id: int = 256_000
+    soft_id: int = 262_273
+    end_id: int = 262_272
+    first_hard_id: int = 262_272
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(min(self.heads, self.reduction, self.mel_bins) > 0, "a size is not positive")
+        require(self.width % math.lcm(self.heads, 2) == 0, f"a width of {self.width} has no {self.heads} heads")
+        require(0 < self.history <= 1024 and self.logit_cap > 0, "attention's reach or cap is out of range")
+        needed = math.ceil(_MEL_FRAMES_IN_A_CLIP / 4 / self.reduction)
+        require(needed <= self.soft_tokens <= 4096, f"30 s need {needed} tokens, not {self.soft_tokens}")
+
+
+class Embedder(Block):
+    def __init__(self, config: SenseConfig) -> None:
+        super().__init__()
+        self.embedding = Embedding(config.hard_ids, config.width)
+        self.hard_embedding_norm = RMSNorm(config.width, config.norm_eps)
+        self.soft_embedding_norm = RMSNorm(config.width, config.norm_eps)
+        self.embedding_projection = Linear(config.width, config.hidden_size)
+        self.embedding_post_projection_norm = RMSNorm(config.hidden_size, config.norm_eps, learned=False)
+
+    def forward(self, soft: Tensor, hard_rows: list[int]) -> Tensor:
+        """A tower's output [batch, tokens, width], and then rows of the table -> [batch, tokens + rows, hidden]"""
+        rows = torch.tensor(hard_rows, device=soft.device).expand(len(soft), -1)
+        normed = torch.cat([self.soft_embedding_norm(soft), self.hard_embedding_norm(self.embedding(rows))], 1)
+        return self.embedding_post_projection_norm(self.embedding_projection(normed))
+
+
+class Sense(Block):
+    def __init__(self, config: SenseConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    @property
+    def end_row(self) -> int:
+        return self.config.end_id - self.config.first_hard_id
+
+
+class VisionTower(Block):
+    """Only gives the encoder the path that it has in Hugging Face's files."""
+
+    def __init__(self, config: SightConfig) -> None:
+        super().__init__()
+        self.timm_model = MobileNetV5(config.stage_widths, config.width)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.timm_model(pixels)
+
+
+class Sight(Sense):
+    config: SightConfig
+
+    def __init__(self, config: SightConfig) -> None:
+        super().__init__(config)
+        self.vision_tower, self.embed_vision = VisionTower(config), Embedder(config)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """[batch, size, size, 3] in [0, 1] -> [batch, soft tokens + 1, hidden]"""
+        soft = self.vision_tower(pixels).flatten(1, 2) * math.sqrt(self.config.width)
+        return self.embed_vision(soft, [self.end_row])
+
+
+class Hearing(Sense):
+    config: HearingConfig
+
+    def __init__(self, config: HearingConfig) -> None:
+        super().__init__(config)
+        self.audio_tower, self.embed_audio = Conformer(config), Embedder(config)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        """Up to 30 s as [batch, frames, bins] -> [batch, soft tokens + 1, hidden]. The table's last row fills up."""
+        soft = self.audio_tower(mel)
+        filling = [self.config.hard_ids - 1] * (self.config.soft_tokens - soft.shape[1])
+        return self.embed_audio(soft, [*filling, self.end_row])

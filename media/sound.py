@@ -26,7 +26,10 @@ class Samples(NamedTuple):
         """values: floats or PCM integers, as [frames], [frames, channels] or [channels, frames]."""
         if isinstance(values, torch.Tensor):
             values = (values.float() if values.is_floating_point() else values).numpy(force=True)
-        array = np.asarray(values)
+        try:
+            array = np.asarray(values)
+        except ValueError:  # rows of different lengths
+            array = np.asarray(None)
         if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype in (np.uint8, np.int16, np.int32)):
             found = f"{array.dtype} {list(array.shape)}"
             raise InvalidArgument(f"{name} must be floats, uint8, int16 or int32 on one or two axes, not {found}")

@@ -1,7 +1,6 @@
 """Models by name or address: what is fetched, and what serves when the hub does not."""
 
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -16,8 +15,7 @@ from checkpoints import (
     write_gguf,
 )
 from conversions import gguf_metadata, our_logits
-from hub_server import Hub
-from huggingface_hub import constants
+from hub_server import go_offline, serving
 from safetensors.torch import save
 
 import gemma3n
@@ -30,26 +28,8 @@ Q4, Q8 = "m-Q4_K_M.gguf", "m-Q8_0.gguf"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with Hub() as hub:
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        settings = {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+    with serving(tmp_path / "cache", monkeypatch) as hub:
         yield hub
-        hub.shutdown()
-
-
-def go_offline():
-    constants.HF_HUB_OFFLINE = True  # the fixture restores it
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,14 @@
-"""A stand-in for the Hugging Face hub on loopback, which the real huggingface_hub talks to. It has one repository."""
+"""A stand-in for the Hugging Face hub on loopback, which the real huggingface_hub talks to. It has owner/repo."""
 
 import hashlib
 import json
 import re
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 
 class Hub(ThreadingHTTPServer):
@@ -14,6 +18,9 @@ class Hub(ThreadingHTTPServer):
         self.refusal = None  # (status, error code), for every request
         self.cut = ()  # files whose metadata is given, and then not their contents
         self.requests, self.fetched = 0, []
+        self.other_commits = {}  # the one commit of each further repository
+        self.ranged_bytes, self.range_budget = 0, float("inf")  # beyond the budget, an answer breaks off
+        self.ignores_ranges = False
 
     def commit(self, files, branch="main"):
         """`files` maps names to bytes, and is all that the commit holds."""
@@ -22,16 +29,45 @@ class Hub(ThreadingHTTPServer):
         return commit
 
 
+@contextmanager
+def serving(cache, monkeypatch):
+    with Hub() as hub:
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+def go_offline():
+    constants.HF_HUB_OFFLINE = True  # `serving` restores it
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests += 1
+        other = next((repo for repo in hub.other_commits if f"/{repo}/" in f"{path}/"), None)
+        path = path.replace(other, "owner/repo") if other else path
         listing = re.fullmatch(r"/api/models/owner/repo(?:/revision/(.+))?", path)
         download = re.fullmatch(r"/owner/repo/resolve/([^/]+)/(.+)", path)
         if hub.refusal or not (listing or download):
             return self._refuse(*hub.refusal or (401, "RepoNotFound"))
         revision = unquote((listing or download)[1] or "main")
         commit = hub.refs.get(revision) or next((each for each in hub.commits if each.startswith(revision)), None)
+        commit = hub.other_commits.get(other, commit)
         if commit is None:
             return self._refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
@@ -39,8 +75,11 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             return self._answer(200, {}, json.dumps({"id": "owner/repo", "sha": commit, "siblings": siblings}).encode())
         name = unquote(download[2])
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self._answer(206, {}, files[name][int(span[1]) : int(span[2]) + 1])
+        if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and not hub.ignores_ranges:
+            data = files[name][int(span[1]) : int(span[2]) + 1]
+            sent = min(len(data), hub.range_budget - hub.ranged_bytes)
+            hub.ranged_bytes += sent
+            return self._answer(206, {"Content-Length": len(data)}, data[:sent])
         if self.command == "GET":
             if name in hub.cut:
                 return self._refuse(403, "Cut")
@@ -56,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, status, headers, body):
         self.send_response(status)
-        for header in (headers | {"Content-Length": len(body)}).items():
+        for header in ({"Content-Length": len(body)} | headers).items():
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":

@@ -1,0 +1,198 @@
+"""Images and recordings as people save them."""
+
+import base64
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+from senses import asking, audio, image, image_file, picture, sound, sound_file
+
+import gemma3n
+from gemma3n.media import sources
+from gemma3n.media.images import read_pixels
+from gemma3n.media.sound import Samples, read_sound
+
+SMOOTH = picture(0, 8, 6).resize((240, 180), Image.Resampling.BICUBIC)
+
+
+def pixels(source):
+    return read_pixels(source, 64, "it").int()
+
+
+def distance(a, b):
+    return (pixels(a) - pixels(b)).abs().float().mean()
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "most"),
+    [
+        ("RGB", "PNG", 0),
+        ("RGB", "BMP", 0),
+        ("RGB", "TIFF", 0),
+        ("RGB", "JPEG", 3),
+        ("CMYK", "JPEG", 3),
+        ("RGB", "WEBP", 3),
+        ("RGB", "GIF", 4),
+        ("P", "PNG", 4),
+        ("RGBA", "PNG", 0),
+    ],
+)
+def test_formats_and_modes(mode, format, most):
+    assert distance(image_file(SMOOTH.convert(mode), format), SMOOTH) <= most
+
+
+@pytest.mark.parametrize(("orientation", "stored_as"), [(3, "ROTATE_180"), (6, "ROTATE_90"), (2, "FLIP_LEFT_RIGHT")])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_exif_turns_a_file_and_an_opened_image_upright(orientation, stored_as, format):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = image_file(SMOOTH.transpose(Image.Transpose[stored_as]), format, exif=exif)
+    assert distance(data, SMOOTH) < 3 and distance(Image.open(io.BytesIO(data)), data) == 0
+
+
+def test_what_is_transparent_is_white():
+    palette = Image.new("P", (9, 9), 1)
+    palette.putpalette([255, 0, 0, 0, 0, 0])
+    clear = [image_file(Image.new(mode, (9, 9))) for mode in ("RGBA", "LA")]
+    clear += [image_file(palette, format, transparency=1) for format in ("PNG", "GIF")]
+    assert all((pixels(each) == 255).all() for each in clear)
+    assert pixels(image_file(Image.new("RGBA", (9, 9), (0, 0, 200, 51))))[0, 0].tolist() == [204, 204, 244]
+
+
+def test_sixteen_bits_are_scaled_and_an_animation_is_its_first_frame():
+    grey = SMOOTH.convert("L")
+    assert distance(image_file(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey) == 0
+    assert distance(image_file(grey, "GIF", save_all=True, append_images=[grey.rotate(180)]), grey) == 0
+
+
+def png_header(width, height):
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+
+
+def test_the_limit_on_pixels_is_above_a_phones_and_is_read_from_the_header():
+    with pytest.raises(gemma3n.InvalidArgument, match="damaged or cut short"):
+        pixels(png_header(16_320, 12_240))
+    with pytest.raises(gemma3n.InvalidArgument, match="20000 x 20000 pixels; the limit is 268,435,456"):
+        pixels(png_header(20_000, 20_000))
+
+
+def tone(rate, hertz=440, seconds=1):
+    return 0.4 * np.sin(2 * np.pi * hertz * np.arange(rate * seconds) / rate)
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "rate", "most"),
+    [
+        ("WAV", "PCM_16", 44100, 0.0001),
+        ("WAV", "PCM_U8", 8000, 0.01),
+        ("WAV", "PCM_24", 16000, 1e-06),
+        ("FLAC", "PCM_16", 96000, 0.0001),
+        ("OGG", "VORBIS", 22050, 0.02),
+        ("OGG", "OPUS", 48000, 0.02),
+        ("MP3", "MPEG_LAYER_III", 44100, 0.02),
+    ],
+)
+def test_sound_at_any_rate_is_averaged_over_its_channels_and_resampled(format, subtype, rate, most):
+    stereo = np.stack([tone(rate) * 1.5, tone(rate) * 0.5], 1)
+    found = read_sound(sound_file(stereo, rate, format, subtype), "it")
+    assert len(found) == 16_000 and np.abs(found - tone(16_000))[800:-800].mean() < most
+
+
+def test_what_is_too_high_for_16_khz_is_filtered_out_and_blocks_join_without_a_seam():
+    assert np.abs(read_sound(sound_file(tone(44_100, 15_000), 44_100), "it")[800:-800]).max() < 1e-3
+    found = read_sound(sound_file(np.tile(tone(48_000, seconds=9)[:, None], 6), 48_000), "it")
+    assert np.abs(found - tone(16_000, seconds=9))[800:-800].max() < 1e-4
+
+
+def test_files_that_were_written_as_streams_have_no_length():
+    wav, flac = (bytearray(sound_file(tone(16_000), format=each, subtype="PCM_16")) for each in ("WAV", "FLAC"))
+    wav[4:8] = wav[40:44] = b"\xff" * 4
+    flac[22:26] = bytes(4)
+    for data in (wav, flac):
+        assert np.abs(read_sound(bytes(data), "it") - tone(16_000)).max() < 1e-4
+
+
+def test_samples_in_every_layout():
+    mono = tone(16_000)
+    layouts = [mono, mono.tolist(), torch.tensor(mono)[None], np.stack([mono] * 2), np.stack([mono] * 2, 1)]
+    layouts += [(mono * 32768).astype(np.int16), (mono * 128 + 128.5).astype(np.uint8)]
+    assert all(np.abs(read_sound(Samples.of(each, 16_000, "it"), "it") - mono).max() < 5e-3 for each in layouts)
+
+
+def test_every_form_of_a_part_gives_the_same_prompt(seeing, tmp_path):
+    (png := tmp_path / "a b.png").write_bytes(image_file(picture()))
+    (wav := tmp_path / "é.wav").write_bytes(sound_file(sound()))
+    url, encoded = (base64.b64encode(path.read_bytes()).decode() for path in (png, wav))
+    images = [image(each) for each in (png, str(png), png.read_bytes(), picture(), {"bytes": None, "path": str(png)})]
+    images += [
+        {"type": "image", "path": png},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{url}"}},
+    ]
+    sounds = [audio(each) for each in (wav, (sound(), 16_000), {"array": sound(), "sampling_rate": 16_000})]
+    sounds += [{"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}]
+    for parts in (images, sounds):
+        assert len({tuple(seeing._reader.chat(asking(part)).identities()) for part in parts}) == 1
+
+
+def test_a_long_recording_is_split_and_the_user_is_told(seeing):
+    samples = sound(60.01)
+    with pytest.warns(UserWarning, match="lasts 60.0 s, so the model hears it as 3 clips"):
+        found = seeing._reader.chat(asking(audio((samples, 16_000))))
+    clips = [samples[:480_000], samples[480_000:960_000], np.pad(samples[960_000:], (0, 400))]
+    assert found.identities() == seeing._reader.chat(asking(*(audio((c, 16_000)) for c in clips))).identities()
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (image(b""), "the image in message 0 is not an image in one of these formats"),
+        (image(b"<!DOCTYPE html>"), "not an image"),
+        (image(image_file(picture(), "JPEG")[:3000]), "damaged or cut short"),
+        (image(image_file(picture())[:3000]), "damaged or cut short"),
+        (image(sound_file(sound())), "not an image"),
+        (image(Image.new("RGB", (0, 3))), "0 x 3 pixels"),
+        (image(7), "must be a path, a file's bytes, a data URL or a PIL image, not int"),
+        (image("https://example.invalid/a.png"), "is a URL, and none is fetched"),
+        (image("data:image/png;base64,é"), "not valid base64"),
+        ({"type": "image"}, "the image in message 0 is missing"),
+        ({"type": "video", "video": "a.mp4"}, "an image or audio, not"),
+        (audio(image_file(picture())), "is damaged, or is not WAV, FLAC, MP3 or Ogg"),
+        (audio(sound_file(sound(), format="FLAC", subtype="PCM_16")[:9000]), "is damaged"),
+        (audio(sound_file(sound(0))), "too short"),
+        (audio((np.zeros(0), 16_000)), "too short"),
+        (audio((np.zeros(512), 16_000)), "more than 32 ms"),
+        (audio((np.full(900, np.nan), 16_000)), "NaN or infinity"),
+        (audio((np.zeros(900, np.int64), 16_000)), "must be floats, uint8, int16 or int32"),
+        (audio(([[1.0], [1.0, 2.0]], 16_000)), "must be floats"),
+        (audio((np.zeros(900), 16)), "a rate of 16 Hz"),
+        (audio(np.zeros(900)), r"or \(samples, rate\), not ndarray"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_media_are_named(seeing, part, message):
+    with pytest.raises(gemma3n.InvalidArgument, match=message):
+        seeing.chat(asking(part))
+
+
+def test_the_limit_on_duration_is_read_from_the_header(monkeypatch):
+    flac = bytearray(sound_file(sound(), format="FLAC", subtype="PCM_16"))
+    flac[22:26] = (3 * 3600 * 16_000).to_bytes(4)
+    monkeypatch.delattr(soundfile.SoundFile, "read")
+    with pytest.raises(gemma3n.InvalidArgument, match="longer than the limit of 2 hours"):
+        read_sound(bytes(flac), "it")
+
+
+def test_a_missing_file_and_a_missing_extra(seeing, monkeypatch):
+    with pytest.raises(gemma3n.FileAccessError, match=r"nowhere\.png"):
+        seeing.chat(asking(image("nowhere.png")))
+    monkeypatch.setattr(sources, "find_spec", lambda name: None)
+    with pytest.raises(gemma3n.MissingExtra, match=r"needs soundfile.*\[media\]"):
+        seeing.chat(asking(audio("a.wav")))

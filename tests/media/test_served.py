@@ -1,0 +1,89 @@
+"""Images and sound in requests to a server on loopback."""
+
+import base64
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import uvicorn
+from senses import asking, audio, image, image_file, picture, sound, sound_file
+
+from gemma3n.serve import Served, media_lane
+from gemma3n.serve.app import Settings, create_app
+from gemma3n.serve.listening import listen
+
+MAX_TEXT = 5000
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(image_file(picture()))}"}}
+CLIP = {"type": "input_audio", "input_audio": {"data": encoded(sound_file(sound())), "format": "wav"}}
+
+
+@pytest.fixture
+def post(lm):
+    def post(messages):
+        body = {"messages": messages, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": True}
+        with closing(http.client.HTTPConnection(*listener.getsockname(), timeout=60)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body))
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    app = create_app(Served("m", lm._engine(), lm._reader, lm._options), Settings(None, MAX_TEXT, 64, "mean", 10**6))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(server.run, [listener])
+        yield post
+        server.should_exit = True
+
+
+def test_inline_media_give_what_python_gives(post, seeing):
+    status, body = post(asking(PICTURE, CLIP, "What?"))
+    messages = asking(image(picture()), audio((sound(), 16_000)), "What?")
+    expected = seeing.chat(messages, max_tokens=4, temperature=0, ignore_eos=True)
+    assert status == 200 and body["usage"]["prompt_tokens"] == expected.prompt_tokens
+    assert [each["logprob"] for each in body["choices"][0]["logprobs"]["content"]] == expected.logprobs
+
+
+def test_no_path_is_opened_and_no_url_fetched(post, tmp_path):
+    picture().save(path := tmp_path / "private.png")
+    parts = [
+        image(str(path)),
+        {"type": "image", "path": str(path)},
+        image({"path": str(path)}),
+        audio([[0.0] * 600, 8000]),
+    ]
+    parts += [
+        {"type": "image_url", "image_url": {"url": url}} for url in (str(path), path.as_uri(), "https://a.invalid/b")
+    ]
+    for part in parts:
+        status, body = post(asking(part))
+        assert status == 400 and "must be inline" in body["error"]["message"]
+    status, body = post(asking({"type": "input_audio", "input_audio": {"data": str(path)}}))
+    assert status == 400 and "the audio in message 0 is" in body["error"]["message"]
+
+
+def test_only_media_may_pass_the_limit_on_text(post):
+    for parts in (["a" * MAX_TEXT], [CLIP, "a" * MAX_TEXT], [PICTURE] * 5):
+        assert post(asking(*parts))[0] == 413
+
+
+def test_a_running_tower_holds_up_only_other_media(post, lm, monkeypatch):
+    monkeypatch.setattr(media_lane, "MAX_WAITING", 1)
+    has_started, may_end = threading.Event(), threading.Event()
+    layer = lm.tower("audio").audio_tower.conformer[0]
+    layer.register_forward_pre_hook(lambda *_: has_started.set() or (may_end.wait(60) and None))
+    with ThreadPoolExecutor() as pool:
+        hearing = pool.submit(post, asking(CLIP))
+        try:
+            assert has_started.wait(60) and post(asking("Hi"))[0] == 200 and post(asking(CLIP))[0] == 429
+            assert not hearing.done()
+        finally:
+            may_end.set()
+        assert hearing.result()[0] == 200

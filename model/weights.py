@@ -140,6 +140,13 @@ class Linear(Matrix, nn.Linear):
         return self.training and self.compute_dtype is None and torch.is_grad_enabled() and has_values(x)
 
 
+class BulkLinear(Linear):
+    """For a tower, which always multiplies hundreds of rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.bulk_linear(x, self.weight, self.packing, self.compute_dtype)
+
+
 class Embedding(Matrix, nn.Embedding):
     padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
 

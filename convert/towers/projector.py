@@ -98,7 +98,7 @@ def plan_projector(name: str, towers: Sequence[Tower], mix: str | None) -> Outpu
     for tower in towers:
         metadata |= _metadata(tower)
         for ours, stored in tower.tensors.items():
-            if ours == STEM_BIAS:
+            if ours == STEM_BIAS or ours.endswith(".gamma"):  # llama.cpp needs these to broadcast over pixels
                 stored = replace(stored, data=stored.data.view(1, -1, 1, 1))
             theirs = _renamed(ours, _PREFIXES.items())
             tensors[theirs] = OutputTensor(stored.shape, _type(stored, mix), [as_rows(ours, stored)])

@@ -91,6 +91,16 @@ def linear(
     return out.view(*x.shape[:-1], len(weight))
 
 
+@ops.bulk_linear.register(NAME)
+def bulk_linear(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    if dtype is not None or not extension.active.startswith("avx"):  # elsewhere, int16 is no faster than torch's floats
+        return ops.bulk_linear.reference(x, weight, packing, torch.float32)
+    rows = as_rows(x)
+    out = allocate(len(rows), len(weight))
+    launch("bulk_linear", out, rows, *_stored(weight, packing))
+    return out.view(*x.shape[:-1], len(weight))
+
+
 @ops.linear_backward.register(NAME)
 def linear_backward(gradient: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
     rows = as_rows(gradient)

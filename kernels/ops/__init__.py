@@ -11,7 +11,7 @@ from .fused import (
     rms_norm_then_add,
     separate_linears,
 )
-from .products import dequantize, embedding, linear, linear_backward, sparse_linear, training_linear
+from .products import bulk_linear, dequantize, embedding, linear, linear_backward, sparse_linear, training_linear
 from .rowwise import (
     add,
     altup_correct,
@@ -36,6 +36,7 @@ __all__ = [
     "altup_inject",
     "altup_predict",
     "attention",
+    "bulk_linear",
     "dequantize",
     "edited_attention",
     "embedding",

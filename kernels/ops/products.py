@@ -118,6 +118,12 @@ def linear(
     return y if gate is None else y * gate
 
 
+@operation(lambda s: (s.x(), s.weight(), s.packing, s.dtype), [torch.bfloat16, "Q8_0"], _product_shape)
+def bulk_linear(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
+    """`linear`, for hundreds of tokens. With a dtype of None, both operands may be rounded to 16-bit integers."""
+    return (linear.reference if x.is_cpu else linear)(x, weight, packing, dtype)
+
+
 @operation(lambda s: ((s.x() - 1.645).relu(), s.weight(), s.packing, s.dtype, ColumnCopy()), ["Q4_K"], _product_shape)
 def sparse_linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ... import kernels
 from ..base import Block
 from ..blocks import RMSNorm
-from ..weights import Linear
+from ..weights import BulkLinear
 from .convolution import Convolution
 
 
@@ -66,7 +66,7 @@ class Subsampling(Block):
         first, second = config.channels
         self.conv_0 = Halving(1, first, config.cumulative_norm_eps)
         self.conv_1 = Halving(first, second, config.cumulative_norm_eps)
-        self.input_proj_linear = Linear(math.ceil(config.mel_bins / 4) * second, config.width)
+        self.input_proj_linear = BulkLinear(math.ceil(config.mel_bins / 4) * second, config.width)
 
     def forward(self, mel: Tensor) -> Tensor:
         """[batch, frames, bins] -> [batch, frames / 4, width]"""
@@ -78,7 +78,7 @@ class FeedForward(Block):
         super().__init__()
         width, self.residual_weight = config.width, config.residual_weight
         self.pre_layer_norm = RMSNorm(width, config.norm_eps)
-        self.ffw_layer_1, self.ffw_layer_2 = Linear(width, 4 * width), Linear(4 * width, width)
+        self.ffw_layer_1, self.ffw_layer_2 = BulkLinear(width, 4 * width), BulkLinear(4 * width, width)
         self.post_layer_norm = RMSNorm(width, config.norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class Distances(Block):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pos_proj, self.pairs = Linear(width, width), width // 2
+        self.pos_proj, self.pairs = BulkLinear(width, width), width // 2
 
     def forward(self, distances: Tensor) -> Tensor:
         """[...] -> [..., width]"""
@@ -106,7 +106,7 @@ class LocalAttention(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         self.heads, self.history, self.logit_cap = config.heads, config.history, config.logit_cap
-        self.q_proj, self.k_proj, self.v_proj = (Linear(config.width, config.width) for _ in range(3))
+        self.q_proj, self.k_proj, self.v_proj = (BulkLinear(config.width, config.width) for _ in range(3))
         self.relative_position_embedding = Distances(config.width)
         self.per_dim_scale = nn.Parameter(torch.zeros(config.width // config.heads))
 
@@ -138,7 +138,7 @@ class AttentionBlock(Block):
         super().__init__()
         self.pre_attn_norm = RMSNorm(config.width, config.norm_eps)
         self.attn = LocalAttention(config)
-        self.post = Linear(config.width, config.width)
+        self.post = BulkLinear(config.width, config.width)
         self.post_norm = RMSNorm(config.width, config.norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -163,10 +163,10 @@ class LightConvolution(Block):
         super().__init__()
         width = config.width
         self.pre_layer_norm = RMSNorm(width, config.norm_eps)
-        self.linear_start = Linear(width, 2 * width)
+        self.linear_start = BulkLinear(width, 2 * width)
         self.depthwise_conv1d = CausalConvolution(width, config.conv_size)
         self.conv_norm = RMSNorm(width, config.norm_eps)
-        self.linear_end = Linear(width, width)
+        self.linear_end = BulkLinear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.depthwise_conv1d(F.glu(self.linear_start(self.pre_layer_norm(x))))

@@ -30,7 +30,7 @@ class Convolution(Block):
     def forward(self, x: Tensor) -> Tensor:
         """[batch, height, width, inputs] -> [batch, height / stride, width / stride, outputs]"""
         if self.size == 1:
-            return kernels.linear(x, self.weight.flatten(1), None, self.compute_dtype)
+            return kernels.bulk_linear(x, self.weight.flatten(1), None, self.compute_dtype)
         x = F.pad(x, (0, 0, *self.padding(x)))
         y = self._by_channel(x) if self.depthwise else self._by_patch(x)
         return y if self.bias is None else y + self.bias
@@ -43,7 +43,7 @@ class Convolution(Block):
         patches = x.unfold(1, self.size, self.stride).unfold(2, self.size, self.stride).movedim(3, -1)
         matrix = self.weight.movedim(1, -1).flatten(1)
         strips = patches.split(max(1, _PATCH_VALUES // patches[:, 0].numel()), 1) if x.is_cpu else [patches]
-        return torch.cat([kernels.linear(strip.flatten(3), matrix, None, self.compute_dtype) for strip in strips], 1)
+        return torch.cat([kernels.bulk_linear(strip.flatten(3), matrix, None, self.compute_dtype) for strip in strips], 1)
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, stride={self.stride}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base import Block
 from ..blocks import RMSNorm
 from ..config import require
-from ..weights import Embedding, Linear
+from ..weights import BulkLinear, Embedding
 from .conformer import Conformer, ConformerConfig
 from .mobilenet import GRID, MobileNetV5
 
@@ -79,7 +79,7 @@ class Embedder(Block):
         self.embedding = Embedding(config.hard_ids, config.width)
         self.hard_embedding_norm = RMSNorm(config.width, config.norm_eps)
         self.soft_embedding_norm = RMSNorm(config.width, config.norm_eps)
-        self.embedding_projection = Linear(config.width, config.hidden_size)
+        self.embedding_projection = BulkLinear(config.width, config.hidden_size)
         self.embedding_post_projection_norm = RMSNorm(config.hidden_size, config.norm_eps, learned=False)
 
     def forward(self, soft: Tensor, hard_rows: list[int]) -> Tensor:

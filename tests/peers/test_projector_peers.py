@@ -44,7 +44,8 @@ def test_a_projector_from_its_converter_agrees_and_has_the_tensors_of_ours(folde
         assert relative_error(found, lm.tower(name)(given)) < tolerance
     ours = gemma3n.convert_model(folder, tmp_path / "ours.gguf").files[1]
     first, second = ({t.name: t.shape.tolist() for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
-    assert first == second
+    # It leaves the layer scales as vectors, with which llama.cpp itself aborts.
+    assert first == {name: [1, 1, *shape, 1] if "gamma" in name else shape for name, shape in second.items()}
 
 
 @pytest.mark.parametrize("kind", ["f32", "bf16", "f16"])

@@ -13,6 +13,9 @@
 #include "linear_pairs.h"
 #endif
 #include "linear.h"
+#if defined(add_short_products)
+#include "linear_int16.h"
+#endif
 #include "linear_backward.h"
 #include "linear_sparse.h"
 #include "fitting.h"
@@ -23,6 +26,9 @@ const Kernel KERNELS[] = {
     ENTRY(linear, Linear),
     ENTRY(linears, Linears),
     ENTRY(gated_linear, GatedLinear),
+#if defined(add_short_products)
+    ENTRY(bulk_linear, BulkLinear),
+#endif
     ENTRY(linear_backward, LinearBackward),
     ENTRY(sparse_linear, SparseLinear),
     ENTRY(embedding, Embedding),

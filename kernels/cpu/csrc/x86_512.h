@@ -12,7 +12,10 @@ VECTOR(register_f32, float, 16);
 #define register_finish_products(sums, bits) (sums)
 #define register_add_products(sums, codes, x, bits) \
     (register_i32) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(x))
+#define add_short_products(sums, w, pair) _mm512_dpwssd_epi32((__m512i)(sums), (__m512i)(w), _mm512_set1_epi32(pair))
 #else
+#define add_short_products(sums, w, pair) \
+    ((sums) + (register_i32)_mm512_madd_epi16((__m512i)(w), _mm512_set1_epi32(pair)))
 INLINE register_i32 register_finish_products(register_i32 sums, int bits) {
     return bits == 8 ? sums : (register_i32)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
 }

@@ -17,12 +17,12 @@ from .context import Context
 from .embedding import POOLINGS, EmbeddingRequest
 from .forking import EngineLock
 from .options import Options
-from .prefixes import Prefix, common_length
 from .request import Generation, Lane, Piece, Request
 from .saving.saved import FilePath, read_state, write_state
-from .scheduler import Scheduler
+from .scheduling.prefixes import Prefix, common_length
+from .scheduling.scheduler import Scheduler
+from .scheduling.shifts import longest_unbroken
 from .schema import Constraint, SchemaCompiler
-from .shifts import longest_unbroken
 from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched

@@ -41,6 +41,8 @@ def content_of(medium: Medium) -> Content:
     """Reads a file, but decodes nothing."""
     require_libraries(medium.kind)
     source, name = _unwrapped(medium.source), medium.name
+    if source is None:
+        raise InvalidArgument(f'{name} is missing. A part is like {{"type": "{medium.kind}", "{medium.kind}": PATH}}')
     if isinstance(source, bytes | bytearray | memoryview):
         return Content(bytes(source), name)
     if is_inline(source):

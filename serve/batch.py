@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..engine.scheduler import MAX_RUNNING
+from ..engine.scheduling.scheduler import MAX_RUNNING
 from ..text.prompt import Prompt
 from .records import Line, Task
 from .served import Served

@@ -134,7 +134,7 @@ class ChatBody(_Generating):
         """All of its images and sound. Any that is not inline is refused."""
         media = [each for i, m in enumerate(self.messages) for each in media_in(m.get("content"), f"message {i}")]
         if name := next((medium.name for medium in media if not is_inline(medium.source)), None):
-            raise Problem(400, f"{name} must be inline, as base64: the server opens no path or URL", "messages")
+            raise Problem(400, f"{name} must be inline base64: the server fetches no images or audio", "messages")
         return media
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from ..engine import Piece
 from ..engine.request import Request
-from ..engine.scheduler import MAX_RUNNING
+from ..engine.scheduling.scheduler import MAX_RUNNING
 
 _MAX_SHARE = MAX_RUNNING // 2  # of one job's requests in the engine, so that others still get a turn
 Pieces = list[tuple[int, Piece]]  # each with the index of its request

@@ -5,7 +5,7 @@ from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ..engine.scheduler import Scheduler
+from ..engine.scheduling.scheduler import Scheduler
 from .jobs import Job
 
 _RATE_SECONDS = 10

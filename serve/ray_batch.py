@@ -10,7 +10,7 @@ import pyarrow
 import ray
 from ray.exceptions import RayError
 
-from ..engine.scheduler import MAX_RUNNING
+from ..engine.scheduling.scheduler import MAX_RUNNING
 from ..errors import Error, InvalidArgument
 from ..text.plural import counted
 from . import batch

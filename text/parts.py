@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..errors import InvalidArgument, MissingTower
+from ..errors import MissingTower
 from .prompt import Prompt, Span
 from .tokenizer import Tokenizer
 
@@ -84,8 +84,6 @@ def medium_of(part: Mapping[str, Any], where: str) -> Medium:
     if isinstance(source, Mapping) and part["type"] != kind:
         data = source.get("data")
         source = f"data:;base64,{data}" if isinstance(data, str) and not is_inline(data) else data or source.get("url")
-    if source is None:
-        raise InvalidArgument(f'{name} is missing. A part is like {{"type": "{kind}", "{kind}": PATH}}')
     return Medium(kind, source, name)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...model import Config
 from ...text import Tokenizer
-from ...text.interchange import vocabulary_of
-from ...text.sentencepiece_backend import SentencePieceBackend, scores_from_merges
-from ...text.tokenizers_backend import TokenizersBackend
+from ...text.backends.interchange import vocabulary_of
+from ...text.backends.sentencepiece_backend import SentencePieceBackend, scores_from_merges
+from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from ..architectures import Architecture, architecture_of
 from ..caveats import warn

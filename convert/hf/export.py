@@ -13,8 +13,8 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
+from ...text.backends.interchange import tokenizer_files
 from ...text.files import read_bytes, read_text
-from ...text.interchange import tokenizer_files
 from ..architectures import architecture_of
 from ..caveats import warn, warn_of_transformers
 from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token

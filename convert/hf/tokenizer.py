@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ...text import ChatTemplate, Tokenizer
+from ...text.backends.sentencepiece_backend import SentencePieceBackend
+from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.files import read_bytes, read_text
-from ...text.sentencepiece_backend import SentencePieceBackend
-from ...text.tokenizers_backend import TokenizersBackend
 from ..architectures import Architecture
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose

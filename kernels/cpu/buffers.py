@@ -65,4 +65,6 @@ def allocate(*shape: int) -> Tensor:
         return handle_torch_function(allocate, _ANY_TENSOR, *shape)
     if 4 * math.prod(shape) in _WORTH_RECYCLING:
         return _shared.empty(*shape)
+    if 4 * math.prod(shape) >= _WORTH_RECYCLING.stop:  # numpy asks Linux for huge pages, which fault far less often
+        return torch.from_numpy(aligned_bytes(4 * math.prod(shape)).view(np.float32).reshape(shape))
     return torch.empty(shape, dtype=torch.float32, device="cpu")

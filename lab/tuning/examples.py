@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ...convert import warn
-from ...engine.prefixes import common_length
+from ...engine.scheduling.prefixes import common_length
 from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
 from ...text import Tokenizer
 from ...text.messages import standard_role, text_of

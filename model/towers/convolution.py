@@ -43,7 +43,9 @@ class Convolution(Block):
         patches = x.unfold(1, self.size, self.stride).unfold(2, self.size, self.stride).movedim(3, -1)
         matrix = self.weight.movedim(1, -1).flatten(1)
         strips = patches.split(max(1, _PATCH_VALUES // patches[:, 0].numel()), 1) if x.is_cpu else [patches]
-        return torch.cat([kernels.bulk_linear(strip.flatten(3), matrix, None, self.compute_dtype) for strip in strips], 1)
+        return torch.cat(
+            [kernels.bulk_linear(strip.flatten(3), matrix, None, self.compute_dtype) for strip in strips], 1
+        )
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, stride={self.stride}"

@@ -12,7 +12,7 @@ import gemma3n
 from gemma3n.api.lm import CallOptions
 from gemma3n.engine import Options
 
-SOURCES = ["api", "cache", "convert", "engine", "errors", "kernels", "lab", "model", "serve", "text"]
+SOURCES = ["api", "cache", "convert", "engine", "errors", "kernels", "lab", "media", "model", "serve", "text"]
 CHAT = '[{"role": "user", "content": "a"}]'
 RETURNS = {
     'generate("a", max_tokens=1)': "Generation",

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemma3n
-from gemma3n.engine import Context, Options, scheduler
+from gemma3n.engine import Context, Options
 from gemma3n.engine.drafts import ngram_draft
+from gemma3n.engine.scheduling import scheduler
 from gemma3n.text import TextStream
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

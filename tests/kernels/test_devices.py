@@ -274,7 +274,7 @@ def test_generation_is_the_same_with_sampling_on_the_device(fresh, monkeypatch):
     def on_device(self, logits, rules):
         return lambda: device_sampling.as_choices(device_sampling.answers(logits, rules, self._vocabulary), rules)
 
-    monkeypatch.setattr(gemma3n.engine.scheduler.Scheduler, "_choose", on_device)
+    monkeypatch.setattr(gemma3n.engine.scheduling.scheduler.Scheduler, "_choose", on_device)
     found = fresh().generate(IDS * 2, **options)
     assert [result.tokens for result in found] == [result.tokens for result in expected]
     assert found[2].logprobs == pytest.approx(expected[2].logprobs, abs=1e-5)
@@ -394,4 +394,4 @@ def test_the_doctor_checks_every_kernel_and_names_a_wrong_one(capsys, monkeypatc
     if extension.active != "reference":
         monkeypatch.setitem(kernels.rotate.versions, native.NAME, lambda x, cos, sin: native.rotate(x, cos, -sin))
         assert main(["doctor", "--quick", "--json"]) == 1
-        assert "2 of 74 checks failed, the first being rotate" in capsys.readouterr().err
+        assert "2 of 76 checks failed, the first being rotate" in capsys.readouterr().err

@@ -209,6 +209,32 @@ def test_float_product(isa, kind, rows, blocks):
         assert torch.equal(native.linear(x[:tokens], stored, packing, torch.float32, gate), whole[:tokens] * gate)
 
 
+@pytest.mark.parametrize("kind", [*DENSE, "Q8_0"], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"), [(0, 1, 32), (1, 1, 1), (7, 37, 27), (13, 300, 1571), (775, 17, 288)]
+)
+def test_the_product_in_int16(isa, kind, tokens, rows, width):
+    if kind == "Q8_0":
+        weight, values = weights(kind, rows, width := -(-width // 32) * 32)
+    else:
+        weight = values = with_outliers(rows, width).to(kind)
+    x = with_outliers(tokens, width) * torch.logspace(-12, 12, tokens)[:, None]
+    found, expected = (
+        native.bulk_linear(x, weight, kind if kind == "Q8_0" else None, None),
+        x.double() @ values.double().T,
+    )
+    assert found.shape == expected.shape
+    assert ((found - expected).abs() <= 1e-4 * x.norm(dim=1)[:, None] * values.float().norm(dim=1)).all()
+
+
+def test_int16_sums_hold_at_the_extremes_and_hide_no_nan(isa):
+    x = torch.stack([torch.ones(512), -torch.eye(512)[3], torch.zeros(512), *torch.ones(2, 512)])
+    x[3, 5], x[4, 300] = torch.nan, torch.inf
+    found = native.bulk_linear(x, x[:3], None, None)
+    torch.testing.assert_close(found[:3], x[:3] @ x[:3].T, rtol=1e-3, atol=0)
+    assert not found[3:].isfinite().any()
+
+
 @pytest.mark.parametrize("kind", [torch.float16, "Q8_0", "Q4_K", "Q6_K"], ids=str)
 @pytest.mark.parametrize(("tokens", "rows", "blocks"), [(0, 1, 1), (1, 1, 1), (7, 300, 9), (391, 37, 1)])
 def test_backward_product(isa, kind, tokens, rows, blocks):

@@ -13,7 +13,7 @@ from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.engine.shifts import longest_unbroken, plan_shift
+from gemma3n.engine.scheduling.shifts import longest_unbroken, plan_shift
 from gemma3n.media import senses
 
 GREEDY = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
@@ -76,10 +76,10 @@ def test_a_trace_and_its_gradients_reach_into_the_towers(lm):
     for path in (block, LAYER):
         direction = trace[path].grad / trace[path].grad.norm()
         nudged = []
-        for step in (0.05, -0.05):
+        for step in (0.002, -0.002):  # small, since the sparse gates have kinks
             with lm.edit({path: lambda x, change=step * direction: x + change}):
                 nudged.append(logits(lm, messages)[-1, 77])
-        assert (nudged[0] - nudged[1]).item() / 0.1 == pytest.approx(trace[path].grad.norm().item(), rel=0.1)
+        assert (nudged[0] - nudged[1]).item() / 0.004 == pytest.approx(trace[path].grad.norm().item(), rel=0.1)
     assert all(weight.grad is None and weight.requires_grad for weight in lm.tower("audio").parameters())
 
 

@@ -3,14 +3,21 @@
 It needs a Hugging Face login that has accepted Gemma's terms, about 16 GB of disk and about 24 GB of memory.
 """
 
+import gc
 import json
 import shutil
+from importlib.util import find_spec
 
 import pytest
-from checkpoints import edit_json, make_multimodal
+from checkpoints import edit_json, make_multimodal, relative_error
 from huggingface_hub import hf_hub_download, snapshot_download
 from peer_report import compare_with_peers
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from senses import asking, audio, image, logits, oracle, oracle_logits, picture, save_multimodal, sound, sound_file
+
+import gemma3n
+from gemma3n.api.cli.arguments import DEFAULT_MODEL
 
 E2B, SMOLLM = "google/gemma-3n-E2B-it", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,6 +44,32 @@ def test_trained_weights_agree_with_the_peers(name, tmp_path, capsys):
     with capsys.disabled():
         print(f"\n```\n{report}\n```")
     assert not report.failures
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(E2B, marks=pytest.mark.published), pytest.param("random", marks=pytest.mark.timm)]
+)
+def test_an_image_and_a_sound_agree_with_transformers(name, tmp_path):
+    if not find_spec("timm"):
+        pytest.skip("transformers needs the timm extra for images")
+    folder = downloaded(name) if name == E2B else save_multimodal(tmp_path / "m")
+    picture().save(png := tmp_path / "a.png")
+    (wav := tmp_path / "a.wav").write_bytes(sound_file(sound(3)))
+    messages = asking(image(str(png)), audio(str(wav)), "Describe both.")
+    with gemma3n.load(folder, "cpu", "float32") as lm:
+        ids, found = lm.encode_chat(messages), logits(lm, messages)
+    expected_ids, expected = oracle_logits(folder, messages)
+    oracle.cache_clear(), gc.collect()
+    assert ids == expected_ids and relative_error(found, expected) < 1e-3
+
+
+@pytest.mark.published
+def test_the_default_model_sees_through_the_towers_that_it_fetches():
+    downloaded(E2B)  # or skip, with the reason
+    with gemma3n.load(DEFAULT_MODEL) as lm:
+        for colour in ("red", "blue"):
+            messages = asking(image(Image.new("RGB", (640, 480), colour)), "Name this colour in one word.")
+            assert colour in lm.chat(messages, temperature=0, max_tokens=8).text.lower()
 
 
 @pytest.mark.slow

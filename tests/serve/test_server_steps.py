@@ -14,7 +14,7 @@ import uvicorn
 
 import gemma3n
 from gemma3n.engine import scheduler
-from gemma3n.engine.scheduler import Scheduler
+from gemma3n.engine.scheduling.scheduler import Scheduler
 from gemma3n.serve import Served, jobs
 from gemma3n.serve.app import Settings, create_app
 from gemma3n.serve.listening import listen

@@ -20,8 +20,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 import gemma3n
 from gemma3n.engine import engines
 from gemma3n.text import ChatTemplate, TextStream, Tokenizer
-from gemma3n.text.sentencepiece_backend import SentencePieceBackend
-from gemma3n.text.tokenizers_backend import TokenizersBackend
+from gemma3n.text.backends.sentencepiece_backend import SentencePieceBackend
+from gemma3n.text.backends.tokenizers_backend import TokenizersBackend
 
 RENDERED = "<start_of_turn>user\nthe rain<end_of_turn>\n<start_of_turn>model\n"
 GREEDY = {"max_tokens": 3, "temperature": 0}

@@ -56,7 +56,8 @@ INLINE i32x8 add_products(i32x8 sums, i32x8 codes, i32x8 x, int bits) {
 #if defined(HAS_512_BITS)
 #include "x86_512.h"
 #elif defined(VNNI_256)
-#define add_short_products(sums, w, pair) _mm256_dpwssd_avx_epi32((__m256i)(sums), (__m256i)(w), _mm256_set1_epi32(pair))
+#define add_short_products(sums, w, pair) \
+    _mm256_dpwssd_avx_epi32((__m256i)(sums), (__m256i)(w), _mm256_set1_epi32(pair))
 #else
 #define add_short_products(sums, w, pair) ((sums) + (i32x8)_mm256_madd_epi16((__m256i)(w), _mm256_set1_epi32(pair)))
 #endif

@@ -15,6 +15,9 @@
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sums, a, b) simde_mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 
 typedef union { __m512 whole; __m256 halves[2]; } Floats;
 #undef _mm512_extractf32x8_ps

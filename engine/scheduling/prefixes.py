@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cache import EngineCache
+from ...cache import EngineCache
 
 MAX_ENTRIES = 64
 

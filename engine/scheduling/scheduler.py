@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import CacheFull
-from ..kernels.devices import explaining_memory
-from .batch import Inputs
-from .context import Context, rewind_slack
-from .device_sampling import answers, as_choices
-from .embedding import EmbeddingRequest
+from ...errors import CacheFull
+from ...kernels.devices import explaining_memory
+from ..batch import Inputs
+from ..context import Context, rewind_slack
+from ..device_sampling import answers, as_choices
+from ..embedding import EmbeddingRequest
+from ..request import Lane, Request
+from ..sampling import Choice, TokenRule, choose
 from .lookahead import Ahead, goes_on, look_ahead
 from .prefixes import Prefix, PrefixIndex, common_length
-from .request import Lane, Request
-from .sampling import Choice, TokenRule, choose
 from .shifts import plan_shift
 
 MAX_RUNNING = 64

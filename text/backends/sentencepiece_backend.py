@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from .vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
+from ..vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
 
 
 def _model_proto() -> Any:

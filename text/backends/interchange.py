@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..errors import UnsupportedModel
+from ...errors import UnsupportedModel
+from ..tokenizer import Tokenizer
+from ..vocabulary import SPACE, Kind, Vocabulary, byte_of
 from .sentencepiece_backend import read_vocabulary, scores_from_merges
-from .tokenizer import Tokenizer
-from .vocabulary import SPACE, Kind, Vocabulary, byte_of
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:

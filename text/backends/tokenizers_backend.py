@@ -4,8 +4,8 @@ import json
 from functools import cached_property
 from typing import Any
 
-from ..errors import UnsupportedModel
-from .vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
+from ...errors import UnsupportedModel
+from ..vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

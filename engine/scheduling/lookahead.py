@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .context import Context
-from .request import Request
-from .sampling import Choice, TokenRule
+from ..context import Context
+from ..request import Request
+from ..sampling import Choice, TokenRule
 
 
 class Ahead(NamedTuple):

@@ -1,0 +1,1 @@
+"""The two tokenizer libraries, and converting between their files."""

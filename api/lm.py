@@ -53,6 +53,7 @@ from ..model import Decoder
 from ..model.arguments import refuse_closed
 from ..model.towers import Sense
 from ..text import ChatTemplate, Messages, Tokenizer
+from ..text.framing import ChatOptions, Framing
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, PromptReader, as_list, is_chat
 
@@ -64,7 +65,7 @@ ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector
 _DEFAULT_CAPACITY = 32_768
 
 
-class CallOptions(GenerationOptions, total=False):
+class CallOptions(GenerationOptions, ChatOptions, total=False):
     """The options of `generate`, `chat`, `stream` and a session. docs/python.md explains them."""
 
     special: bool | None
@@ -159,16 +160,19 @@ class LM:
     def chat(self, messages: Any, **options: Any) -> object:
         """The reply to a conversation. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        special, checked = options.pop("special", None), self._options(options, chat=True)
+        checked = self._options(options, framing := self._reader.framing(options))
         prompts = [
-            self._reader.chat(chat, special, self._room(checked)) for chat in (messages if several else [messages])
+            self._reader.chat(chat, framing, self._room(checked)) for chat in (messages if several else [messages])
         ]
         return self._generate(prompts, checked, several)
 
     def stream(self, prompt: PromptLike | Messages, **options: Unpack[CallOptions]) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
-        special, checked = options.pop("special", None), self._options(options, is_chat(prompt))
-        return self._engine().stream(self._reader.read(prompt, special, self._room(checked)), checked)
+        given: Any = prompt
+        if not is_chat(prompt):
+            return self._engine().stream(self._reader.plain(given, options.get("special")), self._options(options))
+        checked = self._options(options, framing := self._reader.framing(options))
+        return self._engine().stream(self._reader.chat(given, framing, self._room(checked)), checked)
 
     def session(self, system: str | None = None, **options: Unpack[CallOptions]) -> Session:
         """A new conversation. The options hold for every reply."""
@@ -178,9 +182,14 @@ class LM:
         """Resumes a file from `Session.save` or from `gemma3n chat --session`."""
         return Session.load(self, path, options)
 
-    def encode_chat(self, messages: Messages, *, special: bool | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Messages, *, special: bool | None = None, **options: Unpack[ChatOptions]
+    ) -> list[int]:
         """The ids that `chat` generates from. Those of an image or a sound only hold its place."""
-        return self._reader.plain(self._reader.outline(messages, special).ids).ids
+        if unknown := options.keys() - ChatOptions.__annotations__.keys():
+            raise TypeError(f"encode_chat has no option {min(unknown)!r}")
+        framing = self._reader.framing({**options, "special": special})
+        return self._reader.plain(self._reader.outline(messages, framing).ids).ids
 
     # Embeddings and scores
 
@@ -544,9 +553,13 @@ class LM:
         results = [flat[start : start + n] for start in range(0, len(flat), n)] if n else flat
         return results if several else results[0]
 
-    def _options(self, given: Mapping[str, Any], chat: bool = False) -> Options:
+    def _options(self, given: Mapping[str, Any], framing: Framing | None = None) -> Options:
+        """framing: for a chat."""
+        if not framing and (misplaced := [name for name in ChatOptions.__annotations__ if given.get(name)]):
+            raise InvalidArgument(f"{misplaced[0]} goes with messages, and not with a plain prompt")
         draft = given.get("draft")
         guesser = draft._engine("draft") if isinstance(draft, LM) else draft
-        options = self._defaults.updated({**given, "draft": drafter(guesser, self.tokenizer, self._reader.vocab_size)})
-        ends = self._reader.required_template().stop_strings(self.tokenizer) if chat else ()
-        return options.updated({"stop": options.stop + ends})
+        own = {name: value for name, value in given.items() if name not in (*ChatOptions.__annotations__, "special")}
+        options = self._defaults.updated(own | {"draft": drafter(guesser, self.tokenizer, self._reader.vocab_size)})
+        ends = self._reader.required_template().stop_strings(self.tokenizer) if framing else ()
+        return replace(options, stop=options.stop + ends, toolbox=framing.toolbox if framing else None)

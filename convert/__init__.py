@@ -13,6 +13,7 @@ from .destination import Destination, is_gguf_name
 from .fields import Fields
 from .from_model import as_transformers, snapshot, to_transformers
 from .gguf.imatrix import Collector
+from .hub.downloads import downloads, remove_download
 from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
@@ -49,6 +50,7 @@ __all__ = [
     "check_fit",
     "check_weights",
     "checked_media",
+    "downloads",
     "export",
     "is_gguf_name",
     "kind_of",
@@ -58,6 +60,7 @@ __all__ = [
     "read_adapter",
     "read_control_vector",
     "register",
+    "remove_download",
     "replaceable",
     "snapshot",
     "template_under",

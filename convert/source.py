@@ -15,6 +15,7 @@ from .hf.shards import INDEX, WEIGHTS
 from .hub.cache import address
 from .hub.download import fetch
 from .hub.names import parse_hub_name
+from .hub.short_names import full_name, ollama_model
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 
@@ -28,13 +29,16 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
     path = user_path(source)
     is_local, repository = os.path.exists(path), ""
-    if not is_local and isinstance(source, str) and (name := parse_hub_name(source)):
+    name = None if is_local or not isinstance(source, str) else parse_hub_name(full_name(source))
+    if not is_local and revision is None and isinstance(source, str) and (blob := ollama_model(source)):
+        path, repository = blob, name.repo if name else ""  # whose towers are this model's too
+    elif name:
         path = fetch(name.at(revision))
         repository = address(name, path)
     elif revision is not None:
         raise InvalidArgument(f"only a model on Hugging Face has revisions, and {source} is not the name of one")
     elif not is_local:
-        raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]" or "demo"')
+        raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]", "e2b", "e4b" or "demo"')
     try:
         return replace(_open_folder(path) if path.is_dir() else _open_file(path), repository=repository)
     except PermissionError as error:

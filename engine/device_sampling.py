@@ -27,7 +27,7 @@ def answers(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> Tens
     settings = [_settings(rule, vocabulary) for rule in rules]
     (table,) = upload([torch.tensor(settings, dtype=torch.float32, device="cpu")], logits.device)
     top_k, temperature, top_p, min_p, penalty, draw, given = table.split(1, 1)
-    scores = _restricted(_penalised(_drawn_from(logits, rules)[:, :vocabulary], rules, penalty), rules)
+    scores = _restricted(_biased(_penalised(_drawn_from(logits, rules)[:, :vocabulary], rules, penalty), rules), rules)
     if (width := int(max(row[0] for row in settings))) == 1:
         token = scores.argmax(1, keepdim=True)
     else:
@@ -71,6 +71,14 @@ def _penalised(scores: Tensor, rules: Sequence[TokenRule], penalty: Tensor) -> T
         row[[token for token in set(rule.history) if token < len(row)]] = True
     (mask,) = upload([torch.from_numpy(seen)], scores.device)
     return torch.where(mask, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+
+
+def _biased(scores: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    if not (places := [row * scores.shape[1] + token for row, rule in enumerate(rules) for token in rule.biases]):
+        return scores
+    biases = np.array([bias for rule in rules for bias in rule.biases.values()], np.float32)
+    given = upload([torch.from_numpy(np.array(places, np.int64)), torch.from_numpy(biases)], scores.device)
+    return scores.flatten().index_add(0, *given).view(scores.shape)
 
 
 def _restricted(scores: Tensor, rules: Sequence[TokenRule]) -> Tensor:

@@ -22,7 +22,7 @@ from .saving.saved import FilePath, read_state, write_state
 from .scheduling.prefixes import Prefix, common_length
 from .scheduling.scheduler import Scheduler
 from .scheduling.shifts import longest_unbroken
-from .schema import Constraint, SchemaCompiler
+from .schema import SchemaCompiler
 from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
@@ -36,7 +36,7 @@ class Engine:
         self.model, self.tokenizer, self.device = model, tokenizer, model.device
         config = model.config
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
-        vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
+        self._vocabulary = vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
         context = Context(model, capacity, cache_dtype)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
         self._schemas = SchemaCompiler(tokenizer, vocabulary)
@@ -79,7 +79,11 @@ class Engine:
         """`options.n` checked requests for each prompt, not yet submitted."""
         for prompt in prompts:
             self._check(prompt, options)
-        start: Constraint | None = None if options.schema is None else self._schemas.compile(options.schema)
+        if (token := max(options.logit_bias, default=0)) >= self._vocabulary:
+            raise InvalidArgument(
+                f"logit_bias has the token id {token}, but the model writes 0 to {self._vocabulary - 1}"
+            )
+        start = self._schemas.compile(options.schema, options.toolbox)
         ids, tokenizer = self.scheduler.ids, self.tokenizer
         return [
             Request(next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from)

@@ -3,11 +3,12 @@
 import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
+from ..text.tools.toolbox import Toolbox
 from .processors import LogitsProcessor, as_processors
 from .schema import schema_text
 
@@ -22,12 +23,15 @@ _RANGES: dict[str, tuple[Callable[..., float], float, float]] = {
     "top_p": (real, 0, 1),
     "min_p": (real, 0, 1),
     "repetition_penalty": (real, 1e-3, 1e3),
+    "frequency_penalty": (real, -100, 100),
+    "presence_penalty": (real, -100, 100),
     "seed": (whole, -math.inf, math.inf),
     "top_logprobs": (whole, 0, 100),
     "n": (whole, 1, MAX_SAMPLES),
     "keep": (whole, 0, math.inf),
     "draft_tokens": (whole, 1, MAX_DRAFT_TOKENS),
 }
+_MAX_BIAS = 1_000_000
 _OPTIONAL = ("max_tokens", "seed", "n")
 
 
@@ -40,6 +44,10 @@ class GenerationOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    repeat_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
@@ -59,6 +67,9 @@ class Options:
     top_p: float = 0.95
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -70,6 +81,7 @@ class Options:
     draft_tokens: int = 4
     schema: str | None = None  # as JSON text
     logits_processor: tuple[LogitsProcessor, ...] = ()
+    toolbox: Toolbox | None = None
 
     def __post_init__(self) -> None:
         for name, (check, least, most) in _RANGES.items():
@@ -80,13 +92,14 @@ class Options:
         for name in ("ignore_eos", "context_shift"):
             if getattr(self, name) not in (True, False):
                 raise InvalidArgument(f"{name} must be true or false, not {getattr(self, name)!r}")
-        if self.schema is not None and self.ignore_eos:
-            raise InvalidArgument("ignore_eos cannot go with a schema, which ends the text")
+        if (self.schema is not None or self.toolbox) and self.ignore_eos:
+            raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones in their place. None means the default, but no limit for `max_tokens`."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        for name, value in given.items():
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        for spelling, value in given.items():
+            name = "repetition_penalty" if spelling == "repeat_penalty" else spelling  # which is llama.cpp's
             if name not in values:
                 close = difflib.get_close_matches(name, values, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(values)}"
@@ -96,4 +109,20 @@ class Options:
         stop = values["stop"]
         values["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
         values["logits_processor"] = as_processors(values["logits_processor"])
-        return Options(**values)
+        values["logit_bias"] = _biases(values["logit_bias"])
+        is_unlimited = isinstance(values["max_tokens"], int) and values["max_tokens"] == -1
+        return Options(**values | {"max_tokens": None} if is_unlimited else values)
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """JSON has ids as text. llama.cpp's clients send pairs, and False to forbid a token."""
+    try:
+        pairs = [(int(token) if isinstance(token, str) else token, bias) for token, bias in dict(given).items()]
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"logit_bias must map token ids to numbers, not {given!r:.80}") from None
+    return {
+        whole("a token id in logit_bias", token, 0): (
+            -_MAX_BIAS if bias is False or bias == -math.inf else real("a logit bias", bias, -_MAX_BIAS, _MAX_BIAS)
+        )
+        for token, bias in pairs
+    }

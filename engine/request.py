@@ -3,9 +3,11 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -14,12 +16,13 @@ from ..cache import State
 from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
 from ..text.prompt import Prompt
+from ..text.tools.reply import CallingStream
 from .options import Options
 from .processors import processed
-from .sampling import Choice, Draws, TokenRule
+from .sampling import Choice, Draws, TokenRule, token_biases
 from .schema import Constraint
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 _MAX_UNREAD_PIECES = 16
 
 
@@ -36,9 +39,18 @@ class Generation:
     accepted_tokens: int = 0  # of those drafted
     prompt_seconds: float = 0.0  # until the first token
     generation_seconds: float = 0.0  # from then on
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the conversation."""
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        )
 
     def __repr__(self) -> str:
-        return f"Generation(text={self.text!r}, {len(self.tokens)} tokens, finish_reason={self.finish_reason!r})"
+        calls = "".join("{name}({arguments}), ".format(**call["function"]) for call in self.tool_calls)
+        return f"Generation(text={self.text!r}, {calls}{len(self.tokens)} tokens, finish_reason={self.finish_reason!r})"
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,7 @@ class Piece:
     token: int | None = None
     logprob: float | None = None
     result: Generation | None = None
+    tool_calls: Sequence[dict[str, Any]] = ()  # those that this token completes
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -100,7 +113,7 @@ class Request:
 
         self._tokenizer = tokenizer
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
-        self._draws, self._text = Draws(options.seed, sample), TextStream(tokenizer, options.stop)
+        self._draws, self._text = Draws(options.seed, sample), self._new_stream()
         self._constraint, self._scored_from = constraint, len(prompt) if scored_from is None else scored_from
         self._submitted = time.perf_counter()
 
@@ -150,7 +163,9 @@ class Request:
         needs_history = options.repetition_penalty != 1 or options.logits_processor
         for guessed in range(len(drafts) + 1):
             history = self.ids(self.tokens) + drafts[:guessed] if needs_history else []
-            asked.append(TokenRule(options, history, self._draws[len(self.result.tokens) + guessed], allowed))
+            draw = self._draws[len(self.result.tokens) + guessed]
+            biases = token_biases(options, chain(self.result.tokens, drafts[:guessed]))
+            asked.append(TokenRule(options, history, draw, allowed, biases=biases))
         return asked
 
     def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
@@ -188,7 +203,7 @@ class Request:
         """Returns whether a token was added."""
         result = self.result
         result.prompt_seconds = result.prompt_seconds or time.perf_counter() - self._submitted
-        lengths = len(self.tokens), len(result.tokens), len(self.pieces)
+        lengths = len(self.tokens), len(result.tokens), len(self.pieces), len(result.tool_calls)
         try:
             if not self.tokens_left or choice.token in self._stop_ids:
                 self.stop_choice = choice if self.tokens_left else None
@@ -207,24 +222,34 @@ class Request:
         result.logprobs.append(choice.logprob)
         if self.options.top_logprobs:
             result.top_logprobs.append(choice.top_logprobs)
-        self._emit(Piece(self._text.push(choice.token), choice.token, choice.logprob))
+        text, calls = self._text.push(choice.token), self._text.calls[len(result.tool_calls) :]
+        result.tool_calls += calls
+        self._emit(Piece(text, choice.token, choice.logprob, tool_calls=calls or ()))
         if self._constraint and self._constraint.is_complete(result.tokens):
             self.finish("stop")
         elif self._text.stopped or not self.tokens_left:
             self.finish("length")
 
-    def _take_back(self, held: int, new: int, pieces: int) -> None:
+    def _take_back(self, held: int, new: int, pieces: int, calls: int) -> None:
         result = self.result
         del self.tokens[held:], result.tokens[new:], result.logprobs[new:], result.top_logprobs[new:]
         while len(self.pieces) > pieces:
             self.pieces.pop()
-        self._text = TextStream(self._tokenizer, self.options.stop)
+        del result.tool_calls[calls:]
+        self._text = self._new_stream()
         result.text, result.finish_reason = "".join(map(self._text.push, result.tokens)), None
 
     def finish(self, reason: FinishReason) -> None:
         self._emit(Piece(self._text.finish(), result=self.result))
         self.result.generation_seconds = time.perf_counter() - self._submitted - self.result.prompt_seconds
-        self.result.finish_reason = "stop" if self._text.stopped else reason
+        reason = "stop" if self._text.stopped else reason
+        self.result.finish_reason = "tool_calls" if reason == "stop" and self.result.tool_calls else reason
+
+    def _new_stream(self) -> TextStream:
+        options = self.options
+        if options.toolbox is None:
+            return TextStream(self._tokenizer, options.stop)
+        return CallingStream(self._tokenizer, options.stop, options.toolbox, is_json=options.schema is not None)
 
     def _emit(self, piece: Piece) -> None:
         self.result.text += piece.text

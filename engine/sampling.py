@@ -1,6 +1,7 @@
-"""Chooses a token: repetition penalty, then temperature, top-k, top-p and min-p, in that order."""
+"""Chooses a token: repetition penalty, then biases, temperature, top-k, top-p and min-p, in that order."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,12 +23,23 @@ class TokenRule(NamedTuple):
     allowed: np.ndarray | None = None  # bool [vocabulary]
     token: int | None = None  # if given, it is only scored
     scores: Tensor | None = None  # [vocab]: if given, the token is drawn from these in place of the logits
+    biases: Mapping[int, float] = {}  # added to these tokens' scores
 
 
 class Choice(NamedTuple):
     token: int
     logprob: float  # NaN if the logits are broken
     top_logprobs: dict[int, float]
+
+
+def token_biases(options: Options, generated: Iterable[int]) -> Mapping[int, float]:
+    """As OpenAI defines them, the two penalties count only the tokens of the reply."""
+    if not (options.frequency_penalty or options.presence_penalty):
+        return options.logit_bias
+    return options.logit_bias | {
+        token: options.logit_bias.get(token, 0) - count * options.frequency_penalty - options.presence_penalty
+        for token, count in Counter(generated).items()
+    }
 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
@@ -48,13 +60,20 @@ def _above_floor(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def distribution(
-    logits: np.ndarray, options: Options, history: Sequence[int], allowed: np.ndarray | None = None
+    logits: np.ndarray,
+    options: Options,
+    history: Sequence[int],
+    allowed: np.ndarray | None = None,
+    biases: Mapping[int, float] = {},
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that can be drawn from logits [vocab], and their probabilities."""
     if options.repetition_penalty != 1:
         seen = np.array([token for token in set(history) if token < len(logits)], np.int64)
         logits = logits.copy()
         logits[seen] *= np.where(logits[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
+    if biases:
+        logits = logits.copy()
+        logits[list(biases)] += np.array(list(biases.values()), logits.dtype)
     if allowed is None:
         return _filtered(logits, options)
     ids = np.flatnonzero(allowed)
@@ -90,7 +109,7 @@ def choose(logits: Tensor, rule: TokenRule, vocabulary: int) -> Choice:
     options, token = rule.options, rule.token
     if token is None:
         drawn_from = scores if rule.scores is None else rule.scores.numpy()
-        tokens, probabilities = distribution(drawn_from[:vocabulary], options, rule.history, rule.allowed)
+        tokens, probabilities = distribution(drawn_from[:vocabulary], options, rule.history, rule.allowed, rule.biases)
         token = int(tokens[np.cumsum(probabilities)[:-1].searchsorted(rule.draw, "right")])
     likeliest = highest(scores[:vocabulary], options.top_logprobs).tolist() if options.top_logprobs else []
     return Choice(token, float(scores[token]) - normaliser, {t: float(scores[t]) - normaliser for t in likeliest})

@@ -1,8 +1,8 @@
-"""Keeps a generation to JSON that matches a schema. llguidance says which tokens may come next."""
+"""Keeps a generation to JSON of a schema, or to valid tool calls. llguidance says which tokens may come next."""
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,12 +10,16 @@ import numpy as np
 
 from ..errors import InvalidArgument
 from ..text import Tokenizer
+from ..text.markers import Markers
+from ..text.tools.reply import shown_markers
+from ..text.tools.toolbox import Toolbox
 
 # With free white space, a small model can write it until the tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows references by recursion, and a few thousand levels would overflow the stack and end the process.
 MAX_DEPTH, MAX_VALUES = 1000, 10_000
-_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "title", "description", "default", "examples"}
+_GUIDANCE = "x-guidance"  # under this key, a schema has llguidance's settings
+_ANNOTATIONS = {_GUIDANCE, "$schema", "$id", "$comment", "$defs", "title", "description", "default", "examples"}
 _TOP_KEYWORDS = {"type", "$ref", "enum", "const", "anyOf", "oneOf", "allOf", "not", "properties", "required", "items"}
 
 
@@ -98,33 +102,61 @@ class Constraint:
 class SchemaCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._tries: dict[frozenset[int], Any] = {}
 
-    def compile(self, schema: str) -> Constraint:
+    def compile(self, schema: str | None, toolbox: Toolbox | None) -> Constraint | None:
+        """With tools, the schema is that of a reply without calls."""
+        if schema is None and toolbox is None:
+            return None
         from llguidance import LLMatcher
 
+        problem = f"the {'tools' if toolbox else 'schema'} cannot be used"
+        shown = shown_markers(self._tokenizer, toolbox.syntax) if toolbox else frozenset()
         try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)  # type: ignore[arg-type]
+            if toolbox:
+                grammar = LLMatcher.grammar_from_lark(toolbox.grammar(_as_rule, json.loads(schema or "null")))
+            else:
+                grammar = LLMatcher.grammar_from_json_schema(schema or "", defaults=_SPACING)  # type: ignore[arg-type]
         except ValueError as error:
-            raise InvalidArgument(f"the schema cannot be used: {error}") from None
-        matcher = LLMatcher(self._trie, grammar, log_level=0)
+            raise InvalidArgument(f"{problem}: {error}") from None
+        if shown not in self._tries:
+            self._tries[shown] = self._trie(shown)
+        matcher = LLMatcher(self._tries[shown], grammar, log_level=0)
         if matcher.is_error():
-            raise InvalidArgument(f"the schema cannot be used: {_reason(matcher)}")
+            raise InvalidArgument(f"{problem}: {_reason(matcher)}")
         return Constraint(matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary])
 
-    @cached_property
-    def _trie(self) -> Any:
-        """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none."""
+    def _trie(self, shown: frozenset[int]) -> Any:
+        """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none.
+
+        shown: the control tokens that count as their text.
+        """
         from llguidance import LLTokenizer, TokenizerWrapper
 
         tokenizer, end = self._tokenizer, self._vocabulary
-        pieces = [b"" if token in tokenizer.stop_ids else tokenizer.token_bytes(token) for token in range(end)]
+        pieces = [b"" if id in tokenizer.stop_ids else tokenizer.token_bytes(id, id in shown) for id in range(end)]
+        markers = Markers({tokenizer.piece(token): token for token in shown})
 
         class Vocabulary(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
-                return tokenizer.backend.encode(text.decode(), at_start=False)
+                parts = filter(lambda part: part != "", markers.split(text.decode()))
+                each = (
+                    [part] if isinstance(part, int) else tokenizer.backend.encode(part, at_start=False)
+                    for part in parts
+                )
+                return list(chain.from_iterable(each))
 
         described = Vocabulary(eos_token_id=end, bos_token_id=None, tokens=[*pieces, b"<end>"], special_token_ids=[end])
         return LLTokenizer(TokenizerWrapper(described))
+
+
+def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema, with leave to pass over the keywords that cannot be enforced."""
+    return {**schema, _GUIDANCE: _SPACING | {"lenient": True}}
+
+
+def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
+    return f"%json {schema_text({_GUIDANCE: _SPACING, **schema} if is_strict else lenient(schema))}"
 
 
 def _reason(matcher: Any) -> str:

@@ -35,7 +35,6 @@ class Speaker(Protocol):
 
     def stream(self, prompt: Messages, *args: Any, **options: Any) -> Iterator[Piece]: ...
     def generate(self, prompt: Prompt, *, max_tokens: int) -> Generation: ...
-    def encode_chat(self, messages: Messages) -> list[int]: ...
     def load_cache(self, path: FilePath) -> dict[str, Any]: ...
     def _engine(self, role: str = "main") -> Engine: ...
 
@@ -85,6 +84,8 @@ class Session:
         if not (isinstance(text, str) or (isinstance(text, list) and all(isinstance(each, Mapping) for each in text))):
             raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
         text, options = self._inline(text), self._options | options
+        if options.get("tools"):
+            raise InvalidArgument("a session holds only the user's turns and the replies. For tools, use chat")
         dropped = self.dropped_turns
         if options.get("context_shift"):
             dropped = self._turns_to_drop(text, options.get("max_tokens"))
@@ -125,12 +126,14 @@ class Session:
 
         force: replaces the file even if another conversation has saved turns there meanwhile.
         """
-        file, engine = user_path(path).resolve(), self._lm._engine()
+        file, engine, reader = user_path(path).resolve(), self._lm._engine(), self._lm._reader
         with reserved(path):
             if not force:
                 self._check_replaceable(file)
             self.messages[:] = [each | {"content": self._inline(each["content"])} for each in self.messages]
-            prompt = self._lm._reader.chat(self._prompt("", self.dropped_turns)).cut(engine.scheduler.limit)
+            prompt = reader.chat(self._prompt("", self.dropped_turns), reader.framing(self._options)).cut(
+                engine.scheduler.limit
+            )
             if self.messages:
                 self._lm.generate(prompt, max_tokens=0)  # in case they were evicted
             dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
@@ -170,7 +173,8 @@ class Session:
 
     def _turns_to_drop(self, text: Content, max_tokens: int | None) -> int:
         def length(dropped: int) -> int:
-            return len(self._lm.encode_chat(self._prompt(text, dropped)))
+            reader = self._lm._reader
+            return len(reader.outline(self._prompt(text, dropped), reader.framing(self._options)).ids)
 
         limit, turns = self._lm._engine().scheduler.limit, len(self._questions())
         room = limit - (least := length(turns))

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -54,7 +55,7 @@ def write_media(folder: Path) -> dict[str, Path]:
     return files
 
 
-def theirs(lm: gemma3n.LM, kind: str, file: Path) -> Callable[[], torch.Tensor]:
+def theirs(lm: gemma3n.LM, kind: Any, file: Path) -> Callable[[], torch.Tensor]:
     """From the file to the soft tokens [tokens, hidden], with the same weights."""
     import transformers
     from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder

@@ -2,16 +2,20 @@
 
 import hmac
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from .endpoints import Endpoints
+from . import page
+from .access_log import AccessLog
+from .endpoints import Answer, Endpoints
 from .exchange import Exchange, json_response, problem_response
 from .media_lane import MediaLane
 from .problems import Problem
@@ -26,12 +30,14 @@ class Settings:
     max_queue: int  # sequences
     pooling: str
     max_body_with_media: int = 0  # if it is more, the rest must be a chat's images and sound
+    origins: tuple[str, ...] = ()  # of the other sites whose pages may call it
 
 
 def create_app(served: Served, settings: Settings) -> FastAPI:
     worker = Worker(served.engine, settings.max_queue)
     endpoints = Endpoints(served, settings.max_queue, settings.pooling, settings.max_body)
     media = MediaLane(settings.max_body_with_media)
+    has_tower = cache(served.has_tower)
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
     card["max_model_len"] = served.engine.scheduler.limit
 
@@ -59,6 +65,7 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
     guarded = APIRouter(dependencies=[Depends(require_key)])
 
     @app.get("/health")
+    @app.get("/v1/health")
     async def health() -> Response:
         return json_response({"status": "ok"}) if worker.alive else problem_response(Problem(503, "the engine stopped"))
 
@@ -66,27 +73,41 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @guarded.get("/v1/models")
+    @guarded.get("/props")
+    def properties() -> Response:
+        """Under llama.cpp's names."""
+        return json_response(
+            {"model": served.name, "modalities": {"vision": has_tower("image"), "audio": has_tower("audio")}}
+        )
+
+    @guarded.get("/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @guarded.get("/v1/models/{name:path}")
+    @guarded.get("/models/{name:path}")
     async def model(name: str) -> Response:
         if name != served.name:
             raise Problem(404, f"this server's model is {served.name}", "model", "model_not_found")
         return json_response(card)
 
-    @guarded.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Exchange(endpoints.chat, worker, settings.max_body, media)
+    def post(path: str, prepare: Callable[[bytes], Answer], lane: MediaLane | None = None) -> None:
+        async def exchange() -> Response:
+            return Exchange(prepare, worker, settings.max_body, lane)
 
-    @guarded.post("/v1/completions")
-    async def complete() -> Response:
-        return Exchange(endpoints.complete, worker, settings.max_body)
+        guarded.post(path)(exchange)
 
-    @guarded.post("/v1/embeddings")
-    async def embed() -> Response:
-        return Exchange(endpoints.embed, worker, settings.max_body)
-
-    app.include_router(guarded)
+    post("/chat/completions", endpoints.chat, media)
+    post("/responses", endpoints.respond, media)
+    post("/completions", endpoints.complete)
+    post("/embeddings", endpoints.embed)
+    post("/tokenize", endpoints.tokenize)
+    post("/detokenize", endpoints.detokenize)
+    for prefix in ("/v1", ""):
+        app.include_router(guarded, prefix=prefix)
+    app.include_router(page.router)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+    app.add_middleware(AccessLog)
     return app

@@ -15,7 +15,7 @@ _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished one
 
 def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
     """A bad flag is no line's fault, so it should stop the job."""
-    served.engine.requests([Prompt([0])], served.options(defaults, False))
+    served.engine.requests([Prompt([0])], served.options(defaults | {"chat_template_kwargs": None}, None))
 
 
 def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:

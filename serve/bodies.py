@@ -1,36 +1,34 @@
-"""The JSON that clients send. A field that is not supported is refused, unless it cannot change the result."""
+"""The JSON that clients send."""
 
 import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ..engine.schema import lenient
 from ..text.files import decode_text
+from ..text.framing import ChatOptions
 from ..text.lines import whole_numbers
+from ..text.messages import standard_role
 from ..text.parts import Medium, is_inline, media_in
+from .fields import known_fields
 from .problems import Problem
 
 MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
 
-# Bookkeeping and hints, which leave the result alone at any value
-_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
-_IGNORED |= {"prediction", "prompt_cache_key", "prompt_cache_retention", "cache_prompt"}
-# What many clients send to mean "off"
-_NEUTRAL: dict[str, tuple] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "best_of": (1,),
-    "suffix": ("",),
-    "echo": (False,),
-}
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos", "n")
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "repeat_penalty",
+    "seed",
+    "ignore_eos",
+    "n",
+)
+_PENALTIES = ("frequency_penalty", "presence_penalty", "logit_bias")
+_Limit = Annotated[int, Field(ge=-1)] | None
 
 
 class _Strict(BaseModel):
@@ -46,23 +44,24 @@ class Body(_Strict):
             raise Problem(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise Problem(400, "the body must be a JSON object")
-        fields = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        fields = {name: value for name, value in fields.items() if value is not None}
         for name, neutral in (("logprobs", False), ("best_of", fields.get("n"))):
             if name in fields and (fields[name], type(fields[name])) == (neutral, type(neutral)):
                 del fields[name]
-        fields = whole_numbers(fields)
-        for name, value in fields.items():
-            if name not in cls.model_fields and value not in _NEUTRAL.get(name, ()):
-                raise Problem(400, f"{name:.100} is not supported here", name[:100], "unsupported_parameter")
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(known_fields(whole_numbers(fields), cls.model_fields))
         except ValidationError as error:
             first = error.errors()[0]
             raise Problem(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}", str(first["loc"][0])) from None
 
 
 class _JSONSchema(_Strict):
-    value: dict[str, Any] = Field(alias="schema")
+    value: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class _ResponseFormat(_Strict):
@@ -76,13 +75,18 @@ class _StreamOptions(_Strict):
 
 
 class _Generating(Body):
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
+    n_predict: _Limit = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, Any] | list[Any] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
@@ -92,8 +96,11 @@ class _Generating(Body):
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
     def _options(self, max_tokens: int | None, top_logprobs: int | None) -> dict[str, Any]:
-        limits = [limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None]
-        options = {name: getattr(self, name) for name in _SAMPLING} | {"stop": self._stops(), "schema": self._schema()}
+        limits = [limit for limit in (self.max_completion_tokens, self.max_tokens, self.n_predict) if limit is not None]
+        options = {name: getattr(self, name) for name in _SAMPLING + _PENALTIES} | {
+            "stop": self._stops(),
+            "schema": self._schema(),
+        }
         if self.top_k == -1:  # other servers' way to say "off"
             options["top_k"] = 0
         return options | {"max_tokens": limits[0] if limits else max_tokens, "top_logprobs": top_logprobs}
@@ -109,26 +116,36 @@ class _Generating(Body):
         if form.type == "text":
             return None
         schema = form.json_schema.value if form.json_schema else form.value
-        if form.type == "json_schema" and schema is None:
-            raise Problem(400, "response_format needs json_schema.schema", "response_format")
-        return {"type": "object"} if schema is None else schema
+        if form.type == "json_schema" and schema is None and not form.json_schema:
+            raise Problem(400, "response_format needs json_schema", "response_format")
+        is_strict = form.json_schema and form.json_schema.strict
+        return {"type": "object"} if schema is None else schema if is_strict else lenient(schema)
 
 
 class ChatBody(_Generating):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        return self._options(None, self.top_logprobs)
-
-    def conversation(self) -> list[dict[str, Any]]:
-        if any(m.get("tool_calls") or m.get("function_call") or m.get("role") == "tool" for m in self.messages):
-            raise Problem(400, "tool calls are not supported", "messages", "unsupported_parameter")
-        self.inline_media()
-        return self.messages
+        if any(message.get("function_call") for message in self.messages):
+            raise Problem(400, "function_call is not supported; use tool_calls", "messages", "unsupported_parameter")
+        *earlier, last = self.messages
+        is_prefill = (
+            bool(earlier) and standard_role(str(last.get("role"))) == "assistant" and not last.get("tool_calls")
+        )
+        chat = {name: getattr(self, name) for name in ChatOptions.__annotations__}
+        chat["continue_final_message"] = (
+            is_prefill if self.continue_final_message is None else self.continue_final_message
+        )
+        return self._options(None, self.top_logprobs) | chat
 
     def inline_media(self) -> list[Medium]:
         """All of its images and sound. Any that is not inline is refused."""
@@ -151,6 +168,21 @@ class EmbeddingBody(Body):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+
+
+class TokenizeBody(Body):
+    """llama.cpp's fields, and vLLM's."""
+
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = []
 
 
 def text_list(value: Any, name: str, most: int) -> list[str | list[int]]:

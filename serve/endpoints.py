@@ -5,21 +5,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .bodies import MAX_EMBEDDED_TEXTS, ChatBody, CompletionBody, EmbeddingBody, text_list
+from torch.nn.functional import normalize
+
+from ..engine.request import Request
+from .bodies import MAX_EMBEDDED_TEXTS, ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody, TokenizeBody, text_list
 from .jobs import Job
 from .problems import Problem, too_large
-from .replies import JSON, ChatReply, CompletionReply, Reply
+from .replies import JSON, ChatReply, CompletionReply, Events, Reply
+from .responses import ResponseReply, ResponsesBody
 from .served import Served
 
 MAX_ECHOED_TOKENS = 1 << 18  # over all choices of a request
+_FOREIGN_IDS = (
+    "LangChain's OpenAIEmbeddings sends another tokenizer's ids unless you set check_embedding_ctx_length=False"
+)
 
 
 @dataclass(frozen=True)
 class Answer:
-    job: Job
+    job: Job | None
     whole: Callable[[], JSON]  # once the job is done
-    streamed: Reply | None = None
-    include_usage: bool = False
+    streamed: Events | None = None
 
 
 @dataclass(frozen=True)
@@ -31,18 +37,41 @@ class Endpoints:
 
     def chat(self, data: bytes) -> Answer:
         body, served = ChatBody.parse(data), self.served
-        self._require_places(body.n)
-        if len(data) - sum(len(medium.source) for medium in body.inline_media()) > self.max_text:
-            raise too_large(self.max_text)
-        options = served.options(body.options(), True)
-        requests = served.engine.requests([served.chat(body.conversation())], options, body.stream)
+        requests = self._chat_requests(body, len(data))
         return _generating(ChatReply(served.name, served.engine.tokenizer, requests, body.n, body.logprobs), body)
+
+    def respond(self, data: bytes) -> Answer:
+        body = ResponsesBody.parse(data)
+        (request,) = self._chat_requests(body.as_chat(), len(data))
+        reply = ResponseReply(self.served.name, request, body)
+        return Answer(Job([request]), reply.whole, reply if body.stream else None)
+
+    def tokenize(self, data: bytes) -> Answer:
+        body, tokenizer = TokenizeBody.parse(data), self.served.engine.tokenizer
+        text, bos = (body.content, body.add_special) if body.prompt is None else (body.prompt, body.add_special_tokens)
+        ids = tokenizer.encode(text, bos=bos, special=body.parse_special)
+
+        def with_piece(token: int) -> JSON:
+            piece = tokenizer.token_bytes(token, special=True)
+            return {
+                "id": token,
+                "piece": text if (text := piece.decode(errors="ignore")).encode() == piece else list(piece),
+            }
+
+        tokens = list(map(with_piece, ids)) if body.with_pieces else ids
+        return Answer(
+            None, {"tokens": tokens, "count": len(ids), "max_model_len": self.served.engine.scheduler.limit}.copy
+        )
+
+    def detokenize(self, data: bytes) -> Answer:
+        text = self.served.engine.tokenizer.decode(DetokenizeBody.parse(data).tokens, special=True)
+        return Answer(None, lambda: {"content": text, "prompt": text})
 
     def complete(self, data: bytes) -> Answer:
         body, served, tokenizer = CompletionBody.parse(data), self.served, self.served.engine.tokenizer
         prompts = text_list(body.prompt, "prompt", self.max_queue)
         self._require_places(len(prompts) * body.n)
-        options, logprobs = served.options(body.options(), False), body.logprobs is not None
+        options, logprobs = served.options(body.options(), None), body.logprobs is not None
         read = list(map(served.reader.plain, prompts))
         if body.echo and (echoed := sum(map(len, read)) * body.n) > MAX_ECHOED_TOKENS:
             raise Problem(400, f"echo would repeat {echoed} tokens, and the most is {MAX_ECHOED_TOKENS}", "echo")
@@ -52,9 +81,14 @@ class Endpoints:
 
     def embed(self, data: bytes) -> Answer:
         body, served = EmbeddingBody.parse(data), self.served
-        if body.dimensions not in (None, width := served.engine.model.config.hidden_size):
-            raise Problem(400, f"this model's embeddings have {width} dimensions, and cannot be cut", "dimensions")
-        read = list(map(served.reader.plain, text_list(body.input, "input", MAX_EMBEDDED_TEXTS)))
+        width, texts = served.engine.model.config.hidden_size, text_list(body.input, "input", MAX_EMBEDDED_TEXTS)
+        if body.dimensions is not None and not 0 < body.dimensions <= width:
+            raise Problem(
+                400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
+            )
+        if (token := max((max(ids) for ids in texts if isinstance(ids, list)), default=0)) >= served.reader.vocab_size:
+            raise Problem(400, f"token id {token} is outside the vocabulary. {_FOREIGN_IDS}", "input")
+        read = list(map(served.reader.plain, texts))
         requests, tokens = served.engine.embedding_requests(read, self.pooling), sum(map(len, read))
 
         def encoded(vector: Any) -> str | list[float]:
@@ -62,12 +96,18 @@ class Endpoints:
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
 
         def whole() -> JSON:
-            vectors = enumerate(request.vector(normalize=True) for request in requests)
+            vectors = enumerate(normalize(request.vector(False)[: body.dimensions], dim=0) for request in requests)
             rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "data": rows, "model": served.name, "usage": usage}
 
         return Answer(Job(requests, places=1), whole)
+
+    def _chat_requests(self, body: ChatBody, size: int) -> list[Request]:
+        self._require_places(body.n)
+        if size - sum(len(medium.source) for medium in body.inline_media()) > self.max_text:
+            raise too_large(self.max_text)
+        return self.served.chat_requests(body.messages, body.options(), body.stream)
 
     def _require_places(self, sequences: int) -> None:
         if sequences > self.max_queue:  # waiting would not help
@@ -75,6 +115,5 @@ class Endpoints:
 
 
 def _generating(reply: Reply, body: ChatBody | CompletionBody) -> Answer:
-    return Answer(
-        Job(reply.requests), reply.whole, reply if body.stream else None, bool(body.stream_options.include_usage)
-    )
+    reply.ends_with_usage = bool(body.stream_options.include_usage)
+    return Answer(Job(reply.requests), reply.whole, reply if body.stream else None)

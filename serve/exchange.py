@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from .endpoints import Answer
 from .jobs import Job
 from .media_lane import MediaLane
 from .problems import Problem, too_large
-from .replies import Reply
+from .replies import JSON, Events
 from .worker import Worker
 
 BODY_SECONDS = 60
@@ -46,6 +46,7 @@ class Exchange(Response):
         except Exception as error:
             status = (problem := Problem.of(error)).status
             await problem_response(problem)(scope, receive, send)
+        scope["outcome"] = status
         self._worker.metrics.requests.labels(status).inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
@@ -57,11 +58,14 @@ class Exchange(Response):
             raise too_large(self._max_body)
         else:
             answer = await run_in_threadpool(self._prepare, data)
-        self._worker.submit(job := answer.job)
+        if (job := answer.job) is None:
+            await json_response(answer.whole())(scope, receive, send)
+            return 200
+        self._worker.submit(job)
         watcher = asyncio.create_task(_cancel_on_leaving(job, receive))
         try:
             if answer.streamed:
-                return await _stream(job, answer.streamed, answer.include_usage, send)
+                return await _stream(job, answer.streamed, send)
             await _until_done(job)
             response = await run_in_threadpool(lambda: json_response(answer.whole()))
             await response(scope, receive, send)
@@ -69,6 +73,7 @@ class Exchange(Response):
         finally:
             watcher.cancel()
             job.cancel()
+            self._worker.let_go(job)
 
 
 async def _body(request: Request, limit: int) -> bytes:
@@ -99,25 +104,31 @@ async def _until_done(job: Job) -> None:
         raise ClientDisconnect
 
 
-async def _stream(job: Job, reply: Reply, include_usage: bool, send: Send) -> int:
-    async def events(*bodies: bytes, more: bool = True) -> None:
-        data = b"".join(b"data: %b\n\n" % body for body in bodies)
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+async def _stream(job: Job, reply: Events, send: Send) -> int:
+    async def events(bodies: Sequence[JSON | str], more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": b"".join(map(_event, bodies)), "more_body": more})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await events(*map(_encoded, reply.opening()))
+    await events(reply.opening())
     try:
         async for pieces in job.pieces():
-            if chunks := [chunk for index, piece in pieces if (chunk := reply.chunk(index, piece))]:
-                await events(*map(_encoded, chunks))
+            if chunks := [chunk for index, piece in pieces for chunk in reply.chunks(index, piece)]:
+                await events(chunks)
     except Exception as error:  # the status has been sent
         problem = Problem.of(error)
-        await events(_encoded(problem.body), more=False)
+        await events([reply.failure(problem)], more=False)
         return problem.status
     if job.cancelled:
         return _CLIENT_LEFT
-    await events(*([_encoded(reply.usage_chunk())] if include_usage else []), b"[DONE]", more=False)
+    await events(reply.closing(), more=False)
     return 200
+
+
+def _event(body: JSON | str) -> bytes:
+    if isinstance(body, str):
+        return b"data: %b\n\n" % body.encode()
+    name = b"event: %b\n" % body["type"].encode() if "type" in body else b""
+    return name + b"data: %b\n\n" % _encoded(body)
 
 
 def _encoded(body: Any) -> bytes:

@@ -9,6 +9,7 @@ from ..engine.request import Request
 from ..engine.scheduling.scheduler import MAX_RUNNING
 
 _MAX_SHARE = MAX_RUNNING // 2  # of one job's requests in the engine, so that others still get a turn
+_MAX_UNSENT_STEPS = 64  # beyond them, pieces stay with their requests, which then pause
 Pieces = list[tuple[int, Piece]]  # each with the index of its request
 
 
@@ -19,6 +20,8 @@ class Job:
         self.arrived = time.perf_counter()
         self.cancelled = False
         self.error: Exception | None = None
+        self.holders = 2  # the worker and the exchange. Its places are free when both have let go
+        self._collected = self._sent = 0  # each is counted by one thread
         self._news: asyncio.Queue[Pieces | None] = asyncio.Queue()
 
     # For the worker's thread
@@ -37,10 +40,13 @@ class Job:
         """The new pieces. One request's failure ends them all."""
         if error := next((request.error for request in self.requests if request.error), None):
             self.fail(error)
-        pieces = []
+        pieces: Pieces = []
+        if self._collected - self._sent >= _MAX_UNSENT_STEPS and not self.done:
+            return pieces
         for index, request in enumerate(self.requests):
             pieces += [(index, piece) for piece in request.pieces]
             request.pieces.clear()
+        self._collected += bool(pieces)
         return [] if self.cancelled else pieces
 
     def fail(self, error: Exception) -> None:
@@ -63,5 +69,6 @@ class Job:
         """Until the job has ended, for whatever reason. Raises if it failed."""
         while (pieces := await self._news.get()) is not None:
             yield pieces
+            self._sent += bool(pieces)
         if self.error:
             raise self.error

@@ -10,7 +10,7 @@ from .endpoints import Answer
 from .problems import Problem
 
 MAX_WAITING = 32  # each holds its body in memory
-_MEDIA_PART = re.compile(rb'"type"\s*:\s*"(?:image|audio|input_audio)')
+_MEDIA_PART = re.compile(rb'"type"\s*:\s*"(?:input_)?(?:image|audio)')
 
 
 class MediaLane:

@@ -17,8 +17,10 @@ class Problem(Exception):
     def of(cls, error: Exception) -> "Problem":
         if isinstance(error, Problem):
             return error
+        if isinstance(error, PromptTooLong):  # clients look for these very words
+            return cls(400, f"prompt is too long: {error}", code="context_length_exceeded")
         if isinstance(error, InvalidArgument | ChatTemplateError):
-            return cls(400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLong) else None)
+            return cls(400, str(error))
         logging.getLogger("gemma3n.serve").error("a request failed", exc_info=error)
         return cls(500, str(error) if isinstance(error, Error) else "the request failed; the server's log says why")
 

@@ -13,11 +13,12 @@ from .served import Served
 
 VERSION = 2  # of an output line; those of version 1 do not say
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-OPTIONS = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
+OPTIONS: tuple[str, ...] = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
+OPTIONS += ("repeat_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "chat_template_kwargs")
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
 # Other keys are a data set's own columns. These would be ignored against their author's intent.
 _ELSEWHERE = {"n", "max_new_tokens", "max_completion_tokens", "response_format", "json_schema", "stop_sequences"}
-_ELSEWHERE |= {"system", "system_prompt", "frequency_penalty", "presence_penalty", "logit_bias", "tools"}
+_ELSEWHERE |= {"system", "system_prompt", "tools"}
 
 
 class Line(NamedTuple):
@@ -82,5 +83,7 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
     given = defaults | whole_numbers({name: record[name] for name in OPTIONS if name in record})
     if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
         given["seed"] = defaults["seed"] * 2**32 + number
-    prompt = served.chat(record["messages"]) if chat else served.reader.plain(record["prompt"])
-    return served.engine.requests([prompt], served.options(given, chat))[0]
+    if chat:
+        return served.chat_requests(record["messages"], given)[0]
+    given.pop("chat_template_kwargs", None)
+    return served.engine.requests([served.reader.plain(record["prompt"])], served.options(given, None))[0]

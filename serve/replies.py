@@ -3,12 +3,14 @@
 import codecs
 import time
 import uuid
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from ..engine import Piece
 from ..engine.request import Request
 from ..engine.sampling import Choice
 from ..text import Tokenizer
+from .problems import Problem
 
 JSON = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -22,6 +24,16 @@ class _Part(NamedTuple):
     is_first: bool = True
     is_last: bool = True
     streamed: bool = False
+    calls: Sequence[JSON] = ()
+
+
+class Events(Protocol):
+    """What a stream sends."""
+
+    def opening(self) -> list[JSON]: ...
+    def chunks(self, index: int, piece: Piece) -> list[JSON]: ...
+    def closing(self) -> list[JSON | str]: ...
+    def failure(self, problem: Problem) -> JSON: ...
 
 
 class Reply:
@@ -29,6 +41,7 @@ class Reply:
 
     _id_prefix: str
     _kinds: tuple[str, str]  # of the whole, and of a chunk
+    ends_with_usage = False
 
     def __init__(self, model: str, tokenizer: Tokenizer, requests: list[Request], samples: int, logprobs: bool) -> None:
         self.requests, self._tokenizer, self._samples, self._logprobs = requests, tokenizer, samples, logprobs
@@ -46,16 +59,20 @@ class Reply:
         """The chunks that a stream starts with."""
         return []
 
-    def chunk(self, index: int, piece: Piece) -> JSON | None:
+    def chunks(self, index: int, piece: Piece) -> list[JSON]:
         first = not self._told[index]
         tokens = self._untold(index, piece.token is not None)
-        if not (first or piece.text or piece.result or self._logprobs):
-            return None
-        part = _Part(piece.text, tokens, first, piece.result is not None, streamed=True)
-        return self._chunk(index, piece.finish_reason, self._choice(index, part))
+        if not (first or piece.text or piece.result or piece.tool_calls or self._logprobs):
+            return []
+        part = _Part(piece.text, tokens, first, piece.result is not None, streamed=True, calls=piece.tool_calls)
+        return [self._chunk(index, piece.finish_reason, self._choice(index, part))]
 
-    def usage_chunk(self) -> JSON:
-        return self._head | {"object": self._kinds[1], "choices": [], "usage": self._usage()}
+    def closing(self) -> list[JSON | str]:
+        usage = self._head | {"object": self._kinds[1], "choices": [], "usage": self._usage()}
+        return [usage, "[DONE]"] if self.ends_with_usage else ["[DONE]"]
+
+    def failure(self, problem: Problem) -> JSON:
+        return problem.body
 
     def _chunk(self, index: int, finish_reason: str | None, choice: JSON) -> JSON:
         choices = [{"index": index, "finish_reason": finish_reason} | choice]
@@ -99,9 +116,12 @@ class ChatReply(Reply):
 
     def _choice(self, index: int, part: _Part) -> JSON:
         logprobs = {"content": list(map(self._entries, part.tokens))} if self._logprobs else None
+        result = self.requests[index].result
         if not part.streamed:
-            return {"message": {"role": "assistant", "content": part.text}, "logprobs": logprobs}
-        return {"delta": {"content": part.text}, "logprobs": logprobs}
+            content = None if result.tool_calls and not result.text else result.text
+            return {"message": result.message | {"content": content}, "logprobs": logprobs}
+        calls = [call | {"index": result.tool_calls.index(call)} for call in part.calls]
+        return {"delta": {"content": part.text} | ({"tool_calls": calls} if calls else {}), "logprobs": logprobs}
 
     def _entries(self, choice: Choice) -> JSON:
         likeliest = [self._entry(*item) for item in choice.top_logprobs.items()]

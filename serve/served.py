@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from ..engine import Engine, Options
+from ..engine.request import Request
 from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
 from ..text import Messages
-from ..text.prompt import Prompt
+from ..text.framing import Framing
 from ..text.reader import PromptReader
 
 
@@ -18,10 +19,14 @@ class Served:
     name: str
     engine: Engine
     reader: PromptReader
-    options: Callable[[dict[str, Any], bool], Options]  # (given, for a chat): checked, with the model's defaults
+    options: Callable[[dict[str, Any], Framing | None], Options]  # checked, with the model's defaults
+    has_tower: Callable[[str], bool] = lambda kind: False
 
-    def chat(self, messages: Messages) -> Prompt:
-        return self.reader.chat(messages, room=self.engine.scheduler.limit)
+    def chat_requests(self, messages: Messages, given: dict[str, Any], streamed: bool = False) -> list[Request]:
+        options = self.options(given, framing := self.reader.framing(given))
+        return self.engine.requests(
+            [self.reader.chat(messages, framing, self.engine.scheduler.limit)], options, streamed
+        )
 
     @cached_property
     def weights(self) -> str:

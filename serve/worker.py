@@ -3,11 +3,14 @@
 import asyncio
 import queue
 import threading
+from contextlib import suppress
 
 from ..engine import Engine
 from .jobs import Job, Pieces
 from .metrics import Metrics
 from .problems import Problem
+
+_STALLED_SECONDS = 0.02  # between looks at streams that nobody reads
 
 
 class Worker:
@@ -45,11 +48,18 @@ class Worker:
         self.metrics.queue.set(self._taken)
         self._inbox.put(job)
 
+    def let_go(self, job: Job) -> None:
+        job.holders -= 1
+        self._taken -= 0 if job.holders else job.places
+        self.metrics.queue.set(self._taken)
+
     def _run(self) -> None:
         jobs: list[Job] = []
         scheduler = self._engine.scheduler
         while True:
-            jobs += self._arrivals(wait=not (jobs or scheduler.running or scheduler.waiting))
+            live = [*scheduler.running, *scheduler.waiting]
+            is_stalled = bool(live) and all(request.paused and not request.done for request in live)
+            jobs += self._arrivals(_STALLED_SECONDS if is_stalled else 0 if jobs or live else None)
             if self._stopping:
                 return
             self._engine.serve_step([request for job in jobs for request in job.release()])
@@ -59,14 +69,17 @@ class Worker:
             if news := [(job, pieces, done) for job, pieces, done in news if pieces or done]:
                 self._loop.call_soon_threadsafe(self._deliver, news)
 
-    def _arrivals(self, wait: bool) -> list[Job]:
-        arrivals = [self._inbox.get()] if wait else []
+    def _arrivals(self, seconds: float | None) -> list[Job]:
+        """seconds: how long to wait for the first."""
+        arrivals = []
+        with suppress(queue.Empty):
+            arrivals.append(self._inbox.get(timeout=seconds))
         while not self._inbox.empty():
             arrivals.append(self._inbox.get())
         return [job for job in arrivals if job]
 
     def _deliver(self, news: list[tuple[Job, Pieces, bool]]) -> None:
         for job, pieces, done in news:
-            self._taken -= job.places * done
             job.deliver(pieces, done)
-        self.metrics.queue.set(self._taken)
+            if done:
+                self.let_go(job)

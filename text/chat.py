@@ -4,17 +4,30 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
 from .builtin_templates import BUILTIN_TEMPLATES
 from .files import read_text, user_path
+from .framing import Framing
 from .jinja import JinjaTemplate, Rejection
-from .messages import Content, Message, Messages, checked_messages, map_strings, text_of, with_one_system_message
+from .messages import (
+    Content,
+    Message,
+    Messages,
+    alternating,
+    checked_messages,
+    map_strings,
+    standard_role,
+    text_of,
+    with_one_system_message,
+)
 from .parts import Medium, Outline, Slots, refuse_media
 from .tokenizer import Tokenizer
+from .tools.history import in_plain_turns, with_parsed_calls
+from .tools.syntax import CallSyntax, learn_syntax
 
 _PRIVATE_CHARACTERS = range(0xF0000, 0x10FFFE)
 _MESSAGE_KEYS = {"role", "content", "type", "text"}
@@ -54,22 +67,28 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True, special: bool = False) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply. special: markers in them are tokens too."""
-        return self.outline(messages, tokenizer, ask, special, refuse_media).ids
+        return self.outline(messages, tokenizer, Framing(ask, special), refuse_media).ids
 
     def outline(
-        self, messages: Messages, tokenizer: Tokenizer, ask: bool, special: bool, slots_of: Callable[[Medium], Slots]
+        self, messages: Messages, tokenizer: Tokenizer, framing: Framing, slots_of: Callable[[Medium], Slots]
     ) -> Outline:
         """`encode`, for messages that may have images and sound. To the template, each is a short text."""
         checked, media = checked_messages(messages, self._roles)
-        guard, mark = _unused_characters(self.source + json.dumps(checked, ensure_ascii=False, default=str))
-        checked = [message | {"content": _marked(message["content"], mark)} for message in checked]
-        checked = with_one_system_message(checked, keep_later=self._takes_later_system_messages)
-        if not special:
-            checked = map_strings(checked, lambda text: tokenizer.markers.defuse(text, guard))
-        shaped = [message | {"content": self._shaped(message["content"])} for message in checked]
+        checked, tools = with_parsed_calls(checked), framing.toolbox.tools if framing.toolbox else None
+        given = json.dumps([checked, tools, framing.variables], ensure_ascii=False, default=str)
+        guard, mark = _unused_characters(self.source + given)
+
+        def defused(value: Any, always: bool = False) -> Any:
+            is_kept = framing.special and not always
+            return value if is_kept else map_strings(value, lambda text: tokenizer.markers.defuse(text, guard))
+
+        marked = [message | {"content": _marked(message["content"], mark)} for message in checked]
+        turns = [defused(message, always=message["role"] == "tool") for message in marked]
         bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
+        begun = _begun_reply(turns) if framing.continues else ""
+        variables = defused(framing.variables) | {"bos_token": bos, "eos_token": eos}
         try:
-            text = self.render(shaped, bos_token=bos, eos_token=eos, ask=ask)
+            text = self._written(turns, defused(tools), variables, framing, tokenizer) + begun
         except Rejection as rejection:  # which is mostly about the roles, but seldom names them
             raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
         stretches = (text.lstrip() if bos and text.lstrip().startswith(bos) else text).split(mark)
@@ -82,10 +101,48 @@ class ChatTemplate:
         ]
         return Outline.of(texts, [slots_of(media[int(number)]) for number in written], tokenizer)
 
-    def render(self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True) -> str:
+    def render(
+        self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True, **variables: Any
+    ) -> str:
         return self._jinja.render(
-            messages=messages, add_generation_prompt=ask, bos_token=bos_token, eos_token=eos_token
+            messages=messages, add_generation_prompt=ask, bos_token=bos_token, eos_token=eos_token, **variables
         )
+
+    def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax | None:
+        """Its own way to write a tool call, if it has one."""
+
+        def before_stop(text: str) -> str:
+            stops = ["<eos>", *self._end_of_turn, *map(tokenizer.piece, tokenizer.stop_ids)]
+            return re.split("|".join(map(re.escape, filter(None, stops))), text)[0]
+
+        return (
+            learn_syntax(partial(self.render, eos_token="<eos>"), before_stop) if "tool_calls" in self.source else None
+        )
+
+    def _written(
+        self, turns: list[Message], tools: Any, variables: dict[str, Any], framing: Framing, tokenizer: Tokenizer
+    ) -> str:
+        def render(turns: list[Message], tools: Any) -> str:
+            shaped = [message | {"content": self._shaped(message["content"])} for message in turns]
+            given = variables | {"messages": shaped, "add_generation_prompt": framing.ask}
+            return self._jinja.render(**given | {"tools": tools} if tools else given)
+
+        has_calls = tools or any("tool_calls" in message for message in turns)
+        if has_calls and not self.call_syntax(tokenizer):
+            turns, tools = in_plain_turns(turns, tools), None
+        turns = with_one_system_message(turns, keep_later=self._takes_later_system_messages)
+        if (
+            framing.mends
+            and [each["role"] for each in turns] == ["system"]
+            and not self._shows_probe(("system", _PROBE))
+        ):
+            turns = [turns[0] | {"role": "user"}]
+        try:
+            return render(turns, tools)
+        except Rejection:
+            if not framing.mends:
+                raise
+        return render(alternating(turns if tools else in_plain_turns(turns, None)), tools)
 
     def _shaped(self, content: Content) -> Content:
         """The content in a form that this template reads."""
@@ -134,6 +191,13 @@ class _Parts(list[dict[str, Any]]):
 
     def __radd__(self, other: Any) -> Any:
         return other + str(self) if isinstance(other, str) else [*other, *self]
+
+
+def _begun_reply(turns: list[Message]) -> str:
+    """Takes it off the turns."""
+    if len(turns) < 2 or standard_role(turns[-1]["role"]) != "assistant" or "tool_calls" in turns[-1]:
+        raise InvalidArgument("only a last message of the assistant, without tool calls, can be continued")
+    return text_of(turns.pop()["content"])
 
 
 def _marked(content: Content, mark: str) -> Content:

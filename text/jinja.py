@@ -33,7 +33,7 @@ class JinjaTemplate:
             self.fields = {node.attr for node in tree.find_all(nodes.Getattr)}
             self._compiled = jinja.from_string(tree)
 
-    def render(self, **variables: Any) -> str:
+    def render(self, /, **variables: Any) -> str:
         with _explaining_failure():
             return self._compiled.render(**variables)
 

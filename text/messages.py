@@ -1,6 +1,8 @@
 """Chat messages as people and frameworks write them, checked and brought to one form."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from ..errors import InvalidArgument
@@ -36,7 +38,7 @@ def checked_messages(messages: Messages, template_roles: Collection[str]) -> tup
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidArgument(f'message {index} needs a "role" and a "content"')
         role = _role(message["role"], index, template_roles)
-        checked.append({**message, "role": role, "content": _content(message.get("content"), index, media)})
+        checked.append({**message, "role": role, "content": _content(_given_content(message, role), index, media)})
     return map_strings(checked, str), media
 
 
@@ -47,6 +49,13 @@ def _role(written: str, index: int, template_roles: Collection[str]) -> str:
     if standard is None:  # many templates would write any word as a role, and the model would not know it
         raise InvalidArgument(f"message {index} has the role {written!r:.40}; use system, user or assistant")
     return standard
+
+
+def _given_content(message: Mapping[str, Any], role: str) -> object:
+    """Clients write null for a reply that only calls tools or refuses, and for an empty message."""
+    if message.get("content") is None and ("content" in message or role == "assistant"):
+        return message.get("refusal") or ""
+    return message.get("content")
 
 
 def _content(content: object, index: int, media: list[Medium]) -> object:
@@ -71,6 +80,32 @@ def _is_text_part(part: object) -> bool:
 
 def text_of(content: Content) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def joined(separator: str, *contents: Content) -> Content:
+    """Without the empty ones. Parts stay parts if they have keys of their own."""
+    given = [content for content in contents if content]
+    if all(part.keys() == {"type", "text"} for content in given if isinstance(content, list) for part in content):
+        return separator.join(map(text_of, given))
+    return [part for each in given for part in (each if isinstance(each, list) else [{"type": "text", "text": each}])]
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """For a template that insists on user, assistant, user: neighbours of one role are joined, and the user begins."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, itemgetter("role")):
+        first, *others = group
+        if role == "assistant" and all(turn["role"] == "system" for turn in turns):
+            turns.append({"role": "user", "content": ""})
+        if role == "tool" or any("tool_calls" in message for message in others):
+            turns += [first, *others]
+        else:
+            turns.append(
+                first | {"content": joined("\n\n", *(each["content"] for each in (first, *others)))}
+                if others
+                else first
+            )
+    return turns
 
 
 def with_one_system_message(messages: list[Message], keep_later: bool) -> list[Message]:

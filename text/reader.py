@@ -10,11 +10,13 @@ from torch import Tensor
 from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound, PromptTooLong
 from ..errors.checks import token_ids, whole
 from .chat import ChatTemplate
+from .framing import Framing
 from .messages import Messages
 from .parts import Medium, Outline, Slots, refuse_media
 from .prompt import Prompt
 from .special import encode_continuation, encode_prompt, reads_markers
 from .tokenizer import Tokenizer
+from .tools.syntax import COMMON
 
 PromptLike = str | Sequence[int] | np.ndarray | Tensor | Prompt
 
@@ -60,7 +62,9 @@ class PromptReader:
 
     def read(self, given: PromptLike | Messages, special: bool | None = False, room: int | None = None) -> Prompt:
         chat: Any = given
-        return self.chat(chat, special, room) if is_chat(given) else self.plain(chat, special)
+        return (
+            self.chat(chat, self.framing({"special": special}), room) if is_chat(given) else self.plain(chat, special)
+        )
 
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Of text, ids or a `Prompt`."""
@@ -75,12 +79,18 @@ class PromptReader:
                 raise InvalidArgument(f"{span} has embeddings of width {width}, but the model's are {self.hidden_size}")
         return Prompt(token_ids(given.ids, self.vocab_size), given.spans)
 
-    def chat(self, messages: Messages, special: bool | None = False, room: int | None = None) -> Prompt:
-        return self.plain(self.outline(messages, special, room).prompt())
+    def framing(self, given: Mapping[str, Any]) -> Framing:
+        """From `special` and the `ChatOptions` among a call's options."""
+        return Framing.checked(
+            given,
+            reads_markers(given.get("special")),
+            lambda: self.required_template().call_syntax(self.tokenizer) or COMMON,
+        )
 
-    def outline(
-        self, messages: Messages, special: bool | None = False, room: int | None = None, ask: bool = True
-    ) -> Outline:
+    def chat(self, messages: Messages, framing: Framing | None = None, room: int | None = None) -> Prompt:
+        return self.plain(self.outline(messages, framing or self.framing({}), room).prompt())
+
+    def outline(self, messages: Messages, framing: Framing, room: int | None = None) -> Outline:
         """room: if media make it longer than this, it is refused before any tower has run."""
         taken = 0
 
@@ -96,7 +106,7 @@ class PromptReader:
             require_room(taken := taken + slots.count * len(slots.ids))
             return slots
 
-        outline = self.required_template().outline(messages, self.tokenizer, ask, reads_markers(special), slots_of)
+        outline = self.required_template().outline(messages, self.tokenizer, framing, slots_of)
         require_room(len(outline.ids) if outline.media else 0)
         return outline
 

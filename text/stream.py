@@ -1,7 +1,8 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any
 
 from .tokenizer import Tokenizer
 
@@ -9,14 +10,16 @@ from .tokenizer import Tokenizer
 class TextStream:
     """Releases only text that is final: whole characters that cannot be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = ()) -> None:
+        """shown: the control tokens that count as their text."""
+        self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
+        self.calls: list[dict[str, Any]] = []  # which only a `CallingStream` finds
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
-        return self._release(self._utf8.decode(self._tokenizer.token_bytes(token)), final=False)
+        return self._release(self._utf8.decode(self._tokenizer.token_bytes(token, token in self._shown)), final=False)
 
     def finish(self) -> str:
         return self._release(self._utf8.decode(b"", final=True), final=True)

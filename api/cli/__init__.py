@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"gemma3n: warning: {message}", file=sys.stderr)
-            _imported(args.command).run(args)
+            _imported("downloads" if args.command in ("list", "rm") else args.command).run(args)
         sys.stdout.flush()
     except Error as error:
         print(f"gemma3n: error: {error}", file=sys.stderr)

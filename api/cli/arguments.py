@@ -1,27 +1,40 @@
 """Every command's flags. Nothing here imports torch."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from . import adapter_flags
+from .flags import adapters as adapter_flags
+from .flags.values import json_object, key_and_value, medium, numbers, pattern_and_type, positive, token_and_bias
 
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
-_SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]" or "demo"'
+_SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]", "e2b", "e4b" or "demo"'
 _MODEL_HELP = f"{_SOURCES} (default: Gemma 3n E2B, a 3.0 GB download)"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     root = _parser()
     args, extra = root.parse_known_args(argv)
+    first = args.prompt if args.command == "generate" else None
+    if first and args.model is DEFAULT_MODEL and _names_model(first, is_followed=bool(extra)):
+        root.exit(2, f"gemma3n generate: error: -m is missing before {first} (a model goes after -m)\n")
     if extra:  # argparse would show only the root's usage, which has none of the command's flags
         forms = {"model": "a model goes after -m", "files": "a file goes after -f", "prompt": "a prompt goes in quotes"}
         hints = [hint for name, hint in forms.items() if name in args and not extra[0].startswith("-")]
         advice = "; ".join([*hints, f"see `gemma3n {args.command} --help`"])
         root.exit(2, f"gemma3n {args.command}: error: unrecognized arguments: {' '.join(extra)} ({advice})\n")
     return args
+
+
+def _names_model(word: str, is_followed: bool) -> bool:
+    """Or else it is the prompt, for the default model, which may have to be downloaded."""
+    if word.lower().endswith(".gguf") and (os.path.exists(os.path.expanduser(word)) or word.split() == [word]):
+        return True
+    is_name = re.fullmatch(r"demo|e[24]b|[\w.~-]*[/:]\S+", word) or os.path.isdir(word)
+    return is_followed and bool(is_name)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     for kind, what in (("image", "an image"), ("audio", "a recording")):
         generate.add_argument(
             f"--{kind}",
-            type=partial(_medium, kind),
+            type=partial(medium, kind),
             action="append",
             dest="parts",
             default=[],
@@ -51,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
     _add_special(generate, "with --raw, read markers like <bos> as tokens")
     generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
-    generate.add_argument("--samples", type=_positive, metavar="N", help="generate N results, which share the prompt")
+    generate.add_argument("--samples", type=positive, metavar="N", help="generate N results, which share the prompt")
     generate.add_argument(
         "--top-logprobs", type=int, metavar="N", help="with --json, the N likeliest ids at each token"
     )
@@ -65,12 +78,16 @@ def _parser() -> argparse.ArgumentParser:
     _add_server(command("serve", "serve a model through OpenAI's HTTP interface"))
     _add_batch(command("batch", "run a file of prompts or chats; it resumes after a kill"))
 
+    command("list", "show the models that have been downloaded")
+    remove = command("rm", "remove a downloaded model")
+    remove.add_argument("names", nargs="+", metavar="NAME", help="as `list` shows it; owner/repo removes all of it")
+
     inspect = command("inspect", "show a model's architecture, tensor types and memory needs")
     source = inspect.add_mutually_exclusive_group()
     source.add_argument("source", nargs="?", metavar="MODEL", help=_MODEL_HELP)
     source.add_argument("-m", "--model", default=DEFAULT_MODEL, help="the same, as a flag")
     _add_revision(inspect)
-    inspect.add_argument("-c", "--context", type=_positive, default=4096, help="tokens to size the cache for (4096)")
+    inspect.add_argument("-c", "--context", type=positive, default=4096, help="tokens to size the cache for (4096)")
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
@@ -93,10 +110,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_compute(doctor.add_argument_group("device"))
 
     bench = command("bench", "measure prefill and decode speed")
-    bench.add_argument("-p", "--prompt-tokens", type=_positive, default=512, metavar="N", help="default: 512")
-    bench.add_argument("-n", "--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
-    bench.add_argument("--sequences", type=_positive, default=1, metavar="N", help="decoded together (1)")
-    bench.add_argument("--repeats", type=_positive, default=3, metavar="N", help="the median is reported (3)")
+    bench.add_argument("-p", "--prompt-tokens", type=positive, default=512, metavar="N", help="default: 512")
+    bench.add_argument("-n", "--new-tokens", type=positive, default=64, metavar="N", help="default: 64")
+    bench.add_argument("--sequences", type=positive, default=1, metavar="N", help="decoded together (1)")
+    bench.add_argument("--repeats", type=positive, default=3, metavar="N", help="the median is reported (3)")
     bench.add_argument("--json", action="store_true", help="print JSON")
     _add_model(bench)
 
@@ -123,41 +140,6 @@ def _parser() -> argparse.ArgumentParser:
     return root
 
 
-def _medium(kind: str, path: str) -> dict[str, object]:
-    return {"type": kind, kind: path}
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _numbers(text: str) -> list[int]:
-    """Such as 3,5,20-24."""
-    numbers: list[int] = []
-    for item in text.split(","):
-        span = re.fullmatch(r"(\d{1,9})|(\d{1,4})-(\d{1,4})", item.strip())
-        if not span or (span[2] and int(span[2]) > int(span[3])):
-            raise argparse.ArgumentTypeError(f"{item!r} is neither a whole number nor a range like 20-24")
-        numbers += range(int(span[1] or span[2]), int(span[1] or span[3]) + 1)
-    return numbers
-
-
-def _key_and_value(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    return key, value
-
-
-def _pattern_and_type(text: str) -> tuple[str, str]:
-    pattern, _, kind = text.rpartition("=")  # a pattern can have an equals sign of its own
-    if not pattern:
-        raise argparse.ArgumentTypeError(f"{text!r} is not REGEX=TYPE")
-    return pattern, kind
-
-
 def _add_special(command: argparse.ArgumentParser, summary: str) -> None:
     command.add_argument(
         "--special", action=argparse.BooleanOptionalAction, help=f"{summary} (default: they stay text, with a warning)"
@@ -171,8 +153,8 @@ def _add_files(command: argparse.ArgumentParser, summary: str) -> None:
 
 def _add_text(command: argparse.ArgumentParser) -> None:
     _add_files(command, "the text (default: read from stdin)")
-    command.add_argument("-c", "--context", type=_positive, default=512, help="tokens in each chunk (512)")
-    command.add_argument("--chunks", type=_positive, metavar="N", help="use only the first N chunks")
+    command.add_argument("-c", "--context", type=positive, default=512, help="tokens in each chunk (512)")
+    command.add_argument("--chunks", type=positive, metavar="N", help="use only the first N chunks")
 
 
 def _add_conversion(command: argparse.ArgumentParser) -> None:
@@ -185,7 +167,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--tensor-type",
-        type=_pattern_and_type,
+        type=pattern_and_type,
         action="append",
         default=[],
         metavar="REGEX=TYPE",
@@ -194,7 +176,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument("--imatrix", metavar="FILE", help="an importance matrix from `gemma3n imatrix` or llama.cpp")
     command.add_argument(
         "--override-kv",
-        type=_key_and_value,
+        type=key_and_value,
         action="append",
         default=[],
         metavar="KEY=VALUE",
@@ -213,9 +195,9 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
 def _add_slicing(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("slicing")
     group.add_argument(
-        "--prune-layers", type=_numbers, action="extend", metavar="LIST", help="layers to drop, such as 20,21,22"
+        "--prune-layers", type=numbers, action="extend", metavar="LIST", help="layers to drop, such as 20,21,22"
     )
-    group.add_argument("--ffn-widths", type=_numbers, metavar="LIST", help="FFN units to keep: one, or one per layer")
+    group.add_argument("--ffn-widths", type=numbers, metavar="LIST", help="FFN units to keep: one, or one per layer")
     group.add_argument("--slice", metavar="e2b", help="take Gemma 3n E2B out of E4B")
 
 
@@ -262,21 +244,24 @@ def _add_media(group: argparse._ActionsContainer) -> None:
 
 
 def _add_threads(group: argparse._ActionsContainer) -> None:
-    group.add_argument("-t", "--threads", type=_positive, metavar="N", help="default: torch's choice")
+    group.add_argument("-t", "--threads", type=positive, metavar="N", help="default: torch's choice")
 
 
 def _add_server(command: argparse.ArgumentParser) -> None:
     command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
     command.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     command.add_argument("--api-key", metavar="KEY", help="require this bearer token (default: $GEMMA3N_API_KEY)")
+    command.add_argument(
+        "--cors", action="append", default=[], metavar="ORIGIN", help="let this site's pages call it; may be repeated"
+    )
     command.add_argument("--name", help="what to call the model (default: its file or repository)")
     command.add_argument("--pooling", choices=["mean", "last"], default="mean", help="for embeddings (default: mean)")
     command.add_argument(
-        "--max-queue", type=_positive, default=256, metavar="N", help="sequences accepted at once (default: 256)"
+        "--max-queue", type=positive, default=256, metavar="N", help="sequences accepted at once (default: 256)"
     )
     command.add_argument(
         "--max-body-size",
-        type=_positive,
+        type=positive,
         metavar="BYTES",
         help="of a request (default: 2 MiB, or 32 MiB with images and sound)",
     )
@@ -287,7 +272,7 @@ def _add_batch(command: argparse.ArgumentParser) -> None:
     command.add_argument("input", metavar="IN", help='JSON Lines, each with a "prompt" or "messages"')
     command.add_argument("output", metavar="OUT", help="gets a line for each; if it exists, the job resumes")
     command.add_argument("--ray", metavar="ADDRESS", help='run on this Ray cluster: HOST:PORT, "auto" or "local"')
-    command.add_argument("--workers", type=_positive, metavar="N", help="with --ray (default: one per GPU or node)")
+    command.add_argument("--workers", type=positive, metavar="N", help="with --ray (default: one per GPU or node)")
     _add_engine(command)
     _add_sampling(command)
 
@@ -295,7 +280,7 @@ def _add_batch(command: argparse.ArgumentParser) -> None:
 def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     model = _add_model(command)
     model.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
-    model.add_argument("-c", "--capacity", type=_positive, metavar="N", help="tokens held (default: the model's limit)")
+    model.add_argument("-c", "--capacity", type=positive, metavar="N", help="tokens held (default: the model's limit)")
     return model
 
 
@@ -308,7 +293,11 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
     group.add_argument("--top-k", type=int, metavar="K", help="0 is off")
     group.add_argument("--top-p", type=float, metavar="P", help="1 is off")
     group.add_argument("--min-p", type=float, metavar="P", help="0 is off")
-    group.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is off")
+    group.add_argument("--repetition-penalty", "--repeat-penalty", type=float, metavar="R", help="1 is off")
+    group.add_argument("--frequency-penalty", type=float, metavar="F", help="for each use of a token; 0 is off")
+    group.add_argument("--presence-penalty", type=float, metavar="P", help="for any use of a token; 0 is off")
+    group.add_argument("--logit-bias", type=token_and_bias, action="extend", metavar="ID=BIAS", help="may be repeated")
+    group.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
     group.add_argument("--seed", type=int)
     group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")

@@ -1,24 +1,21 @@
-import importlib
-import json
 import os
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from ...errors import Error, InvalidArgument, PromptTooLong
 from ...lab.session import Session, reserved
-from ...text.files import decode_text, user_path
+from ...text.files import user_path
 from ...text.messages import Content
 from ..lm import LM
 from .common import load_with_options, note, report
+from .terminal import COMMAND, user_turns
 
-_HELP = (
-    "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves. End a line with \\ to continue it.\n"
-    "/image FILE and /audio FILE add a file to your next message."
-)
+_HELP = """Ctrl-C stops a reply, and Ctrl-D or /exit leaves. End a line with \\ to continue it.
+/system TEXT sets the system message, /undo takes back a turn, /retry answers it again, and /clear starts over.
+/image FILE and /audio FILE add a file to your next message. To begin a message with a slash, type two."""
 
 
 def run(args: Namespace) -> None:
@@ -37,8 +34,7 @@ def _open_session(lm: LM, options: dict[str, Any], args: Namespace) -> Session:
     else:
         session = lm.session(**options)
     if args.system is not None:
-        others = [message for message in session.messages if message["role"] != "system"]
-        session.messages = [{"role": "system", "content": args.system}, *others]
+        _set_system(session, args.system)
     if not args.context_shift:
         session.dropped_turns = 0
     lm.encode_chat([*session.messages, {"role": "user", "content": "Hi"}])  # a refusal comes before anyone types
@@ -51,36 +47,69 @@ def _converse(session: Session, path: str | None) -> None:
     if sys.stdin.isatty():
         note(_HELP)
     attached: list[dict[str, Any]] = []
-    for text in _user_turns():
-        command, _, rest = text.partition(" ")
-        if text in ("/exit", "/quit"):
-            return
-        if text == "/help":
+    with closing(user_turns()) as turns:
+        for text in turns:
+            name, rest = command.groups("") if (command := COMMAND.fullmatch(text)) else (None, text)
+            if name in ("exit", "quit"):
+                return
+            try:
+                _obey(session, attached, name, rest)
+            except Error as error:
+                if not sys.stdin.isatty():
+                    raise
+                advice = ". Type /clear, or restart with --context-shift" * isinstance(error, PromptTooLong)
+                note(f"gemma3n: error: {error}{advice}")
+            if path:
+                session.save(path)
+
+
+def _obey(session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:
+    """attached: the media for the next message."""
+    questions = [message["content"] for message in session.messages if message["role"] == "user"]
+    match command:
+        case None:
+            text = text[1:] if COMMAND.fullmatch(text[1:]) and text.startswith("/") else text
+            content, attached[:] = [*attached, {"type": "text", "text": text}] if attached else text, []
+            _answer(session, content)
+        case "help" | "?":
             note(_HELP)
-        elif text == "/clear":
+        case "clear":
             session.clear()
-            attached = []
-        elif command in ("/image", "/audio"):
-            attached += _attachment(session, command[1:], rest.strip())
-        else:
-            _answer(session, [*attached, {"type": "text", "text": text}] if attached else text)
-            attached = []
-        if path:
-            session.save(path)
+            attached.clear()
+        case "system" if text:
+            _set_system(session, text)
+        case "system":
+            note(next((str(m["content"]) for m in session.messages if m["role"] == "system"), "[no system message]"))
+        case "undo" | "retry" if not questions:
+            note(f"[there is nothing to {command}]")
+        case "undo":
+            session.rewind()
+            note("[the last turn is taken back]")
+        case "retry":
+            _retry(session, questions[-1])
+        case "image" | "audio" if text:
+            attached += session._inline([{"type": command, command: _path(text)}])
+            note(f"[{text} goes with your next message]")
+        case "image" | "audio":
+            raise InvalidArgument(f"/{command} needs a file, as in /{command} FILE")
+        case _:
+            note(f"[unknown command /{command}, which was not sent. /help lists the commands]")
 
 
-def _attachment(session: Session, kind: str, typed: str) -> list[dict[str, Any]]:
+def _set_system(session: Session, text: str) -> None:
+    others = [message for message in session.messages if message["role"] != "system"]
+    session.messages = [{"role": "system", "content": text}, *others]
+
+
+def _retry(session: Session, question: Content) -> None:
+    """The old reply stays unless a new one comes."""
+    earlier = list(session.messages), session.dropped_turns
+    session.rewind()
     try:
-        if not typed:
-            raise InvalidArgument(f"/{kind} needs a file, as in /{kind} FILE")
-        parts = session._inline([{"type": kind, kind: _path(typed)}])
-    except Error as error:
-        if not sys.stdin.isatty():
-            raise
-        note(f"gemma3n: error: {error}")
-        return []
-    note(f"[{typed} goes with your next message]")
-    return parts
+        _answer(session, question)
+    finally:
+        if len(session.messages) < len(earlier[0]):
+            session.messages, session.dropped_turns = earlier
 
 
 def _path(typed: str) -> str:
@@ -97,42 +126,3 @@ def _answer(session: Session, text: Content) -> None:
     except KeyboardInterrupt:
         print(flush=True)
         note("[interrupted]")
-    except PromptTooLong as error:
-        if not sys.stdin.isatty():
-            raise
-        note(f"gemma3n: error: {error}. Type /clear, or restart with --context-shift")
-
-
-def _user_turns() -> Iterator[str]:
-    pending: list[str] = []
-    for line in _typed_lines(pending) if sys.stdin.isatty() else _piped_lines():
-        pending.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            text, pending[:] = "\n".join(pending).strip(), []
-            if text:
-                yield text
-    if not sys.stdin.isatty() and (text := "\n".join(pending).strip()):
-        yield text
-
-
-def _typed_lines(pending: list[str]) -> Iterator[str]:
-    with suppress(ImportError):
-        importlib.import_module("readline")  # gives input() line editing and history
-    while True:
-        try:
-            prompt = ". " if pending else "> "
-            if not sys.stdout.isatty():
-                print(prompt, end="", file=sys.stderr, flush=True)
-            yield input(prompt if sys.stdout.isatty() else "")
-        except KeyboardInterrupt:
-            pending.clear()
-            note("\n[Ctrl-D or /exit leaves]")
-        except EOFError:
-            note("")
-            return
-
-
-def _piped_lines() -> Iterator[str]:
-    for number, line in enumerate(sys.stdin.buffer, 1):
-        whole = line if json.detect_encoding(line).startswith("utf-8") else line + sys.stdin.buffer.read()
-        yield from decode_text(whole, "the input", first_line=number).removesuffix("\n").split("\n")

@@ -23,6 +23,9 @@ _OPTIONS = (
     "top_p",
     "min_p",
     "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
     "seed",
     "stop",
     "ignore_eos",
@@ -103,11 +106,11 @@ def load_model(args: Namespace) -> LM:
 
 def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _OPTIONS if name in args} | more
-    options["max_tokens"] = None if args.max_tokens == -1 else args.max_tokens
+    options["max_tokens"] = args.max_tokens
     if (schema := args.json_schema) is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     Options().updated(options)  # a mistyped value should not have to wait for a download
-    return options
+    return options | {"chat_template_kwargs": args.chat_template_kwargs} if args.chat_template_kwargs else options
 
 
 def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:

@@ -17,4 +17,4 @@ def served_name(args: Namespace) -> str:
 
 def open_served(args: Namespace) -> Served:
     lm = load_model(args)
-    return Served(served_name(args), lm._engine(), lm._reader, lm._options)
+    return Served(served_name(args), lm._engine(), lm._reader, lm._options, lm._towers.may_have)

@@ -25,13 +25,18 @@ def is_folder_model(name: HubName, files: Collection[str]) -> bool:
     return name.quant is None and CONFIG in files and has_weights(files)
 
 
-def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
-    """The files of one model: several when it is split."""
+def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
+    """The files of each, by what their names have in common."""
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.endswith(".gguf") and not _SIDE_FILE.search(file):
             models.setdefault(_stem(file), []).append(file)
-    if not models:
+    return models
+
+
+def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
+    """The files of one model: several when it is split."""
+    if not (models := gguf_models(files)):
         if any(file.startswith("pytorch_model") for file in files) and name.quant is None:
             raise UnsupportedModel(f"{name} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
         raise ModelNotFound(f"{name} has no GGUF file" + ("" if name.quant else " and no safetensors model"))
@@ -40,7 +45,7 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
         matches = [stem for stem in models if quant_rank(stem) == best]
     else:
         wanted = _stem(name.quant)
-        matches = [wanted] if wanted in models else [stem for stem in models if _ends_in(stem, wanted)]
+        matches = [wanted] if wanted in models else [stem for stem in models if ends_in(stem, wanted)]
     if len(matches) != 1:
         problem = f"{'several models match' if matches else 'no model matches'} {name.quant or 'equally well'}"
         choices = ", ".join(name.folder + stem for stem in matches or models)
@@ -53,8 +58,12 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
 
 def quant_rank(file: str) -> int:
     """The lower, the better a default."""
-    ranks = (rank for rank, quant in enumerate(_PREFERRED_QUANTS) if _ends_in(_stem(file), quant))
+    ranks = (rank for rank, quant in enumerate(_PREFERRED_QUANTS) if ends_in(_stem(file), quant))
     return next(ranks, len(_PREFERRED_QUANTS))
+
+
+def quant_of(file: str) -> str | None:
+    return (*_PREFERRED_QUANTS, None)[quant_rank(file)]
 
 
 def _stem(file: str) -> str:
@@ -62,5 +71,5 @@ def _stem(file: str) -> str:
     return shard[1] if shard else file.removesuffix(".gguf")
 
 
-def _ends_in(stem: str, quant: str) -> bool:
+def ends_in(stem: str, quant: str) -> bool:
     return bool(re.search(rf"(?:^|[-./]|(?<!\d)_){re.escape(quant)}$", stem, re.I))

@@ -84,6 +84,17 @@ class TowerSource:
             return self._fitting(self._in(self.given, kind))
         return self._fitting(self._own(self.model, kind)) if self.model else None
 
+    def may_have(self, kind: str) -> bool:
+        """A repository that is only named for its towers is taken at its word."""
+        original = (
+            self.repository and not self.given and architecture_of(self.config).towers_of_copy(self.repository.repo)
+        )
+        if self.given is not False and (original or isinstance(self.given, HubName)):
+            return True
+        with suppress(Error):
+            return self.find(kind) is not None
+        return False
+
     def to_convert(self, kind: str) -> Tower | None:
         """A tower that nobody asked for does not stand in the way of converting the text model."""
         try:

@@ -24,6 +24,7 @@ from ..request import Lane, Request
 from ..sampling import Choice, TokenRule, choose
 from .lookahead import Ahead, goes_on, look_ahead
 from .prefixes import Prefix, PrefixIndex, common_length
+from .shares import is_crowded, prompt_shares
 from .shifts import plan_shift
 
 MAX_RUNNING = 64
@@ -121,11 +122,15 @@ class Scheduler:
             self.index.add(request.seq, np.array(request.tokens[:length]))
 
     def _admit(self, lane: Lane) -> None:
+        backlogs = None
         for request in [r for r in self.waiting if r.lane is lane and not r.paused]:
-            active = self._active()
-            backlogs = [len(r.tokens) - self._computed(r) for r in active if r.lane is lane]
-            if len(backlogs) >= MAX_RUNNING or sum(backlogs) > 2 * self.context.micro_batch:
+            if backlogs is None:
+                active = self._active()
+                backlogs = [len(r.tokens) - self._computed(r) for r in active if r.lane is lane]
+            if len(backlogs) >= MAX_RUNNING:
                 return
+            if is_crowded(backlogs, len(request.tokens), self.context.micro_batch):
+                continue
             shares = self.sharing and lane is Lane.TEXT and not request.shifted
             # Tokens whose logits are needed are always computed: the last one, and those before the scored ones.
             reusable = -1 if request.first_unread is None else request.first_unread
@@ -147,6 +152,7 @@ class Scheduler:
                 request.checkpoints.add(common)
             self.running.append(request)
             self.waiting.remove(request)
+            backlogs = None
 
     def _find_prefix(self, prompt: np.ndarray) -> tuple[Prefix | None, int, int]:
         """The best start for a prompt and its usable length, and the longest match even where its window is lost."""
@@ -208,22 +214,28 @@ class Scheduler:
         self.waiting.insert(0, request)
         self._leave(request)
 
+    def _resume_at(self, request: Request) -> int:
+        """Readies its sequence for a step. Returns how many tokens that holds."""
+        request.swapped = None
+        start = min(self._computed(request), len(request.tokens) - 1)
+        if start < self.cache.length(request.seq):  # rejected drafts, or a step that started early
+            self.cache.seq_rm(request.seq, start)
+        return self._shift(request) if start == self.limit else start
+
     def _plan(self) -> list[_Work]:
-        work, budgets, scorable = [], dict.fromkeys(Lane, self.context.micro_batch), _SCORED_ROWS
         self._suspects = [request for request in self._suspects if request in self.running and not request.paused]
-        for request in self._suspects[:1] or self._active():
-            request.swapped = None
-            start = min(self._computed(request), len(request.tokens) - 1)
-            if start < self.cache.length(request.seq):  # rejected drafts
-                self.cache.seq_rm(request.seq, start)
-            if start == self.limit:
-                start = self._shift(request)
-            pending = len(request.tokens) - start
-            count = 1 if pending == 1 else min(pending, budgets[request.lane], self.limit - start)
+        requests = self._suspects[:1] or self._active()
+        return [work for lane in Lane for work in self._plan_lane([r for r in requests if r.lane is lane])]
+
+    def _plan_lane(self, requests: list[Request]) -> list[_Work]:
+        work, scorable, starts = [], _SCORED_ROWS, list(map(self._resume_at, requests))
+        backlogs = [len(request.tokens) - start for request, start in zip(requests, starts, strict=True)]
+        shares = prompt_shares(backlogs, self.context.micro_batch)
+        for request, start, pending, share in zip(requests, starts, backlogs, shares, strict=True):
+            count = min(share, self.limit - start)
             if unscored := request.unscored:
                 count = min(count, unscored.start - 1 - start + scorable)
                 scorable -= max(0, start + count - (unscored.start - 1))
-            budgets[request.lane] -= count if pending > 1 else 0
             drafts = self._draft(request) if pending == 1 else []
             if not (tokens := request.tokens[start : start + count] + drafts):
                 continue
@@ -237,7 +249,7 @@ class Scheduler:
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
-        is_drafted = count > 0 and not (options.schema or options.logits_processor)  # which may keep a state
+        is_drafted = count > 0 and not (options.schema or options.toolbox or options.logits_processor)  # stateful
         return options.draft(request.ids(request.tokens), count) if options.draft and is_drafted else []
 
     def _shift(self, request: Request) -> int:

@@ -10,6 +10,7 @@ from ...convert import warn
 from ...engine.scheduling.prefixes import common_length
 from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
 from ...text import Tokenizer
+from ...text.framing import Framing
 from ...text.messages import standard_role, text_of
 from ...text.prompt import Prompt
 from ...text.reader import PromptReader
@@ -100,15 +101,18 @@ def _chat_examples(messages: list[Any], reader: PromptReader, length: int, speci
 
     That makes one example, unless the template writes a turn differently once another follows it.
     """
+    whole_turns = Framing(ask=False, special=special)
 
     def last_reply(turns: list[Any]) -> Example:
-        outline = reader.outline(turns, special, ask=False)
-        start = common_length(np.array(reader.outline(turns[:-1], special).ids), np.array(ids := outline.ids))
+        outline = reader.outline(turns, whole_turns)
+        start = common_length(
+            np.array(reader.outline(turns[:-1], Framing(special=special)).ids), np.array(ids := outline.ids)
+        )
         end = next((i + 1 for i in range(start, len(ids)) if ids[i] in reader.tokenizer.stop_ids), len(ids))
         rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
         return _given(_scored_from(start, ids[:end]), rows)
 
-    has_media = reader.outline(messages, special, ask=False).media  # and this checks every message
+    has_media = reader.outline(messages, whole_turns).media  # and this checks every message
     ends = [i + 1 for i, message in enumerate(messages) if i and standard_role(message["role"]) == "assistant"]
     if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')

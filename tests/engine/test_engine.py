@@ -16,6 +16,7 @@ from gemma3n.engine import Context, Options
 from gemma3n.engine.drafts import ngram_draft
 from gemma3n.engine.scheduling import scheduler
 from gemma3n.text import TextStream
+from gemma3n.text.prompt import Prompt
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -355,3 +356,32 @@ def test_any_mix_of_requests_gives_solo_results(exact, folders, capacity, calls)
         for prompt, stream, head, (*_, count, _) in zip(prompts, streams, heads, call, strict=True):
             assert (head + [piece.token for piece in stream])[:-1] == solo(exact, prompt, count)
     assert_nothing_leaked(lm)
+
+
+def test_a_short_request_passes_long_prompts_and_those_still_advance(fresh):
+    engine = fresh()._engine()
+
+    def requests(length, seeds):
+        return engine.requests([Prompt(random_ids(length, seed)) for seed in seeds], Options(max_tokens=1))
+
+    long, (medium,), (short,) = requests(3000, range(4)), requests(400, [4]), requests(5, [5])
+    for arrivals in (long, [medium], [short]):
+        engine.serve_step(arrivals)
+    assert short.done and not medium.done
+    engine.serve_step([])
+    assert medium.done
+    before = engine.scheduler.cache.length(long[0].seq)
+    engine.serve_step(requests(100, range(6, 30)))
+    assert engine.scheduler.cache.length(long[0].seq) == before + 64
+
+
+def test_penalties_and_biases_follow_openais_formula_with_drafts_too(demo):
+    prompt, bias = demo.tokenizer.encode("ROMEO: and and and"), {300: 4.0, 17: -100}
+    context, tokens = demo.context(), []
+    for _ in range(40):
+        scores = context.decode(tokens[-1:] or prompt)[0]
+        counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(scores))
+        scores[list(bias)] += torch.tensor(list(bias.values()))
+        tokens.append(int((scores - 0.3 * counts + 1.5 * (counts > 0)).argmax()))
+    options = {"frequency_penalty": 0.3, "presence_penalty": -1.5, "logit_bias": bias, "max_tokens": 40, **GREEDY}
+    assert demo.generate(prompt, **options).tokens == demo.generate(prompt, **options, draft="ngram").tokens == tokens

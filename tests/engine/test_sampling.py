@@ -65,6 +65,7 @@ QUESTIONS = st.builds(
     history=st.lists(st.integers(0, 99), max_size=60),
     draw=st.sampled_from([0.0, 0.3137, 0.7713, 0.9791]),
     allowed=st.sampled_from([None, np.arange(90) % 7 == 3, np.arange(90) == 89]),
+    biases=st.sampled_from([{}, {3: 5.0, 89: -1e6, 40: 0.25}]),
     token=st.sampled_from([None, None, 0, 95]),
     scores=st.sampled_from([None, torch.arange(100.0).sin()]),
 )

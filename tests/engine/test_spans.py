@@ -77,8 +77,8 @@ def test_a_saved_cache_knows_its_spans(fresh, tmp_path):
 def test_a_context_shift_that_would_keep_a_part_of_a_span_drops_it_whole(fresh):
     own = Span(START, fresh().model.embed_tokens(torch.tensor(IDS[START : START + LENGTH])))
     options = GREEDY | {"max_tokens": 20, "context_shift": True}
-    with_span = fresh(capacity=4 * W).generate(Prompt(IDS, [own]), keep=START + 1, **options)
-    plain = fresh(capacity=4 * W).generate(IDS, keep=START - 1, **options)
+    with_span = fresh(capacity=6 * W).generate(Prompt(IDS, [own]), keep=START + 1, **options)
+    plain = fresh(capacity=6 * W).generate(IDS, keep=START - 1, **options)
     assert with_span.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
 
 

@@ -1,19 +1,14 @@
 """Images and sound in requests to a server on loopback."""
 
 import base64
-import http.client
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
-import uvicorn
 from senses import asking, audio, image, image_file, picture, sound, sound_file
+from serving import running
 
-from gemma3n.serve import Served, media_lane
-from gemma3n.serve.app import Settings, create_app
-from gemma3n.serve.listening import listen
+from gemma3n.serve import media_lane
 
 MAX_TEXT = 5000
 
@@ -28,19 +23,9 @@ CLIP = {"type": "input_audio", "input_audio": {"data": encoded(sound_file(sound(
 
 @pytest.fixture
 def post(lm):
-    def post(messages):
-        body = {"messages": messages, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": True}
-        with closing(http.client.HTTPConnection(*listener.getsockname(), timeout=60)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body))
-            response = connection.getresponse()
-            return response.status, json.loads(response.read())
-
-    app = create_app(Served("m", lm._engine(), lm._reader, lm._options), Settings(None, MAX_TEXT, 64, "mean", 10**6))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
-        pool.submit(server.run, [listener])
-        yield post
-        server.should_exit = True
+    options = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": True}
+    with running(lm, max_body=MAX_TEXT, max_body_with_media=10**6) as server:
+        yield lambda messages: server.post("/v1/chat/completions", {"messages": messages} | options)
 
 
 def test_inline_media_give_what_python_gives(post, seeing):

@@ -174,34 +174,55 @@ def test_concurrent_clients_get_their_solo_results_from_a_small_cache(client, lm
 
 def test_a_prompt_one_token_over_the_limit(client):
     assert client.completions.create(model="demo", prompt=[9] * CAPACITY).choices[0].finish_reason == "length"
-    with pytest.raises(openai.BadRequestError, match=f"{CAPACITY + 1} tokens.* {CAPACITY}") as caught:
+    with pytest.raises(
+        openai.BadRequestError, match=f"prompt is too long: .*{CAPACITY + 1} tokens.* {CAPACITY}"
+    ) as caught:
         client.completions.create(model="demo", prompt=[9] * (CAPACITY + 1), stream=True)
     assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
 
 
-CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-SOUND = {CHAT: {"messages": HELLO}, COMPLETE: {"prompt": "Hi"}, EMBED: {"input": "Hi"}}
+CHAT, COMPLETE, EMBED, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
+UNIQUE = {"type": "array", "uniqueItems": True}
+SOUND = {
+    CHAT: {"messages": HELLO},
+    COMPLETE: {"prompt": "Hi"},
+    EMBED: {"input": "Hi"},
+    RESPOND: {"input": "Hi"},
+    "/detokenize": {},
+}
 
 
 @pytest.mark.parametrize(
     ("path", "change", "cause"),
     [
-        (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
-        (CHAT, {"presence_penalty": 0.5}, "presence_penalty is not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tool 0 must be like"),
+        (CHAT, {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, {"max_token": 5}, "max_token is not supported"),
         (CHAT, {"n": 129}, "n: .* 128"),
         (CHAT, {"n": MAX_QUEUE + 1}, f"queue holds {MAX_QUEUE}"),
         (CHAT, {"temperature": float("nan")}, "temperature must be"),
         (CHAT, {"temperature": "hot"}, "temperature: "),
-        (CHAT, {"max_tokens": -1}, "max_tokens: "),
+        (CHAT, {"max_tokens": -2}, "max_tokens: "),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"stop": ["x"] * 17}, "up to 16"),
         (CHAT, {"messages": []}, "messages: "),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images"),
         (CHAT, {"messages": [HELLO[0] | {"x": json.loads("[" * 300 + "]" * 300)}]}, "nested"),
         (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "x"}}}, "schema cannot"),
-        (CHAT, {"messages": HELLO * 2}, "alternate"),
-        (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "tool calls"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice must be"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias has the token id 99999"),
+        (CHAT, {"logit_bias": {"word": 1}}, "logit_bias must map"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"strict": True, "schema": UNIQUE}}},
+            "uniqueItems",
+        ),
+        (RESPOND, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        (RESPOND, {"tools": [{"type": "web_search"}]}, "only functions"),
+        (RESPOND, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ("/detokenize", {"tokens": [10**6]}, "outside the vocabulary"),
+        (EMBED, {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs json_schema"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "schema cannot"),
         (COMPLETE, {"prompt": None}, "prompt: "),
@@ -210,7 +231,7 @@ SOUND = {CHAT: {"messages": HELLO}, COMPLETE: {"prompt": "Hi"}, EMBED: {"input":
         (COMPLETE, {"prompt": [10**6]}, "outside the vocabulary"),
         (COMPLETE, {"prompt": "\ud800"}, "not valid Unicode"),
         (COMPLETE, {"suffix": "end"}, "suffix is not supported"),
-        (EMBED, {"dimensions": 8}, "cannot be cut"),
+        (EMBED, {"dimensions": 8000}, "dimensions must be from 1"),
         (EMBED, {"input": ["a", [9] * (CAPACITY + 1)]}, f"text 1 has {CAPACITY + 1} tokens"),
     ],
 )
@@ -239,7 +260,7 @@ def test_what_clients_send_to_mean_off_is_accepted(port, lm):
         (CHAT, b"[" * 9000, 400),
         (CHAT, b"\xff{", 400),
         (CHAT, None, 405),
-        ("/", None, 404),
+        ("/page/chat.py", None, 404),
     ],
     ids=range(6),
 )

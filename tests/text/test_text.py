@@ -160,7 +160,7 @@ def test_a_builtin_templates_end_of_turn_stops_the_reply():
         ([], "non-empty list"),
         ("Hi", "non-empty list"),
         ([{"content": "a"}], 'message 0 needs a "role"'),
-        ([user([{"type": "image"}])], "images and audio are not supported"),
+        ([user([{"type": "image", "image": b"a"}])], "cannot take images"),
         ([user(["a"])], "a part is .*, not 'a'"),
         ([user("\ud800")], "not valid Unicode"),
     ],

@@ -1,0 +1,1 @@
+"""Parts of the argument parser. Nothing here imports torch."""

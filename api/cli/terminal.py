@@ -1,0 +1,98 @@
+"""A chat's turns, from a terminal or a pipe."""
+
+import json
+import os
+import re
+import select
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ...kernels.gpu.remembered import cache_folder
+from ...text.files import decode_text
+from .common import note
+
+COMMAND = re.compile(r"/([A-Za-z?]+)(?:\s+(.*))?", re.S)
+_PASTE_MARKS = re.compile(r"\x1b\[20[01]~")
+_PASTE_SECONDS = 0.02  # nobody types the next line sooner
+_HISTORY_LINES = 1000
+
+
+def user_turns() -> Generator[str, None, None]:
+    pending: list[str] = []
+    for line in _typed_blocks(pending) if sys.stdin.isatty() else _piped_lines():
+        pending.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            text, pending[:] = "\n".join(pending).strip(), []
+            if text:
+                yield text
+    if not sys.stdin.isatty() and (text := "\n".join(pending).strip()):
+        yield text
+
+
+def _typed_blocks(pending: list[str]) -> Iterator[str]:
+    """A line, or all the lines that were pasted with it."""
+    with _line_editing():
+        while True:
+            lines: list[str] = []
+            try:
+                lines.append(_typed_line(". " if pending else "> "))
+                while _has_typed_ahead() and not COMMAND.fullmatch(lines[0]) and not lines[-1].endswith("\\"):
+                    lines.append(_typed_line(". "))
+                # A command that was typed ahead is no part of a paste.
+                is_command = len(lines) > 1 and COMMAND.fullmatch(lines[-1])
+                yield from ["\n".join(lines[:-1]), lines[-1]] if is_command else ["\n".join(lines)]
+            except KeyboardInterrupt:
+                pending.clear()
+                note("\n[Ctrl-D or /exit leaves]")
+            except EOFError:
+                note("")
+                yield from ["\n".join(lines)] * bool(lines)
+                return
+
+
+def _typed_line(prompt: str) -> str:
+    if not sys.stdout.isatty():
+        print(prompt, end="", file=sys.stderr, flush=True)
+    return _PASTE_MARKS.sub("", input(prompt if sys.stdout.isatty() else ""))
+
+
+def _has_typed_ahead() -> bool:
+    """Which is how a paste shows where the terminal does not mark it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        return msvcrt.kbhit()
+    return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])
+
+
+@contextmanager
+def _line_editing() -> Iterator[None]:
+    """Windows has no readline, and its console edits lines by itself."""
+    if find_spec("readline") is None:
+        yield
+        return
+    readline: Any = import_module("readline")
+    readline.parse_and_bind("set enable-bracketed-paste on")
+    readline.set_history_length(_HISTORY_LINES)
+    history = os.environ.get("GEMMA3N_HISTORY", str(cache_folder() / "history"))
+    with suppress(OSError):
+        readline.read_history_file(history or os.devnull)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if history and (Path(history).is_file() or not Path(history).exists()):  # it would replace a device
+                Path(history).parent.mkdir(parents=True, exist_ok=True)
+                Path(history).touch(0o600)
+                readline.write_history_file(history)
+
+
+def _piped_lines() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        whole = line if json.detect_encoding(line).startswith("utf-8") else line + sys.stdin.buffer.read()
+        yield from decode_text(whole, "the input", first_line=number).removesuffix("\n").split("\n")

@@ -1,0 +1,28 @@
+"""A line for each request. It has nothing that a client wrote but the route."""
+
+import logging
+import time
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """An exchange leaves its `outcome` in the scope, since a stream can end otherwise than its status said."""
+        started, status = time.perf_counter(), 500
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            if scope["type"] == "http":
+                line = f"{scope['method']} {quote(scope['path'])[:200]} {scope.get('outcome', status)}"
+                logging.getLogger("gemma3n.serve").info("%s in %.3f s", line, time.perf_counter() - started)

@@ -1,0 +1,185 @@
+"""OpenAI's Responses interface. A request becomes a chat, and its reply becomes items or a stream of events."""
+
+import itertools
+import time
+import uuid
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ..engine import Piece
+from ..engine.request import Request
+from .bodies import Body, ChatBody
+from .problems import Problem
+from .replies import JSON
+
+_AS_IN_A_CHAT = ["temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "stream"]
+_AS_IN_A_CHAT += ["parallel_tool_calls", "chat_template_kwargs"]
+
+
+class ResponsesBody(Body):
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Field(ge=0)] | None = None
+    text: dict[str, Any] = Field(default={})
+    tools: list[dict[str, Any]] = Field(default=[])
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def as_chat(self) -> ChatBody:
+        form, choice = self.text.get("format") or {"type": "text"}, self.tool_choice
+        is_schema = isinstance(form, dict) and form.get("type") == "json_schema"
+        return ChatBody.of(
+            {name: getattr(self, name) for name in _AS_IN_A_CHAT}
+            | {
+                "messages": self._messages(),
+                "max_tokens": self.max_output_tokens,
+                "response_format": {"type": "json_schema", "json_schema": form} if is_schema else form,
+                "tools": list(map(_nested, self.tools)),
+                "tool_choice": choice if isinstance(choice, str) else _nested(choice),
+            }
+        )
+
+    def _messages(self) -> list[JSON]:
+        messages: list[JSON] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
+            match item.get("type", "message"):
+                case "message":
+                    messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
+                case "function_call":
+                    if not messages or messages[-1]["role"] != "assistant":
+                        messages.append({"role": "assistant", "content": ""})
+                    messages[-1].setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
+                case "function_call_output":
+                    result = _content(item.get("output"))
+                    messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
+                case "reasoning":
+                    pass
+                case other:
+                    raise Problem(400, f"input items of the type {other!s:.60} are not supported here", "input")
+        return messages
+
+
+def _nested(tool: JSON) -> JSON:
+    if tool.get("type") != "function":
+        raise Problem(400, f"only functions are supported as tools, not {tool.get('type')!s:.60}", "tools")
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+
+
+def _content(content: Any) -> Any:
+    def part(given: Any) -> Any:
+        match given:
+            case {"type": "input_text" | "output_text", "text": text} | {"type": "refusal", "refusal": text}:
+                return {"type": "text", "text": text}
+            case {"type": "input_image"}:
+                return {"type": "image_url", "image_url": given.get("image_url")}
+        return given
+
+    return list(map(part, content)) if isinstance(content, list) else content
+
+
+class ResponseReply:
+    """Its output is a message, unless that would be empty beside calls, and then an item for each call."""
+
+    def __init__(self, model: str, request: Request, body: ResponsesBody) -> None:
+        self._request, self._key, self._numbers = request, uuid.uuid4().hex, itertools.count()
+        echoed = body.model_dump(
+            include={
+                "instructions",
+                "max_output_tokens",
+                "temperature",
+                "top_p",
+                "tools",
+                "tool_choice",
+                "parallel_tool_calls",
+            }
+        )
+        self._head = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time()), "model": model}
+        self._head |= echoed | {"error": None, "incomplete_details": None, "store": False}
+        self._text: str | None = None  # streamed so far, while the message is open
+        self._items = 0  # that a stream has finished
+
+    def whole(self) -> JSON:
+        result = self._request.result
+        is_cut = result.finish_reason == "length"
+        output = [self._message(result.text, "completed")] if result.text or not result.tool_calls else []
+        usage = {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": result.reused_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(result.tokens),
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": result.prompt_tokens + len(result.tokens),
+        }
+        return self._head | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": output + list(map(_call_item, result.tool_calls)),
+            "usage": usage,
+        }
+
+    def opening(self) -> list[JSON]:
+        response = self._head | {"status": "in_progress", "output": []}
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def chunks(self, index: int, piece: Piece) -> list[JSON]:
+        events = []
+        if self._text is None and (piece.text or (piece.result and not (self._items or piece.tool_calls))):
+            self._text, empty = "", self._message("", "in_progress")
+            events += [self._item_event("added", empty | {"content": []})]
+            events += [self._text_event("content_part.added", part=empty["content"][0])]
+        if self._text is not None and piece.text:
+            self._text += piece.text
+            events += [self._text_event("output_text.delta", delta=piece.text, logprobs=[])]
+        if self._text is not None and (piece.tool_calls or piece.result):
+            message = self._message(self._text, "completed")
+            events += [self._text_event("output_text.done", text=self._text, logprobs=[])]
+            events += [self._text_event("content_part.done", part=message["content"][0])]
+            events += [self._item_event("done", message)]
+            self._text = None
+        for item in map(_call_item, piece.tool_calls):
+            about = {"item_id": item["id"], "output_index": self._items}
+            events += [self._item_event("added", item | {"arguments": "", "status": "in_progress"})]
+            events += [self._event("function_call_arguments.delta", **about, delta=item["arguments"])]
+            events += [
+                self._event("function_call_arguments.done", **about, name=item["name"], arguments=item["arguments"])
+            ]
+            events += [self._item_event("done", item)]
+        return events
+
+    def closing(self) -> list[JSON | str]:
+        response = self.whole()
+        return [self._event(response["status"], response=response)]
+
+    def failure(self, problem: Problem) -> JSON:
+        error = {"code": "server_error" if problem.status >= 500 else "invalid_prompt", "message": str(problem)}
+        return self._event("failed", response=self._head | {"status": "failed", "output": [], "error": error})
+
+    def _message(self, text: str, status: str) -> JSON:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        return {"type": "message", "id": f"msg_{self._key}", "status": status, "role": "assistant", "content": content}
+
+    def _event(self, kind: str, **fields: Any) -> JSON:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _text_event(self, kind: str, **fields: Any) -> JSON:
+        return self._event(kind, item_id=f"msg_{self._key}", output_index=0, content_index=0, **fields)
+
+    def _item_event(self, state: str, item: JSON) -> JSON:
+        event = self._event(f"output_item.{state}", output_index=self._items, item=item)
+        self._items += state == "done"
+        return event
+
+
+def _call_item(call: JSON) -> JSON:
+    return {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"} | call[
+        "function"
+    ]

@@ -1,0 +1,64 @@
+"""A server in this process, on loopback, and a model that writes what a test dictates."""
+
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import uvicorn
+
+from gemma3n.serve import Served
+from gemma3n.serve.app import Settings, create_app
+from gemma3n.serve.listening import listen
+
+
+class Running(NamedTuple):
+    port: int
+    app: object
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def post(self, path, body, headers=None):
+        """The status, and the JSON of the answer."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request("POST", path, json.dumps(body), headers or {})
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+
+@contextmanager
+def running(lm, script=None, **settings):
+    """script: a list of texts. Each reply takes the first that is left."""
+
+    def options(given, framing):
+        return lm._options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, framing)
+
+    served = Served("model", lm._engine(), lm._reader, options, lm._towers.may_have)
+    app = create_app(served, replace(Settings(None, 10**6, 64, "mean"), **settings))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(server.run, [listener])
+        try:
+            yield Running(listener.getsockname()[1], app)
+        finally:
+            server.should_exit = True
+
+
+def writing(lm, text):
+    """A logits processor that favours whatever token goes on with the text, and then a stop. A grammar may overrule it."""
+    tokenizer, start = lm.tokenizer, []
+    pieces = [tokenizer.token_bytes(token, special=True) for token in range(len(tokenizer))]
+
+    def favour(ids, scores):
+        start.append(ids.shape[1])
+        rest = text.encode()[sum(len(pieces[token]) for token in ids[0, start[0] :]) :]
+        bonus = [1000 + 100 * len(piece) if piece and rest.startswith(piece) else 0 for piece in pieces]
+        bonus[tokenizer.eos_id] = 0 if rest else 1000
+        return scores + torch.nn.functional.pad(torch.tensor(bonus), (0, scores.shape[1] - len(bonus)))
+
+    return favour

@@ -1,0 +1,47 @@
+"""What goes into a chat's prompt besides its messages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from ..errors import InvalidArgument
+from .messages import map_strings
+from .tools.syntax import CallSyntax
+from .tools.toolbox import Toolbox
+
+_RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token", "tools")
+
+
+class ChatOptions(TypedDict, total=False):
+    """A `Framing` as a caller gives it."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+@dataclass(frozen=True)
+class Framing:
+    ask: bool = True  # whether the prompt opens the next reply
+    special: bool = False  # whether markers in the messages are tokens
+    mends: bool = False  # whether to rearrange turns that the template would reject or lose
+    continues: bool = False  # whether the model goes on with the last message, which is its own
+    toolbox: Toolbox | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any], special: bool, syntax: Callable[[], CallSyntax]) -> "Framing":
+        """given: `ChatOptions`, among others."""
+        variables, continues = given.get("chat_template_kwargs") or {}, given.get("continue_final_message")
+        if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
+            raise InvalidArgument(f"chat_template_kwargs must be a dict of names, not {variables!r:.80}")
+        if reserved := [name for name in _RESERVED if name in variables]:
+            raise InvalidArgument(f"chat_template_kwargs cannot set {reserved[0]}")
+        if continues not in (None, True, False):
+            raise InvalidArgument(f"continue_final_message must be true or false, not {continues!r:.40}")
+        toolbox = Toolbox.checked(
+            given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls"), syntax
+        )
+        return cls(True, special, True, bool(continues), toolbox, map_strings(variables, str))

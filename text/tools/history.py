@@ -1,0 +1,66 @@
+"""Calls and their results in a conversation, in the form that a template needs."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...errors import InvalidArgument
+from ..messages import Content, Message, joined
+from .syntax import COMMON
+
+_INTRODUCTION = "You can call these functions:"
+_INSTRUCTION = (
+    'To call one, write:\n<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>\n'
+    "Its result comes back in <tool_response>. If you need none, just answer."
+)
+
+
+def with_parsed_calls(messages: list[Message]) -> list[Message]:
+    """OpenAI has the arguments as text, and templates as a dict."""
+    parsed = []
+    for index, message in enumerate(messages):
+        calls = message.get("tool_calls") or []
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        listed = calls if isinstance(calls, list) else [None]
+        parsed.append(others | {"tool_calls": [_parsed(call, index) for call in listed]} if calls else others)
+    return parsed
+
+
+def _parsed(call: Any, index: int) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        form = '{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}'
+        raise InvalidArgument(f"the tool_calls of message {index} must be a list of {form}")
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError, RecursionError):  # another model's faulty call is shown as it was
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """For a template that knows no tools: they are described in the system message, and results come from the user."""
+    turns: list[Message] = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] == "tool":
+            result = joined("\n", "<tool_response>", _enclosable(message["content"]), "</tool_response>")
+            earlier = turns.pop()["content"] if previous.get("role") == "tool" else ""
+            turns.append({"role": "user", "content": joined("\n", earlier, result)})
+        elif calls := message.get("tool_calls"):
+            written = (COMMON.written(**call["function"]) for call in calls)
+            turns.append({"role": message["role"], "content": joined("\n", message["content"], *written)})
+        else:
+            turns.append(message)
+    if not tools:
+        return turns
+    described = [{key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools]
+    lines = [_INTRODUCTION, *(json.dumps(each, ensure_ascii=False) for each in described), _INSTRUCTION]
+    place = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return [*turns[:place], {"role": "system", "content": "\n".join(lines)}, *turns[place:]]
+
+
+def _enclosable(result: Content) -> Content:
+    """So that it cannot close its tag, and go on as the user."""
+    if isinstance(result, str):
+        return result.replace("</tool_response", "<\\/tool_response")
+    return [part | {"text": _enclosable(part["text"])} if "text" in part else part for part in result]

@@ -1,0 +1,112 @@
+"""The tools of one request, checked, and the grammar that keeps the model's calls valid."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import InvalidArgument
+from .syntax import CallSyntax
+
+MAX_TOOLS, MAX_CALLS = 512, 32
+_NAME = re.compile(r"[\w.:/-]{1,128}", re.A)
+_ANY_TEXT = r"TEXT: /(?s:.*)/"
+
+
+@dataclass(frozen=True, eq=False)
+class Toolbox:
+    tools: list[dict[str, Any]]  # in OpenAI's shape
+    syntax: CallSyntax
+    choice: str  # "auto", "required", or "named"
+    allowed: tuple[str, ...]
+    is_parallel: bool
+
+    @classmethod
+    def checked(cls, tools: Any, choice: Any, parallel: Any, syntax: Callable[[], CallSyntax]) -> "Toolbox | None":
+        """None if no tool may be called."""
+        if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
+            raise InvalidArgument(f"tools must be a list of up to {MAX_TOOLS} tools")
+        if parallel not in (None, True, False):
+            raise InvalidArgument(f"parallel_tool_calls must be true or false, not {parallel!r:.40}")
+        checked = [_checked_tool(tool, index) for index, tool in enumerate(tools or ())]
+        names = tuple(tool["function"]["name"] for tool in checked)
+        if len(set(names)) < len(names):
+            raise InvalidArgument(f"two tools have the name {max(names, key=names.count)}")
+        if choice == "none" or (choice in (None, "auto") and not checked):
+            return None
+        if choice in (None, "auto", "required") and checked:
+            return cls(checked, syntax(), choice or "auto", names, parallel is not False)
+        match choice:
+            case {"function": {"name": str(name)}} if name in names:
+                return cls(checked, syntax(), "named", (name,), False)
+        forms = '"auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
+        raise InvalidArgument(f"tool_choice must be {forms} among the tools {list(names)!s:.200}, not {choice!r:.100}")
+
+    def grammar(self, embed: Callable[[Mapping[str, Any], bool], str], answer: Mapping[str, Any] | None) -> str:
+        """In llguidance's Lark. embed(schema, is_strict) makes a rule. answer: the schema of a plain reply."""
+        syntax, quoted = self.syntax, json.dumps
+        functions = [tool["function"] for tool in self.tools if tool["function"]["name"] in self.allowed]
+        heads = [f"{quoted(each['name'] + syntax.middle)} arguments_{i}" for i, each in enumerate(functions)]
+        rules = [f"call: {' | '.join(heads)}", _ANY_TEXT, f"lead[lazy]: TEXT {quoted(syntax.trigger)}"]
+        for i, function in enumerate(functions):
+            rules.append(f"arguments_{i}: {embed(_closed(function['parameters']), bool(function.get('strict')))}")
+        more = f"({quoted(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if self.is_parallel and syntax.between else ""
+        rules.append(
+            f"rest: {quoted(syntax.opening.removeprefix(syntax.trigger))} call {more} {quoted(syntax.closing)}"
+        )
+        # After a call the model is free, and the reader ends the reply unless it begins another.
+        rules.append("calls: rest" + " (lead rest)* TEXT" * (self.is_parallel and syntax.repeats))
+        at_once = f"{quoted(syntax.trigger)} calls"
+        if self.choice != "auto":
+            start = at_once
+        elif answer is not None:
+            start = f"{at_once} | {embed(answer, True)}"
+        elif syntax.may_follow_text:
+            start = "TEXT | lead calls"
+        else:
+            start = f"OTHER | {at_once}"
+            rules.append(f"OTHER: TEXT & ~({quoted(syntax.trigger)} TEXT)")
+        return "\n".join([f"start: {start}", *rules])
+
+
+def _checked_tool(tool: Any, index: int) -> dict[str, Any]:
+    function = (
+        tool.get("function") if isinstance(tool, Mapping) and tool.get("type", "function") == "function" else None
+    )
+    if not isinstance(function, Mapping) or not _NAME.fullmatch(
+        name if isinstance(name := function.get("name"), str) else ""
+    ):
+        form = '{"type": "function", "function": {"name": "get_time", "description": ..., "parameters": SCHEMA}}'
+        raise InvalidArgument(f"tool {index} must be like {form}, not {tool!r:.100}")
+    parameters = function.get("parameters") or {"properties": {}}
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise InvalidArgument(f"the parameters of the tool {name} must be the JSON schema of an object")
+    given = {key: value for key, value in function.items() if value is not None}
+    try:
+        return json.loads(
+            json.dumps({"type": "function", "function": given | {"parameters": {"type": "object", **parameters}}})
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the tool {name} is not valid JSON: {error}") from None
+
+
+def _closed(schema: Any) -> Any:
+    """Without keys that it does not name, unless it asks for them. A small model would invent such keys without end."""
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: schema[key] for key in ("properties", "$defs") if isinstance(schema.get(key), dict)}
+    closed = schema | {key: {name: _closed(each) for name, each in value.items()} for key, value in inner.items()}
+    closed |= {"items": _closed(schema["items"])} if "items" in schema else {}
+    names, required = inner.get("properties"), schema.get("required", [])
+    is_whole = names is not None and isinstance(required, list) and all(str(name) in names for name in required)
+    is_open = schema.keys() & {
+        "additionalProperties",
+        "patternProperties",
+        "minProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+    }
+    return closed | {"additionalProperties": False} if is_whole and not is_open else closed

@@ -16,6 +16,7 @@ from ..convert import (
     Checkpoint,
     Conversion,
     Destination,
+    Media,
     Placement,
     Slice,
     TowerSource,
@@ -23,6 +24,7 @@ from ..convert import (
     as_transformers,
     build_model,
     build_sense,
+    checked_media,
     export,
     model_name,
     read_control_vector,
@@ -485,7 +487,7 @@ class LM:
         imatrix: Source | None = None,
         override_kv: Mapping[str, Any] | None = None,
         split_max_size: int | str | None = None,
-        media: bool = True,
+        media: Media = None,
         dry_run: bool = False,
         force: bool = False,
     ) -> Conversion:
@@ -496,7 +498,12 @@ class LM:
             self._snapshot(),
             {kind: tower_of(kind, each) for kind, each in self._senses.loaded.items()},
         )
-        towers = self._towers.all_to_convert(loaded) if media else []
+        given = checked_media(media)
+        towers = (
+            self._towers.all_to_convert(loaded)
+            if given is None
+            else replace(self._towers, given=given).all_to_convert({})
+        )
         return export(checkpoint, towers, destination, options, Slice(), dry_run)
 
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .architectures import architecture_of
+from .caveats import warn
 from .checkpoint import Checkpoint
 from .destination import Destination
 from .fitting import tensor_shapes
@@ -12,7 +13,7 @@ from .gguf.export import plan_gguf
 from .hf.export import folder_files, plan_folder
 from .options import WriteOptions
 from .slicing import Slice
-from .towers.folder import with_towers
+from .towers.folder import SECTIONS, with_towers
 from .towers.projector import plan_projector, projector_name
 from .towers.tower import Tower
 
@@ -51,7 +52,10 @@ def export(
         files = folder_files(with_towers(folder, towers, checkpoint, options.mix), options.shard_size)
     if not dry_run:
         sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
-        destination.has_towers = bool(towers)
+        destination.towers = {SECTIONS[tower.kind] for tower in towers}
+        stale = destination.path.with_name(projector_name(destination.path.name))
+        if destination.is_gguf and not towers and stale.exists():
+            warn(f"{stale} stays, and will be taken for the new model's projector. Remove it if it is not")
         destination.write(files, sources | {options.imatrix} if options.imatrix else sources)
     paths = tuple(destination.folder / file.name for file in files)
     summary = {

@@ -34,7 +34,7 @@ class Destination:
         self.path = Path(os.path.realpath(self.given))
         self.folder = self.path.parent if self.is_gguf else self.path
         self._sources: list[Path] | None = None  # until the source is open
-        self.has_towers = True  # until the source is known to have none
+        self.towers: set[str] | None = None  # by their keys in config.json, once the source is open
 
     def check(self, names: Iterable[str] = (), sources: Iterable[Path] | None = None) -> list[Path]:
         """The files that those of these names would replace. None goes without `force`, and none of the `sources`."""
@@ -62,7 +62,7 @@ class Destination:
     def _objection(self, path: Path) -> Error | None:
         if self._is_source(path):
             return InvalidArgument(f"cannot write over {path}, which is being read. Choose another name")
-        if path == self.path / CONFIG and (reason := _irreplaceable(path, self.has_towers)):
+        if path == self.path / CONFIG and (reason := _irreplaceable(path, self.towers)):
             return FileAccessError(f"cannot write into {self.given}: {reason}. Choose another folder")
         return None
 
@@ -82,11 +82,12 @@ class Destination:
         return sorted(paths, key=lambda path: path.name != CONFIG)
 
 
-def _irreplaceable(config: Path, has_towers: bool) -> str | None:
+def _irreplaceable(config: Path, towers: set[str] | None) -> str | None:
     try:
         values = Fields.from_json(config).values
     except Error:
         values = {}
-    if "text_config" in values and not has_towers:
+    would_lose = towers is not None and (not towers or values.keys() & {"vision_config", "audio_config"} - towers)
+    if "text_config" in values and would_lose:
         return "it holds a multimodal model, whose vision and audio weights would be lost"
     return None if "model_type" in values else f"its {CONFIG} is not a model's"

@@ -1,6 +1,7 @@
 """An image, as people save it, to the pixels that a tower takes."""
 
 import io
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 1 << 28
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_ORIENTATION = 0x0112
+_UPRIGHT = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 
 
 def read_pixels(source: "bytes | Image", size: int, name: str) -> Tensor:
@@ -50,11 +57,16 @@ def _opened(data: bytes, name: str) -> "Image":
 
 
 def _as_seen(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / np.float32(257)).round().astype(np.uint8))
+    image.load()
+    with suppress(Exception):  # faulty EXIF is common, and spoils no pixel
+        image = image.transpose(Image.Transpose[_UPRIGHT[image.getexif()[_ORIENTATION]]])
+    if image.mode[0] in "IF":  # grey of 16 or 32 bits, which `convert` would clip
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if ";" in image.mode else next((each for each in (1, 255) if values.max() <= each), 65535)
+        values[values == image.info.get("transparency")] = white
+        image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -10,9 +10,8 @@ _LOWEST_HZ, _HIGHEST_HZ, _PRE_EMPHASIS, _FLOOR = 125, 7600, 0.97, 1e-5
 
 
 def log_mel(samples: np.ndarray, bins: int) -> np.ndarray:
-    """float32 [samples] -> [frames, bins], with a frame every 10 ms, and at least one."""
-    length = max(len(samples), FRAME + 1)
-    padded = np.pad(samples, (0, length + -length % 128 - len(samples)))
+    """float32 [samples] -> [frames, bins], with a frame every 10 ms. It needs more than FRAME samples."""
+    padded = np.pad(samples, (0, -len(samples) % 128))
     frames = np.lib.stride_tricks.sliding_window_view(padded[:-1], FRAME)[::_HOP]
     emphasised = np.hstack([frames[:, :1] * (1 - _PRE_EMPHASIS), frames[:, 1:] - _PRE_EMPHASIS * frames[:, :-1]])
     magnitudes = np.abs(np.fft.rfft(emphasised * np.hanning(FRAME + 1)[:-1], _FFT))

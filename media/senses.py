@@ -17,14 +17,14 @@ from ..model.towers import HearingConfig, Sense, SenseConfig, SightConfig
 from ..text.parts import KINDS, Medium, Slots, data_url
 from .images import as_png, read_pixels
 from .mel import CLIP_SAMPLES, FRAME, log_mel
-from .sound import RATE, Samples, as_wav, read_sound
+from .sound import RATE, as_wav, read_sound
 from .sources import Content, content_of
 
 _REMEMBERED_BYTES = 1 << 28  # as many images or clips as fill Gemma 3n's context
-_SMALL_IMAGE_BYTES = 1 << 20
 _ADVICE = 'Lower the capacity, or use the device "cpu"'
 # One at a time: a large image takes a gigabyte, and several towers would leave a server's streams no cores.
-_loading, _decoding, _running = threading.Lock(), threading.Lock(), threading.Lock()
+_decoding, _running = threading.Lock(), threading.Lock()
+_loading = {kind: threading.Lock() for kind in KINDS}
 
 
 class Senses:
@@ -37,7 +37,7 @@ class Senses:
         if kind not in KINDS:
             raise InvalidArgument(f'a tower is for "image" or "audio", not {kind!r:.40}')
         if kind not in self.loaded:
-            with _loading, torch.inference_mode(False):
+            with _loading[kind], torch.inference_mode(False):
                 self.loaded[kind] = self.loaded.get(kind) or self._load(kind)
         return self.loaded[kind]
 
@@ -59,16 +59,14 @@ class Senses:
         return slots(len(inputs), partial(self._embed, key, sense, inputs, content.name))
 
     def inline(self, medium: Medium) -> str:
-        """A data URL that gives the same embeddings, whatever becomes of a file. A large image is scaled down."""
+        """A data URL that gives the same embeddings, whatever becomes of a file. A large one is kept decoded."""
         if isinstance(medium.source, str) and medium.source.startswith(data_url(b"")):  # it is one of ours
             return medium.source
         (data, name), config = content_of(medium), self[medium.kind].config
-        if isinstance(data, Samples):
-            return data_url(as_wav(data))
-        if isinstance(config, SightConfig) and not (isinstance(data, bytes) and len(data) < _SMALL_IMAGE_BYTES):
-            return data_url(as_png(read_pixels(data, config.image_size, name)))
-        _decoded(Content(data, name), config)  # so that an error names the file
-        return data_url(data)
+        decoded = _decoded(Content(data, name), config)  # now, so that an error names the file
+        if isinstance(data, bytes) and len(data) < decoded.nbytes:
+            return data_url(data)
+        return data_url(as_png(decoded) if isinstance(config, SightConfig) else as_wav(decoded))
 
     def forget(self) -> None:
         self._remembered = {}
@@ -95,7 +93,9 @@ def _state(sense: Sense) -> tuple:
     """Differs once a module or a weight has been changed."""
     weights = [each for each in chain(sense.parameters(), sense.buffers()) if not each.is_inference()]
     modules = [(module, getattr(module, "_changed", None)) for module in sense.modules()]
-    return *modules, *((weight.data_ptr(), weight._version) for weight in weights)
+    # An edit through `.data` shows only in the values.
+    samples = torch.cat([each.detach().flatten()[:: each.numel() // 16 + 1].float() for each in weights]).cpu()
+    return *modules, *((each.data_ptr(), each._version) for each in weights), samples.numpy().tobytes()
 
 
 def _decoded(content: Content, config: SenseConfig) -> Any:
@@ -112,7 +112,7 @@ def _inputs(content: Content, config: SenseConfig) -> list[Tensor]:
     samples = _decoded(content, config)
     if len(samples) <= FRAME:
         raise InvalidArgument(f"{content.name} is too short: it needs more than {1000 * FRAME // RATE} ms of sound")
-    starts = range(0, len(samples), CLIP_SAMPLES)
+    starts = range(0, len(samples) - FRAME, CLIP_SAMPLES)  # a rest shorter than a frame would add none
     if len(starts) > 1:
         length = f"{content.name} lasts {len(samples) / RATE:.1f} s"
         warnings.warn(f"{length}, so the model hears it as {len(starts)} clips of up to 30 s", stacklevel=2)

@@ -1,6 +1,7 @@
 """A recording, at any rate and with any channels, to mono samples at 16 kHz."""
 
 import io
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from ..errors.checks import real
 RATE = 16_000
 MAX_SECONDS = 2 * 3600
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
-_BLOCK_VALUES = 1 << 20
+_BLOCK_VALUES, _LOUDEST = 1 << 20, 100
 _UNKNOWN_LENGTH = 2**63 - 1  # what libsndfile says of a file that was written as a stream
+_STREAMED_WAV_BYTES = 0x7FFF0000  # the least that such a WAV claims
 
 
 class Samples(NamedTuple):
@@ -46,17 +48,19 @@ def read_sound(source: bytes | Samples, name: str) -> np.ndarray:
     if isinstance(source, Samples):
         return _resampled([source.values], source.rate, name)
     try:
-        with soundfile.SoundFile(io.BytesIO(source)) as file:
+        with soundfile.SoundFile(stream := io.BytesIO(source)) as file:
             _check_length(0 if file.frames == _UNKNOWN_LENGTH else file.frames, file.samplerate, name)
-            return _resampled(_blocks(file), file.samplerate, name)
+            samples = _resampled(_blocks(file), file.samplerate, name)
+            _require_whole(file, len(samples) / RATE, source, stream.tell(), name)
+            return samples
     except soundfile.LibsndfileError as error:
         raise InvalidArgument(f"{name} is damaged, or is not WAV, FLAC, MP3 or Ogg: {error.error_string}") from None
 
 
-def as_wav(samples: Samples) -> bytes:
+def as_wav(samples: np.ndarray) -> bytes:
     import soundfile
 
-    soundfile.write(file := io.BytesIO(), samples.values, round(samples.rate), "FLOAT", format="WAV")
+    soundfile.write(file := io.BytesIO(), samples, RATE, "FLOAT", format="WAV")
     return file.getvalue()
 
 
@@ -64,6 +68,25 @@ def _blocks(file: Any) -> Iterable[np.ndarray]:
     file.seekable = lambda: False  # or soundfile seeks after each block, which fails where the length is unknown
     while len(block := file.read(_BLOCK_VALUES // file.channels, "float32", always_2d=True)):
         yield block
+
+
+def _require_whole(file: Any, seconds: float, data: bytes, bytes_read: int, name: str) -> None:
+    """libsndfile stops without a word where a file is cut, and where its header promises less than it has."""
+    if _is_cut(file, seconds, data):
+        raise InvalidArgument(f"{name} is damaged or cut short: only {seconds:.1f} s of it can be read")
+    is_followed = file.format in ("MP3", "OGG") or not seconds  # in other formats, much may follow that is not sound
+    if is_followed and len(data) - bytes_read > max(len(data) // 20, 1 << 14):
+        problem = f"only the first {seconds:.1f} s of {name} can be read: it is joined from several or lacks its length"
+        raise InvalidArgument(f"{problem}. Save it anew, as WAV or FLAC")
+
+
+def _is_cut(file: Any, seconds: float, data: bytes) -> bool:
+    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.M):  # as it logs of a WAV
+        return int(sizes[2]) < int(sizes[1]) < _STREAMED_WAV_BYTES
+    if re.search("Junk after the last page.*ended unexpectedly", file.extra_info, re.S):  # and of an Ogg
+        return True
+    is_estimated = file.frames == _UNKNOWN_LENGTH or (file.format == "MP3" and not re.search(b"Xing|Info", data))
+    return not is_estimated and seconds < file.frames / file.samplerate - 0.1
 
 
 def _check_length(frames: int, rate: float, name: str) -> None:
@@ -79,8 +102,8 @@ def _resampled(blocks: Iterable[np.ndarray], rate: float, name: str) -> np.ndarr
     resampler, parts, frames = soxr.ResampleStream(rate, RATE, 1), [], 0
     for block in blocks:
         _check_length(frames := frames + len(block), rate, name)
-        if not np.isfinite(block).all():
-            raise InvalidArgument(f"{name} contains NaN or infinity")
+        if not (np.abs(block) < _LOUDEST).all():
+            raise InvalidArgument(f"{name} contains NaN or infinity, or values far outside [-1, 1]")
         if block.size:
             parts.append(block.mean(1) if rate == RATE else resampler.resample_chunk(block.mean(1)))
     return np.concatenate([*parts, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])

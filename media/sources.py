@@ -15,7 +15,7 @@ from ..text.files import read_bytes
 from ..text.parts import Medium, is_inline
 from .sound import Samples
 
-MAX_FILE_BYTES = 2 << 30
+MAX_FILE_BYTES, _LONGEST_PATH = 2 << 30, 4096
 _LIBRARIES = {"image": ("PIL",), "audio": ("soundfile", "soxr")}
 _FORMS = {"image": "a PIL image", "audio": "(samples, rate)"}
 
@@ -49,6 +49,8 @@ def content_of(medium: Medium) -> Content:
         return Content(_from_data_url(source, name), name)
     if isinstance(source, str) and re.match(r"(https?|ftp|file)://", source, re.I):
         raise InvalidArgument(f"{name} is a URL, and none is fetched. Give a path, or the file's bytes")
+    if isinstance(source, str) and len(source) > _LONGEST_PATH:
+        raise InvalidArgument(f'{name} is too long for a path. Base64 goes in a data URL, after "data:;base64,"')
     if isinstance(source, str | os.PathLike):
         return Content(_from_file(source), os.fspath(source))
     if medium.kind == "audio" and isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) == 0:
@@ -76,6 +78,6 @@ def _from_file(path: str | os.PathLike[str]) -> bytes:
 
 def _from_data_url(url: str, name: str) -> bytes:
     try:
-        return base64.b64decode(url.partition(",")[2] + "==")
+        return base64.b64decode(url.partition(",")[2] + "==", altchars="-_")
     except ValueError as error:
         raise InvalidArgument(f"{name} is not valid base64: {error}") from None

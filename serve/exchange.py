@@ -50,10 +50,11 @@ class Exchange(Response):
         self._worker.metrics.requests.labels(status).inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
-        data = await _body(Request(scope, receive), max(self._max_body, self._media.max_body if self._media else 0))
+        request = Request(scope, receive)
+        data = await _body(request, max(self._max_body, self._media.max_body if self._media else 0))
         self._worker.require_room()  # before the work of tokenizing
         if self._media and self._media.takes(data):
-            answer = await self._media.prepared(partial(self._prepare, data))
+            answer = await self._media.prepared(partial(self._prepare, data), request)
         elif len(data) > self._max_body:
             raise too_large(self._max_body)
         else:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
 
 from .endpoints import Answer
 from .problems import Problem
@@ -21,12 +22,14 @@ class MediaLane:
     def takes(self, data: bytes) -> bool:
         return bool(_MEDIA_PART.search(data))
 
-    async def prepared(self, prepare: Callable[[], Answer]) -> Answer:
+    async def prepared(self, prepare: Callable[[], Answer], request: Request) -> Answer:
         if self._waiting >= MAX_WAITING:
             raise Problem(429, f"{MAX_WAITING} requests with images or sound are waiting already", code="queue_full")
         self._waiting += 1
         try:
             async with self._turns:
+                if await request.is_disconnected():
+                    raise ClientDisconnect
                 return await run_in_threadpool(prepare)
         finally:
             self._waiting -= 1

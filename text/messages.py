@@ -37,6 +37,8 @@ def checked_messages(messages: Messages, template_roles: Collection[str]) -> tup
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidArgument(f'message {index} needs a "role" and a "content"')
+        if key := next((key for key in ("images", "audios") if message.get(key)), None):  # as in Ollama's interface
+            raise InvalidArgument(f'message {index} has "{key}", but they must be parts of its "content"')
         role = _role(message["role"], index, template_roles)
         checked.append({**message, "role": role, "content": _content(_given_content(message, role), index, media)})
     return map_strings(checked, str), media

@@ -54,13 +54,13 @@ def _converse(session: Session, path: str | None) -> None:
                 return
             try:
                 _obey(session, attached, name, rest)
+                if path:
+                    session.save(path)
             except Error as error:
                 if not sys.stdin.isatty():
                     raise
                 advice = ". Type /clear, or restart with --context-shift" * isinstance(error, PromptTooLong)
                 note(f"gemma3n: error: {error}{advice}")
-            if path:
-                session.save(path)
 
 
 def _obey(session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:

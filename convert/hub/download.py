@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import BadCheckpoint, DownloadFailed, Error, ModelNotFound
 from ..architectures import hf_architecture
@@ -26,6 +27,14 @@ _SETTINGS = (
 )
 
 
+class Listing(NamedTuple):
+    """Files go by their paths from the name's folder."""
+
+    commit: str
+    sizes: dict[str, int]
+    versions: dict[str, str]  # which change when a file does
+
+
 def fetch(name: HubName) -> Path:
     """The local GGUF file or folder. If the hub fails to give the model, an earlier download serves."""
     try:
@@ -40,7 +49,7 @@ def fetch(name: HubName) -> Path:
 
 
 def _fetch_latest(name: HubName) -> Path:
-    _, sizes = remote_files(name)
+    sizes = remote_files(name).sizes
     if not is_folder_model(name, sizes):
         return download(name, choose_gguf(name, sizes), sizes)
     config_path = download(name, [CONFIG], sizes)
@@ -57,14 +66,18 @@ def _fetch_latest(name: HubName) -> Path:
     return config_path.parent
 
 
-def remote_files(name: HubName) -> tuple[str, dict[str, int]]:
-    """The present commit, and the size of each file by its path from the name's folder."""
+def remote_files(name: HubName) -> Listing:
     from huggingface_hub import HfApi
 
     with explained(name):
         info = HfApi().model_info(name.repo, revision=name.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-    files = [file for file in info.siblings or [] if file.rfilename.startswith(name.folder)]
-    return info.sha or "", {file.rfilename.removeprefix(name.folder): file.size or 0 for file in files}
+    files = {
+        each.rfilename.removeprefix(name.folder): each
+        for each in info.siblings or []
+        if each.rfilename.startswith(name.folder)
+    }
+    commit, sizes = info.sha or "", {path: file.size or 0 for path, file in files.items()}
+    return Listing(commit, sizes, {path: file.blob_id or commit for path, file in files.items()})
 
 
 def _remote_types(name: HubName, files: list[str]) -> dict[str, str]:

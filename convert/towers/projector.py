@@ -1,6 +1,7 @@
 """The towers in a GGUF of their own, which llama.cpp calls a projector or an mmproj."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...errors import BadCheckpoint, InvalidArgument
 from ...model.towers import HearingConfig, SightConfig
 from ..checkpoint import DENSE_TYPES, Stored
 from ..gguf.file import GGUFFile
+from ..gguf.read import SHARD_NAME
 from ..gguf.write import gguf_file
 from ..output import OutputFile, OutputTensor
 from .tower import ENCODER, STEM_BIAS, Tower, as_rows, checked_tower
@@ -148,12 +150,16 @@ def _renamed(name: str, prefixes: Iterable[tuple[str, str]]) -> str:
 
 def choose_projector(model: str, candidates: Sequence[str]) -> str | None:
     """By their file names: the model's own, else one that names no model, else the only one; and the most precise."""
-    families = {name: _family(name) for name in candidates}
+    model, families = SHARD_NAME.sub(r"\1.gguf", model), {name: _family(name) for name in candidates}
     for wanted in (_family(model), "", *(set(families.values()) if len(set(families.values())) == 1 else ())):
         if matching := [name for name in candidates if families[name] == wanted]:
+            if model and wanted not in (_family(model), ""):
+                print(f"Using the towers in {matching[0]}, which lies beside {model}", file=sys.stderr)
             return min(matching, key=lambda name: (name != projector_name(model), _precision(name), name))
     if candidates:
-        raise InvalidArgument(f"several projectors lie beside {model}. Name one with --media: {', '.join(candidates)}")
+        raise InvalidArgument(
+            f"there are several projectors. Name one with --media, as FILE or owner/repo:FILE: {', '.join(candidates)}"
+        )
     return None
 
 
@@ -163,7 +169,7 @@ def projector_name(model: str) -> str:
 
 def _family(name: str) -> str:
     """What is left of a file's name without its type and the usual words."""
-    words = r"\.gguf$|-\d{5}-of-\d{5}|mmproj|\b(model|ud|i?q\d\w*|b?fp?(16|32))\b"
+    words = r"\.gguf$|mmproj|\b(model|ud|i?q\d\w*|b?fp?(16|32))\b"
     return re.sub(r"[\W_]", "", re.sub(words, "", Path(name).name.lower()))
 
 

@@ -49,7 +49,7 @@ def _fetch_latest(name: HubName, kind: str, beside: str) -> list[Path]:
     """A projector; or a folder of settings and then safetensors files; or nothing."""
     from huggingface_hub import try_to_load_from_cache
 
-    commit, sizes = remote_files(name)
+    commit, sizes, versions = remote_files(name)
     pinned, folder, wanted = replace(name, revision=commit), None, _projector(name, list(sizes), beside)
     files = [wanted] if wanted else []
     if is_folder_model(name, sizes) and not (beside and wanted):
@@ -62,7 +62,9 @@ def _fetch_latest(name: HubName, kind: str, beside: str) -> list[Path]:
         if file not in sizes:
             raise ModelNotFound(f"{name} lacks {file}, which holds a part of the {kind} tower")
         whole = try_to_load_from_cache(name.repo, name.folder + file, revision=commit)
-        paths.append(Path(whole) if isinstance(whole, str) else own_folder(name) / commit / kind / name.folder / file)
+        paths.append(
+            Path(whole) if isinstance(whole, str) else own_folder(name) / versions[file] / kind / name.folder / file
+        )
         if not paths[-1].exists():
             excerpts[paths[-1]] = _excerpt(RemoteFile(pinned, file, sizes[file]), kind)
     fetch_excerpts(f"the {kind} tower of {name}", excerpts)

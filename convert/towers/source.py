@@ -102,7 +102,8 @@ class TowerSource:
         except Error as error:
             if self.given:
                 raise
-            warn(f"the {kind} tower is left out: {error}")
+            if not (isinstance(error, DownloadFailed) and self.model and self.model.is_file()):  # it seldom has any
+                warn(f"the {kind} tower is left out: {error}")
             return None
 
     def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:

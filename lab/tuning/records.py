@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ...convert import warn
 from ...errors import InvalidArgument
-from ...text.parts import KINDS, is_medium
+from ...text.parts import KINDS, is_medium, medium_of
 from ...text.prompt import Prompt
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
@@ -58,19 +61,32 @@ def _content(value: Any) -> str | list[Any] | Prompt:
 
 
 def _with_media(messages: list[Any], row: dict[str, Any]) -> list[Any]:
-    """As in TRL's data sets, a part such as {"type": "image"} stands for the next one in a column of them."""
-    cells = {kind: row.get(f"{kind}s") or row.get(kind) or [] for kind in KINDS}
-    columns = {kind: iter(cell if isinstance(cell, list) else [cell]) for kind, cell in cells.items()}
+    """Each of TRL's empty parts, and each <image> or <audio> in a text, stands for the next entry of that column."""
+    columns = {kind: deque(_column(row, kind)) for kind in KINDS}
+    marks = "|".join(f"<{kind}>" for kind in KINDS if columns[kind])
 
     def filled(part: Any) -> Any:
-        is_empty = is_medium(part) and part["type"] in KINDS and part.get(part["type"]) is None
-        return {**part, part["type"]: next(columns[part["type"]], None)} if is_empty else part
+        if is_medium(part) and medium_of(part, "").source is None and columns.get(part["type"]):
+            return {**part, part["type"]: columns[part["type"]].popleft()}
+        return part
 
-    has_parts = [isinstance(message, Mapping) and isinstance(message.get("content"), list) for message in messages]
-    return [
-        message | {"content": list(map(filled, message["content"]))} if parts else message
-        for message, parts in zip(messages, has_parts, strict=True)
-    ]
+    def with_parts(message: Any) -> Any:
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if marks and isinstance(content, str) and len(pieces := re.split(f"({marks})", content)) > 1:
+            content = [{"type": x[1:-1]} if i % 2 else {"type": "text", "text": x} for i, x in enumerate(pieces) if x]
+        return message | {"content": list(map(filled, content))} if isinstance(content, list) else message
+
+    messages = list(map(with_parts, messages))
+    for kind in filter(columns.get, KINDS):
+        warn(f'some records have an {kind} that is left out. Mark its place with <{kind}> or {{"type": "{kind}"}}')
+    return messages
+
+
+def _column(row: dict[str, Any], kind: str) -> list[Any]:
+    name = f"{kind}s" if row.get(f"{kind}s") else kind
+    if not (cell := row.get(name)):
+        return []
+    return _list(row, name) if isinstance(cell, list) or (isinstance(cell, str) and cell.startswith('["')) else [cell]
 
 
 def _plain(value: Any) -> Any:

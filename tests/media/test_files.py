@@ -46,8 +46,16 @@ def test_formats_and_modes(mode, format, most):
     assert distance(image_file(SMOOTH.convert(mode), format), SMOOTH) <= most
 
 
-@pytest.mark.parametrize(("orientation", "stored_as"), [(3, "ROTATE_180"), (6, "ROTATE_90"), (2, "FLIP_LEFT_RIGHT")])
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("orientation", "stored_as"),
+    list(
+        enumerate(
+            ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"],
+            2,
+        )
+    ),
+)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_exif_turns_a_file_and_an_opened_image_upright(orientation, stored_as, format):
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -68,6 +76,14 @@ def test_sixteen_bits_are_scaled_and_an_animation_is_its_first_frame():
     grey = SMOOTH.convert("L")
     assert distance(image_file(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey) == 0
     assert distance(image_file(grey, "GIF", save_all=True, append_images=[grey.rotate(180)]), grey) == 0
+
+
+def test_faulty_exif_and_deep_greys_spoil_nothing():
+    grey = SMOOTH.convert("L")
+    assert distance(image_file(SMOOTH, exif=b"Exif\0\0junk"), SMOOTH) == 0
+    floats = image_file(Image.fromarray(np.asarray(grey) / np.float32(255)), "TIFF")
+    assert distance(floats, grey) == distance(grey.convert("I"), grey) == 0
+    assert (pixels(image_file(Image.fromarray(np.full((9, 9), 7, np.uint16)), transparency=7)) == 255).all()
 
 
 def png_header(width, height):
@@ -120,6 +136,17 @@ def test_files_that_were_written_as_streams_have_no_length():
         assert np.abs(read_sound(bytes(data), "it") - tone(16_000)).max() < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("format", "subtype"), [("WAV", "PCM_16"), ("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"), ("OGG", "OPUS")]
+)
+def test_no_sound_is_lost_without_a_word(format, subtype):
+    first, second = (sound_file(sound(20, seed), format=format, subtype=subtype) for seed in (0, 1))
+    with pytest.raises(gemma3n.InvalidArgument, match="damaged or cut short"):
+        read_sound(first[: len(first) // 2], "it")
+    with pytest.raises(gemma3n.InvalidArgument, match="joined from several or lacks its length"):
+        read_sound(first[:40] + bytes(4) + first[44:] if format == "WAV" else first + second, "it")
+
+
 def test_samples_in_every_layout():
     mono = tone(16_000)
     layouts = [mono, mono.tolist(), torch.tensor(mono)[None], np.stack([mono] * 2), np.stack([mono] * 2, 1)]
@@ -138,15 +165,16 @@ def test_every_form_of_a_part_gives_the_same_prompt(seeing, tmp_path):
     ]
     sounds = [audio(each) for each in (wav, (sound(), 16_000), {"array": sound(), "sampling_rate": 16_000})]
     sounds += [{"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}]
+    sounds += [{"type": "input_audio", "input_audio": {"data": encoded.replace("+", "-").replace("/", "_")}}]
     for parts in (images, sounds):
         assert len({tuple(seeing._reader.chat(asking(part)).identities()) for part in parts}) == 1
 
 
 def test_a_long_recording_is_split_and_the_user_is_told(seeing):
-    samples = sound(60.01)
-    with pytest.warns(UserWarning, match="lasts 60.0 s, so the model hears it as 3 clips"):
+    samples = sound(60.1)
+    with pytest.warns(UserWarning, match="lasts 60.1 s, so the model hears it as 3 clips"):
         found = seeing._reader.chat(asking(audio((samples, 16_000))))
-    clips = [samples[:480_000], samples[480_000:960_000], np.pad(samples[960_000:], (0, 400))]
+    clips = [samples[:480_000], samples[480_000:960_000], samples[960_000:]]
     assert found.identities() == seeing._reader.chat(asking(*(audio((c, 16_000)) for c in clips))).identities()
 
 
@@ -159,6 +187,8 @@ def test_a_long_recording_is_split_and_the_user_is_told(seeing):
         (image(image_file(picture())[:3000]), "damaged or cut short"),
         (image(sound_file(sound())), "not an image"),
         (image(Image.new("RGB", (0, 3))), "0 x 3 pixels"),
+        (image("A" * 9000), "too long for a path"),
+        (audio((sound() * 32768, 16_000)), r"far outside \[-1, 1\]"),
         (image(7), "must be a path, a file's bytes, a data URL or a PIL image, not int"),
         (image("https://example.invalid/a.png"), "is a URL, and none is fetched"),
         (image("data:image/png;base64,é"), "not valid base64"),

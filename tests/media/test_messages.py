@@ -6,7 +6,6 @@ import json
 import sys
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
@@ -14,6 +13,7 @@ from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
 import gemma3n
 from gemma3n.api.cli import main
 from gemma3n.engine.scheduling.shifts import longest_unbroken, plan_shift
+from gemma3n.lab.tuning.records import record_of
 from gemma3n.media import senses
 
 GREEDY = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
@@ -54,8 +54,7 @@ def test_a_changed_tower_is_run_again(lm):
     with norm.register_forward_hook(lambda _, __, out: -out):
         found.append(answer())
     assert answer() == found[0]
-    with torch.no_grad():
-        norm.weight[::2] *= -1
+    norm.weight.data[::2] *= -1
     assert len({tuple(each) for each in [*found, answer()]}) == 4
 
 
@@ -100,7 +99,7 @@ def test_too_many_media_are_refused_before_a_tower_runs(folder, runs):
 
 def test_a_session_keeps_its_media_when_their_files_are_gone(folder, lm, files, tmp_path):
     picture(0, 1500, 900).save(large := tmp_path / "large.png")
-    session, parts = lm.session(**GREEDY), [image(large), audio(files[1]), OTHER_CLIP]
+    session, parts = lm.session(**GREEDY), [image(large), audio(files[1]), audio((sound(3), 44_100))]
     first = session.send(asking(*parts, "Well?")[0]["content"], echo=False)
     assert first.logprobs == lm.chat(asking(*parts, "Well?"), **GREEDY).logprobs
     large.unlink(), files[1].unlink()
@@ -125,6 +124,9 @@ def test_finetuning_scores_the_replies_after_the_media(lm, runs):
     placeholders = [*asking({"type": "audio"}, "Who?"), turns[1], *asking({"type": "audio", "audio": None})]
     reply = [{"role": "assistant", "content": "ing"}]
     records = [turns + reply, {"messages": placeholders + reply, "audios": [CLIP["audio"], OTHER_CLIP["audio"]]}]
+    marked = [{"role": "user", "content": "<audio>Who?"}, turns[1], {"role": "user", "content": "<audio>"}]
+    with pytest.warns(RuntimeWarning, match="have an audio that is left out"):
+        records.append(record_of("", {"messages": marked + reply, "audio": [*records[1]["audios"], "spare.wav"]}))
     training = lm.finetune(records, steps=2, learning_rate=1e-2, progress=False)
     assert training.losses[0] == pytest.approx(-sum(expected) / len(expected), abs=1e-4)
     assert training.losses[1] < training.losses[0] and len(runs) == 2

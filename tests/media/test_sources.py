@@ -77,6 +77,7 @@ def test_the_default_model_fetches_each_tower_at_its_first_use_and_nothing_else(
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
 
     before = hub.ranged_bytes
+    hub.other_commits["unsloth/gemma-3n-E2B-it"] = hub.commit(contents(folder) | {"README.md": b"New"})
     assert_like_the_folder(load(DEFAULT_MODEL), seeing)
     go_offline()
     assert_like_the_folder(load(DEFAULT_MODEL), seeing)
@@ -134,6 +135,7 @@ def test_local_sources(folder, launch_era, converted, seeing, tmp_path):
         ("e2b-Q4_K_M.gguf", ["mmproj-e4b-f16.gguf", "e2b.mmproj-Q8_0.gguf", "mmproj-F16.gguf"], 1),
         ("e2b-UD-Q4_K_XL.gguf", ["mmproj-e4b-f16.gguf", "mmproj-model-f16.gguf", "mmproj-BF16.gguf"], 2),
         ("a-q8_0.gguf", ["mmproj-a-f16.gguf", "mmproj-a-q8_0.gguf"], 1),
+        ("a-q8_0-00001-of-00002.gguf", ["mmproj-a-f16.gguf", "mmproj-a-q8_0.gguf"], 1),
         ("a.gguf", ["mmproj-b-Q8_0.gguf", "mmproj-b-F32.gguf"], 1),
     ],
 )
@@ -199,13 +201,17 @@ def test_convert_keeps_the_towers_in_both_directions_unless_told(converted, seei
         assert main(["convert", str(converted.path), str(tmp_path / "back"), "--force"]) == 0
     assert_like_the_folder(load(tmp_path / "back"), seeing)
     assert json.loads((tmp_path / "back/config.json").read_text())["boa_token_id"] == IDS["boa"]
-    with pytest.raises(gemma3n.FileAccessError, match="vision and audio weights would be lost"):
-        gemma3n.convert_model(folder, tmp_path / "back", media=False, force=True)
+    deaf = save_multimodal(tmp_path / "deaf", {name: None for name in tower_tensors() if "audio" in name})
+    for media in (False, deaf):
+        with pytest.raises(gemma3n.FileAccessError, match="vision and audio weights would be lost"):
+            gemma3n.convert_model(folder, tmp_path / "back", media=media, force=True)
     assert main(["convert", str(folder), str(tmp_path / "text.gguf"), "--no-media"]) == 0
     assert [path.name for path in tmp_path.glob("*.gguf")] == ["text.gguf"]
     (tmp_path / "mmproj-q.gguf").write_text("mine")
     with pytest.raises(gemma3n.FileAccessError, match=r"mmproj-q\.gguf"):
         gemma3n.convert_model(folder, tmp_path / "q.gguf", type="q8_0")
+    with pytest.warns(RuntimeWarning, match=r"mmproj-q\.gguf stays"):
+        gemma3n.convert_model(folder, tmp_path / "q.gguf", media=False)
 
 
 def test_a_launch_era_gguf_gains_towers_and_a_saved_model_keeps_their_edits(launch_era, folder, seeing, tmp_path):

@@ -13,7 +13,7 @@ import torch
 import uvicorn
 
 import gemma3n
-from gemma3n.engine import scheduler
+from gemma3n.engine.scheduling import scheduler
 from gemma3n.engine.scheduling.scheduler import Scheduler
 from gemma3n.serve import Served, jobs
 from gemma3n.serve.app import Settings, create_app

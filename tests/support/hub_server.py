@@ -72,7 +72,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
         if listing:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            siblings = [
+                {"rfilename": name, "size": len(data), "blobId": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
             return self._answer(200, {}, json.dumps({"id": "owner/repo", "sha": commit, "siblings": siblings}).encode())
         name = unquote(download[2])
         if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and not hub.ignores_ranges:

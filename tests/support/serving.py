@@ -50,7 +50,7 @@ def running(lm, script=None, **settings):
 
 
 def writing(lm, text):
-    """A logits processor that favours whatever token goes on with the text, and then a stop. A grammar may overrule it."""
+    """A logits processor that favours going on with the text, and then a stop. A grammar may overrule it."""
     tokenizer, start = lm.tokenizer, []
     pieces = [tokenizer.token_bytes(token, special=True) for token in range(len(tokenizer))]
 

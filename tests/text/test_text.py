@@ -155,8 +155,7 @@ def test_a_builtin_templates_end_of_turn_stops_the_reply():
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        ([user("a"), user("b")], "roles must alternate"),
-        (CHAT[:1], "needs a user message"),
+        ([user("a") | {"images": ["a.png"]}], 'must be parts of its "content"'),
         ([], "non-empty list"),
         ("Hi", "non-empty list"),
         ([{"content": "a"}], 'message 0 needs a "role"'),

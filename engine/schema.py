@@ -12,6 +12,7 @@ from ..errors import InvalidArgument
 from ..text import Tokenizer
 from ..text.markers import Markers
 from ..text.tools.reply import shown_markers
+from ..text.tools.schemas import enforceable
 from ..text.tools.toolbox import Toolbox
 
 # With free white space, a small model can write it until the tokens run out.
@@ -152,7 +153,7 @@ class SchemaCompiler:
 
 def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
     """The schema, with leave to pass over the keywords that cannot be enforced."""
-    return {**schema, _GUIDANCE: _SPACING | {"lenient": True}}
+    return enforceable(json.loads(schema_text(schema))) | {_GUIDANCE: _SPACING | {"lenient": True}}
 
 
 def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
@@ -160,4 +161,7 @@ def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
 
 
 def _reason(matcher: Any) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]
+    first, *rest = matcher.get_error().strip().split("\n")
+    return " ".join([first, *(line for line in rest if line.startswith("error: "))])[
+        :300
+    ]  # a regex's cause comes later

@@ -138,9 +138,8 @@ class ChatBody(_Generating):
         if any(message.get("function_call") for message in self.messages):
             raise Problem(400, "function_call is not supported; use tool_calls", "messages", "unsupported_parameter")
         *earlier, last = self.messages
-        is_prefill = (
-            bool(earlier) and standard_role(str(last.get("role"))) == "assistant" and not last.get("tool_calls")
-        )
+        is_reply = standard_role(str(last.get("role"))) == "assistant" and not last.get("tool_calls")
+        is_prefill = bool(earlier) and is_reply and self.response_format.type == "text"
         chat = {name: getattr(self, name) for name in ChatOptions.__annotations__}
         chat["continue_final_message"] = (
             is_prefill if self.continue_final_message is None else self.continue_final_message

@@ -14,13 +14,20 @@ from .problems import Problem
 from .replies import JSON
 
 _AS_IN_A_CHAT = ["temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "stream"]
-_AS_IN_A_CHAT += ["parallel_tool_calls", "chat_template_kwargs"]
+_AS_IN_A_CHAT += [
+    "repetition_penalty",
+    "repeat_penalty",
+    "logit_bias",
+    "stop",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+]
 
 
 class ResponsesBody(Body):
     input: str | list[dict[str, Any]]
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_output_tokens: Annotated[int, Field(ge=-1)] | None = None
     text: dict[str, Any] = Field(default={})
     tools: list[dict[str, Any]] = Field(default=[])
     tool_choice: str | dict[str, Any] = "auto"
@@ -33,6 +40,10 @@ class ResponsesBody(Body):
     seed: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    logit_bias: Any = None
+    stop: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def as_chat(self) -> ChatBody:

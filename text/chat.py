@@ -73,7 +73,7 @@ class ChatTemplate:
         self, messages: Messages, tokenizer: Tokenizer, framing: Framing, slots_of: Callable[[Medium], Slots]
     ) -> Outline:
         """`encode`, for messages that may have images and sound. To the template, each is a short text."""
-        checked, media = checked_messages(messages, self._roles)
+        checked, media = checked_messages(messages, self._roles, framing.mends)
         checked, tools = with_parsed_calls(checked), framing.toolbox.tools if framing.toolbox else None
         given = json.dumps([checked, tools, framing.variables], ensure_ascii=False, default=str)
         guard, mark = _unused_characters(self.source + given)

@@ -41,6 +41,8 @@ class Framing:
             raise InvalidArgument(f"chat_template_kwargs cannot set {reserved[0]}")
         if continues not in (None, True, False):
             raise InvalidArgument(f"continue_final_message must be true or false, not {continues!r:.40}")
+        if continues and given.get("schema") is not None:
+            raise InvalidArgument("a schema describes a whole reply, so it cannot go with continue_final_message")
         toolbox = Toolbox.checked(
             given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls"), syntax
         )

@@ -26,10 +26,12 @@ def standard_role(written: str) -> str | None:
     return _STANDARD_ROLES.get(written.strip().lower())
 
 
-def checked_messages(messages: Messages, template_roles: Collection[str]) -> tuple[list[Message], list[Medium]]:
+def checked_messages(
+    messages: Messages, template_roles: Collection[str], mends: bool
+) -> tuple[list[Message], list[Medium]]:
     """A copy in plain lists and dicts, and its media. Each of those leaves a part {"medium": its index} behind.
 
-    template_roles: those that the template names, which may be its own.
+    template_roles: those that the template names, which may be its own. mends: whether null content is empty.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgument('a chat is a non-empty list of messages such as {"role": "user", "content": "Hi"}')
@@ -40,7 +42,8 @@ def checked_messages(messages: Messages, template_roles: Collection[str]) -> tup
         if key := next((key for key in ("images", "audios") if message.get(key)), None):  # as in Ollama's interface
             raise InvalidArgument(f'message {index} has "{key}", but they must be parts of its "content"')
         role = _role(message["role"], index, template_roles)
-        checked.append({**message, "role": role, "content": _content(_given_content(message, role), index, media)})
+        given = _given_content(message, role) if mends or message.get("tool_calls") else message.get("content")
+        checked.append({**message, "role": role, "content": _content(given, index, media)})
     return map_strings(checked, str), media
 
 
@@ -67,6 +70,8 @@ def _content(content: object, index: int, media: list[Medium]) -> object:
         raise InvalidArgument(f'the "content" of message {index} must be text, not {content!r:.40}')
     parts = []
     for part in content:
+        if isinstance(part, Mapping) and part.get("type") == "refusal":
+            part = {"type": "text", "text": part.get("refusal")}
         if is_medium(part):
             media.append(medium_of(part, f"message {index}"))
         elif not _is_text_part(part):

@@ -33,8 +33,8 @@ def _names_model(word: str, is_followed: bool) -> bool:
     """Or else it is the prompt, for the default model, which may have to be downloaded."""
     if word.lower().endswith(".gguf") and (os.path.exists(os.path.expanduser(word)) or word.split() == [word]):
         return True
-    is_name = re.fullmatch(r"demo|e[24]b|[\w.~-]*[/:]\S+", word) or os.path.isdir(word)
-    return is_followed and bool(is_name)
+    is_name = re.fullmatch(r"demo|[\w.~-]*[/:]\S+", word) or os.path.isdir(word)
+    return word in ("e2b", "e4b") or (is_followed and bool(is_name))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,7 +11,7 @@ from ...text.files import user_path
 from ...text.messages import Content
 from ..lm import LM
 from .common import load_with_options, note, report
-from .terminal import COMMAND, user_turns
+from .terminal import as_command, user_turns
 
 _HELP = """Ctrl-C stops a reply, and Ctrl-D or /exit leaves. End a line with \\ to continue it.
 /system TEXT sets the system message, /undo takes back a turn, /retry answers it again, and /clear starts over.
@@ -49,13 +49,13 @@ def _converse(session: Session, path: str | None) -> None:
     attached: list[dict[str, Any]] = []
     with closing(user_turns()) as turns:
         for text in turns:
-            name, rest = command.groups("") if (command := COMMAND.fullmatch(text)) else (None, text)
+            name, rest = as_command(text) or (None, text)
             if name in ("exit", "quit"):
                 return
             try:
                 _obey(session, attached, name, rest)
                 if path:
-                    session.save(path)
+                    _save(session, path)
             except Error as error:
                 if not sys.stdin.isatty():
                     raise
@@ -63,12 +63,20 @@ def _converse(session: Session, path: str | None) -> None:
                 note(f"gemma3n: error: {error}{advice}")
 
 
+def _save(session: Session, path: str) -> None:
+    """A Ctrl-C that was meant for the reply may come a moment too late."""
+    try:
+        session.save(path)
+    except KeyboardInterrupt:
+        session.save(path)
+
+
 def _obey(session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:
     """attached: the media for the next message."""
     questions = [message["content"] for message in session.messages if message["role"] == "user"]
     match command:
         case None:
-            text = text[1:] if COMMAND.fullmatch(text[1:]) and text.startswith("/") else text
+            text = text[1:] if as_command(text[1:]) and text.startswith("/") else text
             content, attached[:] = [*attached, {"type": "text", "text": text}] if attached else text, []
             _answer(session, content)
         case "help" | "?":

@@ -16,10 +16,16 @@ from ...kernels.gpu.remembered import cache_folder
 from ...text.files import decode_text
 from .common import note
 
-COMMAND = re.compile(r"/([A-Za-z?]+)(?:\s+(.*))?", re.S)
+_COMMAND = re.compile(r"/([A-Za-z?][\w-]*)(?:\s+(.*))?", re.S)
 _PASTE_MARKS = re.compile(r"\x1b\[20[01]~")
 _PASTE_SECONDS = 0.02  # nobody types the next line sooner
 _HISTORY_LINES = 1000
+
+
+def as_command(text: str) -> tuple[str, ...] | None:
+    """Its name and the rest. Of the commands, only one takes several lines."""
+    found = _COMMAND.fullmatch(text)
+    return found.groups("") if found and ("\n" not in text or found[1] == "system") else None
 
 
 def user_turns() -> Generator[str, None, None]:
@@ -27,11 +33,17 @@ def user_turns() -> Generator[str, None, None]:
     for line in _typed_blocks(pending) if sys.stdin.isatty() else _piped_lines():
         pending.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            text, pending[:] = "\n".join(pending).strip(), []
+            text, pending[:] = _trimmed(pending), []
             if text:
                 yield text
-    if not sys.stdin.isatty() and (text := "\n".join(pending).strip()):
+    if not sys.stdin.isatty() and (text := _trimmed(pending)):
         yield text
+
+
+def _trimmed(lines: list[str]) -> str:
+    """A block keeps the indentation of its first line."""
+    text = "\n".join(lines).rstrip().lstrip("\n")
+    return text if "\n" in text else text.lstrip()
 
 
 def _typed_blocks(pending: list[str]) -> Iterator[str]:
@@ -41,11 +53,10 @@ def _typed_blocks(pending: list[str]) -> Iterator[str]:
             lines: list[str] = []
             try:
                 lines.append(_typed_line(". " if pending else "> "))
-                while _has_typed_ahead() and not COMMAND.fullmatch(lines[0]) and not lines[-1].endswith("\\"):
+                while _has_typed_ahead() and not as_command(lines[0]) and not lines[-1].endswith("\\"):
                     lines.append(_typed_line(". "))
-                # A command that was typed ahead is no part of a paste.
-                is_command = len(lines) > 1 and COMMAND.fullmatch(lines[-1])
-                yield from ["\n".join(lines[:-1]), lines[-1]] if is_command else ["\n".join(lines)]
+                leaves = len(lines) > 1 and lines[-1] in ("/exit", "/quit")  # typed ahead, and no part of a paste
+                yield from ["\n".join(lines[:-1]), lines[-1]] if leaves else ["\n".join(lines)]
             except KeyboardInterrupt:
                 pending.clear()
                 note("\n[Ctrl-D or /exit leaves]")

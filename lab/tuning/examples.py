@@ -49,7 +49,7 @@ def tokenize(records: list[Record], reader: PromptReader, length: int, special: 
         except (InvalidArgument, ChatTemplateError, FileAccessError) as error:
             raise type(error)(f"{where}: {error}") from None
         if watching and not isinstance(content, Prompt):  # one warning speaks for the whole data set
-            texts = [content] if isinstance(content, str) else [text_of(message["content"]) for message in content]
+            texts = [content] if isinstance(content, str) else [text_of(each.get("content") or "") for each in content]
             watching = not warn_of_markers(tokenizer, "\n".join(texts), where)
         if outside := [example.ids.max() for example in found if example.ids.max() >= reader.vocab_size]:
             raise InvalidArgument(f"{where}: token id {outside[0]} is outside the model's vocabulary")

@@ -158,8 +158,9 @@ $("message").onkeydown = (event) => {
 $("regenerate").onclick = async () => {
   const earlier = [...turns];
   if (turns.at(-1).role === "assistant") turns.pop();
-  if (await answer()) return;
-  turns = earlier;
+  await answer();
+  if (!turns.length || turns.at(-1).role === "assistant") return;
+  turns = earlier;  // the old reply stays unless a new one comes
   save();
   show();
 };
@@ -181,6 +182,11 @@ $("files").onchange = async () => {
 $("login").onsubmit = (event) => { event.preventDefault(); sessionStorage.setItem("key", $("key").value.trim()); connect(); };
 $("settings").onsubmit = (event) => event.preventDefault();
 $("settings").oninput = () => { $("turns").classList.toggle("colours", settings.colours.checked); save(); };
+onstorage = ({ key, newValue }) => {  // from another tab, whose turns this one's next save would erase
+  if (key !== "gemma3n" || running) return;
+  turns = JSON.parse(newValue ?? "{}").turns ?? [];
+  show();
+};
 onpagehide = () => { if (running) { turns = turns.filter((turn) => turn.pieces.length); save(); } };
 
 for (const [name, value] of Object.entries(saved.values ?? {})) Object.assign(settings[name] ?? {}, { value, checked: true });

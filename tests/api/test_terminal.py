@@ -24,7 +24,7 @@ def saved(path):
 
 
 def test_commands_change_the_conversation_and_are_never_sent(tmp_path, monkeypatch, capsys):
-    typed = "/undo\n/retry\none\n/system Be brief.\n/sytem x\ntwo\n/undo\n/usr/bin is what?\n//help\n/retry\n/system\n"
+    typed = "/undo\n/retry\none\n/system Be brief.\n/sytem x\n/set-temp 3\ntwo\n/undo\n/usr/bin is what?\n//help\n/retry\n/system\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
     assert main(["chat", *GREEDY, "--session", str(tmp_path / "s")]) == 0
     asked = [content for role, content in saved(tmp_path / "s") if role != "assistant"]
@@ -53,9 +53,10 @@ def test_a_paste_is_one_turn_and_lines_can_be_edited_and_recalled(tmp_path):
                 os.close(keyboard), os.close(terminal)
 
     chat(b"\x1b[200~def f():\r\r\treturn 1\x1b[201~\r", b"first\rsecond\rthird\r", b"ac\x1b[Db\r")
-    chat(b"\x1b[A!\r")
+    chat(b"\x1b[A!\r", b"\x1b[200~  a\r  b\x1b[201~\r", b"\x1b[200~/tmp is full\rwhy?\x1b[201~\r", b"in\r/clear\r")
     asked = [content for role, content in saved(tmp_path / "s") if role == "user"]
-    assert asked == ["def f():\n\n\treturn 1", "first\nsecond\nthird", "abc", "abc!"]
+    assert asked[:4] == ["def f():\n\n\treturn 1", "first\nsecond\nthird", "abc", "abc!"]
+    assert asked[4:] == ["  a\n  b", "/tmp is full\nwhy?", "in\n/clear"]
     assert (tmp_path / "gemma3n/history").stat().st_mode & 0o077 == 0
 
 

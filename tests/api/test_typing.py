@@ -11,6 +11,7 @@ from places import ROOT
 import gemma3n
 from gemma3n.api.lm import CallOptions
 from gemma3n.engine import Options
+from gemma3n.text.framing import ChatOptions
 
 SOURCES = ["api", "cache", "convert", "engine", "errors", "kernels", "lab", "media", "model", "serve", "text"]
 CHAT = '[{"role": "user", "content": "a"}]'
@@ -30,7 +31,8 @@ RETURNS = {
 
 
 def test_every_option_is_typed():
-    assert {*CallOptions.__annotations__, "n"} == {*(field.name for field in fields(Options)), "special"}
+    checked = {field.name for field in fields(Options)} - {"toolbox"}  # which follows from the options of a chat
+    assert {*CallOptions.__annotations__, "n"} == checked | {*ChatOptions.__annotations__, "special", "repeat_penalty"}
 
 
 def test_every_relative_import_resolves_in_the_checkout():

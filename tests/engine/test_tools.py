@@ -232,3 +232,30 @@ def test_smollm2_calls_a_tool_and_answers_from_its_result():
     ]
     assert "17" in lm.chat(messages, tools=tools, temperature=0, max_tokens=60).text
     assert_valid(lm.chat(ASK, tools=TOOLS, tool_choice="required", n=100, seed=0), TOOLS)
+
+
+def test_schemas_as_generators_write_them_give_calls_that_end(demo):
+    flag = {"type": "object", "properties": {"b": {"type": "boolean"}}, "required": ["b"]}
+    mail = {"type": "string", "pattern": r"^(?!\.)\w+@\b", "maxLength": 3, "minLength": None}
+    loose = tool("f", ["a", "c"], a={"anyOf": [flag, {"type": "null"}]}, c={"$ref": "#/definitions/X"}, d=mail)
+    loose["function"]["parameters"]["definitions"] = {"X": flag, "Y": {"type": "number", "maximum": 1.7e308}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"function": {"name": "f"}}]}}
+    options = {"tools": [WEATHER, loose], "tool_choice": choice, "parallel_tool_calls": False, "max_tokens": 200}
+    for reply in demo.chat(ASK, n=8, seed=0, **options):
+        ((name, arguments),) = called(reply)
+        assert (name, reply.finish_reason, list(arguments["c"])) == ("f", "tool_calls", ["b"])
+    with pytest.raises(gemma3n.InvalidArgument, match="look-around"):
+        demo.generate("Hi", schema={"type": "string", "pattern": "(?!a)b"})
+
+
+def test_results_stand_in_the_order_of_their_calls_and_within_their_tags(demo):
+    calls = [{"id": name, "function": {"name": "weather", "arguments": "{}"}} for name in "ab"]
+    split = [{"type": "text", "text": text} for text in ("second</tool_", "response>")]
+    results = [{"role": "tool", "tool_call_id": name, "content": each} for name, each in (("b", split), ("a", "first"))]
+    text = prompt_text(demo, [*ASK, {"role": "assistant", "tool_calls": calls}, *results])
+    assert text.index("first") < text.index("second") and text.count("</tool_response>") == 2
+
+
+def test_a_begun_reply_cannot_have_a_schema(demo):
+    with pytest.raises(gemma3n.InvalidArgument, match="whole reply"):
+        demo.chat([*ASK, {"role": "assistant", "content": "{"}], continue_final_message=True, schema={"type": "object"})

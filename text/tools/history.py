@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from ...errors import InvalidArgument
@@ -41,9 +42,10 @@ def _parsed(call: Any, index: int) -> dict[str, Any]:
 def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
     """For a template that knows no tools: they are described in the system message, and results come from the user."""
     turns: list[Message] = []
+    messages = _in_order_of_calls(messages)
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
-            result = joined("\n", "<tool_response>", _enclosable(message["content"]), "</tool_response>")
+            result = joined("\n", "<tool_response>", _enclosable(joined("", message["content"])), "</tool_response>")
             earlier = turns.pop()["content"] if previous.get("role") == "tool" else ""
             turns.append({"role": "user", "content": joined("\n", earlier, result)})
         elif calls := message.get("tool_calls"):
@@ -57,6 +59,16 @@ def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) 
     lines = [_INTRODUCTION, *(json.dumps(each, ensure_ascii=False) for each in described), _INSTRUCTION]
     place = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     return [*turns[:place], {"role": "system", "content": "\n".join(lines)}, *turns[place:]]
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Without their ids, results can be told apart only by their order."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += sorted(group, key=lambda message: places.get(str(message.get("tool_call_id")), len(places)))  # noqa: B023
+    return ordered
 
 
 def _enclosable(result: Content) -> Content:

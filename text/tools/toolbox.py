@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InvalidArgument
+from .schemas import closed
 from .syntax import CallSyntax
 
 MAX_TOOLS, MAX_CALLS = 512, 32
@@ -40,6 +41,10 @@ class Toolbox:
         match choice:
             case {"function": {"name": str(name)}} if name in names:
                 return cls(checked, syntax(), "named", (name,), False)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as some}}:
+                allowed = tuple(_checked_tool(tool, index)["function"]["name"] for index, tool in enumerate(some))
+                if set(allowed) <= set(names):
+                    return cls(checked, syntax(), mode, allowed, parallel is not False)
         forms = '"auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
         raise InvalidArgument(f"tool_choice must be {forms} among the tools {list(names)!s:.200}, not {choice!r:.100}")
 
@@ -50,7 +55,7 @@ class Toolbox:
         heads = [f"{quoted(each['name'] + syntax.middle)} arguments_{i}" for i, each in enumerate(functions)]
         rules = [f"call: {' | '.join(heads)}", _ANY_TEXT, f"lead[lazy]: TEXT {quoted(syntax.trigger)}"]
         for i, function in enumerate(functions):
-            rules.append(f"arguments_{i}: {embed(_closed(function['parameters']), bool(function.get('strict')))}")
+            rules.append(f"arguments_{i}: {embed(closed(function['parameters']), bool(function.get('strict')))}")
         more = f"({quoted(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if self.is_parallel and syntax.between else ""
         rules.append(
             f"rest: {quoted(syntax.opening.removeprefix(syntax.trigger))} call {more} {quoted(syntax.closing)}"
@@ -89,24 +94,3 @@ def _checked_tool(tool: Any, index: int) -> dict[str, Any]:
         )
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the tool {name} is not valid JSON: {error}") from None
-
-
-def _closed(schema: Any) -> Any:
-    """Without keys that it does not name, unless it asks for them. A small model would invent such keys without end."""
-    if not isinstance(schema, dict):
-        return schema
-    inner = {key: schema[key] for key in ("properties", "$defs") if isinstance(schema.get(key), dict)}
-    closed = schema | {key: {name: _closed(each) for name, each in value.items()} for key, value in inner.items()}
-    closed |= {"items": _closed(schema["items"])} if "items" in schema else {}
-    names, required = inner.get("properties"), schema.get("required", [])
-    is_whole = names is not None and isinstance(required, list) and all(str(name) in names for name in required)
-    is_open = schema.keys() & {
-        "additionalProperties",
-        "patternProperties",
-        "minProperties",
-        "allOf",
-        "anyOf",
-        "oneOf",
-        "$ref",
-    }
-    return closed | {"additionalProperties": False} if is_whole and not is_open else closed

@@ -13,7 +13,7 @@ from ..kernels.cpu import extension, native
 from ..kernels.ops.products import row_tiles
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
-from ..model.weights import Linear, Matrix
+from ..model.weights import Linear, Matrix, Routed
 from .architectures import architecture_of
 from .checkpoint import Checkpoint, Stored
 from .fitting import skeleton
@@ -89,7 +89,7 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
         for name, stored in checkpoint.tensors.items():
             owner, _, attribute = name.rpartition(".")
             module = model.get_submodule(owner)
-            if not isinstance(module, Matrix):
+            if not isinstance(module, Matrix) or attribute != "weight":
                 setattr(module, attribute, nn.Parameter(stored.dequantize().to(device)))
             elif dtype := placement.dense_type(checkpoint, name, unpack):
                 module.set_weight(_converted(stored, device, dtype))
@@ -100,7 +100,7 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
     if checkpoint.config.tied_head:
         model.tie_head()
     for module in model.modules():
-        if isinstance(module, Linear) and placement.dtype is not None:
+        if isinstance(module, Linear | Routed) and placement.dtype is not None:
             module.compute_dtype = placement.dtype
     _warn_if_slow(model, device)
     return model.eval()

@@ -14,6 +14,7 @@ from .. import kernels
 from ..errors import BadCheckpoint, Error
 from ..model import Config
 from ..text import ChatTemplate, Tokenizer
+from ..text.embedding import Recipe
 from .fields import Fields
 from .mapped import MappedFile
 
@@ -80,6 +81,9 @@ class Checkpoint:
     repository: str = ""  # its address on the hub, if it came from there
     updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
 
+    suppressed: list[int] = field(default_factory=list)  # ids that are never sampled
+    recipe: Recipe = field(default_factory=Recipe)  # for embeddings
+
 
 def some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
@@ -92,13 +96,15 @@ def model_name(path: Path) -> str:
     return path.name
 
 
-def fallback_template(tokenizer: Tokenizer | None, name: str, known_tuned: bool = False) -> ChatTemplate | None:
-    """Gemma's template, for an instruction-tuned Gemma whose file has none."""
-    if not tokenizer or "<start_of_turn>" not in tokenizer.markers.ids:
+def fallback_template(
+    tokenizer: Tokenizer | None, usual: str, name: str, known_tuned: bool = False
+) -> ChatTemplate | None:
+    """The built-in template called `usual`, for an instruction-tuned model whose file has none."""
+    template = ChatTemplate.find(usual)
+    if not tokenizer or (end_id := tokenizer.markers.ids.get(template.end_of_turn[0])) is None:
         return None
-    ends_turns = tokenizer.eos_id == tokenizer.markers.ids.get("<end_of_turn>")
     named_so = re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
-    return ChatTemplate.find("gemma") if known_tuned or ends_turns or named_so else None
+    return template if known_tuned or tokenizer.eos_id == end_id or named_so else None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from ..errors import BadCheckpoint
 from ..kernels.ops.products import row_tiles
 from ..model import Config, Decoder
+from ..model.weights import Routed
 from .architectures import Architecture, architecture_of
 from .checkpoint import HEAD, TABLE, Stored, some
 
@@ -29,6 +30,17 @@ def tensor_shapes(config: Config) -> Mapping[str, tuple[int, ...]]:
 def _shapes(architecture: Architecture, config: Config) -> Mapping[str, tuple[int, ...]]:
     """The architecture is part of the key, since `register` can replace it."""
     return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
+
+
+def stacked_shapes(config: Config) -> Mapping[str, tuple[int, ...]]:
+    """Files give the matrices of experts an axis for the expert."""
+    return _stacked_shapes(architecture_of(config), config)
+
+
+@lru_cache(maxsize=32)
+def _stacked_shapes(architecture: Architecture, config: Config) -> Mapping[str, tuple[int, ...]]:
+    routed = {path: module for path, module in skeleton(config).named_modules() if isinstance(module, Routed)}
+    return {f"{path}.weight": (m.count, m.shape[0] // m.count, m.shape[1]) for path, m in routed.items()}
 
 
 def check_layer_count(origin: object, layers: int, tensors: int) -> None:
@@ -52,6 +64,8 @@ def fit_to_model(
     if unknown := [file_name(name) for name in tensors if name not in shapes]:
         raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {some(unknown)}")
     for name, shape in shapes.items():
+        if len(tensors[name].shape) == 3 and tensors[name].shape == stacked_shapes(config).get(name):
+            tensors[name] = replace(tensors[name], data=tensors[name].data.flatten(0, 1))
         if (found := tensors[name].shape) != shape:
             raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
     return config, tensors

@@ -10,6 +10,7 @@ from torch import nn
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ..model import Decoder
 from ..model.blocks import Steer
+from ..model.specs import Purpose
 from ..model.weights import LowRank
 from .adapters.lora import with_updates
 from .architectures import architecture_of
@@ -28,7 +29,8 @@ def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
     weights = {n: w for n, w in model.state_dict(keep_vars=True).items() if n.rpartition(".")[0] not in adapters}
     tensors = {}
     for name, weight in weights.items():
-        packing = getattr(model.get_submodule(name.rpartition(".")[0]), "packing", None)
+        owner, _, attribute = name.rpartition(".")
+        packing = getattr(model.get_submodule(owner), "packing", None) if attribute == "weight" else None
         is_plain = packing is not None or weight.dtype in DENSE_TYPES.values()
         tensors[name] = Stored(weight.detach() if is_plain else weight.detach().float(), packing)
     if origin.config.tied_head and weights.get(HEAD) is weights.get(TABLE):
@@ -62,6 +64,8 @@ def _transformers(method: str) -> Any:
 
 def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
     _transformers("as_transformers")
+    if model.config.purpose is not Purpose.GENERATE:
+        raise InvalidArgument(f"as_transformers needs a language model, and this one {model.config.purpose.value}")
     from .live.model import LiveForCausalLM
 
     return LiveForCausalLM.of(model, origin)
@@ -69,15 +73,16 @@ def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
 
 def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     transformers = _transformers("to_transformers")
-    config, tensors = checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
-    if broken := architecture_of(config).transformers_assumes(config):
+    architecture = architecture_of(checkpoint.config)
+    config, tensors = architecture.for_folder(checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates))
+    if broken := architecture.transformers_assumes(config):
         raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")
     kind = next((name for name, each in DENSE_TYPES.items() if each == dtype), None) or lossless_type(tensors)
     state = {}
     for name, tensor in folder_tensors(checkpoint, config, tensors, kind, keep_values=False).items():
         state[name] = torch.empty(tensor.shape, dtype=DENSE_TYPES[kind])
         for block, step in zip(tensor.parts[0].blocks(), tensor.steps(name), strict=True):
-            torch.atleast_2d(state[name])[block] = step().data
+            state[name].view(-1, tensor.shape[-1])[block] = step().data
     settings = config_json(checkpoint, config, kind)
     model = getattr(transformers, settings["architectures"][0]).from_pretrained(
         None, config=transformers.AutoConfig.for_model(**settings), state_dict=state, dtype=DENSE_TYPES[kind]

@@ -45,6 +45,9 @@ class Slice:
             return Slice(named.pruned, (named.ffn_width,)).select(checkpoint)
         kept = self._kept_layers(source)
         config = replace(source, ffn_widths=self._ffn_widths(source, kept), **architecture.with_layers(source, kept))
+        for layer, width in zip(kept, config.ffn_widths, strict=True):
+            if width < source.ffn_widths[layer] and not _has_plain_ffn(checkpoint, layer):
+                raise InvalidArgument(f"layer {layer} has no plain gated FFN, so its width cannot be changed")
         tensors = {}
         for name, tensor in select_all(checkpoint.tensors | checkpoint.unused, checkpoint.updates).items():
             if not (parts := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
@@ -102,6 +105,10 @@ def _integers(option: str, value: object) -> tuple[int, ...]:
 
 def _named_slices() -> dict[str, NamedSlice]:
     return {name: named for architecture in registered() for name, named in architecture.named_slices.items()}
+
+
+def _has_plain_ffn(checkpoint: Checkpoint, layer: int) -> bool:
+    return f"layers.{layer}.mlp.gate_proj.weight" in checkpoint.tensors
 
 
 def _narrowed(tensor: Selection, width: int) -> Selection:

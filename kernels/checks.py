@@ -77,7 +77,8 @@ def error(variant: Variant, version: Callable[..., Any], args: tuple, device: to
         if operation is store:
             result = [cell_values(pool) for pool in tensors_in(given) if pool.dtype == BLOCKS]
         # Some write to a cache, and none may write to anything else.
-        outputs.append([each for each in tensors_in((result, given)) if each.is_floating_point() and each.numel()])
+        written = [each for each in tensors_in(given) if each.is_floating_point()]
+        outputs.append([each for each in (*tensors_in(result), *written) if each.numel()])
     return max(map(_distance, *outputs)) if len(outputs[0]) == len(outputs[1]) else math.inf
 
 

@@ -148,7 +148,7 @@ def _as_operation(name: str, args: tuple) -> Operation | None:
         return None
     if name == "add":
         return ops.add if other.shape == x.shape else None
-    return ops.multiply if other.shape in (x.shape, x.shape[-1:]) else None
+    return ops.multiply if other.shape in (x.shape, x.shape[-1:], (1,)) else None
 
 
 def _is_float_rows(x: Any) -> bool:

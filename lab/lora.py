@@ -46,6 +46,8 @@ class AdaptersInUse:
         names, config = chosen_weights(model.config, _listed(train)), self._base.config
         rank = whole("rank", rank, 0 if names else 1, MAX_RANK)
         alpha = 2.0 * max(rank, 1) if alpha is None else finite("alpha", alpha, positive=True)
+        if targets is TARGETS:  # of which a model with experts may lack some
+            targets = [each for each in TARGETS if any(path.endswith(each) for path in adaptable(config))]
         factors = _new_factors(config, rank, _listed(targets) if rank else [], whole("seed", seed, 0, 2**32 - 1))
         if not (factors or names):
             raise InvalidArgument("targets is empty")

@@ -46,7 +46,7 @@ class Keeper:
             return None
         axis = batch_axis(path, self.model)
         self._calls[path].append(kept := output.select(axis, 0).clone())
-        if not self._grad:
+        if not (self._grad and kept.is_floating_point()):
             return None
         kept.requires_grad_().retain_grad()
         return kept.unsqueeze(axis)
@@ -62,7 +62,7 @@ def record(
 ) -> dict[str, Tensor]:
     """The outputs by path. With `logits`, also "logits" [tokens, vocab]. embedded: in place of the prompt's own."""
     _check_length(model, prompt)
-    keeper = Keeper(model, patterns, grad)
+    keeper, logits = Keeper(model, patterns, grad), logits and hasattr(model, "lm_head")
     with keeper.hooked(), model.without_checkpointing() if grad else nullcontext():
         batch = torch.tensor([prompt.ids], device=model.device)
         hidden = model.hidden_states(batch, model.embed(batch, [embedded or prompt.embedded()]))

@@ -56,7 +56,7 @@ def _held(model: Decoder, name: str) -> _Held:
     owner, _, attribute = name.rpartition(".")
     try:
         module = model.get_submodule(owner)
-        return getattr(module, attribute), getattr(module, "packing", None)
+        return getattr(module, attribute), getattr(module, "packing", None) if attribute == "weight" else None
     except AttributeError:
         raise InvalidArgument(f"{owner} was replaced by another kind of module, and cannot be adapted") from None
 
@@ -64,7 +64,7 @@ def _held(model: Decoder, name: str) -> _Held:
 def _set(model: Decoder, name: str, weight: Tensor, packing: str | None) -> None:
     owner, _, attribute = name.rpartition(".")
     module, weight = model.get_submodule(owner), weight.to(model.device)
-    if isinstance(module, Matrix):
+    if isinstance(module, Matrix) and attribute == "weight":
         module.set_weight(weight, packing)
     else:
         setattr(module, attribute, weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight.detach()))

@@ -24,18 +24,21 @@ _UPRIGHT = dict(
 )
 
 
-def read_pixels(source: "bytes | Image", size: int, name: str) -> Tensor:
-    """uint8 [size, size, 3]: upright, on white, and stretched to a square."""
+def read_pixels(source: "bytes | Image", name: str) -> Tensor:
+    """uint8 [height, width, 3]: upright, and on white."""
     try:
         image = _opened(source, name) if isinstance(source, bytes) else source
         if not 0 < image.width * image.height <= MAX_PIXELS:
             raise InvalidArgument(f"{name} has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
-        pixels = torch.from_numpy(np.array(_as_seen(image)))
+        return torch.from_numpy(np.array(_as_seen(image)))
     except (InvalidArgument, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidArgument(f"{name} is damaged or cut short: {error}") from None
-    return F.interpolate(pixels[None].movedim(-1, 1), (size, size), mode="bilinear", antialias=True)[0].movedim(0, -1)
+
+
+def resized(pixels: Tensor, size: tuple[int, int], resampling: str) -> Tensor:
+    return F.interpolate(pixels[None].movedim(-1, 1), size, mode=resampling, antialias=True)[0].movedim(0, -1)
 
 
 def as_png(pixels: Tensor) -> bytes:

@@ -13,10 +13,10 @@ from torch import Tensor
 from ..errors import InvalidArgument, NumericalError
 from ..kernels.devices import explaining_memory
 from ..model.base import is_observed, is_predictable
-from ..model.towers import HearingConfig, Sense, SenseConfig, SightConfig
+from ..model.towers import ImageConfig, Sense, SenseConfig, SoundConfig
 from ..text.parts import KINDS, Medium, Slots, data_url
-from .images import as_png, read_pixels
-from .mel import CLIP_SAMPLES, FRAME, log_mel
+from .features import CLIP_SAMPLES, FEATURES, FRAME
+from .images import as_png, read_pixels, resized
 from .sound import RATE, as_wav, read_sound
 from .sources import Content, content_of
 
@@ -31,7 +31,7 @@ class Senses:
     def __init__(self, load: Callable[[str], Sense], vocab_size: int) -> None:
         self._load, self._vocab_size = load, vocab_size
         self.loaded: dict[str, Sense] = {}
-        self._remembered: dict[tuple, Tensor] = {}  # least recently used first
+        self._remembered: dict[tuple, list[Tensor]] = {}  # least recently used first
 
     def __getitem__(self, kind: str) -> Sense:
         if kind not in KINDS:
@@ -45,18 +45,16 @@ class Senses:
         """The medium is decoded now, unless it is remembered. The tower runs only when its embeddings are asked for."""
         content = content_of(medium)  # a mistyped path should not have to wait for a download
         sense = self[medium.kind]
-        config = sense.config
-        # Early GGUFs' vocabularies end before these ids. In a span, they and 0 choose the same per-layer row.
-        soft, end = (token if token < self._vocab_size else 0 for token in (config.soft_id, config.end_id))
-        slots = partial(Slots, config.begin_id, [soft] * config.soft_tokens + [end])
-        if any(is_observed(module) or not is_predictable(module) for module in sense.modules()):
-            inputs = _inputs(content, config)
-            return slots(len(inputs), partial(_run, sense, inputs, content.name))
-        key = (content.digest or _decoded(content, config).numpy().tobytes(), _state(sense))
-        if (known := self._remembered.get(key)) is not None:
-            return slots(len(known), partial(self._remember, key, known))
+        config, key = sense.config, None
+        if not any(is_observed(module) or not is_predictable(module) for module in sense.modules()):
+            key = (content.digest or _digest(_decoded(content, config)), _state(sense))
+            if (known := self._remembered.get(key)) is not None:
+                counts = [len(span) - config.embeds_end for span in known]
+                return self._slots(config, counts, partial(self._remember, key, known))
         inputs = _inputs(content, config)
-        return slots(len(inputs), partial(self._embed, key, sense, inputs, content.name))
+        embed = partial(self._embed, key) if key else _run
+        counts = [config.tokens_for(each.shape) for each in inputs]
+        return self._slots(config, counts, partial(embed, sense, inputs, content.name))
 
     def inline(self, medium: Medium) -> str:
         """A data URL that gives the same embeddings, whatever becomes of a file. A large one is kept decoded."""
@@ -64,9 +62,13 @@ class Senses:
             return medium.source
         (data, name), config = content_of(medium), self[medium.kind].config
         decoded = _decoded(Content(data, name), config)  # now, so that an error names the file
+        if isinstance(config, ImageConfig) and config.size_for(*decoded.shape[:2]) != decoded.shape[:2]:
+            return data_url(
+                data if isinstance(data, bytes) else as_png(read_pixels(data, name))
+            )  # or it would shrink again
         if isinstance(data, bytes) and len(data) < decoded.nbytes:
             return data_url(data)
-        return data_url(as_png(decoded) if isinstance(config, SightConfig) else as_wav(decoded))
+        return data_url(as_png(decoded) if isinstance(config, ImageConfig) else as_wav(decoded))
 
     def forget(self) -> None:
         self._remembered = {}
@@ -76,17 +78,26 @@ class Senses:
         loaded, self.loaded, self._remembered = self.loaded, {}, {}
         return list(loaded.values())
 
-    def _embed(self, key: tuple, sense: Sense, inputs: Sequence[Tensor], name: str) -> Tensor:
+    def _slots(self, config: SenseConfig, counts: list[int], embed: Callable[[], list[Tensor]]) -> Slots:
+        # Early GGUFs' vocabularies end before these ids. In a span, they and 0 choose the same per-layer row.
+        soft, end = (token if token < self._vocab_size else 0 for token in (config.soft_id, config.end_id))
+        return Slots([[config.begin_id, *[soft] * count, end] for count in counts], config.margin, embed)
+
+    def _embed(self, key: tuple, sense: Sense, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
         with _running:
             known = self._remembered.get(key)  # another thread may have been asked about the same
-            return self._remember(key, _run(sense, inputs, name).cpu() if known is None else known)
+            return self._remember(key, known or [span.cpu() for span in _run(sense, inputs, name)])
 
-    def _remember(self, key: tuple, embeddings: Tensor) -> Tensor:
-        kept = {other: each for other, each in self._remembered.items() if other != key} | {key: embeddings}
-        while len(kept) > 1 and sum(each.nbytes for each in kept.values()) > _REMEMBERED_BYTES:
+    def _remember(self, key: tuple, spans: list[Tensor]) -> list[Tensor]:
+        kept = {other: each for other, each in self._remembered.items() if other != key} | {key: spans}
+        while len(kept) > 1 and sum(span.nbytes for each in kept.values() for span in each) > _REMEMBERED_BYTES:
             del kept[next(iter(kept))]
         self._remembered = kept
-        return embeddings
+        return spans
+
+
+def _digest(pixels: Tensor) -> tuple:
+    return pixels.shape, pixels.numpy().tobytes()
 
 
 def _state(sense: Sense) -> tuple:
@@ -100,14 +111,15 @@ def _state(sense: Sense) -> tuple:
 
 def _decoded(content: Content, config: SenseConfig) -> Any:
     with _decoding:
-        if isinstance(config, SightConfig):
-            return read_pixels(content.data, config.image_size, content.name)
+        if isinstance(config, ImageConfig):
+            pixels = read_pixels(content.data, content.name)
+            return resized(pixels, config.size_for(*pixels.shape[:2]), config.resampling)
         return read_sound(content.data, content.name)
 
 
 def _inputs(content: Content, config: SenseConfig) -> list[Tensor]:
-    """An image's uint8 pixels, or the spectrogram of each clip."""
-    if not isinstance(config, HearingConfig):
+    """An image's uint8 pixels, or the features of each clip."""
+    if not isinstance(config, SoundConfig):
         return [_decoded(content, config)]
     samples = _decoded(content, config)
     if len(samples) <= FRAME:
@@ -116,17 +128,18 @@ def _inputs(content: Content, config: SenseConfig) -> list[Tensor]:
     if len(starts) > 1:
         length = f"{content.name} lasts {len(samples) / RATE:.1f} s"
         warnings.warn(f"{length}, so the model hears it as {len(starts)} clips of up to 30 s", stacklevel=2)
-    return [torch.from_numpy(log_mel(samples[start : start + CLIP_SAMPLES], config.mel_bins)) for start in starts]
+    clips = (samples[start : start + CLIP_SAMPLES] for start in starts)
+    return [torch.from_numpy(FEATURES[config.features](clip, config.frame_width)) for clip in clips]
 
 
-def _run(sense: Sense, inputs: Sequence[Tensor], name: str) -> Tensor:
-    """[inputs, soft tokens + 1, hidden]"""
+def _run(sense: Sense, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
+    """[tokens, hidden] for each."""
     device = next(sense.parameters()).device
     wants_gradient = torch.is_grad_enabled() and not any(weight.requires_grad for weight in sense.parameters())
     # A trace freezes the weights. Nobody else can use a gradient that comes through a prompt.
     with torch.set_grad_enabled(wants_gradient), explaining_memory(device, f"the tower for {name}", _ADVICE):
         batches = (x.to(device)[None] for x in inputs)
-        embeddings = torch.cat([sense(x if x.is_floating_point() else x / 255) for x in batches])
-    if not embeddings.isfinite().all():
+        embeddings = [sense(x if x.is_floating_point() else x / 255)[0] for x in batches]
+    if not all(each.isfinite().all() for each in embeddings):
         raise NumericalError(f"the tower produced NaN or infinity for {name}, so its weights are probably damaged")
     return embeddings

@@ -5,6 +5,7 @@ from .config import Config
 from .decoder import Decoder
 from .gemma3 import Gemma3, Gemma3Config
 from .gemma3n import AltUp, AltUpConfig, Gemma3n, Gemma3nConfig, Laurel, LaurelConfig
+from .gemma4 import Gemma4, Gemma4Config
 from .llama import Llama, LlamaConfig
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "Gemma3Config",
     "Gemma3n",
     "Gemma3nConfig",
+    "Gemma4",
+    "Gemma4Config",
     "Laurel",
     "LaurelConfig",
     "Llama",

@@ -42,18 +42,21 @@ class LayerTokens:
 
 
 class Attention(Block):
-    def __init__(self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False) -> None:
+    def __init__(
+        self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False, has_kv: bool = True
+    ) -> None:
+        """has_kv: false in a model that only reads another's keys and values."""
         super().__init__()
         spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
         self.layer, self.head_dim, self.value_size, self.scale = layer, spec.key_size, spec.value_size, spec.scale
-        self.owns_kv = spec.kv_source == layer
+        self.owns_kv = has_kv and spec.kv_source == layer
         self.q_proj = Linear(hidden, spec.heads * spec.key_size)
         # It starts at the size that gives the scores a variance of one.
         self.q_norm = RMSNorm(spec.key_size, eps, start=spec.key_size**-0.5 / spec.scale) if qk_norm else None
         if self.owns_kv:
             self.k_proj = Linear(hidden, spec.kv_heads * spec.key_size)
             self.k_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
-            self.v_proj = Linear(hidden, spec.kv_heads * spec.value_size)
+            self.v_proj = None if spec.k_as_v else Linear(hidden, spec.kv_heads * spec.value_size)
             self.v_norm = RMSNorm(spec.value_size, eps, learned=False) if v_norm else None
         self.heads = Tap()
         self.o_proj = Linear(spec.heads * spec.value_size, hidden)
@@ -63,8 +66,9 @@ class Attention(Block):
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
         k = v = None
         if self.owns_kv:
-            k = kernels.rotate(_heads(self.k_proj(x), self.head_dim, self.k_norm), *tokens.key_angles)
-            v = _heads(self.v_proj(x), self.value_size, self.v_norm)
+            keys = self.k_proj(x)
+            k = kernels.rotate(_heads(keys, self.head_dim, self.k_norm), *tokens.key_angles)
+            v = _heads(keys if self.v_proj is None else self.v_proj(x), self.value_size, self.v_norm)
         q = kernels.rotate(_heads(self.q_proj(tokens.kept(x)), self.head_dim, self.q_norm), *tokens.query_angles)
         if self.scale != 1:
             q = q * self.scale

@@ -39,6 +39,16 @@ class RMSNorm(Block):
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
+class LayerNorm(Block):
+    def __init__(self, width: int, eps: float, bias: bool = True) -> None:
+        super().__init__()
+        self.eps, self.weight = eps, nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+
 class GELU(Block):
     function = "gelu"  # names it in a fingerprint
 

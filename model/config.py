@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from ..errors import InvalidArgument
-from .specs import AttentionSpec, FFNSpec, LayerSpec, Rope
+from .specs import AttentionSpec, FFNSpec, LayerSpec, Purpose, Rope
 
 # Far beyond any real model. They keep a damaged file from making us build an absurd one.
 _LIMITS = {"heads": 1 << 10, "head_dim": 1 << 12, "streams": 1 << 6, "layers": 1 << 10, "context_length": 1 << 30}
@@ -18,6 +18,7 @@ class Config:
     """The fields are settings as checkpoints state them. `layer_specs` spells out what they mean for each layer."""
 
     architecture: ClassVar[str]
+    purpose: ClassVar[Purpose] = Purpose.GENERATE
 
     vocab_size: int
     hidden_size: int
@@ -45,6 +46,16 @@ class Config:
     @property
     def layers(self) -> int:
         return len(self.ffn_widths)
+
+    @property
+    def vector_size(self) -> int:
+        """Of an embedding."""
+        return self.hidden_size
+
+    @property
+    def two_way_id(self) -> int | None:
+        """A run of this id is an image, whose tokens see each other in the layers that say so."""
+        return None
 
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
@@ -88,7 +99,8 @@ class Config:
 
     def highlights(self) -> dict[str, str]:
         """What is particular to the architecture, by a label, for people to read."""
-        return {}
+        last = self.layer_specs[-1].ffn.experts
+        return {"Experts": f"{last.count} of width {last.width}; a token uses {last.used}"} if last else {}
 
     def as_dict(self) -> dict[str, Any]:
         readable = "streams active_stream scale_corrected_output laurel_rank per_layer_size per_layer_vocab_size"
@@ -141,6 +153,9 @@ class Config:
 def _check_ffn(spec: FFNSpec) -> None:
     require(0 < spec.width <= _DEFAULT_LIMIT, "an FFN width is out of range")
     require(spec.sparsity_quantile is None or math.isfinite(spec.sparsity_quantile), "a sparsity is not finite")
+    if experts := spec.experts:
+        require(0 < experts.used <= experts.count <= 1 << 12, f"a token uses {experts.used} of {experts.count} experts")
+        require(0 < experts.width <= _DEFAULT_LIMIT, "the experts' width is out of range")
 
 
 def require(condition: bool, problem: str) -> None:

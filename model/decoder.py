@@ -212,7 +212,7 @@ class Decoder(Block):
             positions = positions_under(mask := mask.bool(), positions)
         elif positions is None:
             positions = torch.arange(tokens, device=self.device)
-        attend = DenseAttend(self.config, positions.expand(batch, tokens), keep, embeddings is not None, mask)
+        attend = DenseAttend(self.config, positions.expand(batch, tokens), keep, embeddings is not None, mask, ids)
         return ids, embeddings, attend
 
     def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
@@ -231,7 +231,7 @@ class Decoder(Block):
 
 def _have_matrices(model: Decoder) -> bool:
     """Whether the head and the table are still ours, which a user may have wrapped or replaced."""
-    return isinstance(model.lm_head, Matrix) and isinstance(model.embed_tokens, Matrix)
+    return isinstance(getattr(model, "lm_head", None), Matrix) and isinstance(model.embed_tokens, Matrix)
 
 
 def _tie_if_equal(model: Decoder, _: object) -> None:

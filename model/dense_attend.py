@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import kernels
 from .attention import WeightsEdit
 from .config import Config
+from .specs import AttentionSpec
 from .transforms import has_values, recomputed
 
 _QUERIES_AT_ONCE = 512
@@ -25,8 +26,8 @@ class DenseAttend:
     """The `attend` of a call without a cache. It holds the donor layers' keys and values for that call.
 
     positions: [batch, tokens]. keep: the tokens that are still queries when there are fewer of those than keys.
-    both_ways: whether tokens at one position see each other, as embeddings do in a cache.
-    mask: bool [batch, tokens], false for padding.
+    allows_ties: whether tokens at one position see each other, as embeddings do in a cache.
+    mask: bool [batch, tokens], false for padding. ids: [batch, tokens], which show where images are.
     """
 
     def __init__(
@@ -34,17 +35,19 @@ class DenseAttend:
         config: Config,
         positions: Tensor,
         keep: Tensor | None,
-        both_ways: bool = False,
+        allows_ties: bool = False,
         mask: Tensor | None = None,
+        ids: Tensor | None = None,
     ) -> None:
-        self.config, self.positions, self.keep, self.both_ways = config, positions, keep, both_ways
+        self.config, self.positions, self.keep, self.allows_ties = config, positions, keep, allows_ties
         self.places = torch.arange(positions.shape[-1], device=positions.device)
         # A position below its predecessor starts a new document, and documents do not see each other.
         starts = positions.diff(prepend=positions[..., :1]) < 0
-        starts = starts if both_ways else starts | (positions == 0)
+        starts = starts if allows_ties else starts | (positions == 0)
         self.documents = starts.cumsum(-1)
         if mask is not None:  # each padding token is a document of its own
             self.documents = torch.where(mask, (starts & mask).cumsum(-1), -1 - self.places)
+        self.images = None if ids is None or config.two_way_id is None else _numbered_runs(ids == config.two_way_id)
         self.donors = {config.kv_source(layer) for layer in range(config.layers) if config.kv_source(layer) != layer}
         self.donated: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -55,30 +58,40 @@ class DenseAttend:
             k, v = self.donated[self.config.kv_source(layer)]
         elif layer in self.donors:
             self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
-        window, queries = self.config.layer_specs[layer].attention.window, self._queries(q)
+        spec, queries = self.config.layer_specs[layer].attention, self._queries(q)
         if edit_weights:
-            edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], window), edit_weights)
+            edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], spec), edit_weights)
             if edited is not None:  # an edit may well divide by zero where padding sees only itself
                 return edited.masked_fill(self.documents[:, queries, None, None] < 0, 0)
         if not has_values(q) or q.shape[1] <= _QUERIES_AT_ONCE:
-            return kernels.masked_attention(q, k, v, self._visible(queries, k.shape[1], window))
+            return kernels.masked_attention(q, k, v, self._visible(queries, k.shape[1], spec))
         blocks = zip(q.split(_QUERIES_AT_ONCE, 1), queries.split(_QUERIES_AT_ONCE), strict=True)
-        return torch.cat([recomputed(partial(self._block, own, window), rows, k, v) for rows, own in blocks], 1)
+        return torch.cat([recomputed(partial(self._block, own, spec), rows, k, v) for rows, own in blocks], 1)
 
     def _queries(self, q: Tensor) -> Tensor:
         """Their places among the tokens: the kept ones, or else the last."""
         is_kept = self.keep is not None and q.shape[1] == len(self.keep)
         return self.keep if self.keep is not None and is_kept else self.places[-q.shape[1] :]
 
-    def _block(self, queries: Tensor, window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        visible = self._visible(queries, k.shape[1], window)
+    def _block(self, queries: Tensor, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visible = self._visible(queries, k.shape[1], spec)
         seen = visible.any(1).any(0).nonzero()
         span = slice(int(seen[0]), int(seen[-1]) + 1)
         return kernels.masked_attention(q, k[:, span], v[:, span], visible[..., span])
 
-    def _visible(self, queries: Tensor, keys: int, window: int | None) -> Tensor:
+    def _visible(self, queries: Tensor, keys: int, spec: AttentionSpec) -> Tensor:
         """bool [batch, queries, keys], for keys that are the last tokens."""
         at, key_positions = self.positions[:, queries, None], self.positions[:, None, -keys:]
         together = self.documents[:, queries, None] == self.documents[:, None, -keys:]
-        visible = together & (key_positions <= at if self.both_ways else self.places[-keys:] <= queries[:, None])
-        return visible if window is None else visible & (key_positions > at - window)
+        is_past = key_positions <= at if self.allows_ties else self.places[-keys:] <= queries[:, None]
+        if spec.direction == "both ways":
+            return together if spec.window is None else together & ((key_positions - at).abs() < spec.window)
+        if spec.direction == "images both ways" and self.images is not None:
+            own = self.images[:, queries, None]
+            is_past = is_past | ((own > 0) & (own == self.images[:, None, -keys:]))
+        return together & is_past if spec.window is None else together & is_past & (key_positions > at - spec.window)
+
+
+def _numbered_runs(flags: Tensor) -> Tensor:
+    """bool [batch, tokens] -> a positive number for each run of true, and 0 elsewhere"""
+    return ((~flags).cumsum(-1) + 1) * flags

@@ -1,6 +1,5 @@
 """Gemma 3n's text model: AltUp, LAuReL, per-layer embeddings, sparse gates and shared KV."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -13,10 +12,8 @@ from .attention import Attention, LayerTokens
 from .base import Block
 from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
 from .config import Config, require
-from .decoder import Decoder
-from .weights import Embedding, Linear
-
-SQRT_HALF = math.sqrt(0.5)
+from .per_layer import SQRT_HALF, PerLayerDecoder
+from .weights import Linear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,13 +157,10 @@ class Gemma3nLayer(Block):
         return self.steer(kernels.altup_inject(streams, update))
 
 
-class Gemma3n(Decoder):
+class Gemma3n(PerLayerDecoder):
     def __init__(self, config: Gemma3nConfig) -> None:
-        hidden, size = config.hidden_size, config.per_layer_size
-        super().__init__(config, Gemma3nLayer, embedding_scale=math.sqrt(hidden))
-        self.embed_tokens_per_layer = Embedding(config.per_layer_vocab_size, config.layers * size, math.sqrt(size))
-        self.per_layer_model_projection = Linear(hidden, config.layers * size)
-        self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)
+        super().__init__(config, Gemma3nLayer)
+        hidden = config.hidden_size
         self.altup_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
         self.altup_unembed_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(config.streams - 1))
 
@@ -179,25 +173,6 @@ class Gemma3n(Decoder):
             per_layer = tokens.kept(per_layer)
             streams = self.run_layer(layer, streams, per_layer[i], tokens)
         return self.from_streams(streams)
-
-    def per_layer_inputs(self, x: Tensor, ids: Tensor | None, table_rows: Tensor | None = None) -> Tensor:
-        """Embeddings [batch, tokens, hidden] and their ids -> [layers, batch, tokens, per-layer size]"""
-        config = self.config
-        if ids is None:
-            ids = x.new_zeros(x.shape[:-1], dtype=torch.long)
-        by_layer = (config.layers, config.per_layer_size)
-        table = self.embed_tokens_per_layer
-        rows = table(self._table_ids(ids)) if table_rows is None else table.unpack(table_rows)
-        looked_up = rows.unflatten(-1, by_layer)
-        projected = (self.per_layer_model_projection(x) * config.hidden_size**-0.5).unflatten(-1, by_layer)
-        return ((self.per_layer_projection_norm(projected) + looked_up) * SQRT_HALF).movedim(-2, 0)
-
-    def host_rows(self, ids: Tensor) -> Tensor | None:
-        table = self.embed_tokens_per_layer.weight
-        return nn.functional.embedding(self._table_ids(ids), table) if table.is_cpu else None
-
-    def _table_ids(self, ids: Tensor) -> Tensor:
-        return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
 
     def has_streams(self, path: str) -> bool:
         return bool(re.fullmatch(r"layers\.\d+(\.steer|\.altup\.predictions|\.altup\.corrections)?", path))

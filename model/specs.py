@@ -1,9 +1,20 @@
 """One layer, described in plain numbers. The blocks, the cache and the engine go by these, and by no architecture."""
 
 from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
 
 import torch
 from torch import Tensor
+
+
+class Purpose(Enum):
+    """What a model is for. Each value can follow "it"."""
+
+    GENERATE = "writes text: use generate or chat"
+    EMBED = "makes embeddings: use embed"
+    RANK = "ranks documents for a query: use rerank"
+    DRAFT = "guesses tokens for another model: pass it as draft"
 
 
 @dataclass(frozen=True)
@@ -28,16 +39,28 @@ class AttentionSpec:
     rope: Rope
     scale: float
     kv_source: int  # the layer whose keys and values it reads: itself, or an earlier one of its kind
+    # Where a query sees later tokens, the window reaches as far ahead, except within an image.
+    direction: Literal["causal", "images both ways", "both ways"] = "causal"
+    k_as_v: bool = False  # whether one projection makes both
 
     @property
     def common_to_kind(self) -> tuple:
-        return self.kv_heads, self.key_size, self.value_size, self.window, self.rope
+        return self.kv_heads, self.key_size, self.value_size, self.window, self.rope, self.direction
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    used: int  # by one token
+    width: int
+    joined: bool = False  # whether gate and up are one tensor. That follows the file, so that it stays mapped
 
 
 @dataclass(frozen=True)
 class FFNSpec:
     width: int
     sparsity_quantile: float | None = None  # the gate's cut-off, in standard deviations above its mean
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True)

@@ -101,12 +101,14 @@ class Matrix(Block):
 class Linear(Matrix, nn.Linear):
     """An `nn.Linear`, so that libraries such as PEFT find it."""
 
-    bias = None  # type: ignore[assignment]
     compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
     by_columns: kernels.ColumnCopy | None = None
 
-    def __init__(self, in_features: int, out_features: int, sparse_input: bool = False, gain: float = 1.0) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, sparse_input: bool = False, gain: float = 1.0, bias: bool = False
+    ) -> None:
         super().__init__(out_features, in_features, gain)
+        self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None  # type: ignore[assignment]
         if sparse_input:
             self.by_columns = kernels.ColumnCopy()
 
@@ -133,7 +135,7 @@ class Linear(Matrix, nn.Linear):
             y = kernels.linear(x, self.weight, self.packing, self.compute_dtype)
         for adapter in self.adapters:
             y = y + adapter(x)
-        return y
+        return y if self.bias is None else y + self.bias
 
     def trains_through(self, x: Tensor) -> bool:
         """Whether x may be rounded though it needs a gradient. Outside training, such a product is exact."""
@@ -144,7 +146,22 @@ class BulkLinear(Linear):
     """For a tower, which always multiplies hundreds of rows."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.bulk_linear(x, self.weight, self.packing, self.compute_dtype)
+        y = kernels.bulk_linear(x, self.weight, self.packing, self.compute_dtype)
+        return y if self.bias is None else y + self.bias
+
+
+class Routed(Matrix):
+    """A matrix for each of `count` experts. The weight has their rows one after another."""
+
+    compute_dtype: torch.dtype | None = None  # as in Linear
+
+    def __init__(self, count: int, in_features: int, out_features: int) -> None:
+        super().__init__(count * out_features, in_features)
+        self.count = count
+
+    def forward(self, x: Tensor, chosen: Tensor, part: int = 0, parts: int = 1) -> Tensor:
+        """x [..., 1 or used, in] and chosen [..., used] -> [..., used, out / parts], from that part of the rows"""
+        return kernels.routed_linear(x, self.weight, self.packing, self.compute_dtype, chosen, self.count, part, parts)
 
 
 class Embedding(Matrix, nn.Embedding):
@@ -181,7 +198,9 @@ class Embedding(Matrix, nn.Embedding):
 
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     """gate * linear(x). Unless someone is watching `linear`, units whose gate is zero are not computed."""
-    if type(linear) is not Linear or torch.compiler.is_compiling() or linear.trains_through(x) or is_observed(linear):
+    if type(linear) is not Linear or linear.bias is not None or torch.compiler.is_compiling():
+        return gate * linear(x)
+    if linear.trains_through(x) or is_observed(linear):
         return gate * linear(x)
     y = kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
     for adapter in linear.adapters:

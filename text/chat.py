@@ -38,10 +38,10 @@ _ROLES_QUOTED = 8
 class ChatTemplate:
     def __init__(self, source: str, end_of_turn: Sequence[str] = ()) -> None:
         self.source = source
-        self._end_of_turn = end_of_turn
+        self.end_of_turn = end_of_turn
 
     def __reduce__(self) -> tuple:
-        return ChatTemplate, (self.source, self._end_of_turn)  # a compiled template cannot be copied
+        return ChatTemplate, (self.source, self.end_of_turn)  # a compiled template cannot be copied
 
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "ChatTemplate":
@@ -63,7 +63,7 @@ class ChatTemplate:
 
     def stop_strings(self, tokenizer: Tokenizer) -> tuple[str, ...]:
         """The ends of a turn that this vocabulary has no stop token for."""
-        return tuple(end for end in self._end_of_turn if tokenizer.markers.ids.get(end) not in tokenizer.stop_ids)
+        return tuple(end for end in self.end_of_turn if tokenizer.markers.ids.get(end) not in tokenizer.stop_ids)
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True, special: bool = False) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply. special: markers in them are tokens too."""
@@ -112,7 +112,7 @@ class ChatTemplate:
         """Its own way to write a tool call, if it has one."""
 
         def before_stop(text: str) -> str:
-            stops = ["<eos>", *self._end_of_turn, *map(tokenizer.piece, tokenizer.stop_ids)]
+            stops = ["<eos>", *self.end_of_turn, *map(tokenizer.piece, tokenizer.stop_ids)]
             return re.split("|".join(map(re.escape, filter(None, stops))), text)[0]
 
         return (

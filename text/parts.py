@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from .tokenizer import Tokenizer
 
 KINDS = ("image", "audio")
 _TYPES = {"image": "image", "image_url": "image", "audio": "audio", "input_audio": "audio", "audio_url": "audio"}
-_AROUND_A_SPAN = "\n\n"
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.I)
 
 
@@ -26,12 +25,11 @@ class Medium(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """What a medium becomes: `count` times a begin token and a span."""
+    """What a medium becomes: a run of ids for an image, or for each clip of a sound."""
 
-    begin_id: int
-    ids: list[int]  # of one span
-    count: int  # type: ignore[assignment]
-    embed: Callable[[], Tensor]  # runs the tower: [count, ids, hidden]
+    runs: list[list[int]]  # in each, a span follows the first id
+    margin: str  # the text before and after each
+    embed: Callable[[], Sequence[Tensor]]  # runs the tower: [tokens, hidden] for each span
 
 
 @dataclass
@@ -46,8 +44,8 @@ class Outline:
         """texts: the text and the markers before, between and after the media."""
         parts = list(texts[0])
         for number, (slots, text) in enumerate(zip(media, texts[1:], strict=True)):
-            place: list[str | int] = [_AROUND_A_SPAN, -1 - number, _AROUND_A_SPAN]
-            parts += place * slots.count + text
+            place: list[str | int] = [slots.margin, -1 - number, slots.margin]
+            parts += place * len(slots.runs) + text
         # Text is joined first, since newlines that meet are one token.
         joined = (["".join(run)] if kind is str else run for kind, run in groupby(parts, type))  # type: ignore[arg-type]
         outline = cls([], [(slots, []) for slots in media])
@@ -55,7 +53,7 @@ class Outline:
             if token < 0:
                 slots, starts = outline.media[-1 - token]
                 starts.append(len(outline.ids) + 1)
-            outline.ids += [slots.begin_id, *slots.ids] if token < 0 else [token]
+            outline.ids += slots.runs[len(starts) - 1] if token < 0 else [token]
         return outline
 
     def spans(self, before: float = float("inf")) -> Iterator[tuple[int, Tensor]]:

@@ -103,7 +103,7 @@ class PromptReader:
         def slots_of(medium: Medium) -> Slots:
             nonlocal taken
             slots = self.slots_of(medium)
-            require_room(taken := taken + slots.count * len(slots.ids))
+            require_room(taken := taken + sum(map(len, slots.runs)))
             return slots
 
         outline = self.required_template().outline(messages, self.tokenizer, framing, slots_of)

@@ -30,7 +30,13 @@ class Backend(Protocol):
 
 class Tokenizer:
     def __init__(
-        self, backend: Backend, bos_id: int | None, eos_ids: list[int], adds_bos: bool, pad_id: int | None = None
+        self,
+        backend: Backend,
+        bos_id: int | None,
+        eos_ids: list[int],
+        adds_bos: bool,
+        pad_id: int | None = None,
+        adds_eos: bool = False,
     ) -> None:
         self._backend = backend
         self._spare_ids = {
@@ -43,6 +49,7 @@ class Tokenizer:
         self.bos_id, self.pad_id = bos_id, pad_id
         self.eos_id = eos_ids[0] if eos_ids else None
         self.adds_bos = adds_bos and bos_id is not None
+        self.adds_eos = adds_eos and self.eos_id is not None
         # Files often name only one of the markers that end a reply.
         self.stop_ids = frozenset([*eos_ids, *(backend.controls[m] for m in END_MARKERS if m in backend.controls)])
 
@@ -59,7 +66,7 @@ class Tokenizer:
     def encode(self, text: str, bos: bool = True, special: bool = False) -> list[int]:
         """Ids for `text`.
 
-        bos: start with exactly one BOS, if the model uses one.
+        bos: start with exactly one BOS, if the model uses one. For an encoder, also end with its EOS.
         special: read control markers such as <end_of_turn> as their ids. By default they stay text.
         """
         if not isinstance(text, str):
@@ -75,6 +82,8 @@ class Tokenizer:
         ids = self._encode(parts, at_start=True)
         if bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
+        if bos and self.adds_eos and self.eos_id is not None and ids[-1:] != [self.eos_id]:
+            ids.append(self.eos_id)
         return ids
 
     def _encode(self, parts: Iterable[str | int], at_start: bool) -> list[int]:

@@ -6,11 +6,21 @@ from enum import IntEnum
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-END_MARKERS = ("<eos>", "<end_of_turn>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>")
+END_MARKERS: tuple[str, ...] = (
+    "<eos>",
+    "<end_of_turn>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+)
+END_MARKERS += ("<turn|>", "<|tool_response>")  # Gemma 4 opens a result's tag when it has made its calls
 
 # Files disagree on the type of Gemma's markers. Typed as ordinary pieces, they could be forged by a user's text.
 GEMMA_MARKER = re.compile(
     r"<(?:pad|bos|eos|mask|unused\d+|(?:start|end)_of_(?:turn|image|audio)|(?:image|audio)_soft_token)>"
+    r"|<\|(?:turn|image|audio|channel|tool(?:_call|_response)?)>|<(?:turn|image|audio|channel|tool(?:_call|_response)?)\|>"
+    r'|<\|"\|>'
 )
 
 # Fine-tunes give these a meaning, such as the end of a thought. They are stored as markers, as llama.cpp stores them,

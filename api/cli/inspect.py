@@ -29,7 +29,7 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         entry["bytes"] += tensor.data.nbytes
     owners = [spec.attention for layer, spec in enumerate(config.layer_specs) if spec.attention.kv_source == layer]
     row_table = architecture_of(config).row_table
-    by_row = tensors[row_table].data.nbytes if row_table else 0
+    by_row = tensors[row_table].data.nbytes if row_table in tensors else 0
     return {
         "path": str(checkpoint.path),
         "format": checkpoint.format,

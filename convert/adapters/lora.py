@@ -12,7 +12,7 @@ from ...text import ChatTemplate
 from ..architectures import architecture_of
 from ..caveats import warn
 from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored, some
-from ..fitting import tensor_shapes
+from ..fitting import stacked_shapes, tensor_shapes
 
 EMBEDDING = TABLE.removesuffix(".weight")
 
@@ -29,8 +29,9 @@ class AdapterContents:
 
 def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that can have an adapter, by its module's path."""
-    shapes, row_table = tensor_shapes(replace(config, tied_head=False)), architecture_of(config).row_table
-    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n != row_table}
+    shapes = tensor_shapes(replace(config, tied_head=False))
+    left_out = {architecture_of(config).row_table, *stacked_shapes(config)}
+    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n not in left_out}
 
 
 def is_table(name: str, config: Config) -> bool:
@@ -79,6 +80,8 @@ def check_fit(origin: object, config: Config, factors: dict[str, Factors]) -> No
     for module, (a, b) in factors.items():
         if f"{module}.weight" == architecture_of(config).row_table:
             raise UnsupportedModel(f"{origin} adapts the per-layer embedding table, which is not supported")
+        if ".experts" in module:
+            raise UnsupportedModel(f"{origin} adapts the experts in {module}, which is not supported")
         if module not in shapes:
             raise BadCheckpoint(f"{origin} is another model's: it adapts {module}, which this one does not have")
         rows, columns = shapes[module]

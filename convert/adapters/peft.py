@@ -53,7 +53,7 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
             raise UnsupportedModel(
                 f"{folder}: tensor {name} is not a LoRA factor, and cannot be applied. Merge the adapter with PEFT"
             )
-        module = our_name(parts[1])
+        module = our_name(architecture_of(config).hf_spelling.ours(parts[1]))
         half, values = parts[3].lower(), stored.data.float().clone()
         if parts[2]:  # an embedding's factors belong to the transposed table
             half, values = "b" if half == "a" else "a", values.t()
@@ -127,13 +127,14 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
     from safetensors.torch import save
 
     tensors, ranks, alpha = {}, {}, adapter.alpha
-    text_model = architecture_of(config).hf_multimodal_prefix if multimodal else "model."
+    architecture = architecture_of(config)
+    text_model = architecture.hf_multimodal_prefix if multimodal else architecture.hf_prefix(config)
     for module, (a, b) in adapter.factors.items():
-        prefix = "" if f"{module}.weight" == HEAD else text_model
-        ranks[prefix + module] = len(a)
+        theirs = architecture.hf_spelling.theirs(module)
+        ranks[path := ("" if f"{module}.".startswith(architecture.hf_outside) else text_model) + theirs] = len(a)
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
         for half, values in halves.items():
-            tensors[f"{_WRAPPER}{prefix}{module}.lora_{half}"] = values.detach().cpu().contiguous()
+            tensors[f"{_WRAPPER}{path}.lora_{half}"] = values.detach().cpu().contiguous()
     for name, weight in adapter.whole_weights.items():
         tensors[_WRAPPER + text_model + name] = weight.data.cpu().contiguous()
     rank = Counter(ranks.values() or [1]).most_common(1)[0][0]

@@ -2,8 +2,12 @@
 
 from .assumed import Assumed
 from .base import Architecture, NamedSlice
+from .families.embedding_gemma import EmbeddingGemmaFiles
+from .families.gemma4_assistant import AssistantFiles
+from .families.granite import GraniteFiles
 from .gemma3 import Gemma3Files
 from .gemma3n import Gemma3nFiles
+from .gemma4 import Gemma4Files
 from .llama import LlamaFiles
 from .registry import architecture_of, gguf_architecture, hf_architecture, register, registered
 
@@ -21,3 +25,7 @@ __all__ = [
 register(Gemma3nFiles())
 register(Gemma3Files())
 register(LlamaFiles())
+register(Gemma4Files())
+register(AssistantFiles())
+register(EmbeddingGemmaFiles())
+register(GraniteFiles())

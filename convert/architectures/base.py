@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Config, Decoder
+from ...text.embedding import Recipe
 from ..checkpoint import Stored
 from ..fields import Fields
 from ..selection import Selection
 from . import gguf_keys, hf_keys
 from .assumed import Assumed
+from .spelling import Spelling
 
 
 class NamedSlice(NamedTuple):
@@ -26,8 +28,8 @@ class NamedSlice(NamedTuple):
 class Architecture:
     """A subclass sets the first four attributes, and overrides whatever else its files do differently.
 
-    Our tensor names are the module paths, which are also Hugging Face's. A method's `name` is one of those, unless it
-    is called `gguf_name`.
+    Our tensor names are the module paths, which are mostly Hugging Face's too. A method's `name` is one of those,
+    unless it is called `gguf_name`.
     """
 
     config_class: ClassVar[type[Config]]
@@ -51,6 +53,7 @@ class Architecture:
     }
     hf_activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # the key, and the one value that the model has
     hf_sampling: ClassVar[Mapping[str, float]] = {}  # for a generation_config.json, where the source gives none
+    hf_outer_keys: ClassVar[tuple[str, ...]] = ()  # settings that stand beside a nested text_config
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         """The config's fields, from the text model's part of config.json."""
@@ -58,6 +61,10 @@ class Architecture:
 
     def write_hf_config(self, config: Any) -> dict[str, Any]:
         return hf_keys.write(config, self.hf_activation)
+
+    def hf_document(self, settings: dict[str, Any], config: Any) -> dict[str, Any]:
+        """All of config.json, from the text model's part."""
+        return settings
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
         """The config's fields. The keys go without the architecture's prefix, and the tensors by GGUF's names."""
@@ -83,6 +90,8 @@ class Architecture:
 
     # Tensors
 
+    hf_spelling: ClassVar[Spelling] = Spelling()  # where a folder's names are not ours
+    hf_outside: ClassVar[tuple[str, ...]] = ("lm_head.",)  # how the names begin that do not get `hf_prefix`
     gguf_modules: ClassVar[dict[str, str]] = {  # by module path, less "layers.N." and any index in a list
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -102,14 +111,38 @@ class Architecture:
     gguf_stacks: ClassVar[tuple[str, ...]] = ()  # GGUF's names for 3-D tensors that hold a list of modules each
     row_table: ClassVar[str | None] = None  # a table so large that it stays mapped, is read by row and takes no adapter
 
+    def hf_prefix(self, config: Any) -> str:
+        return "model."
+
+    def hf_name(self, name: str, config: Any) -> str:
+        """In a text-only folder."""
+        return ("" if name.startswith(self.hf_outside) else self.hf_prefix(config)) + self.hf_spelling.theirs(name)
+
     def gguf_name(self, name: str) -> str:
         """GGUF's name for a tensor, or for a module's weight."""
-        module = name.removesuffix(".weight")
+        module, suffix = re.sub(r"\.(weight|bias)$", "", name), ".bias" if name.endswith(".bias") else ".weight"
         layer = re.fullmatch(r"layers\.(\d+)\.(.+)", module)
         prefix, key = (f"blk.{layer[1]}.", layer[2]) if layer else ("", re.sub(r"\.\d+$", "", module))
         if key not in self.gguf_modules:
             raise UnsupportedModel(f"GGUF has no name for {name}: {type(self).__name__}.gguf_modules lacks {key!r}")
-        return f"{prefix}{self.gguf_modules[key]}.weight"
+        stem = self.gguf_modules[key]
+        return prefix + stem + ("" if stem.endswith((".scale", ".weight")) else suffix)
+
+    def from_folder(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """The model's tensors from a folder's, which have our spelling already."""
+        return tensors
+
+    def from_gguf(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """A GGUF's tensors as `gguf_name` calls them."""
+        return tensors
+
+    def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        """The same model in the arrangement that transformers wants."""
+        return config, tensors
+
+    def for_gguf(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        """Likewise, for llama.cpp."""
+        return config, tensors
 
     def gguf_row_order(self, name: str, rows: int, config: Any) -> Tensor | None:
         """If GGUF moves this matrix's rows, the index in ours of each row there: [rows]. Adapters move alike."""
@@ -147,6 +180,8 @@ class Architecture:
     # Tokenizers and dialects
 
     always_adds_bos: ClassVar[bool] = False  # whatever the tokenizer's files say
+    always_adds_eos: ClassVar[bool] = False
+    gguf_tokenizer: ClassVar[str | None] = None  # llama.cpp's name for its tokenizer, if that is a kind of its own
     adds_space_prefix: ClassVar[bool] = True  # where a GGUF's SentencePiece vocabulary does not say
 
     def repaired(self, metadata: Fields, tensors: Mapping[str, Stored]) -> Fields | None:
@@ -156,6 +191,12 @@ class Architecture:
     def is_known_tuned(self, metadata: Fields) -> bool:
         """Whether a GGUF without a chat template is known to be of a chat model."""
         return False
+
+    def usual_template(self, config: Any) -> str:
+        """The built-in template for a tuned model whose file has none."""
+        return "gemma"
+
+    usual_recipe: ClassVar[Recipe] = Recipe()  # for embeddings, where a file says nothing
 
     # Quantizing
 
@@ -184,7 +225,7 @@ class Architecture:
 
     # Images and sound
 
-    has_towers: ClassVar[bool] = False
+    tower_types: ClassVar[tuple[str, ...]] = ()  # of the towers that suit it, by llama.cpp's names
 
     def towers_of_copy(self, repository: str) -> str | None:
         """For a repository with a text-only copy of a published model, one that has the original's towers."""

@@ -1,9 +1,23 @@
 """What the files of all Gemmas have in common."""
 
+from dataclasses import replace
+
+import torch
+
 from ...model import Config
+from ..selection import Selection
 from .base import Architecture
 
 _TEXT_ROWS, _TABLE_ROWS = 262_144, (262_208, 262_400)
+PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
+PER_LAYER_MODULES = {
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
 
 
 class GemmaFiles(Architecture):
@@ -21,3 +35,12 @@ class GemmaFiles(Architecture):
     def is_longer_table(self, rows: int, config: Config) -> bool:
         """Gemma's tables end in rows for images and sound, which many of its GGUF files leave out."""
         return config.vocab_size == _TEXT_ROWS and rows in _TABLE_ROWS
+
+
+def per_layer_with_layers(tensor: Selection, config: Config, kept: list[int]) -> Selection:
+    size = config.per_layer_size
+    if tensor.name == PER_LAYER_TABLE:
+        return replace(tensor, columns=tuple(range(layer * size, (layer + 1) * size) for layer in kept))
+    if tensor.name == "per_layer_model_projection.weight":
+        return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
+    return tensor

@@ -16,11 +16,10 @@ from ..fields import Fields
 from ..selection import Selection
 from .assumed import Assumed
 from .base import NamedSlice
-from .gemma import GemmaFiles
+from .gemma import PER_LAYER_MODULES, PER_LAYER_TABLE, GemmaFiles, per_layer_with_layers
 from .gguf_keys import PATTERN, inserted, matrix_rows
 from .hf_keys import without_dropped_layers
 
-_PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 _PER_LAYER_ROWS = "vocab_size_per_layer_input"  # in a GGUF, a key of our own: it tells real zero rows from padding
 _MAX_PADDING_ROWS = 1024
 _TEXT_ONLY_COPY = re.compile(r"(?:unsloth|ggml-org|lmstudio-community)/gemma-3n-(E[24]B)-it(?:-text)?-GGUF", re.I)
@@ -63,14 +62,9 @@ class Gemma3nFiles(GemmaFiles):
     }
     gguf_modules = {
         **GemmaFiles.gguf_modules,
-        "embed_tokens_per_layer": "per_layer_token_embd",
-        "per_layer_model_projection": "per_layer_model_proj",
-        "per_layer_projection_norm": "per_layer_proj_norm",
+        **PER_LAYER_MODULES,
         "altup_projections": "altup_proj",
         "altup_unembed_projections": "altup_unembd_proj",
-        "per_layer_input_gate": "inp_gate",
-        "per_layer_projection": "proj",
-        "post_per_layer_input_norm": "post_norm",
         "altup.modality_router": "altup_router",
         "altup.router_norm": "altup_router_norm",
         "altup.prediction_coefs": "altup_predict_coef",
@@ -81,9 +75,9 @@ class Gemma3nFiles(GemmaFiles):
         "laurel.post_laurel_norm": "laurel_post_norm",
     }
     gguf_stacks = ("altup_proj.weight", "altup_unembd_proj.weight")
-    row_table = _PER_LAYER_TABLE
+    row_table = PER_LAYER_TABLE
     never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
-    has_towers = True
+    tower_types = ("gemma3nv", "gemma3na")
     named_slices = {"e2b": NamedSlice(_E4B_ONLY, _E2B_WIDTH, _require_e4b)}
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
@@ -144,7 +138,7 @@ class Gemma3nFiles(GemmaFiles):
         return 1.0
 
     def tensor_for_gguf(self, tensor: Selection, config: Gemma3nConfig) -> Selection:
-        if tensor.name == _PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
+        if tensor.name == PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
             return tensor.with_rows(torch.arange(config.vocab_size))
         if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
             return replace(tensor, stored=Stored(torch.ones(tensor.shape)))  # GGUF has no key that turns it off
@@ -160,21 +154,16 @@ class Gemma3nFiles(GemmaFiles):
     def unpadded(
         self, config: Gemma3nConfig, tensors: dict[str, Stored], keys: Fields
     ) -> tuple[Config, dict[str, Stored]]:
-        table, rows = tensors[_PER_LAYER_TABLE], keys.get(_PER_LAYER_ROWS, int, 0)
+        table, rows = tensors[PER_LAYER_TABLE], keys.get(_PER_LAYER_ROWS, int, 0)
         rows = rows if 0 < rows <= table.shape[0] else _rows_before_padding(table)
-        return replace(config, per_layer_vocab_size=rows), tensors | {_PER_LAYER_TABLE: table[:rows]}
+        return replace(config, per_layer_vocab_size=rows), tensors | {PER_LAYER_TABLE: table[:rows]}
 
     def is_known_tuned(self, metadata: Fields) -> bool:
         """The key is Ollama's, which keeps a template beside the file. Its Gemmas are the tuned ones."""
         return "gemma3n.rope.freq_base_local" in metadata
 
     def tensor_with_layers(self, tensor: Selection, config: Gemma3nConfig, kept: list[int]) -> Selection:
-        size = config.per_layer_size
-        if tensor.name == _PER_LAYER_TABLE:
-            return replace(tensor, columns=tuple(range(layer * size, (layer + 1) * size) for layer in kept))
-        if tensor.name == "per_layer_model_projection.weight":
-            return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
-        return tensor
+        return per_layer_with_layers(tensor, config, kept)
 
     def towers_of_copy(self, repository: str) -> str | None:
         """Google's own repositories are gated."""

@@ -18,8 +18,10 @@ _70B_LAYERS = 80
 
 
 class LlamaFiles(Architecture):
-    config_class, model_class = LlamaConfig, Llama
-    hf_model_types, hf_class = ("llama",), "LlamaForCausalLM"
+    config_class: Any = LlamaConfig
+    model_class: Any = Llama
+    hf_model_types: Any = ("llama",)
+    hf_class = "LlamaForCausalLM"
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         return super().read_hf_config(settings.updated({"layer_types": None, "sliding_window_pattern": None}))

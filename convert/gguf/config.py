@@ -8,7 +8,7 @@ from ...model import Config
 from ..architectures import Architecture, architecture_of
 from ..checkpoint import Stored
 from ..fields import Fields
-from ..fitting import check_layer_count, tensor_shapes
+from ..fitting import check_layer_count, stacked_shapes, tensor_shapes
 
 
 def own_keys(architecture: Architecture, metadata: Fields) -> Fields:
@@ -34,7 +34,7 @@ def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
     """Each tensor that a GGUF of this model needs: its shape, and the names of our tensors in it."""
     architecture = architecture_of(config)
     layout: dict[str, tuple[tuple[int, ...], list[str]]] = {}
-    for name, shape in tensor_shapes(config).items():
+    for name, shape in {**tensor_shapes(config), **stacked_shapes(config)}.items():
         stored = architecture.gguf_name(name)
         parts = [*layout[stored][1], name] if stored in layout else [name]
         layout[stored] = ((len(parts), *shape) if stored in architecture.gguf_stacks else shape, parts)

@@ -12,6 +12,7 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
+from ...model.specs import Purpose
 from ..architectures import architecture_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
 from ..caveats import warn, warn_of_llama_cpp
@@ -23,12 +24,13 @@ from ..output import OutputFile, OutputTensor, shards
 from ..overrides import check_same_tensors
 from ..quantize.encode import has_libgguf, needs_libgguf, uses_importance
 from ..quantize.mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
+from ..recipes import recipe_keys
 from ..selection import Selection
 from .config import config_metadata, gguf_layout, prefixed, read_config
 from .file import GGUFFile
 from .imatrix import ImportanceMatrix
 from .overrides import gguf_override
-from .read import SAMPLING_KEYS
+from .read import SAMPLING_KEYS, SUPPRESSED
 from .tokenizer import read_tokenizer, tokenizer_metadata
 from .write import encoded, gguf_file, header
 
@@ -37,6 +39,7 @@ def plan_gguf(
     name: str, checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
 ) -> list[OutputFile]:
     """`config` and `tensors` are the checkpoint's, or a slice's."""
+    config, tensors = architecture_of(config).for_gguf(config, tensors)
     imatrix = options.imatrix and ImportanceMatrix(options.imatrix, checkpoint.config, config)
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
@@ -140,6 +143,8 @@ def _metadata(
     if "tokenizer.ggml.tokens" not in carried:
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
+    metadata |= {SUPPRESSED: checkpoint.suppressed} if checkpoint.suppressed else {}
+    metadata |= prefixed(config, recipe_keys(checkpoint.recipe)) if config.purpose is Purpose.EMBED else {}
     if checkpoint.chat_template:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template.source
     return metadata

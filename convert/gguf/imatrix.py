@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...errors import BadCheckpoint, NumericalError
 from ...model import Config, Decoder
-from ...model.weights import Linear
+from ...model.weights import Linear, Routed
 from ..architectures import architecture_of
 from ..diagnose import diagnose
 from ..output import OutputFile, OutputTensor
@@ -27,29 +27,35 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 class Collector:
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, Tensor] = {}
 
     @contextmanager
     def watching(self, model: Decoder) -> Iterator[None]:
         """Records the inputs of every matrix in the layers."""
         with ExitStack() as hooks:
             for name, module in model.layers.named_modules(prefix="layers"):
-                if isinstance(module, Linear):
+                if isinstance(module, Linear | Routed):
                     record = partial(self._record, architecture_of(model.config).gguf_name(name))
                     hooks.enter_context(module.register_forward_pre_hook(record))
             yield
 
     def _record(self, name: str, module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        rows = args[0].detach().flatten(0, -2)
-        self._sums[name] = self._sums.get(name, 0) + rows.square().sum(0).cpu().double()
-        self._counts[name] = self._counts.get(name, 0) + len(rows)
+        squares = args[0].detach().square()
+        if isinstance(module, Routed):  # each expert has sums of its own
+            chosen = args[1].flatten().long().cpu()
+            rows = squares.expand(*args[1].shape, -1).flatten(0, -2).cpu().double()
+            sums = rows.new_zeros(module.count, rows.shape[1]).index_add(0, chosen, rows)
+            counts = chosen.bincount(minlength=module.count)[:, None]
+        else:
+            sums, counts = squares.flatten(0, -2).sum(0).cpu().double(), torch.tensor([squares[..., 0].numel()])
+        self._sums[name], self._counts[name] = self._sums.get(name, 0) + sums, self._counts.get(name, 0) + counts
 
     def file(self, name: str, dataset: str, chunks: int, chunk_size: int) -> OutputFile:
         values: dict[str, Tensor] = {}
         for matrix, sums in sorted(self._sums.items()):
             if not sums.float().isfinite().all():
                 raise NumericalError(f"the inputs of {matrix} are NaN or infinite")
-            values |= {matrix + _SUMS: sums.float(), matrix + _COUNTS: torch.tensor([float(self._counts[matrix])])}
+            values |= {matrix + _SUMS: sums.float(), matrix + _COUNTS: self._counts[matrix].float()}
         metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": [dataset],
@@ -74,10 +80,14 @@ class ImportanceMatrix:
     def importance(self, name: str, matrix: Selection) -> Tensor | None:
         """The mean square [columns] of the inputs of the result's matrix with this GGUF name, if the file has it."""
         name = self._architecture.gguf_name(matrix.name) if self._numbered_as_source else name
-        if name not in self._measured.sums:
+        # The experts' gate and up matrices have one input, and may be joined in one file and apart in another.
+        alike = [name, *(re.sub("(gate_up|gate|up)_exps", f"{each}_exps", name) for each in ("gate", "gate_up"))]
+        if not (name := next(filter(self._measured.sums.__contains__, alike), "")):
             return None
         sums, counts = self._measured.sums[name], self._measured.counts[name]
         width = matrix.shape[-1]
+        if "_exps" in name and len(sums) % width == 0:  # all experts count as one, so that rare ones have data too
+            sums, counts = sums.view(-1, width).sum(0), counts.sum()[None]
         if len(sums) not in (width, matrix.stored.shape[-1]) or len(counts) != 1:
             raise BadCheckpoint(f"{self._path} is another model's: its {name} has {len(sums)} columns, not {width}")
         if not all(values.isfinite().all() and values.min() >= 0 for values in (sums, counts)):

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
 from ...model import Config
+from ...model.specs import Purpose
 from ...text import ChatTemplate
 from ..architectures import architecture_of, gguf_architecture
 from ..architectures.gguf_keys import ROPE_FACTORS
-from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults
+from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults, special_tokens
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..norm_shift import read_unshifted
+from ..recipes import gguf_recipe
 from .config import own_keys, read_config, widest_layout
 from .file import GGUFFile
 from .tokenizer import read_tokenizer, suits_llama_cpp
@@ -26,6 +28,8 @@ _SIDE_FILES = {
     "imatrix": "an importance matrix",
     "controlvector": "a control vector",
 }
+TOWER_PREFIXES = ("v.", "a.", "mm.")  # Ollama keeps the towers in the same file
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -47,9 +51,10 @@ def read_gguf(path: Path) -> Checkpoint:
     if kind := side_file_kind(fields):
         raise BadCheckpoint(f"{path} is {kind}, not a language model. Pass the model that it belongs to")
     architecture = gguf_architecture(fields)
-    # Ollama keeps the vision and audio towers in the same file.
-    towers = ("v.", "a.", "mm.")
-    stored = {name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(towers)}
+    stored = {
+        name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(TOWER_PREFIXES)
+    }
+    stored = architecture.from_gguf(stored)
     repaired = architecture.repaired(fields, stored)
     fields = repaired or fields
     config = read_config(architecture, fields, stored)
@@ -64,14 +69,20 @@ def read_gguf(path: Path) -> Checkpoint:
         template: ChatTemplate | None = ChatTemplate(source)
     else:
         names = " ".join([path.name, *(fields.get(f"general.{key}", str, "") for key in ("name", "finetune"))])
-        template = fallback_template(tokenizer, names, architecture.is_known_tuned(fields))
+        template = fallback_template(
+            tokenizer, architecture.usual_template(config), names, architecture.is_known_tuned(fields)
+        )
     sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
     values = shards[0].encoded_values
     if repaired or not suits_llama_cpp(fields, config.vocab_size):  # a conversion then writes it afresh
         values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
     norms = read_unshifted(config, fields)
     files = tuple(shard.path for shard in shards)
-    return Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values, files=files)
+    checkpoint = Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
+    checkpoint.files, checkpoint.suppressed = files, special_tokens(path, fields, SUPPRESSED, config.vocab_size)
+    if config.purpose is Purpose.EMBED:
+        checkpoint.recipe = gguf_recipe(own_keys(architecture, fields), architecture.usual_recipe)
+    return checkpoint
 
 
 def _open_shards(path: Path) -> list[GGUFFile]:

@@ -1,5 +1,6 @@
 """A tokenizer from GGUF metadata, and back."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from ...model import Config
 from ...text import Tokenizer
 from ...text.backends.interchange import vocabulary_of
 from ...text.backends.sentencepiece_backend import SentencePieceBackend, scores_from_merges
-from ...text.backends.tokenizers_backend import TokenizersBackend
+from ...text.backends.tokenizers_backend import SPLITTERS, TokenizersBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from ..architectures import Architecture, architecture_of
 from ..caveats import warn
@@ -17,7 +18,7 @@ from ..checkpoint import reading_tokenizer, special_tokens
 from ..fields import Fields
 
 _PREFIX = "tokenizer.ggml."
-_SPLITTERS = ("gpt-2", "smollm", "llama-bpe")
+_SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # llama.cpp parses these out of a reply
 _USUAL_MARKERS = ("<bos>", "<s>"), ("<eos>", "</s>")  # for a file that names no BOS, or no EOS
 _PROBE = (
     "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
@@ -30,8 +31,12 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
     if "tokens" not in fields:
         return None
     family, pieces = fields.get("model", str), fields.items("tokens", str)
-    if family not in ("llama", "gpt2"):
-        raise UnsupportedModel(f"{path} has a {family!r} tokenizer; llama (SentencePiece) and gpt2 are supported")
+    if "merges" in fields and fields.raw("pre") == architecture.gguf_tokenizer is not None:  # Ollama's way to say it
+        family = fields.get("pre", str)
+    if family not in ("llama", "gpt2", "gemma4"):
+        raise UnsupportedModel(
+            f"{path} has a {family!r} tokenizer; llama (SentencePiece), gpt2 and gemma4 are supported"
+        )
     vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
     if family == "llama":
         # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
@@ -43,7 +48,9 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
 
     splitter = fields.get("pre", str, "gpt-2")
     with reading_tokenizer(path):
-        if family == "gpt2" and SPACE not in pieces:
+        if family == "gemma4":
+            backend, adds_bos = TokenizersBackend.from_merges(vocabulary), True
+        elif family == "gpt2" and SPACE not in pieces:
             backend = TokenizersBackend.from_vocabulary(vocabulary, splitter)
             adds_bos = splitter.startswith("llama")
         else:
@@ -61,7 +68,7 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
     eos_ids = [token for tokens in eos for token in tokens] or usual_eos
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
     adds_bos = architecture.always_adds_bos or fields.get("add_bos_token", bool, adds_bos)
-    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id)
+    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, architecture.always_adds_eos)
 
 
 def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
@@ -72,7 +79,8 @@ def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
         return False
     if fields.raw("model") == "gpt2":
         return SPACE not in pieces  # Ollama gives that label to SentencePiece's vocabularies too
-    return not pieces or "scores" in fields
+    is_ollamas = fields.raw("model") == "llama" and fields.raw("pre") == "gemma4"
+    return not pieces or ("scores" in fields and not is_ollamas)
 
 
 def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
@@ -80,7 +88,9 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
         warn(f"{origin} has no tokenizer, so the result has none")
         return {_PREFIX + "model": "none"}
     vocabulary = _resized(vocabulary_of(tokenizer), config.vocab_size)
-    if vocabulary.scores:
+    if vocabulary.scores and vocabulary.merges and architecture_of(config).gguf_tokenizer == "gemma4":
+        keys = _merged_keys(vocabulary)
+    elif vocabulary.scores:
         keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
     else:
         keys = {
@@ -99,6 +109,7 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
         f"{role}_token_id": token for role, token in ids.items() if token is not None and token < config.vocab_size
     }
     keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
+    keys |= {"add_eos_token": True} if tokenizer.adds_eos else {}
     metadata = {_PREFIX + key: value for key, value in keys.items()}
     written = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
     if written is None or written.encode(_PROBE) != tokenizer.encode(_PROBE):
@@ -126,10 +137,10 @@ def _splitter(origin: Path, tokenizer: Tokenizer) -> str:
         return rule and rule.pre_tokenize_str(_PROBE)
 
     found = words(tokenizer.backend.serialized())
-    for name in _SPLITTERS:
+    for name in SPLITTERS:
         if found == words(TokenizersBackend.from_vocabulary(Vocabulary([], []), name).serialized()):
             return name
-    raise UnsupportedModel(f"{origin} has a pre-tokenizer other than those supported in GGUF: {', '.join(_SPLITTERS)}")
+    raise UnsupportedModel(f"{origin} has a pre-tokenizer other than those supported in GGUF: {', '.join(SPLITTERS)}")
 
 
 def _sentencepiece_keys(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -142,6 +153,18 @@ def _sentencepiece_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         ],
         "scores": vocabulary.scores,
         "token_type": [int(kind) for kind in vocabulary.kinds],
+    }
+
+
+def _merged_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    kinds = zip(vocabulary.pieces, vocabulary.kinds, strict=True)
+    return {
+        "model": "gemma4",
+        "tokens": vocabulary.pieces,
+        "scores": vocabulary.scores,
+        "token_type": [int(Kind.USER_DEFINED if _SHOWN.fullmatch(piece) else kind) for piece, kind in kinds],
+        "merges": vocabulary.merges,
+        "add_space_prefix": False,
     }
 
 

@@ -1,14 +1,17 @@
 """A model's `Config` from config.json and back, and generation_config.json."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ...errors import UnsupportedModel
 from ...model import Config
+from ...model.specs import Purpose
 from ..architectures import architecture_of, hf_architecture
 from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
 from ..fields import Fields
 from ..fitting import check_layer_count
+from ..recipes import OWN_KEY
 from .names import text_tensor_names
 
 # Other spellings of what is written here, and what would describe the source or refer to its files.
@@ -18,7 +21,9 @@ _SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers",
 def read_config(outer: Fields, tensor_count: int) -> Config:
     """`outer` is the whole of config.json, of which the text model may be a part."""
     architecture = hf_architecture(outer)
-    settings = Fields(architecture.hf_defaults, outer.origin).updated(outer.get("text_config", dict, outer.values))
+    beside = {key: outer.raw(key) for key in architecture.hf_outer_keys if key in outer}
+    settings = Fields(architecture.hf_defaults | beside, outer.origin)
+    settings = settings.updated(outer.get("text_config", dict, outer.values))
     check_layer_count(outer.origin, settings.get("num_hidden_layers", int), tensor_count)
     return architecture.make_config(outer.origin, architecture.read_hf_config(settings))
 
@@ -29,7 +34,9 @@ def claims_quantization(outer: Fields) -> bool:
 
 def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
     """The tensors' types decide, because merging or unpacking a quantized model often leaves its config as it was."""
-    name = next((name for name in text_tensor_names(types) if types[name] not in DENSE_TYPES), None)
+    name = next(
+        (name for name in text_tensor_names(types, hf_architecture(outer)) if types[name] not in DENSE_TYPES), None
+    )
     if name and claims_quantization(outer):
         raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
     if name:
@@ -45,7 +52,8 @@ def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, 
         "model_type": architecture.hf_model_types[0],
         "dtype": str(DENSE_TYPES[kind]).removeprefix("torch."),
     }
-    return values | architecture.write_hf_config(config)
+    values |= {OWN_KEY: asdict(checkpoint.recipe)} if config.purpose is Purpose.EMBED else {}
+    return architecture.hf_document(values | architecture.write_hf_config(config), config)
 
 
 def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -57,7 +65,8 @@ def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
     penalty = {key: sampling.pop(key) for key in ["repetition_penalty"] if key in sampling}
     if sampling:  # transformers rejects sampling options beside greedy decoding
         sampling = {"do_sample": False} if sampling.get("temperature") == 0 else sampling | {"do_sample": True}
-    return _token_ids(checkpoint) | penalty | sampling
+    suppressed = {"suppress_tokens": checkpoint.suppressed} if checkpoint.suppressed else {}
+    return _token_ids(checkpoint) | penalty | sampling | suppressed
 
 
 def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:

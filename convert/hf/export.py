@@ -17,8 +17,9 @@ from ...text.backends.interchange import tokenizer_files
 from ...text.files import read_bytes, read_text
 from ..architectures import architecture_of
 from ..caveats import warn, warn_of_transformers
-from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, checked_token
+from ..checkpoint import DENSE_TYPES, Checkpoint, checked_token
 from ..fields import Fields
+from ..fitting import stacked_shapes
 from ..norm_shift import unshifted
 from ..options import WriteOptions
 from ..output import OutputFile, OutputTensor, shards
@@ -41,9 +42,10 @@ def plan_folder(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
 ) -> FolderPlan:
     """Of the text model. `config` and `tensors` are the checkpoint's, or a slice's."""
+    config, tensors = architecture_of(config).for_folder(config, tensors)
     kind = options.mix.upper() if options.mix else lossless_type(tensors)
     outputs = folder_tensors(checkpoint, config, tensors, kind, keep_values=options.mix is None)
-    chosen = options.chosen_types([name for name, tensor in outputs.items() if len(tensor.shape) == 2])
+    chosen = options.chosen_types([name for name, tensor in outputs.items() if len(tensor.shape) > 1])
     outputs |= {name: replace(outputs[name], type=kind) for name, kind in chosen.items()}
 
     settings = config_json(checkpoint, config, kind)
@@ -80,12 +82,12 @@ def folder_tensors(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], kind: str, keep_values: bool
 ) -> dict[str, OutputTensor]:
     """The tensors under transformers' names, as `kind`. With `keep_values`, those that it would round keep theirs."""
-    outputs = {}
+    outputs, architecture, stacked = {}, architecture_of(config), stacked_shapes(config)
     for name, tensor in tensors.items():
-        if architecture_of(config).is_shifted(name):
+        if architecture.is_shifted(name):
             tensor = replace(tensor, stored=unshifted(tensor, checkpoint))
         own = tensor.stored.type if keep_values and kind != "F32" and not _fits(tensor, kind, config) else kind
-        outputs[name if name == HEAD else f"model.{name}"] = OutputTensor(tensor.shape, own, [tensor])
+        outputs[architecture.hf_name(name, config)] = OutputTensor(stacked.get(name, tensor.shape), own, [tensor])
     return outputs
 
 

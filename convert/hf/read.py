@@ -4,13 +4,24 @@ import json
 from pathlib import Path
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
+from ...model.specs import Purpose
 from ..architectures import hf_architecture
-from ..checkpoint import DENSE_TYPES, HEAD, Checkpoint, Stored, fallback_template, model_name, sampling_defaults
+from ..checkpoint import (
+    DENSE_TYPES,
+    HEAD,
+    Checkpoint,
+    Stored,
+    fallback_template,
+    model_name,
+    sampling_defaults,
+    special_tokens,
+)
 from ..diagnose import PICKLE_ADVICE, diagnose
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..mapped import MappedFile
 from ..norm_shift import shifted
+from ..recipes import folder_recipe
 from .config import check_plain_weights, read_config
 from .names import text_tensor_names
 from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
@@ -24,7 +35,7 @@ def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = hf_architecture(outer)
     paths = tuple(_weight_files(folder))
-    tensors = _text_tensors(folder, outer, paths)
+    tensors = architecture.from_folder(_text_tensors(folder, outer, paths))
     config = read_config(outer, len(tensors))
     unused = unused_tensors(config, tensors)
     config, tensors = fit_to_model(folder, config, tensors, file_name=str)
@@ -33,7 +44,8 @@ def read_folder(folder: Path) -> Checkpoint:
     settings = Fields.from_json(folder / "tokenizer_config.json", optional=True)
     generation = Fields.from_json(folder / "generation_config.json", optional=True)
     tokenizer = read_tokenizer(folder, architecture, settings, [generation, outer, outer.section("text_config")])
-    template = read_chat_template(folder, settings) or fallback_template(tokenizer, model_name(folder))
+    template = read_chat_template(folder, settings)
+    template = template or fallback_template(tokenizer, architecture.usual_template(config), model_name(folder))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.get("do_sample", bool, True):
         sampling["temperature"] = 0.0
@@ -42,6 +54,9 @@ def read_folder(folder: Path) -> Checkpoint:
     checkpoint.multimodal = "text_config" in outer
     checkpoint.hf_generation = dict(generation.values)
     checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
+    checkpoint.suppressed = special_tokens(folder, generation, "suppress_tokens", config.vocab_size)
+    if config.purpose is Purpose.EMBED:
+        checkpoint.recipe = folder_recipe(folder, Fields(checkpoint.hf_config, outer.origin), architecture.usual_recipe)
     return checkpoint
 
 
@@ -68,7 +83,7 @@ def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[
     types = {name: tensor.type for name, tensor in loaded.items()}
     types |= {name: kind for _, unreadable in files for name, kind in unreadable.items()}
     check_plain_weights(outer, types)
-    names = text_tensor_names(types)
+    names = text_tensor_names(types, hf_architecture(outer))
     if types and set(names.values()) <= {HEAD}:
         example = max(types, key=lambda name: "layers." in name)
         raise BadCheckpoint(f"{folder} has no tensors named as in transformers' text model. One of them is {example}")

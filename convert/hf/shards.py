@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
 from ..fields import Fields
-from .names import text_tensor_names
+from .names import without_towers
 
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 _SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
@@ -16,7 +16,7 @@ def has_weights(files: Collection[str]) -> bool:
     return WEIGHTS in files or INDEX in files or any(map(_SHARD.fullmatch, files))
 
 
-def read_index(path: Path, choose: Callable[[Iterable[str]], Iterable[str]] = text_tensor_names) -> dict[str, str]:
+def read_index(path: Path, choose: Callable[[Iterable[str]], Iterable[str]] = without_towers) -> dict[str, str]:
     """The shard of each chosen tensor."""
     weight_map = Fields(Fields.from_json(path).get("weight_map", dict), path)
     index = {name: weight_map.get(name, str) for name in choose(weight_map.values)}

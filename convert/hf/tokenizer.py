@@ -52,7 +52,8 @@ def read_tokenizer(
     adds_bos = architecture.always_adds_bos or settings.get("add_bos_token", bool, adds_bos)
     # Only a conversion uses the pad token, and configs often give -1 or another id that does not exist.
     pads = [backend.controls.get(piece) for piece in _pieces(settings.raw("pad_token"))]
-    return Tokenizer(backend, bos_id, ids("eos"), adds_bos, next(iter(pads), backend.controls.get("<pad>")))
+    pad_id = next(iter(pads), backend.controls.get("<pad>"))
+    return Tokenizer(backend, bos_id, ids("eos"), adds_bos, pad_id, architecture.always_adds_eos)
 
 
 def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:

@@ -13,6 +13,7 @@ from ..hf.config import check_plain_weights, claims_quantization
 from ..hf.read import CONFIG
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
+from ..recipes import RECIPE_FILES
 from .cache import cached_model, remember
 from .choice import choose_gguf, is_folder_model
 from .names import HubName
@@ -24,6 +25,7 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    *RECIPE_FILES,
 )
 
 

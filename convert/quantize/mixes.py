@@ -44,10 +44,14 @@ def matrix_type(name: str, width: int, mix: str, config: Config, has_imatrix: bo
     if name == "output.weight" or (config.tied_head and name.endswith("token_embd.weight")):
         kind = "Q8_0" if kind == "Q8_0" or width % block_size(kind)[0] else "Q6_K"
     elif name.endswith("attn_v.weight"):
-        kind = _value_type(kind, int(name.split(".")[1]), config)
-    elif name.endswith("ffn_down.weight"):
-        kind = _down_type(kind, int(name.split(".")[1]), config.layers, has_imatrix)
+        kind = _value_type(kind, _layer(name), config)
+    elif name.endswith(("ffn_down.weight", "ffn_down_exps.weight")):
+        kind = _down_type(kind, _layer(name), config.layers, has_imatrix)
     return fitted(architecture.mixed_type(name, kind, config), width)
+
+
+def _layer(name: str) -> int:
+    return int(name.partition("blk.")[2].partition(".")[0])
 
 
 def _is_favoured(layer: int, layers: int) -> bool:

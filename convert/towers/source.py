@@ -50,8 +50,10 @@ class TowerSource:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, given: Path | HubName | Literal[False] | None) -> "TowerSource":
-        if given and not architecture_of(checkpoint.config).has_towers:
-            raise InvalidArgument(f"media needs Gemma 3n, and this model is {checkpoint.config.architecture}")
+        if given and not architecture_of(checkpoint.config).tower_types:
+            raise InvalidArgument(
+                f"media needs Gemma 3n or Gemma 4, and this model is {checkpoint.config.architecture}"
+            )
         path = None if checkpoint.format == "memory" else checkpoint.path.absolute()
         name = parse_hub_name(checkpoint.repository) if checkpoint.repository else None
         return cls(path, checkpoint.config, model_name(checkpoint.path), name, given)
@@ -59,7 +61,7 @@ class TowerSource:
     def open(self, kind: str) -> Tower:
         """For a known text-only copy of a published model, that may be the original's."""
         architecture, problem = architecture_of(self.config), f"{self.name} cannot take {_NOUNS[kind]}"
-        if not architecture.has_towers:
+        if not architecture.tower_types:
             raise MissingTower(
                 f"{problem}: images and audio are not supported for the architecture {architecture.name}"
             )
@@ -69,14 +71,16 @@ class TowerSource:
         if tower := self.find(kind) or (original and self._fitting(fetch_tower(HubName(original), kind))):
             return tower
         if self.given:
-            raise MissingTower(f"{problem}: {getattr(self.given, 'name', self.given)} has no {kind} tower of Gemma 3n")
+            raise MissingTower(
+                f"{problem}: {getattr(self.given, 'name', self.given)} has no {kind} tower that is supported"
+            )
         raise MissingTower(
             f"{problem}: it has no {kind} tower, and no projector (mmproj-*.gguf) lies beside it. Say where one is "
-            "with --media (in Python, media=). For E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
+            "with --media (in Python, media=). For Gemma 3n E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
         )
 
     def find(self, kind: str) -> Tower | None:
-        if self.given is False or not architecture_of(self.config).has_towers:
+        if self.given is False or not architecture_of(self.config).tower_types:
             return None
         if isinstance(self.given, HubName):
             return self._fitting(fetch_tower(self.given, kind))
@@ -109,7 +113,7 @@ class TowerSource:
     def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:
         towers = [tower for kind in MODULES if (tower := loaded.get(kind) or self.to_convert(kind))]
         if self.given and not towers:
-            raise MissingTower(f"{self.given} has no tower of Gemma 3n")
+            raise MissingTower(f"{self.given} has no tower that is supported")
         return towers
 
     def _own(self, model: Path, kind: str) -> Tower | None:
@@ -121,7 +125,9 @@ class TowerSource:
                 if not all(path.exists() for path in local_weight_files(model, kind)):
                     raise
             return self._in(model, kind)
-        local = self._in_projector(model.parent, kind)
+        local = self._in_projector(model.parent, kind) or (
+            read_projector(model, kind) if has_sense(GGUFFile(model), kind) else None
+        )
         if local or not self.repository:
             return local
         return fetch_tower(replace(self.repository, quant=None), kind, model.name)
@@ -142,6 +148,8 @@ class TowerSource:
         return read_projector(folder / chosen, kind) if chosen else None
 
     def _fitting(self, tower: Tower | None) -> Tower | None:
+        if tower and tower.design.type not in architecture_of(self.config).tower_types:
+            raise BadCheckpoint(f"{tower.files[0].name} has a {tower.design.type} tower, which is not for {self.name}")
         if tower and (width := tower.config.hidden_size) != self.config.hidden_size:
             widths = f"of width {width}, and {self.name} has {self.config.hidden_size}"
             raise BadCheckpoint(f"the {tower.kind} tower in {tower.files[0].name} is for a model {widths}")

@@ -23,7 +23,16 @@ from .file_digests import PIECE, MappedRegion, mapped_regions
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
 _CONFIG_SETTINGS = ("architecture", "heads", "kv_heads", "head_dim", "logit_cap")
-_MODULE_SETTINGS = ("eps", "quantile", "scale", "active", "scale_corrected_output", "function", "packing")
+_MODULE_SETTINGS: tuple[str, ...] = (
+    "eps",
+    "quantile",
+    "scale",
+    "active",
+    "scale_corrected_output",
+    "function",
+    "packing",
+)
+_MODULE_SETTINGS += ("used", "among_all")
 _V1_SIZES = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
 _V1_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
 
@@ -55,6 +64,8 @@ def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
     settings = {"window": spec.window, "kv_source": spec.kv_source}
     if {spec.key_size, spec.value_size} != {model.config.head_dim}:
         settings |= {"key_size": spec.key_size, "value_size": spec.value_size}
+    if spec.direction != "causal":
+        settings |= {"direction": spec.direction, "two_way_id": model.config.two_way_id}
     return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else recipe}
 
 

@@ -49,6 +49,10 @@ def _norm_weight(weight: Tensor | None) -> Tensor | None:
     return None if weight is None else weight.float().contiguous()
 
 
+def _as_choices(chosen: Tensor) -> Tensor:
+    return chosen.int().contiguous().view(-1, chosen.shape[-1])
+
+
 def _map_rows(kernel: str, x: Tensor, *args: Tensor | float | None) -> Tensor:
     rows = as_rows(x)
     out = allocate(*rows.shape)
@@ -138,6 +142,46 @@ def sparse_linear(
     return out.view(*x.shape[:-1], len(weight))
 
 
+@ops.routed_linear.register(NAME)
+def routed_linear(
+    x: Tensor,
+    weight: Tensor,
+    packing: str | None,
+    dtype: torch.dtype | None,
+    chosen: Tensor,
+    experts: int,
+    part: int,
+    parts: int,
+) -> Tensor:
+    picks = _as_choices(chosen)
+    out, inputs = allocate(*picks.shape, len(weight) // (experts * parts)), as_rows(x, *x.shape[-2:])
+    launch("routed_linear", out, inputs, _ROUNDING.get(dtype, 0), *_stored(weight, packing), picks, part, parts)
+    return out.view(*chosen.shape, out.shape[2])
+
+
+@ops.top_k.register(NAME)
+def top_k(scores: Tensor, count: int) -> Tensor:
+    rows = as_rows(scores)
+    out = allocate(len(rows), count).view(torch.int32)
+    launch("top_k", out, rows)
+    return out.view(*scores.shape[:-1], count)
+
+
+@ops.chosen_softmax.register(NAME)
+def chosen_softmax(scores: Tensor, chosen: Tensor, scales: Tensor | None, among_all: bool) -> Tensor:
+    out = allocate(*(picks := _as_choices(chosen)).shape)
+    launch("chosen_softmax", out, as_rows(scores), picks, _norm_weight(scales), among_all)
+    return out.view(chosen.shape)
+
+
+@ops.weighted_sum.register(NAME)
+def weighted_sum(x: Tensor, shares: Tensor) -> Tensor:
+    rows = as_rows(x, *x.shape[-2:])
+    out = allocate(len(rows), x.shape[-1])
+    launch("weighted_sum", out, rows, as_rows(shares))
+    return out.view(*x.shape[:-2], x.shape[-1])
+
+
 @ops.log_sum_exp.register(NAME)
 def log_sum_exp(x: Tensor) -> Tensor:
     rows = as_rows(x)
@@ -197,7 +241,7 @@ def multiply(x: Tensor, other: Tensor | float) -> Tensor:
     if not isinstance(other, Tensor):
         return _map_rows("scale", x, other)
     if other.ndim == 1:
-        return _map_rows("multiply_by_row", x, other.contiguous())
+        return _map_rows("multiply_by_one" if len(other) == 1 else "multiply_by_row", x, other.contiguous())
     return _map_rows("multiply", x, as_rows(other))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..gpu.backend import GpuBackend
-from ..gpu.products import Job
+from ..gpu.products import Job, Routes
 from ..ops.fused import Weight
 from ..runs.run import Run
 
@@ -37,6 +37,9 @@ class Triton(GpuBackend):
 
     def multiply_many(self, x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None) -> list[Tensor]:
         return self._products.multiply_many(x, weights, dtype)
+
+    def multiply_routed(self, routes: Routes) -> None:
+        self._products.multiply_routed(routes)
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         from .paged import attend

@@ -74,7 +74,7 @@ def _add_dense(
 
 
 @triton.jit
-def _dots(
+def dots_of_rows(
     inputs: tl.tuple, weight: tensor, codebook: tensor, first_row: tensor, row: tensor, units: tensor,
     FORMAT: constexpr, TOKENS: constexpr, ROWS: constexpr, LANES: constexpr,
 ) -> tensor:  # fmt: skip
@@ -134,7 +134,7 @@ def few_tokens_kernel(
         dots = tl.full([TOKENS, ROWS], 0.0, tl.float32)
         for i in tl.static_range(len(FORMATS)):
             if formats & 3 == i:
-                dots = _dots(inputs, weight, codebook, first_row, row, units, FORMATS[i], TOKENS, ROWS, LANES)
+                dots = dots_of_rows(inputs, weight, codebook, first_row, row, units, FORMATS[i], TOKENS, ROWS, LANES)
         result *= tl.where(ending & (_GELU | _SILU) != 0, _activated(dots, ending), dots)
         weight, codebook, formats, ending, passes = weights[1], codebooks[1], formats >> 2, ending * 0, passes - 1
     tl.store(out + token * rows + column, result, (token < tokens) & (column < rows))

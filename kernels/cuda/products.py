@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import ops
-from ..gpu.products import UNIT, Format, Job, aligned, codebook_of, format_of, job_for
+from ..gpu.products import UNIT, Format, Job, Routes, aligned, codebook_of, format_of, job_for
 from ..ops.fused import Weight
 from ..ops.products import row_tiles
 from . import TRITON, target, tiles
 from .few_tokens import few_tokens_kernel
 from .many_tokens import batch_kernel, unpack_kernel
+from .routed import routed_kernel
 from .target import ceil_div, power_of_two
 from .tiles import Tile, Trial
 
@@ -51,6 +52,20 @@ def multiply_few(job: Job, tile: Tile | None = None) -> None:
         TOKENS=tokens,
         **tile,
         num_warps=max(1, tile["LANES"] // 32),  # a thread for a lane, so that it reads an input once for all rows
+    )
+
+
+def multiply_routed(routes: Routes) -> None:
+    (choices, rows), device, is_packed = routes.out.shape, routes.out.device, routes.format.block_values > 1
+    tile = tiles.tile("one or two tokens", (1, is_packed), device, partial(_few_trials, 1, is_packed, device))
+    target.launch(
+        routed_kernel,
+        choices * ceil_div(rows, tile["ROWS"]),
+        *(*routes.tensors, rows, routes.x.shape[1] // UNIT, choices // len(routes.x)),
+        FORMAT=_constant(routes.format),
+        ROWS=tile["ROWS"],
+        LANES=32,  # an expert's rows are short
+        num_warps=1,
     )
 
 

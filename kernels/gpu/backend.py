@@ -54,6 +54,9 @@ class GpuBackend:
         """[tokens, in] -> [tokens, out] for each. By default `unpack` feeds torch's own product, a tile at a time."""
         return [ops.linear.reference(x, *weight, dtype) for weight in weights]
 
+    def multiply_routed(self, routes: products.Routes) -> None:
+        raise NotImplementedError
+
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """`attention`, for arguments that are contiguous, aligned and of fitting shapes."""
         raise NotImplementedError

@@ -72,6 +72,22 @@ class Job(NamedTuple):
         return sum(-(-count // rows) for count in self.rows) * -(-self.tokens // tokens)
 
 
+class Routes(NamedTuple):
+    """The arguments of the kernel for experts."""
+
+    out: Tensor  # [choices, rows]
+    x: Tensor  # [inputs, width]; neighbouring choices may share one
+    weight: Tensor  # as bytes
+    codebook: Tensor
+    matrices: Tensor  # int32 [choices]: the number of each one's matrix within the weight
+    order: Tensor  # int64 [choices]: their places, sorted by matrix
+    format: Format
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:-1]
+
+
 def is_aligned(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
@@ -200,3 +216,26 @@ def activated_linear(
     gate: Tensor,
 ) -> Tensor:
     return _products(backend, [x], [(weight, packing)], dtype, Ending.SILU if is_silu else Ending.GELU, gate)[0]
+
+
+@version
+def routed_linear(
+    backend: "GpuBackend",
+    x: Tensor,
+    weight: Tensor,
+    packing: str | None,
+    dtype: torch.dtype | None,
+    chosen: Tensor,
+    experts: int,
+    part: int,
+    parts: int,
+) -> Tensor:
+    width, rows = row_width(weight, packing), len(weight) // (experts * parts)
+    if width % UNIT or x.shape[-1] != width or x.shape[-2] not in (1, chosen.shape[-1]) or not chosen.numel():
+        return ops.routed_linear.reference(x, weight, packing, dtype, chosen, experts, part, parts)
+    matrices = chosen.flatten().int().clamp(0, experts - 1) * parts + part  # a check would have to wait for the device
+    inputs, stored = aligned(x.float()).view(-1, width), aligned(weight.detach())
+    tensors = (inputs, stored.view(torch.uint8), codebook_of(stored, packing), matrices, matrices.argsort())
+    out = inputs.new_empty(len(matrices), rows)
+    backend.multiply_routed(Routes(out, *tensors, format_of(weight, packing)))
+    return out.view(*chosen.shape, rows)

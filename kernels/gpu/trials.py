@@ -46,6 +46,9 @@ def lookalike(operation: Operation, args: tuple) -> tuple:
         lo[0], hi[0] = 1, _CELLS - 1
         pools = (noise(pool, _CELLS, *pool.shape[1:]) for pool in (k_pool, v_pool))
         return noise(q) * q.shape[2] ** -0.5, *pools, slots, lo, hi + 1
+    if operation is ops.routed_linear:  # as three experts of one matrix each
+        x, weight, packing, dtype, chosen = args[:5]
+        return noise(x), *matrix(weight, packing), dtype, noise(chosen) % 3, 3, 0, 1
     named = dict(zip(operation.signature.parameters, args, strict=False))
 
     def in_place_of(name: str, arg: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..call_list import CallList, launch_listed
 from ..gpu.backend import GpuBackend
 from ..gpu.guard import Binary
-from ..gpu.products import Ending, Job, codebook_of, format_of
+from ..gpu.products import UNIT, Ending, Job, Routes, codebook_of, format_of
 from ..runs.run import Run
 from .source import LANES, TYPES, from_files, from_run
 
@@ -49,11 +49,17 @@ class Metal(GpuBackend):
         tokens = job.tokens if job.tokens < 3 else _TOKENS_AT_ONCE
         formats = " ".join(f"DO({number}, {', '.join(map(str, each))})" for number, each in enumerate(job.formats))
         source = from_files(
-            "blocks", "few_tokens", ROWS=_ROWS, TOKENS=tokens, **_ENDINGS, **{"EACH_FORMAT(DO)": formats}
+            "blocks", "dots", "few_tokens", ROWS=_ROWS, TOKENS=tokens, **_ENDINGS, **{"EACH_FORMAT(DO)": formats}
         )
         sizes = [job.tokens, job.ending, job.choices, *job.rows, *job.units]
         arguments = (*job.outs, *job.xs, *job.weights, *job.codebooks, job.factors, sizes)
         self._launch("few_tokens", source, job.programs(_ROWS, tokens), LANES, *arguments, branch=job.branch)
+
+    def multiply_routed(self, routes: Routes) -> None:
+        (choices, rows), packed_as = routes.out.shape, ", ".join(map(str, routes.format))
+        source = from_files("blocks", "dots", "routed", ROWS=_ROWS, TOKENS=1, PACKED_AS=packed_as)
+        sizes = [rows, routes.x.shape[1] // UNIT, choices // len(routes.x)]
+        self._launch("routed", source, choices * -(-rows // _ROWS), LANES, *routes.tensors, sizes)
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         (tokens, heads, dim), out = q.shape, torch.empty_like(q)

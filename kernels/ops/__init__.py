@@ -12,6 +12,7 @@ from .fused import (
     separate_linears,
 )
 from .products import bulk_linear, dequantize, embedding, linear, linear_backward, sparse_linear, training_linear
+from .routing import chosen_softmax, routed_linear, top_k, weighted_sum
 from .rowwise import (
     add,
     altup_correct,
@@ -37,6 +38,7 @@ __all__ = [
     "altup_predict",
     "attention",
     "bulk_linear",
+    "chosen_softmax",
     "dequantize",
     "edited_attention",
     "embedding",
@@ -55,10 +57,13 @@ __all__ = [
     "rms_norm",
     "rms_norm_then_add",
     "rotate",
+    "routed_linear",
     "separate_linears",
     "silu",
     "sparse_linear",
     "store",
     "tanh",
+    "top_k",
     "training_linear",
+    "weighted_sum",
 ]

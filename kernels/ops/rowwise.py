@@ -15,7 +15,7 @@ def add(x: Tensor, other: Tensor) -> Tensor:
 
 @operation(lambda s: (s.x(), s.x()), shape=same_shape)
 def multiply(x: Tensor, other: Tensor | float) -> Tensor:
-    """x [..., width] times a number, a tensor of its shape, or one row [width]."""
+    """x [..., width] times a number, a tensor of its shape, one row [width] or one value [1]."""
     return x * other
 
 

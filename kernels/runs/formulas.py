@@ -45,6 +45,8 @@ def multiply(strand: Strand, x: Operand, other: Operand | float) -> Term:
     if isinstance(other, int | float):
         require(abs(other) < 1e38)
         return strand.row(x) * float(other)
+    if other.shape == (1,):
+        return strand.row(x) * strand.load(other, 0)
     return strand.row(x) * (strand.shared_row(other) if len(other.shape) == 1 else _beside(strand, x, other))
 
 

@@ -1,5 +1,6 @@
-"""What turns an image or a sound into embeddings for the text model. Start at gemma3n.py."""
+"""What turns an image or a sound into embeddings for the text model. Start at sense.py, and then gemma3n.py."""
 
-from .gemma3n import Hearing, HearingConfig, Sense, SenseConfig, Sight, SightConfig
+from .gemma3n import Hearing, HearingConfig, Sight, SightConfig
+from .sense import ImageConfig, Sense, SenseConfig, SoundConfig
 
-__all__ = ["Hearing", "HearingConfig", "Sense", "SenseConfig", "Sight", "SightConfig"]
+__all__ = ["Hearing", "HearingConfig", "ImageConfig", "Sense", "SenseConfig", "Sight", "SightConfig", "SoundConfig"]

@@ -1,6 +1,7 @@
 """The Conformer (Gulati et al., 2020) that encodes sound for Gemma 3n. Activations are [batch, frames, width]."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ from ..base import Block
 from ..blocks import RMSNorm
 from ..weights import BulkLinear
 from .convolution import Convolution
+
+MakeLinear = Callable[[int, int], nn.Module]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +77,11 @@ class Subsampling(Block):
 
 
 class FeedForward(Block):
-    def __init__(self, config: ConformerConfig) -> None:
+    def __init__(self, config: ConformerConfig, linear: MakeLinear = BulkLinear) -> None:
         super().__init__()
         width, self.residual_weight = config.width, config.residual_weight
         self.pre_layer_norm = RMSNorm(width, config.norm_eps)
-        self.ffw_layer_1, self.ffw_layer_2 = BulkLinear(width, 4 * width), BulkLinear(4 * width, width)
+        self.ffw_layer_1, self.ffw_layer_2 = linear(width, 4 * width), linear(4 * width, width)
         self.post_layer_norm = RMSNorm(width, config.norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -86,51 +89,61 @@ class FeedForward(Block):
         return x + self.post_layer_norm(y) * self.residual_weight
 
 
-class Distances(Block):
-    """What a key gains by lying some frames behind its query."""
+def sinusoids(distances: Tensor, width: int) -> Tensor:
+    """[...] -> [..., width]"""
+    exponents = torch.arange(width // 2, device=distances.device) / max(width // 2 - 1, 1)
+    angles = distances.unsqueeze(-1) * 10_000**-exponents
+    return torch.cat([angles.sin(), angles.cos()], -1)
 
+
+def local_attention(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor, per_dim_scale: Tensor, cap: float) -> Tensor:
+    """A frame sees itself and a history before it. So a chunk of that many queries needs two chunks of keys.
+
+    by_distance: [history + 1, width]: what a key gains by lying so many frames behind its query.
+    """
+    frames, chunk, size = q.shape[1], len(by_distance) - 1, len(per_dim_scale)
+
+    def chunks(x: Tensor, before: int) -> Tensor:
+        """-> [batch, heads, chunks, before + chunk, size]"""
+        padded = F.pad(x, (0, 0, before, -frames % chunk)).unflatten(-1, (-1, size))
+        return padded.transpose(1, 2).unfold(2, before + chunk, chunk).mT
+
+    scale = F.softplus(per_dim_scale) / (math.log(2) * math.sqrt(size))
+    q, k, v = chunks(q, 0) * scale, chunks(k, chunk), chunks(v, chunk)
+
+    places = torch.arange(2 * chunk, device=q.device)
+    distances = places[chunk:, None] - places  # [queries, keys]
+    gains = torch.einsum("bhcqs,dhs->bhcqd", q, by_distance.unflatten(-1, (-1, size)))
+    logits = q @ k.mT + gains.gather(-1, distances.clamp(0, chunk).expand(*q.shape[:3], -1, -1))
+
+    key_frames = torch.arange(q.shape[2], device=q.device).view(-1, 1, 1) * chunk + places - chunk
+    is_seen = (distances >= 0) & (distances <= chunk) & (key_frames >= 0)
+    weights = kernels.tanh(logits, cap).masked_fill(~is_seen, -math.inf).softmax(-1)
+    return (weights @ v).permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)[:, :frames]
+
+
+class Distances(Block):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pos_proj, self.pairs = BulkLinear(width, width), width // 2
+        self.pos_proj, self.width = BulkLinear(width, width), width
 
     def forward(self, distances: Tensor) -> Tensor:
         """[...] -> [..., width]"""
-        exponents = torch.arange(self.pairs, device=distances.device) / max(self.pairs - 1, 1)
-        angles = distances.unsqueeze(-1) * 10_000**-exponents
-        return self.pos_proj(torch.cat([angles.sin(), angles.cos()], -1))
+        return self.pos_proj(sinusoids(distances, self.width))
 
 
 class LocalAttention(Block):
-    """A frame sees itself and the `history` before it. So a chunk of that many queries needs two chunks of keys."""
-
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        self.heads, self.history, self.logit_cap = config.heads, config.history, config.logit_cap
+        self.history, self.logit_cap = config.history, config.logit_cap
         self.q_proj, self.k_proj, self.v_proj = (BulkLinear(config.width, config.width) for _ in range(3))
         self.relative_position_embedding = Distances(config.width)
         self.per_dim_scale = nn.Parameter(torch.zeros(config.width // config.heads))
 
     def forward(self, x: Tensor) -> Tensor:
-        frames, chunk = x.shape[1], self.history
-        scale = F.softplus(self.per_dim_scale) / (math.log(2) * math.sqrt(len(self.per_dim_scale)))
-        q = self._chunks(self.q_proj(x), 0) * scale
-        k, v = self._chunks(self.k_proj(x), chunk), self._chunks(self.v_proj(x), chunk)
-
-        places = torch.arange(2 * chunk, device=x.device)
-        distances = places[chunk:, None] - places  # [queries, keys]
-        by_distance = self.relative_position_embedding(places[: chunk + 1]).unflatten(-1, (self.heads, -1))
-        gains = torch.einsum("bhcqs,dhs->bhcqd", q, by_distance)
-        logits = q @ k.mT + gains.gather(-1, distances.clamp(0, chunk).expand(*q.shape[:3], -1, -1))
-
-        key_frames = torch.arange(q.shape[2], device=x.device).view(-1, 1, 1) * chunk + places - chunk
-        is_seen = (distances >= 0) & (distances <= chunk) & (key_frames >= 0)
-        weights = kernels.tanh(logits, self.logit_cap).masked_fill(~is_seen, -math.inf).softmax(-1)
-        return (weights @ v).permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)[:, :frames]
-
-    def _chunks(self, x: Tensor, before: int) -> Tensor:
-        """[batch, frames, width] -> [batch, heads, chunks, before + chunk, size]"""
-        padded = F.pad(x, (0, 0, before, -x.shape[1] % self.history)).unflatten(-1, (self.heads, -1))
-        return padded.transpose(1, 2).unfold(2, before + self.history, self.history).mT
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        by_distance = self.relative_position_embedding(torch.arange(self.history + 1, device=x.device))
+        return local_attention(q, k, v, by_distance, self.per_dim_scale, self.logit_cap)
 
 
 class AttentionBlock(Block):
@@ -159,14 +172,14 @@ class CausalConvolution(Block):
 
 
 class LightConvolution(Block):
-    def __init__(self, config: ConformerConfig) -> None:
+    def __init__(self, config: ConformerConfig, linear: MakeLinear = BulkLinear) -> None:
         super().__init__()
         width = config.width
         self.pre_layer_norm = RMSNorm(width, config.norm_eps)
-        self.linear_start = BulkLinear(width, 2 * width)
+        self.linear_start = linear(width, 2 * width)
         self.depthwise_conv1d = CausalConvolution(width, config.conv_size)
         self.conv_norm = RMSNorm(width, config.norm_eps)
-        self.linear_end = BulkLinear(width, width)
+        self.linear_end = linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.depthwise_conv1d(F.glu(self.linear_start(self.pre_layer_norm(x))))

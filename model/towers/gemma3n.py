@@ -1,8 +1,4 @@
-"""Gemma 3n's two senses. Each is a tower, and an embedder that brings the tower's output to the text model's width.
-
-In a prompt, an image or a clip is a begin token, which is ordinary text, and then the embeddings that a sense gives:
-its soft tokens and an end token.
-"""
+"""Gemma 3n's two senses. Their embedders also hold the rows of the end tokens."""
 
 import math
 from dataclasses import dataclass
@@ -16,30 +12,36 @@ from ..config import require
 from ..weights import BulkLinear, Embedding
 from .conformer import Conformer, ConformerConfig
 from .mobilenet import GRID, MobileNetV5
+from .sense import ImageConfig, Sense, SenseConfig, SoundConfig
 
 _MEL_FRAMES_IN_A_CLIP = 2997
 
 
 @dataclass(frozen=True, kw_only=True)
-class SenseConfig:
-    hidden_size: int = 2048  # the text model's
-    width: int  # the tower's
-    norm_eps: float = 1e-6
+class TableConfig(SenseConfig):
+    margin, embeds_end = "\n\n", True
+
     soft_tokens: int
-    begin_id: int
-    soft_id: int
-    end_id: int
     first_hard_id: int  # from here on, `hard_ids` ids have their rows in the embedder, and not in the text model
     hard_ids: int = 128
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(0 <= self.begin_id < self.first_hard_id, f"the begin token, {self.begin_id}, is not a text token")
         require(0 <= self.end_id - self.first_hard_id < self.hard_ids, f"the end token, {self.end_id}, has no row")
-        require(self.soft_id >= 0 and self.norm_eps >= 0, "an id or an epsilon is negative")
+
+    @property
+    def end_row(self) -> int:
+        return self.end_id - self.first_hard_id
+
+    def tokens_for(self, shape: tuple[int, ...]) -> int:
+        return self.soft_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
-class SightConfig(SenseConfig):
+class SightConfig(TableConfig, ImageConfig):
+    resampling = "bilinear"
+
     width: int = 2048
     soft_tokens: int = GRID * GRID
     begin_id: int = 255_999
@@ -54,9 +56,14 @@ class SightConfig(SenseConfig):
         require(self.soft_tokens == GRID * GRID, f"an image has {GRID * GRID} tokens, not {self.soft_tokens}")
         require(self.image_size in range(256, 2049, 256), f"the image size {self.image_size} is not 256, 512 ... 2048")
 
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        return self.image_size, self.image_size
+
 
 @dataclass(frozen=True, kw_only=True)
-class HearingConfig(SenseConfig, ConformerConfig):
+class HearingConfig(TableConfig, SoundConfig, ConformerConfig):
+    features = "emphasised mel"
+
     width: int = 1536
     soft_tokens: int = 188
     begin_id: int = 256_000
@@ -72,9 +79,13 @@ class HearingConfig(SenseConfig, ConformerConfig):
         needed = math.ceil(_MEL_FRAMES_IN_A_CLIP / 4 / self.reduction)
         require(needed <= self.soft_tokens <= 4096, f"30 s need {needed} tokens, not {self.soft_tokens}")
 
+    @property
+    def frame_width(self) -> int:
+        return self.mel_bins
+
 
 class Embedder(Block):
-    def __init__(self, config: SenseConfig) -> None:
+    def __init__(self, config: TableConfig) -> None:
         super().__init__()
         self.embedding = Embedding(config.hard_ids, config.width)
         self.hard_embedding_norm = RMSNorm(config.width, config.norm_eps)
@@ -87,16 +98,6 @@ class Embedder(Block):
         rows = torch.tensor(hard_rows, device=soft.device).expand(len(soft), -1)
         normed = torch.cat([self.soft_embedding_norm(soft), self.hard_embedding_norm(self.embedding(rows))], 1)
         return self.embedding_post_projection_norm(self.embedding_projection(normed))
-
-
-class Sense(Block):
-    def __init__(self, config: SenseConfig) -> None:
-        super().__init__()
-        self.config = config
-
-    @property
-    def end_row(self) -> int:
-        return self.config.end_id - self.config.first_hard_id
 
 
 class VisionTower(Block):
@@ -120,7 +121,7 @@ class Sight(Sense):
     def forward(self, pixels: Tensor) -> Tensor:
         """[batch, size, size, 3] in [0, 1] -> [batch, soft tokens + 1, hidden]"""
         soft = self.vision_tower(pixels).flatten(1, 2) * math.sqrt(self.config.width)
-        return self.embed_vision(soft, [self.end_row])
+        return self.embed_vision(soft, [self.config.end_row])
 
 
 class Hearing(Sense):
@@ -134,4 +135,4 @@ class Hearing(Sense):
         """Up to 30 s as [batch, frames, bins] -> [batch, soft tokens + 1, hidden]. The table's last row fills up."""
         soft = self.audio_tower(mel)
         filling = [self.config.hard_ids - 1] * (self.config.soft_tokens - soft.shape[1])
-        return self.embed_audio(soft, [*filling, self.end_row])
+        return self.embed_audio(soft, [*filling, self.config.end_row])

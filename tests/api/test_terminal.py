@@ -24,7 +24,8 @@ def saved(path):
 
 
 def test_commands_change_the_conversation_and_are_never_sent(tmp_path, monkeypatch, capsys):
-    typed = "/undo\n/retry\none\n/system Be brief.\n/sytem x\n/set-temp 3\ntwo\n/undo\n/usr/bin is what?\n//help\n/retry\n/system\n"
+    typed = "/undo\n/retry\none\n/system Be brief.\n/sytem x\n/set-temp 3\n"
+    typed += "two\n/undo\n/usr/bin is what?\n//help\n/retry\n/system\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
     assert main(["chat", *GREEDY, "--session", str(tmp_path / "s")]) == 0
     asked = [content for role, content in saved(tmp_path / "s") if role != "assistant"]

@@ -1,4 +1,4 @@
-"""Only convert/architectures tells one architecture from another, and convert/ stays easy to survey."""
+"""Only the files about an architecture or its towers tell architectures apart, and convert/ stays easy to survey."""
 
 import ast
 import tomllib
@@ -11,8 +11,8 @@ from gemma3n.convert.architectures import registered
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 NAMES = {name for each in registered() for name in (each.name, *each.hf_model_types, each.hf_class)}
 CLASSES = {kind.__name__ for each in registered() for kind in (type(each), each.config_class, each.model_class)}
-# Words that only look like an architecture's: GGUF's name for SentencePiece, and the package's own.
-HOMONYMS = {"convert/gguf/tokenizer.py": {"llama"}}
+# Words that only look like an architecture's: the names of tokenizers and templates, and the package's own.
+HOMONYMS = {"convert/gguf/tokenizer.py": {"llama", "gemma4"}, "text/builtin_templates.py": {"gemma4"}}
 PACKAGE = "gemma3n"
 
 
@@ -76,7 +76,7 @@ def test_nothing_else_tells_architectures_apart():
     found = {
         path: offences((ROOT / path).read_text(encoding="utf-8"), NAMES - HOMONYMS.get(path, set()))
         for path in paths
-        if not path.startswith("convert/architectures/")
+        if not path.startswith(("convert/architectures/", "convert/towers/gemma"))
     }
     assert {path: lines for path, lines in found.items() if lines} == {}
 

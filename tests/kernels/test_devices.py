@@ -394,4 +394,4 @@ def test_the_doctor_checks_every_kernel_and_names_a_wrong_one(capsys, monkeypatc
     if extension.active != "reference":
         monkeypatch.setitem(kernels.rotate.versions, native.NAME, lambda x, cos, sin: native.rotate(x, cos, -sin))
         assert main(["doctor", "--quick", "--json"]) == 1
-        assert "2 of 76 checks failed, the first being rotate" in capsys.readouterr().err
+        assert "2 of 82 checks failed, the first being rotate" in capsys.readouterr().err

@@ -14,14 +14,14 @@ from senses import asking, audio, image, image_file, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.media import sources
-from gemma3n.media.images import read_pixels
+from gemma3n.media.images import read_pixels, resized
 from gemma3n.media.sound import Samples, read_sound
 
 SMOOTH = picture(0, 8, 6).resize((240, 180), Image.Resampling.BICUBIC)
 
 
 def pixels(source):
-    return read_pixels(source, 64, "it").int()
+    return resized(read_pixels(source, "it"), (64, 64), "bilinear").int()
 
 
 def distance(a, b):

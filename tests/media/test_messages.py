@@ -92,7 +92,7 @@ def test_markers_that_a_user_types_stay_text_and_a_template_may_not_lose_a_mediu
 
 
 def test_too_many_media_are_refused_before_a_tower_runs(folder, runs):
-    with pytest.raises(gemma3n.PromptTooLong, match="with its media the prompt has 567 tokens or more"):
+    with pytest.raises(gemma3n.PromptTooLong, match="with its media the prompt has 570 tokens or more"):
         gemma3n.load(folder, capacity=500).chat(asking(*[CLIP] * 1000))
     assert not runs
 

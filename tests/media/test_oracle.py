@@ -18,7 +18,7 @@ from senses import (
 )
 
 import gemma3n
-from gemma3n.media.mel import log_mel
+from gemma3n.media.features import emphasised_log_mel
 from gemma3n.model.towers import Hearing, HearingConfig, Sight, SightConfig
 
 CASES = {
@@ -76,7 +76,7 @@ def test_the_spectrogram(samples):
     clip = sound(samples / 16_000)
     clip[samples // 2 : samples // 2 + 2000] = 0
     expected = transformers.Gemma3nAudioFeatureExtractor()([clip], return_tensors="pt")["input_features"][0]
-    torch.testing.assert_close(torch.from_numpy(log_mel(clip, 128)), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(emphasised_log_mel(clip, 128)), expected, atol=1e-3, rtol=0)
 
 
 def loaded(sense, config):
@@ -128,6 +128,6 @@ def test_both_towers_at_their_real_sizes():
     assert relative_error(ours(pixels.movedim(1, -1)), theirs.forward_features(pixels).movedim(1, -1)) < 1e-4
 
     ours = theirs = loaded(Hearing, HearingConfig()).audio_tower
-    mel = torch.from_numpy(log_mel(sound(30), 128))[None]
+    mel = torch.from_numpy(emphasised_log_mel(sound(30), 128))[None]
     assert sum(map(torch.numel, ours.parameters())) == 681_348_640
     assert relative_error(ours(mel), their_conformer(ours)(mel)) < 1e-4

@@ -10,7 +10,7 @@ from .sentencepiece_backend import read_vocabulary, scores_from_merges
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    """With scores if the pieces are SentencePiece's, and with merges if they are byte-level."""
+    """With scores if the pieces are SentencePiece's, and with merges if it has any."""
     serialized = tokenizer.backend.serialized()
     if isinstance(serialized, bytes):
         return read_vocabulary(serialized)
@@ -33,7 +33,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         return Vocabulary(pieces, kinds, merges=merges)
     if (unknown := model["unk_token"] or "<unk>") in model["vocab"]:
         kinds[model["vocab"][unknown]] = Kind.UNKNOWN
-    return Vocabulary(pieces, kinds, scores_from_merges(pieces, merges))
+    return Vocabulary(pieces, kinds, scores_from_merges(pieces, merges), merges)
 
 
 def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, bytes]:
@@ -48,9 +48,11 @@ def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, byte
         fast = tokenizers.Tokenizer.from_str(serialized)
     ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "pad": tokenizer.pad_id}
     markers = {f"{role}_token": tokenizer.piece(token) for role, token in ids.items() if token is not None}
-    if tokenizer.adds_bos:
-        bos = {"id": "bos", "ids": [tokenizer.bos_id], "tokens": [markers["bos_token"]]}
-        fast.post_processor = TemplateProcessing(single="bos $A", pair="bos $A bos:1 $B:1", special_tokens=[bos])
+    if added := [role for role, adds in (("bos", tokenizer.adds_bos), ("eos", tokenizer.adds_eos)) if adds]:
+        specials = [{"id": role, "ids": [ids[role]], "tokens": [markers[f"{role}_token"]]} for role in added]
+        single = [part for part in ("bos", "$A", "eos") if part in (*added, "$A")]
+        second = [f"{part}:1".replace("$A", "$B") for part in single if part != "bos" or not tokenizer.adds_eos]
+        fast.post_processor = TemplateProcessing(single=single, pair=single + second, special_tokens=specials)
     settings = markers | {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
         "unk_token": fast.model.unk_token,

@@ -11,6 +11,13 @@ _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# How byte-level vocabularies cut text into words, by llama.cpp's names: each pattern cuts what the last one left.
+SPLITTERS: dict[str, tuple[str, ...]] = {
+    "gpt-2": (_GPT2_WORDS,),
+    **dict.fromkeys(("smollm", "refact"), (r"\p{N}", _GPT2_WORDS)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_WORDS,)),
+}
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -31,6 +38,11 @@ def _without_added_space(step: Any) -> Any:
             return {"type": "Sequence", "normalizers": []}
         return {key: _NO_ADDED_SPACE.get(key, _without_added_space(value)) for key, value in step.items()}
     return list(map(_without_added_space, step)) if isinstance(step, list) else step
+
+
+def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
+    return ids, [merge.partition(" ")[::2] for merge in vocabulary.merges]
 
 
 class TokenizersBackend:
@@ -74,22 +86,36 @@ class TokenizersBackend:
     @classmethod
     def from_vocabulary(cls, vocabulary: Vocabulary, splitter: str) -> Any:
         """`splitter` is llama.cpp's name for the rule that cuts text into words."""
-        from tokenizers import AddedToken, Regex, Tokenizer, decoders, models
+        from tokenizers import Regex, Tokenizer, decoders, models
         from tokenizers import pre_tokenizers as pre
 
-        llama3 = splitter in ("llama-bpe", "llama3", "llama-v3")
-        steps: list[pre.PreTokenizer]
-        if llama3:
-            steps = [pre.Split(Regex(_LLAMA3_WORDS), "isolated")]
-        elif splitter in ("smollm", "gpt-2"):
-            steps = [pre.Digits(individual_digits=True)] if splitter == "smollm" else []
-        else:
-            raise UnsupportedModel(f"the pre-tokenizer {splitter!r} is not supported; llama-bpe, smollm and gpt-2 are")
-        ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
-        merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
-        tokenizer.pre_tokenizer = pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not llama3)])
+        if splitter not in SPLITTERS:
+            raise UnsupportedModel(f"the pre-tokenizer {splitter!r} is not supported; {', '.join(SPLITTERS)} are")
+        takes_whole_words = splitter.startswith("llama")
+        tokenizer = Tokenizer(models.BPE(*_ids_and_merges(vocabulary), ignore_merges=takes_whole_words))
+        steps: list[pre.PreTokenizer] = [pre.Split(Regex(pattern), "isolated") for pattern in SPLITTERS[splitter]]
+        tokenizer.pre_tokenizer = pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
         tokenizer.decoder = decoders.ByteLevel()
+        return cls._with_added(tokenizer, vocabulary)
+
+    @classmethod
+    def from_merges(cls, vocabulary: Vocabulary) -> Any:
+        """SentencePiece's pieces, which are ranked by their merges, and which no rule cuts into words first."""
+        from tokenizers import Tokenizer, decoders, models, normalizers
+
+        tokenizer = Tokenizer(models.BPE(*_ids_and_merges(vocabulary), unk_token="<unk>", byte_fallback=True))
+        tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+        tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+        kinds = [
+            Kind.NORMAL if kind == Kind.BYTE or (kind == Kind.CONTROL and GEMMA_TEXT.fullmatch(piece)) else kind
+            for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
+        ]
+        return cls._with_added(tokenizer, Vocabulary(vocabulary.pieces, kinds))
+
+    @classmethod
+    def _with_added(cls, tokenizer: Any, vocabulary: Vocabulary) -> Any:
+        from tokenizers import AddedToken
+
         tokenizer.add_tokens(
             [
                 AddedToken(piece, special=kind != Kind.USER_DEFINED, normalized=False)

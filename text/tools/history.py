@@ -67,7 +67,7 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
         places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        ordered += sorted(group, key=lambda message: places.get(str(message.get("tool_call_id")), len(places)))  # noqa: B023
+        ordered += sorted(group, key=lambda message: places.get(str(message.get("tool_call_id")), len(places)))
     return ordered
 
 

@@ -24,8 +24,8 @@ typedef struct { int threads; Crew *crew; } Team;
 
 #define SIZES \
     tokens, width, rows, outputs, streams, heads, kv_heads, cells, row_bytes, slot_count, strips, chunks, tile_bytes, \
-        trial_count, pair
-#define SIZE_COUNT 15
+        trial_count, pair, experts, choices, inputs
+#define SIZE_COUNT 18
 #define MAX_ARGUMENTS 16
 
 #define ARGUMENTS(Name, ...)                                              \

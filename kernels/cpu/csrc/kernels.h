@@ -18,6 +18,7 @@
 #endif
 #include "linear_backward.h"
 #include "linear_sparse.h"
+#include "routing.h"
 #include "fitting.h"
 
 #define ENTRY(name, Arguments) {#name, Arguments##_signature, name}
@@ -31,6 +32,10 @@ const Kernel KERNELS[] = {
 #endif
     ENTRY(linear_backward, LinearBackward),
     ENTRY(sparse_linear, SparseLinear),
+    ENTRY(routed_linear, RoutedLinear),
+    ENTRY(top_k, TopK),
+    ENTRY(chosen_softmax, ChosenSoftmax),
+    ENTRY(weighted_sum, WeightedSum),
     ENTRY(embedding, Embedding),
     ENTRY(attention, Attention),
     ENTRY(store, Store),
@@ -47,6 +52,7 @@ const Kernel KERNELS[] = {
     ROW_ENTRY(add),
     ROW_ENTRY(multiply),
     ROW_ENTRY(multiply_by_row),
+    ROW_ENTRY(multiply_by_one),
     ROW_ENTRY(scale),
     ROW_ENTRY(rotate),
     ROW_ENTRY(altup_predict),

@@ -96,6 +96,9 @@ ROW_KERNEL(silu, ) { apply_silu(out, x, width); }
 ROW_KERNEL(add, In(float, other, tokens width)) { add_values(out, x, ROW(other), width); }
 ROW_KERNEL(multiply, In(float, other, tokens width)) { MAP(v * load_some(ROW(other) + i, width - i)) }
 ROW_KERNEL(multiply_by_row, In(float, row, width)) { MAP(v * load_some(call->row + i, width - i)) }
+SHAPED_ROW_KERNEL(multiply_by_one, tokens width, call->inputs == 1, In(float, factor, inputs)) {
+    MAP(v * *call->factor)
+}
 ROW_KERNEL(scale, Number(factor)) { MAP(v * (float)call->factor) }
 
 SHAPED_ROW_KERNEL(rotate, tokens heads pair width, call->pair == 2,

@@ -1,0 +1,1 @@
+"""The files of the architectures in model/families."""

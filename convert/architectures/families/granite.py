@@ -1,0 +1,68 @@
+"""Granite with experts in files. They are Llama's, with four factors. Only a folder joins gate and up."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ....errors import UnsupportedModel
+from ....model import Config
+from ....model.families.granite import Granite, GraniteConfig
+from ....model.specs import ExpertsSpec
+from ...checkpoint import Stored
+from ...fields import Fields
+from ...selection import Selection
+from .. import experts
+from ..hf_keys import short
+from ..llama import LlamaFiles
+from ..spelling import Spelling
+
+# Each factor's key in config.json, and in GGUF.
+_FACTORS = {
+    "embedding_scale": ("embedding_multiplier", "embedding_scale"),
+    "residual_scale": ("residual_multiplier", "residual_scale"),
+    "logit_divisor": ("logits_scaling", "logit_scale"),
+    "attention_scale": ("attention_multiplier", "attention.scale"),
+}
+
+
+class GraniteFiles(LlamaFiles):
+    config_class, model_class = GraniteConfig, Granite
+    hf_model_types, hf_class = ("granitemoe",), "GraniteMoeForCausalLM"
+    hf_spelling = Spelling(
+        {
+            "router": "block_sparse_moe.router.layer",
+            "experts.gate_up_proj": "block_sparse_moe.input_linear",
+            "experts.down_proj": "block_sparse_moe.output_linear",
+        }
+    )
+    gguf_modules = LlamaFiles.gguf_modules | experts.GGUF_MODULES
+    always_float32 = experts.ROUTER
+
+    def read_hf_config(self, settings: Fields) -> dict[str, Any]:
+        sizes = (settings.get(key, int) for key in ("num_local_experts", "num_experts_per_tok", "intermediate_size"))
+        factors = {field: settings.get(key, float, 1.0) for field, (key, _) in _FACTORS.items()}
+        return super().read_hf_config(settings) | factors | {"experts": ExpertsSpec(*sizes, joined=True)}
+
+    def write_hf_config(self, config: Any) -> dict[str, Any]:
+        settings = {"num_local_experts": config.experts.count, "num_experts_per_tok": config.experts.used}
+        factors = {key: short(getattr(config, field)) for field, (key, _) in _FACTORS.items()}
+        return super().write_hf_config(config) | settings | factors
+
+    def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+        if keys.get("expert_shared_feed_forward_length", int, 0):
+            raise UnsupportedModel(f"{keys.origin} is a Granite with shared experts, which is not supported")
+        factors = {field: keys.get(key, float) for field, (_, key) in _FACTORS.items() if key in keys}
+        spec = experts.read_gguf(keys, tensors, keys.get("feed_forward_length", int))
+        return super().read_gguf_config(keys.updated({"expert_count": None}), tensors) | factors | {"experts": spec}
+
+    def write_gguf_config(self, config: Any) -> dict[str, Any]:
+        factors = {key: float(getattr(config, field)) for field, (_, key) in _FACTORS.items()}
+        return super().write_gguf_config(config) | experts.gguf_keys(config.experts) | factors
+
+    def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        return experts.regrouped(config, tensors, joined=True)
+
+    def for_gguf(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        return experts.regrouped(config, tensors, joined=False)
+
+    def llama_cpp_assumes(self, config: Any) -> list[str]:
+        return []

@@ -1,0 +1,53 @@
+"""EmbeddingGemma 2: Gemma 4's layers, attending both ways, with per-layer inputs that need no table."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ..attention import LayerTokens
+from ..blocks import RMSNorm
+from ..gemma4 import Gemma4Config, Gemma4Layer
+from ..specs import AttentionSpec, Purpose
+from ..weights import Linear
+from .encoder import Encoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingGemmaConfig(Gemma4Config):
+    architecture, purpose = "gemma-embedding2", Purpose.EMBED
+
+    embedding_size: int = 768
+    tied_head: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("embedding_size", "per_layer_size")
+
+    @property
+    def vector_size(self) -> int:
+        return self.embedding_size
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        return replace(super().attention_spec(layer), direction="both ways")
+
+
+class EmbeddingGemma(Encoder):
+    def __init__(self, config: EmbeddingGemmaConfig) -> None:
+        hidden, size = config.hidden_size, config.per_layer_size
+        super().__init__(config, Gemma4Layer, embedding_scale=math.sqrt(hidden))
+        self.per_layer_model_projection = Linear(hidden, config.layers * size)
+        self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)
+        self.embedding_projection = Linear(hidden, config.embedding_size)
+
+    def transform(
+        self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
+    ) -> Tensor:
+        projected = self.per_layer_model_projection(x) * self.config.hidden_size**-0.5
+        per_layer = self.per_layer_projection_norm(projected.unflatten(-1, (len(self.layers), -1)))
+        for layer, tokens, own in zip(self.layers, by_layer, per_layer.unbind(-2), strict=True):
+            x = self.run_layer(layer, x, tokens, tokens.kept(own))
+        return x
+
+    def vectors(self, hidden: Tensor) -> Tensor:
+        return self.embedding_projection(hidden)

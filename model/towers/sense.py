@@ -1,0 +1,53 @@
+"""What all senses share. A sense is a tower, and an embedder that brings the tower's output to the text model's width.
+
+In a prompt, an image or a clip is a begin token, the soft tokens that a sense gives, and an end token.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ..base import Block
+from ..config import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class SenseConfig:
+    margin: ClassVar[str] = ""  # the text before the begin token, and after the end token
+    embeds_end: ClassVar[bool] = False  # whether the sense's last embedding is the end token's
+
+    hidden_size: int = 2048  # the text model's
+    width: int  # the tower's
+    norm_eps: float = 1e-6
+    begin_id: int
+    soft_id: int
+    end_id: int
+
+    def __post_init__(self) -> None:
+        require(min(self.begin_id, self.soft_id, self.end_id, self.norm_eps) >= 0, "an id or an epsilon is negative")
+
+    def tokens_for(self, shape: tuple[int, ...]) -> int:
+        """How many soft tokens an input of this shape gives. It has no batch axis."""
+        raise NotImplementedError
+
+
+class ImageConfig(SenseConfig):
+    resampling: ClassVar[Literal["bilinear", "bicubic"]]
+
+    def size_for(self, height: int, width: int) -> tuple[int, int]:
+        """What an image is resized to."""
+        raise NotImplementedError
+
+
+class SoundConfig(SenseConfig):
+    features: ClassVar[Literal["emphasised mel", "mel", "samples"]]
+
+    @property
+    def frame_width(self) -> int:
+        """Mel bins, or samples."""
+        raise NotImplementedError
+
+
+class Sense(Block):
+    def __init__(self, config: SenseConfig) -> None:
+        super().__init__()
+        self.config = config

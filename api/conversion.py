@@ -5,7 +5,7 @@ from typing import Any
 
 from ..convert import Conversion, Destination, Media, Slice, TowerSource, WriteOptions, checked_media, export, merged
 from ..lab.weighting import weighted
-from .lm import Source
+from .loaded import Source
 from .loading import open_source
 
 

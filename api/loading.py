@@ -13,7 +13,8 @@ from ..errors.checks import whole
 from ..kernels import devices
 from ..model import Decoder
 from ..text import ChatTemplate, Tokenizer
-from .lm import LM, Source
+from .lm import LM
+from .loaded import Source
 from .race import faster_placement
 
 
@@ -39,7 +40,7 @@ def load(
     device: any torch device; by default a CUDA GPU, on a Mac the faster of its GPU and its CPU, and else the CPU.
     dtype: None is the fastest. torch.float32 is exact, also over quantized weights.
     revision: a branch, a tag or a commit of a source on the hub.
-    chat_template: a Jinja file, or "gemma", "chatml" or "rwkv-world", in place of the checkpoint's own.
+    chat_template: a Jinja file, or the name of a built-in one, in place of the checkpoint's own.
     capacity: how many tokens generating, scoring and embedding may hold at once. Memory is taken only as they come.
     prune_layers: layers to leave out, counted from 0.
     ffn_widths: how many leading units of each FFN to keep: one number, or one for each layer.

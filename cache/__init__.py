@@ -7,8 +7,8 @@ from .engine_cache import EngineCache
 from .inspection import PoolUsage, Usage
 from .kv_cache import KVCache, Snapshot, sequence_id
 from .layout import Layout, PoolSpec
+from .plan import Plan, PoolPlan
 from .state import State, saved_sequence_ids
-from .step import Plan, PoolPlan
 from .storage import CACHE_TYPES, require_support
 
 __all__ = [

@@ -5,11 +5,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from .attend import PagedAttend
+from .kinds.attend import PartialAttend
 from .kv_cache import KVCache
+from .plan import Plan
 from .rotation import copies_needed
-from .rows import RELEASED
 from .state import State, export_state, import_state, saved_cell_count
-from .step import PagedAttend, Plan, admit, run_step
+from .step import admit, reading_plan, run_step
 from .store import live_cells
 
 _T = TypeVar("_T")
@@ -58,11 +60,17 @@ class EngineCache(KVCache):
         while length != longer:  # stepping back for one window can lead into a hole of another
             longer = length
             for pool in store.pools:
-                if pool.window:
-                    holes = np.flatnonzero(store.get(seq).cells(pool)[:length] == RELEASED)
-                    run_ends, hole_before = np.append(holes, length), np.append(-pool.window, holes)
-                    length = int(run_ends[run_ends - hole_before >= pool.window][-1])
+                length = pool.resumable(store.get(seq), length, store.rows.values())
         return length
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row is just a token's keys and values."""
+        return not any(pool.is_partial for pool in self._unrepaired_store.pools)
+
+    @property
+    def can_rewind(self) -> bool:
+        return all(pool.can_rewind for pool in self._unrepaired_store.pools)
 
     # Steps
 
@@ -70,13 +78,28 @@ class EngineCache(KVCache):
         """Checks that a whole batch can be decoded, and changes nothing. Returns its positions."""
         return admit(self._store, seqs, positions, may_repeat)
 
-    def step(self, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, run: Callable[[Plan], _T]) -> _T:
-        """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns."""
-        return run_step(self._store, seqs, positions, keep, run)
+    def step(
+        self,
+        seqs: np.ndarray,
+        positions: np.ndarray,
+        keep: np.ndarray,
+        run: Callable[[Plan], _T],
+        horizons: np.ndarray | None = None,
+        is_source: bool = False,
+    ) -> _T:
+        """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns.
+
+        horizons, is_source: see `Step`.
+        """
+        return run_step(self._store, seqs, positions, keep, run, positions if horizons is None else horizons, is_source)
+
+    def reading_plan(self, seq: int) -> Plan:
+        """For one query in the place of the sequence's next token. It writes nothing."""
+        return reading_plan(self._store, seq)
 
     def attend(self, plan: Plan) -> PagedAttend:
         """The model's `attend`, within `step`."""
-        return PagedAttend(self._unrepaired_store, plan)
+        return (PagedAttend if self.is_plain else PartialAttend)(self._unrepaired_store, plan)
 
     def addresses(self) -> list[int]:
         """Of its memory, which moves when it grows."""

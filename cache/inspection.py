@@ -45,8 +45,7 @@ def integrity_problems(store: Store) -> list[str]:
     for key, rows in store.rows.items():
         if not len(rows) or rows.positions[0] < 0 or (np.diff(rows.positions) < 0).any():
             problems.append(f"sequence {key} is empty, unsorted or below position 0")
-        if any(RELEASED in rows.cells(pool) for pool in store.pools if not pool.window):
-            problems.append(f"sequence {key} has a row without a full cell")
+        problems += [f"sequence {key} has a row without a {p.name} cell" for p in store.pools if not p.is_whole(rows)]
     for pool in store.pools:
         name, cells = pool.name, live_cells(store.rows.values(), pool)
         if len(cells) and not 0 <= cells.min() <= cells.max() < pool.size <= pool.capacity:

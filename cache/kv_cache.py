@@ -78,7 +78,7 @@ class KVCache:
             if span.start < span.stop:
                 changes[each] = Rows(np.delete(rows.table, span, axis=1), rows.moved)
         if changes:
-            self._store.edit(changes)
+            self._edit("seq_rm", changes)
 
     def seq_cp(self, src: int, dst: int, p0: int = -1, p1: int = -1) -> None:
         """Gives `dst` the rows of `src` in the range, unless it has them already. No key or value is copied."""
@@ -89,7 +89,7 @@ class KVCache:
             new = [row not in held for row in zip(*rows.table[[POSITION, ORIGIN]].tolist(), strict=True)]
             table = np.concatenate([target.table, rows.table[:, np.array(new, bool)]], axis=1)
             rows = Rows(table, source.moved or target.moved).sorted()
-        self._store.edit({sequence_id(dst): rows})
+        self._edit("seq_cp", {sequence_id(dst): rows})
 
     def seq_keep(self, seq: int) -> None:
         """Drops every other sequence."""
@@ -98,11 +98,11 @@ class KVCache:
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Adds `delta` to the positions in the range. Rows that fall below 0 are dropped."""
-        self._move(seq, p0, p1, np.add, whole("delta", delta, least=-(2**62), most=2**62))
+        self._move("seq_add", seq, p0, p1, np.add, whole("delta", delta, least=-(2**62), most=2**62))
 
     def seq_div(self, seq: int, p0: int, p1: int, d: int) -> None:
         """Divides the positions in the range by `d`, rounding down."""
-        self._move(seq, p0, p1, np.floor_divide, whole("d", d, least=1, most=2**62))
+        self._move("seq_div", seq, p0, p1, np.floor_divide, whole("d", d, least=1, most=2**62))
 
     def clear(self) -> None:
         """Drops every sequence."""
@@ -170,14 +170,21 @@ class KVCache:
     def _snapshot_keys(self, number: int) -> list[tuple[int, int]]:
         return [key for key in self._unrepaired_store.rows if isinstance(key, tuple) and key[0] == number]
 
-    def _move(self, seq: int, p0: int, p1: int, operation: np.ufunc, operand: int) -> None:
+    def _edit(self, operation: str, changes: dict[Hashable, Rows]) -> None:
+        store = self._store
+        for pool in store.pools:
+            for rows in filter(len, changes.values()):
+                pool.mend(rows, store.rows.values(), operation)
+        store.edit(changes)
+
+    def _move(self, name: str, seq: int, p0: int, p1: int, operation: np.ufunc, operand: int) -> None:
         rows = self._rows(seq).select(slice(None))
         moving = rows.positions[_span(rows, p0, p1)]
         operation(moving, operand, out=moving)
         if len(moving) and moving[-1] > MAX_POSITION:
             raise InvalidArgument(f"position {moving[-1]} would pass the largest position, {MAX_POSITION}")
         rows.moved = True
-        self._store.edit({sequence_id(seq): rows.select(rows.positions >= 0).sorted()})
+        self._edit(name, {sequence_id(seq): rows.select(rows.positions >= 0).sorted()})
 
 
 def sequence_id(seq: int) -> int:

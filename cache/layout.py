@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -14,7 +15,10 @@ class PoolSpec:
     key_size: int
     value_size: int
     window: int | None  # positions that a query sees, its own included; None for all
-    frequencies: Callable[[], Tensor]  # RoPE's radians per position [key_size / 2], as they are at that moment
+    frequencies: Callable[[], Tensor]  # RoPE's radians per position for a key's last values, as they are at that moment
+    reach: int = 0  # how many later positions of its own run a query sees
+    # A "latent" is a key whose first values are its value too. For the others, see kinds/.
+    memory: Literal["keys and values", "latent", "source", "target", "state"] = "keys and values"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """A pool of cells, handed out by pages. A cell holds one token's key and value in every layer of the pool."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .layout import PoolSpec
+from .plan import PoolPlan, Step
+from .rows import RELEASED, Rows
 from .storage import Storage
 
 PAGE = 16  # cells
@@ -12,9 +16,14 @@ _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capa
 
 
 class Pool:
+    is_partial = False  # whether it is for only some of a sequence's rows
+    is_sparse = False  # whether a row may lack a cell in it
+    can_rewind = True  # whether a sequence can go on from an earlier row
+
     def __init__(self, spec: PoolSpec, number: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.window, self._frequencies = spec.name, spec.window, spec.frequencies
         self.number, self.capacity, self.device = number, capacity, device
+        self._reach, self.is_sparse = spec.reach, self.is_sparse or bool(spec.window)
         self.layers = {layer: Storage(spec, dtype, device) for layer in spec.layers}
         self.cell_bytes = sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors.values())
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
@@ -36,6 +45,39 @@ class Pool:
     def tensors(self) -> dict[str, Tensor]:
         """All of its memory, by names such as "full.keys.4". Each has a row for each cell."""
         return {f"{self.name}.{name}.{i}": t for i, layer in self.layers.items() for name, t in layer.tensors.items()}
+
+    # What differs in the pools of kinds/
+
+    def place(self, step: Step) -> None:
+        """Gives the step's new rows their cells."""
+        step.new.cells(self)[:] = self.allocate_after([rows.last_cell(self) for rows in step.old], step.counts)
+        self.rotated_to[step.new.cells(self)] = step.new.positions
+
+    def plan(self, step: Step) -> PoolPlan:
+        positions = step.new.positions
+        starts = step.rows_below(positions - self.window + 1) if self.window else np.zeros_like(positions)
+        ends = step.rows_below(np.minimum(step.horizons, positions + self._reach) + 1) if self._reach else step.ends
+        return step.seeing(self, starts, ends)
+
+    def finish(self, step: Step) -> None:
+        """Once the new rows have joined their sequences."""
+
+    def resumable(self, rows: Rows, length: int, held: Iterable[Rows]) -> int:
+        """The longest prefix, up to `length`, that can go on. held: all sequences and snapshots."""
+        if not self.window:
+            return length
+        holes = np.flatnonzero(rows.cells(self)[:length] == RELEASED)
+        run_ends, hole_before = np.append(holes, length), np.append(-self.window, holes)
+        return int(run_ends[run_ends - hole_before >= self.window][-1])
+
+    def mend(self, rows: Rows, held: Iterable[Rows], operation: str) -> None:
+        """Completes the rows that an edit has left, or refuses the edit."""
+
+    def is_whole(self, rows: Rows) -> bool:
+        """Whether a sequence has every cell here that it must have."""
+        return self.is_sparse or RELEASED not in rows.cells(self)
+
+    # Cells
 
     def allocate(self, count: int, after: int = -1) -> np.ndarray:
         """Takes `count` free cells: those that follow cell `after` in its page, then empty pages, then any hole."""
@@ -97,9 +139,9 @@ class Pool:
 
     def rotated(self, cells: np.ndarray, positions: np.ndarray) -> list[tuple[Tensor, Tensor]]:
         """Each tensor that changes if `cells` move to `positions`, with its new rows for those cells."""
-        if not self.layers:
-            return []
         frequencies = self._frequencies().detach().cpu()  # MPS has no float64
+        if not (self.layers and len(frequencies)):
+            return []
         # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
         old, new = (torch.from_numpy(p)[:, None] * frequencies for p in (self.rotated_to[cells], positions))
         turn = new.double() - old.double()

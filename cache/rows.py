@@ -1,14 +1,15 @@
 """A sequence: rows sorted by position, each naming its cell in each pool."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .pool import Pool
+if TYPE_CHECKING:
+    from .pool import Pool
 
 # A row's fields. Its origin is a serial number that its copies inherit. Its cell in each pool follows.
 POSITION, ORIGIN, FIRST_CELL = range(3)
-RELEASED = -1  # in place of a cell behind the window
+RELEASED = -1  # in place of a cell, as behind the window
 
 
 class Rows:
@@ -30,18 +31,18 @@ class Rows:
     def last_position(self) -> int:
         return self.table.item(POSITION, -1) if self.table.size else -1
 
-    def last_cell(self, pool: Pool) -> int:
+    def last_cell(self, pool: "Pool") -> int:
         return self.table.item(FIRST_CELL + pool.number, -1) if self.table.size else RELEASED
 
     def first_at(self, position: Any) -> Any:
         """The first row with that position or a later one. An array gives an array."""
         return self.table[POSITION].searchsorted(position)
 
-    def cells(self, pool: Pool) -> np.ndarray:
+    def cells(self, pool: "Pool") -> np.ndarray:
         """A view, which can be written to."""
         return self.table[FIRST_CELL + pool.number]
 
-    def live_cells(self, pool: Pool) -> np.ndarray:
+    def live_cells(self, pool: "Pool") -> np.ndarray:
         cells = self.cells(pool)
         return cells[cells != RELEASED]
 

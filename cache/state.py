@@ -4,6 +4,7 @@ seqs, lengths      [sequences]    ids, and the number of rows of each
 rows               [fields, rows] position, origin and a cell in each pool; cells index the tensors below
 POOL.rotated_to    [cells]        POOL is a name such as "full" or "sliding"
 POOL.keys.LAYER    [cells, kv heads, size], and POOL.values.LAYER. As uint8, each head is blocks of Q8_0
+POOL.state.LAYER   [cells, 1, size], in their place for a recurrent state
 """
 
 from collections.abc import Iterable, Mapping
@@ -46,7 +47,7 @@ def export_state(store: Store, seqs: list[int]) -> State:
 def import_state(
     store: Store, state: State, targets: Mapping[int, int], dropped: Iterable[int] = (), max_rows: int | None = None
 ) -> None:
-    saved = {seq: rows[:, :max_rows] for seq, rows in _checked_sequences(store, state).items()}
+    saved = {seq: _cut(store, rows, max_rows) for seq, rows in _checked_sequences(store, state).items()}
     table = np.concatenate([store.blank_rows().table, *(saved[seq] for seq in targets)], axis=1)
     origins = store.new_origins(len(_renumber(table[ORIGIN])))
     table[ORIGIN] = origins[table[ORIGIN]]
@@ -72,6 +73,14 @@ def import_state(
         store.replace(dict((removal | loaded).items()))
         for pool in store.pools:
             pool.release(fresh[pool])
+
+
+def _cut(store: Store, table: np.ndarray, length: int | None) -> np.ndarray:
+    """Its first rows: so many, or none if they could not stand alone."""
+    rows = Rows(table)
+    if length is not None and length < len(rows):
+        length = min([length, *(pool.resumable(rows, length, ()) for pool in store.pools if pool.is_partial)])
+    return table[:, :length]
 
 
 def saved_sequence_ids(state: State) -> list[int]:
@@ -102,10 +111,12 @@ def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
     )
     for pool in store.pools:
         count, cells = saved_cell_count(state, pool), Rows(table).cells(pool)
-        _require(((RELEASED if pool.window else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
+        _require(((RELEASED if pool.is_sparse else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
         for name, tensor in pool.tensors.items():
             fits = name in state and can_hold(tensor, state[name]) and len(state[name]) == count
             _require(fits, f"{name} is missing or misshapen")
     saved = dict(zip(seqs, np.split(table, np.cumsum(lengths), axis=1), strict=False))
     _require(all((np.diff(rows[POSITION]) >= 0).all() for rows in saved.values()), "rows are not sorted")
+    whole = (pool.is_whole(Rows(rows)) for pool in store.pools for rows in saved.values() if rows.size)
+    _require(all(whole), "a cell is missing")
     return saved

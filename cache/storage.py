@@ -18,7 +18,11 @@ class Storage:
     """Keys and values in a floating-point type, or in blocks of Q8_0."""
 
     def __init__(self, spec: PoolSpec, dtype: torch.dtype, device: torch.device) -> None:
-        sizes = {"keys": spec.key_size, "values": spec.value_size}
+        sizes, self._value_size = {"keys": spec.key_size, "values": spec.value_size}, spec.value_size
+        if spec.memory == "latent":
+            del sizes["values"]
+        if spec.memory == "state":  # whose errors would add up
+            sizes, dtype = {"state": spec.key_size}, torch.float32
         require_support(dtype, device, *sizes.values())
         # Each has a row for each cell.
         self.tensors = {
@@ -28,25 +32,29 @@ class Storage:
 
     def write(self, k: Tensor, v: Tensor, cells: Tensor) -> None:
         """k and v: [tokens, kv heads, size]. cells: [tokens]."""
-        kernels.store(k, self.tensors["keys"], cells)
-        kernels.store(v, self.tensors["values"], cells)
+        for x, tensor in zip((k, v), self.tensors.values(), strict=False):
+            kernels.store(x, tensor, cells)
 
     def attend(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """Query t of q [queries, heads, key size] sees the cells slots[lo[t]:hi[t]]. -> [queries, heads, value size]"""
-        return kernels.attention(q, self.tensors["keys"], self.tensors["values"], slots, lo, hi)
+        keys, values = self.tensors["keys"], self.tensors.get("values")
+        out = kernels.attention(q, keys, keys if values is None else values, slots, lo, hi)
+        return out[..., : self._value_size] if values is None else out
 
     def attend_edited(
         self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
     ) -> Tensor | None:
         """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
-        k, v = (cell_values(cells[slots], q.dtype)[None] for cells in self.tensors.values())
+        k, *values = (cell_values(cells[slots], q.dtype)[None] for cells in self.tensors.values())
+        v = values[0] if values else k[..., : self._value_size]
         out = kernels.edited_attention(q[None], k, v, visible_slots(slots, lo, hi)[None], edit)
         return None if out is None else out[0]
 
     def turned(self, cells: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
-        """The rows of `tensors` that change if the keys of these cells turn by the angles [cells, key size / 2]."""
-        keys = self.tensors["keys"]
-        return {"keys": encode_cells(kernels.rotate(cell_values(keys[cells]), cos, sin), keys.dtype)}
+        """The rows of `tensors` that change if these keys turn their last values by the angles [cells, pairs]."""
+        keys, size = cell_values(self.tensors["keys"][cells]), 2 * cos.shape[-1]
+        turned = torch.cat([keys[..., :-size], kernels.rotate(keys[..., -size:], cos, sin)], -1)
+        return {"keys": encode_cells(turned, self.tensors["keys"].dtype)}
 
 
 def require_support(dtype: torch.dtype, device: torch.device, *sizes: int) -> None:

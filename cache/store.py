@@ -12,19 +12,24 @@ import numpy as np
 import torch
 
 from ..errors import CacheFull
+from .kinds.source import SourcePool, TargetPool
+from .kinds.state import StatePool
 from .layout import Layout
 from .pool import Pool
 from .rows import FIRST_CELL, RELEASED, Rows
 
 _NO_ROWS = np.zeros(0, np.int64)
+_KINDS: dict[str, type[Pool]] = {"source": SourcePool, "target": TargetPool, "state": StatePool}
 
 
 class Store:
     def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         specs = sorted(layout.pools, key=lambda spec: spec.window is not None)
-        if specs[0].window is not None:  # the first pool has a cell for every row, if only to count them
-            specs.insert(0, replace(specs[0], name="full", layers=(), window=None))
-        self.pools = [Pool(spec, number, capacity, dtype, device) for number, spec in enumerate(specs)]
+        if (
+            specs[0].window is not None or specs[0].memory in _KINDS
+        ):  # the first pool has a cell for every row, if only to count them
+            specs.insert(0, replace(specs[0], name="full", layers=(), window=None, memory="keys and values"))
+        self.pools = [_KINDS.get(spec.memory, Pool)(spec, i, capacity, dtype, device) for i, spec in enumerate(specs)]
         self.sources = layout.sources
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}  # of the layers that write
         self.rows: dict[Hashable, Rows] = {}  # by sequence id; snapshots keep theirs here under other keys

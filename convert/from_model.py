@@ -64,8 +64,9 @@ def _transformers(method: str) -> Any:
 
 def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
     _transformers("as_transformers")
-    if model.config.purpose is not Purpose.GENERATE:
-        raise InvalidArgument(f"as_transformers needs a language model, and this one {model.config.purpose.value}")
+    model.config.require_purpose("be one of transformers' causal language models", Purpose.GENERATE)
+    if any(spec.memory == "state" for spec in model.config.attention_specs):
+        raise InvalidArgument("as_transformers needs keys and values, and transformers' caches hold no recurrent state")
     from .live.model import LiveForCausalLM
 
     return LiveForCausalLM.of(model, origin)
@@ -77,6 +78,8 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     config, tensors = architecture.for_folder(checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates))
     if broken := architecture.transformers_assumes(config):
         raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")
+    if not hasattr(transformers, architecture.hf_class):
+        raise InvalidArgument(f"transformers {transformers.__version__} has no {architecture.hf_class}")
     kind = next((name for name, each in DENSE_TYPES.items() if each == dtype), None) or lossless_type(tensors)
     state = {}
     for name, tensor in folder_tensors(checkpoint, config, tensors, kind, keep_values=False).items():

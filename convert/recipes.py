@@ -11,9 +11,10 @@ from ..text.files import read_text
 from .fields import Fields
 
 OWN_KEY = "gemma3n_embedding"  # in config.json and in GGUF, for what the others' keys cannot say
-_MODULES, _POOLING, _PROMPTS = RECIPE_FILES = (
+_MODULES, _POOLING, _LIMITS, _PROMPTS = RECIPE_FILES = (
     "modules.json",
     "1_Pooling/config.json",
+    "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
 _FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
@@ -35,7 +36,8 @@ def folder_recipe(folder: Path, settings: Fields, usual: Recipe) -> Recipe:
     if modes[1:] or not set(modes) <= set(_FLAGS.values()) or pooling.raw("include_prompt") is False:
         raise UnsupportedModel(f"{pooling.origin} asks for a pooling other than the mean, cls or last of all tokens")
     prompts = _texts(Fields.from_json(folder / _PROMPTS, optional=True).section("prompts"))
-    return Recipe((*modes, usual.pooling)[0], "Normalize" in kinds, prompts or usual.prompts)
+    limit = _limit(Fields.from_json(folder / _LIMITS, optional=True), "max_seq_length")
+    return Recipe((*modes, usual.pooling)[0], "Normalize" in kinds, prompts or usual.prompts, limit)
 
 
 def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
@@ -59,7 +61,13 @@ def _own(beside: Fields, value: Any, usual: Recipe) -> Recipe:
     own = Fields({OWN_KEY: value}, beside.origin).section(OWN_KEY)
     if (pooling := own.get("pooling", str)) not in _FLAGS.values():
         raise UnsupportedModel(f"{own.origin} asks for the pooling {pooling!r:.40}")
-    return Recipe(pooling, own.get("normalize", bool), _texts(own.section("prompts")))
+    return Recipe(pooling, own.get("normalize", bool), _texts(own.section("prompts")), _limit(own, "limit"))
+
+
+def _limit(fields: Fields, key: str) -> int | None:
+    if (limit := fields.get(key, int, None)) is not None and limit < 3:
+        raise BadCheckpoint(f"{fields.origin}: {key} is {limit}, which leaves no room for a text")
+    return limit
 
 
 def _texts(fields: Fields) -> dict[str, str]:

@@ -97,7 +97,12 @@ def micro_batches(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[sl
     return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
-def micro_batches_by_sequence(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[np.ndarray]:
-    """Like `micro_batches`, but each run holds the indices of one sequence's tokens alone."""
-    sequences = [np.flatnonzero(seqs == seq) for seq in dict.fromkeys(seqs.tolist())]
-    return [own[run] for own in sequences for run in micro_batches(seqs[own], positions[own], size)]
+def micro_batches_apart(
+    groups: list[np.ndarray], seqs: np.ndarray, positions: np.ndarray, size: int
+) -> list[np.ndarray]:
+    """Like `micro_batches`, but each run holds the indices of one group's tokens alone. groups: bool [tokens] each"""
+    return [
+        own[run]
+        for own in filter(len, map(np.flatnonzero, groups))
+        for run in micro_batches(seqs[own], positions[own], size)
+    ]

@@ -1,5 +1,6 @@
 """A cache, and the means to decode into it."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,9 +18,11 @@ from ..errors.checks import whole
 from ..kernels.cuda import TRITON
 from ..kernels.devices import explaining_memory
 from ..model import Decoder
-from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_by_sequence, validate
+from ..model.specs import AttentionSpec
+from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_apart, validate
 from .runner import Runner
 from .saving.saved import FilePath, read_state, write_state
+from .scheduling.unbroken import has_runs, horizons_and_sources
 
 MICRO_BATCH = 256
 _TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had launched it
@@ -28,20 +31,30 @@ _MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or t
 
 def cache_layout(model: Decoder) -> Layout:
     """A pool for each kind of attention."""
-    specs = [spec.attention for spec in model.config.layer_specs]
+    specs, kinds = model.config.attention_specs, model.config.attention_kinds
+    # What looks both ways is never continued, so each of its layers can write over the last one's keys and values.
+    sources = [(kinds[spec.kind] if spec.direction == "both ways" else spec).kv_source for spec in specs]
     pools = [
         PoolSpec(
             name=kind,
-            layers=tuple(i for i, each in enumerate(specs) if (each.kind, each.kv_source) == (kind, i)),
+            layers=tuple(i for i, each in enumerate(specs) if (each.kind, sources[i]) == (kind, i)),
             kv_heads=spec.kv_heads,
             key_size=spec.key_size,
             value_size=spec.value_size,
             window=spec.window,
             frequencies=partial(_present_frequencies, model, kind),
+            reach=_reach(spec),
+            memory=spec.memory,
         )
-        for kind, spec in model.config.attention_kinds.items()
+        for kind, spec in kinds.items()
     ]
-    return Layout(tuple(pools), tuple(spec.kv_source for spec in specs))
+    return Layout(tuple(pools), tuple(sources))
+
+
+def _reach(spec: AttentionSpec) -> int:
+    if spec.direction == "both ways" and spec.window:
+        return spec.window - 1
+    return 0 if spec.direction == "causal" else sys.maxsize // 2
 
 
 def _present_frequencies(model: Decoder, kind: str) -> Tensor:
@@ -62,7 +75,7 @@ class Context:
         keep_window: bool = True,
         micro_batch: int | None = None,
     ) -> None:
-        self.device = model.device
+        self.device, self.config = model.device, model.config
         if micro_batch is None:
             micro_batch = _TRITON_MICRO_BATCH if TRITON.serves(self.device) else MICRO_BATCH
         self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
@@ -102,23 +115,38 @@ class Context:
     def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
         """For the engine: a row for each wanted token: its logits, or else its final hidden state."""
         placed = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
+        horizons, is_source, size = placed, np.zeros(len(placed), bool), self.micro_batch
+        if has_runs(self.config):
+            horizons, is_source = horizons_and_sources(self.config, batch.tokens, batch.seqs, placed, self.cache.seqs())
+        groups = [is_source, ~is_source] if is_source.any() else []
+        if self._model.active_edits:
+            sequences = [batch.seqs == seq for seq in dict.fromkeys(batch.seqs.tolist())]
+            groups = [own & group for group in groups or [~is_source] for own in sequences]
         with self._explaining_memory(len(placed)):
-            apart = self._model.active_edits > 0
-            parts = (micro_batches_by_sequence if apart else micro_batches)(batch.seqs, placed, self.micro_batch)
+            parts = (partial(micro_batches_apart, groups) if groups else micro_batches)(batch.seqs, horizons, size)
             rows = []
             for part in parts:
                 self.watch.refresh()
                 inputs = batch.select(part)
                 keep = np.flatnonzero(inputs.wanted)
                 forward = partial(self._runner.run, inputs, placed[part], keep, hidden)
-                rows.append(self.cache.step(inputs.seqs, placed[part], keep, forward))
+                rows.append(
+                    self.cache.step(inputs.seqs, placed[part], keep, forward, horizons[part], is_source[part][0])
+                )
                 for stepped in () if self._keep_window else set(inputs.seqs.tolist()):
                     self.cache.release_window(stepped, rewind_slack(self.cache))
             joined = rows[0] if len(rows) == 1 else torch.cat(rows)
-            if not apart:
+            if not groups:
                 return joined
             order = np.concatenate([np.arange(len(placed))[part][batch.wanted[part]] for part in parts])
             return joined[torch.from_numpy(order.argsort())]
+
+    def decode_with_states(self, batch: Inputs) -> tuple[Tensor, Tensor]:
+        """For the engine: the logits, and the hidden states that they are made from."""
+        self._runner.replay_states()
+        states = self.decode_checked(batch, hidden=True)
+        with torch.no_grad():
+            return self._model.logits(states), states
 
     def decode_next(self, seqs: np.ndarray, tokens: Callable[[], list[int]]) -> Tensor:
         """For the engine: logits after one more token of each sequence. `tokens` may wait, so it is called last."""

@@ -3,21 +3,26 @@
 import numpy as np
 
 from ..errors import InvalidArgument
-from ..text import Tokenizer
+from ..model.families.gemma4_assistant import Assistant
+from .assisted import Assisted
 from .engine import Engine
 from .options import Drafter
 
 _LONGEST_MATCH, _SHORTEST_MATCH = 8, 2
 
 
-def drafter(source: object, tokenizer: Tokenizer, vocabulary: int) -> Drafter | None:
-    """From None, "ngram" or another model's engine, for a model with this tokenizer and this many ids."""
+def drafter(source: object, main: Engine) -> Drafter | Assisted | None:
+    """From None, "ngram", a drafter's modules or another model's engine."""
+    if isinstance(source, Assistant):
+        return Assisted(source, main.model, main.vocabulary)
     if source is None or source == "ngram":
         return ngram_draft if source else None
     if not isinstance(source, Engine):
         raise InvalidArgument(f'draft must be "ngram" or a loaded model, not {source!r}')
-    if problem := tokenizer.difference(source.tokenizer):
+    source.model.config.require_purpose("draft", main.model.config.purpose)
+    if problem := main.tokenizer.difference(source.tokenizer):
         raise InvalidArgument(f"the draft model has another tokenizer: {problem}")
+    vocabulary = main.model.config.vocab_size
     return lambda tokens, count: [min(token, vocabulary - 1) for token in source.draft(tokens, count)]
 
 

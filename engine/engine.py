@@ -11,10 +11,12 @@ from torch import Tensor
 from ..cache import saved_sequence_ids
 from ..errors import BadSavedState, InvalidArgument, PromptTooLong
 from ..model import Decoder
+from ..model.specs import Purpose
 from ..text import Tokenizer
+from ..text.embedding import POOLINGS
 from ..text.prompt import Prompt
 from .context import Context
-from .embedding import POOLINGS, EmbeddingRequest
+from .embedding import EmbeddingRequest
 from .forking import EngineLock
 from .options import Options
 from .request import Generation, Lane, Piece, Request
@@ -22,11 +24,13 @@ from .saving.saved import FilePath, read_state, write_state
 from .scheduling.prefixes import Prefix, common_length
 from .scheduling.scheduler import Scheduler
 from .scheduling.shifts import longest_unbroken
+from .scheduling.unbroken import LONGEST_IMAGE, run_ends, source_length
 from .schema import SchemaCompiler
 from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
 _TEXTS_AT_ONCE = 1024  # to embed; every step looks through all that wait
+_ENCODED_AT_ONCE = 1024  # tokens; an encoder is small, and has no streams to hold up
 _R = TypeVar("_R", bound=Request)
 _GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
 
@@ -36,8 +40,9 @@ class Engine:
         self.model, self.tokenizer, self.device = model, tokenizer, model.device
         config = model.config
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
-        self._vocabulary = vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
-        context = Context(model, capacity, cache_dtype)
+        self.vocabulary = vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
+        is_encoder = config.purpose in (Purpose.EMBED, Purpose.RANK) and self.device.type == "cpu"
+        context = Context(model, capacity, cache_dtype, micro_batch=_ENCODED_AT_ONCE if is_encoder else None)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
         self._schemas = SchemaCompiler(tokenizer, vocabulary)
         self._watch: ModelWatch = context.watch
@@ -60,12 +65,14 @@ class Engine:
         requests = self.requests([prompt + each for each in continuations], _SCORING, scored_from=len(prompt))
         return [[choice.logprob for choice in request.prompt_scores] for request in self._finished(requests)]
 
-    def embed(self, prompts: list[Prompt], pooling: str, normalize: bool) -> list[Tensor]:
-        """For each prompt: [hidden], or [tokens, hidden] without pooling."""
+    def embed(
+        self, prompts: list[Prompt], pooling: str, normalize: bool, dimensions: int | None = None
+    ) -> list[Tensor]:
+        """For each prompt: [dimensions], or [tokens, dimensions] without pooling."""
         requests = self.embedding_requests(prompts, pooling)
         for start in range(0, len(requests), _TEXTS_AT_ONCE):
             self._finished(requests[start : start + _TEXTS_AT_ONCE])
-        return [request.vector(normalize) for request in requests]
+        return [request.vector(normalize, dimensions) for request in requests]
 
     def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
         """A bad request raises here, and not at the first piece."""
@@ -77,16 +84,25 @@ class Engine:
         self, prompts: list[Prompt], options: Options, streamed: bool = False, scored_from: int | None = None
     ) -> list[Request]:
         """`options.n` checked requests for each prompt, not yet submitted."""
+        self.model.config.require_purpose("write or score text", Purpose.GENERATE, Purpose.REWRITE)
+        if options.context_shift and not self.scheduler.cache.is_plain:
+            raise InvalidArgument("context_shift cannot take tokens out of this model's recurrent state or source")
+        if options.draft and not self.scheduler.cache.can_rewind:
+            raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
         for prompt in prompts:
+            if scored_from and scored_from <= source_length(self.model.config, np.array(prompt.ids), True):
+                raise InvalidArgument("this model only reads its source, and has no scores for those tokens")
             self._check(prompt, options)
-        if (token := max(options.logit_bias, default=0)) >= self._vocabulary:
+        if (token := max(options.logit_bias, default=0)) >= self.vocabulary:
             raise InvalidArgument(
-                f"logit_bias has the token id {token}, but the model writes 0 to {self._vocabulary - 1}"
+                f"logit_bias has the token id {token}, but the model writes 0 to {self.vocabulary - 1}"
             )
         start = self._schemas.compile(options.schema, options.toolbox)
-        ids, tokenizer = self.scheduler.ids, self.tokenizer
+        ids, tokenizer, is_new = self.scheduler.ids, self.tokenizer, self.model.config.purpose is Purpose.REWRITE
         return [
-            Request(next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from)
+            Request(
+                next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from, is_new
+            )
             for prompt in prompts
             for sample in range(options.n or 1)
         ]
@@ -101,9 +117,14 @@ class Engine:
                 raise InvalidArgument(f"text {index} is empty")
             if len(prompt) > scheduler.limit:
                 raise PromptTooLong(f"text {index} has {len(prompt)} tokens, but the context holds {scheduler.limit}")
+            self._check_images(prompt)
+        is_causal = self.model.config.purpose is Purpose.GENERATE
         is_brief = sum(map(len, prompts)) <= scheduler.context.micro_batch
         lane = Lane.BRIEF_EMBEDDING if is_brief else Lane.LONG_EMBEDDING
-        return [EmbeddingRequest(next(scheduler.ids), prompt, self.tokenizer, pooling, lane) for prompt in prompts]
+        return [
+            EmbeddingRequest(next(scheduler.ids), prompt, self.tokenizer, pooling, lane, is_causal)
+            for prompt in prompts
+        ]
 
     def serve_step(self, arrivals: list[Request]) -> None:
         """One step for an owner who alone uses the model, and never changes it. A failure ends only its own request."""
@@ -157,6 +178,13 @@ class Engine:
             and options.keep + (run := longest_unbroken(prompt.identities())) > limit
         ):
             raise PromptTooLong(f"a shift cannot part a span of {run} tokens, and the context holds only {limit}")
+        self._check_images(prompt)
+
+    def _check_images(self, prompt: Prompt) -> None:
+        if self.model.config.two_way_id is not None:
+            longest = np.bincount(run_ends(self.model.config, np.array(prompt.ids))).max()
+            if longest > LONGEST_IMAGE:
+                raise PromptTooLong(f"an image has {longest} tokens, and the most is {LONGEST_IMAGE}")
 
     def forget(self) -> None:
         with self._lock.held():

@@ -2,13 +2,14 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
 from ..text.tools.toolbox import Toolbox
+from .assisted import Assisted
 from .processors import LogitsProcessor, as_processors
 from .schema import schema_text
 
@@ -77,11 +78,12 @@ class Options:
     n: int | None = None
     context_shift: bool = False
     keep: int = 4
-    draft: Drafter | None = None
+    draft: Drafter | Assisted | None = None
     draft_tokens: int = 4
     schema: str | None = None  # as JSON text
     logits_processor: tuple[LogitsProcessor, ...] = ()
     toolbox: Toolbox | None = None
+    thinks: bool | None = None  # in a chat: whether the model was asked to reason first
 
     def __post_init__(self) -> None:
         for name, (check, least, most) in _RANGES.items():
@@ -94,6 +96,11 @@ class Options:
                 raise InvalidArgument(f"{name} must be true or false, not {getattr(self, name)!r}")
         if (self.schema is not None or self.toolbox) and self.ignore_eos:
             raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
+
+    def without(self, tokens: Iterable[int]) -> "Options":
+        """With these never sampled."""
+        banned = dict.fromkeys(tokens, -_MAX_BIAS)
+        return replace(self, logit_bias=self.logit_bias | banned) if banned else self
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the given ones in their place. None means the default, but no limit for `max_tokens`."""

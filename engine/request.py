@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -16,7 +17,9 @@ from ..cache import State
 from ..errors import Error, NumericalError
 from ..text import TextStream, Tokenizer
 from ..text.prompt import Prompt
+from ..text.thinking import Thought
 from ..text.tools.reply import CallingStream
+from .assisted import Prediction
 from .options import Options
 from .processors import processed
 from .sampling import Choice, Draws, TokenRule, token_biases
@@ -40,13 +43,13 @@ class Generation:
     prompt_seconds: float = 0.0  # until the first token
     generation_seconds: float = 0.0  # from then on
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    reasoning: str = ""  # what the model thought before its answer
 
     @property
     def message(self) -> dict[str, Any]:
         """To append to the conversation."""
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": self.tool_calls} if self.tool_calls else {}
-        )
+        more = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in more.items() if value}
 
     def __repr__(self) -> str:
         calls = "".join("{name}({arguments}), ".format(**call["function"]) for call in self.tool_calls)
@@ -65,6 +68,7 @@ class Piece:
     logprob: float | None = None
     result: Generation | None = None
     tool_calls: Sequence[dict[str, Any]] = ()  # those that this token completes
+    reasoning: str = ""
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -92,6 +96,7 @@ class Request:
         streamed: bool = False,
         constraint: Constraint | None = None,
         scored_from: int | None = None,
+        is_new_text: bool = False,
     ) -> None:
         """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
         self.seq, self.options, self.streamed = seq, options, streamed
@@ -109,11 +114,14 @@ class Request:
         self.shifted = False  # its keys and values then carry removed text, and cannot be recomputed
         self.shareable = True  # whether its keys and values are what the present model gives for `tokens`
         self.swapped: State | None = None
+        self.prediction: Prediction | None = None
         self.checkpoints = {len(prompt)}  # the prefix lengths to index on passing them
 
-        self._tokenizer = tokenizer
+        self._tokenizer, self._is_new_text = tokenizer, is_new_text
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
         self._draws, self._text = Draws(options.seed, sample), self._new_stream()
+        self._new_thought = partial(Thought, tokenizer, prompt.ids, options.thinks is not None)
+        self._thought = self._new_thought()
         self._constraint, self._scored_from = constraint, len(prompt) if scored_from is None else scored_from
         self._submitted = time.perf_counter()
 
@@ -129,6 +137,10 @@ class Request:
     @property
     def tokens_left(self) -> float:
         return math.inf if self.options.max_tokens is None else self.options.max_tokens - len(self.result.tokens)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return len(self.result.tokens) - len(self._thought.answer)
 
     @property
     def unscored(self) -> range:
@@ -156,7 +168,7 @@ class Request:
         if end < len(self.tokens):
             return asked
         try:
-            allowed = self._constraint.allowed(self.result.tokens) if self._constraint else None
+            allowed = self._allowed()
         except Error as error:
             self.error = error
             return []
@@ -167,6 +179,16 @@ class Request:
             biases = token_biases(options, chain(self.result.tokens, drafts[:guessed]))
             asked.append(TokenRule(options, history, draw, allowed, biases=biases))
         return asked
+
+    def _allowed(self) -> np.ndarray | None:
+        """A schema or a grammar of calls governs only the answer."""
+        constraint, thought = self._constraint, self._thought
+        if constraint is None or thought.is_open:
+            return constraint and constraint.before_it()
+        allowed = constraint.allowed(thought.answer)
+        if self.options.thinks and thought.opening is not None and not self.result.tokens:
+            allowed[thought.opening] = True
+        return allowed
 
     def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
         """The rule with the scores that its logits processors make of the logits [vocab]."""
@@ -222,13 +244,19 @@ class Request:
         result.logprobs.append(choice.logprob)
         if self.options.top_logprobs:
             result.top_logprobs.append(choice.top_logprobs)
-        text, calls = self._text.push(choice.token), self._text.calls[len(result.tool_calls) :]
+        text, reasoning = self._read(choice.token)
+        calls = self._text.calls[len(result.tool_calls) :]
         result.tool_calls += calls
-        self._emit(Piece(text, choice.token, choice.logprob, tool_calls=calls or ()))
-        if self._constraint and self._constraint.is_complete(result.tokens):
+        self._emit(Piece(text, choice.token, choice.logprob, tool_calls=calls or (), reasoning=reasoning))
+        if self._constraint and self._constraint.is_complete(self._thought.answer):
             self.finish("stop")
         elif self._text.stopped or not self.tokens_left:
             self.finish("length")
+
+    def _read(self, token: int) -> tuple[str, str]:
+        """The text and the reasoning that it makes final."""
+        reasoning = self._thought.push(token)
+        return (self._text.push(token), "") if reasoning is None else ("", reasoning)
 
     def _take_back(self, held: int, new: int, pieces: int, calls: int) -> None:
         result = self.result
@@ -236,11 +264,11 @@ class Request:
         while len(self.pieces) > pieces:
             self.pieces.pop()
         del result.tool_calls[calls:]
-        self._text = self._new_stream()
-        result.text, result.finish_reason = "".join(map(self._text.push, result.tokens)), None
+        self._text, self._thought, result.finish_reason = self._new_stream(), self._new_thought(), None
+        result.text, result.reasoning = map("".join, zip(("", ""), *map(self._read, result.tokens), strict=True))
 
     def finish(self, reason: FinishReason) -> None:
-        self._emit(Piece(self._text.finish(), result=self.result))
+        self._emit(Piece(self._text.finish(), result=self.result, reasoning=self._thought.finish()))
         self.result.generation_seconds = time.perf_counter() - self._submitted - self.result.prompt_seconds
         reason = "stop" if self._text.stopped else reason
         self.result.finish_reason = "tool_calls" if reason == "stop" and self.result.tool_calls else reason
@@ -248,10 +276,11 @@ class Request:
     def _new_stream(self) -> TextStream:
         options = self.options
         if options.toolbox is None:
-            return TextStream(self._tokenizer, options.stop)
+            return TextStream(self._tokenizer, options.stop, is_new=self._is_new_text)
         return CallingStream(self._tokenizer, options.stop, options.toolbox, is_json=options.schema is not None)
 
     def _emit(self, piece: Piece) -> None:
         self.result.text += piece.text
+        self.result.reasoning += piece.reasoning
         if self.streamed:
             self.pieces.append(piece)

@@ -27,7 +27,15 @@ class Runner:
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
         self._forward = partial(_forward, model, cache)
-        self._replays = {hidden: _replays_for(model, self._forward, hidden) for hidden in (False, True)}
+        self._replays = {hidden: self._replays_for(hidden) for hidden in (False, True)}
+        if self._device.type == "cpu":  # texts to embed have too many lengths to be worth recording
+            self._replays[True] = None
+
+    def replay_states(self) -> None:
+        self._replays[True] = self._replays[True] or self._replays_for(hidden=True)
+
+    def _replays_for(self, hidden: bool) -> Replays | None:
+        return _replays_for(self._model, partial(self._forward, hidden=hidden)) if self._cache.is_plain else None
 
     def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from. The watch must be fresh."""
@@ -75,8 +83,8 @@ def _forward(
     )[0]
 
 
-def _replays_for(model: Decoder, forward: partial, hidden: bool) -> Replays | None:
-    device, forward = model.device, partial(forward, hidden=hidden)
+def _replays_for(model: Decoder, forward: partial) -> Replays | None:
+    device = model.device
     if os.environ.get("GEMMA3N_REPLAY") == "0":
         return None
     if device.type == "cuda" or has_gpu_kernels(device):
@@ -84,4 +92,4 @@ def _replays_for(model: Decoder, forward: partial, hidden: bool) -> Replays | No
         # Other packings are unpacked on the host, which a graph cannot wait for.
         return GpuReplays(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
     is_native = device.type == "cpu" and extension.active != extension.REFERENCE
-    return Replays(forward, device) if is_native and not hidden else None
+    return Replays(forward, device) if is_native else None

@@ -68,13 +68,13 @@ def _check(schema: dict[str, Any]) -> None:
 class Constraint:
     """One generation's place in its schema."""
 
-    def __init__(self, matcher: Any, stop_ids: list[int]) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
+    def __init__(self, matcher: Any, stop_ids: list[int], size: int) -> None:
+        self._matcher, self._stop_ids, self._size = matcher, stop_ids, size
         self._consumed: list[int] = []
 
     def copy(self) -> "Constraint":
         """Another one, at the start."""
-        return Constraint(self._matcher.deep_copy(), self._stop_ids)
+        return Constraint(self._matcher.deep_copy(), self._stop_ids, self._size)
 
     def allowed(self, tokens: list[int]) -> np.ndarray:
         """bool [vocabulary]: what may follow the output so far."""
@@ -86,6 +86,12 @@ class Constraint:
             )
         mask[self._stop_ids] = mask[-1]
         return mask[:-1]
+
+    def before_it(self) -> np.ndarray:
+        """bool [vocabulary]: what may be written while the part that it governs is still to come."""
+        mask = np.ones(self._size, bool)
+        mask[self._stop_ids] = False
+        return mask
 
     def is_complete(self, tokens: list[int]) -> bool:
         self._follow(tokens)
@@ -125,7 +131,9 @@ class SchemaCompiler:
         matcher = LLMatcher(self._tries[shown], grammar, log_level=0)
         if matcher.is_error():
             raise InvalidArgument(f"{problem}: {_reason(matcher)}")
-        return Constraint(matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary])
+        return Constraint(
+            matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary], self._vocabulary
+        )
 
     def _trie(self, shown: frozenset[int]) -> Any:
         """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none.
@@ -162,6 +170,5 @@ def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
 
 def _reason(matcher: Any) -> str:
     first, *rest = matcher.get_error().strip().split("\n")
-    return " ".join([first, *(line for line in rest if line.startswith("error: "))])[
-        :300
-    ]  # a regex's cause comes later
+    causes = [line for line in rest if line.startswith("error: ")]  # of a regex
+    return " ".join([first, *causes])[:300]

@@ -1,10 +1,12 @@
 """Labels and HTML for notebooks. Every text passes through `escape`."""
 
 import html
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..engine import Piece
 from ..model import Config, Decoder
 from ..model.weights import Matrix
 from ..text import Tokenizer
@@ -82,3 +84,16 @@ def model_facts(model: Decoder, adapters: Mapping[Any, float]) -> list[tuple[str
     if steered := model.steered_layers():
         rows.append(("Control vector", f"in layers {', '.join(map(str, steered))}"))
     return rows
+
+
+class Printer:
+    """Prints a reply as it comes. Its reasoning goes to stderr."""
+
+    _is_thinking = False
+
+    def show(self, piece: Piece) -> None:
+        has_ended = self._is_thinking and bool(piece.text or piece.result)
+        if piece.reasoning or has_ended:
+            print(piece.reasoning, end="\n\n" * has_ended, file=sys.stderr, flush=True)
+            self._is_thinking = not has_ended
+        print(piece.text, end="\n" if piece.result else "", flush=True)

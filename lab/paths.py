@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import InvalidArgument
 from ..model import Decoder
-from ..model.attention import Attention
+from ..model.attention import Attending
 
 _WEIGHTS = ".weights"
 
@@ -17,12 +17,12 @@ _WEIGHTS = ".weights"
 def addressable(model: nn.Module) -> list[str]:
     """The paths of the modules that have an output, and then those of the attention weights."""
     modules = {path: m for path, m in model.named_modules() if path and not isinstance(m, nn.ModuleList)}
-    return [*modules, *(path + _WEIGHTS for path, module in modules.items() if isinstance(module, Attention))]
+    return [*modules, *(path + _WEIGHTS for path, module in modules.items() if isinstance(module, Attending))]
 
 
 def hook_output(model: nn.Module, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """The hook gets what the path names, with its batch axis, and may return something in its place."""
-    if is_attention_weights(path) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attention):
+    if is_attention_weights(path) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attending):
         return owner.register_weights_hook(hook)
     return model.get_submodule(path).register_forward_hook(lambda module, args, output: hook(output))
 

@@ -20,7 +20,7 @@ from ..text.parts import is_medium, medium_of
 from ..text.plural import counted
 from ..text.prompt import Prompt
 from ..text.reader import PromptReader
-from .display import labelled_rows
+from .display import Printer, labelled_rows
 
 Message = dict[str, Any]
 # Shares of the room for earlier turns. Dropping many at once lets the next ones find their prefix in the cache.
@@ -89,14 +89,14 @@ class Session:
         dropped = self.dropped_turns
         if options.get("context_shift"):
             dropped = self._turns_to_drop(text, options.get("max_tokens"))
-        written, result = "", Generation()
+        written, result, show = "", Generation(), Printer().show
         stream: Any = self._lm.stream(self._prompt(text, dropped), **options)
         try:
             with closing(stream):  # a notebook keeps the traceback, and with it the stream's place in the engine
                 for piece in stream:
                     written, result = written + piece.text, piece.result or result
                     if echo:
-                        print(piece.text, end="\n" if piece.result else "", flush=True)
+                        show(piece)
         except KeyboardInterrupt:
             if written:
                 self._add_turn(text, written, dropped)

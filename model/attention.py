@@ -34,46 +34,25 @@ class LayerTokens:
     attend: Attend
     key_angles: Angles
     query_angles: Angles
-    keep: Tensor | None = None  # set in the one layer that drops tokens, once it has their keys and values
+    keep: Tensor | None  # set in the one layer that drops tokens, once it has their keys and values
+    positions: Tensor  # [batch, tokens], of all the call's tokens
 
     def kept(self, x: Tensor) -> Tensor:
         """[..., tokens, width] -> [..., kept tokens, width]"""
         return x if self.keep is None else x.index_select(-2, self.keep)
 
 
-class Attention(Block):
-    def __init__(
-        self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False, has_kv: bool = True
-    ) -> None:
-        """has_kv: false in a model that only reads another's keys and values."""
+class Attending(Block):
+    """A block that calls `attend`, and lets hooks see and edit the weights."""
+
+    def __init__(self, layer: int) -> None:
         super().__init__()
-        spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
-        self.layer, self.head_dim, self.value_size, self.scale = layer, spec.key_size, spec.value_size, spec.scale
-        self.owns_kv = has_kv and spec.kv_source == layer
-        self.q_proj = Linear(hidden, spec.heads * spec.key_size)
-        # It starts at the size that gives the scores a variance of one.
-        self.q_norm = RMSNorm(spec.key_size, eps, start=spec.key_size**-0.5 / spec.scale) if qk_norm else None
-        if self.owns_kv:
-            self.k_proj = Linear(hidden, spec.kv_heads * spec.key_size)
-            self.k_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
-            self.v_proj = None if spec.k_as_v else Linear(hidden, spec.kv_heads * spec.value_size)
-            self.v_norm = RMSNorm(spec.value_size, eps, learned=False) if v_norm else None
-        self.heads = Tap()
-        self.o_proj = Linear(spec.heads * spec.value_size, hidden)
+        self.layer = layer
         self._weights_hooks: OrderedDict[int, WeightsEdit] = OrderedDict()
 
-    def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
-        """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
-        k = v = None
-        if self.owns_kv:
-            keys = self.k_proj(x)
-            k = kernels.rotate(_heads(keys, self.head_dim, self.k_norm), *tokens.key_angles)
-            v = _heads(keys if self.v_proj is None else self.v_proj(x), self.value_size, self.v_norm)
-        q = kernels.rotate(_heads(self.q_proj(tokens.kept(x)), self.head_dim, self.q_norm), *tokens.query_angles)
-        if self.scale != 1:
-            q = q * self.scale
+    def attended(self, tokens: LayerTokens, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
         attend = partial(tokens.attend, edit_weights=self._edit_weights) if self._weights_hooks else tokens.attend
-        return self.o_proj(self.heads(attend(self.layer, q, k, v)).flatten(-2))
+        return attend(self.layer, q, k, v)
 
     def register_weights_hook(self, hook: WeightsEdit) -> RemovableHandle:
         """The weights are no module's output, because they exist only while somebody asks for them."""
@@ -87,6 +66,39 @@ class Attention(Block):
             if (result := hook(weights)) is not None:
                 weights = edited = result
         return edited
+
+
+class Attention(Attending):
+    def __init__(
+        self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False, has_kv: bool = True
+    ) -> None:
+        """has_kv: false in a model that only reads another's keys and values."""
+        super().__init__(layer)
+        spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
+        self.head_dim, self.value_size, self.scale = spec.key_size, spec.value_size, spec.scale
+        self.owns_kv = has_kv and spec.kv_source == layer
+        self.q_proj = Linear(hidden, spec.heads * spec.key_size)
+        # It starts at the size that gives the scores a variance of one.
+        self.q_norm = RMSNorm(spec.key_size, eps, start=spec.key_size**-0.5 / spec.scale) if qk_norm else None
+        if self.owns_kv:
+            self.k_proj = Linear(hidden, spec.kv_heads * spec.key_size)
+            self.k_norm = RMSNorm(spec.key_size, eps) if qk_norm else None
+            self.v_proj = None if spec.k_as_v else Linear(hidden, spec.kv_heads * spec.value_size)
+            self.v_norm = RMSNorm(spec.value_size, eps, learned=False) if v_norm else None
+        self.heads = Tap()
+        self.o_proj = Linear(spec.heads * spec.value_size, hidden)
+
+    def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
+        """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
+        k = v = None
+        if self.owns_kv:
+            keys = self.k_proj(x)
+            k = kernels.rotate(_heads(keys, self.head_dim, self.k_norm), *tokens.key_angles)
+            v = _heads(keys if self.v_proj is None else self.v_proj(x), self.value_size, self.v_norm)
+        q = kernels.rotate(_heads(self.q_proj(tokens.kept(x)), self.head_dim, self.q_norm), *tokens.query_angles)
+        if self.scale != 1:
+            q = q * self.scale
+        return self.o_proj(self.heads(self.attended(tokens, q, k, v)).flatten(-2))
 
 
 def _heads(x: Tensor, size: int, norm: nn.Module | None) -> Tensor:

@@ -57,6 +57,16 @@ class Config:
         """A run of this id is an image, whose tokens see each other in the layers that say so."""
         return None
 
+    @property
+    def source_ending(self) -> tuple[int, int] | None:
+        """If a sequence begins with a source for an encoder: the id that ends it, and the one that starts the reply."""
+        return None
+
+    @cached_property
+    def attention_specs(self) -> tuple[AttentionSpec, ...]:
+        """By the number that `attend` is given: each layer's, and then any others."""
+        return tuple(spec.attention for spec in self.layer_specs)
+
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(LayerSpec(self.attention_spec(layer), self.ffn_spec(layer)) for layer in range(self.layers))
@@ -84,8 +94,8 @@ class Config:
     def attention_kinds(self) -> dict[str, AttentionSpec]:
         """The first layer's spec of each kind."""
         kinds: dict[str, AttentionSpec] = {}
-        for spec in self.layer_specs:
-            kinds.setdefault(spec.attention.kind, spec.attention)
+        for spec in self.attention_specs:
+            kinds.setdefault(spec.kind, spec)
         return kinds
 
     @property
@@ -95,7 +105,7 @@ class Config:
 
     def kv_source(self, layer: int) -> int:
         """The layer whose keys and values `layer` reads."""
-        return self.layer_specs[layer].attention.kv_source
+        return self.attention_specs[layer].kv_source
 
     def highlights(self) -> dict[str, str]:
         """What is particular to the architecture, by a label, for people to read."""
@@ -121,6 +131,9 @@ class Config:
             _check_ffn(spec.ffn)
             self._check_attention(layer, spec.attention)
 
+    def require_purpose(self, task: str, *purposes: Purpose) -> None:
+        require(self.purpose in purposes, f"this model cannot {task}. It {self.purpose.value}")
+
     def require_sizes(self, *names: str) -> None:
         for name in names:
             size, limit = getattr(self, name), _LIMITS.get(name, _DEFAULT_LIMIT)
@@ -133,10 +146,10 @@ class Config:
 
     def _check_attention(self, layer: int, spec: AttentionSpec) -> None:
         require(spec.heads % spec.kv_heads == 0, f"{spec.heads} heads cannot share {spec.kv_heads} KV heads")
-        require(spec.key_size % 2 == 0, f"RoPE needs an even head size, not {spec.key_size}")
+        require(spec.rope_size % 2 == 0, f"RoPE needs an even head size, not {spec.rope_size}")
         require(spec.window is None or spec.window > 0, f"layer {layer} has a window of {spec.window}")
         require(
-            len(spec.rope.stretch) in (0, spec.key_size // 2) and all(factor > 0 for factor in spec.rope.stretch),
+            len(spec.rope.stretch) in (0, spec.rope_size // 2) and all(factor > 0 for factor in spec.rope.stretch),
             "RoPE scaling needs one positive factor per frequency",
         )
         require(

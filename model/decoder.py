@@ -25,6 +25,7 @@ _KEPT_PRODUCT_BYTES = 640 << 20  # under gradient checkpointing; most of E2B's f
 
 class Decoder(Block):
     active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
+    dense_attend = DenseAttend
 
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()
@@ -38,7 +39,7 @@ class Decoder(Block):
             self.tie_head()
             self.register_load_state_dict_post_hook(_tie_if_equal)
         # Not buffers, which `.to(torch.bfloat16)` would round.
-        self.frequencies = {kind: spec.rope.frequencies(spec.key_size) for kind, spec in config.attention_kinds.items()}
+        self.frequencies = {kind: spec.frequencies() for kind, spec in config.attention_kinds.items()}
 
     def __repr__(self) -> str:
         """Layers differ in their weight types, so torch's own would spell out nearly every one."""
@@ -212,16 +213,27 @@ class Decoder(Block):
             positions = positions_under(mask := mask.bool(), positions)
         elif positions is None:
             positions = torch.arange(tokens, device=self.device)
-        attend = DenseAttend(self.config, positions.expand(batch, tokens), keep, embeddings is not None, mask, ids)
+        attend = self.dense_attend(
+            self.config, positions.expand(batch, tokens), keep, embeddings is not None, mask, ids
+        )
         return ids, embeddings, attend
 
     def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
+        last_owner, by_layer, kept = (
+            self.config.owning_layers - 1,
+            [],
+            positions if keep is None else positions[:, keep],
+        )
         every = self._angles(positions)
-        kept = every if keep is None else self._angles(positions[:, keep])
-        last_owner, by_layer = self.config.owning_layers - 1, []
-        for layer, spec in enumerate(self.config.layer_specs):
-            kind, queries = spec.attention.kind, every if layer < last_owner else kept
-            by_layer.append(LayerTokens(attend, every[kind], queries[kind], keep if layer == last_owner else None))
+        early, late = (positions, every), (kept, every if keep is None else self._angles(kept))
+        for layer, spec in enumerate(each.attention for each in self.config.layer_specs):
+            asking, angles = early if layer < last_owner else late
+            cos, sin = angles[spec.kind]
+            if spec.temperature:  # turning a query is linear, so it can scale it too
+                cos, sin = cos * (factors := spec.temperature.factors(asking)), sin * factors
+            by_layer.append(
+                LayerTokens(attend, every[spec.kind], (cos, sin), keep if layer == last_owner else None, positions)
+            )
         return by_layer
 
     def _angles(self, positions: Tensor) -> dict[str, Angles]:

@@ -58,7 +58,7 @@ class DenseAttend:
             k, v = self.donated[self.config.kv_source(layer)]
         elif layer in self.donors:
             self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
-        spec, queries = self.config.layer_specs[layer].attention, self._queries(q)
+        spec, queries = self.config.attention_specs[layer], self._queries(q)
         if edit_weights:
             edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], spec), edit_weights)
             if edited is not None:  # an edit may well divide by zero where padding sees only itself

@@ -24,9 +24,12 @@ class Experts(Block):
         self.act_fn = activation
         self.down_proj = Routed(spec.count, spec.width, hidden)
 
-    def forward(self, x: Tensor, scores: Tensor, scales: Tensor | None = None) -> Tensor:
-        """x [..., hidden], scores [..., experts] and a factor for each expert's share -> [..., hidden]"""
-        chosen = self.chosen(kernels.top_k(scores, self.used))
+    def forward(self, x: Tensor, scores: Tensor, scales: Tensor | None = None, ranks: Tensor | None = None) -> Tensor:
+        """x [..., hidden], scores [..., experts] and a factor for each expert's share -> [..., hidden]
+
+        ranks: like the scores, if the choice goes by other numbers than the shares.
+        """
+        chosen = self.chosen(kernels.top_k(scores if ranks is None else ranks, self.used))
         shares = self.shares(kernels.chosen_softmax(scores, chosen, scales, self.among_all))
         x = x.unsqueeze(-2)
         if self.joined:

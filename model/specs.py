@@ -12,6 +12,7 @@ class Purpose(Enum):
     """What a model is for. Each value can follow "it"."""
 
     GENERATE = "writes text: use generate or chat"
+    REWRITE = "writes one text from another, which an encoder reads: use generate, stream or score"
     EMBED = "makes embeddings: use embed"
     RANK = "ranks documents for a query: use rerank"
     DRAFT = "guesses tokens for another model: pass it as draft"
@@ -28,6 +29,19 @@ class Rope:
         return frequencies / frequencies.new_tensor(self.stretch) if self.stretch else frequencies
 
 
+@dataclass(frozen=True)
+class Temperature:
+    """Sharpens the attention of late queries, by a step for each `interval` positions."""
+
+    strength: float
+    interval: int
+    offset: int = 0
+
+    def factors(self, positions: Tensor) -> Tensor:
+        """[...] -> [..., 1]"""
+        return (1 + self.strength * ((positions + self.offset) // self.interval).log1p()).unsqueeze(-1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     kind: str  # such as "full" or "sliding". Layers of one kind have alike keys and values, and share a cache pool
@@ -42,10 +56,20 @@ class AttentionSpec:
     # Where a query sees later tokens, the window reaches as far ahead, except within an image.
     direction: Literal["causal", "images both ways", "both ways"] = "causal"
     k_as_v: bool = False  # whether one projection makes both
+    rotated: int | None = None  # how many of a key's last values RoPE turns; None for all
+    temperature: Temperature | None = None
+    memory: Literal["keys and values", "latent", "source", "target", "state"] = "keys and values"  # see PoolSpec
+
+    @property
+    def rope_size(self) -> int:
+        return self.key_size if self.rotated is None else self.rotated
+
+    def frequencies(self) -> Tensor:
+        return self.rope.frequencies(self.rope_size)
 
     @property
     def common_to_kind(self) -> tuple:
-        return self.kv_heads, self.key_size, self.value_size, self.window, self.rope, self.direction
+        return self.kv_heads, self.key_size, self.value_size, self.window, self.rope, self.direction, self.memory
 
 
 @dataclass(frozen=True)

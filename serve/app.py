@@ -19,6 +19,7 @@ from .endpoints import Answer, Endpoints
 from .exchange import Exchange, json_response, problem_response
 from .media_lane import MediaLane
 from .problems import Problem
+from .retrieval import Retrieval
 from .served import Served
 from .worker import Worker
 
@@ -28,18 +29,23 @@ class Settings:
     api_key: str | None
     max_body: int  # bytes
     max_queue: int  # sequences
-    pooling: str
+    pooling: str | None  # None for the model's own
     max_body_with_media: int = 0  # if it is more, the rest must be a chat's images and sound
     origins: tuple[str, ...] = ()  # of the other sites whose pages may call it
 
 
-def create_app(served: Served, settings: Settings) -> FastAPI:
-    worker = Worker(served.engine, settings.max_queue)
-    endpoints = Endpoints(served, settings.max_queue, settings.pooling, settings.max_body)
+def create_app(
+    served: Served, settings: Settings, embedder: Served | None = None, reranker: Served | None = None
+) -> FastAPI:
+    """embedder, reranker: they take their routes over from the first model."""
+    everyone = [served, *filter(None, (embedder, reranker))]
+    worker = Worker(served.engine, settings.max_queue, [each.engine for each in everyone[1:]])
+    endpoints = Endpoints(served, settings.max_queue, settings.max_body)
+    retrieval = Retrieval(embedder or served, reranker or served, settings.pooling, settings.max_body)
     media = MediaLane(settings.max_body_with_media)
     has_tower = cache(served.has_tower)
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
-    card["max_model_len"] = served.engine.scheduler.limit
+    card = {"object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
+    cards = [{"id": each.name, **card, "max_model_len": each.engine.scheduler.limit} for each in everyone]
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -82,13 +88,13 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
 
     @guarded.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": cards})
 
     @guarded.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        if name != served.name:
+        if not (found := [each for each in cards if each["id"] == name]):
             raise Problem(404, f"this server's model is {served.name}", "model", "model_not_found")
-        return json_response(card)
+        return json_response(found[0])
 
     def post(path: str, prepare: Callable[[bytes], Answer], lane: MediaLane | None = None) -> None:
         async def exchange() -> Response:
@@ -99,7 +105,8 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
     post("/chat/completions", endpoints.chat, media)
     post("/responses", endpoints.respond, media)
     post("/completions", endpoints.complete)
-    post("/embeddings", endpoints.embed)
+    post("/embeddings", retrieval.embed, media)
+    post("/rerank", retrieval.rerank)
     post("/tokenize", endpoints.tokenize)
     post("/detokenize", endpoints.detokenize)
     for prefix in ("/v1", ""):

@@ -1,24 +1,17 @@
 """From a request's body to its job, and to the means of answering it. All of this runs off the event loop."""
 
-import base64
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from torch.nn.functional import normalize
 
 from ..engine.request import Request
-from .bodies import MAX_EMBEDDED_TEXTS, ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody, TokenizeBody, text_list
 from .jobs import Job
 from .problems import Problem, too_large
-from .replies import JSON, ChatReply, CompletionReply, Events, Reply
-from .responses import ResponseReply, ResponsesBody
+from .protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, text_list
+from .protocol.replies import JSON, ChatReply, CompletionReply, Events, Reply
+from .protocol.responses import ResponseReply, ResponsesBody
 from .served import Served
 
 MAX_ECHOED_TOKENS = 1 << 18  # over all choices of a request
-_FOREIGN_IDS = (
-    "LangChain's OpenAIEmbeddings sends another tokenizer's ids unless you set check_embedding_ctx_length=False"
-)
 
 
 @dataclass(frozen=True)
@@ -32,7 +25,6 @@ class Answer:
 class Endpoints:
     served: Served
     max_queue: int
-    pooling: str
     max_text: int  # bytes of a body, without its media
 
     def chat(self, data: bytes) -> Answer:
@@ -78,30 +70,6 @@ class Endpoints:
         requests = served.engine.requests(read, options, body.stream, 1 if body.echo and logprobs else None)
         texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else None
         return _generating(CompletionReply(served.name, tokenizer, requests, body.n, logprobs, echoed=texts), body)
-
-    def embed(self, data: bytes) -> Answer:
-        body, served = EmbeddingBody.parse(data), self.served
-        width, texts = served.engine.model.config.hidden_size, text_list(body.input, "input", MAX_EMBEDDED_TEXTS)
-        if body.dimensions is not None and not 0 < body.dimensions <= width:
-            raise Problem(
-                400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
-            )
-        if (token := max((max(ids) for ids in texts if isinstance(ids, list)), default=0)) >= served.reader.vocab_size:
-            raise Problem(400, f"token id {token} is outside the vocabulary. {_FOREIGN_IDS}", "input")
-        read = list(map(served.reader.plain, texts))
-        requests, tokens = served.engine.embedding_requests(read, self.pooling), sum(map(len, read))
-
-        def encoded(vector: Any) -> str | list[float]:
-            packed = body.encoding_format == "base64"
-            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
-
-        def whole() -> JSON:
-            vectors = enumerate(normalize(request.vector(False)[: body.dimensions], dim=0) for request in requests)
-            rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
-            usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-            return {"object": "list", "data": rows, "model": served.name, "usage": usage}
-
-        return Answer(Job(requests, places=1), whole)
 
     def _chat_requests(self, body: ChatBody, size: int) -> list[Request]:
         self._require_places(body.n)

@@ -15,7 +15,7 @@ from .endpoints import Answer
 from .jobs import Job
 from .media_lane import MediaLane
 from .problems import Problem, too_large
-from .replies import JSON, Events
+from .protocol.replies import JSON, Events
 from .worker import Worker
 
 BODY_SECONDS = 60

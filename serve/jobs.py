@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from ..engine import Piece
+from ..engine import Engine, Piece
 from ..engine.request import Request
 from ..engine.scheduling.scheduler import MAX_RUNNING
 
@@ -14,7 +14,8 @@ Pieces = list[tuple[int, Piece]]  # each with the index of its request
 
 
 class Job:
-    def __init__(self, requests: Sequence[Request], places: int | None = None) -> None:
+    def __init__(self, requests: Sequence[Request], places: int | None = None, engine: Engine | None = None) -> None:
+        self.engine = engine  # by default, the server's first
         self.requests, self._released = list(requests), 0
         self.places = places or len(requests)  # in the queue
         self.arrived = time.perf_counter()

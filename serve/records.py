@@ -14,7 +14,7 @@ from .served import Served
 VERSION = 2  # of an output line; those of version 1 do not say
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 OPTIONS: tuple[str, ...] = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
-OPTIONS += ("repeat_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "chat_template_kwargs")
+OPTIONS += ("repeat_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "chat_template_kwargs", "thinking")
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
 # Other keys are a data set's own columns. These would be ignored against their author's intent.
 _ELSEWHERE = {"n", "max_new_tokens", "max_completion_tokens", "response_format", "json_schema", "stop_sequences"}
@@ -61,7 +61,7 @@ class Task:
             message = f"line {self.head['line']}: {error}"
             return json.dumps(self.head | {"error": message, "error_type": type(error).__name__})
         result = asdict(self.request.result)
-        names = _REPORTED + ("top_logprobs",) * bool(result["top_logprobs"])
+        names = _REPORTED + tuple(filter(result.get, ("top_logprobs", "reasoning")))
         return json.dumps(self.head | {name: result[name] for name in names})
 
 
@@ -85,5 +85,5 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
         given["seed"] = defaults["seed"] * 2**32 + number
     if chat:
         return served.chat_requests(record["messages"], given)[0]
-    given.pop("chat_template_kwargs", None)
+    given |= dict.fromkeys(("chat_template_kwargs", "thinking"))
     return served.engine.requests([served.reader.plain(record["prompt"])], served.options(given, None))[0]

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..engine import Engine, Options
 from ..engine.request import Request
 from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
 from ..text import Messages
+from ..text.embedding import Recipe
 from ..text.framing import Framing
 from ..text.reader import PromptReader
 
@@ -21,6 +22,7 @@ class Served:
     reader: PromptReader
     options: Callable[[dict[str, Any], Framing | None], Options]  # checked, with the model's defaults
     has_tower: Callable[[str], bool] = lambda kind: False
+    recipe: Recipe = field(default_factory=Recipe)
 
     def chat_requests(self, messages: Messages, given: dict[str, Any], streamed: bool = False) -> list[Request]:
         options = self.options(given, framing := self.reader.framing(given))

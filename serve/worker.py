@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ..engine import Engine
@@ -14,8 +15,8 @@ _STALLED_SECONDS = 0.02  # between looks at streams that nobody reads
 
 
 class Worker:
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self._engine, self.max_queue = engine, max_queue
+    def __init__(self, engine: Engine, max_queue: int, others: Sequence[Engine] = ()) -> None:
+        self._engines, self.max_queue = [engine, *others], max_queue
         self.metrics = Metrics(engine.scheduler)
         self._taken = 0  # places in the queue; only the event loop touches it
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -55,14 +56,15 @@ class Worker:
 
     def _run(self) -> None:
         jobs: list[Job] = []
-        scheduler = self._engine.scheduler
         while True:
-            live = [*scheduler.running, *scheduler.waiting]
+            live = [request for each in self._engines for request in (*each.scheduler.running, *each.scheduler.waiting)]
             is_stalled = bool(live) and all(request.paused and not request.done for request in live)
             jobs += self._arrivals(_STALLED_SECONDS if is_stalled else 0 if jobs or live else None)
             if self._stopping:
                 return
-            self._engine.serve_step([request for job in jobs for request in job.release()])
+            for engine in self._engines:
+                own = (job for job in jobs if (job.engine or self._engines[0]) is engine)
+                engine.serve_step([request for job in own for request in job.release()])
             news = [(job, job.collect(), job.done) for job in jobs]
             self.metrics.observe(jobs, ended=[job for job, _, done in news if done])
             jobs = [job for job, _, done in news if not done]

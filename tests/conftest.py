@@ -3,6 +3,7 @@ import os
 import re
 import runpy
 import sys
+from functools import cache
 from pathlib import Path
 
 # `python -m pytest` puts the checkout on the path, where kernels/ would shadow the package that transformers imports.
@@ -21,6 +22,7 @@ if not torch.cuda.is_available():
 
 runpy.run_path(str(Path(__file__).parent.parent / "scripts/torchvision_operators.py"))
 
+import families
 from checkpoints import SHAPES, save_folder
 from hypothesis import HealthCheck, settings
 
@@ -81,3 +83,15 @@ def demo():
 def kernel_set(request, monkeypatch):
     monkeypatch.setattr(extension, "active", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(name) is the folder of a random model from families.py."""
+    return cache(lambda name: families.save_folder(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def member(family):
+    """Loads one of those, in float32."""
+    return lambda name, **options: gemma3n.load(family(name), **{"dtype": torch.float32} | options)

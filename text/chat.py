@@ -9,10 +9,8 @@ from itertools import islice
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
-from .builtin_templates import BUILTIN_TEMPLATES
 from .files import read_text, user_path
 from .framing import Framing
-from .jinja import JinjaTemplate, Rejection
 from .messages import (
     Content,
     Message,
@@ -25,6 +23,8 @@ from .messages import (
     with_one_system_message,
 )
 from .parts import Medium, Outline, Slots, refuse_media
+from .templates.builtin import BUILTIN_TEMPLATES
+from .templates.jinja import JinjaTemplate, Rejection
 from .tokenizer import Tokenizer
 from .tools.history import in_plain_turns, with_parsed_calls
 from .tools.syntax import CallSyntax, learn_syntax

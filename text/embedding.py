@@ -1,14 +1,15 @@
 """How a model's makers meant it to embed, and the prompts that follow from that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, PromptTooLong
 from .messages import checked_messages
 from .parts import Outline, is_medium
 from .prompt import Prompt
 from .reader import PromptReader
+from .tokenizer import Tokenizer
 
 POOLINGS = ("mean", "last", "cls", "none")
 
@@ -18,6 +19,7 @@ class Recipe:
     pooling: str = "mean"
     normalize: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # what goes before a text, by the name of a task
+    limit: int | None = None  # of a text's tokens, if that is below the model's context
 
     def prefix(self, task: str | None) -> str:
         """Every model takes "query" and "document", even if it tells no difference."""
@@ -27,18 +29,40 @@ class Recipe:
         return known[task] if task else ""
 
 
-def read_input(reader: PromptReader, given: Any, prefix: str, special: bool | None, room: int | None) -> Prompt:
-    """given: what `reader.plain` takes, a part as in a message, or a list of parts. room: where to cut it."""
+def read_input(reader: PromptReader, given: Any, prefix: str, special: bool | None) -> Prompt:
+    """given: what `reader.plain` takes, a part as in a message, or a list of parts."""
     parts = [given] if isinstance(given, Mapping) else given
     if isinstance(parts, list) and parts and isinstance(parts[0], Mapping):
         return _of_parts(reader, parts, prefix)
     if prefix and not isinstance(given, str):
         raise InvalidArgument("a task goes only with texts, and not with ids")
-    prompt = reader.plain(prefix + given if prefix else given, special)
-    if room is None or len(prompt) <= room:
-        return prompt
-    ending = prompt.ids[-1:] if prompt.ids[-1] == reader.tokenizer.eos_id else []
-    return prompt.cut(room - len(ending)) + Prompt(ending)
+    return reader.plain(prefix + given if prefix else given, special)
+
+
+def read_pairs(reader: PromptReader, query: Any, documents: Any, room: int) -> list[Prompt]:
+    """For a reranker: the query, and then each document."""
+    documents = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
+    if not isinstance(query, str) or not all(isinstance(each, str) for each in documents):
+        raise InvalidArgument("rerank takes a text as its query, and a list of texts as its documents")
+    asked, tokenizer = reader.plain(query), reader.tokenizer
+    if len(asked) + 1 >= room:
+        raise PromptTooLong(f"the query has {len(asked)} tokens, which leaves no room in the model's {room}")
+    return [asked + reader.continuation(each) + Prompt(asked.ids[-1:] * tokenizer.adds_eos) for each in documents]
+
+
+def fitted(
+    prompts: list[Prompt], room: int, truncate: bool, tokenizer: Tokenizer, numbers: Sequence[int]
+) -> list[Prompt]:
+    """One that is cut keeps the marker at its end."""
+
+    def cut(index: int, prompt: Prompt) -> Prompt:
+        if not truncate:
+            number, advice = numbers[index] if index < len(numbers) else index, "Split it, or set truncate"
+            raise PromptTooLong(f"text {number} has {len(prompt)} tokens, but the context holds {room}. {advice}")
+        ending = prompt.ids[-1:] if prompt.ids[-1] == tokenizer.eos_id else []
+        return prompt.cut(room - len(ending)) + Prompt(ending)
+
+    return [prompt if len(prompt) <= room else cut(index, prompt) for index, prompt in enumerate(prompts)]
 
 
 def _of_parts(reader: PromptReader, parts: list[Any], prefix: str) -> Prompt:

@@ -9,6 +9,7 @@ from .messages import map_strings
 from .tools.syntax import CallSyntax
 from .tools.toolbox import Toolbox
 
+THINKING = "enable_thinking"  # the variable by which templates know
 _RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token", "tools")
 
 
@@ -20,6 +21,7 @@ class ChatOptions(TypedDict, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    thinking: bool | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Framing:
             raise InvalidArgument(f"continue_final_message must be true or false, not {continues!r:.40}")
         if continues and given.get("schema") is not None:
             raise InvalidArgument("a schema describes a whole reply, so it cannot go with continue_final_message")
+        if (thinking := given.get("thinking")) not in (None, True, False):
+            raise InvalidArgument(f"thinking must be true or false, not {thinking!r:.40}")
+        variables = {**variables} if thinking is None else {**variables, THINKING: bool(thinking)}
         toolbox = Toolbox.checked(
             given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls"), syntax
         )

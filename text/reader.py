@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound, PromptTooLong
 from ..errors.checks import token_ids, whole
 from .chat import ChatTemplate
-from .framing import Framing
+from .framing import THINKING, Framing
 from .messages import Messages
 from .parts import Medium, Outline, Slots, refuse_media
 from .prompt import Prompt
@@ -33,6 +33,7 @@ class PromptReader:
     chosen_template: ChatTemplate | None = None  # the user's, which outranks any other
     adapter_template: ChatTemplate | None = None
     slots_of: Callable[[Medium], Slots] = refuse_media
+    source_ending: tuple[int, int] | None = None  # see Config
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -67,7 +68,13 @@ class PromptReader:
         )
 
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
-        """Of text, ids or a `Prompt`."""
+        """Of text, ids or a `Prompt`. A source for an encoder gets what it lacks of its ending."""
+        prompt = self._checked(given, special)
+        if self.source_ending is None or self.source_ending[0] in prompt.ids[:-1]:
+            return prompt
+        return prompt + Prompt(self.source_ending[prompt.ids[-1:] == [self.source_ending[0]] :])
+
+    def _checked(self, given: PromptLike, special: bool | None = False) -> Prompt:
         first = given[0] if isinstance(given, list | tuple) and given else given
         if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not given):
             raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
@@ -81,6 +88,8 @@ class PromptReader:
 
     def framing(self, given: Mapping[str, Any]) -> Framing:
         """From `special` and the `ChatOptions` among a call's options."""
+        if given.get("thinking") is True and THINKING not in self.required_template().source:
+            raise InvalidArgument(f"{self.model_name} cannot be asked to think: its chat template has no {THINKING}")
         return Framing.checked(
             given,
             reads_markers(given.get("special")),
@@ -111,8 +120,10 @@ class PromptReader:
         return outline
 
     def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
-        """Text gets no BOS and no leading space."""
-        return self.plain(encode_continuation(self.tokenizer, given, special) if isinstance(given, str) else given)
+        """Text gets no BOS and no leading space, unless it is the reply to a source."""
+        if self.source_ending and isinstance(given, str):
+            return self._checked(self.tokenizer.encode(given, bos=False, special=reads_markers(special)))
+        return self._checked(encode_continuation(self.tokenizer, given, special) if isinstance(given, str) else given)
 
     def one_token(self, name: str, given: str | int) -> int:
         """An id, or a text that is a single token where it follows other text."""

@@ -10,8 +10,11 @@ from .tokenizer import Tokenizer
 class TextStream:
     """Releases only text that is final: whole characters that cannot be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = ()) -> None:
-        """shown: the control tokens that count as their text."""
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = (), is_new: bool = False
+    ) -> None:
+        """shown: the control tokens that count as their text. is_new: whether it continues no other text."""
+        self._added_space = b" " * (is_new and tokenizer.backend.adds_space)
         self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
         self.calls: list[dict[str, Any]] = []  # which only a `CallingStream` finds
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -19,7 +22,9 @@ class TextStream:
         self.stopped = False
 
     def push(self, token: int) -> str:
-        return self._release(self._utf8.decode(self._tokenizer.token_bytes(token, token in self._shown)), final=False)
+        if data := self._tokenizer.token_bytes(token, token in self._shown):
+            data, self._added_space = data.removeprefix(self._added_space), b""
+        return self._release(self._utf8.decode(data), final=False)
 
     def finish(self) -> str:
         return self._release(self._utf8.decode(b"", final=True), final=True)

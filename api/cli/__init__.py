@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ...errors import Error
-from .arguments import parse
+from .flags.arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:

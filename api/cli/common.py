@@ -47,6 +47,16 @@ def read_input(files: list[str], what: str, between: str = "\n") -> str:
     return between.join(text.removesuffix("\n") for text in texts)
 
 
+def numbered_texts(args: Namespace, what: str) -> list[tuple[int, str]]:
+    """The arguments, or else the lines of the files or of stdin, less the blank ones."""
+    if args.texts and args.files:
+        raise InvalidArgument("give the texts as arguments or with -f, not both")
+    texts = args.texts or read_input(args.files, "text").split("\n")
+    if not (numbered := [(number, text) for number, text in enumerate(texts, 1) if text.strip()]):
+        raise InvalidArgument(f"there is no {what}")
+    return numbered
+
+
 def note_unread_stdin(advice: str, *sources: str | None) -> None:
     """For a command that took its text from these arguments. Reading stdin unasked would break `while read` loops.
 
@@ -110,7 +120,8 @@ def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     if (schema := args.json_schema) is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     Options().updated(options)  # a mistyped value should not have to wait for a download
-    return options | {"chat_template_kwargs": args.chat_template_kwargs} if args.chat_template_kwargs else options
+    for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}
+    return options | {name: value for name, value in for_chats.items() if value is not None}
 
 
 def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:

@@ -1,28 +1,28 @@
 import json
 from argparse import Namespace
+from typing import Any
 
-from ...errors import InvalidArgument
-from ...text.special import encode_prompt
-from .common import load_model, note_unread_stdin, read_input
+from ...engine.retrieval import embedding_prompts
+from .common import load_model, note_unread_stdin, numbered_texts, require_readable
 
 _TEXTS_AT_ONCE = 64
 
 
 def run(args: Namespace) -> None:
-    if args.texts and args.files:
-        raise InvalidArgument("give the texts as arguments or with -f, not both")
-    texts = args.texts or read_input(args.files, "text").split("\n")
-    if not (numbered := [(number, text) for number, text in enumerate(texts, 1) if text.strip()]):
-        raise InvalidArgument("there is no text to embed")
+    numbered = [] if args.parts and not (args.texts or args.files) else numbered_texts(args, "text to embed")
+    for part in args.parts:
+        require_readable(part)
     lm = load_model(args)
-    encoded = [encode_prompt(lm.tokenizer, text, args.special) for _, text in numbered]
-    limit = lm.model.config.context_length
-    for (number, _), ids in zip(numbered, encoded, strict=True):  # before any output
-        if len(ids) > limit:
-            raise InvalidArgument(f"text {number} has {len(ids)} tokens, but the context holds {limit}")
-    for start in range(0, len(numbered), _TEXTS_AT_ONCE):
-        vectors = lm.embed(encoded[start : start + _TEXTS_AT_ONCE], args.pooling, normalize=args.normalize)
-        for (number, text), vector in zip(numbered[start:], vectors, strict=False):
-            print(json.dumps({"line": number, "text": text, "embedding": vector.tolist()}), flush=True)
-    if args.texts or args.files:
+    labels: list[dict[str, Any]] = [{"line": number, "text": text} for number, text in numbered]
+    labels += [{part["type"]: part[part["type"]]} for part in args.parts]
+    inputs, numbers = [text for _, text in numbered] + args.parts, [number for number, _ in numbered]
+    prompts = embedding_prompts(  # all are checked before any output
+        lm._engine(), lm._reader, lm._origin.recipe, inputs, args.task, args.truncate, args.special, numbers
+    )
+    for start in range(0, len(prompts), _TEXTS_AT_ONCE):
+        some = prompts[start : start + _TEXTS_AT_ONCE]
+        vectors = lm.embed(some, args.pooling, normalize=args.normalize, dimensions=args.dimensions)
+        for label, vector in zip(labels[start : start + _TEXTS_AT_ONCE], vectors, strict=True):
+            print(json.dumps(label | {"embedding": vector.tolist()}), flush=True)
+    if args.texts or args.files or args.parts:
         note_unread_stdin("to embed its lines, give no text and no file", *args.files)

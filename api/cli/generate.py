@@ -6,9 +6,10 @@ from typing import Any
 
 from ...engine.options import MAX_SAMPLES
 from ...errors import InvalidArgument
+from ...lab.display import Printer
 from ...text.special import warn_of_markers
 from ..lm import LM
-from .common import load_with_options, note_unread_stdin, read_input, report, require_readable, resume
+from .common import load_with_options, note, note_unread_stdin, read_input, report, require_readable, resume
 
 
 def run(args: Namespace) -> None:
@@ -70,12 +71,15 @@ def _prompt_text(argument: str | None, files: list[str]) -> str:
 
 def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:
     for index, result in enumerate(generate(prompt, **options)):
+        if result.reasoning and not as_json:
+            note(result.reasoning + "\n")
         print(json.dumps(asdict(result)) if as_json else "---\n" * bool(index) + result.text, flush=True)
         report(result)
 
 
 def _print_streamed(lm: LM, prompt: Any, options: dict[str, Any]) -> None:
+    printer = Printer()
     for piece in lm.stream(prompt, **options):
-        print(piece.text, end="\n" if piece.result else "", flush=True)
+        printer.show(piece)
         if piece.result:
             report(piece.result)

@@ -7,6 +7,8 @@ from ...convert import Checkpoint, architecture_of
 from ...kernels.cpu import extension, native
 from ...kernels.devices import readable_size as _size
 from ...lab.display import sliding_facts
+from ...model import Config
+from ...model.specs import Purpose
 from ..loading import open_source
 
 
@@ -27,7 +29,6 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         entry["tensors"] += 1
         entry["parameters"] += math.prod(tensor.shape)
         entry["bytes"] += tensor.data.nbytes
-    owners = [spec.attention for layer, spec in enumerate(config.layer_specs) if spec.attention.kv_source == layer]
     row_table = architecture_of(config).row_table
     by_row = tensors[row_table].data.nbytes if row_table in tensors else 0
     return {
@@ -40,7 +41,7 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         "memory": {
             "weights": sum(entry["bytes"] for entry in types.values()) - by_row,
             "per_layer_table": by_row,
-            "cache": context * 2 * sum(spec.kv_heads * (spec.key_size + spec.value_size) for spec in owners),
+            "cache": _cache_bytes(config, context),
             "cache_tokens": context,
         },
         "tokenizer_pieces": len(checkpoint.tokenizer) if checkpoint.tokenizer else None,
@@ -48,6 +49,18 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
         "sampling": checkpoint.sampling,
         "kernels": extension.active,
     }
+
+
+def _cache_bytes(config: Config, context: int) -> int:
+    """In 16 bits, but for a recurrent state. An encoder holds one layer of each kind."""
+    specs = (
+        config.attention_kinds.values() if config.purpose in (Purpose.EMBED, Purpose.RANK) else config.attention_specs
+    )
+    owners = {spec.kv_source: spec for spec in specs}.values()
+    values = (s.kv_heads * (s.key_size + s.value_size * (s.memory != "latent")) for s in owners)
+    return sum(
+        count * (4 if spec.memory == "state" else 2 * context) for count, spec in zip(values, owners, strict=True)
+    )
 
 
 def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
@@ -64,7 +77,7 @@ def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
         "Vocabulary": f"{config.vocab_size:,}" + ("" if checkpoint.tokenizer else " (no tokenizer)"),
         "Chat template": "yes" if facts["chat_template"] else "no",
     }
-    rows |= config.highlights()
+    rows |= config.highlights() | ({} if config.purpose is Purpose.GENERATE else {"Use": f"it {config.purpose.value}"})
     rows["Memory needed"] = (
         f"{_size(memory['weights'] + memory['cache'])} beside torch: {_size(memory['weights'])} of weights, "
         f"and at most {_size(memory['cache'])} of cache for {memory['cache_tokens']:,} tokens"

@@ -6,8 +6,9 @@ import warnings
 from argparse import Namespace
 
 from ...errors import InvalidArgument
+from ...model.specs import Purpose
 from .common import note, require_extra
-from .serving import open_served
+from .serving import open_beside, open_served
 
 _MAX_BODY, _MAX_BODY_WITH_MEDIA = 2 << 20, 32 << 20
 
@@ -27,9 +28,10 @@ def run(args: Namespace) -> None:
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warnings.warn("anyone who can reach this machine can use the server; set --api-key", stacklevel=1)
         served = open_served(args)
-        size = args.max_body_size
+        embedder = open_beside(args.embedder, args, "embed", Purpose.EMBED, Purpose.GENERATE)
+        reranker, size = open_beside(args.reranker, args, "rank documents", Purpose.RANK), args.max_body_size
         settings = Settings(key, size or _MAX_BODY, args.max_queue, args.pooling, size or _MAX_BODY_WITH_MEDIA, origins)
-        server = make_server(create_app(served, settings))
+        server = make_server(create_app(served, settings, embedder, reranker))
         log = logging.getLogger("gemma3n.serve")
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)

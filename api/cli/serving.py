@@ -5,16 +5,35 @@ from argparse import Namespace
 from pathlib import Path
 
 from ...convert import model_name
+from ...model.specs import Purpose
 from ...serve import Served
+from ..lm import LM
+from ..loading import load
 from .common import load_model
 
 
 def served_name(args: Namespace) -> str:
-    """Without the folders, which are no business of a client's."""
-    path = Path(os.path.expanduser(args.model))
-    return getattr(args, "name", None) or (model_name(path) if os.path.exists(path) else args.model)
+    return getattr(args, "name", None) or _short_name(args.model)
 
 
 def open_served(args: Namespace) -> Served:
-    lm = load_model(args)
-    return Served(served_name(args), lm._engine(), lm._reader, lm._options, lm._towers.may_have)
+    return _served(served_name(args), load_model(args))
+
+
+def open_beside(source: str | None, args: Namespace, task: str, *purposes: Purpose) -> Served | None:
+    """Another model on the same device. The other flags are only for the first."""
+    if source is None:
+        return None
+    lm = load(source, args.device, args.dtype)
+    lm.model.config.require_purpose(f"{task} ({_short_name(source)})", *purposes)
+    return _served(_short_name(source), lm)
+
+
+def _served(name: str, lm: LM) -> Served:
+    return Served(name, lm._engine(), lm._reader, lm._options, lm._towers.may_have, lm._origin.recipe)
+
+
+def _short_name(source: str) -> str:
+    """Without the folders, which are no business of a client's."""
+    path = Path(os.path.expanduser(source))
+    return model_name(path) if os.path.exists(path) else source

@@ -2,9 +2,14 @@
 
 from .assumed import Assumed
 from .base import Architecture, NamedSlice
+from .families.bert import BertFiles
+from .families.deepseek2 import DeepSeek2Files
 from .families.embedding_gemma import EmbeddingGemmaFiles
 from .families.gemma4_assistant import AssistantFiles
 from .families.granite import GraniteFiles
+from .families.ministral3 import Ministral3Files
+from .families.rwkv7 import RWKV7Files
+from .families.t5 import T5Files
 from .gemma3 import Gemma3Files
 from .gemma3n import Gemma3nFiles
 from .gemma4 import Gemma4Files
@@ -29,3 +34,8 @@ register(Gemma4Files())
 register(AssistantFiles())
 register(EmbeddingGemmaFiles())
 register(GraniteFiles())
+register(BertFiles())
+register(T5Files())
+register(RWKV7Files())
+register(DeepSeek2Files())
+register(Ministral3Files())

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Config, Decoder
 from ...text.embedding import Recipe
-from ..checkpoint import Stored
+from ..checkpoint import Checkpoint, Stored
 from ..fields import Fields
 from ..selection import Selection
 from . import gguf_keys, hf_keys
@@ -53,6 +53,7 @@ class Architecture:
     }
     hf_activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # the key, and the one value that the model has
     hf_sampling: ClassVar[Mapping[str, float]] = {}  # for a generation_config.json, where the source gives none
+    hf_layers_key: ClassVar[str] = "num_hidden_layers"
     hf_outer_keys: ClassVar[tuple[str, ...]] = ()  # settings that stand beside a nested text_config
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
@@ -92,6 +93,7 @@ class Architecture:
 
     hf_spelling: ClassVar[Spelling] = Spelling()  # where a folder's names are not ours
     hf_outside: ClassVar[tuple[str, ...]] = ("lm_head.",)  # how the names begin that do not get `hf_prefix`
+    hf_wrapper: ClassVar[str] = ""  # before the names in a model with a head, unless that is "model."
     gguf_modules: ClassVar[dict[str, str]] = {  # by module path, less "layers.N." and any index in a list
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -109,6 +111,7 @@ class Architecture:
         "mlp.down_proj": "ffn_down",
     }
     gguf_stacks: ClassVar[tuple[str, ...]] = ()  # GGUF's names for 3-D tensors that hold a list of modules each
+    gguf_copies: ClassVar[dict[str, str]] = {}  # tensors that llama.cpp wants and never uses, with one to copy for each
     row_table: ClassVar[str | None] = None  # a table so large that it stays mapped, is read by row and takes no adapter
 
     def hf_prefix(self, config: Any) -> str:
@@ -128,11 +131,11 @@ class Architecture:
         stem = self.gguf_modules[key]
         return prefix + stem + ("" if stem.endswith((".scale", ".weight")) else suffix)
 
-    def from_folder(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
         """The model's tensors from a folder's, which have our spelling already."""
         return tensors
 
-    def from_gguf(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
         """A GGUF's tensors as `gguf_name` calls them."""
         return tensors
 
@@ -183,6 +186,15 @@ class Architecture:
     always_adds_eos: ClassVar[bool] = False
     gguf_tokenizer: ClassVar[str | None] = None  # llama.cpp's name for its tokenizer, if that is a kind of its own
     adds_space_prefix: ClassVar[bool] = True  # where a GGUF's SentencePiece vocabulary does not say
+    usual_markers: ClassVar[dict[str, str]] = {}  # defaults for tokenizer_config.json
+
+    def tokenizer_keys(self, config: Any) -> dict[str, Any]:
+        """GGUF keys that stand with the tokenizer's, without their prefix."""
+        return {}
+
+    def completed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The last word on what was read, in either format."""
+        return checkpoint
 
     def repaired(self, metadata: Fields, tensors: Mapping[str, Stored]) -> Fields | None:
         """If a GGUF is in another program's dialect, all its metadata as llama.cpp's converter would have it."""

@@ -166,7 +166,7 @@ class Gemma4Files(GemmaFiles):
     def assumed_scale(self, values: Mapping[str, Any]) -> float:
         return 1.0
 
-    def from_gguf(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
         """Ollama has a name of its own for the experts' scales."""
         return {name.replace("ffn_gate_inp.per_expert_scale", "ffn_down_exps.scale"): t for name, t in tensors.items()}
 

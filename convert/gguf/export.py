@@ -69,6 +69,7 @@ def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, Output
         like = parts or outputs[f"blk.0.{name.split('.', 2)[2]}"].parts
         kinds = {part.stored.type for part in like}
         outputs[name] = OutputTensor(shape, kinds.pop() if len(kinds) == 1 else "F32", parts)
+    outputs |= {name: outputs[original] for name, original in architecture.gguf_copies.items()}
     if has_rope_factors(config):
         factors = Selection(ROPE_FACTORS, Stored(torch.tensor(config.rope_stretch, dtype=torch.float32)))
         outputs[ROPE_FACTORS] = OutputTensor(factors.shape, "F32", [factors])

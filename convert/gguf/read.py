@@ -54,7 +54,7 @@ def read_gguf(path: Path) -> Checkpoint:
     stored = {
         name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(TOWER_PREFIXES)
     }
-    stored = architecture.from_gguf(stored)
+    stored = architecture.from_gguf(stored, own_keys(architecture, fields))
     repaired = architecture.repaired(fields, stored)
     fields = repaired or fields
     config = read_config(architecture, fields, stored)
@@ -82,7 +82,7 @@ def read_gguf(path: Path) -> Checkpoint:
     checkpoint.files, checkpoint.suppressed = files, special_tokens(path, fields, SUPPRESSED, config.vocab_size)
     if config.purpose is Purpose.EMBED:
         checkpoint.recipe = gguf_recipe(own_keys(architecture, fields), architecture.usual_recipe)
-    return checkpoint
+    return architecture.completed(checkpoint)
 
 
 def _open_shards(path: Path) -> list[GGUFFile]:

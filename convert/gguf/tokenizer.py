@@ -11,11 +11,13 @@ from ...text import Tokenizer
 from ...text.backends.interchange import vocabulary_of
 from ...text.backends.sentencepiece_backend import SentencePieceBackend, scores_from_merges
 from ...text.backends.tokenizers_backend import SPLITTERS, TokenizersBackend
+from ...text.backends.world_backend import WorldBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from ..architectures import Architecture, architecture_of
 from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..fields import Fields
+from .other_vocabularies import READERS, written
 
 _PREFIX = "tokenizer.ggml."
 _SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # llama.cpp parses these out of a reply
@@ -33,32 +35,35 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
     family, pieces = fields.get("model", str), fields.items("tokens", str)
     if "merges" in fields and fields.raw("pre") == architecture.gguf_tokenizer is not None:  # Ollama's way to say it
         family = fields.get("pre", str)
-    if family not in ("llama", "gpt2", "gemma4"):
-        raise UnsupportedModel(
-            f"{path} has a {family!r} tokenizer; llama (SentencePiece), gpt2 and gemma4 are supported"
-        )
+    if family not in (known := ("llama", "gpt2", "gemma4", *READERS)):
+        raise UnsupportedModel(f"{path} has a {family!r} tokenizer; supported: {', '.join(known)}")
     vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
     if family == "llama":
         # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
         vocabulary.scores = fields.items("scores", float, [-float(token) for token in range(len(pieces))])
-    else:
+    elif family not in READERS:
         vocabulary.merges = fields.items("merges", str)
     if len(vocabulary.kinds) != len(pieces) or (family == "llama" and len(vocabulary.scores) != len(pieces)):
         raise BadCheckpoint(f"{path}: the tokenizer's types or scores do not match its {len(pieces)} pieces")
 
     splitter = fields.get("pre", str, "gpt-2")
     with reading_tokenizer(path):
-        if family == "gemma4":
+        if family in READERS:
+            backend, adds_bos = READERS[family](fields, vocabulary), False
+        elif family == "gemma4":
             backend, adds_bos = TokenizersBackend.from_merges(vocabulary), True
         elif family == "gpt2" and SPACE not in pieces:
             backend = TokenizersBackend.from_vocabulary(vocabulary, splitter)
-            adds_bos = splitter.startswith("llama")
+            adds_bos = splitter.startswith(("llama", "tekken"))
         else:
             if family == "gpt2":  # Ollama's label for a SentencePiece vocabulary, whose scores say nothing
                 vocabulary.scores = scores_from_merges(pieces, vocabulary.merges)
             adds_space = fields.get("add_space_prefix", bool, architecture.adds_space_prefix)
             backend = SentencePieceBackend.from_vocabulary(vocabulary, adds_space)
             adds_bos = True
+    fields = fields.updated(
+        {"eos_token_id": fields.raw("eos_token_id") or fields.raw("seperator_token_id")} if family == "bert" else {}
+    )
     bos, *eos = (
         special_tokens(path, fields, key, len(pieces))
         for key in ("bos_token_id", "eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
@@ -66,6 +71,8 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
     usual_bos, usual_eos = ([backend.controls[p] for p in usual if p in backend.controls] for usual in _USUAL_MARKERS)
     bos_id = next(iter(bos + usual_bos), None)
     eos_ids = [token for tokens in eos for token in tokens] or usual_eos
+    if isinstance(backend, WorldBackend):  # llama.cpp also stops at a blank line, which only ends a turn
+        return Tokenizer(backend, None, [0], adds_bos=False)
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
     adds_bos = architecture.always_adds_bos or fields.get("add_bos_token", bool, adds_bos)
     return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, architecture.always_adds_eos)
@@ -77,6 +84,8 @@ def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
     pieces = fields.items("tokens", str, [])
     if pieces and len(pieces) != table_rows:
         return False
+    if fields.raw("model") in READERS:
+        return True
     if fields.raw("model") == "gpt2":
         return SPACE not in pieces  # Ollama gives that label to SentencePiece's vocabularies too
     is_ollamas = fields.raw("model") == "llama" and fields.raw("pre") == "gemma4"
@@ -87,8 +96,16 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     if tokenizer is None:
         warn(f"{origin} has no tokenizer, so the result has none")
         return {_PREFIX + "model": "none"}
-    vocabulary = _resized(vocabulary_of(tokenizer), config.vocab_size)
-    if vocabulary.scores and vocabulary.merges and architecture_of(config).gguf_tokenizer == "gemma4":
+    vocabulary, keys = written(tokenizer) or (vocabulary_of(tokenizer), {})
+    vocabulary = _resized(vocabulary, config.vocab_size)
+    if keys:
+        keys |= {
+            "tokens": vocabulary.pieces,
+            "token_type": list(map(int, vocabulary.kinds)),
+            "scores": vocabulary.scores or None,
+        }
+        keys = {key: value for key, value in keys.items() if value is not None}
+    elif vocabulary.scores and vocabulary.merges and architecture_of(config).gguf_tokenizer == "gemma4":
         keys = _merged_keys(vocabulary)
     elif vocabulary.scores:
         keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
@@ -110,9 +127,10 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     }
     keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
     keys |= {"add_eos_token": True} if tokenizer.adds_eos else {}
+    keys |= architecture_of(config).tokenizer_keys(config)
     metadata = {_PREFIX + key: value for key, value in keys.items()}
-    written = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
-    if written is None or written.encode(_PROBE) != tokenizer.encode(_PROBE):
+    again = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
+    if again is None or again.encode(_PROBE) != tokenizer.encode(_PROBE):
         warn(f"the tokenizer in {origin} has rules that a GGUF cannot hold, so some text will get other ids")
     return metadata
 

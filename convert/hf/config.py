@@ -24,7 +24,7 @@ def read_config(outer: Fields, tensor_count: int) -> Config:
     beside = {key: outer.raw(key) for key in architecture.hf_outer_keys if key in outer}
     settings = Fields(architecture.hf_defaults | beside, outer.origin)
     settings = settings.updated(outer.get("text_config", dict, outer.values))
-    check_layer_count(outer.origin, settings.get("num_hidden_layers", int), tensor_count)
+    check_layer_count(outer.origin, settings.get(architecture.hf_layers_key, int), tensor_count)
     return architecture.make_config(outer.origin, architecture.read_hf_config(settings))
 
 

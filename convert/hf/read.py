@@ -35,8 +35,9 @@ def read_folder(folder: Path) -> Checkpoint:
     outer = Fields.from_json(folder / CONFIG)
     architecture = hf_architecture(outer)
     paths = tuple(_weight_files(folder))
-    tensors = architecture.from_folder(_text_tensors(folder, outer, paths))
+    tensors = _text_tensors(folder, outer, paths)
     config = read_config(outer, len(tensors))
+    tensors = architecture.from_folder(tensors, config)
     unused = unused_tensors(config, tensors)
     config, tensors = fit_to_model(folder, config, tensors, file_name=str)
     tensors, norms = shifted(config, tensors)
@@ -57,7 +58,7 @@ def read_folder(folder: Path) -> Checkpoint:
     checkpoint.suppressed = special_tokens(folder, generation, "suppress_tokens", config.vocab_size)
     if config.purpose is Purpose.EMBED:
         checkpoint.recipe = folder_recipe(folder, Fields(checkpoint.hf_config, outer.origin), architecture.usual_recipe)
-    return checkpoint
+    return architecture.completed(checkpoint)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from typing import Any
 from ...text import ChatTemplate, Tokenizer
 from ...text.backends.sentencepiece_backend import SentencePieceBackend
 from ...text.backends.tokenizers_backend import TokenizersBackend
+from ...text.backends.world_backend import WORLD_FILE, WorldBackend
 from ...text.files import read_bytes, read_text
 from ..architectures import Architecture
 from ..checkpoint import reading_tokenizer, special_tokens
@@ -13,7 +14,11 @@ from ..diagnose import diagnose
 from ..fields import Fields
 
 TEMPLATE_FILE = "chat_template.jinja"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # in order of preference: only the first has every added token
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    WORLD_FILE,
+)  # the first has every added token, so it is preferred
 TOKENIZER_SIDE_FILES = (
     *TOKENIZER_FILES,
     "tokenizer_config.json",
@@ -34,7 +39,12 @@ def read_tokenizer(
         return None
     if impostor := diagnose(path):
         raise impostor
+    settings = Fields(architecture.usual_markers, settings.origin).updated(
+        {k: v for k, v in settings.values.items() if v is not None}
+    )
     with reading_tokenizer(path):
+        if path.name == WORLD_FILE:  # the ids in its configs are often another model's defaults
+            return Tokenizer(WorldBackend.from_file(read_text(path)), None, [0], adds_bos=False)
         markers = {piece for key in _MARKER_KEYS for piece in _pieces(settings.raw(key))}
         if path.suffix == ".json":
             backend = TokenizersBackend.from_json(read_text(path), markers)

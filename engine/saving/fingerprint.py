@@ -9,6 +9,7 @@ import json
 import numbers
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import astuple
 from itertools import chain
 from typing import Any
 
@@ -60,12 +61,14 @@ def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
     # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
     recipe = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
     frequencies = model.frequencies[spec.kind].detach().float().cpu()
-    is_edited = not torch.equal(frequencies, spec.rope.frequencies(spec.key_size))
+    is_edited = not torch.equal(frequencies, spec.frequencies())
     settings = {"window": spec.window, "kv_source": spec.kv_source}
     if {spec.key_size, spec.value_size} != {model.config.head_dim}:
         settings |= {"key_size": spec.key_size, "value_size": spec.value_size}
     if spec.direction != "causal":
         settings |= {"direction": spec.direction, "two_way_id": model.config.two_way_id}
+    if spec.temperature:
+        settings["temperature"] = list(map(_plain, astuple(spec.temperature)))
     return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else recipe}
 
 

@@ -7,16 +7,14 @@ How far a request has got is always read from the cache, so a step can break off
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...errors import CacheFull
 from ...kernels.devices import explaining_memory
-from ..batch import Inputs
+from ..assisted import Assisted, Prediction
 from ..context import Context, rewind_slack
 from ..device_sampling import answers, as_choices
 from ..embedding import EmbeddingRequest
@@ -26,21 +24,14 @@ from .lookahead import Ahead, goes_on, look_ahead
 from .prefixes import Prefix, PrefixIndex, common_length
 from .shares import is_crowded, prompt_shares
 from .shifts import plan_shift
+from .unbroken import has_runs, run_around
+from .work import Work, batch_of
 
 MAX_RUNNING = 64
 # Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
 RETAINED_CELLS = 2048
 _SCORED_ROWS = 128  # of prompts' logits in one step: 134 MB with Gemma's vocabulary
 _WORTH_SHARING = 16  # tokens; a shorter common prefix is neither waited for nor indexed
-
-
-@dataclass
-class _Work:
-    request: Request
-    tokens: list[int]  # to decode, drafts included
-    drafts: list[int]
-    outputs: int  # how many of the last tokens need logits or hidden states
-    rules: list[TokenRule]  # one for each row of logits
 
 
 class Scheduler:
@@ -53,7 +44,8 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []  # oldest first
         self.sharing = True  # off while hooks watch the model
-        self.looks_ahead = context.device.type == "cuda"
+        self.looks_ahead = context.device.type == "cuda" and self.cache.can_rewind
+        self._config, self._has_runs = context.config, has_runs(context.config)
         self._ahead: Ahead | None = None
         self._is_model_fixed = False
         self._window = max(self.cache.windows, default=0)
@@ -76,7 +68,7 @@ class Scheduler:
         if ahead:
             self._stepped = ahead.requests
             rules, logits = ahead.still_wanted(set(self._active()))
-            self._take_logits([_Work(r, r.tokens[-1:], [], 1, each) for r, each in rules.items()], logits)
+            self._take_logits([Work.choosing(r, r.tokens[-1:], [], each) for r, each in rules.items()], logits)
         elif work := self._make_room(self._plan()):
             self._stepped = [w.request for w in work]
             self._decode(work)
@@ -135,7 +127,7 @@ class Scheduler:
             # Tokens whose logits are needed are always computed: the last one, and those before the scored ones.
             reusable = -1 if request.first_unread is None else request.first_unread
             prompt = np.array(request.tokens[: reusable if shares else 0], np.int64)
-            source, reused, common = self._find_prefix(prompt)
+            source, reused, common = self._find_prefix(prompt, request)
             if self._awaits_sibling(prompt, reused, active):
                 continue
             if active and not self._fits(request, active, source, reused):
@@ -154,7 +146,7 @@ class Scheduler:
             self.waiting.remove(request)
             backlogs = None
 
-    def _find_prefix(self, prompt: np.ndarray) -> tuple[Prefix | None, int, int]:
+    def _find_prefix(self, prompt: np.ndarray, request: Request) -> tuple[Prefix | None, int, int]:
         """The best start for a prompt and its usable length, and the longest match even where its window is lost."""
         if not len(prompt):
             return None, 0, 0
@@ -162,6 +154,7 @@ class Scheduler:
         best, usable, longest = None, 0, 0
         for candidate in (*live, *reversed(self.index.entries)):
             common = min(common_length(prompt, candidate.tokens), self.limit - 1)
+            common = self._run_around(request, common).start if common > usable else common
             longest = max(longest, common)
             if common > usable and (length := self.cache.resumable_length(candidate.seq, common)) > usable:
                 best, usable = candidate, length
@@ -172,7 +165,7 @@ class Scheduler:
         for other in active:
             computed = self._computed(other)
             if other.shareable and computed < other.result.prompt_tokens:
-                common = common_length(prompt, np.array(other.tokens))
+                common = self._run_around(other, common_length(prompt, np.array(other.tokens))).start
                 if common > computed and (common - reused >= _WORTH_SHARING or reused < common == len(prompt)):
                     other.checkpoints.add(common)
                     return True
@@ -219,43 +212,67 @@ class Scheduler:
         request.swapped = None
         start = min(self._computed(request), len(request.tokens) - 1)
         if start < self.cache.length(request.seq):  # rejected drafts, or a step that started early
+            start = self.cache.resumable_length(request.seq, self._run_around(request, start).start)
             self.cache.seq_rm(request.seq, start)
-        return self._shift(request) if start == self.limit else start
+        is_full = self._run_around(request, start + 1).stop > self.limit
+        return self._shift(request, start) if is_full else start
 
-    def _plan(self) -> list[_Work]:
+    def _run_around(self, request: Request, cut: int) -> range:
+        if not self._has_runs or cut >= len(request.tokens):
+            return range(cut, cut)
+        return run_around(self._config, request.ids(request.tokens), cut)
+
+    def _chunk(self, request: Request, start: int, most: int) -> int:
+        """How many tokens to take: about `most`, so that they end where a sequence can."""
+        if not self.cache.can_rewind:  # a prefix can be kept only as it is passed
+            most = min([most, *(length - start for length in request.checkpoints if length > start)])
+        run = self._run_around(request, start + most)
+        if run.start > start or not most:
+            return most and run.start - start
+        return run.stop - start if run.stop <= self.limit else 0
+
+    def _plan(self) -> list[Work]:
         self._suspects = [request for request in self._suspects if request in self.running and not request.paused]
         requests = self._suspects[:1] or self._active()
         return [work for lane in Lane for work in self._plan_lane([r for r in requests if r.lane is lane])]
 
-    def _plan_lane(self, requests: list[Request]) -> list[_Work]:
+    def _plan_lane(self, requests: list[Request]) -> list[Work]:
         work, scorable, starts = [], _SCORED_ROWS, list(map(self._resume_at, requests))
         backlogs = [len(request.tokens) - start for request, start in zip(requests, starts, strict=True)]
         shares = prompt_shares(backlogs, self.context.micro_batch)
         for request, start, pending, share in zip(requests, starts, backlogs, shares, strict=True):
             count = min(share, self.limit - start)
             if unscored := request.unscored:
-                count = min(count, unscored.start - 1 - start + scorable)
-                scorable -= max(0, start + count - (unscored.start - 1))
+                count = min(count, unscored.start - 1 - start + max(scorable, 0))
+            count = self._chunk(request, start, count)
+            scorable -= max(0, start + count - (unscored.start - 1)) if unscored else 0
             drafts = self._draft(request) if pending == 1 else []
             if not (tokens := request.tokens[start : start + count] + drafts):
                 continue
             if isinstance(request, EmbeddingRequest):
-                work.append(_Work(request, tokens, [], max(0, start + count - request.first_unread), []))
+                work.append(Work(request, tokens, [], request.outputs(start, count), []))
             else:
-                rules = request.rules(start + count, drafts)
-                work.append(_Work(request, tokens, drafts, len(rules), rules))
+                work.append(Work.choosing(request, tokens, drafts, request.rules(start + count, drafts)))
         return work
 
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
         is_drafted = count > 0 and not (options.schema or options.toolbox or options.logits_processor)  # stateful
-        return options.draft(request.ids(request.tokens), count) if options.draft and is_drafted else []
+        if not (options.draft and is_drafted):
+            return []
+        if not isinstance(options.draft, Assisted):
+            guesses = options.draft(request.ids(request.tokens), count)
+        elif (last := request.prediction) and last.length == len(request.tokens):
+            guesses = options.draft.guesses(self.cache, request.seq, request.tokens[-1], last.state, count)
+        else:
+            return []
+        return list(itertools.takewhile(lambda token: token != self._config.two_way_id, guesses))
 
-    def _shift(self, request: Request) -> int:
+    def _shift(self, request: Request, held: int) -> int:
         """Drops about half of what follows the kept tokens, and moves the rest down. Returns the new length."""
         keep, dropped, is_afresh = plan_shift(
-            request.tokens, request.options.keep, self.limit, self.cache.windows, self._slack
+            request.tokens, request.options.keep, held, self.cache.windows, self._slack
         )
         request.shareable, request.shifted = False, True
         try:
@@ -269,7 +286,7 @@ class Scheduler:
             raise
         return self._computed(request)
 
-    def _make_room(self, work: list[_Work]) -> list[_Work]:
+    def _make_room(self, work: list[Work]) -> list[Work]:
         """Evicts, and then preempts the youngest requests, until the step fits. The oldest always does."""
         while work and not self.cache.has_room(sum(len(w.tokens) for w in work), [w.request.seq for w in work]):
             if not self._evict():
@@ -277,27 +294,37 @@ class Scheduler:
                 work = [w for w in work if w.request is not youngest]
         return work
 
-    def _decode(self, work: list[_Work]) -> None:
+    def _decode(self, work: list[Work]) -> None:
         for lane in Lane:
-            if batch := [w for w in work if w.request.lane is lane]:
-                outputs = self.context.decode_checked(_inputs(batch), hidden=lane is not Lane.TEXT)
-                (self._take_logits if lane is Lane.TEXT else self._take_states)(batch, outputs)
+            if not (batch := [w for w in work if w.request.lane is lane]):
+                continue
+            if lane is not Lane.TEXT:
+                self._take_states(batch, self.context.decode_checked(batch_of(batch), hidden=True))
+            elif self.sharing and any(isinstance(w.request.options.draft, Assisted) for w in batch):
+                self._take_logits(batch, *self.context.decode_with_states(batch_of(batch)))
+            else:
+                self._take_logits(batch, self.context.decode_checked(batch_of(batch)))
 
-    def _take_states(self, work: list[_Work], states: Tensor) -> None:
-        for w, rows in zip(work, states.cpu().split([w.outputs for w in work]), strict=True):
+    def _take_states(self, work: list[Work], states: Tensor) -> None:
+        for w, rows in zip(work, states.cpu().split([len(w.outputs) for w in work]), strict=True):
             assert isinstance(w.request, EmbeddingRequest)
             w.request.pool(rows)
             self.cache.release_window(w.request.seq, self._slack)
 
-    def _take_logits(self, work: list[_Work], logits: Tensor) -> None:
+    def _take_logits(self, work: list[Work], logits: Tensor, states: Tensor | None = None) -> None:
         asked = [(w.request, rule) for w in work for rule in w.rules]
         rules = [request.processed(rule, logits[i], self._vocabulary) for i, (request, rule) in enumerate(asked)]
         chosen = self._choose(logits, rules)
         ahead = look_ahead(self.context, [w.request for w in work], chosen) if self._can_look_ahead(work) else None
-        choices = iter(chosen())
+        choices, row = chosen(), 0
         for w in work:
-            request = w.request
-            request.advance([next(choices) for _ in w.rules], w.drafts)
+            request, before = w.request, len(w.request.tokens)
+            request.advance(choices[row : row + len(w.rules)], w.drafts)
+            if states is not None and (taken := len(request.tokens) - before):
+                request.prediction = Prediction(
+                    len(request.tokens), states[row + len(w.rules) - len(w.drafts) + taken - 2]
+                )
+            row += len(w.rules)
             if len(request.tokens) > self.limit and not (request.done or request.options.context_shift):
                 request.finish("length")
             for length in sorted(n for n in request.checkpoints if n <= self._computed(request)):
@@ -306,7 +333,7 @@ class Scheduler:
             self.cache.release_window(request.seq, max(self._slack, RETAINED_CELLS // len(self.running)))
         self._ahead = ahead
 
-    def _can_look_ahead(self, work: list[_Work]) -> bool:
+    def _can_look_ahead(self, work: list[Work]) -> bool:
         """Only if the next step has nothing else to do, and no hook or edit could tell that it ran early."""
         if not (self.looks_ahead and self.sharing and 0 < len(work) == len(self._active())):
             return False
@@ -319,19 +346,3 @@ class Scheduler:
             with explaining_memory(logits.device, f"sampling {len(rules)} tokens", "Set top_k, or use fewer sequences"):
                 return cache(partial(as_choices, answers(logits, rules, self._vocabulary), rules))
         return [choose(row, rule, self._vocabulary) for row, rule in zip(logits, rules, strict=True)].copy
-
-
-def _inputs(work: list[_Work]) -> Inputs:
-    inputs = Inputs(
-        tokens=np.array([token for w in work for token in w.request.ids(w.tokens)], np.int64),
-        seqs=np.repeat([w.request.seq for w in work], [len(w.tokens) for w in work]),
-        embeddings=None,
-        positions=None,
-        wanted=np.array([i >= len(w.tokens) - w.outputs for w in work for i in range(len(w.tokens))]),
-    )
-    if not (given := [w.request.embedding(token) for w in work for token in w.tokens if token < 0]):
-        return inputs
-    is_embedded = np.array([token < 0 for w in work for token in w.tokens])
-    embeddings = given[0].new_zeros(len(is_embedded), len(given[0]))
-    embeddings[torch.from_numpy(is_embedded)] = torch.stack(given)
-    return replace(inputs, embeddings=embeddings, is_embedded=is_embedded)

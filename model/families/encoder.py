@@ -1,4 +1,4 @@
-"""A model that reads a whole text at once, in both directions, and gives a vector for each token. It needs no cache."""
+"""A model that reads a whole text at once, in both directions, and gives a vector for each token."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,19 +15,18 @@ class Encoder(Decoder):
         super().__init__(config, make_layer, embedding_scale)
         del self.lm_head
 
-    def forward(self, *args: Any, **options: Any) -> Tensor:
+    def hidden_states(self, *args: Any, **options: Any) -> Tensor:
+        return self.vectors(super().hidden_states(*args, **options))
+
+    def forward(self, ids: Tensor | None = None, **options: Any) -> Tensor:  # type: ignore[override]
         """Takes what `Decoder.forward` takes, and returns [batch, tokens, vector size]."""
-        return self.vectors(self.hidden_states(*args, **options))
+        return self.hidden_states(ids, **options)
 
     def vectors(self, hidden: Tensor) -> Tensor:
         """[..., hidden] -> [..., vector size]"""
         return hidden
 
-    def rank(self, first: Tensor) -> Tensor:
-        """For a reranker: the vectors of the texts' first tokens [texts, vector size] -> scores [texts]"""
-        raise NotImplementedError
-
     def logits(self, *_: Any, **__: Any) -> NoReturn:
-        raise InvalidArgument(f"this model predicts no tokens: it {self.config.purpose.value}")
+        raise InvalidArgument(f"this model cannot predict tokens. It {self.config.purpose.value}")
 
     loss = logits

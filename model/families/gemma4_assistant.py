@@ -45,4 +45,4 @@ class Assistant(Decoder):
         return self.logits(hidden), self.post_projection(hidden)
 
     def hidden_states(self, *_: Any, **__: Any) -> NoReturn:
-        raise InvalidArgument(f"this model cannot run by itself: it {self.config.purpose.value}")
+        raise InvalidArgument(f"this model cannot run by itself. It {self.config.purpose.value}")

@@ -13,6 +13,7 @@ from ..decoder import Decoder
 from ..experts import Experts
 from ..specs import ExpertsSpec, FFNSpec
 from ..weights import Linear
+from .scaled_head import scale_head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +52,7 @@ class GraniteLayer(Block):
         return self.steer(x + self.experts(normed, self.router(normed)) * self.scale)
 
 
-class ScaledHead(Linear):
-    def __init__(self, config: GraniteConfig) -> None:
-        super().__init__(config.hidden_size, config.vocab_size)
-        self.scale = 1 / config.logit_divisor
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x * self.scale)
-
-
 class Granite(Decoder):
     def __init__(self, config: GraniteConfig) -> None:
         super().__init__(config, GraniteLayer, config.embedding_scale)
-        self.lm_head = ScaledHead(config)
-        if config.tied_head:
-            self.tie_head()
+        scale_head(self, 1 / config.logit_divisor)

@@ -31,7 +31,10 @@ RETURNS = {
 
 
 def test_every_option_is_typed():
-    checked = {field.name for field in fields(Options)} - {"toolbox"}  # which follows from the options of a chat
+    checked = {field.name for field in fields(Options)} - {
+        "toolbox",
+        "thinks",
+    }  # which follow from the options of a chat
     assert {*CallOptions.__annotations__, "n"} == checked | {*ChatOptions.__annotations__, "special", "repeat_penalty"}
 
 

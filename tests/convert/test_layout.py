@@ -12,7 +12,11 @@ SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setup
 NAMES = {name for each in registered() for name in (each.name, *each.hf_model_types, each.hf_class)}
 CLASSES = {kind.__name__ for each in registered() for kind in (type(each), each.config_class, each.model_class)}
 # Words that only look like an architecture's: the names of tokenizers and templates, and the package's own.
-HOMONYMS = {"convert/gguf/tokenizer.py": {"llama", "gemma4"}, "text/builtin_templates.py": {"gemma4"}}
+HOMONYMS = {
+    "convert/gguf/tokenizer.py": {"llama", "gemma4", "bert"},
+    "text/templates/builtin.py": {"gemma4"},
+    "convert/gguf/other_vocabularies.py": {"bert", "t5"},
+}
 PACKAGE = "gemma3n"
 
 

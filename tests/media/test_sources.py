@@ -13,7 +13,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.api.cli.arguments import DEFAULT_MODEL
+from gemma3n.api.cli.flags.arguments import DEFAULT_MODEL
 from gemma3n.convert.towers.projector import choose_projector
 
 SEE, HEAR = asking(image(picture()), "What?"), asking(audio((sound(), 16_000)))

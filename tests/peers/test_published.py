@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from senses import asking, audio, image, logits, oracle, oracle_logits, picture, save_multimodal, sound, sound_file
 
 import gemma3n
-from gemma3n.api.cli.arguments import DEFAULT_MODEL
+from gemma3n.api.cli.flags.arguments import DEFAULT_MODEL
 
 E2B, SMOLLM = "google/gemma-3n-E2B-it", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

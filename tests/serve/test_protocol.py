@@ -12,7 +12,7 @@ import torch
 from serving import running
 
 import gemma3n
-from gemma3n.serve import fields
+from gemma3n.serve.protocol import fields
 
 HELLO = [{"role": "user", "content": "What news?"}]
 FUNCTION = {
@@ -202,7 +202,7 @@ def test_a_stream_that_nobody_reads_pauses_keeps_its_places_and_goes_on(server):
         client.connect(("127.0.0.1", server.port))
         data = json.dumps(body).encode()
         client.sendall(b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data))
-        requests = worker._engine.scheduler.running
+        requests = worker._engines[0].scheduler.running
         until(lambda: len(requests) == 8 and all(request.paused for request in requests))
         assert server.post(CHAT, {"messages": HELLO})[0] == 429 and len(requests[0].result.tokens) < tokens
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)

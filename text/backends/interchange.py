@@ -7,6 +7,7 @@ from ...errors import UnsupportedModel
 from ..tokenizer import Tokenizer
 from ..vocabulary import SPACE, Kind, Vocabulary, byte_of
 from .sentencepiece_backend import read_vocabulary, scores_from_merges
+from .world_backend import WORLD_FILE, WorldBackend
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
@@ -41,6 +42,8 @@ def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, byte
     from tokenizers.processors import TemplateProcessing
 
     serialized, files = tokenizer.backend.serialized(), {}
+    if isinstance(tokenizer.backend, WorldBackend):
+        return {WORLD_FILE: tokenizer.backend.serialized().encode()}
     if isinstance(serialized, bytes):
         files["tokenizer.model"] = serialized  # llama.cpp's converter cannot do without it
         fast = _from_sentencepiece(read_vocabulary(serialized), tokenizer.backend.adds_space)
@@ -55,7 +58,7 @@ def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, byte
         fast.post_processor = TemplateProcessing(single=single, pair=single + second, special_tokens=specials)
     settings = markers | {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
-        "unk_token": fast.model.unk_token,
+        "unk_token": getattr(fast.model, "unk_token", None),
         "add_bos_token": tokenizer.adds_bos,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],

@@ -12,11 +12,21 @@ _LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CASED = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d0}-\x{10ff}\x{1c80}-\x{1c8f}\x{1d400}-\x{1d7ff}]]"
+_PUNCTUATION = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_EAST_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]"
 # How byte-level vocabularies cut text into words, by llama.cpp's names: each pattern cuts what the last one left.
 SPLITTERS: dict[str, tuple[str, ...]] = {
     "gpt-2": (_GPT2_WORDS,),
     **dict.fromkeys(("smollm", "refact"), (r"\p{N}", _GPT2_WORDS)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_WORDS,)),
+    "tekken": (_TEKKEN_WORDS,),
+    "deepseek-llm": (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_PUNCTUATION}+", r"\s+$", f"{_EAST_ASIAN}+", r"\p{N}"),
 }
 
 
@@ -58,6 +68,7 @@ class TokenizersBackend:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer, self._added = tokenizer, set(added)
+        self.kind = type(tokenizer.model).__name__  # "BPE", "WordPiece" or "Unigram"
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self.size = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         self.controls = {piece: tokenizer.token_to_id(piece) for piece in markers}
@@ -91,12 +102,12 @@ class TokenizersBackend:
 
         if splitter not in SPLITTERS:
             raise UnsupportedModel(f"the pre-tokenizer {splitter!r} is not supported; {', '.join(SPLITTERS)} are")
-        takes_whole_words = splitter.startswith("llama")
+        takes_whole_words = splitter.startswith(("llama", "tekken"))
         tokenizer = Tokenizer(models.BPE(*_ids_and_merges(vocabulary), ignore_merges=takes_whole_words))
         steps: list[pre.PreTokenizer] = [pre.Split(Regex(pattern), "isolated") for pattern in SPLITTERS[splitter]]
         tokenizer.pre_tokenizer = pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
         tokenizer.decoder = decoders.ByteLevel()
-        return cls._with_added(tokenizer, vocabulary)
+        return cls.with_added(tokenizer, vocabulary)
 
     @classmethod
     def from_merges(cls, vocabulary: Vocabulary) -> Any:
@@ -110,10 +121,10 @@ class TokenizersBackend:
             Kind.NORMAL if kind == Kind.BYTE or (kind == Kind.CONTROL and GEMMA_TEXT.fullmatch(piece)) else kind
             for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
         ]
-        return cls._with_added(tokenizer, Vocabulary(vocabulary.pieces, kinds))
+        return cls.with_added(tokenizer, Vocabulary(vocabulary.pieces, kinds))
 
     @classmethod
-    def _with_added(cls, tokenizer: Any, vocabulary: Vocabulary) -> Any:
+    def with_added(cls, tokenizer: Any, vocabulary: Vocabulary) -> Any:
         from tokenizers import AddedToken
 
         tokenizer.add_tokens(
@@ -150,6 +161,8 @@ class TokenizersBackend:
 
     def spell(self, token: int) -> bytes:
         piece = self.piece(token)
+        if self.kind == "WordPiece":
+            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if not self._byte_level:
             return byte_of(piece) or piece.replace(SPACE, " ").encode()
         if token in self._added:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..stream import TextStream
 from ..tokenizer import Tokenizer
+from .bare import as_json
 from .syntax import CallSyntax
 from .toolbox import MAX_CALLS, Toolbox
 
@@ -15,7 +16,9 @@ _MOST_SPACE = 16  # characters between two calls
 
 def shown_markers(tokenizer: Tokenizer, syntax: CallSyntax) -> frozenset[int]:
     """The control tokens that are part of a call, and so must count as text."""
-    parts = tokenizer.markers.split(f"{syntax.opening} {syntax.middle} {syntax.closing} {syntax.between or ''}")
+    parts = tokenizer.markers.split(
+        " ".join(filter(None, (syntax.opening, syntax.middle, syntax.closing, syntax.between, syntax.quote)))
+    )
     return frozenset(part for part in parts if isinstance(part, int)) - tokenizer.stop_ids
 
 
@@ -66,17 +69,26 @@ class CallingStream(TextStream):
     def _read_call(self, lead: str) -> bool:
         for name in self._names if self._unread.startswith(lead) else ():
             if self._unread.startswith(head := lead + name + self._syntax.middle):
-                try:
-                    end = _JSON.raw_decode(self._unread, len(head))[1]
-                except (ValueError, RecursionError):
+                if (found := _arguments(self._unread, len(head), self._syntax.quote)) is None:
                     return False
-                self.calls.append(_call(name, self._unread[len(head) : end]))
-                self._unread = self._unread[end:]
+                self.calls.append(_call(name, found[0]))
+                self._unread = self._unread[found[1] :]
                 return True
         return False
 
 
 _JSON = json.JSONDecoder(parse_int=str, strict=False)
+
+
+def _arguments(text: str, start: int, quote: str | None) -> tuple[str, int] | None:
+    """As JSON, and where they end; None until they are whole."""
+    if quote:
+        return as_json(text, start, quote) if "}" in text[start:] else None
+    try:
+        end = _JSON.raw_decode(text, start)[1]
+    except (ValueError, RecursionError):
+        return None
+    return text[start:end], end
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...errors import InvalidArgument
+from .bare import bare_rules
 from .schemas import closed
 from .syntax import CallSyntax
 
@@ -48,14 +50,20 @@ class Toolbox:
         forms = '"auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
         raise InvalidArgument(f"tool_choice must be {forms} among the tools {list(names)!s:.200}, not {choice!r:.100}")
 
-    def grammar(self, embed: Callable[[Mapping[str, Any], bool], str], answer: Mapping[str, Any] | None) -> str:
+    def grammar(self, embed: Callable[..., str], answer: Mapping[str, Any] | None) -> str:
         """In llguidance's Lark. embed(schema, is_strict) makes a rule. answer: the schema of a plain reply."""
         syntax, quoted = self.syntax, json.dumps
         functions = [tool["function"] for tool in self.tools if tool["function"]["name"] in self.allowed]
         heads = [f"{quoted(each['name'] + syntax.middle)} arguments_{i}" for i, each in enumerate(functions)]
         rules = [f"call: {' | '.join(heads)}", _ANY_TEXT, f"lead[lazy]: TEXT {quoted(syntax.trigger)}"]
         for i, function in enumerate(functions):
-            rules.append(f"arguments_{i}: {embed(closed(function['parameters']), bool(function.get('strict')))}")
+            schema, as_json = closed(function["parameters"]), partial(embed, is_strict=bool(function.get("strict")))
+            whole = as_json(schema)  # which checks it too
+            rules += (
+                bare_rules(f"arguments_{i}", syntax.quote, schema, as_json)
+                if syntax.quote
+                else [f"arguments_{i}: {whole}"]
+            )
         more = f"({quoted(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if self.is_parallel and syntax.between else ""
         rules.append(
             f"rest: {quoted(syntax.opening.removeprefix(syntax.trigger))} call {more} {quoted(syntax.closing)}"

@@ -37,7 +37,10 @@ class AssistantFiles(Gemma4Files):
         own = dict.fromkeys(("attention.shared_kv_layers", "nextn_predict_layers"), config.layers)
         return super().write_gguf_config(config) | own | {"embedding_length_out": config.main_hidden_size}
 
-    def from_gguf(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith("masked_embedding.")}
+
+    def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
         return {name: tensor for name, tensor in tensors.items() if not name.startswith("masked_embd")}
 
 

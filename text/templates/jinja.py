@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
-from ..errors import ChatTemplateError
+from ...errors import ChatTemplateError
 
 
 class Rejection(ChatTemplateError):

@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..engine import Piece
-from ..engine.request import Request
-from ..engine.sampling import Choice
-from ..text import Tokenizer
-from .problems import Problem
+from ...engine import Piece
+from ...engine.request import Request
+from ...engine.sampling import Choice
+from ...text import Tokenizer
+from ..problems import Problem
 
 JSON = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -25,6 +25,7 @@ class _Part(NamedTuple):
     is_last: bool = True
     streamed: bool = False
     calls: Sequence[JSON] = ()
+    reasoning: str = ""
 
 
 class Events(Protocol):
@@ -62,9 +63,9 @@ class Reply:
     def chunks(self, index: int, piece: Piece) -> list[JSON]:
         first = not self._told[index]
         tokens = self._untold(index, piece.token is not None)
-        if not (first or piece.text or piece.result or piece.tool_calls or self._logprobs):
+        if not (first or piece.text or piece.result or piece.tool_calls or piece.reasoning or self._logprobs):
             return []
-        part = _Part(piece.text, tokens, first, piece.result is not None, streamed=True, calls=piece.tool_calls)
+        part = _Part(piece.text, tokens, first, piece.result is not None, True, piece.tool_calls, piece.reasoning)
         return [self._chunk(index, piece.finish_reason, self._choice(index, part))]
 
     def closing(self) -> list[JSON | str]:
@@ -121,7 +122,8 @@ class ChatReply(Reply):
             content = None if result.tool_calls and not result.text else result.text
             return {"message": result.message | {"content": content}, "logprobs": logprobs}
         calls = [call | {"index": result.tool_calls.index(call)} for call in part.calls]
-        return {"delta": {"content": part.text} | ({"tool_calls": calls} if calls else {}), "logprobs": logprobs}
+        more = {key: value for key, value in (("tool_calls", calls), ("reasoning_content", part.reasoning)) if value}
+        return {"delta": {"content": part.text} | more, "logprobs": logprobs}
 
     def _entries(self, choice: Choice) -> JSON:
         likeliest = [self._entry(*item) for item in choice.top_logprobs.items()]

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
-from .flags import adapters as adapter_flags
-from .flags.values import json_object, key_and_value, medium, numbers, pattern_and_type, positive, token_and_bias
+from . import adapters as adapter_flags
+from .values import json_object, key_and_value, medium, numbers, pattern_and_type, positive, token_and_bias
 
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
 _SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]", "e2b", "e4b" or "demo"'
@@ -38,7 +39,9 @@ def _names_model(word: str, is_followed: bool) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(prog="gemma3n", description="Run Gemma 3n from GGUF or Hugging Face weights.")
+    root = argparse.ArgumentParser(
+        prog="gemma3n", description="Run Gemma and other models from GGUF or Hugging Face weights."
+    )
     root.add_argument("--version", action="version", version=f"gemma3n {version('gemma3n-torch')}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -51,16 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", "answer or complete one prompt")
     generate.add_argument("prompt", nargs="?", help="the prompt (default: read from stdin)")
     _add_files(generate, "read the prompt, or the rest of it, from this file")
-    for kind, what in (("image", "an image"), ("audio", "a recording")):
-        generate.add_argument(
-            f"--{kind}",
-            type=partial(medium, kind),
-            action="append",
-            dest="parts",
-            default=[],
-            metavar="FILE",
-            help=f"put {what} before the prompt; may be repeated",
-        )
+    _add_parts(generate, "put {} before the prompt")
     generate.add_argument("--raw", action="store_true", help="complete the text without the chat template")
     _add_special(generate, "with --raw, read markers like <bos> as tokens")
     generate.add_argument("--json", action="store_true", help="print each result as one line of JSON")
@@ -96,13 +90,15 @@ def _parser() -> argparse.ArgumentParser:
     perplexity.add_argument("--json", action="store_true", help="print JSON")
     _add_model(perplexity)
 
-    embed = command("embed", "print a vector for each text, as JSON Lines")
-    embed.add_argument("texts", nargs="*", metavar="TEXT", help="default: each line of stdin")
-    _add_files(embed, "embed each line of a file")
-    embed.add_argument("--pooling", choices=["mean", "last", "cls", "none"], default="mean", help="default: mean")
-    embed.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
-    _add_special(embed, "read markers like <bos> as tokens")
-    _add_model(embed)
+    _add_embedding(command("embed", "print a vector for each text or image, as JSON Lines"))
+
+    rerank = command("rerank", "score documents for a query, best first, as JSON Lines")
+    rerank.add_argument("query", metavar="QUERY")
+    rerank.add_argument("texts", nargs="*", metavar="DOCUMENT", help="default: each line of stdin")
+    _add_files(rerank, "score each line of a file")
+    rerank.add_argument("--top", type=positive, metavar="N", help="print only the best N")
+    rerank.add_argument("--truncate", action="store_true", help="drop the end of a document that is too long")
+    _add_model(rerank, is_required=True)
 
     doctor = command("doctor", "show the device and versions, and check and time each kernel on this hardware")
     doctor.add_argument("--quick", action="store_true", help="check only small sizes, and time nothing")
@@ -149,6 +145,29 @@ def _add_special(command: argparse.ArgumentParser, summary: str) -> None:
 def _add_files(command: argparse.ArgumentParser, summary: str) -> None:
     summary += "; - is stdin, and several are joined"
     command.add_argument("-f", "--file", action="append", dest="files", default=[], metavar="FILE", help=summary)
+
+
+def _add_parts(command: argparse.ArgumentParser, summary: str) -> None:
+    for kind, what in (("image", "an image"), ("audio", "a recording")):
+        shape: Any = {"action": "append", "dest": "parts", "default": [], "metavar": "FILE"}
+        command.add_argument(
+            f"--{kind}", type=partial(medium, kind), help=f"{summary.format(what)}; may be repeated", **shape
+        )
+
+
+def _add_embedding(command: argparse.ArgumentParser) -> None:
+    command.add_argument("texts", nargs="*", metavar="TEXT", help="default: each line of stdin")
+    _add_files(command, "embed each line of a file")
+    _add_parts(command, "embed {}")
+    command.add_argument("--task", metavar="NAME", help="query, document or another that the model has a prompt for")
+    command.add_argument("--pooling", choices=["mean", "last", "cls", "none"], help="default: the model's, or mean")
+    command.add_argument(
+        "--normalize", action=argparse.BooleanOptionalAction, help="to length 1 (default: as the model says)"
+    )
+    command.add_argument("--dimensions", type=positive, metavar="N", help="keep only the first N")
+    command.add_argument("--truncate", action="store_true", help="drop the end of a text that is too long")
+    _add_special(command, "read markers like <bos> as tokens")
+    _add_model(command)
 
 
 def _add_text(command: argparse.ArgumentParser) -> None:
@@ -201,9 +220,13 @@ def _add_slicing(command: argparse.ArgumentParser) -> None:
     group.add_argument("--slice", metavar="e2b", help="take Gemma 3n E2B out of E4B")
 
 
-def _add_model(command: argparse.ArgumentParser, adapters: bool = True) -> argparse._ArgumentGroup:
+def _add_model(
+    command: argparse.ArgumentParser, adapters: bool = True, is_required: bool = False
+) -> argparse._ArgumentGroup:
     group = command.add_argument_group("model")
-    group.add_argument("-m", "--model", default=DEFAULT_MODEL, help=_MODEL_HELP)
+    group.add_argument(
+        "-m", "--model", default=DEFAULT_MODEL, required=is_required, help=_SOURCES if is_required else _MODEL_HELP
+    )
     _add_revision(group)
     _add_media(group)
     _add_compute(group)
@@ -255,7 +278,11 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         "--cors", action="append", default=[], metavar="ORIGIN", help="let this site's pages call it; may be repeated"
     )
     command.add_argument("--name", help="what to call the model (default: its file or repository)")
-    command.add_argument("--pooling", choices=["mean", "last"], default="mean", help="for embeddings (default: mean)")
+    command.add_argument(
+        "--pooling", choices=["mean", "last", "cls"], help="for embeddings (default: the model's, or mean)"
+    )
+    command.add_argument("--embedder", metavar="MODEL", help="a second model, for /v1/embeddings")
+    command.add_argument("--reranker", metavar="MODEL", help="another, for /v1/rerank")
     command.add_argument(
         "--max-queue", type=positive, default=256, metavar="N", help="sequences accepted at once (default: 256)"
     )
@@ -279,7 +306,9 @@ def _add_batch(command: argparse.ArgumentParser) -> None:
 
 def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     model = _add_model(command)
-    model.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
+    model.add_argument(
+        "--chat-template", metavar="NAME|FILE", help="gemma, gemma4, gemma4-large, chatml, rwkv-world or a Jinja file"
+    )
     model.add_argument("-c", "--capacity", type=positive, metavar="N", help="tokens held (default: the model's limit)")
     return model
 
@@ -298,6 +327,9 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
     group.add_argument("--presence-penalty", type=float, metavar="P", help="for any use of a token; 0 is off")
     group.add_argument("--logit-bias", type=token_and_bias, action="extend", metavar="ID=BIAS", help="may be repeated")
     group.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
+    group.add_argument(
+        "--think", action=argparse.BooleanOptionalAction, help="reason before answering, if the model can"
+    )
     group.add_argument("--seed", type=int)
     group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")

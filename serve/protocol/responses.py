@@ -7,21 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ..engine import Piece
-from ..engine.request import Request
+from ...engine import Piece
+from ...engine.request import Request
+from ..problems import Problem
 from .bodies import Body, ChatBody
-from .problems import Problem
 from .replies import JSON
 
 _AS_IN_A_CHAT = ["temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "stream"]
-_AS_IN_A_CHAT += [
-    "repetition_penalty",
-    "repeat_penalty",
-    "logit_bias",
-    "stop",
-    "parallel_tool_calls",
-    "chat_template_kwargs",
-]
+_AS_IN_A_CHAT += ["repetition_penalty", "repeat_penalty", "logit_bias", "stop", "parallel_tool_calls"]
+_ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"}
 
 
 class ResponsesBody(Body):
@@ -45,6 +39,7 @@ class ResponsesBody(Body):
     logit_bias: Any = None
     stop: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning: dict[str, Any] = Field(default={})
 
     def as_chat(self) -> ChatBody:
         form, choice = self.text.get("format") or {"type": "text"}, self.tool_choice
@@ -53,6 +48,8 @@ class ResponsesBody(Body):
             {name: getattr(self, name) for name in _AS_IN_A_CHAT}
             | {
                 "messages": self._messages(),
+                "chat_template_kwargs": self.chat_template_kwargs,
+                "reasoning_effort": self.reasoning.get("effort"),
                 "max_tokens": self.max_output_tokens,
                 "response_format": {"type": "json_schema", "json_schema": form} if is_schema else form,
                 "tools": list(map(_nested, self.tools)),
@@ -62,6 +59,7 @@ class ResponsesBody(Body):
 
     def _messages(self) -> list[JSON]:
         messages: list[JSON] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        thought = ""
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             match item.get("type", "message"):
                 case "message":
@@ -70,11 +68,14 @@ class ResponsesBody(Body):
                     if not messages or messages[-1]["role"] != "assistant":
                         messages.append({"role": "assistant", "content": ""})
                     messages[-1].setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
+                    messages[-1] |= {"reasoning_content": thought} if thought else {}
+                    thought = ""
                 case "function_call_output":
                     result = _content(item.get("output"))
                     messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
                 case "reasoning":
-                    pass
+                    parts = item.get("content") if isinstance(item.get("content"), list) else []
+                    thought = "".join(str(part.get("text")) for part in parts or [] if isinstance(part, dict))
                 case other:
                     raise Problem(400, f"input items of the type {other!s:.60} are not supported here", "input")
         return messages
@@ -99,25 +100,16 @@ def _content(content: Any) -> Any:
 
 
 class ResponseReply:
-    """Its output is a message, unless that would be empty beside calls, and then an item for each call."""
+    """Its output is any reasoning, a message, unless that would be empty beside calls, and an item for each call."""
 
     def __init__(self, model: str, request: Request, body: ResponsesBody) -> None:
         self._request, self._key, self._numbers = request, uuid.uuid4().hex, itertools.count()
-        echoed = body.model_dump(
-            include={
-                "instructions",
-                "max_output_tokens",
-                "temperature",
-                "top_p",
-                "tools",
-                "tool_choice",
-                "parallel_tool_calls",
-            }
-        )
+        echoed = body.model_dump(include=_ECHOED)
         self._head = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= echoed | {"error": None, "incomplete_details": None, "store": False}
         self._text: str | None = None  # streamed so far, while the message is open
-        self._items = 0  # that a stream has finished
+        self._reasoning: str | None = None  # likewise
+        self._items = self._calls = 0  # that a stream has finished
 
     def whole(self) -> JSON:
         result = self._request.result
@@ -127,13 +119,15 @@ class ResponseReply:
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {"cached_tokens": result.reused_tokens, "cache_write_tokens": 0},
             "output_tokens": len(result.tokens),
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._request.reasoning_tokens},
             "total_tokens": result.prompt_tokens + len(result.tokens),
         }
         return self._head | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": output + list(map(_call_item, result.tool_calls)),
+            "output": [self._thought(result.reasoning)] * bool(result.reasoning)
+            + output
+            + list(map(_call_item, result.tool_calls)),
             "usage": usage,
         }
 
@@ -142,8 +136,8 @@ class ResponseReply:
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
     def chunks(self, index: int, piece: Piece) -> list[JSON]:
-        events = []
-        if self._text is None and (piece.text or (piece.result and not (self._items or piece.tool_calls))):
+        events, self._calls = self._reasoning_events(piece), self._calls + len(piece.tool_calls)
+        if self._text is None and (piece.text or (piece.result and not self._calls)):
             self._text, empty = "", self._message("", "in_progress")
             events += [self._item_event("added", empty | {"content": []})]
             events += [self._text_event("content_part.added", part=empty["content"][0])]
@@ -174,6 +168,25 @@ class ResponseReply:
         error = {"code": "server_error" if problem.status >= 500 else "invalid_prompt", "message": str(problem)}
         return self._event("failed", response=self._head | {"status": "failed", "output": [], "error": error})
 
+    def _reasoning_events(self, piece: Piece) -> list[JSON]:
+        """Only what comes before the answer can be streamed."""
+        events, about = [], {"item_id": f"rs_{self._key}", "output_index": 0, "content_index": 0}
+        if piece.reasoning and not self._items and self._text is None:
+            events += (
+                [self._item_event("added", self._thought("") | {"content": []})] if self._reasoning is None else []
+            )
+            self._reasoning = (self._reasoning or "") + piece.reasoning
+            events += [self._event("reasoning_text.delta", **about, delta=piece.reasoning)]
+        if self._reasoning is not None and (piece.text or piece.tool_calls or piece.result):
+            events += [self._event("reasoning_text.done", **about, text=self._reasoning)]
+            events += [self._item_event("done", self._thought(self._reasoning))]
+            self._reasoning = None
+        return events
+
+    def _thought(self, text: str) -> JSON:
+        content = [{"type": "reasoning_text", "text": text}]
+        return {"type": "reasoning", "id": f"rs_{self._key}", "summary": [], "content": content}
+
     def _message(self, text: str, status: str) -> JSON:
         content = [{"type": "output_text", "text": text, "annotations": []}]
         return {"type": "message", "id": f"msg_{self._key}", "status": status, "role": "assistant", "content": content}
@@ -182,7 +195,7 @@ class ResponseReply:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _text_event(self, kind: str, **fields: Any) -> JSON:
-        return self._event(kind, item_id=f"msg_{self._key}", output_index=0, content_index=0, **fields)
+        return self._event(kind, item_id=f"msg_{self._key}", output_index=self._items, content_index=0, **fields)
 
     def _item_event(self, state: str, item: JSON) -> JSON:
         event = self._event(f"output_item.{state}", output_index=self._items, item=item)
@@ -191,6 +204,5 @@ class ResponseReply:
 
 
 def _call_item(call: JSON) -> JSON:
-    return {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"} | call[
-        "function"
-    ]
+    item = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"}
+    return item | call["function"]

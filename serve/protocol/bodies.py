@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..engine.schema import lenient
-from ..text.files import decode_text
-from ..text.framing import ChatOptions
-from ..text.lines import whole_numbers
-from ..text.messages import standard_role
-from ..text.parts import Medium, is_inline, media_in
+from ...engine.schema import lenient
+from ...text.files import decode_text
+from ...text.framing import THINKING, ChatOptions
+from ...text.lines import whole_numbers
+from ...text.messages import standard_role
+from ...text.parts import Medium, is_inline, media_in
+from ..problems import Problem
 from .fields import known_fields
-from .problems import Problem
 
-MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_EMBEDDED_TEXTS = 128, 20, 16, 256, 2048
+MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
 
 _SAMPLING = (
     "temperature",
@@ -131,6 +131,8 @@ class ChatBody(_Generating):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
+    thinking: bool | None = None
+    reasoning_effort: Any = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -144,14 +146,15 @@ class ChatBody(_Generating):
         chat["continue_final_message"] = (
             is_prefill if self.continue_final_message is None else self.continue_final_message
         )
+        if self.reasoning_effort is not None:  # which a template without a thinking mode passes over
+            wish = {THINKING: self.reasoning_effort not in ("none", "minimal")}
+            chat["chat_template_kwargs"] = wish | (self.chat_template_kwargs or {})
         return self._options(None, self.top_logprobs) | chat
 
     def inline_media(self) -> list[Medium]:
         """All of its images and sound. Any that is not inline is refused."""
         media = [each for i, m in enumerate(self.messages) for each in media_in(m.get("content"), f"message {i}")]
-        if name := next((medium.name for medium in media if not is_inline(medium.source)), None):
-            raise Problem(400, f"{name} must be inline base64: the server fetches no images or audio", "messages")
-        return media
+        return require_inline(media, "messages")
 
 
 class CompletionBody(_Generating):
@@ -161,12 +164,6 @@ class CompletionBody(_Generating):
 
     def options(self) -> dict[str, Any]:
         return self._options(16, self.logprobs)
-
-
-class EmbeddingBody(Body):
-    input: Any
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
 
 
 class TokenizeBody(Body):
@@ -182,6 +179,12 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: list[int] = []
+
+
+def require_inline(media: list[Medium], field: str) -> list[Medium]:
+    if name := next((medium.name for medium in media if not is_inline(medium.source)), None):
+        raise Problem(400, f"{name} must be inline base64: the server fetches no images or audio", field)
+    return media
 
 
 def text_list(value: Any, name: str, most: int) -> list[str | list[int]]:

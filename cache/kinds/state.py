@@ -1,0 +1,57 @@
+"""A recurrent state. It sums up a whole sequence, and so only the last row has a cell."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...errors import InvalidArgument
+from ..plan import PoolPlan, Step
+from ..pool import Pool
+from ..rows import ORIGIN, RELEASED, Rows
+
+
+class StatePool(Pool):
+    is_partial = is_sparse = True
+    can_rewind = False
+
+    def allocate(self, count: int, after: int = -1) -> np.ndarray:
+        """The lowest free cells, and not whole pages: one state takes megabytes."""
+        if self.used + count > self.size:
+            self._grow(min(self.capacity, 2 * (self.used + count)))
+        self.take(cells := np.flatnonzero(self.references == 0)[:count])
+        return cells
+
+    def place(self, step: Step) -> None:
+        """The old states stay as they are, for the forks that share them and in case the step fails."""
+        step.new.cells(self)[step.firsts + step.counts - 1] = cells = self.allocate(len(step.counts))
+        self.rotated_to[cells] = step.new.positions[step.firsts + step.counts - 1]
+
+    def plan(self, step: Step) -> PoolPlan:
+        """For each sequence: `write` is its new state's cell, and `slots` its old one's, if it has any."""
+        new, old = (np.array([rows.last_cell(self) for rows in each]) for each in (step.grown, step.old))
+        return PoolPlan.of(new, old, *[np.zeros(0, np.int64)] * 3)
+
+    def finish(self, step: Step) -> None:
+        for rows, old in zip(step.grown, step.old, strict=True):
+            if (cell := old.last_cell(self)) != RELEASED:
+                rows.cells(self)[len(old) - 1] = RELEASED
+                self.release(np.array([cell]))
+
+    def resumable(self, rows: Rows, length: int, held: Iterable[Rows]) -> int:
+        return max((len(other) for other in held if len(other) <= length and _begins_with(rows, other)), default=0)
+
+    def mend(self, rows: Rows, held: Iterable[Rows], operation: str) -> None:
+        twin = next((other for other in held if len(other) == len(rows) and _begins_with(rows, other)), None)
+        if twin is None:
+            raise InvalidArgument(
+                f"{operation} cannot do that to a recurrent state, which sums up all the tokens of its sequence. "
+                "What is left must be nothing, or all of a sequence or of a snapshot"
+            )
+        rows.cells(self)[:] = twin.cells(self)
+
+    def is_whole(self, rows: Rows) -> bool:
+        return rows.last_cell(self) != RELEASED
+
+
+def _begins_with(rows: Rows, other: Rows) -> bool:
+    return np.array_equal(rows.table[ORIGIN, : len(other)], other.table[ORIGIN])

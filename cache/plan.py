@@ -1,0 +1,67 @@
+"""The tokens of one step, and what each of them sees in a pool."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .pool import Pool
+    from .rows import Rows
+
+
+class PoolPlan(NamedTuple):
+    """How a step uses one pool. All are int32. Token t is written to write[t] and sees slots[lo[t]:hi[t]]."""
+
+    write: Tensor
+    slots: Tensor
+    lo: Tensor
+    hi: Tensor
+    kept_lo: Tensor  # lo and hi of the tokens that need logits
+    kept_hi: Tensor
+
+    @classmethod
+    def of(cls, write: np.ndarray, slots: np.ndarray, lo: np.ndarray, hi: np.ndarray, keep: np.ndarray) -> "PoolPlan":
+        return cls(*(torch.from_numpy(each.astype(np.int32)) for each in (write, slots, lo, hi, lo[keep], hi[keep])))
+
+
+Plan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
+
+
+@dataclass
+class Step:
+    """Here the tokens of a sequence stand together."""
+
+    old: list["Rows"]  # of each sequence
+    counts: list[int]  # of its new tokens
+    new: "Rows"  # of all those
+    places: np.ndarray  # where in `new` each token of the batch is
+    keep: np.ndarray  # the tokens of the batch that need logits
+    horizons: np.ndarray  # for each new token, the last position that it may see in a pool that looks ahead
+    is_source: bool  # whether they are what an encoder reads
+    grown: list["Rows"] = field(default_factory=list)  # each sequence with its new rows, once those have cells
+
+    @cached_property
+    def firsts(self) -> np.ndarray:
+        return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """For each new token, the rows of its sequence up to its own position."""
+        return self.rows_below(self.new.positions + 1)
+
+    def rows_below(self, positions: np.ndarray) -> np.ndarray:
+        """For each new token, how many rows of its sequence lie below that position."""
+        each = zip(self.grown, self.firsts.tolist(), self.counts, strict=True)
+        return np.concatenate([rows.first_at(positions[first : first + count]) for rows, first, count in each])
+
+    def seeing(self, pool: "Pool", starts: np.ndarray, ends: np.ndarray) -> PoolPlan:
+        """The plan in which each new token sees the rows of its sequence from its start to its end."""
+        lowest, highest = starts[self.firsts], ends[self.firsts + self.counts - 1]
+        visible = [rows.cells(pool)[lo:hi] for rows, lo, hi in zip(self.grown, lowest, highest, strict=True)]
+        offsets = np.repeat(np.cumsum([0, *map(len, visible[:-1])]) - lowest, self.counts)
+        lo, hi = (starts + offsets)[self.places], (ends + offsets)[self.places]
+        return PoolPlan.of(self.new.cells(pool)[self.places], np.concatenate(visible), lo, hi, self.keep)

@@ -1,0 +1,159 @@
+"""BERT in files. llama.cpp's converter drops a reranker's pooler, though its model has a place for one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ....errors import BadCheckpoint, UnsupportedModel
+from ....model.families.bert import Bert, BertConfig
+from ...checkpoint import Checkpoint, Stored
+from ...fields import Fields
+from ..base import Architecture
+from ..gguf_keys import matrix_rows
+from ..hf_keys import short
+from ..spelling import Spelling
+
+_RANKER, _RANK_POOLING = "BertForSequenceClassification", 4
+# Each module's name in a folder, and in GGUF.
+_IN_A_LAYER = {
+    "self_attn.q_proj": ("attention.self.query", "attn_q"),
+    "self_attn.k_proj": ("attention.self.key", "attn_k"),
+    "self_attn.v_proj": ("attention.self.value", "attn_v"),
+    "self_attn.o_proj": ("attention.output.dense", "attn_output"),
+    "post_attention_layernorm": ("attention.output.LayerNorm", "attn_output_norm"),
+    "mlp.up_proj": ("intermediate.dense", "ffn_up"),
+    "mlp.down_proj": ("output.dense", "ffn_down"),
+    "post_feedforward_layernorm": ("output.LayerNorm", "layer_output_norm"),
+}
+_OUTSIDE = {
+    "embed_tokens": ("embeddings.word_embeddings", "token_embd"),
+    "embed_positions": ("embeddings.position_embeddings", "position_embd"),
+    "embed_types": ("embeddings.token_type_embeddings", "token_types"),
+    "embed_norm": ("embeddings.LayerNorm", "token_embd_norm"),
+    "rank_head.pooler": ("pooler.dense", "cls"),
+    "rank_head.classifier": ("classifier", "cls.output"),
+}
+_USUAL = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+
+
+class BertFiles(Architecture):
+    config_class, model_class = BertConfig, Bert
+    hf_model_types, hf_class = ("bert",), "BertModel"
+    hf_defaults = {"max_position_embeddings": 512, "layer_norm_eps": 1e-12, "type_vocab_size": 2}
+    hf_spelling = Spelling(
+        {f"layers.#.{ours}": f"encoder.layer.#.{theirs}" for ours, (theirs, _) in _IN_A_LAYER.items()}
+        | {ours: theirs for ours, (theirs, _) in _OUTSIDE.items()}
+    )
+    hf_outside = ("rank_head.classifier.",)
+    hf_wrapper = "bert."
+    gguf_modules = {ours: theirs for ours, (_, theirs) in (_IN_A_LAYER | _OUTSIDE).items()}
+    always_adds_bos = always_adds_eos = True
+    usual_markers = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
+    always_float32 = ("position_embd", "token_types", "cls.", "embed_positions", "embed_types")
+
+    def read_hf_config(self, settings: Fields) -> dict[str, Any]:
+        if key := next((key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)), None):
+            raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.40}, which is not supported")
+        classes = settings.items("architectures", str, [])
+        if odd := [name for name in classes if name.endswith(("TokenClassification", "Answering", "Choice"))]:
+            raise UnsupportedModel(
+                f"{settings.origin} is a {odd[0]}; only BERT's embedders and rerankers are supported"
+            )
+        labels = len(settings.get("id2label", dict, {})) or settings.get("num_labels", int, 2)
+        sizes = (
+            settings.get(key, int)
+            for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+        )
+        return _shapes(*sizes) | {
+            "vocab_size": settings.get("vocab_size", int),
+            "context_length": settings.get("max_position_embeddings", int),
+            "norm_eps": settings.get("layer_norm_eps", float),
+            "token_types": settings.get("type_vocab_size", int),
+            "ranks": _ranks(settings, labels if _RANKER in classes else 0),
+        }
+
+    def write_hf_config(self, config: Any) -> dict[str, Any]:
+        head = {"architectures": [_RANKER], "id2label": {"0": "LABEL_0"}} if config.ranks else {}
+        return head | {
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.hidden_size,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "intermediate_size": config.ffn_widths[0],
+            "max_position_embeddings": config.context_length,
+            "layer_norm_eps": short(config.norm_eps),
+            "type_vocab_size": config.token_types,
+        }
+
+    def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+        head = tensors.get("cls.output.weight")
+        ranks = _ranks(keys, head.shape[0] if head and len(head.shape) == 2 else int(head is not None))
+        if ranks and "cls.weight" not in tensors:
+            raise BadCheckpoint(
+                f"{keys.origin} lacks the reranker's pooler (cls.weight), without which its scores are wrong. "
+                "llama.cpp's converter leaves it out: use the Hugging Face folder, or `gemma3n convert` that"
+            )
+        sizes = (
+            keys.get(key, int)
+            for key in ("block_count", "embedding_length", "attention.head_count", "feed_forward_length")
+        )
+        return _shapes(*sizes) | {
+            "vocab_size": matrix_rows(keys.origin, tensors, "token_embd.weight"),
+            "context_length": matrix_rows(keys.origin, tensors, "position_embd.weight"),
+            "norm_eps": keys.get("attention.layer_norm_epsilon", float),
+            "token_types": matrix_rows(keys.origin, tensors, "token_types.weight"),
+            "ranks": ranks,
+        }
+
+    def write_gguf_config(self, config: Any) -> dict[str, Any]:
+        return {
+            "block_count": config.layers,
+            "context_length": config.context_length,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.ffn_widths[0],
+            "attention.head_count": config.heads,
+            "attention.layer_norm_epsilon": float(config.norm_eps),
+            "attention.causal": False,
+            **({"pooling_type": _RANK_POOLING, "classifier.output_labels": ["LABEL_0"]} if config.ranks else {}),
+        }
+
+    def tokenizer_keys(self, config: Any) -> dict[str, Any]:
+        return {"token_type_count": config.token_types}
+
+    def hf_prefix(self, config: Any) -> str:
+        return self.hf_wrapper if config.ranks else ""
+
+    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
+        """Without the heads that it was trained with. The oldest folders call a norm's tensors gamma and beta."""
+        needless = ("cls.", "embeddings.token_type_ids", *["rank_head.pooler."] * (not config.ranks))
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(needless)}
+        return {name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor for name, tensor in kept.items()}
+
+    def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
+        """Some writers drop an axis of length 1."""
+        flat = {
+            name: t
+            for name, t in tensors.items()
+            if name in ("cls.output.weight", "token_types.weight") and len(t.shape) == 1
+        }
+        return tensors | {name: replace(tensor, data=tensor.data[None]) for name, tensor in flat.items()}
+
+    def completed(self, checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.tokenizer is None or (separator := checkpoint.tokenizer.eos_id) is None:
+            return checkpoint
+        return replace(checkpoint, config=replace(checkpoint.config, separator_id=separator))  # type: ignore[call-arg]
+
+    def llama_cpp_assumes(self, config: Any) -> list[str]:
+        return ["that a document's tokens are of the query's type"] * (config.ranks and config.token_types > 1)
+
+
+def _shapes(layers: int, hidden: int, heads: int, width: int) -> dict[str, Any]:
+    size = hidden // max(heads, 1)
+    attention = {"heads": heads, "kv_heads": heads, "head_dim": size, "attention_scale": max(size, 1) ** -0.5}
+    return attention | {"hidden_size": hidden, "ffn_widths": (width,) * layers, "sliding": (False,) * layers}
+
+
+def _ranks(beside: Fields, labels: int) -> bool:
+    if labels > 1:
+        raise UnsupportedModel(f"{beside.origin} is a classifier with {labels} labels; a reranker has one")
+    return labels == 1

@@ -1,0 +1,159 @@
+"""RWKV-7 in files. A folder is in the layout of flash-linear-attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ....errors import InvalidArgument, UnsupportedModel
+from ....model import Config
+from ....model.families.rwkv7 import RWKV7, RWKV7Config
+from ....text import ChatTemplate
+from ...checkpoint import Checkpoint, Stored
+from ...fields import Fields
+from ...selection import Selection
+from ..base import Architecture
+from ..gguf_keys import matrix_rows
+from ..hf_keys import short
+from ..spelling import Spelling
+
+_CONTEXT, _MIXED = 1 << 20, "rwkvag"  # it has no limit of its own
+# Each field's key in config.json, and in GGUF.
+_RANKS = {
+    "decay_rank": ("decay_low_rank_dim", "attention.decay_lora_rank"),
+    "rate_rank": ("a_low_rank_dim", "attention.iclr_lora_rank"),
+    "value_rank": ("v_low_rank_dim", "attention.value_residual_mix_lora_rank"),
+    "gate_rank": ("gate_low_rank_dim", "attention.gate_lora_rank"),
+}
+_USUAL = {"hidden_act": "sqrelu", "norm_first": True, "norm_bias": True, "attn": None}
+_FIRST_VALUE_MIX = {f"blk.0.time_mix_v{i}.weight": f"blk.0.time_mix_a{i}.weight" for i in range(3)}  # never used
+
+
+class RWKV7Files(Architecture):
+    config_class, model_class = RWKV7Config, RWKV7
+    hf_model_types, hf_class = ("rwkv7",), "RWKV7ForCausalLM"
+    hf_defaults = {"head_dim": 64, "norm_eps": 1e-5, "tie_word_embeddings": False}
+    hf_spelling = Spelling(
+        {"embed_tokens": "embeddings", "embed_norm": "layers.0.pre_norm", "inward": "lora.0", "outward": "lora.2"}
+        | {"mlp.up_proj": "ffn.key", "mlp.down_proj": "ffn.value", "layers.#.x_k": "layers.#.ffn.x_k"}
+    )
+    gguf_modules = {
+        **Architecture.gguf_modules,
+        **{f"attn.{each}_lora.inward": f"time_mix_{each}1" for each in "wavg"},
+        **{f"attn.{each}_lora.outward": f"time_mix_{each}2" for each in "wavg"},
+        **{f"attn.{each[0]}_proj": f"time_mix_{each}" for each in ("receptance", "key", "value", "output")},
+        **{f"attn.{each}": f"time_mix_{each}" for each in ("k_k", "k_a", "r_k")},
+        "attn.x_x": "time_mix_lerp_fused",
+        "attn.g_norm": "time_mix_ln",
+        "embed_norm": "token_embd_norm",
+        "attn_norm": "attn_norm",
+        "ffn_norm": "attn_norm_2",
+        "x_k": "channel_mix_lerp_k",
+        "mlp.up_proj": "channel_mix_key",
+        "mlp.down_proj": "channel_mix_value",
+    }
+    gguf_copies = _FIRST_VALUE_MIX
+    never_quantized = tuple(f"time_mix_{each}{i}" for each in "wavg" for i in (1, 2))
+    always_float32 = ("lerp_fused", "attn.x_")
+
+    def read_hf_config(self, settings: Fields) -> dict[str, Any]:
+        hidden, layers = settings.get("hidden_size", int), settings.get("num_hidden_layers", int)
+        odd = [key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)]
+        if odd := odd + ["value_dim"] * bool(set(settings.items("value_dim", int, [])) - {hidden}):
+            raise UnsupportedModel(
+                f"{settings.origin} sets {odd[0]} to {settings.raw(odd[0])!r:.40}, which is not supported"
+            )
+        return _shapes(
+            layers, hidden, settings.get("head_dim", int), settings.get("intermediate_size", int, 4 * hidden)
+        ) | {
+            **{field: settings.get(key, int) for field, (key, _) in _RANKS.items()},
+            "vocab_size": settings.get("vocab_size", int),
+            "norm_eps": settings.get("norm_eps", float),
+            "tied_head": settings.get("tie_word_embeddings", bool),
+        }
+
+    def write_hf_config(self, config: Any) -> dict[str, Any]:
+        return {key: getattr(config, field) for field, (key, _) in _RANKS.items()} | {
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.hidden_size,
+            "num_hidden_layers": config.layers,
+            "head_dim": config.head_dim,
+            "intermediate_size": config.ffn_widths[0],
+            "value_dim": [config.hidden_size] * config.layers,
+            "norm_eps": short(config.norm_eps),
+            "tie_word_embeddings": config.tied_head,
+        }
+
+    def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+        sizes = (
+            keys.get(key, int) for key in ("block_count", "embedding_length", "wkv.head_size", "feed_forward_length")
+        )
+        return _shapes(*sizes) | {
+            **{field: keys.get(key, int) for field, (_, key) in _RANKS.items()},
+            "vocab_size": matrix_rows(keys.origin, tensors, "token_embd.weight"),
+            "norm_eps": keys.get("attention.layer_norm_epsilon", float),
+        }
+
+    def write_gguf_config(self, config: Any) -> dict[str, Any]:
+        return {key: getattr(config, field) for field, (_, key) in _RANKS.items()} | {
+            "block_count": config.layers,
+            "context_length": config.context_length,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.ffn_widths[0],
+            "wkv.head_size": config.head_dim,
+            "attention.head_count": 0,
+            "attention.layer_norm_epsilon": float(config.norm_eps),
+        }
+
+    def gguf_name(self, name: str) -> str:
+        theirs = super().gguf_name(name)
+        return theirs.replace("2.bias", "0.weight") if "_lora." in name else theirs
+
+    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
+        """Newer folders have the six mixing vectors apart."""
+        ours = {name: tensor for name, tensor in tensors.items() if not name.startswith("layers.0.attn.v_lora")}
+        for layer in range(config.layers):
+            names = [f"layers.{layer}.attn.x_{each}" for each in _MIXED]
+            if all(name in ours for name in names):
+                ours[f"layers.{layer}.attn.x_x"] = Stored(torch.cat([ours.pop(name).data.flatten() for name in names]))
+        return {name: _shaped(name, tensor) for name, tensor in ours.items()}
+
+    def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
+        return {name: _shaped(name, tensor) for name, tensor in tensors.items() if name not in _FIRST_VALUE_MIX}
+
+    def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        theirs = {name: tensor for name, tensor in tensors.items() if not name.endswith("x_x")}
+        for name, tensor in tensors.items():
+            if name.endswith("x_x"):
+                theirs |= {name[:-1] + each: Selection(name, tensor.stored[i]) for i, each in enumerate(_MIXED)}
+            elif name.endswith("r_k"):
+                theirs[name] = Selection(name, Stored(tensor.stored.data.view(config.heads, -1)))
+        return config, theirs
+
+    def completed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The files' copies of the World template do not say what ends a reply."""
+        is_usual = checkpoint.chat_template is None or "Assistant:" in checkpoint.chat_template.source
+        return replace(checkpoint, chat_template=ChatTemplate.find("rwkv-world")) if is_usual else checkpoint
+
+    def with_layers(self, config: Any, kept: list[int]) -> dict[str, Any]:
+        if 0 not in kept:
+            raise InvalidArgument("cannot prune layer 0: every later layer mixes its values in")
+        return super().with_layers(config, kept)
+
+    def llama_cpp_assumes(self, config: Any) -> list[str]:
+        held = {"a head of its own": not config.tied_head, "heads of 64": config.head_dim == 64}
+        return [text for text, holds in held.items() if not holds]
+
+
+def _shapes(layers: int, hidden: int, size: int, width: int) -> dict[str, Any]:
+    heads = {"heads": hidden // max(size, 1), "kv_heads": 1, "head_dim": size, "context_length": _CONTEXT}
+    return heads | {"hidden_size": hidden, "ffn_widths": (width,) * layers, "sliding": (False,) * layers}
+
+
+def _shaped(name: str, tensor: Stored) -> Stored:
+    """Writers differ in the axes that they give these vectors."""
+    if name.endswith(("x_x", "lerp_fused.weight")) and tensor.data.numel() % len(_MIXED) == 0:
+        return replace(tensor, data=tensor.data.reshape(len(_MIXED), 1, 1, -1))
+    is_vector = name.endswith(("x_k", "k_k", "k_a", "r_k", "lerp_k.weight"))
+    return replace(tensor, data=tensor.data.flatten()) if is_vector else tensor

@@ -1,0 +1,35 @@
+"""The checked prompts for embedding and for ranking, whoever asks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..model.specs import Purpose
+from ..text.embedding import Recipe, fitted, read_input, read_pairs
+from ..text.prompt import Prompt
+from ..text.reader import PromptReader
+from .engine import Engine
+
+
+def embedding_prompts(
+    engine: Engine,
+    reader: PromptReader,
+    recipe: Recipe,
+    inputs: Iterable[Any],
+    task: str | None,
+    truncate: bool,
+    special: bool | None = False,
+    numbers: Sequence[int] = (),
+) -> list[Prompt]:
+    """numbers: by which an error names the inputs; by default, their indices."""
+    engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
+    prefix, limit = recipe.prefix(task), engine.scheduler.limit
+    prompts = [read_input(reader, each, prefix, special) for each in inputs]
+    return fitted(prompts, min(limit, recipe.limit or limit), truncate, engine.tokenizer, numbers)
+
+
+def ranking_prompts(
+    engine: Engine, reader: PromptReader, query: Any, documents: Any, truncate: bool, numbers: Sequence[int] = ()
+) -> list[Prompt]:
+    engine.model.config.require_purpose("rank documents", Purpose.RANK)
+    limit = engine.scheduler.limit
+    return fitted(read_pairs(reader, query, documents, limit), limit, truncate, engine.tokenizer, numbers)

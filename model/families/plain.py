@@ -1,0 +1,52 @@
+"""The first transformers' blocks: attention without RoPE, over its own input or another, and an FFN without a gate."""
+
+import torch
+from torch import Tensor, nn
+
+from ..attention import Attending, LayerTokens
+from ..base import Block
+from ..blocks import Tap
+from ..config import Config
+from ..weights import Linear
+
+
+class PlainAttention(Attending):
+    def __init__(self, config: Config, layer: int, bias: bool = False) -> None:
+        """layer: its number in `config.attention_specs`."""
+        super().__init__(layer)
+        spec, hidden = config.attention_specs[layer], config.hidden_size
+        self.head_dim, self.scale, width = spec.key_size, spec.scale, spec.heads * spec.key_size
+        self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, width, bias=bias) for _ in range(3))
+        self.heads = Tap()
+        self.o_proj = Linear(width, hidden, bias=bias)
+
+    def forward(self, x: Tensor, tokens: LayerTokens, source: Tensor | None) -> Tensor:
+        """x and source [batch, tokens, hidden] -> [batch, kept tokens, hidden]. None: the source is cached."""
+        k, v = (None, None) if source is None else self.keys_and_values(source)
+        q = self.q_proj(tokens.kept(x)).unflatten(-1, (-1, self.head_dim))
+        return self.o_proj(
+            self.heads(self.attended(tokens, q if self.scale == 1 else q * self.scale, k, v)).flatten(-2)
+        )
+
+    def keys_and_values(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        return self.k_proj(source).unflatten(-1, (-1, self.head_dim)), self.v_proj(source).unflatten(
+            -1, (-1, self.head_dim)
+        )
+
+
+class PlainMLP(Block):
+    def __init__(self, hidden: int, width: int, activation: nn.Module, bias: bool = False) -> None:
+        super().__init__()
+        self.up_proj = Linear(hidden, width, bias=bias)
+        self.act_fn = activation
+        self.down_proj = Linear(width, hidden, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.up_proj(x)))
+
+
+def follows(marker: int, ids: Tensor, positions: Tensor) -> Tensor:
+    """bool [batch, tokens]: whether that id comes earlier in each token's document, whose positions count from 0."""
+    earlier = (ids == marker).cumsum(-1) - (ids == marker).long()
+    starts = torch.arange(ids.shape[-1], device=ids.device) - positions.long()
+    return earlier > earlier.gather(-1, starts.clamp_min(0))

@@ -1,0 +1,171 @@
+"""RWKV-7: no attention and no positions. Each head keeps a matrix, which every token fades, erases from and adds to."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..attention import LayerTokens
+from ..base import Block
+from ..blocks import LayerNorm, Steer, Tap
+from ..config import Config, require
+from ..decoder import Decoder
+from ..specs import AttentionSpec
+from ..weights import Linear
+from .plain import PlainMLP
+from .recurrence import Scan, Stateless
+
+_STRONGEST_DECAY = math.exp(-0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RWKV7Config(Config):
+    architecture = "rwkv7"
+
+    decay_rank: int
+    rate_rank: int
+    value_rank: int
+    gate_rank: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("decay_rank", "rate_rank", "value_rank", "gate_rank")
+        require(
+            self.heads * self.head_dim == self.hidden_size, f"heads of {self.head_dim} cannot fill {self.hidden_size}"
+        )
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        """A state has the last token's input to both blocks, and the heads' matrices."""
+        cell = {"kv_heads": 1, "key_size": self.hidden_size * (2 + self.head_dim), "value_size": 0}
+        return replace(super().attention_spec(layer), kind="state", memory="state", rotated=0, **cell)  # type: ignore[arg-type]
+
+
+@dataclass
+class Carried:
+    """What one call's layers share."""
+
+    scan: Scan
+    attend: Any
+    first_values: Tensor | None = None
+
+
+class Bottleneck(Block):
+    def __init__(self, hidden: int, rank: int, activation: nn.Module, bias: bool = True) -> None:
+        super().__init__()
+        self.inward, self.act_fn, self.outward = Linear(hidden, rank), activation, Linear(rank, hidden, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.outward(self.act_fn(self.inward(x)))
+
+
+class HeadNorm(Block):
+    def __init__(self, heads: int, size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self.weight, self.bias = (
+            eps,
+            nn.Parameter(torch.ones(heads * size)),
+            nn.Parameter(torch.zeros(heads * size)),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., heads, size] -> [..., heads * size]"""
+        return F.layer_norm(x, x.shape[-1:], eps=self.eps).flatten(-2) * self.weight + self.bias
+
+
+class TimeMix(Block):
+    def __init__(self, config: RWKV7Config, layer: int) -> None:
+        super().__init__()
+        hidden, self.head_dim = config.hidden_size, config.head_dim
+        self.x_x = nn.Parameter(torch.full([6, 1, 1, hidden], 0.5))  # how much each input takes from the last token
+        self.k_k, self.k_a, self.r_k = (nn.Parameter(torch.ones(hidden)) for _ in range(3))
+        self.r_proj, self.k_proj, self.v_proj = (Linear(hidden, hidden) for _ in range(3))
+        self.w_lora = Bottleneck(hidden, config.decay_rank, nn.Tanh())
+        self.a_lora = Bottleneck(hidden, config.rate_rank, nn.Identity())
+        self.v_lora = Bottleneck(hidden, config.value_rank, nn.Identity()) if layer else None
+        self.g_lora = Bottleneck(hidden, config.gate_rank, nn.Sigmoid(), bias=False)
+        self.heads = Tap()
+        self.g_norm = HeadNorm(config.heads, config.head_dim, config.head_dim * config.norm_eps)
+        self.o_proj = Linear(hidden, hidden)
+
+    def forward(self, x: Tensor, carried: Carried, state: list[Tensor]) -> Tensor:
+        """[batch, tokens, hidden], likewise. It replaces the last input and the matrices in `state`."""
+        previous, state[0] = carried.scan.shifted(state[0], x)
+        for_r, for_w, for_k, for_v, for_a, for_g = x + (previous - x) * self.x_x
+        r, k, v = self.r_proj(for_r), self.k_proj(for_k), self.v_proj(for_v)
+        decay, rate = (-_STRONGEST_DECAY * self.w_lora(for_w).sigmoid()).exp(), self.a_lora(for_a).sigmoid()
+        if self.v_lora is not None:
+            v = v + (carried.first_values - v) * self.v_lora(for_v).sigmoid()
+        elif carried.first_values is None:  # a checkpointed layer comes here twice
+            carried.first_values = v
+        by_head = (
+            each.unflatten(-1, (-1, self.head_dim))
+            for each in (r, decay, rate, v, k * self.k_k, k + k * self.k_a * (rate - 1), self.r_k)
+        )
+        r, decay, rate, v, erased, k, bonus = by_head
+        erased, matrices = F.normalize(erased, dim=-1), state[2].unflatten(-1, (-1, self.head_dim, self.head_dim))
+        read, matrices = carried.scan.run(_update, matrices, r, decay, k, v, erased, erased * rate)
+        state[2], direct = matrices.flatten(1), ((r * k * bonus).sum(-1, keepdim=True) * v).flatten(-2)
+        return self.o_proj((self.g_norm(self.heads(read)) + direct) * self.g_lora(for_g))
+
+
+def _update(
+    matrix: Tensor, r: Tensor, decay: Tensor, k: Tensor, v: Tensor, key: Tensor, loss: Tensor
+) -> tuple[Tensor, Tensor]:
+    """matrix: [sequences, heads, value, key]. The others: [sequences, heads, size]. What `key` finds is erased."""
+    found = matrix @ key[..., None]
+    matrix = (
+        (matrix * decay[..., None, :])
+        .addcmul(found, loss[..., None, :], value=-1)
+        .addcmul(v[..., None], k[..., None, :])
+    )
+    return (matrix @ r[..., None])[..., 0], matrix
+
+
+class SquaredReLU(Block):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+
+class RWKV7Layer(Block):
+    def __init__(self, config: RWKV7Config, layer: int) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.layer, self.sizes = layer, (hidden, hidden, hidden * config.head_dim)
+        self.attn_norm = LayerNorm(hidden, config.norm_eps)
+        self.attn = TimeMix(config, layer)
+        self.ffn_norm = LayerNorm(hidden, config.norm_eps)
+        self.x_k = nn.Parameter(torch.full([hidden], 0.5))
+        self.mlp = PlainMLP(hidden, config.ffn_widths[layer], SquaredReLU())
+        self.steer = Steer()
+
+    def forward(self, x: Tensor, carried: Carried) -> Tensor:
+        """[batch, tokens, hidden], likewise"""
+        held = carried.attend.recall(self.layer)
+        state = list(
+            (x.new_zeros(carried.scan.sequences, sum(self.sizes)) if held is None else held).split(self.sizes, -1)
+        )
+        x = x + self.attn(self.attn_norm(x), carried, state)
+        previous, state[1] = carried.scan.shifted(state[1], normed := self.ffn_norm(x))
+        carried.attend.remember(self.layer, torch.cat(state, -1))
+        return self.steer(x + self.mlp(normed + (previous - normed) * self.x_k))
+
+
+class RWKV7(Decoder):
+    dense_attend = Stateless
+
+    def __init__(self, config: RWKV7Config) -> None:
+        super().__init__(config, RWKV7Layer, embedding_scale=1.0)
+        self.embed_norm = LayerNorm(config.hidden_size, config.norm_eps)
+        self.norm = LayerNorm(config.hidden_size, config.norm_eps)  # type: ignore[assignment]
+
+    def transform(
+        self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
+    ) -> Tensor:
+        attend: Any = by_layer[0].attend
+        x, carried = self.embed_norm(x), Carried(Scan(attend.documents), attend)
+        for layer in self.layers:
+            x = self.run_layer(layer, x, carried)
+        return by_layer[-1].kept(x)

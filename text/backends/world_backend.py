@@ -1,0 +1,51 @@
+"""RWKV's World tokenizer: at each place, the longest run of bytes that is a token."""
+
+import ast
+from collections.abc import Iterable
+
+WORLD_FILE = "rwkv_vocab_v20230424.txt"
+_END = "<s>"  # id 0, which the file leaves out
+
+
+class WorldBackend:
+    adds_space = adds_space_after_marker = False
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        """tokens: from id 1 on."""
+        self._tokens, self.size, self.controls = [_END.encode(), *tokens], len(tokens) + 1, {_END: 0}
+        self._ids = {token: number for number, token in enumerate(tokens, 1)}
+        lengths: dict[bytes, set[int]] = {}
+        for token in tokens:
+            lengths.setdefault(token[:2], {1}).add(len(token))
+        self._lengths = {start: sorted(each, reverse=True) for start, each in lengths.items()}
+        if missing := [byte for byte in range(256) if bytes([byte]) not in self._ids]:
+            raise ValueError(f"it has no token for the byte {missing[0]}")
+
+    @classmethod
+    def from_file(cls, text: str) -> "WorldBackend":
+        """Each line has an id, a literal in Python's form, and its length."""
+        literals = (
+            ast.literal_eval(line[line.index(" ") + 1 : line.rindex(" ")]) for line in text.split("\n") if line.strip()
+        )
+        return cls([each.encode() if isinstance(each, str) else each for each in literals])
+
+    @classmethod
+    def from_pieces(cls, pieces: Iterable[str]) -> "WorldBackend":
+        return cls([piece.encode().decode("unicode_escape").encode("latin-1") for piece in pieces])
+
+    def encode(self, text: str, at_start: bool) -> list[int]:
+        data, ids, at = text.encode(), [], 0
+        while at < len(data):
+            runs = (data[at : at + length] for length in self._lengths.get(data[at : at + 2], (1,)))
+            ids.append(self._ids[token := next(filter(self._ids.__contains__, runs))])
+            at += len(token)
+        return ids
+
+    def piece(self, token: int) -> str:
+        return repr(self._tokens[token])[2:-1]
+
+    def spell(self, token: int) -> bytes:
+        return self._tokens[token]
+
+    def serialized(self) -> str:
+        return "".join(f"{number} {token!r} {len(token)}\n" for number, token in enumerate(self._tokens) if number)

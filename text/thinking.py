@@ -1,0 +1,41 @@
+"""A model's reasoning, which Gemma 4 writes in a channel of its own before its answer."""
+
+from collections.abc import Sequence
+
+from .stream import TextStream
+from .tokenizer import Tokenizer
+
+_MARKERS, _LABEL = ("<|channel>", "<channel|>"), "thought\n"
+_LONGEST_OPENING = 12  # tokens
+
+
+class Thought:
+    """Parts a reply's tokens, as they come, into its reasoning and its answer."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> None:
+        self.opening, self._closing = (tokenizer.markers.ids.get(marker) if is_chat else None for marker in _MARKERS)
+        markers = [token for token in prompt[-_LONGEST_OPENING:] if token in (self.opening, self._closing)]
+        self.is_open = markers[-1:] == [self.opening]  # a template may have opened it
+        self.answer: list[int] = []
+        self._text, self._held, self._awaits_label = TextStream(tokenizer), "", False
+
+    def push(self, token: int) -> str | None:
+        """The reasoning that is now final, or None if the token belongs to the answer."""
+        if token in (self.opening, self._closing):
+            rest = self.finish()
+            self.is_open = self._awaits_label = token == self.opening
+            return rest
+        if not self.is_open:
+            self.answer.append(token)
+            return None
+        text = self._held + self._text.push(token)
+        if self._awaits_label and _LABEL.startswith(text):
+            self._held = text
+            return ""
+        text, self._awaits_label = text.removeprefix(_LABEL) if self._awaits_label else text, False
+        self._held = text[len(text.rstrip("\n")) :]  # the template writes the last newline itself
+        return text.rstrip("\n")
+
+    def finish(self) -> str:
+        rest, self._held = "" if self._awaits_label else self._held + self._text.finish(), ""
+        return rest.rstrip("\n")

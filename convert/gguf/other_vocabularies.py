@@ -24,7 +24,7 @@ def _word_pieces(fields: Fields, vocabulary: Vocabulary) -> Any:
         piece if kind != Kind.NORMAL else piece[1:] if piece.startswith(SPACE) else f"##{piece}"
         for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
     ]
-    unknown = pieces[fields.get("unknown_token_id", int, 100)]
+    unknown = pieces[fields.get("unknown_token_id", int)] if "unknown_token_id" in fields else "[UNK]"
     tokenizer = Tokenizer(models.WordPiece({piece: token for token, piece in enumerate(pieces)}, unk_token=unknown))
     strips = fields.get("normalizer.strip_accents", bool, None)
     tokenizer.normalizer = normalizers.BertNormalizer(

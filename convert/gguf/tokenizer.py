@@ -21,7 +21,7 @@ from .other_vocabularies import READERS, written
 
 _PREFIX = "tokenizer.ggml."
 _SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # llama.cpp parses these out of a reply
-_USUAL_MARKERS = ("<bos>", "<s>"), ("<eos>", "</s>")  # for a file that names no BOS, or no EOS
+_USUAL_MARKERS = ("<bos>", "<s>", "[CLS]"), ("<eos>", "</s>", "[SEP]")  # for a file that names no BOS, or no EOS
 _PROBE = (
     "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
     "na\u00efve e\u0301 \u65e5\u672c \U0001f999!"

@@ -138,4 +138,7 @@ def _marker_settings(towers: Sequence[Tower], tokenizer: Tokenizer) -> dict[str,
     ids = {
         key: getattr(t.config, field) for t in towers for key, field in t.design.outer_keys.items() if "_id" in field
     }
-    return {key.rpartition("_")[0]: tokenizer.piece(token) for key, token in ids.items() if token < len(tokenizer)}
+    more = {key: piece for key, piece in towers[0].design.more_markers.items() if piece in tokenizer.markers.ids}
+    return more | {
+        key.rpartition("_")[0]: tokenizer.piece(token) for key, token in ids.items() if token < len(tokenizer)
+    }

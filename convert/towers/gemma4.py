@@ -99,6 +99,7 @@ class PatchesDesign(Design):
     section_keys = {"rms_norm_eps": "norm_eps", "patch_size": "patch_size", "pooling_kernel_size": "pooling"}
     fixed: Any = {"model_type": "gemma4_unified_vision"}
     processor_type = "Gemma4UnifiedImageProcessor"
+    more_markers = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     spelling = Spelling(
         {
             "embed_vision.embedding_projection": "mm.input_projection",
@@ -123,8 +124,11 @@ class PatchesDesign(Design):
 
     def write_processor(self, config: Any) -> tuple[JSON, JSON]:
         own = {"max_soft_tokens": config.budget, "patch_size": config.patch_size, "pooling_kernel_size": config.pooling}
+        own |= {"image_processor_type": self.processor_type, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+        # transformers' processor wants all three parts, whichever towers there are.
         video = {"video_processor_type": self.processor_type.replace("Image", "Video")}
-        return {"image_processor": own | {"image_processor_type": self.processor_type}, "video_processor": video}, {}
+        sound = {"feature_extractor_type": self.processor_type.replace("ImageProcessor", "AudioFeatureExtractor")}
+        return {"image_processor": own, "video_processor": video, "feature_extractor": sound}, {}
 
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
         ours = super().from_projector(tensors)

@@ -38,7 +38,9 @@ def tokenize(records: list[Record], reader: PromptReader, length: int, special: 
     as_tokens, watching = reads_markers(special), special is None
     for where, content, complete in records:
         try:
-            if isinstance(content, Prompt):
+            if reader.source_ending:
+                found = [_source_and_target(content, reader, as_tokens)]
+            elif isinstance(content, Prompt):
                 found = [_given(_scored_from(1, reader.plain(content).ids), content.embedded())] if content else []
             elif isinstance(content, str):
                 found = list(_text_examples(content, complete, tokenizer, length, as_tokens))
@@ -79,6 +81,14 @@ def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int,
         ids.append(tokenizer.eos_id)
     for start in range(1, len(ids), length - 1):
         yield _scored_from(1, (bos or [ids[start - 1]]) + ids[start : start + length - 1])
+
+
+def _source_and_target(content: Any, reader: PromptReader, special: bool) -> Example:
+    match content:
+        case [{"role": "user", "content": str(source)}, {"role": "assistant", "content": str(target)}]:
+            asked, reply = reader.plain(source, special).ids, reader.continuation(target, special).ids
+            return _scored_from(len(asked), asked + reply + asked[-2:-1])  # both end alike
+    raise InvalidArgument('this model writes one text from another, so a record needs a "prompt" and a "completion"')
 
 
 def _is_rendered(messages: list[Any], tokenizer: Tokenizer) -> bool:

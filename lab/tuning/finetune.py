@@ -9,6 +9,7 @@ from ...errors import InvalidArgument
 from ...errors.checks import whole
 from ...kernels.devices import explaining_memory
 from ...model import Decoder
+from ...model.specs import Purpose
 from ...text.files import make_folder
 from ..lora import RANK, TARGETS, AdaptersInUse, Patterns
 from .data import Data, read_records
@@ -25,6 +26,9 @@ class Finetuning:
     model: Decoder
     adapters: AdaptersInUse
     distributed: bool = True
+
+    def __post_init__(self) -> None:
+        self.model.config.require_purpose("learn to predict tokens", Purpose.GENERATE, Purpose.REWRITE)
 
     def first_adapter(
         self,

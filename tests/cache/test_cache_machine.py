@@ -27,8 +27,8 @@ from hypothesis.stateful import (
 import gemma3n
 from gemma3n import kernels
 from gemma3n.cache import KVCache, Layout, PoolSpec, pool
-from gemma3n.cache.state import export_state, import_state
 from gemma3n.cache.attend import PagedAttend
+from gemma3n.cache.state import export_state, import_state
 from gemma3n.cache.step import admit, run_step
 
 DIM = 8

@@ -49,7 +49,7 @@ def test_ragged_batches_with_a_cache_and_with_padding(member, name):
 
 def test_generating_with_shared_prefixes_and_a_saved_cache(member, name, tmp_path):
     lm, prompts = member(name), [sequence(name, 30), sequence(name, 30)[:22], sequence(name, 11, 1)]
-    options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logit_bias": dict.fromkeys(range(480, 490), -99)}
+    options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
     options["logits_processor"] = lambda ids, scores: scores.index_fill(1, torch.arange(480, 512), -torch.inf)
     expected = [greedy(name, prompt, 6) for prompt in prompts]
     assert [reply.tokens for reply in lm.generate(prompts, **options)] == expected
@@ -83,7 +83,9 @@ def test_transformers_runs_what_we_hand_it(member, name, tmp_path):
         return
     auto = transformers.AutoModelForSeq2SeqLM if name in SEQ2SEQ else transformers.AutoModelForCausalLM
     source, target = torch.tensor([ids]).tensor_split([9], 1)
-    given = {"input_ids": source, "decoder_input_ids": target} if name in SEQ2SEQ else {"input_ids": torch.tensor([ids])}
+    given = (
+        {"input_ids": source, "decoder_input_ids": target} if name in SEQ2SEQ else {"input_ids": torch.tensor([ids])}
+    )
     for model in (lm.to_transformers(), auto.from_pretrained(lm.save(tmp_path / "saved").path)):
         assert relative_error(model(**given).logits[0, -11:], reference_logits(name, ids)[-11:]) < 1e-4
 
@@ -103,7 +105,7 @@ def test_packed_weights_on_the_kernels_agree_with_their_exact_values(family, nam
 
 
 def test_traces_edits_and_adapters(member, name, tmp_path):
-    lm, ids = member(name), sequence(name, 20)
+    lm, ids = member(name, chat_template="chatml"), sequence(name, 20)
     trace = lm.trace(ids, "**", grad=True)
     trace.logits[-1, 7].backward()
     assert trace["layers.0"].grad.any() and relative_error(trace.logits, reference_logits(name, ids)) < 1e-4
@@ -114,10 +116,11 @@ def test_traces_edits_and_adapters(member, name, tmp_path):
         with lm.edit({"layers.1.self_attn.weights": torch.square}):
             edited = lm.context().decode(ids)[0]
             assert relative_error(edited, logits_of(lm, ids)[-1]) < 1e-4 < relative_error(edited, trace.logits[-1])
-    data = [{"prompt": "the value of", "completion": " an object is its type"}]
-    before = lm.score(**dict(zip(("prompt", "continuation"), data[0].values(), strict=True)))
+    data = [{"prompt": "the value of", "completion": "an object is its type"}]
+    pair = "the value of" if name in SEQ2SEQ else [{"role": "user", "content": "the value of"}], data[0]["completion"]
+    before = lm.score(*pair)
     lm.finetune(data, tmp_path / "adapter", steps=4, learning_rate=3e-3, progress=False)
-    assert (after := lm.score(*data[0].values())) > before + 1
-    (other := member(name)).load_lora(tmp_path / "adapter")
+    assert (after := lm.score(*pair)) > before + 1
+    (other := member(name, chat_template="chatml")).load_lora(tmp_path / "adapter")
     merged = gemma3n.load(lm.save(tmp_path / "merged.gguf").path, dtype="float32")
-    assert [each.score(*data[0].values()) for each in (other, merged)] == pytest.approx([after] * 2, abs=1e-2)
+    assert [each.score(*pair) for each in (other, merged)] == pytest.approx([after] * 2, abs=1e-2)

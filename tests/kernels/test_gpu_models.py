@@ -1,5 +1,6 @@
 """Whole tiny models on the fused path of each GPU back end."""
 
+import families
 import pytest
 import torch
 from checkpoints import PIECES, W, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
@@ -52,6 +53,28 @@ def test_a_whole_model_matches_transformers(gpu, replayed, folders, name, dtype,
             launches.count(run_rows) >= 3 * lm.model.config.layers and len(launches) < 15 * lm.model.config.layers + 25
         )
     assert all(gpu.backend.guard.verdicts[binary] for binary in gpu.launched[1:] if "rms_norm" not in binary.name)
+
+
+@pytest.mark.parametrize("name", ["e2b", "26b", "granite", "ministral", "deepseek"])
+def test_the_other_families_are_replayed_whatever_their_routers_choose(gpu, replayed, family, name):
+    ids, context = random_ids(W + 3), gemma3n.load(family(name), gpu.device, torch.float32).context()
+    found = torch.cat([context.decode(ids[:-2], logits="all"), *(context.decode([token]) for token in ids[-2:])]).cpu()
+    assert relative_error(found, families.reference_logits(name, ids)) < 1e-4
+    assert len(replayed) == 3 and replayed[1] is replayed[2]
+
+
+@pytest.mark.parametrize("name", ["bert", "embedding-gemma", "flan", "rwkv"])
+def test_encoders_and_recurrent_states(gpu, family, name):
+    ids, (lm, exact) = (
+        families.sequence(name, 12),
+        (gemma3n.load(family(name), d, torch.float32) for d in (gpu.device, "cpu")),
+    )
+    with torch.enable_grad():
+        expected = exact.model(torch.tensor([ids]))[0].detach()
+    found = (
+        lm.embed(ids, "none", normalize=False) if name in families.ENCODERS else lm.context().decode(ids, logits="all")
+    )
+    assert relative_error(found.cpu(), expected) < 1e-4
 
 
 def test_a_packed_model_matches_float32(gpu, packed):

@@ -4,9 +4,6 @@ The tests of its Python converter also need LLAMA_CPP_SOURCE, the path of a chec
 """
 
 import ctypes
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +27,7 @@ from conversions import (
     transformers_logits,
 )
 from safetensors.torch import save_file
-from trained import PROSE, SMOLLM, divergence, llama_cpp_logits
+from trained import PROSE, SMOLLM, divergence, llama_cpp_logits, their_converter
 from trained import TEXTS as HARD_TEXTS
 
 import gemma3n
@@ -44,16 +41,6 @@ from gemma3n.convert.quantize.mixes import MIXES
 IDS = random_ids(40)
 # llama.cpp's gate divides its variance by n - 1, which shows in a narrow FFN.
 GEMMA3N = LIKE_E2B | {"intermediate_size": 4096}
-
-
-def their_converter(folder, path):
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("LLAMA_CPP_SOURCE is not set")
-    script = Path(source).absolute() / "convert_hf_to_gguf.py"
-    subprocess.run(
-        [sys.executable, script, folder, "--outtype", "bf16", "--outfile", path], check=True, capture_output=True
-    )
-    return path
 
 
 def their_quantizer(source, path, mix, imatrix=None):

@@ -32,6 +32,8 @@ def main(capability):
         build(Variant(kernels.linear, stored), 1, 16, 70)
     for stored in samples.DENSE:
         build(Variant(kernels.attention, stored), 1, 16, 64, 70)
+    for stored in (torch.bfloat16, "Q4_K", "Q5_0"):
+        build(Variant(kernels.routed_linear, stored), 1, 2, 16)
     for number in range(max(map(len, tiles.CANDIDATES.values()))):
         tiles.tile = lambda family, *_, number=number: (tiles.CANDIDATES[family] * 2)[number]
         build(Variant(kernels.linear, "Q6_K"), 1, 2, 3, 4, 33, 64)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import uvicorn
 
+from gemma3n.api.cli.serving import _served
 from gemma3n.serve import Served
 from gemma3n.serve.app import Settings, create_app
 from gemma3n.serve.listening import listen
@@ -32,14 +33,16 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def running(lm, script=None, **settings):
-    """script: a list of texts. Each reply takes the first that is left."""
+def running(lm, script=None, beside=(), **settings):
+    """script: a list of texts. Each reply takes the first that is left. beside: an embedder and a reranker."""
 
     def options(given, framing):
         return lm._options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, framing)
 
-    served = Served("model", lm._engine(), lm._reader, options, lm._towers.may_have)
-    app = create_app(served, replace(Settings(None, 10**6, 64, "mean"), **settings))
+    served = Served("model", lm._engine(), lm._reader, options, lm._towers.may_have, lm._origin.recipe)
+    app = create_app(
+        served, replace(Settings(None, 10**6, 64, None), **settings), *map(_served, ("embedder", "reranker"), beside)
+    )
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
         pool.submit(server.run, [listener])

@@ -1,9 +1,11 @@
 """Trained models to download, texts to try them on, and llama.cpp's logits."""
 
 import hashlib
+import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -41,6 +43,28 @@ def llama_cpp_logits(path, ids):
     peer = llama_cpp.Llama(str(path), n_ctx=len(ids), logits_all=True, verbose=False)
     peer.eval(ids)
     return torch.from_numpy(np.array(peer.scores[: len(ids)]))
+
+
+def llama_cpp_source():
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    return Path(source).absolute()
+
+
+# It knows a pre-tokenizer only by the ids of a published vocabulary.
+_CONVERT = """import runpy, conversion.base as base
+known = base.TextModel.get_vocab_base_pre
+base.TextModel.get_vocab_base_pre = lambda model, tokenizer: known(model, tokenizer) if len(tokenizer) > 512 else "gpt-2"
+runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")"""
+
+
+def their_converter(folder, path, kind="bf16", *flags):
+    command = [sys.executable, "-c", _CONVERT, folder, "--outtype", kind, "--outfile", path, *flags]
+    run = subprocess.run(
+        command, cwd=llama_cpp_source(), env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr[-1500:]
+    return path
 
 
 def divergence(logits, exact):

@@ -154,6 +154,7 @@ class T5Files(Architecture):
         held = {
             "that 128 is the longest distance": config.longest_distance == 128,
             "unscaled logits": not config.scales_output,
+            "no more layers in the decoder than in the encoder": config.layers <= config.encoder_layers,
         }
         return [text for text, holds in held.items() if not holds]
 

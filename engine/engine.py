@@ -71,7 +71,7 @@ class Engine:
         """For each prompt: [dimensions], or [tokens, dimensions] without pooling."""
         requests = self.embedding_requests(prompts, pooling)
         for start in range(0, len(requests), _TEXTS_AT_ONCE):
-            self._finished(requests[start : start + _TEXTS_AT_ONCE])
+            self._finished(requests[start : start + _TEXTS_AT_ONCE], look=False)  # no prefix is reused
         return [request.vector(normalize, dimensions) for request in requests]
 
     def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:

@@ -27,7 +27,20 @@ SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 16, 4096
 PREFILL, DECODE, MEMORY = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)", "Peak RSS (GB)"
 BATCHED, DRAFTS = "Decode, 16 sequences (tokens/s)", "A step of 4 tokens, as for drafts (steps of one)"
 CROWDED = "Decode beside a busy process (share of idle)"
-GOALS = {PREFILL: "4x", DECODE: "1.6x", MEMORY: "0.6x", BATCHED: "2.5x", DRAFTS: "1.5", CROWDED: "0.45"}
+FIRST_TOKEN = "First token from process start (s)"
+GOALS = {  # each in Q4_K_M
+    "e2b": {
+        PREFILL: "4x",
+        DECODE: "1.6x",
+        MEMORY: "0.6x",
+        BATCHED: "2.5x",
+        DRAFTS: "1.5",
+        CROWDED: "0.45",
+        FIRST_TOKEN: "3",
+    },
+    "gemma4-e2b": {PREFILL: "3x", DECODE: "1.3x", MEMORY: "1x"},
+    "granite": {PREFILL: "1.5x", DECODE: "1.1x", MEMORY: "1x"},
+}
 
 # decode(tokens, seqs, positions, wanted): runs one batch, and computes logits for the wanted tokens.
 Decode = Callable[[list[int], list[int], list[int], list[bool]], object]
@@ -115,7 +128,7 @@ def busy_processes(threads: int) -> Iterator[None]:
         yield
 
 
-def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, float]:
+def measure(runtime: str, path: str, threads: int, long: bool, brief: bool) -> dict[str, float]:
     new_context, vocabulary = RUNTIMES[runtime](path, threads)
     random = np.random.default_rng(0)
 
@@ -142,7 +155,7 @@ def measure(runtime: str, path: str, threads: int, long: bool) -> dict[str, floa
     prefill, decode = rates(PROMPT_TOKENS, NEW_TOKENS if is_gguf else NEW_TOKENS // 4)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     figures = {PREFILL: prefill, DECODE: decode, MEMORY: peak / 1e9}
-    if not is_gguf:
+    if brief or not is_gguf:
         return figures
     figures[BATCHED] = rates(SHORT_PROMPT, 24, SEQUENCES)[1]
     step = stepper(256)
@@ -177,10 +190,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="default: torch's choice, which is one for each core")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long", action="store_true", help="also decode after a context of 4,096 tokens")
+    parser.add_argument("--brief", action="store_true", help="only prefill, decode and memory")
+    parser.add_argument("--goals", choices=GOALS, default="e2b", help="the model whose goals to show")
     parser.add_argument("--worker", choices=RUNTIMES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        print(json.dumps(measure(args.worker, args.model, args.threads, args.long)))
+        print(json.dumps(measure(args.worker, args.model, args.threads, args.long, args.brief)))
         return
 
     import torch
@@ -208,13 +223,14 @@ def main() -> None:
         first_token.append(seconds_to_first_token(args.model, args.threads))
     ours, theirs, limits = ({key: median(run[key] for run in runs) for key in runs[0]} for runs in rounds.values())
 
+    goals = GOALS[args.goals]
     title = f"{os.path.basename(args.model)}, {args.threads} threads"
-    print(f"| {title} | gemma3n | {peer} | Ratio | Goal for E2B Q4_K_M |\n|---|---|---|---|---|")
+    print(f"| {title} | gemma3n | {peer} | Ratio | Goal for {args.goals} |\n|---|---|---|---|---|")
     for key in ours:
         print(
-            f"| {key} | {ours[key]:.3g} | {theirs[key]:.3g} | {ours[key] / theirs[key]:.2f}x | {GOALS.get(key, '')} |"
+            f"| {key} | {ours[key]:.3g} | {theirs[key]:.3g} | {ours[key] / theirs[key]:.2f}x | {goals.get(key, '')} |"
         )
-    print(f"| First token from process start (s) | {median(first_token):.2g} | | | 3 |\n")
+    print(f"| {FIRST_TOKEN} | {median(first_token):.2g} | | | {goals.get(FIRST_TOKEN, '')} |\n")
     for rate, work, ceiling in ((DECODE, "GB a decoded token", "GB/s"), (PREFILL, "GOP a prefilled token", "GOP/s")):
         share = ours[rate] * limits[work] / limits[ceiling]
         print(f"At {limits[work]:.2f} {work}, gemma3n reaches {share:.0%} of {limits[ceiling]:.0f} {ceiling}.")

@@ -15,7 +15,7 @@ import torch
 
 import gemma3n
 from gemma3n.model import Decoder
-from gemma3n.model.weights import Linear
+from gemma3n.model.weights import Linear, Routed
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -31,30 +31,17 @@ def machine() -> dict[str, float]:
     memory = torch.ones(1 << 28)
     x, weight = torch.randint(128, (512, 2048), dtype=torch.uint8), torch.randint(128, (8192, 2048), dtype=torch.int8)
     packed = torch.ops.onednn.qlinear_prepack(weight, x.shape)
-    arguments: tuple = (
-        x,
-        1.0,
-        0,
-        packed,
-        torch.ones(1),
-        torch.zeros(1).long(),
-        None,
-        1.0,
-        0,
-        torch.float32,
-        "none",
-        [],
-        "",
-    )
+    scales, zeros = torch.ones(1), torch.zeros(1).long()
+    arguments: tuple = x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     gemm = seconds(lambda: torch.ops.onednn.qlinear_pointwise(*arguments))
     return {"GB/s": memory.nbytes / seconds(memory.sum) / 1e9, "GOP/s": 2 * len(x) * weight.numel() / gemm / 1e9}
 
 
 def work(model: Decoder) -> dict[str, float]:
-    """Of matrix products only. Inactive sparse units don't count, nor what a prefill can skip."""
+    """Of matrix products only. Inactive units and experts don't count, nor what a prefill can skip."""
     config, read, operations = model.config, 0.0, 0.0
     for name, module in model.named_modules():
-        if not isinstance(module, Linear):
+        if not isinstance(module, Linear | Routed):
             continue
         share, prefilled = 1.0, not name.startswith(("lm_head", "altup_unembed"))
         if name.startswith("layers."):
@@ -63,8 +50,14 @@ def work(model: Decoder) -> dict[str, float]:
             quantile = config.sparsity_quantiles[layer] if config.sparsity_quantiles else None
             if quantile is not None and name.endswith(("mlp.up_proj", "mlp.down_proj")):
                 share = 1 - NormalDist().cdf(quantile)
+            if (
+                isinstance(module, Routed)
+                and (experts := config.layer_specs[layer].ffn.experts)
+                and ".experts." in name
+            ):
+                share = experts.used / experts.count
         read += share * module.weight.nbytes
-        operations += share * prefilled * 2 * module.in_features * module.out_features
+        operations += share * prefilled * 2 * module.shape[0] * module.shape[1]
     return {"GB a decoded token": read / 1e9, "GOP a prefilled token": operations / 1e9}
 
 

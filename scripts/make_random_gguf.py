@@ -1,8 +1,8 @@
-"""Writes a GGUF with the real shape and tensor types of Gemma 3n E2B or E4B, and random weights, for benchmarks.
+"""Writes a GGUF with the real shape and tensor types of Gemma 3n E2B or E4B or of Gemma 4 E2B, and random weights.
 
     python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf --type q4_k_m
 
-llama.cpp loads it too. Its output is noise. Its gates are Gaussian, so about 5% of the sparse units fire.
+llama.cpp loads it too. Its output is noise. Gemma 3n's gates are Gaussian, so about 5% of the sparse units fire.
 """
 
 import argparse
@@ -21,11 +21,12 @@ import numpy as np
 import torch
 
 from gemma3n.convert import Stored
+from gemma3n.convert.architectures.gguf_keys import ROPE_FACTORS
 from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf.write import write_gguf
 from gemma3n.convert.output import OutputTensor
-from gemma3n.model import Gemma3nConfig
+from gemma3n.model import Config, Gemma3nConfig, Gemma4Config
 from gemma3n.text import ChatTemplate
 from gemma3n.text.vocabulary import SPACE, Kind, Vocabulary
 
@@ -34,7 +35,30 @@ FILE_TYPES = {"q4_k_m": 15, "q4_0": 2, "q8_0": 7, "bf16": 32}
 POOL_BLOCKS = 1 << 14
 
 
-def real_config(shape: str) -> Gemma3nConfig:
+def gemma4_e2b() -> Gemma4Config:
+    return Gemma4Config(
+        vocab_size=262_144,
+        hidden_size=1536,
+        ffn_widths=(6144,) * 15 + (12_288,) * 20,
+        heads=8,
+        kv_heads=1,
+        head_dim=256,
+        full_kv_heads=1,
+        full_head_dim=512,
+        context_length=131_072,
+        sliding=tuple(layer % 5 != 4 for layer in range(35)),
+        window=512,
+        rope_stretch=(1.0,) * 64 + (1e30,) * 192,
+        logit_cap=30.0,
+        shared_kv_layers=20,
+        per_layer_size=256,
+        per_layer_vocab_size=262_144,
+    )
+
+
+def real_config(shape: str) -> Config:
+    if shape not in SHAPES:
+        return gemma4_e2b()
     layers, width = SHAPES[shape]
     return Gemma3nConfig(
         vocab_size=262_144,
@@ -119,12 +143,14 @@ def vocabulary(size: int) -> Vocabulary:
     return Vocabulary(markers + fallback + words, list(kinds), [-float(token) for token in range(size)])
 
 
-def write(path: Path, config: Gemma3nConfig, mix: str) -> None:
+def write(path: Path, config: Config, mix: str) -> None:
     tensors: dict[str, OutputTensor] = {}
     # llama.cpp requires the unused K and V tensors of the sharing layers.
     for name, (shape, _) in gguf_layout(replace(config, shared_kv_layers=0)).items():
         kind = tensor_type(name, shape, mix, config.layers)
         tensors[name] = RandomTensor(shape, kind, parts=[])
+    if config.rope_stretch:
+        tensors[ROPE_FACTORS] = OutputTensor.float32(ROPE_FACTORS, torch.tensor(config.rope_stretch))
     about = {
         "general.name": "random weights",
         "general.file_type": FILE_TYPES[mix],
@@ -140,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--type", choices=FILE_TYPES, default="q4_k_m")
-    parser.add_argument("--shape", choices=SHAPES, default="e2b")
+    parser.add_argument("--shape", choices=[*SHAPES, "gemma4-e2b"], default="e2b")
     args = parser.parse_args()
     write(args.output, real_config(args.shape), args.type)
     print(f"{args.output}: {args.output.stat().st_size:,} bytes")

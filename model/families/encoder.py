@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from ...errors import InvalidArgument
 from ..config import Config
 from ..decoder import Decoder
+from .many_rows import expect_many_rows
 
 
 class Encoder(Decoder):
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__(config, make_layer, embedding_scale)
         del self.lm_head
+        expect_many_rows(self.layers)
 
     def hidden_states(self, *args: Any, **options: Any) -> Tensor:
         return self.vectors(super().hidden_states(*args, **options))

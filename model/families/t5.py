@@ -14,6 +14,7 @@ from ..config import Config, require
 from ..decoder import Decoder
 from ..specs import AttentionSpec, FFNSpec, Purpose
 from .cross_attention import BiasedAttend, PositionBias, SourceAttend
+from .many_rows import expect_many_rows
 from .plain import PlainAttention, PlainMLP
 from .scaled_head import scale_head
 
@@ -112,6 +113,7 @@ class T5(Decoder):
         super().__init__(config, T5Layer, embedding_scale=1.0)
         self.encoder = T5Encoder(config)
         self.position_bias = PositionBias(config.buckets, config.longest_distance, config.heads, both_ways=False)
+        expect_many_rows(self.encoder)
         if config.scales_output:
             scale_head(self, config.hidden_size**-0.5)
 

@@ -9,13 +9,15 @@ import torch
 from checkpoints import random_ids, relative_error
 from conversions import TEXTS, our_logits, transformers_logits
 from families import DECODERS, assistant, reference_logits, save_gemma4_tokenizer, save_multimodal, sequence
-from senses import asking, audio, image, logits, picture, sound, sound_file
+from senses import picture, sound, sound_file
 from trained import llama_cpp_logits, llama_cpp_source, their_converter
 
 import gemma3n
 from gemma3n.convert.architectures import gguf_architecture
 from gemma3n.convert.gguf.file import GGUFFile
 from gemma3n.convert.gguf.tokenizer import read_tokenizer
+from gemma3n.convert.towers.projector import read_projector
+from gemma3n.convert.towers.tower import build_sense
 
 pytestmark = pytest.mark.llama_cpp
 IDS = random_ids(40)
@@ -96,13 +98,15 @@ def test_projectors_in_both_directions(name, tmp_path):
     folder = save_multimodal(name, tmp_path / "it")
     (tmp_path / "a.wav").write_bytes(sound_file(sound()))
     picture().save(tmp_path / "a.png")
-    messages = asking(image(tmp_path / "a.png"), *[audio(tmp_path / "a.wav")] * (name != "26b"), "What?")
     model, projector = gemma3n.convert_model(folder, tmp_path / "m.gguf").files
-    settings = folder / "processor_config.json"  # a projector of theirs cannot say the budget
-    settings.write_text(settings.read_text().replace('"max_soft_tokens": 70', '"max_soft_tokens": 280'))
-    theirs = their_converter(folder, tmp_path / "theirs.gguf", "f32", "--mmproj")
-    found = logits(gemma3n.load(model, dtype="float32", media=theirs), messages)
-    assert relative_error(found, logits(gemma3n.load(folder, dtype="float32"), messages)) < 1e-3
+    theirs, lm = (
+        their_converter(folder, tmp_path / "theirs.gguf", "f32", "--mmproj"),
+        gemma3n.load(folder, dtype="float32"),
+    )
+    inputs = {"image": torch.rand(1, 96, 144, 3), "audio": torch.randn(1, 50, 640 if name == "12b" else 128)}
+    for kind in list(inputs)[: 1 if name == "26b" else 2]:
+        found = build_sense(read_projector(theirs, kind), torch.device("cpu"), torch.float32)(inputs[kind])
+        assert relative_error(found, lm.tower(kind)(inputs[kind])) < 1e-4
     first, second = ({n: GGUFFile(path).tensor(n).shape for n in GGUFFile(path).infos} for path in (projector, theirs))
     assert first == second
     if program := shutil.which("llama-mtmd-cli"):

@@ -64,7 +64,7 @@ _GEMMA4 = r"""
         {%- set is_reply = turn.role == 'assistant' -%}
         {{- '<turn|>\n' if state.in_reply and not is_reply -}}
         {{- '<|turn>' + ('model' if is_reply else turn.role) + '\n' if not (state.in_reply and is_reply) -}}
-        {%- set state.asked = state.asked - (turn.role == 'user') -%}
+        {%- set state.asked = state.asked - (1 if turn.role == 'user' else 0) -%}
         {%- set state.calls = turn.tool_calls or [] -%}
         {%- set state.in_reply = state.calls != [] -%}
         {%- set thought = turn.reasoning_content or turn.reasoning -%}

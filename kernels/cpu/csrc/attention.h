@@ -63,9 +63,9 @@ INLINE void mix_values(int type, int width, float *out, int64_t dim, int64_t d, 
         }
 }
 
-// Up to QUERY_BLOCK query heads of one token, from q[start] on, and the slots [lo, hi) that they see.
+// Up to QUERY_BLOCK query heads, `stride` apart from q[start] on, and the slots [lo, hi) that they see.
 // Those are cold unless the token before has just read them.
-typedef struct { int64_t start, kv_head, heads, lo, hi, is_cold; } Unit;
+typedef struct { int64_t start, stride, kv_head, heads, lo, hi, is_cold; } Unit;
 
 // The softmax of some keys: by query head, the highest score, the sum of the weights and the weighted values.
 typedef struct { float peak[QUERY_BLOCK], total[QUERY_BLOCK], values[]; } Partial;
@@ -82,12 +82,20 @@ INLINE Unit unit_of(const Attention *call, int64_t number) {
     int64_t token = number % call->tokens, kv_head = number / call->tokens % call->kv_heads;
     int64_t in_group = number / call->tokens / call->kv_heads * QUERY_BLOCK;
     const int32_t *lo = call->lo, *hi = call->hi;
-    return (Unit){(token * call->heads + kv_head * group + in_group) * call->width,
-                  kv_head,
-                  min64(QUERY_BLOCK, group - in_group),
-                  lo[token],
-                  hi[token],
-                  !token || lo[token] >= hi[token - 1]};
+    Unit unit = {(token * call->heads + kv_head * group + in_group) * call->width,
+                 call->width,
+                 kv_head,
+                 min64(QUERY_BLOCK, group - in_group),
+                 lo[token],
+                 hi[token],
+                 !token || lo[token] >= hi[token - 1]};
+    if (group > 1) return unit;
+    // A lone head would leave the block nearly empty. Tokens that see the same slots fill it, as in an encoder.
+    int64_t first = token - token % QUERY_BLOCK, end = first + 1, most = min64(first + QUERY_BLOCK, call->tokens);
+    while (end < most && lo[end] == lo[first] && hi[end] == hi[first]) end++;
+    if (token == first) unit.heads = end - first, unit.stride = call->heads * call->width;
+    else if (token < end) unit.heads = 0, unit.hi = unit.lo;
+    return unit;
 }
 
 INLINE void attend_as(int type, const Attention *call, Unit unit, int64_t lo, Partial *out) {
@@ -97,7 +105,7 @@ INLINE void attend_as(int type, const Attention *call, Unit unit, int64_t lo, Pa
     float decay[QUERY_BLOCK], scores[QUERY_BLOCK][KEY_BLOCK];
     memset(out->values, 0, QUERY_BLOCK * dim * sizeof(float));
     for (int h = 0; h < QUERY_BLOCK; h++) {
-        q[h] = call->q + unit.start + min64(h, unit.heads - 1) * dim;
+        q[h] = call->q + unit.start + min64(h, unit.heads - 1) * unit.stride;
         out->peak[h] = -INFINITY, out->total[h] = 0;
     }
     for (int64_t first = lo; first < hi; first += KEY_BLOCK) {
@@ -156,8 +164,8 @@ static const char *attend_units(const void *context, int64_t begin, int64_t end)
     if (!own) return OUT_OF_MEMORY;
     for (int64_t number = begin; number < end; number++) {
         Unit unit = unit_of(call, number);
-        float *out = memset(call->out + unit.start, 0, unit.heads * dim * sizeof *out);
-        float peak[QUERY_BLOCK], total[QUERY_BLOCK] = {0};
+        float *out = call->out + unit.start, peak[QUERY_BLOCK], total[QUERY_BLOCK] = {0};
+        for (int h = 0; h < unit.heads; h++) memset(out + h * unit.stride, 0, dim * sizeof *out);
         for (int h = 0; h < QUERY_BLOCK; h++) peak[h] = -INFINITY;
         for (int64_t lo = unit.lo, i = number * job->segments; lo < unit.hi; lo += SEGMENT, i++) {
             if (job->partials) part = (Partial *)(job->partials + i * job->partial_bytes);
@@ -165,15 +173,16 @@ static const char *attend_units(const void *context, int64_t begin, int64_t end)
             for (int h = 0; h < unit.heads; h++) {
                 float highest = part->peak[h] > peak[h] ? part->peak[h] : peak[h];
                 f32x8 shares = exponential((f32x8){peak[h], part->peak[h]} - highest);
-                for (int64_t d = h * dim; d < (h + 1) * dim; d += 8)
-                    STORE(out + d, multiply_add(LOAD(f32x8, part->values + d), splat(shares[1]),
-                                                LOAD(f32x8, out + d) * shares[0]));
+                float *sums = out + h * unit.stride;
+                for (int64_t d = 0; d < dim; d += 8)
+                    STORE(sums + d, multiply_add(LOAD(f32x8, part->values + h * dim + d), splat(shares[1]),
+                                                 LOAD(f32x8, sums + d) * shares[0]));
                 total[h] = multiply_add(splat(part->total[h]), splat(shares[1]), splat(total[h] * shares[0]))[0];
                 peak[h] = highest;
             }
         }
         for (int h = 0; h < unit.heads; h++)
-            for (int64_t d = 0; d < dim; d++) out[h * dim + d] *= 1 / total[h];
+            for (int64_t d = 0; d < dim; d++) out[h * unit.stride + d] *= 1 / total[h];
     }
     free_aligned(own);
     return NULL;

@@ -26,9 +26,9 @@ class EmbeddingOptions(TypedDict, total=False):
 
 class Retrieval(Loaded):
     @overload
-    def embed(
+    def embed(  # type: ignore[overload-overlap]
         self, texts: Embeddable, pooling: Pooling | Literal["none"] | None = ..., **options: Unpack[EmbeddingOptions]
-    ) -> Tensor: ...  # type: ignore[overload-overlap]
+    ) -> Tensor: ...
     @overload
     def embed(
         self, texts: Embeddables, pooling: Pooling | None = ..., **options: Unpack[EmbeddingOptions]
@@ -37,7 +37,7 @@ class Retrieval(Loaded):
     def embed(
         self, texts: Embeddables, pooling: Literal["none"], **options: Unpack[EmbeddingOptions]
     ) -> list[Tensor]: ...
-    def embed(  # type: ignore[misc]
+    def embed(
         self,
         texts: Any,
         pooling: str | None = None,

@@ -78,6 +78,10 @@ class Replays:
         return allocate(*logits.shape).copy_(logits)
 
 
+class EncoderReplays(Replays):
+    _max_recordings = 64  # they hold no logits, and a query may have any length
+
+
 class GpuReplays(Replays):
     """On a GPU, where a launch costs more than a few rows do: every step is fused, and padded to one of few sizes."""
 

@@ -184,7 +184,7 @@ class Request:
         """A schema or a grammar of calls governs only the answer."""
         constraint, thought = self._constraint, self._thought
         if constraint is None or thought.is_open:
-            return constraint and constraint.before_it()
+            return constraint.before_it() if constraint else None
         allowed = constraint.allowed(thought.answer)
         if self.options.thinks and thought.opening is not None and not self.result.tokens:
             allowed[thought.opening] = True
@@ -244,7 +244,7 @@ class Request:
         result.logprobs.append(choice.logprob)
         if self.options.top_logprobs:
             result.top_logprobs.append(choice.top_logprobs)
-        text, reasoning = self._read(choice.token)
+        text, reasoning = self._spell(choice.token)
         calls = self._text.calls[len(result.tool_calls) :]
         result.tool_calls += calls
         self._emit(Piece(text, choice.token, choice.logprob, tool_calls=calls or (), reasoning=reasoning))
@@ -253,7 +253,7 @@ class Request:
         elif self._text.stopped or not self.tokens_left:
             self.finish("length")
 
-    def _read(self, token: int) -> tuple[str, str]:
+    def _spell(self, token: int) -> tuple[str, str]:
         """The text and the reasoning that it makes final."""
         reasoning = self._thought.push(token)
         return (self._text.push(token), "") if reasoning is None else ("", reasoning)
@@ -265,7 +265,7 @@ class Request:
             self.pieces.pop()
         del result.tool_calls[calls:]
         self._text, self._thought, result.finish_reason = self._new_stream(), self._new_thought(), None
-        result.text, result.reasoning = map("".join, zip(("", ""), *map(self._read, result.tokens), strict=True))
+        result.text, result.reasoning = map("".join, zip(("", ""), *map(self._spell, result.tokens), strict=True))
 
     def finish(self, reason: FinishReason) -> None:
         self._emit(Piece(self._text.finish(), result=self.result, reasoning=self._thought.finish()))

@@ -14,8 +14,9 @@ from ..kernels.devices import has_gpu_kernels
 from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
+from ..model.specs import Purpose
 from .batch import Inputs
-from .replays import GpuReplays, Replays
+from .replays import EncoderReplays, GpuReplays, Replays
 from .step_inputs import StepInputs
 from .watch import ModelWatch
 
@@ -28,7 +29,8 @@ class Runner:
         self.watch = ModelWatch(model)
         self._forward = partial(_forward, model, cache)
         self._replays = {hidden: self._replays_for(hidden) for hidden in (False, True)}
-        if self._device.type == "cpu":  # texts to embed have too many lengths to be worth recording
+        # Texts have many lengths, and only a small encoder is quick enough to record them all.
+        if self._device.type == "cpu" and model.config.purpose is Purpose.GENERATE:
             self._replays[True] = None
 
     def replay_states(self) -> None:
@@ -92,4 +94,5 @@ def _replays_for(model: Decoder, forward: partial) -> Replays | None:
         # Other packings are unpacked on the host, which a graph cannot wait for.
         return GpuReplays(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
     is_native = device.type == "cpu" and extension.active != extension.REFERENCE
-    return Replays(forward, device) if is_native else None
+    kind = Replays if model.config.purpose is Purpose.GENERATE else EncoderReplays
+    return kind(forward, device) if is_native else None

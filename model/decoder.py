@@ -25,7 +25,7 @@ _KEPT_PRODUCT_BYTES = 640 << 20  # under gradient checkpointing; most of E2B's f
 
 class Decoder(Block):
     active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
-    dense_attend = DenseAttend
+    dense_attend: Callable[..., DenseAttend] = DenseAttend  # the class for a call without a cache
 
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()

@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     print(
-        f"| {torch.get_num_threads()} threads | gemma3n (ms) | transformers (ms) | Speed (goal: 1x) |\n|---|---|---|---|"
+        f"| {torch.get_num_threads()} threads | Ours (ms) | transformers (ms) | Ratio (goal: 1x) |\n|---|---|---|---|"
     )
     for task in (embedding, ranking, rewriting):
         for label, pair in task().items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...model import Config, Gemma4, Gemma4Config
@@ -27,9 +27,9 @@ _LARGEST_HEAD = 1 << 12
 
 
 class Gemma4Files(GemmaFiles):
-    config_class: Any = Gemma4Config
-    model_class: Any = Gemma4
-    hf_model_types: Any = ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")
+    config_class: ClassVar[Any] = Gemma4Config
+    model_class: ClassVar[Any] = Gemma4
+    hf_model_types: ClassVar[Any] = ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")
     hf_class = "Gemma4ForCausalLM"
     assumed = Assumed(rope_base=1e6, full_every=6)
     hf_defaults = {
@@ -42,7 +42,7 @@ class Gemma4Files(GemmaFiles):
         "max_position_embeddings": 131_072,
         "rope_parameters": _ROPE,
     }
-    hf_outer_keys: Any = ("model_type", *_IDS)
+    hf_outer_keys: ClassVar[Any] = ("model_type", *_IDS)
     hf_spelling = Spelling({f"experts.{name}.weight": f"experts.{name}" for name in ("gate_up_proj", "down_proj")})
     gguf_modules = {
         **GemmaFiles.gguf_modules,
@@ -59,7 +59,7 @@ class Gemma4Files(GemmaFiles):
     row_table = PER_LAYER_TABLE
     never_quantized, always_float32 = ("per_layer_model_proj",), experts.ROUTER
     gguf_tokenizer = "gemma4"
-    tower_types: Any = ("gemma4v", "gemma4a", "gemma4uv", "gemma4ua")
+    tower_types: ClassVar[Any] = ("gemma4v", "gemma4a", "gemma4uv", "gemma4ua")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         is_unified = "unified" in settings.get("model_type", str, "")
@@ -252,7 +252,8 @@ def _hf_experts(settings: Fields) -> ExpertsSpec | None:
     if not settings.get("enable_moe_block", bool, False):
         return None
     width_key = "moe_intermediate_size" if "moe_intermediate_size" in settings else "expert_intermediate_size"
-    return ExpertsSpec(*(settings.get(key, int) for key in ("num_experts", "top_k_experts", width_key)), joined=True)
+    count, used, width = (settings.get(key, int) for key in ("num_experts", "top_k_experts", width_key))
+    return ExpertsSpec(count, used, width, joined=True)
 
 
 def _unusual_ids(config: Gemma4Config) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ _70B_LAYERS = 80
 
 
 class LlamaFiles(Architecture):
-    config_class: Any = LlamaConfig
-    model_class: Any = Llama
-    hf_model_types: Any = ("llama",)
+    config_class: ClassVar[Any] = LlamaConfig
+    model_class: ClassVar[Any] = Llama
+    hf_model_types: ClassVar[Any] = ("llama",)
     hf_class = "LlamaForCausalLM"
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:

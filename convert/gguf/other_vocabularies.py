@@ -41,7 +41,7 @@ def _unigram(fields: Fields, vocabulary: Vocabulary) -> Any:
     pieces, kinds = vocabulary.pieces[:size], vocabulary.kinds[:size]
     scored = list(zip(pieces, fields.items("scores", float)[:size], strict=True))
     tokenizer = Tokenizer(models.Unigram(scored, fields.get("unknown_token_id", int, 2)))
-    steps = [normalizers.Precompiled(bytes(fields.items(_MAP, int)))] if _MAP in fields else []
+    steps: list[Any] = [normalizers.Precompiled(bytes(fields.items(_MAP, int)))] if _MAP in fields else []
     steps += [normalizers.Replace(Regex(" {2,}"), " ")] * fields.get("remove_extra_whitespaces", bool, False)
     scheme = "always" if fields.get("add_space_prefix", bool, True) else "never"
     tokenizer.normalizer = normalizers.Sequence(steps)

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -66,7 +66,7 @@ _OLLAMAS = Spelling(
 _SUBSAMPLING, _PATCH_EMBEDDER = "audio_tower.subsample_conv_projection", "vision_tower.patch_embedder"
 _PATCH_MATRIX, _POSITIONS = f"{_PATCH_EMBEDDER}.input_proj.weight", "vision_embedder.pos_embedding"
 _OF_PIXELS = ("vision_embedder.patch_ln1.", "vision_embedder.patch_dense.weight")
-_USUAL_MEL = {"feature_size": 128, "frame_length": 320, "hop_length": 160, "preemphasis": 0, "mel_floor": 0.001}
+_USUAL_MEL: JSON = {"feature_size": 128, "frame_length": 320, "hop_length": 160, "preemphasis": 0, "mel_floor": 0.001}
 _USUAL_MEL |= {"min_frequency": 0, "max_frequency": 8000, "input_scale_factor": 1, "per_bin_mean": None}
 
 
@@ -93,11 +93,11 @@ def _require_usual(settings: Fields, usual: JSON) -> None:
 class PatchesDesign(Design):
     kind, wholes = "image", _UNIFIED
     type = "gemma4uv"
-    config_class: Any = PatchesConfig
-    sense_class: Any = Patches
+    config_class: ClassVar[Any] = PatchesConfig
+    sense_class: ClassVar[Any] = Patches
     outer_keys = {"boi_token_id": "begin_id", "image_token_id": "soft_id", "eoi_token_id": "end_id"}
     section_keys = {"rms_norm_eps": "norm_eps", "patch_size": "patch_size", "pooling_kernel_size": "pooling"}
-    fixed: Any = {"model_type": "gemma4_unified_vision"}
+    fixed: ClassVar[Any] = {"model_type": "gemma4_unified_vision"}
     processor_type = "Gemma4UnifiedImageProcessor"
     more_markers = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     spelling = Spelling(
@@ -213,11 +213,11 @@ class VisionDesign(PatchesDesign):
 class FramesDesign(Design):
     kind, wholes = "audio", _UNIFIED
     type = "gemma4ua"
-    config_class: Any = FramesConfig
-    sense_class: Any = Frames
+    config_class: ClassVar[Any] = FramesConfig
+    sense_class: ClassVar[Any] = Frames
     outer_keys = {"boa_token_id": "begin_id", "audio_token_id": "soft_id", "eoa_token_index": "end_id"}
     section_keys = {"rms_norm_eps": "norm_eps"}
-    fixed: Any = {"model_type": "gemma4_unified_audio"}
+    fixed: ClassVar[Any] = {"model_type": "gemma4_unified_audio"}
     spelling = Spelling({"embed_audio.embedding_projection": "mm.a.input_projection"})
 
     def sizes(self, shapes: Shapes) -> JSON:

@@ -24,9 +24,9 @@ _SECTIONS = {"image": "vision", "audio": "audio"}
 def design_in(file: GGUFFile, kind: str) -> Design | None:
     """Of its tower of that kind. The file may also be one of Ollama's, which has the towers after the text model."""
     fields, names = file.fields, own_tensors(file, kind)
-    types = fields.raw(f"clip.{_SECTIONS[kind]}.projector_type"), fields.raw("clip.projector_type")
+    types = [fields.raw(f"clip.{_SECTIONS[kind]}.projector_type"), fields.raw("clip.projector_type")]
     if f"{(architecture := fields.raw('general.architecture'))}.{_SECTIONS[kind]}.block_count" in fields:
-        types = (f"{architecture}{_SECTIONS[kind][0]}", *types)
+        types.append(f"{architecture}{_SECTIONS[kind][0]}")
     return next((design for design in DESIGNS if design.kind == kind and design.type in types and names), None)
 
 

@@ -62,7 +62,7 @@ def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
     recipe = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
     frequencies = model.frequencies[spec.kind].detach().float().cpu()
     is_edited = not torch.equal(frequencies, spec.frequencies())
-    settings = {"window": spec.window, "kv_source": spec.kv_source}
+    settings: dict[str, Any] = {"window": spec.window, "kv_source": spec.kv_source}
     if {spec.key_size, spec.value_size} != {model.config.head_dim}:
         settings |= {"key_size": spec.key_size, "value_size": spec.value_size}
     if spec.direction != "causal":

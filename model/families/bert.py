@@ -9,7 +9,9 @@ from ..attention import LayerTokens
 from ..base import Block
 from ..blocks import LayerNorm, Steer, Tap
 from ..config import Config
+from ..dense_attend import DenseAttend
 from ..specs import AttentionSpec, Purpose
+from ..transforms import has_values
 from ..weights import Embedding, Linear
 from .encoder import Encoder
 from .plain import PlainAttention, PlainMLP, follows
@@ -80,7 +82,8 @@ class Bert(Encoder):
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
         config, positions = self.config, by_layer[0].positions.long()
-        if x.is_cpu and positions.numel() and (last := int(positions.max())) >= config.context_length:
+        is_checked = not isinstance(by_layer[0].attend, DenseAttend) or not has_values(x)  # as the engine's are
+        if not is_checked and (last := int(positions.max())) >= config.context_length:
             raise InvalidArgument(f"this model has learned {config.context_length} positions, and none for {last}")
         has_two = config.ranks and config.token_types > 1
         types = follows(config.separator_id, ids, positions).long() if has_two and ids is not None else positions * 0

@@ -35,7 +35,7 @@ class Scan:
 
         step(state, *inputs) -> (output, state), for one token of each of some sequences.
         """
-        state, ended, outputs = state[self._longest_first], [], []
+        state, ended, outputs = state[self._longest_first], list[Tensor](), []
         for now in zip(*(x.flatten(0, 1)[self._order].split(self._sizes) for x in inputs), strict=True):
             if len(now[0]) < len(state):
                 state, ended = state[: len(now[0])], [state[len(now[0]) :], *ended]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class VisionConfig(PatchesConfig, VisionTransformerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class FramesConfig(SoundConfig):
-    features = "samples"
+    features: ClassVar[Any] = "samples"
 
     begin_id: int = 256_000
     soft_id: int = 258_881

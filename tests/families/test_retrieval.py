@@ -12,6 +12,8 @@ from serving import running
 
 import gemma3n
 from gemma3n.api.cli import main
+from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.recording import Recording
 
 EMBEDDERS = pytest.mark.parametrize("name", ["bert", "embedding-gemma"])
 QUERY, DOCUMENTS = "What is a value?", [prose()[:150], "An object's type.", "", "Names [SEP] refer to objects"]
@@ -45,6 +47,17 @@ def test_every_pooling_alone_and_in_ragged_batches(member, name):
     assert relative_error(padded[mask == 1], torch.cat([expected[0], expected[4]])) < 1e-4
     usage = lm._engine().scheduler.cache.usage()
     assert usage.full.cells == 0 and len(lm._engine().scheduler.cache.addresses()) == 2 * len(usage.pools)
+
+
+@pytest.mark.parametrize("name", ["bert", "reranker", "embedding-gemma"])
+def test_short_texts_are_replayed(member, name, monkeypatch):
+    lm, replayed, replay = member(name), [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: replayed.append(self) or replay(self))
+    for seed in range(5):
+        ids = [2, *random_ids(3 + seed, seed), 3, *random_ids(8 - seed, seed), 3]
+        (found,) = lm._engine().embed([gemma3n.Prompt(ids)], "cls", normalize=False)
+        assert relative_error(found, lm.model(torch.tensor([ids]))[0, 0]) < 1e-4
+    assert len(replayed) == 3 * (extension.active != extension.REFERENCE)
 
 
 def test_an_embedders_prompts_dimensions_and_ends(member):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import relative_error
+from places import ROOT
 from senses import audio, image, picture, sound
 from trained import PROSE, TEXTS, their_converter
 
@@ -113,3 +114,13 @@ def test_the_files_of_both_converters_give_the_same_results(name, tmp_path):
             assert other.score(SHORT[0], "Many") == pytest.approx(lm.score(SHORT[0], "Many"), abs=1e-4)
         else:
             assert relative_error(other.embed(SHORT, task="query"), lm.embed(SHORT, task="query")) < 1e-4
+
+
+def test_the_recipe_answers_from_a_folder_of_texts(tmp_path, monkeypatch, capsys):
+    section = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("## Answer from a folder of texts")[2]
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/python.txt").write_text(PROSE.replace(". ", ".\n\n"), encoding="utf-8")
+    (tmp_path / "notes/trip.txt").write_text("The bakery opens at 6:30.\n\nThe boat to the island departs at 9:45.")
+    monkeypatch.chdir(tmp_path)
+    exec(section.split("```")[1].removeprefix("python"), found := {})
+    assert found["best"][0].startswith("The boat") and "9:45" in capsys.readouterr().out

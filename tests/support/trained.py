@@ -54,7 +54,7 @@ def llama_cpp_source():
 # It knows a pre-tokenizer only by the ids of a published vocabulary.
 _CONVERT = """import runpy, conversion.base as base
 known = base.TextModel.get_vocab_base_pre
-base.TextModel.get_vocab_base_pre = lambda model, tokenizer: known(model, tokenizer) if len(tokenizer) > 512 else "gpt-2"
+base.TextModel.get_vocab_base_pre = lambda model, vocab: known(model, vocab) if len(vocab) > 512 else "gpt-2"
 runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")"""
 
 

@@ -132,7 +132,7 @@ class DeepSeek2Files(LlamaFiles):
 
     def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
         """The experts are copied into one tensor, so they do not stay mapped."""
-        ours, stacks = {}, dict[str, dict[int, Stored]]()
+        ours, stacks = dict[str, Stored](), dict[str, dict[int, Stored]]()
         for name, tensor in tensors.items():
             if expert := _ONE_EXPERT.fullmatch(name):
                 stacks.setdefault(f"{expert[1]}.{expert[3]}", {})[int(expert[2])] = tensor
@@ -164,9 +164,9 @@ class DeepSeek2Files(LlamaFiles):
                 for expert, rows in enumerate(torch.arange(tensor.shape[0]).view(config.experts.count, -1)):
                     theirs[name.replace(".experts.", f".experts.{expert}.")] = tensor.with_rows(rows)
             elif "k_b_proj" in name:
-                k, v = (apart[each].whole() for each in (name, name.replace("k_b", "v_b")))
-                k, v = ((x.dequantize() if x.packing else x.data).unflatten(0, (config.heads, -1)) for x in (k, v))  # type: ignore[assignment]
-                theirs[name.replace("k_b", "kv_b")] = Selection(name, Stored(torch.cat([k.mT, v], 1).flatten(0, 1)))  # type: ignore[attr-defined, list-item]
+                halves = (apart[each].whole() for each in (name, name.replace("k_b", "v_b")))
+                k, v = ((x.dequantize() if x.packing else x.data).unflatten(0, (config.heads, -1)) for x in halves)
+                theirs[name.replace("k_b", "kv_b")] = Selection(name, Stored(torch.cat([k.mT, v], 1).flatten(0, 1)))
             elif "v_b_proj" not in name:
                 theirs[name] = tensor
         return config, theirs

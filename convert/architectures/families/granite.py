@@ -38,9 +38,10 @@ class GraniteFiles(LlamaFiles):
     always_float32 = experts.ROUTER
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
-        sizes = (settings.get(key, int) for key in ("num_local_experts", "num_experts_per_tok", "intermediate_size"))
+        count, used = settings.get("num_local_experts", int), settings.get("num_experts_per_tok", int)
+        spec = ExpertsSpec(count, used, settings.get("intermediate_size", int), joined=True)
         factors = {field: settings.get(key, float, 1.0) for field, (key, _) in _FACTORS.items()}
-        return super().read_hf_config(settings) | factors | {"experts": ExpertsSpec(*sizes, joined=True)}
+        return super().read_hf_config(settings) | factors | {"experts": spec}
 
     def write_hf_config(self, config: Any) -> dict[str, Any]:
         settings = {"num_local_experts": config.experts.count, "num_experts_per_tok": config.experts.used}

@@ -74,7 +74,7 @@ def llama_cpp_assumes(yarn: Yarn | None, usual_mscale: float | None) -> list[str
     return [f"that YaRN's mscale is {assumed:g}"]
 
 
-def _checked(beside: Fields, *values: Any, **more: float) -> Yarn:
+def _checked(beside: Fields, *values: Any, **more: Any) -> Yarn:
     try:
         return Yarn(*values, **more)
     except InvalidArgument as error:

@@ -35,9 +35,15 @@ def folder_recipe(folder: Path, settings: Fields, usual: Recipe) -> Recipe:
     modes = pooling.items("pooling_mode", str, [_FLAGS.get(f, f) for f in flags if f != "include_prompt"])
     if modes[1:] or not set(modes) <= set(_FLAGS.values()) or pooling.raw("include_prompt") is False:
         raise UnsupportedModel(f"{pooling.origin} asks for a pooling other than the mean, cls or last of all tokens")
-    prompts = _texts(Fields.from_json(folder / _PROMPTS, optional=True).section("prompts"))
-    limit = _limit(Fields.from_json(folder / _LIMITS, optional=True), "max_seq_length")
-    return Recipe((*modes, usual.pooling)[0], "Normalize" in kinds, prompts or usual.prompts, limit)
+    about, limits = (Fields.from_json(folder / name, optional=True) for name in (_PROMPTS, _LIMITS))
+    return Recipe(
+        pooling=(*modes, usual.pooling)[0],
+        normalize="Normalize" in kinds,
+        prompts=_texts(about.section("prompts")) or usual.prompts,
+        limit=_limit(limits, "max_seq_length"),
+        usual_task=about.get("default_prompt_name", str, None),
+        lowercases=limits.get("do_lower_case", bool, False),
+    )
 
 
 def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
@@ -61,7 +67,8 @@ def _own(beside: Fields, value: Any, usual: Recipe) -> Recipe:
     own = Fields({OWN_KEY: value}, beside.origin).section(OWN_KEY)
     if (pooling := own.get("pooling", str)) not in _FLAGS.values():
         raise UnsupportedModel(f"{own.origin} asks for the pooling {pooling!r:.40}")
-    return Recipe(pooling, own.get("normalize", bool), _texts(own.section("prompts")), _limit(own, "limit"))
+    more = _limit(own, "limit"), own.get("usual_task", str, None), own.get("lowercases", bool, False)
+    return Recipe(pooling, own.get("normalize", bool), _texts(own.section("prompts")), *more)
 
 
 def _limit(fields: Fields, key: str) -> int | None:

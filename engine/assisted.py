@@ -1,6 +1,6 @@
 """Guesses by a drafter that has no cache of its own, and reads the main model's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch import Tensor
 from ..cache import EngineCache, PoolPlan
 from ..errors import InvalidArgument
 from ..model import Decoder
-from ..model.families.gemma4_assistant import Assistant
 
 
 class Prediction(NamedTuple):
@@ -17,7 +16,8 @@ class Prediction(NamedTuple):
 
 
 class Assisted:
-    def __init__(self, assistant: Assistant, main: Decoder, vocabulary: int) -> None:
+    def __init__(self, assistant: Any, main: Decoder, vocabulary: int) -> None:
+        """assistant: has `guess`, as in model/families/gemma4_assistant.py."""
         self._assistant, self._main, self._vocabulary = assistant, main, vocabulary
         own, config = assistant.config, main.config
         donors = {spec.attention.common_to_kind[:4]: spec.attention.kv_source for spec in config.layer_specs}

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ..errors import InvalidArgument
-from ..model.families.gemma4_assistant import Assistant
+from ..model import Decoder
+from ..model.specs import Purpose
 from .assisted import Assisted
 from .engine import Engine
 from .options import Drafter
@@ -13,13 +14,14 @@ _LONGEST_MATCH, _SHORTEST_MATCH = 8, 2
 
 def drafter(source: object, main: Engine) -> Drafter | Assisted | None:
     """From None, "ngram", a drafter's modules or another model's engine."""
-    if isinstance(source, Assistant):
+    if isinstance(source, Decoder) and source.config.purpose is Purpose.DRAFT:
         return Assisted(source, main.model, main.vocabulary)
     if source is None or source == "ngram":
         return ngram_draft if source else None
     if not isinstance(source, Engine):
         raise InvalidArgument(f'draft must be "ngram" or a loaded model, not {source!r}')
-    source.model.config.require_purpose("draft", main.model.config.purpose)
+    if (purpose := source.model.config.purpose) is not main.model.config.purpose:
+        raise InvalidArgument(f"a draft model must be of the main model's kind, but this one {purpose.value}")
     if problem := main.tokenizer.difference(source.tokenizer):
         raise InvalidArgument(f"the draft model has another tokenizer: {problem}")
     vocabulary = main.model.config.vocab_size

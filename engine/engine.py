@@ -89,21 +89,22 @@ class Engine:
             raise InvalidArgument("context_shift cannot take tokens out of this model's recurrent state or source")
         if options.draft and not self.scheduler.cache.can_rewind:
             raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
+        sources = [source_length(self.model.config, prompt.ids) for prompt in prompts]
+        if scored_from and scored_from <= max(sources, default=0):
+            raise InvalidArgument("this model only reads its source, and has no scores for those tokens")
         for prompt in prompts:
-            if scored_from and scored_from <= source_length(self.model.config, np.array(prompt.ids), True):
-                raise InvalidArgument("this model only reads its source, and has no scores for those tokens")
             self._check(prompt, options)
         if (token := max(options.logit_bias, default=0)) >= self.vocabulary:
             raise InvalidArgument(
                 f"logit_bias has the token id {token}, but the model writes 0 to {self.vocabulary - 1}"
             )
         start = self._schemas.compile(options.schema, options.toolbox)
-        ids, tokenizer, is_new = self.scheduler.ids, self.tokenizer, self.model.config.purpose is Purpose.REWRITE
+        ids, tokenizer = self.scheduler.ids, self.tokenizer
         return [
             Request(
-                next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from, is_new
+                next(ids), prompt, options, tokenizer, sample, streamed, start and start.copy(), scored_from, source
             )
-            for prompt in prompts
+            for prompt, source in zip(prompts, sources, strict=True)
             for sample in range(options.n or 1)
         ]
 

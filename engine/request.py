@@ -96,9 +96,12 @@ class Request:
         streamed: bool = False,
         constraint: Constraint | None = None,
         scored_from: int | None = None,
-        is_new_text: bool = False,
+        source: int = 0,
     ) -> None:
-        """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
+        """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted.
+
+        source: how many of the prompt's tokens an encoder reads. The reply is then a text of its own.
+        """
         self.seq, self.options, self.streamed = seq, options, streamed
         self.result = Generation(prompt_tokens=len(prompt))
         self.pieces: deque[Piece] = deque()
@@ -117,7 +120,7 @@ class Request:
         self.prediction: Prediction | None = None
         self.checkpoints = {len(prompt)}  # the prefix lengths to index on passing them
 
-        self._tokenizer, self._is_new_text = tokenizer, is_new_text
+        self._tokenizer, self._source, self._is_new_text = tokenizer, source, 0 < source == len(prompt) - 1
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
         self._draws, self._text = Draws(options.seed, sample), self._new_stream()
         self._new_thought = partial(Thought, tokenizer, prompt.ids, options.thinks is not None)
@@ -174,7 +177,7 @@ class Request:
             return []
         needs_history = options.repetition_penalty != 1 or options.logits_processor
         for guessed in range(len(drafts) + 1):
-            history = self.ids(self.tokens) + drafts[:guessed] if needs_history else []
+            history = self.ids(self.tokens[self._source :]) + drafts[:guessed] if needs_history else []
             draw = self._draws[len(self.result.tokens) + guessed]
             biases = token_biases(options, chain(self.result.tokens, drafts[:guessed]))
             asked.append(TokenRule(options, history, draw, allowed, biases=biases))
@@ -182,12 +185,17 @@ class Request:
 
     def _allowed(self) -> np.ndarray | None:
         """A schema or a grammar of calls governs only the answer."""
-        constraint, thought = self._constraint, self._thought
-        if constraint is None or thought.is_open:
-            return constraint.before_it() if constraint else None
+        if (constraint := self._constraint) is None:
+            return None
+        thought, options = self._thought, self.options
         allowed = constraint.allowed(thought.answer)
-        if self.options.thinks and thought.opening is not None and not self.result.tokens:
-            allowed[thought.opening] = True
+        if thought.is_open:  # in which anything goes, but for what would end it and begin the answer
+            ends = [token for token in (*self._stop_ids, thought.call) if token is not None and token < len(allowed)]
+            allowed, at_ends = np.ones_like(allowed), allowed[ends]
+            allowed[ends] = at_ends
+        elif thought.opening is not None and not thought.answer:
+            is_free = options.schema is None and options.toolbox is not None and options.toolbox.choice == "auto"
+            allowed[thought.opening] = is_free or options.thinks
         return allowed
 
     def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:

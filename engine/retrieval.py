@@ -23,7 +23,9 @@ def embedding_prompts(
     """numbers: by which an error names the inputs; by default, their indices."""
     engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
     prefix, limit = recipe.prefix(task), engine.scheduler.limit
-    prompts = [read_input(reader, each, prefix, special) for each in inputs]
+    # Ids and prompts are final, and so get no prompt unasked.
+    prefixes = ((each, prefix if task or isinstance(each, str) else "") for each in inputs)
+    prompts = [read_input(reader, each, own, recipe.lowercases, special) for each, own in prefixes]
     return fitted(prompts, min(limit, recipe.limit or limit), truncate, engine.tokenizer, numbers)
 
 

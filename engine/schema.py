@@ -68,30 +68,24 @@ def _check(schema: dict[str, Any]) -> None:
 class Constraint:
     """One generation's place in its schema."""
 
-    def __init__(self, matcher: Any, stop_ids: list[int], size: int) -> None:
-        self._matcher, self._stop_ids, self._size = matcher, stop_ids, size
+    def __init__(self, matcher: Any, stop_ids: list[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
         self._consumed: list[int] = []
 
     def copy(self) -> "Constraint":
         """Another one, at the start."""
-        return Constraint(self._matcher.deep_copy(), self._stop_ids, self._size)
+        return Constraint(self._matcher.deep_copy(), self._stop_ids)
 
     def allowed(self, tokens: list[int]) -> np.ndarray:
         """bool [vocabulary]: what may follow the output so far."""
         self._follow(tokens)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         if self._matcher.is_error():
-            raise InvalidArgument(
-                f"the schema is too complex to follow; try fewer optional parts: {_reason(self._matcher)}"
-            )
+            if "forced bytes" in (reason := _reason(self._matcher)):
+                raise InvalidArgument(f"the schema needs a character that this model's vocabulary lacks: {reason}")
+            raise InvalidArgument(f"the schema is too complex to follow; try fewer optional parts: {reason}")
         mask[self._stop_ids] = mask[-1]
         return mask[:-1]
-
-    def before_it(self) -> np.ndarray:
-        """bool [vocabulary]: what may be written while the part that it governs is still to come."""
-        mask = np.ones(self._size, bool)
-        mask[self._stop_ids] = False
-        return mask
 
     def is_complete(self, tokens: list[int]) -> bool:
         self._follow(tokens)
@@ -131,9 +125,7 @@ class SchemaCompiler:
         matcher = LLMatcher(self._tries[shown], grammar, log_level=0)
         if matcher.is_error():
             raise InvalidArgument(f"{problem}: {_reason(matcher)}")
-        return Constraint(
-            matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary], self._vocabulary
-        )
+        return Constraint(matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary])
 
     def _trie(self, shown: frozenset[int]) -> Any:
         """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none.

@@ -6,8 +6,7 @@ from itertools import islice
 from typing import Any
 
 from ..engine.scheduling.scheduler import MAX_RUNNING
-from ..text.prompt import Prompt
-from .records import Line, Task
+from .records import FOR_PLAIN_PROMPTS, Line, Task
 from .served import Served
 
 _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished ones that wait for an earlier line
@@ -15,7 +14,7 @@ _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished one
 
 def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
     """A bad flag is no line's fault, so it should stop the job."""
-    served.engine.requests([Prompt([0])], served.options(defaults | {"chat_template_kwargs": None}, None))
+    served.engine.requests([served.reader.plain([0])], served.options(defaults | FOR_PLAIN_PROMPTS, None))
 
 
 def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:

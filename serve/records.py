@@ -15,6 +15,7 @@ VERSION = 2  # of an output line; those of version 1 do not say
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 OPTIONS: tuple[str, ...] = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
 OPTIONS += ("repeat_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "chat_template_kwargs", "thinking")
+FOR_PLAIN_PROMPTS = dict.fromkeys(("chat_template_kwargs", "thinking"))  # which the flags set for chats alone
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
 # Other keys are a data set's own columns. These would be ignored against their author's intent.
 _ELSEWHERE = {"n", "max_new_tokens", "max_completion_tokens", "response_format", "json_schema", "stop_sequences"}
@@ -85,5 +86,5 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
         given["seed"] = defaults["seed"] * 2**32 + number
     if chat:
         return served.chat_requests(record["messages"], given)[0]
-    given |= dict.fromkeys(("chat_template_kwargs", "thinking"))
+    given |= FOR_PLAIN_PROMPTS
     return served.engine.requests([served.reader.plain(record["prompt"])], served.options(given, None))[0]

@@ -20,23 +20,26 @@ class Recipe:
     normalize: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # what goes before a text, by the name of a task
     limit: int | None = None  # of a text's tokens, if that is below the model's context
+    usual_task: str | None = None
+    lowercases: bool = False
 
     def prefix(self, task: str | None) -> str:
         """Every model takes "query" and "document", even if it tells no difference."""
         known = {"query": "", "document": self.prompts.get("passage", ""), **self.prompts}
         if task is not None and (not isinstance(task, str) or task not in known):
             raise InvalidArgument(f"task must be one of this model's: {', '.join(known)}; not {task!r:.60}")
-        return known[task] if task else ""
+        return known.get(task or self.usual_task or "", "")
 
 
-def read_input(reader: PromptReader, given: Any, prefix: str, special: bool | None) -> Prompt:
+def read_input(reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None) -> Prompt:
     """given: what `reader.plain` takes, a part as in a message, or a list of parts."""
     parts = [given] if isinstance(given, Mapping) else given
     if isinstance(parts, list) and parts and isinstance(parts[0], Mapping):
         return _of_parts(reader, parts, prefix)
     if prefix and not isinstance(given, str):
         raise InvalidArgument("a task goes only with texts, and not with ids")
-    return reader.plain(prefix + given if prefix else given, special)
+    given = prefix + given if prefix else given
+    return reader.plain(given.lower() if lowercases and isinstance(given, str) else given, special)
 
 
 def read_pairs(reader: PromptReader, query: Any, documents: Any, room: int) -> list[Prompt]:

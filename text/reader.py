@@ -15,6 +15,7 @@ from .messages import Messages
 from .parts import Medium, Outline, Slots, refuse_media
 from .prompt import Prompt
 from .special import encode_continuation, encode_prompt, reads_markers
+from .templates.builtin import BUILTIN_TEMPLATES
 from .tokenizer import Tokenizer
 from .tools.syntax import COMMON
 
@@ -57,7 +58,7 @@ class PromptReader:
         if self.template is None:
             raise ChatTemplateError(
                 f"{self.model_name} has no chat template, so it is probably a base model. "
-                "Use generate, or load it with a chat template: gemma, chatml, rwkv-world or a file"
+                f"Use generate, or load it with a chat template: {', '.join(BUILTIN_TEMPLATES)} or a file"
             )
         return self.template
 
@@ -70,9 +71,13 @@ class PromptReader:
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Of text, ids or a `Prompt`. A source for an encoder gets what it lacks of its ending."""
         prompt = self._checked(given, special)
-        if self.source_ending is None or self.source_ending[0] in prompt.ids[:-1]:
+        if self.source_ending is None:
             return prompt
-        return prompt + Prompt(self.source_ending[prompt.ids[-1:] == [self.source_ending[0]] :])
+        end, start = self.source_ending
+        after = prompt.ids[prompt.ids.index(end) :] if end in prompt.ids else []
+        if after[1:2] not in ([], [start]):
+            raise InvalidArgument(f"the id {end} ends this model's source, and only the start token {start} may follow")
+        return prompt + Prompt(self.source_ending[len(after) :])
 
     def _checked(self, given: PromptLike, special: bool | None = False) -> Prompt:
         first = given[0] if isinstance(given, list | tuple) and given else given

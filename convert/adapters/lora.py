@@ -60,7 +60,7 @@ def paired(
     factors = {}
     for module, pair in halves.items():
         if architecture_of(config).is_unused(f"{module}.weight", config):
-            unused = [*unused, f"{module} (its layer shares KV)"]
+            unused = [*unused, f"{module} (its layer shares KV)" if module.startswith("layers.") else module]
         elif len(pair) < 2:
             raise BadCheckpoint(f"{origin} has only one of the two factors for {module}")
         elif not all(tensor.isfinite().all() for tensor in pair.values()):
@@ -80,8 +80,8 @@ def check_fit(origin: object, config: Config, factors: dict[str, Factors]) -> No
     for module, (a, b) in factors.items():
         if f"{module}.weight" == architecture_of(config).row_table:
             raise UnsupportedModel(f"{origin} adapts the per-layer embedding table, which is not supported")
-        if ".experts" in module:
-            raise UnsupportedModel(f"{origin} adapts the experts in {module}, which is not supported")
+        if any(part in module for part in architecture_of(config).unadaptable):
+            raise UnsupportedModel(f"{origin} adapts {module}, which is not supported. Merge the adapter with PEFT")
         if module not in shapes:
             raise BadCheckpoint(f"{origin} is another model's: it adapts {module}, which this one does not have")
         rows, columns = shapes[module]

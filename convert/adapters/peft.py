@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
 from ...model import Config
+from ...model.specs import Purpose
 from ...text.files import make_folder
 from ..architectures import architecture_of
 from ..checkpoint import HEAD, TABLE, Factors, Stored
@@ -25,6 +26,7 @@ from .lora import EMBEDDING, AdapterContents, paired
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WRAPPER = "base_model.model."
+_TASKS = {Purpose.GENERATE: "CAUSAL_LM", Purpose.REWRITE: "SEQ_2_SEQ_LM", Purpose.EMBED: "FEATURE_EXTRACTION"}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?")  # left in a whole weight's name by some trainers
 # Each makes the adapter compute something other than W + scale B A.
@@ -47,13 +49,13 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
             continue
         parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
         if not parts and _is_saved_whole(name, settings):
-            whole_weights[our_name(_TRAINED_COPY.sub("", name))] = stored
+            whole_weights[_ours(_TRAINED_COPY.sub("", name), config)] = stored
             continue
         if not parts or stored.data.ndim != 2:
             raise UnsupportedModel(
                 f"{folder}: tensor {name} is not a LoRA factor, and cannot be applied. Merge the adapter with PEFT"
             )
-        module = our_name(architecture_of(config).hf_spelling.ours(parts[1]))
+        module = _ours(f"{parts[1]}.weight", config).removesuffix(".weight")
         half, values = parts[3].lower(), stored.data.float().clone()
         if parts[2]:  # an embedding's factors belong to the transposed table
             half, values = "b" if half == "a" else "a", values.t()
@@ -69,6 +71,17 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     if table and config.tied_head and settings.get("ensure_weight_tying", bool, False):
         whole_weights |= {TABLE: table, HEAD: table}
     return AdapterContents(factors, alpha, whole_weights)
+
+
+def _ours(name: str, config: Config) -> str:
+    return our_name(architecture_of(config).our_spelling(name.removeprefix(_WRAPPER)))
+
+
+def _theirs(name: str, config: Config, multimodal: bool) -> str:
+    architecture = architecture_of(config)
+    theirs, alone = architecture.hf_name(name, config), architecture.hf_prefix(config)
+    is_nested = multimodal and not name.startswith(architecture.hf_outside)
+    return architecture.hf_multimodal_prefix + theirs.removeprefix(alone) if is_nested else theirs
 
 
 def _is_packed_base(settings: Fields, name: str, kind: str) -> bool:
@@ -127,29 +140,27 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
     from safetensors.torch import save
 
     tensors, ranks, alpha = {}, {}, adapter.alpha
-    architecture = architecture_of(config)
-    text_model = architecture.hf_multimodal_prefix if multimodal else architecture.hf_prefix(config)
+    theirs = partial(_theirs, config=config, multimodal=multimodal)
     for module, (a, b) in adapter.factors.items():
-        theirs = architecture.hf_spelling.theirs(module)
-        ranks[path := ("" if f"{module}.".startswith(architecture.hf_outside) else text_model) + theirs] = len(a)
+        ranks[path := theirs(f"{module}.weight").removesuffix(".weight")] = len(a)
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
         for half, values in halves.items():
             tensors[f"{_WRAPPER}{path}.lora_{half}"] = values.detach().cpu().contiguous()
     for name, weight in adapter.whole_weights.items():
-        tensors[_WRAPPER + text_model + name] = weight.data.cpu().contiguous()
+        tensors[_WRAPPER + theirs(name)] = weight.data.cpu().contiguous()
     rank = Counter(ranks.values() or [1]).most_common(1)[0][0]
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": _TASKS.get(config.purpose),
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "target_modules": list(ranks),
     }
-    if owners := {name.rpartition(".")[0] for name in adapter.whole_weights}:
+    if owners := {theirs(name).rpartition(".")[0] for name in adapter.whole_weights}:
         outermost = (owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners))
-        settings["modules_to_save"] = sorted(text_model + owner for owner in outermost)
+        settings["modules_to_save"] = sorted(outermost)
     files = [
         OutputFile(SETTINGS, (json.dumps(settings, indent=2) + "\n").encode()),
         OutputFile(WEIGHTS, save(tensors, {"format": "pt"})),

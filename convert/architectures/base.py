@@ -121,6 +121,10 @@ class Architecture:
         """In a text-only folder."""
         return ("" if name.startswith(self.hf_outside) else self.hf_prefix(config)) + self.hf_spelling.theirs(name)
 
+    def our_spelling(self, name: str) -> str:
+        """For a tensor's name in a folder. Its prefix stays."""
+        return self.hf_spelling.ours(name.removeprefix(self.hf_wrapper))
+
     def gguf_name(self, name: str) -> str:
         """GGUF's name for a tensor, or for a module's weight."""
         module, suffix = re.sub(r"\.(weight|bias)$", "", name), ".bias" if name.endswith(".bias") else ".weight"
@@ -238,6 +242,7 @@ class Architecture:
     # Images and sound
 
     tower_types: ClassVar[tuple[str, ...]] = ()  # of the towers that suit it, by llama.cpp's names
+    tower_hint: ClassVar[str] = ""  # for someone whose file has none
 
     def towers_of_copy(self, repository: str) -> str | None:
         """For a repository with a text-only copy of a published model, one that has the original's towers."""
@@ -246,6 +251,7 @@ class Architecture:
     # Adapters
 
     hf_multimodal_prefix: ClassVar[str] = "model.language_model."  # of the text model's modules, in a PEFT adapter
+    unadaptable: ClassVar[tuple[str, ...]] = (".experts",)  # parts of the paths of matrices that are stacked here
 
     def takes_adapter_for(self, gguf_architecture: str) -> bool:
         return gguf_architecture == self.name

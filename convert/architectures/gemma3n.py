@@ -77,6 +77,7 @@ class Gemma3nFiles(GemmaFiles):
     gguf_stacks = ("altup_proj.weight", "altup_unembd_proj.weight")
     row_table = PER_LAYER_TABLE
     never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
+    tower_hint = "For Gemma 3n E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
     tower_types = ("gemma3nv", "gemma3na")
     named_slices = {"e2b": NamedSlice(_E4B_ONLY, _E2B_WIDTH, _require_e4b)}
 

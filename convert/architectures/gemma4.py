@@ -59,6 +59,7 @@ class Gemma4Files(GemmaFiles):
     row_table = PER_LAYER_TABLE
     never_quantized, always_float32 = ("per_layer_model_proj",), experts.ROUTER
     gguf_tokenizer = "gemma4"
+    tower_hint = "Gemma 4 26B-A4B and 31B have none for sound"
     tower_types: ClassVar[Any] = ("gemma4v", "gemma4a", "gemma4uv", "gemma4ua")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:

@@ -86,7 +86,8 @@ class ImportanceMatrix:
             return None
         sums, counts = self._measured.sums[name], self._measured.counts[name]
         width = matrix.shape[-1]
-        if "_exps" in name and len(sums) % width == 0:  # all experts count as one, so that rare ones have data too
+        # All experts or heads of a stack count as one, so that rare ones have data too.
+        if ("_exps" in name and len(sums) % width == 0) or len(sums) == len(counts) * width:
             sums, counts = sums.view(-1, width).sum(0), counts.sum()[None]
         if len(sums) not in (width, matrix.stored.shape[-1]) or len(counts) != 1:
             raise BadCheckpoint(f"{self._path} is another model's: its {name} has {len(sums)} columns, not {width}")

@@ -31,8 +31,7 @@ def without_towers(names: Iterable[str]) -> list[str]:
 def text_tensor_names(names: Iterable[str], architecture: Architecture) -> dict[str, str]:
     """The file's names for the tensors of the text model, mapped to ours."""
     wanted = (name for name in without_towers(names) if not name.endswith(_COMPUTED))
-    spelling, wrapper = architecture.hf_spelling, architecture.hf_wrapper
-    split = {name: _split(spelling.ours(_WRAPPER.sub("", name).removeprefix(wrapper))) for name in wanted}
+    split = {name: _split(architecture.our_spelling(_WRAPPER.sub("", name))) for name in wanted}
     prefixes = {prefix for prefix, ours in split.values() if ours.startswith((TABLE, "layers."))}
     # A head outside the prefix comes last. A converted folder keeps this order.
     inside = {name: ours for name, (prefix, ours) in split.items() if prefix in prefixes}

@@ -19,6 +19,7 @@ _PREFERRED_QUANTS = (
     *("Q2_K_XL", "Q2_K_L", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
 )
 _SIDE_FILE = re.compile(r"mmproj|(?:^|/)(?:imatrix|adapter)[^/]*$|imatrix\.gguf$", re.I)
+_DRAFTER = re.compile(r"(?:^|/)(?:mtp|dflash|eagle3)-", re.I)  # beside a model, it is taken only by its full name
 
 
 def is_folder_model(name: HubName, files: Collection[str]) -> bool:
@@ -40,12 +41,17 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
         if any(file.startswith("pytorch_model") for file in files) and name.quant is None:
             raise UnsupportedModel(f"{name} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
         raise ModelNotFound(f"{name} has no GGUF file" + ("" if name.quant else " and no safetensors model"))
+    mains = [stem for stem in models if not _DRAFTER.search(stem)] or list(models)
     if name.quant is None:
-        best = min(map(quant_rank, models))
-        matches = [stem for stem in models if quant_rank(stem) == best]
+        best = min(map(quant_rank, mains))
+        matches = [stem for stem in mains if quant_rank(stem) == best]
     else:
         wanted = _stem(name.quant)
-        matches = [wanted] if wanted in models else [stem for stem in models if ends_in(stem, wanted)]
+        matches = (
+            [wanted]
+            if wanted in models
+            else [s for s in (models if _DRAFTER.search(wanted) else mains) if ends_in(s, wanted)]
+        )
     if len(matches) != 1:
         problem = f"{'several models match' if matches else 'no model matches'} {name.quant or 'equally well'}"
         choices = ", ".join(name.folder + stem for stem in matches or models)

@@ -44,7 +44,7 @@ def downloads() -> list[Download]:
                 found.append(Download(repo, "folder", _size(plain)))
         if towers := _size(own_folder(HubName(repo)).glob("*/**/*")):
             found.append(Download(repo, "towers", towers))
-    return found + [Download(name, "Ollama", _size([blob])) for name, blob in ollama_models("gemma3n").items()]
+    return found + [Download(name, "Ollama", _size([blob])) for name, blob in ollama_models("gemma*").items()]
 
 
 def remove_download(given: str) -> int:

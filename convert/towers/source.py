@@ -75,8 +75,8 @@ class TowerSource:
                 f"{problem}: {getattr(self.given, 'name', self.given)} has no {kind} tower that is supported"
             )
         raise MissingTower(
-            f"{problem}: it has no {kind} tower, and no projector (mmproj-*.gguf) lies beside it. Say where one is "
-            "with --media (in Python, media=). For Gemma 3n E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
+            f"{problem}: it has no {kind} tower, and no projector (mmproj-*.gguf) with one lies beside it. "
+            f"Say where one is with --media (in Python, media=). {architecture.tower_hint}"
         )
 
     def find(self, kind: str) -> Tower | None:

@@ -34,10 +34,10 @@ def run_around(config: Config, ids: list[int], cut: int) -> range:
     return range(int(ends.searchsorted(ends[cut])), int(ends[cut]) + 1)
 
 
-def source_length(config: Config, ids: np.ndarray, is_start: bool) -> int:
+def source_length(config: Config, ids: np.ndarray | list[int], is_start: bool = True) -> int:
     if config.source_ending is None or not is_start:
         return 0
-    if not len(ends := np.flatnonzero(ids == (end := config.source_ending[0]))):
+    if not len(ends := np.flatnonzero(np.equal(ids, end := config.source_ending[0]))):
         raise InvalidBatch(f"a sequence of this model begins with its whole source, which ends with the id {end}")
     return int(ends[0]) + 1
 

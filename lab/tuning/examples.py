@@ -1,6 +1,7 @@
 """Records as token ids, with the tokens that count in the loss."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,12 @@ from ...convert import warn
 from ...engine.scheduling.prefixes import common_length
 from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
 from ...text import Tokenizer
-from ...text.framing import Framing
+from ...text.framing import THINKING, Framing
 from ...text.messages import standard_role, text_of
 from ...text.prompt import Prompt
 from ...text.reader import PromptReader
 from ...text.special import reads_markers, warn_of_markers
+from ...text.thinking import as_written, knows_thoughts
 from .records import Record
 
 
@@ -112,12 +114,15 @@ def _chat_examples(messages: list[Any], reader: PromptReader, length: int, speci
     That makes one example, unless the template writes a turn differently once another follows it.
     """
     whole_turns = Framing(ask=False, special=special)
+    has_channel = knows_thoughts(reader.tokenizer) and THINKING in reader.required_template().source
 
     def last_reply(turns: list[Any]) -> Example:
-        outline = reader.outline(turns, whole_turns)
-        start = common_length(
-            np.array(reader.outline(turns[:-1], Framing(special=special)).ids), np.array(ids := outline.ids)
-        )
+        reasoning = str(turns[-1].get("reasoning_content") or turns[-1].get("reasoning") or "")
+        asking = Framing(special=special, variables={THINKING: True} if reasoning and has_channel else {})
+        outline, asked = reader.outline(turns, replace(asking, ask=False)), reader.outline(turns[:-1], asking).ids
+        start = common_length(np.array(asked), np.array(ids := outline.ids))
+        if has_channel:
+            ids, start = asked + as_written(asked, ids[start:], reasoning, reader.tokenizer), len(asked)
         end = next((i + 1 for i in range(start, len(ids)) if ids[i] in reader.tokenizer.stop_ids), len(ids))
         rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
         return _given(_scored_from(start, ids[:end]), rows)

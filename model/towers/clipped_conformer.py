@@ -10,7 +10,7 @@ from ..base import Block
 from ..blocks import LayerNorm, RMSNorm
 from ..weights import BulkLinear
 from .clipped import ClippedLinear
-from .conformer import ConformerConfig, FeedForward, LightConvolution, MakeLinear, local_attention, sinusoids
+from .conformer import ConformerConfig, FeedForward, Halving, LightConvolution, MakeLinear, local_attention, sinusoids
 from .convolution import Convolution
 
 _KEY_SCALE = math.log2(1 + math.e)
@@ -21,21 +21,15 @@ class CentredConvolution(Convolution):
         return 1, 1, 1, 1
 
 
-class Halving(Block):
-    def __init__(self, inputs: int, outputs: int, eps: float) -> None:
-        super().__init__()
-        self.conv, self.norm = CentredConvolution(inputs, outputs, 3, stride=2), LayerNorm(outputs, eps, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[batch, frames, bins, inputs] -> [batch, frames / 2, bins / 2, outputs]"""
-        return self.norm(self.conv(x)).relu()
+def _halving(inputs: int, outputs: int, eps: float) -> Halving:
+    return Halving(CentredConvolution(inputs, outputs, 3, stride=2), LayerNorm(outputs, eps, bias=False))
 
 
 class Subsampling(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         first, second = config.channels
-        self.layer0, self.layer1 = Halving(1, first, config.norm_eps), Halving(first, second, config.norm_eps)
+        self.layer0, self.layer1 = _halving(1, first, config.norm_eps), _halving(first, second, config.norm_eps)
         self.input_proj_linear = BulkLinear(math.ceil(config.mel_bins / 4) * second, config.width)
 
     def forward(self, mel: Tensor) -> Tensor:

@@ -54,9 +54,9 @@ class FrameConvolution(Convolution):
 
 
 class Halving(Block):
-    def __init__(self, inputs: int, outputs: int, eps: float) -> None:
+    def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
-        self.conv, self.norm = FrameConvolution(inputs, outputs, 3, stride=2), CumulativeNorm(outputs, eps)
+        self.conv, self.norm = conv, norm
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, frames, bins, inputs] -> [batch, frames / 2, bins / 2, outputs]"""
@@ -66,9 +66,9 @@ class Halving(Block):
 class Subsampling(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        first, second = config.channels
-        self.conv_0 = Halving(1, first, config.cumulative_norm_eps)
-        self.conv_1 = Halving(first, second, config.cumulative_norm_eps)
+        (first, second), eps = config.channels, config.cumulative_norm_eps
+        self.conv_0 = Halving(FrameConvolution(1, first, 3, stride=2), CumulativeNorm(first, eps))
+        self.conv_1 = Halving(FrameConvolution(first, second, 3, stride=2), CumulativeNorm(second, eps))
         self.input_proj_linear = BulkLinear(math.ceil(config.mel_bins / 4) * second, config.width)
 
     def forward(self, mel: Tensor) -> Tensor:

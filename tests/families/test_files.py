@@ -1,17 +1,23 @@
 """What is particular to each family's files, and the variants that are refused by name."""
 
+import copy
 import json
+import re
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json, random_ids, relative_error, write_gguf
 from conversions import TEXTS, folder_weights, gguf_metadata, gguf_values, ignore_caveats, our_logits, prose
-from families import reference, reference_logits, world_tokens
+from families import SEQ2SEQ, reference, reference_logits, sequence, world_tokens
 from safetensors.torch import save_file
 
 import gemma3n
+from gemma3n.api.cli import main
+from gemma3n.convert.hub.choice import choose_gguf
+from gemma3n.convert.hub.names import parse_hub_name
 
 pytestmark = ignore_caveats
 IDS = random_ids(20)
@@ -151,3 +157,67 @@ def test_a_routers_choices_can_be_traced_and_edited(member):
         for layer in lm.model.layers:
             layer.experts.down_proj.weight.data[64:] = torch.nan
         assert torch.equal(lm.context().decode(IDS), forced) and relative_error(forced[0], trace.logits[-1]) > 0.01
+
+
+@pytest.mark.parametrize(("quant", "chosen"), [("", "m-Q8_0"), (":Q8_0", "m-Q8_0"), (":mtp-m-Q4_0", "MTP/mtp-m-Q4_0")])
+def test_a_drafter_in_a_repository_is_not_taken_for_the_model(quant, chosen):
+    files = ["m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf", "MTP/mtp-m-Q4_0.gguf"]
+    assert choose_gguf(parse_hub_name(f"owner/repo{quant}"), files) == [f"{chosen}.gguf"]
+
+
+@pytest.mark.parametrize("name", ["26b", "granite", "deepseek", "rwkv"])
+def test_quantizing_with_an_importance_matrix(family, name, tmp_path):
+    (text := tmp_path / "text.txt").write_text(prose()[:2000], encoding="utf-8")
+    assert main(["imatrix", "-m", str(family(name)), "-f", str(text), "-c", "64", "-o", str(tmp_path / "i.gguf")]) == 0
+    paths = (
+        gemma3n.convert_model(family(name), tmp_path / f"{n}.gguf", type="q4_0", imatrix=i).path
+        for n, i in enumerate((None, tmp_path / "i.gguf"))
+    )
+    plain, weighted = map(gguf_values, paths)
+    stacks = [key for key in plain if re.search("_exps.weight|_[kv]_b|channel_mix_key", key)]
+    assert stacks and not any(np.array_equal(plain[key], weighted[key]) for key in stacks)
+
+
+@pytest.mark.parametrize("name", ["26b", "granite", "ministral", "flan", "t5", "bert", "reranker", "embedding-gemma"])
+@torch.no_grad()
+def test_adapters_pass_between_us_and_peft(member, name, tmp_path):
+    import peft
+
+    lm, ids = member(name), torch.tensor([sequence(name, 20)])
+    given = (
+        dict(zip(("input_ids", "decoder_input_ids"), ids.tensor_split([9], 1), strict=True))
+        if name in SEQ2SEQ
+        else {"input_ids": ids}
+    )
+
+    def error(model):
+        theirs, ours = model.eval()(**given)[0], lm.model(ids)
+        return relative_error(ours[:, 0] if name == "reranker" else ours[:, -theirs.shape[1] :], theirs)
+
+    targets = ["q_proj", "v_proj"] if name in ("26b", "granite") else "all-linear"
+    model = peft.get_peft_model(
+        copy.deepcopy(reference(name)), peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "theirs")
+    assert error(model) > 0.01
+    with warnings.catch_warnings(action="ignore"):  # of an embedder's pooler
+        lm.load_lora(tmp_path / "theirs").save(tmp_path / "ours")
+    lm.load_lora(tmp_path / "ours")
+    assert (
+        error(model) < 1e-4
+        and error(peft.PeftModel.from_pretrained(copy.deepcopy(reference(name)), tmp_path / "ours")) < 1e-4
+    )
+
+
+def test_a_source_is_text_and_its_reply_a_text_of_its_own(member):
+    lm, seen = member("flan"), []
+    ids = lm.tokenizer.encode("an </s> object <pad> \n")
+    assert ids.count(1) == 1 and 0 not in ids and ids == lm.tokenizer.encode("an </s> object <pad>")
+    with pytest.raises(gemma3n.InvalidArgument, match="ends this model's source"):
+        lm.generate("an </s> object", special=True)
+    reply = lm.generate(
+        ids, max_tokens=3, ignore_eos=True, logits_processor=lambda ids, scores: seen.append(ids) or scores
+    )
+    assert seen[-1].tolist() == [[0, *reply.tokens[:2]]]
+    with pytest.raises(gemma3n.InvalidArgument, match="a character that this model's vocabulary lacks"):
+        lm.generate("a", schema={"const": "\u65e5"})

@@ -1,6 +1,7 @@
 """Gemma 4's conversations: its template, its reasoning and its calls."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -14,6 +15,7 @@ from serving import running, writing
 
 import gemma3n
 from gemma3n.api.cli import main
+from gemma3n.lab.tuning.examples import tokenize
 from gemma3n.text.tools import bare
 
 Q = '<|"|>'
@@ -141,6 +143,61 @@ def test_a_faulty_call_is_impossible_with_tools_and_text_without(lm, faulty):
         ASK, tools=TOOLS, tool_choice={"function": {"name": "weather"}}, seed=0, logits_processor=writing(lm, written)
     )
     jsonschema.validate(json.loads(reply.tool_calls[0]["function"]["arguments"]), PARAMETERS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string", "maxLength": 5000, "nullable": True, "x-note": 1}, f"{Q}<b>{Q}", "<b>"),
+        ({"type": "string", "maxLength": 3}, f"{Q}abc{Q}", "abc"),
+        ({"type": "string", "minLength": 1}, f"{Q}<{Q}", "<"),
+        ({"type": "string", "minLength": 1, "maxLength": 5000}, '"<b>"', "<b>"),
+        (
+            {"type": "object"},
+            f"{{Content-Type:1,é:[],2020:{Q}{Q},{Q}a b{Q}:2}}",
+            {"Content-Type": 1, "é": [], "2020": "", "a b": 2},
+        ),
+    ],
+)
+def test_what_a_schema_allows_can_be_written(lm, schema, written, value):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    reply = lm.chat(ASK, tools=tools, logits_processor=writing(lm, f"<|tool_call>call:f{{a:{written}}}<tool_call|>"))
+    assert json.loads(reply.tool_calls[0]["function"]["arguments"]) == {"a": value}
+
+
+def test_with_tools_a_thought_may_come_unasked_or_stay_open(lm):
+    unasked = lm.chat(ASK, tools=TOOLS, logits_processor=writing(lm, "<|channel>thought\n<channel|>Warm."))
+    assert (unasked.reasoning, unasked.text) == ("", "Warm.")
+    for rest, calls in ((CALL, 1), ("", 0)):
+        reply = lm.chat(ASK, tools=TOOLS, thinking=True, logits_processor=writing(lm, f"<|channel>thought\nhm{rest}"))
+        assert (reply.reasoning, reply.text, len(reply.tool_calls)) == (
+            "hm",
+            "",
+            calls,
+        ) and reply.finish_reason != "length"
+
+
+def test_results_without_ids_are_named_by_their_order(lm):
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": name}} for name in "fg"]}
+    text = rendered(lm, [*ASK, calls, *[{"role": "tool", "content": "ok"}] * 2])
+    assert re.findall("response:(.)", text) == ["f", "g"]
+
+
+@pytest.mark.parametrize("reasoning", ["", "so"])
+def test_a_reply_is_learnt_after_the_prompt_of_a_chat_and_with_its_reasoning(member, reasoning):
+    lm, reply = member("31b", chat_template="gemma4-large"), {"role": "assistant", "content": "Yes"}
+    (example,) = tokenize([("record", [*ASK, reply | {"reasoning_content": reasoning}], True)], lm._reader, 512)
+    assert example.ids[~example.scored].tolist() == lm.encode_chat(ASK, thinking=bool(reasoning))
+    thought = "<|channel>thought\nso\n<channel|>" * bool(reasoning)
+    assert lm.tokenizer.decode(example.ids[example.scored].tolist(), special=True) == f"{thought}Yes<turn|>"
+
+
+def test_a_batch_job_thinks_in_its_chats(lm, family, tmp_path):
+    (tmp_path / "in").write_text(f'{json.dumps({"messages": ASK})}\n{{"prompt": "a"}}')
+    files, flags = [str(tmp_path / name) for name in ("in", "out")], ["--chat-template", "gemma4", "--think", "-n", "2"]
+    assert main(["batch", *files, "-m", str(family("e4b")), *flags]) == 0
+    lengths = [json.loads(line)["prompt_tokens"] for line in (tmp_path / "out").read_text().splitlines()]
+    assert lengths == [len(lm.encode_chat(ASK, thinking=True)), 2]
 
 
 def test_forced_calls_of_a_random_model_are_valid(lm):

@@ -78,7 +78,7 @@ def test_the_recipe_of_sentence_transformers_holds_in_every_format(tmp_path):
     (folder / "1_Pooling").mkdir()
     edit_json(folder / "1_Pooling/config.json", pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
     edit_json(folder / "sentence_bert_config.json", max_seq_length=20)
-    edit_json(folder / "config_sentence_transformers.json", prompts={"query": "ask: "})
+    edit_json(folder / "config_sentence_transformers.json", prompts={"query": "ask: "}, default_prompt_name="query")
     ids = transformers.AutoTokenizer.from_pretrained(folder)(
         "ask: " + prose()[:200], truncation=True, max_length=20
     ).input_ids
@@ -86,7 +86,7 @@ def test_the_recipe_of_sentence_transformers_holds_in_every_format(tmp_path):
     as_gguf = gemma3n.convert_model(folder, tmp_path / "m.gguf").path
     for source in (folder, as_gguf, gemma3n.convert_model(as_gguf, tmp_path / "again").path):
         lm = gemma3n.load(source, dtype="float32")
-        assert relative_error(lm.embed(prose()[:200], task="query", truncate=True), expected) < 1e-4
+        assert relative_error(lm.embed(prose()[:200], truncate=True), expected) < 1e-4
         with pytest.raises(gemma3n.PromptTooLong, match=r"text 1 has \d+ tokens, but the context holds 20.*truncate"):
             lm.embed(["short", prose()[:200]])
     edit_json(folder / "1_Pooling/config.json", pooling_mode_max_tokens=True)

@@ -147,7 +147,7 @@ def test_generation_shifts_whole_spans_out(folder, monkeypatch):
     lm, held = gemma3n.load(folder, capacity=400), set()
     scheduler = lm._engine().scheduler
     shift = scheduler._shift
-    monkeypatch.setattr(scheduler, "_shift", lambda r: (shift(r), held.add(sum(t < 0 for t in r.tokens)))[0])
+    monkeypatch.setattr(scheduler, "_shift", lambda r, n: (shift(r, n), held.add(sum(t < 0 for t in r.tokens)))[0])
     lm.chat(asking(CLIP, OTHER_CLIP, CLIP), **GREEDY | {"max_tokens": 250}, context_shift=True, keep=30)
     assert held == {378, 189, 0}
     with pytest.raises(gemma3n.PromptTooLong, match="cannot part a span of 190 tokens"):

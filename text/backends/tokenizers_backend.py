@@ -68,6 +68,7 @@ class TokenizersBackend:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer, self._added = tokenizer, set(added)
+        self._variants: dict[tuple[bool, bool], Any] = {}
         self.kind = type(tokenizer.model).__name__  # "BPE", "WordPiece" or "Unigram"
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self.size = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
@@ -76,8 +77,7 @@ class TokenizersBackend:
         self.adds_space_after_marker = self.adds_space and "first" not in repr(tokenizer.pre_tokenizer).lower()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        vars(self).pop("_continuing", None)
+        vars(self).update(state, _variants={})
         self._tokenizer.encode_special_tokens = True  # which a copy of the library's tokenizer forgets
 
     @classmethod
@@ -140,18 +140,33 @@ class TokenizersBackend:
     def adds_bos(self) -> bool:
         return bool(self._tokenizer.encode("").ids)
 
-    @cached_property
-    def _continuing(self) -> Any:
-        """The tokenizer for text that goes on from other text, where no space belongs before it."""
-        settings = json.loads(self.serialized())
-        settings |= {step: _without_added_space(settings[step]) for step in ("normalizer", "pre_tokenizer")}
-        tokenizer = self._tokenizer.from_str(json.dumps(settings))
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def _variant(self, continues: bool, hides_controls: bool) -> Any:
+        """continues: for text that goes on from other text, where no space belongs before it."""
+        if (key := (continues, hides_controls)) not in self._variants:
+            settings = json.loads(self.serialized())
+            for step in ("normalizer", "pre_tokenizer") if continues else ():
+                settings[step] = _without_added_space(settings[step])
+            if hides_controls:
+                settings["added_tokens"] = [entry for entry in settings["added_tokens"] if not entry["special"]]
+                for entry in settings["model"]["vocab"]:
+                    entry[0] = f" {entry[0]}" if entry[0] in self.controls else entry[0]  # no text keeps a plain space
+            tokenizer = self._tokenizer.from_str(json.dumps(settings))
+            tokenizer.encode_special_tokens = True
+            self._variants[key] = tokenizer
+        return self._variants[key]
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        tokenizer = self._tokenizer if at_start or not self.adds_space else self._continuing
+        continues, hides_controls = not at_start and self.adds_space, False
+        if self.kind == "Unigram":  # which would match its control pieces in any text
+            text = text.rstrip() if at_start else text  # as SentencePiece does
+            hides_controls = self._has_controls(text)
+        tokenizer = self._variant(continues, hides_controls) if continues or hides_controls else self._tokenizer
         return tokenizer.encode(text, add_special_tokens=False).ids
+
+    def _has_controls(self, text: str) -> bool:
+        normalizer = self._tokenizer.normalizer
+        normalized = normalizer.normalize_str(text) if normalizer else text
+        return any(piece in normalized for piece in self.controls)
 
     def serialized(self) -> str:
         return self._tokenizer.to_str()

@@ -53,12 +53,16 @@ _GEMMA4 = r"""
     {{- '<turn|>\n' -}}
 {%- endif -%}
 {%- set turns = messages if system is none else messages[1:] -%}
-{%- set state = namespace(asked=-1, calls=[], in_reply=false) -%}
+{%- set state = namespace(asked=-1, calls=[], done=0, name='', in_reply=false) -%}
 {%- for turn in turns if turn.role == 'user' -%}{%- set state.asked = loop.length -%}{%- endfor -%}
 {%- for turn in turns -%}
     {%- if turn.role == 'tool' -%}
-        {%- set call = state.calls | selectattr('id', 'eq', turn.tool_call_id) | first -%}
-        <|tool_response>response:{{ call.function.name if call else turn.name or 'unknown' }}
+        {%- set state.name = turn.name or (state.calls[state.done].function.name if state.calls[state.done:]) -%}
+        {%- for call in state.calls if call.id and call.id == turn.tool_call_id -%}
+            {%- set state.name = call.function.name -%}
+        {%- endfor -%}
+        {%- set state.done = state.done + 1 -%}
+        <|tool_response>response:{{ state.name or 'unknown' }}
         {{- bare({'value': turn.content}) }}<tool_response|>
     {%- else -%}
         {%- set is_reply = turn.role == 'assistant' -%}
@@ -66,6 +70,7 @@ _GEMMA4 = r"""
         {{- '<|turn>' + ('model' if is_reply else turn.role) + '\n' if not (state.in_reply and is_reply) -}}
         {%- set state.asked = state.asked - (1 if turn.role == 'user' else 0) -%}
         {%- set state.calls = turn.tool_calls or [] -%}
+        {%- set state.done = 0 -%}
         {%- set state.in_reply = state.calls != [] -%}
         {%- set thought = turn.reasoning_content or turn.reasoning -%}
         {{- '<|channel>thought\n' ~ thought ~ '\n<channel|>' if thought and state.calls and state.asked < 1 -}}

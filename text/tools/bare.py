@@ -7,8 +7,10 @@ from typing import Any
 
 from .schemas import Schema
 
-_KEY = r"[\w$@.-]+"
+_KEY = r'[^\x00-\x20{}\[\],:"<]+'
+_LONGEST_COUNTED = 100  # llguidance cannot count much further while it also watches for the marker
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
+_NOTES |= {"nullable", "readOnly", "writeOnly"}
 _OWN = {  # the keywords that the rules here enforce, by type
     "string": {"minLength", "maxLength"},
     "array": {"items", "minItems", "maxItems"},
@@ -19,9 +21,8 @@ _SCALARS = {"type": ["number", "boolean", "null"]}
 
 def written(value: Any, quote: str) -> str:
     if isinstance(value, dict):
-        return (
-            "{" + ",".join(f"{_key(k, quote)}:{written(value[k], quote)}" for k in sorted(value, key=str.lower)) + "}"
-        )
+        pairs = (f"{_key(key, quote)}:{written(value[key], quote)}" for key in sorted(value, key=str.lower))
+        return "{" + ",".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ",".join(written(item, quote) for item in value) + "]"
     return quote + value + quote if isinstance(value, str) and quote not in value else json.dumps(value)
@@ -57,7 +58,8 @@ class _Rules:
 
     def of(self, schema: Any) -> str:
         """The name of its rule."""
-        schema = {key: value for key, value in schema.items() if key not in _NOTES} if isinstance(schema, dict) else {}
+        given = schema.items() if isinstance(schema, dict) else ()
+        schema = {key: value for key, value in given if key not in _NOTES and not key.startswith("x-")}
         if (key := json.dumps(schema)) not in self._names:
             name = self._names[key] = f"{self._prefix}_{len(self._names)}"
             definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
@@ -87,9 +89,15 @@ class _Rules:
             return None
         return {"string": self._string, "array": self._array, "object": self._object}[kind](name, schema)
 
-    def _string(self, name: str, schema: Schema) -> str:
-        quote, length = json.dumps(self._quote), f"{schema.get('minLength', 0):d},{_most(schema, 'maxLength')}"
-        self.rules.append(f"{name.upper()}: {quote} (/(?s:.{{{length}}})/ & ~(TEXT {quote} TEXT)) {quote}")
+    def _string(self, name: str, schema: Schema) -> str | None:
+        least, quote = schema.get("minLength", 0), json.dumps(self._quote)
+        content = f"/(?s:.{{{least:d},{_most(schema, 'maxLength')}}})/"
+        if not least:
+            self.rules.append(f"{name}_rest[lazy]: {content} {quote}")
+            return f"{quote} {name}_rest"
+        if max(least, schema.get("maxLength", 0)) > _LONGEST_COUNTED:
+            return None
+        self.rules.append(f"{name.upper()}: {quote} ({content} & ~(TEXT {quote} TEXT)) {quote}")
         return name.upper()
 
     def _array(self, name: str, schema: Schema) -> str | None:
@@ -103,15 +111,13 @@ class _Rules:
         required, more = schema.get("required", []), schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, more) | schema.get("properties", {})
         if not properties and more is not False:
-            pair = rf"/[a-zA-Z_][a-zA-Z0-9_]*:/ {self.of(more)}"
+            pair = f'(/{_KEY}:/ | {self.of({"type": "string"})} ":") {self.of(more)}'
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         # From the last key back: what may follow an earlier pair, and what may come if none has.
         after = first = '"}"'
         for i, key in enumerate(sorted((k for k in properties if properties[k] is not False), key=str.lower)[::-1]):
-            pair, is_optional = (
-                f"{json.dumps(_key(key, self._quote) + ':')} {self.of(properties[key])}",
-                key not in required,
-            )
+            pair = f"{json.dumps(_key(key, self._quote) + ':')} {self.of(properties[key])}"
+            is_optional = key not in required
             self.rules.append(f"{name}_first_{i}: {pair} {after}" + f" | {first}" * is_optional)
             self.rules.append(f'{name}_after_{i}: ("," {pair}){"?" * is_optional} {after}')
             first, after = f"{name}_first_{i}", f"{name}_after_{i}"

@@ -37,7 +37,7 @@ def add_training(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--eval-every", type=int, metavar="N", help="also score it every N steps")
     command.add_argument("--force", action="store_true", help="replace an adapter, or another run's checkpoint")
-    command.add_argument("--chat-template", metavar="NAME|FILE", help="gemma, chatml, rwkv-world or a Jinja file")
+    command.add_argument("--chat-template", metavar="NAME|FILE", help="a built-in template's name, or a Jinja file")
 
     group = command.add_argument_group("adapter")
     group.add_argument("--rank", type=int, metavar="R", help="default: 8; with --train, 0 means no LoRA")

@@ -125,8 +125,7 @@ class BertFiles(Architecture):
 
     def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
         """Without the heads that it was trained with. The oldest folders call a norm's tensors gamma and beta."""
-        needless = ("cls.", "embeddings.token_type_ids", *["rank_head.pooler."] * (not config.ranks))
-        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(needless)}
+        kept = {name: t for name, t in tensors.items() if not name.startswith(("cls.", "embeddings.token_type_ids"))}
         return {name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor for name, tensor in kept.items()}
 
     def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
@@ -137,6 +136,9 @@ class BertFiles(Architecture):
             if name in ("cls.output.weight", "token_types.weight") and len(t.shape) == 1
         }
         return tensors | {name: replace(tensor, data=tensor.data[None]) for name, tensor in flat.items()}
+
+    def is_unused(self, name: str, config: Any) -> bool:
+        return name.startswith("rank_head.pooler.") and not config.ranks
 
     def completed(self, checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.tokenizer is None or (separator := checkpoint.tokenizer.eos_id) is None:

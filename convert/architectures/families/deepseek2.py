@@ -47,6 +47,7 @@ class DeepSeek2Files(LlamaFiles):
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     }
     always_float32 = experts.ROUTER
+    unadaptable = (*Architecture.unadaptable, "kv_b_proj")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         method = settings.get("topk_method", str, "greedy")

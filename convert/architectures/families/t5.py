@@ -126,8 +126,12 @@ class T5Files(Architecture):
         }
 
     def hf_name(self, name: str, config: Any) -> str:
+        """An FFN without a gate has a name of its own for its first matrix."""
         theirs = self.hf_spelling.theirs(name)
         return theirs if config.is_gated else theirs.replace(".wi_1.", ".wi.")
+
+    def our_spelling(self, name: str) -> str:
+        return super().our_spelling(name.replace(".wi.", ".wi_1."))
 
     def gguf_name(self, name: str) -> str:
         stack = (
@@ -136,16 +140,14 @@ class T5Files(Architecture):
         return stack + super().gguf_name(name.removeprefix("encoder."))
 
     def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
-        """An FFN without a gate has a name of its own for its first matrix."""
-        kept = {name: tensor for name, tensor in tensors.items() if not _NEEDLESS.match(name)}
-        return {self.hf_spelling.ours(name.replace(".wi.", ".wi_1.")): tensor for name, tensor in kept.items()}
+        return {name: tensor for name, tensor in tensors.items() if not _NEEDLESS.match(name)}
 
     def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
         return {name: tensor for name, tensor in tensors.items() if not _NEEDLESS.match(name)}
 
     def for_gguf(self, config: Any, tensors: Any) -> Any:
         if set(config.ffn_widths) != {config.encoder_width}:
-            raise UnsupportedModel("no file can hold a T5 whose FFNs differ in width")
+            raise UnsupportedModel("a slice narrows only the FFNs of T5's decoder, and no file can hold two widths")
         return config, tensors
 
     for_folder = for_gguf

@@ -29,8 +29,8 @@ class Runner:
         self.watch = ModelWatch(model)
         self._forward = partial(_forward, model, cache)
         self._replays = {hidden: self._replays_for(hidden) for hidden in (False, True)}
-        # Texts have many lengths, and only a small encoder is quick enough to record them all.
-        if self._device.type == "cpu" and model.config.purpose is Purpose.GENERATE:
+        # Texts have many lengths. A GPU pads them to a few; on the CPU only a small encoder can record them all.
+        if model.config.purpose is Purpose.GENERATE and not isinstance(self._replays[True], GpuReplays):
             self._replays[True] = None
 
     def replay_states(self) -> None:

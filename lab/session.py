@@ -178,7 +178,8 @@ class Session:
 
         limit, turns = self._lm._engine().scheduler.limit, len(self._questions())
         room = limit - (least := length(turns))
-        for_reply = min(_LEFT_FOR_REPLY * room, limit if max_tokens is None else whole("max_tokens", max_tokens, 0))
+        reply_limit = limit if max_tokens in (None, -1) else whole("max_tokens", max_tokens, 0)
+        for_reply = min(_LEFT_FOR_REPLY * room, reply_limit)
         if turns == self.dropped_turns or length(self.dropped_turns) + for_reply <= limit:
             return self.dropped_turns
         most = turns - (length(turns - 1) < limit)  # the new message is likely to be about the latest turn

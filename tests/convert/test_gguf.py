@@ -191,7 +191,7 @@ def test_a_cut_download_fails_at_open(sound, share):
 @pytest.mark.slow
 def test_a_damaged_header_loads_or_raises_our_error(sound, data):
     content = bytearray(sound.read_bytes())
-    regions = [(0, content.index(b"<pad>") + 200), (content.index(b"tokenizer.ggml.bos"), GGUFFile(sound)._data_start)]
+    regions = [(0, content.index(b"<pad>") + 200), (content.index(b"tokenizer.ggml.bos"), GGUFFile(sound).data_start)]
     extremes = st.sampled_from([0, 1, 2, 9, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1])
     patches = st.binary(min_size=1, max_size=4) | extremes.map(lambda n: n.to_bytes(8, "little").rstrip(b"\0") or b"\0")
     for _ in range(data.draw(st.integers(1, 3))):

@@ -157,7 +157,7 @@ class TestOnAMac:
         monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
         monkeypatch.setattr(race, "_PROMPT", 2)
         monkeypatch.setattr(race, "_STEPS", 1)
-        monkeypatch.setattr(loading, "LM", lambda checkpoint, placement, *_: str(placement.device))
+        monkeypatch.setattr(loading, "LM", lambda checkpoint, placement, *_, **__: str(placement.device))
 
     @pytest.mark.parametrize(
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]

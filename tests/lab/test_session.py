@@ -151,7 +151,7 @@ def test_a_shifting_session_computes_little_a_turn():
     assert replies[-1].logprobs == gemma3n.load("demo").chat(seen, **GREEDY | {"max_tokens": 2}).logprobs
 
 
-@pytest.mark.parametrize("max_tokens", [2, None])
+@pytest.mark.parametrize("max_tokens", [2, None, -1])
 def test_a_shifting_session_keeps_what_fits(max_tokens):
     lm, long = gemma3n.load("demo", capacity=512), "the king is dead, " * 200
     long = lm.tokenizer.decode(lm.tokenizer.encode(long)[1:380])

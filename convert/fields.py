@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ..text.files import read_text
 from .diagnose import diagnose
@@ -55,6 +57,8 @@ class Fields:
     def items(self, key: str, kind: type[_T], default: Any = _REQUIRED) -> list[_T]:
         """A list. A single value counts as a list of one."""
         values = self.raw(key)
+        if isinstance(values, np.ndarray):  # metadata that is yet to be written
+            values = values.tolist()
         if not isinstance(values, list):
             return [self.get(key, kind)] if key in self or default is _REQUIRED else default
         return values if set(map(type, values)) <= {kind} else [self._convert(key, value, kind) for value in values]

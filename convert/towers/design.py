@@ -79,6 +79,10 @@ class Design:
         """name: ours."""
         return tensor
 
+    def required_type(self, tensor: Stored, mix: str | None) -> str | None:
+        """In a projector, if llama.cpp cannot run the tensor in the usual type."""
+        return None
+
     def write_clip(self, config: Any) -> JSON:
         """More keys that llama.cpp insists on, though few of them mean anything here."""
         raise NotImplementedError

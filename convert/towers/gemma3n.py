@@ -115,6 +115,12 @@ class SightDesign(_Gemma3nDesign):
         is_by_channel = name == STEM_BIAS or name.endswith(".gamma")
         return replace(tensor, data=tensor.data.view(1, -1, 1, 1)) if is_by_channel else tensor
 
+    def required_type(self, tensor: Stored, mix: str | None) -> str | None:
+        """llama.cpp has no convolution in BF16, and a depthwise one only in F16. Float32 stays exact all the same."""
+        if len(tensor.shape) != 4 or tensor.shape[0] == 1 or (mix or tensor.type).upper() == "F32":
+            return None
+        return "F16"
+
     def write_clip(self, config: Any) -> JSON:
         return {"block_count": 128, "attention.head_count": 8, "patch_size": config.image_size // config.soft_tokens}
 

@@ -62,13 +62,13 @@ def plan_projector(name: str, towers: Sequence[Tower], mix: str | None) -> Outpu
         metadata |= _metadata(tower)
         for ours, tensor in tower.tensors.items():
             stored, theirs = tower.design.for_projector(ours, tensor), tower.design.spelling.theirs(ours)
-            tensors[theirs] = OutputTensor(stored.shape or (1,), _type(theirs, stored, mix), [as_rows(ours, stored)])
+            kind = tower.design.required_type(stored, mix) or _type(theirs, stored, mix)
+            tensors[theirs] = OutputTensor(stored.shape or (1,), kind, [as_rows(ours, stored)])
     return gguf_file(name, metadata | {"general.quantization_version": 2}, tensors)
 
 
 def _type(name: str, stored: Stored, mix: str | None) -> str:
-    is_pointwise = len(stored.shape) == 4 and stored.shape[2:] == (1, 1) and stored.shape[0] > 1
-    is_matrix = (len(stored.shape) == 2 and "conv_dw" not in name) or is_pointwise
+    is_matrix = len(stored.shape) == 2 and "conv_dw" not in name
     return "F32" if not is_matrix else mix.upper() if mix and mix.upper() in DENSE_TYPES else stored.type
 
 

@@ -83,6 +83,8 @@ def loaded(sense, config):
     with torch.device("meta"):
         module = sense(config)
     module.load_state_dict(random_tensors(sense, config), assign=True)
+    for each in module.modules():
+        each.compute_dtype = torch.float32  # as `dtype="float32"` does
     return module
 
 

@@ -1,6 +1,7 @@
 """Where towers are found, what is fetched for them, and what conversions keep."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -212,6 +213,14 @@ def test_convert_keeps_the_towers_in_both_directions_unless_told(converted, seei
         gemma3n.convert_model(folder, tmp_path / "q.gguf", type="q8_0")
     with pytest.warns(RuntimeWarning, match=r"mmproj-q\.gguf stays"):
         gemma3n.convert_model(folder, tmp_path / "q.gguf", media=False)
+
+
+@pytest.mark.parametrize(("mix", "expected"), [(None, "F32"), ("bf16", "F16"), ("q8_0", "F16")])
+def test_convolutions_of_images_get_the_type_that_llama_cpp_runs_unless_they_stay_exact(
+    folder, tmp_path, mix, expected
+):
+    tensors = gguf.GGUFReader(gemma3n.convert_model(folder, tmp_path / "m.gguf", type=mix).files[1]).tensors
+    assert {t.tensor_type.name for t in tensors if re.match(r"v\..*(conv\w*|proj)\.weight", t.name)} == {expected}
 
 
 def test_a_launch_era_gguf_gains_towers_and_a_saved_model_keeps_their_edits(launch_era, folder, seeing, tmp_path):

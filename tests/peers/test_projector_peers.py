@@ -12,7 +12,7 @@ import pytest
 import torch
 from checkpoints import relative_error
 from conversions import LIKE_E2B, save_model
-from senses import picture, save_multimodal, save_tokenizer
+from senses import picture, save_multimodal, save_tokenizer, tower_tensors
 
 import gemma3n
 from gemma3n.convert.towers.projector import read_projector
@@ -48,12 +48,18 @@ def test_a_projector_from_its_converter_agrees_and_has_the_tensors_of_ours(folde
     assert first == {name: [1, 1, *shape, 1] if "gamma" in name else shape for name, shape in second.items()}
 
 
-@pytest.mark.parametrize("kind", ["f32", "bf16", "f16"])
-def test_llama_cpp_reads_an_image_through_our_projector(folder, tmp_path, kind):
+@pytest.mark.parametrize("kind", [None, "bf16", "f16", "q8_0"])
+def test_llama_cpp_reads_an_image_through_our_projector(tmp_path, kind):
     if not (program := shutil.which("llama-mtmd-cli")):
         pytest.skip("llama-mtmd-cli is not on the PATH")
-    save_tokenizer(text := save_model(LIKE_E2B, tmp_path / "text"))
-    model, projector = gemma3n.convert_model(text, tmp_path / "m.gguf", type=kind, media=folder).files
+    width = 2048  # it takes the image tower's width for the text's
+    save_tokenizer(text := save_model(LIKE_E2B | {"hidden_size": width}, tmp_path / "text", torch.bfloat16))
+    towers = {
+        name: (tensor.repeat(width // len(tensor), 1) if "embedding_projection" in name else tensor).bfloat16()
+        for name, tensor in tower_tensors().items()
+    }
+    media = save_multimodal(tmp_path / "towers", towers)
+    model, projector = gemma3n.convert_model(text, tmp_path / "m.gguf", type=kind, media=media).files
     picture().save(tmp_path / "a.png")
     options = ["--image", tmp_path / "a.png", "-p", "What?", "-n", "2", "-c", "1024", "--chat-template", "gemma", "-v"]
     run = subprocess.run([program, "-m", model, "--mmproj", projector, *options], capture_output=True, timeout=300)

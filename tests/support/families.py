@@ -3,6 +3,7 @@
 import json
 from functools import cache
 
+import sentencepiece
 import tokenizers
 import torch
 import torch.nn.functional as F
@@ -280,6 +281,9 @@ def _save(folder, tokenizer, names):
 def _save_trained_tokenizer(name, folder):
     if name in SEQ2SEQ:
         markers, tokenizer = ["<pad>", "</s>", "<unk>"], tokenizers.Tokenizer(models.Unigram())
+        rules = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_normalizer_spec()
+        rules = sentencepiece_model_pb2.NormalizerSpec.FromString(rules).precompiled_charsmap
+        tokenizer.normalizer = normalizers.Precompiled(rules)
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
         trainer = trainers.UnigramTrainer(

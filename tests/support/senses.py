@@ -30,7 +30,8 @@ TEMPLATE = (
     "<{{ part.type }}_soft_token>{% endif %}{% endfor %}{% endif %}<end_of_turn>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
 )
-VISION = {"vocab_offset": PIECES, "vocab_size": HARD_IDS, "model_args": {"channel_multiplier": 0.05}}
+VISION = {"vocab_offset": PIECES, "vocab_size": HARD_IDS, "hidden_size": 2048}
+VISION |= {"model_args": {"channel_multiplier": 0.05}}
 AUDIO = {"vocab_offset": PIECES + HARD_IDS, "vocab_size": HARD_IDS, "hidden_size": 32, "conf_num_hidden_layers": 2}
 AUDIO |= {"conf_num_attention_heads": 2, "sscp_conv_channel_size": [8, 4], "conf_attention_logit_cap": 3.0}
 AUDIO |= {"input_feat_size": 128}

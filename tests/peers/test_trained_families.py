@@ -93,8 +93,9 @@ def test_flan_gives_transformers_greedy_text():
         **tokenizer(prompts, padding=True, return_tensors="pt"), do_sample=False, max_new_tokens=40
     )
     for dtype in ("float32", None):
-        replies = gemma3n.load(FLAN, dtype=dtype).generate(prompts, temperature=0, max_tokens=40)
+        replies = (lm := gemma3n.load(FLAN, dtype=dtype)).generate(prompts, temperature=0, max_tokens=40)
         assert [reply.text for reply in replies] == tokenizer.batch_decode(written, skip_special_tokens=True)
+    assert lm.tokenizer.encode(PROSE) == tokenizer(PROSE).input_ids
 
 
 @pytest.mark.llama_cpp

@@ -55,6 +55,18 @@ def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[
     return ids, [merge.partition(" ")[::2] for merge in vocabulary.merges]
 
 
+def _parsed(text: str) -> Any:
+    from tokenizers import Tokenizer, models
+
+    tokenizer = Tokenizer.from_str(text)
+    # Its parser can miss a score's last bit, which decides between "-", "---" and "---", "-".
+    if isinstance(tokenizer.model, models.Unigram):
+        model = json.loads(text)["model"]
+        scored = [(piece, score) for piece, score in model["vocab"]]
+        tokenizer.model = models.Unigram(scored, model.get("unk_id"), model.get("byte_fallback", False))
+    return tokenizer
+
+
 class TokenizersBackend:
     def __init__(self, tokenizer: Any, markers: set[str]) -> None:
         from tokenizers import AddedToken
@@ -82,16 +94,14 @@ class TokenizersBackend:
 
     @classmethod
     def from_json(cls, text: str, markers: set[str]) -> Any:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_str(text)
+        tokenizer = _parsed(text)
         if tokenizer.token_to_id("<start_of_turn>") is None:
             return cls(tokenizer, markers)
         if any(e.special and GEMMA_TEXT.fullmatch(e.content) for e in tokenizer.get_added_tokens_decoder().values()):
             settings = json.loads(text)
             for entry in settings["added_tokens"]:
                 entry["special"] &= not GEMMA_TEXT.fullmatch(entry["content"])
-            tokenizer = Tokenizer.from_str(json.dumps(settings))
+            tokenizer = _parsed(json.dumps(settings))
         return cls(tokenizer, {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)})
 
     @classmethod
@@ -150,7 +160,7 @@ class TokenizersBackend:
                 settings["added_tokens"] = [entry for entry in settings["added_tokens"] if not entry["special"]]
                 for entry in settings["model"]["vocab"]:
                     entry[0] = f" {entry[0]}" if entry[0] in self.controls else entry[0]  # no text keeps a plain space
-            tokenizer = self._tokenizer.from_str(json.dumps(settings))
+            tokenizer = _parsed(json.dumps(settings))
             tokenizer.encode_special_tokens = True
             self._variants[key] = tokenizer
         return self._variants[key]

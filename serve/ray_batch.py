@@ -72,8 +72,9 @@ def results(
             yield row["result"]
     except RayError as error:
         raise InvalidArgument(f"the job failed on Ray, and can be resumed: {error}") from None
-    finally:
-        ray.shutdown()
+    # After an error, Ray's own exit handler does this. Its threads may still be at work, and one that finds Ray shut
+    # down ends the process before the error is shown.
+    ray.shutdown()
 
 
 def _placement(workers: int | None, threads: int | None, use_gpus: bool) -> tuple[int, dict[str, Any]]:

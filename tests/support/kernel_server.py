@@ -42,7 +42,8 @@ class KernelServer(subprocess.Popen):
         self._binding = extension._native
 
     def prepare(self, instruction_set, kernel, args):
-        self._binding.prepare("portable", kernel, args)  # checks the signature
+        widest = self._binding.instruction_sets()[0]  # the portable set lacks some kernels
+        self._binding.prepare(widest, kernel, args)  # checks the signature
         return kernel, args
 
     def run(self, calls, threads):

@@ -67,8 +67,14 @@ def _own(beside: Fields, value: Any, usual: Recipe) -> Recipe:
     own = Fields({OWN_KEY: value}, beside.origin).section(OWN_KEY)
     if (pooling := own.get("pooling", str)) not in _FLAGS.values():
         raise UnsupportedModel(f"{own.origin} asks for the pooling {pooling!r:.40}")
-    more = _limit(own, "limit"), own.get("usual_task", str, None), own.get("lowercases", bool, False)
-    return Recipe(pooling, own.get("normalize", bool), _texts(own.section("prompts")), *more)
+    return Recipe(
+        pooling=pooling,
+        normalize=own.get("normalize", bool),
+        prompts=_texts(own.section("prompts")),
+        limit=_limit(own, "limit"),
+        usual_task=own.get("usual_task", str, None),
+        lowercases=own.get("lowercases", bool, False),
+    )
 
 
 def _limit(fields: Fields, key: str) -> int | None:

@@ -78,9 +78,11 @@ def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
         "Chat template": "yes" if facts["chat_template"] else "no",
     }
     rows |= config.highlights() | ({} if config.purpose is Purpose.GENERATE else {"Use": f"it {config.purpose.value}"})
-    is_recurrent = config.attention_specs[0].memory == "state"
-    rows |= {"Attention": f"none; a state with {config.heads} heads of {config.head_dim}"} if is_recurrent else {}
-    held = "state for each sequence and kept prefix" if is_recurrent else f"cache for {memory['cache_tokens']:,} tokens"
+    if config.attention_specs[0].memory == "state":
+        rows["Attention"] = f"none; a state with {config.heads} heads of {config.head_dim}"
+        held = "state for each sequence and kept prefix"
+    else:
+        held = f"cache for {memory['cache_tokens']:,} tokens"
     rows["Memory needed"] = (
         f"{_size(memory['weights'] + memory['cache'])} beside torch: {_size(memory['weights'])} of weights, "
         f"and at most {_size(memory['cache'])} of {held}"

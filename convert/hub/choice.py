@@ -47,11 +47,8 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
         matches = [stem for stem in mains if quant_rank(stem) == best]
     else:
         wanted = _stem(name.quant)
-        matches = (
-            [wanted]
-            if wanted in models
-            else [s for s in (models if _DRAFTER.search(wanted) else mains) if ends_in(s, wanted)]
-        )
+        searched = models if _DRAFTER.search(wanted) else mains
+        matches = [wanted] if wanted in models else [stem for stem in searched if ends_in(stem, wanted)]
     if len(matches) != 1:
         problem = f"{'several models match' if matches else 'no model matches'} {name.quant or 'equally well'}"
         choices = ", ".join(name.folder + stem for stem in matches or models)

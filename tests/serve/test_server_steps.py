@@ -157,6 +157,7 @@ def test_a_short_embedding_passes_a_long_one(stepped):
     short = stepped.post({"input": "hi"}, "embeddings")
     until(lambda: stepped.worker._taken == 3)
     stepped.allow(3)
-    assert answer(short)[0] == 200 and stepped.worker._taken == 2
+    assert answer(short)[0] == 200
+    until(lambda: stepped.worker._taken == 2)  # it gives its place back after its answer; no step runs meanwhile
     stepped.allow(1000)
     assert answer(long)[0] == answer(pacing)[0] == 200

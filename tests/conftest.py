@@ -28,6 +28,7 @@ from hypothesis import HealthCheck, settings
 
 import gemma3n
 from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.recording import Recording
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -83,6 +84,14 @@ def demo():
 def kernel_set(request, monkeypatch):
     monkeypatch.setattr(extension, "active", request.param)
     return request.param
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gains an entry for each step that is replayed."""
+    calls, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: calls.append(1) or replay(self))
+    return calls
 
 
 @pytest.fixture(scope="session")

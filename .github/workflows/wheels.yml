@@ -49,7 +49,9 @@ jobs:
       - run: pip install dist/*-${{ matrix.wheel }}.whl hypothesis pytest pytest-xdist transformers
       - run: gemma3n doctor --quick --device cpu | tee report && ! grep "kernels  *reference" report
       - run: gemma3n generate -m demo --device cpu "What news, my lord?"
-      - run: pytest -q tests/kernels/test_kernels.py tests/engine/test_saved.py tests/convert/test_convert_safety.py
+      - run: >-
+          pytest -q tests/kernels/test_native_calls.py tests/kernels/test_native_operations.py
+          tests/kernels/test_native_products.py tests/engine/test_saved.py tests/convert/test_convert_safety.py
 
   windows-from-source:
     runs-on: windows-2025

@@ -22,13 +22,6 @@ pytestmark = pytest.mark.skipif(extension.active == "reference", reason="replay 
 IDS = random_ids(12)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    calls, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: calls.append(1) or replay(self))
-    return calls
-
-
 @pytest.mark.parametrize("name", ["gemma3n", "gemma3n-unshared", "gemma3", "llama"])
 def test_steps_of_any_size_give_the_same_bits(name, tmp_path, replays):
     lm, ids = gemma3n.load(write_gguf(tmp_path / "m.gguf", *gguf_contents(name), "Q4_0")), random_ids(60)

@@ -170,11 +170,8 @@ def test_with_tools_a_thought_may_come_unasked_or_stay_open(lm):
     assert (unasked.reasoning, unasked.text) == ("", "Warm.")
     for rest, calls in ((CALL, 1), ("", 0)):
         reply = lm.chat(ASK, tools=TOOLS, thinking=True, logits_processor=writing(lm, f"<|channel>thought\nhm{rest}"))
-        assert (reply.reasoning, reply.text, len(reply.tool_calls)) == (
-            "hm",
-            "",
-            calls,
-        ) and reply.finish_reason != "length"
+        assert (reply.reasoning, reply.text, len(reply.tool_calls)) == ("hm", "", calls)
+        assert reply.finish_reason != "length"
 
 
 def test_results_without_ids_are_named_by_their_order(lm):

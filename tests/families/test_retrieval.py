@@ -13,7 +13,6 @@ from serving import running
 import gemma3n
 from gemma3n.api.cli import main
 from gemma3n.kernels.cpu import extension
-from gemma3n.kernels.recording import Recording
 
 EMBEDDERS = pytest.mark.parametrize("name", ["bert", "embedding-gemma"])
 QUERY, DOCUMENTS = "What is a value?", [prose()[:150], "An object's type.", "", "Names [SEP] refer to objects"]
@@ -50,14 +49,13 @@ def test_every_pooling_alone_and_in_ragged_batches(member, name):
 
 
 @pytest.mark.parametrize("name", ["bert", "reranker", "embedding-gemma"])
-def test_short_texts_are_replayed(member, name, monkeypatch):
-    lm, replayed, replay = member(name), [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: replayed.append(self) or replay(self))
+def test_short_texts_are_replayed(member, name, replays):
+    lm = member(name)
     for seed in range(5):
         ids = [2, *random_ids(3 + seed, seed), 3, *random_ids(8 - seed, seed), 3]
         (found,) = lm._engine().embed([gemma3n.Prompt(ids)], "cls", normalize=False)
         assert relative_error(found, lm.model(torch.tensor([ids]))[0, 0]) < 1e-4
-    assert len(replayed) == 3 * (extension.active != extension.REFERENCE)
+    assert len(replays) == 3 * (extension.active != extension.REFERENCE)
 
 
 def test_an_embedders_prompts_dimensions_and_ends(member):

@@ -1,20 +1,43 @@
+from contextlib import nullcontext
+from functools import cache
 from types import SimpleNamespace
 
 import gpu_stand_ins
 import pytest
 import torch
+from kernel_server import KernelServer, build
 
 from gemma3n.kernels import checks
+from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.metal import METAL
 from gemma3n.kernels.operation import OPERATIONS
 
+NATIVE = [name for name in extension.available() if name != "reference"]
+ELSEWHERE = ["arm-neon_i8mm", "arm-neon", "arm-portable", *(f"sanitized-{name}" for name in NATIVE)]
+ELSEWHERE += [f"emulated-{name}" for name in ("avx512_bf16", "avx512", "avx512bw", "avx_vnni") if name not in NATIVE]
 GPUS = [
     pytest.param((TRITON, "cpu"), marks=pytest.mark.triton, id="interpreted"),
     pytest.param((METAL, "cpu"), marks=pytest.mark.metal, id="shim"),
     pytest.param((TRITON, "cuda"), marks=pytest.mark.gpu, id="cuda"),
     pytest.param((METAL, "mps"), marks=pytest.mark.gpu, id="mps"),
 ]
+
+
+@pytest.fixture(scope="session")
+def server_command(tmp_path_factory):
+    return cache(lambda name: build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(params=NATIVE + [pytest.param(name, marks=pytest.mark.toolchain) for name in ELSEWHERE])
+def isa(request, monkeypatch, server_command):
+    place, _, name = request.param.rpartition("-")
+    monkeypatch.setattr(extension, "active", name)
+    torch.manual_seed(0)
+    with KernelServer([*server_command(place), name]) if place else nullcontext(extension._native) as module:
+        monkeypatch.setattr(extension, "_native", module)
+        yield
+    assert not place or module.returncode == 0
 
 
 @pytest.fixture(params=GPUS)

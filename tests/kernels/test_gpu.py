@@ -10,7 +10,6 @@ from senses import asking, audio, image, logits, picture, save_multimodal, sound
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.kernels.recording import Recording
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings(r"error:the \w+ kernel", "error:a CUDA graph")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -22,13 +21,6 @@ def device(request):
     if not getattr(torch, request.param).is_available():
         pytest.skip(f"needs a {request.param} device")
     return request.param
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    calls, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: calls.append(1) or replay(self))
-    return calls
 
 
 def test_the_doctor_finds_nothing(device):

@@ -12,7 +12,6 @@ from conversions import WIDE_LLAMA, gguf_metadata, gguf_values, save_model
 import gemma3n
 from gemma3n.engine.saving.fingerprint import fingerprint
 from gemma3n.kernels.cpu import extension
-from gemma3n.kernels.recording import Recording
 from gemma3n.lab import ControlVector
 
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -64,9 +63,8 @@ def test_a_derived_vector_steers_a_trained_model(demo):
     assert capitals() > 2 * plain
 
 
-def test_cached_prefixes_belong_to_a_vector(fresh, tmp_path, monkeypatch):
-    lm, replays, replay = fresh(), [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: replays.append(1) or replay(self))
+def test_cached_prefixes_belong_to_a_vector(fresh, tmp_path, replays):
+    lm = fresh()
     plain, before = fingerprint(lm.model), lm.generate(IDS, **GREEDY)
     vector = ControlVector(directions([1, 2]))
     lm.set_control_vector(vector)

@@ -111,7 +111,8 @@ def test_a_signal_on_windows_leaves_no_unfinished_file(windows, tmp_path, name):
 
 
 def test_windows_passes_the_tests_of_kernels_locks_and_renames(windows):
-    files = ["kernels/test_kernels.py", "engine/test_saved.py", "convert/test_convert_safety.py"]
+    files = [f"kernels/test_native_{part}.py" for part in ("calls", "operations", "products")]
+    files += ["engine/test_saved.py", "convert/test_convert_safety.py"]
     run = windows.run(
         "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *(f"Z:{ROOT}/tests/{name}" for name in files)
     )

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import pickle
 import shutil
 import threading
@@ -12,6 +13,7 @@ from contextlib import suppress
 import pytest
 import sentencepiece
 import tokenizers
+import torch
 import transformers
 from checkpoints import END_OF_TURN, PIECES, START_OF_TURN, TEMPLATE, edit_json, gguf_contents, write_gguf
 from gguf import GGUFReader
@@ -20,6 +22,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 import gemma3n
 from gemma3n.engine import engines
 from gemma3n.text import ChatTemplate, TextStream, Tokenizer
+from gemma3n.text.backends.interchange import tokenizer_files
 from gemma3n.text.backends.sentencepiece_backend import SentencePieceBackend
 from gemma3n.text.backends.tokenizers_backend import TokenizersBackend
 
@@ -149,6 +152,14 @@ def test_a_tokenizer_json_adds_no_space_to_a_continuation(form):
     assert tokenizer.encode("a<s>b", special=True) == original.encode("a<s>b").ids
     copied = copy.deepcopy(tokenizer)
     assert 3 not in copied.encode("<s>") + copied.encode_continuation("<s>")
+
+
+def test_unigram_scores_keep_their_last_bit_when_read_copied_and_written():
+    scored = [["<unk>", 0.0]] + [[f"p{n}", score] for n, score in enumerate(torch.linspace(-14, -2, 200).tolist())]
+    original = tokenizers.Tokenizer(tokenizers.models.Unigram(list(map(tuple, scored)), 0))
+    tokenizer = Tokenizer(TokenizersBackend.from_json(original.to_str(), set()), None, [], False)
+    for other in (tokenizer, copy.deepcopy(tokenizer), pickle.loads(pickle.dumps(tokenizer))):
+        assert json.loads(tokenizer_files(other, 16)["tokenizer.json"])["model"]["vocab"] == scored
 
 
 @pytest.mark.parametrize("name", ["gemma", "chatml", "rwkv-world"])

@@ -7,6 +7,7 @@ from ...errors import UnsupportedModel
 from ..tokenizer import Tokenizer
 from ..vocabulary import SPACE, Kind, Vocabulary, byte_of
 from .sentencepiece_backend import read_vocabulary, scores_from_merges
+from .tokenizers_backend import parse_tokenizer
 from .world_backend import WORLD_FILE, WorldBackend
 
 
@@ -38,7 +39,6 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
 
 
 def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, bytes]:
-    import tokenizers
     from tokenizers.processors import TemplateProcessing
 
     serialized, files = tokenizer.backend.serialized(), {}
@@ -48,7 +48,7 @@ def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, byte
         files["tokenizer.model"] = serialized  # llama.cpp's converter cannot do without it
         fast = _from_sentencepiece(read_vocabulary(serialized), tokenizer.backend.adds_space)
     else:
-        fast = tokenizers.Tokenizer.from_str(serialized)
+        fast = parse_tokenizer(serialized)
     ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "pad": tokenizer.pad_id}
     markers = {f"{role}_token": tokenizer.piece(token) for role, token in ids.items() if token is not None}
     if added := [role for role, adds in (("bos", tokenizer.adds_bos), ("eos", tokenizer.adds_eos)) if adds]:

@@ -55,7 +55,7 @@ def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[
     return ids, [merge.partition(" ")[::2] for merge in vocabulary.merges]
 
 
-def _parsed(text: str) -> Any:
+def parse_tokenizer(text: str) -> Any:
     from tokenizers import Tokenizer, models
 
     tokenizer = Tokenizer.from_str(text)
@@ -88,20 +88,23 @@ class TokenizersBackend:
         self.adds_space = b"".join(map(self.spell, self.encode("a", at_start=True))) == b" a"
         self.adds_space_after_marker = self.adds_space and "first" not in repr(tokenizer.pre_tokenizer).lower()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tokenizer": self.serialized(), "_variants": {}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _variants={})
+        vars(self).update(state, _tokenizer=parse_tokenizer(state["_tokenizer"]))
         self._tokenizer.encode_special_tokens = True  # which a copy of the library's tokenizer forgets
 
     @classmethod
     def from_json(cls, text: str, markers: set[str]) -> Any:
-        tokenizer = _parsed(text)
+        tokenizer = parse_tokenizer(text)
         if tokenizer.token_to_id("<start_of_turn>") is None:
             return cls(tokenizer, markers)
         if any(e.special and GEMMA_TEXT.fullmatch(e.content) for e in tokenizer.get_added_tokens_decoder().values()):
             settings = json.loads(text)
             for entry in settings["added_tokens"]:
                 entry["special"] &= not GEMMA_TEXT.fullmatch(entry["content"])
-            tokenizer = _parsed(json.dumps(settings))
+            tokenizer = parse_tokenizer(json.dumps(settings))
         return cls(tokenizer, {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)})
 
     @classmethod
@@ -160,7 +163,7 @@ class TokenizersBackend:
                 settings["added_tokens"] = [entry for entry in settings["added_tokens"] if not entry["special"]]
                 for entry in settings["model"]["vocab"]:
                     entry[0] = f" {entry[0]}" if entry[0] in self.controls else entry[0]  # no text keeps a plain space
-            tokenizer = _parsed(json.dumps(settings))
+            tokenizer = parse_tokenizer(json.dumps(settings))
             tokenizer.encode_special_tokens = True
             self._variants[key] = tokenizer
         return self._variants[key]

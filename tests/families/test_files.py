@@ -146,6 +146,17 @@ def test_the_world_tokenizer_takes_the_longest_match_and_a_blank_line_ends_a_tur
     assert lm.generate("Hi", **blank).text == "\n" * 6
 
 
+def test_a_world_vocabulary_may_have_trailing_spaces_but_may_not_lack_a_line(family, tmp_path):
+    folder = shutil.copytree(family("rwkv"), tmp_path / "rwkv")
+    path = folder / "rwkv_vocab_v20230424.txt"
+    lines, tokens = path.read_bytes().splitlines(), world_tokens()
+    path.write_bytes(b"  \r\n".join(lines))
+    assert list(map(gemma3n.load(folder).tokenizer.backend.spell, range(1, len(tokens) + 1))) == tokens
+    path.write_bytes(b"\n".join(lines[:256] + lines[257:]))
+    with pytest.raises(gemma3n.BadCheckpoint, match="the id 258 stands where 257 belongs"):
+        gemma3n.load(folder).generate("Hi", max_tokens=1)
+
+
 def test_a_routers_choices_can_be_traced_and_edited(member):
     lm = member("granite")
     trace = lm.trace(IDS, "layers.1.router", "layers.1.experts.chosen", "layers.1.experts.shares")

@@ -24,10 +24,14 @@ class WorldBackend:
     @classmethod
     def from_file(cls, text: str) -> "WorldBackend":
         """Each line has an id, a literal in Python's form, and its length."""
-        literals = (
-            ast.literal_eval(line[line.index(" ") + 1 : line.rindex(" ")]) for line in text.split("\n") if line.strip()
-        )
-        return cls([each.encode() if isinstance(each, str) else each for each in literals])
+        tokens: list[bytes] = []
+        for expected, line in enumerate(filter(str.strip, text.split("\n")), 1):
+            number, rest = line.split(maxsplit=1)
+            if int(number) != expected:
+                raise ValueError(f"the id {number} stands where {expected} belongs")
+            token = ast.literal_eval(rest.rsplit(maxsplit=1)[0])
+            tokens.append(token.encode() if isinstance(token, str) else token)
+        return cls(tokens)
 
     @classmethod
     def from_pieces(cls, pieces: Iterable[str]) -> "WorldBackend":

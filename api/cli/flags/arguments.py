@@ -75,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     command("list", "show the models that have been downloaded")
     remove = command("rm", "remove a downloaded model")
     remove.add_argument("names", nargs="+", metavar="NAME", help="as `list` shows it; owner/repo removes all of it")
+    remove.add_argument(
+        "--yes", action="store_true", help="also remove files that other programs downloaded, without asking"
+    )
 
     inspect = command("inspect", "show a model's architecture, tensor types and memory needs")
     source = inspect.add_mutually_exclusive_group()

@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from . import page
 from .access_log import AccessLog
+from .cross_site import CrossSiteGuard
 from .endpoints import Answer, Endpoints
 from .exchange import Exchange, json_response, problem_response
 from .media_lane import MediaLane
@@ -32,6 +33,7 @@ class Settings:
     pooling: str | None  # None for the model's own
     max_body_with_media: int = 0  # if it is more, the rest must be a chat's images and sound
     origins: tuple[str, ...] = ()  # of the other sites whose pages may call it
+    host_names: tuple[str, ...] = ()  # by which other machines may call this one
 
 
 def create_app(
@@ -55,10 +57,14 @@ def create_app(
         finally:
             worker.stop()
 
-    async def require_key(request: Request) -> None:
+    def has_key(request: Request) -> bool:
+        if not settings.api_key:
+            return False
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(key.encode("latin-1"), (settings.api_key or "").encode())
-        if settings.api_key and not (scheme.lower() == "bearer" and is_right):
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), settings.api_key.encode())
+
+    async def require_key(request: Request) -> None:
+        if settings.api_key and not has_key(request):
             raise Problem(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def refuse(request: Request, error: Any) -> Response:
@@ -116,5 +122,6 @@ def create_app(
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
+    app.add_middleware(CrossSiteGuard, origins=settings.origins, names=settings.host_names, has_key=has_key)
     app.add_middleware(AccessLog)
     return app

@@ -1,7 +1,10 @@
 """The socket, and uvicorn's life on it."""
 
+import ipaddress
+import os
 import signal
 import socket
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -9,6 +12,7 @@ from fastapi import FastAPI
 from ..errors import InvalidArgument
 
 GRACE_SECONDS = 600  # that accepted requests get to finish after SIGTERM
+_INTERRUPTED = 128 + signal.SIGINT  # the exit status, as a shell reports it
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,9 +29,35 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(app: FastAPI) -> uvicorn.Server:
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def host_names(listener: socket.socket, host: str) -> tuple[str, ...]:
+    """The names by which clients may call a server that was told to listen on `host`."""
+    if is_loopback(listener):
+        return host, socket.gethostname()
+    return host, socket.gethostname(), socket.getfqdn()
+
+
+class Server(uvicorn.Server):
+    """A first signal lets the accepted requests finish. A Ctrl-C after that ends the process."""
+
+    was_interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            if self.should_exit:
+                # Nothing is left to save. uvicorn would cancel each request, and log a traceback for it.
+                os._exit(_INTERRUPTED)
+            self.was_interrupted = True
+        self.should_exit = True
+
+
+def make_server(app: FastAPI) -> Server:
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=GRACE_SECONDS)
-    server = uvicorn.Server(config)
-    # For a signal that comes before uvicorn's own handler, and for the one that it raises again when it is done.
-    signal.signal(getattr(signal, "SIGBREAK", signal.SIGTERM), lambda *_: setattr(server, "should_exit", True))
+    server = Server(config)
+    # uvicorn handles signals only while it runs, and one can come just before or after that.
+    for number in (signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM)):
+        signal.signal(number, server.handle_exit)
     return server

@@ -5,6 +5,9 @@ import json
 import re
 import signal
 import socket
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from runpy import run_path
@@ -317,3 +320,27 @@ def test_a_server_that_cannot_start_says_why(capsys):
     assert main(["serve", "-m", "demo", "--port", "70000"]) == main(["serve", "-m", "demo", "--api-key", ""]) == 1
     taken, too_high, key = capsys.readouterr().err.splitlines()
     assert "already in use" in taken and "port 70000" in too_high and "not empty" in key
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_ends_it_without_a_traceback(presses):
+    command = [sys.executable, "-P", "-m", "gemma3n", "serve", "-m", "demo", "-t", "1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(re.search(r":(\d+)/v1", process.stderr.readline())[1])
+            with socket.create_connection(("127.0.0.1", port)) as client:
+                # A request whose body is still to come keeps the server waiting after the first Ctrl-C.
+                client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n")
+                assert send(port, "/health")[0] == 200
+                for _ in range(presses):
+                    process.send_signal(signal.SIGINT)
+                    time.sleep(0.5)
+                if presses == 1:
+                    client.sendall(b"{}")
+                    assert b" 200 " in client.recv(100)
+                assert process.wait(30) == 130
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()

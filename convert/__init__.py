@@ -13,7 +13,8 @@ from .destination import Destination, is_gguf_name
 from .fields import Fields
 from .from_model import as_transformers, snapshot, to_transformers
 from .gguf.imatrix import Collector
-from .hub.downloads import downloads, remove_download
+from .hub.downloads import downloads, size_on_disk
+from .hub.removal import remove_download
 from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
@@ -62,6 +63,7 @@ __all__ = [
     "register",
     "remove_download",
     "replaceable",
+    "size_on_disk",
     "snapshot",
     "template_under",
     "to_transformers",

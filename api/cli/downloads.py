@@ -1,18 +1,56 @@
 """`list` and `rm`."""
 
+import sys
 from argparse import Namespace
+from pathlib import Path
 
-from ...convert import downloads, remove_download
+from ...convert import downloads, remove_download, size_on_disk
+from ...errors import InvalidArgument
 from ...kernels.devices import readable_size
 from .common import note
+
+_NAMES_SHOWN = 5
 
 
 def run(args: Namespace) -> None:
     if args.command == "rm":
         for name in args.names:
-            print(f"Removed {name} ({readable_size(remove_download(name))})")
-    elif found := downloads():
-        width = max(len(each.name) for each in found)
-        print("\n".join(f"{each.name:<{width}}  {each.kind:<6}  {readable_size(each.size):>9}" for each in found))
+            _remove(name, args.yes)
     else:
+        _list()
+
+
+def _list() -> None:
+    found = downloads()
+    if not found:
         note("No model has been downloaded yet.")
+        return
+    width = max(len(each.name) for each in found)
+    for each in found:
+        print(f"{each.name:<{width}}  {each.kind:<7}  {readable_size(each.size):>9}")
+
+
+def _remove(name: str, yes: bool) -> None:
+    removal = remove_download(name, lambda files: yes or _user_agrees(name, files))
+    advice = "To remove those too, pass --yes"
+    if removal.freed is None:
+        raise InvalidArgument(f"nothing was removed: {_foreign(name, removal.kept)}. {advice}")
+    what = f"gemma3n's own files of {name}" if removal.kept else name
+    print(f"Removed {what} ({readable_size(removal.freed)})")
+    if removal.kept:
+        note(f"{_foreign(name, removal.kept)}. {advice}")
+
+
+def _user_agrees(name: str, files: list[Path]) -> bool:
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    print(f"{_foreign(name, files)}. Remove those too? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _foreign(name: str, files: list[Path]) -> str:
+    names = sorted({path.name for path in files})
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    return f"{name} has {readable_size(size_on_disk(files))} that another program may have downloaded ({shown})"

@@ -1,17 +1,23 @@
 """Finds a whole earlier download in huggingface_hub's cache, without asking the hub."""
 
-import hashlib
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
+from ...model.specs import Purpose
+from ..fields import Fields
+from ..hf.config import read_config
+from ..hf.read import CONFIG
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
 from .choice import choose_gguf, is_folder_model, quant_rank
+from .layout import own_folder, repo_folder, short_hash
 from .names import HubName
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
+_MODULES = "modules.json"
 
 
 def cached_model(name: HubName) -> Path | None:
@@ -19,62 +25,74 @@ def cached_model(name: HubName) -> Path | None:
 
     Of equals, it is the latest.
     """
-    last_commit = last_path = None
-    with suppress(OSError, ValueError):
-        last_commit, _, last_path = note_path(name).read_text(encoding="utf-8").partition("/")
-    preferences = {}
-    for snapshot in _snapshots(name, last_commit):
+    snapshots = repo_folder(name.repo) / "snapshots"
+    last_place = _read_note(note_path(name))  # COMMIT/PATH
+    loaded_commits = {last_place.partition("/")[0], *_read_note(_history_path(name)).split()}
+    models = []
+    for commit in _commits(name, loaded_commits):
         with suppress(ModelNotFound, BadCheckpoint):
-            model = _whole_model(name, snapshot / name.folder)
-            preferences[model] = last_path is None or model != snapshot / last_path, _preference(model)
-    return min(preferences, key=preferences.__getitem__, default=None)
+            model = _whole_model(name, snapshots / commit / name.folder)
+            if commit in loaded_commits or not _may_lack_recipe(name, commit, model):
+                models.append(model)
+    if snapshots / last_place in models:
+        return snapshots / last_place
+    return min(models, key=_preference, default=None)
 
 
 def remember(name: HubName, model: Path) -> None:
-    """Notes what the name gave, which huggingface_hub does not. Its cache may be read-only."""
-    with suppress(OSError, ValueError):
-        place = model.relative_to(_root(name) / "snapshots").as_posix()
-        note_path(name).parent.mkdir(exist_ok=True)
-        note_path(name).write_text(place, encoding="utf-8")
+    """Notes what the name gave, and where its branch was. The cache may be read-only."""
+    revision, commit = name.revision or "main", _commit_of(name, model)
+    with suppress(OSError):
+        own_folder(name.repo).mkdir(exist_ok=True)
+        place = model.relative_to(repo_folder(name.repo) / "snapshots")
+        note_path(name).write_text(place.as_posix(), encoding="utf-8")
+        if commit not in _read_note(_history_path(name)):
+            with _history_path(name).open("a", encoding="utf-8") as history:
+                history.write(f"{commit}\n")
+        # huggingface_hub writes no ref for a download by commit. Other programs need one to find the files offline.
+        ref = repo_folder(name.repo) / "refs" / revision
+        if commit not in (revision, _read_note(ref)):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(commit, encoding="utf-8")
 
 
 def address(name: HubName, model: Path) -> str:
     """Of the folder of that name, at the commit that a downloaded model is from."""
-    commit = model.relative_to(_root(name) / "snapshots").parts[0]
-    return f"hf://{name.repo}/tree/{commit}/{name.folder}"
-
-
-def _root(name: HubName) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}"
-
-
-def own_folder(name: HubName) -> Path:
-    """Within the repository's cache, so that deleting that deletes this too."""
-    return _root(name) / ".gemma3n"
+    return f"hf://{name.repo}/tree/{_commit_of(name, model)}/{name.folder}"
 
 
 def note_path(name: HubName, about: str = "") -> Path:
     asked = f"{name.revision or 'main'}:{name.folder}:{name.quant}{about}"
-    return own_folder(name) / hashlib.sha256(asked.encode()).hexdigest()[:16]
+    return own_folder(name.repo) / short_hash(asked)
 
 
-def _snapshots(name: HubName, last_commit: str | None) -> list[Path]:
-    """Those that may be the revision's, latest first.
+def _history_path(name: HubName) -> Path:
+    """The commits that we have loaded as this revision. A ref holds only the latest."""
+    return own_folder(name.repo) / f"{short_hash(name.revision or 'main')}.commits"
 
-    The cache moves a branch to a new commit before it has any file of it, and does not record where the branch was. So
-    a branch may have been at any snapshot that no other branch or tag is at, and at the one that we noted.
-    """
-    root, revision = _root(name), name.revision or "main"
+
+def _read_note(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8").strip()
+    except (OSError, ValueError):
+        return ""
+
+
+def _commit_of(name: HubName, model: Path) -> str:
+    return model.relative_to(repo_folder(name.repo) / "snapshots").parts[0]
+
+
+def _commits(name: HubName, loaded_commits: set[str]) -> list[str]:
+    """The downloaded commits that the revision is known to have been at, latest first."""
+    root, revision = repo_folder(name.repo), name.revision or "main"
     snapshots = sorted(root.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
-    if _COMMIT.fullmatch(revision) and (pinned := [path for path in snapshots if path.name.startswith(revision)]):
+    downloaded = [snapshot.name for snapshot in snapshots]
+    pinned = [commit for commit in downloaded if commit.startswith(revision)]
+    if pinned and _COMMIT.fullmatch(revision):
         return pinned
-    commits = {ref: ref.read_text().strip() for ref in root.glob("refs/**/*") if ref.is_file()}
-    if (current := commits.get(root / "refs" / revision)) is None:
-        return []
-    of_others = set(commits.values()) - {last_commit}
-    return [root / "snapshots" / current, *(path for path in snapshots if path.name not in of_others)]
+    current = _read_note(root / "refs" / revision)
+    known = [commit for commit in downloaded if commit == current or commit in loaded_commits]
+    return sorted(known, key=lambda commit: commit != current)
 
 
 def _whole_model(name: HubName, folder: Path) -> Path:
@@ -85,6 +103,14 @@ def _whole_model(name: HubName, folder: Path) -> Path:
     if WEIGHTS not in files:
         text_shards(name, files, read_index(folder / INDEX) if INDEX in files else {})  # raises if one is missing
     return folder
+
+
+def _may_lack_recipe(name: HubName, commit: str, model: Path) -> bool:
+    """transformers fetches an embedder without the files that say how to pool, and the vectors would be wrong."""
+    known_absent = repo_folder(name.repo) / ".no_exist" / commit / name.folder / _MODULES
+    if model.is_file() or (model / _MODULES).exists() or known_absent.exists():
+        return False
+    return read_config(Fields.from_json(model / CONFIG), tensor_count=sys.maxsize).purpose is Purpose.EMBED
 
 
 def _preference(model: Path) -> tuple[bool, int]:

@@ -1,12 +1,12 @@
 """Fetches a model from the Hugging Face hub: only the files that loading it needs."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import BadCheckpoint, DownloadFailed, Error, ModelNotFound
+from ...errors import BadCheckpoint, DownloadFailed, ModelNotFound
+from ...text.files import explaining_write
 from ..architectures import hf_architecture
 from ..fields import Fields
 from ..hf.config import check_plain_weights, claims_quantization
@@ -16,9 +16,15 @@ from ..hf.tokenizer import TOKENIZER_FILES
 from ..recipes import RECIPE_FILES
 from .cache import cached_model, remember
 from .choice import choose_gguf, is_folder_model
+from .layout import parts, repo_folder
 from .names import HubName
+from .ranges import RemoteFile
+from .receipts import Receipt
+from .resume import drop_superseded, resume
+from .transport import Token, ask
 
-_TIMEOUT_SECONDS = 10
+_log = logging.getLogger("gemma3n.hub")
+_LISTING_TIMEOUT_SECONDS = 10
 _SETTINGS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -30,102 +36,117 @@ _SETTINGS = (
 
 
 class Listing(NamedTuple):
-    """Files go by their paths from the name's folder."""
+    """Files go by their paths from the name's folder. All are fetched at one commit, even if the branch moves."""
 
+    name: HubName
     commit: str
     sizes: dict[str, int]
     versions: dict[str, str]  # which change when a file does
 
+    def remote(self, file: str) -> RemoteFile:
+        return RemoteFile(self.name, self.commit, file, self.sizes[file])
+
+    def local(self, file: str) -> Path:
+        """Where the file is once it has been downloaded."""
+        return repo_folder(self.name.repo) / "snapshots" / self.commit / self.name.folder / file
+
 
 def fetch(name: HubName) -> Path:
     """The local GGUF file or folder. If the hub fails to give the model, an earlier download serves."""
+    earlier = cached_model(name)
     try:
-        latest = _fetch_latest(name)
+        listing = remote_files(name, patient=earlier is None)
+        latest = _fetch_model(listing)
     except (DownloadFailed, ModelNotFound, BadCheckpoint) as error:
-        if (earlier := cached_model(name)) is None:
+        if earlier is None:
             raise
-        print(f"Using the earlier download {earlier} ({error})", file=sys.stderr)
+        _log.warning("Using the earlier download %s (%s)", earlier, error)
         return earlier
     remember(name, latest)
     return latest
 
 
-def _fetch_latest(name: HubName) -> Path:
-    sizes = remote_files(name).sizes
-    if not is_folder_model(name, sizes):
-        return download(name, choose_gguf(name, sizes), sizes)
-    config_path = download(name, [CONFIG], sizes)
+def remote_files(name: HubName, patient: bool = True) -> Listing:
+    """patient: whether to wait for a hub that is busy."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.utils import httpx
+
+    request = partial(
+        HfApi().model_info, name.repo, revision=name.revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+    )
+    dropped = (httpx.RemoteProtocolError, httpx.ReadError)
+    info = ask(name, lambda token: request(token=token), dropped, patient)
+    if not info.sha:
+        raise DownloadFailed(f"the server of {name} does not say which commit it is at")
+    sizes, versions = {}, {}
+    for file in info.siblings or []:
+        if file.rfilename.startswith(name.folder):
+            path = file.rfilename.removeprefix(name.folder)
+            sizes[path] = file.size or 0
+            versions[path] = file.blob_id or info.sha
+    return Listing(name, info.sha, sizes, versions)
+
+
+def download(listing: Listing, files: list[str]) -> Path:
+    """Returns the path of the first file."""
+    missing = [file for file in files if not listing.local(file).exists()]
+    size = sum(listing.sizes[file] for file in missing)
+    if size > 1e6:
+        what = f"{files[0]} of {listing.name}" if files[0].endswith(".gguf") else listing.name
+        amount = f"{size / 1e9:.1f} GB" if size > 1e9 else f"{size / 1e6:.0f} MB"
+        _log.warning("Downloading %s (%s) from Hugging Face", what, amount)
+    for file in missing:
+        with explaining_write(listing.local(file)):
+            _download_file(listing.remote(file))
+    return listing.local(files[0])
+
+
+def _fetch_model(listing: Listing) -> Path:
+    name, files = listing.name, listing.sizes
+    if not is_folder_model(name, files):
+        return download(listing, choose_gguf(name, files))
+    config_path = download(listing, [CONFIG])
     config = Fields.from_json(config_path)
     hf_architecture(config)  # refuses an unsupported model before its weights are fetched
-    if WEIGHTS in sizes:
+    if WEIGHTS in files:
         weights = [WEIGHTS]
     else:
-        weights = text_shards(name, sizes, read_index(download(name, [INDEX], sizes)) if INDEX in sizes else {})
+        index = read_index(download(listing, [INDEX])) if INDEX in files else {}
+        weights = text_shards(name, files, index)
     if claims_quantization(config):
-        check_plain_weights(config, _remote_types(name, weights))
-    tokenizer = [file for file in TOKENIZER_FILES if file in sizes][:1]
-    download(name, [*(file for file in _SETTINGS if file in sizes), *tokenizer, *weights], sizes)
+        check_plain_weights(config, _remote_types(listing, weights))
+    settings = [file for file in _SETTINGS if file in files]
+    tokenizer = [file for file in TOKENIZER_FILES if file in files][:1]
+    download(listing, [*settings, *tokenizer, *weights])
     return config_path.parent
 
 
-def remote_files(name: HubName) -> Listing:
-    from huggingface_hub import HfApi
-
-    with explained(name):
-        info = HfApi().model_info(name.repo, revision=name.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-    files = {
-        each.rfilename.removeprefix(name.folder): each
-        for each in info.siblings or []
-        if each.rfilename.startswith(name.folder)
-    }
-    commit, sizes = info.sha or "", {path: file.size or 0 for path, file in files.items()}
-    return Listing(commit, sizes, {path: file.blob_id or commit for path, file in files.items()})
-
-
-def _remote_types(name: HubName, files: list[str]) -> dict[str, str]:
+def _remote_types(listing: Listing, files: list[str]) -> dict[str, str]:
     """The type of each tensor, from the headers alone."""
     from huggingface_hub import HfApi
 
-    read_header = HfApi().parse_safetensors_file_metadata
-    with explained(name):
-        headers = [read_header(name.repo, name.folder + file, revision=name.revision) for file in files]
-    return {tensor: info.dtype for header in headers for tensor, info in header.tensors.items()}
+    name = listing.name
+
+    def read_types(token: Token) -> dict[str, str]:
+        read_header = HfApi(token=token).parse_safetensors_file_metadata
+        headers = [read_header(name.repo, name.folder + file, revision=listing.commit) for file in files]
+        return {tensor: info.dtype for header in headers for tensor, info in header.tensors.items()}
+
+    return ask(name, read_types)
 
 
-def download(name: HubName, files: list[str], sizes: dict[str, int]) -> Path:
-    """Returns the path of the first file."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _download_file(source: RemoteFile) -> None:
+    from huggingface_hub import hf_hub_download
 
-    def is_cached(file: str) -> bool:
-        return isinstance(try_to_load_from_cache(name.repo, name.folder + file, revision=name.revision), str)
-
-    with explained(name):
-        if (missing := sum(sizes[file] for file in files if not is_cached(file))) > 1e6:
-            what = f"{files[0]} of {name}" if files[0].endswith(".gguf") else name
-            size = f"{missing / 1e9:.1f} GB" if missing > 1e9 else f"{missing / 1e6:.0f} MB"
-            print(f"Downloading {what} ({size}) from Hugging Face", file=sys.stderr)
-        paths = [hf_hub_download(name.repo, name.folder + file, revision=name.revision) for file in files]
-    return Path(paths[0])
-
-
-@contextmanager
-def explained(name: HubName) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-
+    name = source.name
+    receipt = Receipt(name.repo, source.commit, source.path, source.etag())
+    drop_superseded(receipt)
+    receipt.write()
     try:
-        yield
-    except Error:
+        resume(source, receipt.etag)
+        ask(name, lambda token: hf_hub_download(name.repo, source.path, revision=source.commit, token=token))
+    except BaseException:
+        if receipt.etag not in parts(name.repo):
+            receipt.discard()
         raise
-    except GatedRepoError:
-        raise DownloadFailed(
-            f"{name.repo} is gated. Accept its terms at https://huggingface.co/{name.repo}, then run `hf auth login`"
-        ) from None
-    except RevisionNotFoundError:
-        raise ModelNotFound(f"{name.repo} has no branch, tag or commit named {name.revision or 'main'}") from None
-    except (RepositoryNotFoundError, HFValidationError):
-        raise ModelNotFound(
-            f"{name.repo} is neither a local path nor a model on Hugging Face. If it is private, run `hf auth login`"
-        ) from None
-    except Exception as error:  # the HTTP library's errors share no base class with the hub's
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise DownloadFailed(f"cannot download {name} from Hugging Face: {reason}") from error
+    receipt.complete()

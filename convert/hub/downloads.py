@@ -1,21 +1,19 @@
-"""The models on this machine that a name stands for, and removing those that came from the hub."""
+"""The models on this machine that a name stands for."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import BadCheckpoint, InvalidArgument, ModelNotFound
-from ...text.files import explaining_write
+from ...errors import BadCheckpoint
 from ..architectures import hf_architecture
 from ..fields import Fields
 from ..hf.read import CONFIG
 from ..hf.shards import has_weights
-from .cache import own_folder
-from .choice import ends_in, gguf_models, quant_of
-from .names import HubName, parse_hub_name
-from .short_names import full_name, ollama_model, ollama_models
+from .choice import gguf_models, matching, quant_of
+from .layout import cached_repos, entries, parts, tower_files
+from .receipts import receipts
+from .short_names import ollama_models
 
 
 class Download(NamedTuple):
@@ -26,61 +24,50 @@ class Download(NamedTuple):
 
 def downloads() -> list[Download]:
     """huggingface_hub's cache also holds other programs' models. Folders that cannot be loaded here are left out."""
-    from huggingface_hub import constants
-
-    found = []
-    for root in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*")):
-        repo = root.name.removeprefix("models--").replace("--", "/", 1)
-        files = _snapshot_files(root)
-        models = gguf_models(files)
-        for stem, names in models.items():
-            quant = quant_of(stem)
-            label = quant if quant and sum(ends_in(other, quant) for other in models) == 1 else stem
-            found.append(Download(f"{repo}:{label}", "GGUF", _size(path for name in names for path in files[name])))
-        if has_weights(files) and CONFIG in files:
-            with suppress(BadCheckpoint):
-                hf_architecture(Fields.from_json(files[CONFIG][0]))
-                plain = (path for name, paths in files.items() if not name.endswith(".gguf") for path in paths)
-                found.append(Download(repo, "folder", _size(plain)))
-        if towers := _size(own_folder(HubName(repo)).glob("*/**/*")):
-            found.append(Download(repo, "towers", towers))
-    return found + [Download(name, "Ollama", _size([blob])) for name, blob in ollama_models("gemma*").items()]
+    found = [download for repo in cached_repos() for download in _of_repo(repo)]
+    for name, blob in ollama_models("gemma*").items():
+        found.append(Download(name, "Ollama", size_on_disk([blob])))
+    return found
 
 
-def remove_download(given: str) -> int:
-    """One GGUF model, or else all of a repository. Returns the bytes freed."""
-    if ollama_model(given):
-        raise InvalidArgument(f"{given} is Ollama's. To remove it, run: ollama rm {given}")
-    if (name := parse_hub_name(full_name(given))) is None or name.revision:
-        raise InvalidArgument(f"{given} is not a name as `gemma3n list` shows them. Files of your own are not removed")
-    root = own_folder(name).parent
-    files = _snapshot_files(root)
-    models, wanted = gguf_models(files), (name.quant or "").removesuffix(".gguf")
-    stems = [wanted] if wanted in models else [stem for stem in models if ends_in(stem, wanted)]
-    if not root.is_dir() or (name.quant and len(stems) != 1):
-        problem = "names several downloads" if name.quant and stems else "has not been downloaded"
-        raise ModelNotFound(f"{given} {problem}. See `gemma3n list`")
-    with explaining_write(root):
-        if not name.quant:
-            size = _size(root.rglob("*"))
-            shutil.rmtree(root)
-            return size
-        links = [path for file in models[stems[0]] for path in files.pop(file)]
-        blobs = {path.resolve() for path in links} - {path.resolve() for paths in files.values() for path in paths}
-        size = _size(blobs)
-        for path in (*links, *(blob for blob in blobs if root.resolve() in blob.parents)):
-            path.unlink(missing_ok=True)
-        return size
+def unfinished(repo: str) -> dict[str, list[Path]]:
+    """The parts of our own unfinished downloads, by the file's path in the repository."""
+    by_etag = parts(repo)
+    pending = [receipt for receipt in receipts(repo) if receipt.is_pending and receipt.etag in by_etag]
+    found: dict[str, list[Path]] = {}
+    for receipt in pending:
+        found.setdefault(receipt.file, []).extend(by_etag[receipt.etag])
+    return found
 
 
-def _snapshot_files(root: Path) -> dict[str, list[Path]]:
-    """By their names in the repository, in every snapshot that has them."""
-    files: dict[str, list[Path]] = {}
-    for snapshot in root.glob("snapshots/*"):
-        for path in filter(Path.is_file, snapshot.rglob("*")):
-            files.setdefault(path.relative_to(snapshot).as_posix(), []).append(path)
-    return files
-
-
-def _size(paths: Iterable[Path]) -> int:
+def size_on_disk(paths: Iterable[Path]) -> int:
+    """A file with several links to it counts once."""
     return sum(path.stat().st_size for path in {each.resolve() for each in paths if each.is_file()})
+
+
+def _of_repo(repo: str) -> list[Download]:
+    files, begun = entries(repo), unfinished(repo)
+    unlisted_parts = {part for paths in parts(repo).values() for part in paths}
+    models = gguf_models({*files, *begun})
+    found = []
+    for stem, names in models.items():
+        whole = [path for name in names for path in files.get(name, [])]
+        own_parts = [path for name in names for path in begun.get(name, [])]
+        unlisted_parts -= set(own_parts)
+        kind = "partial" if own_parts else "GGUF"
+        found.append(Download(f"{repo}:{_label(stem, models)}", kind, size_on_disk(whole + own_parts)))
+    if has_weights(files) and CONFIG in files:
+        with suppress(BadCheckpoint):
+            hf_architecture(Fields.from_json(files[CONFIG][0]))
+            plain = (path for name, paths in files.items() if not name.endswith(".gguf") for path in paths)
+            found.append(Download(repo, "folder", size_on_disk(plain)))
+    for kind, paths in (("towers", tower_files(repo)), ("partial", list(unlisted_parts))):
+        if size := size_on_disk(paths):
+            found.append(Download(repo, kind, size))
+    return found
+
+
+def _label(stem: str, stems: Collection[str]) -> str:
+    """The model's type, if that tells it from the others."""
+    quant = quant_of(stem)
+    return quant if quant and matching(quant, stems) == [stem] else stem

@@ -29,7 +29,7 @@ _NOT_MODELS = ("datasets/", "spaces/", "collections/", "papers/", "docs/", "blog
 class HubName:
     repo: str
     revision: str | None = None  # a branch, a tag or a commit
-    quant: str | None = None  # how the name of a GGUF file ends
+    quant: str | None = None  # a GGUF file's type, or its name
     folder: str = ""  # where to look in the repository: nothing, or a path that ends in a slash
 
     def __str__(self) -> str:

@@ -1,9 +1,10 @@
-"""Fetches some tensors of a file on the hub, and keeps them as a smaller file of the same format."""
+"""Fetches byte ranges of a file on the hub, and keeps some of its tensors as a smaller file of the same format."""
 
 import json
+import logging
 import struct
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -14,36 +15,89 @@ from ...text.files import explaining_write
 from ..gguf.file import GGUFFile
 from ..gguf.write import ALIGNMENT, header
 from ..output import OutputTensor
-from .download import explained
 from .names import HubName
+from .transport import Token, ask
 
-_TIMEOUT_SECONDS = 30
-_GGUF_HEADER_BYTES, _MAX_SAFETENSORS_HEADER = 1 << 18, 100_000_000  # a projector's header has no vocabulary
+_log = logging.getLogger("gemma3n.hub")
+_GGUF_HEADER_BYTES = 1 << 18  # a projector's header has no vocabulary
+_MAX_SAFETENSORS_HEADER = 100_000_000
+
+
+class NoRanges(DownloadFailed):
+    """The server does not give the part of a file that was asked for."""
 
 
 class RemoteFile(NamedTuple):
-    name: HubName  # whose revision is a commit, so that all ranges are of one version
-    file: str
+    name: HubName
+    commit: str  # so that all ranges are of one version
+    file: str  # from the name's folder
     size: int
 
-    def read(self, span: range) -> Iterator[bytes]:
-        from huggingface_hub import get_session, hf_hub_url
+    @property
+    def path(self) -> str:
+        return self.name.folder + self.file
+
+    @property
+    def url(self) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name.repo, self.path, revision=self.commit)
+
+    def etag(self) -> str:
+        from huggingface_hub import get_hf_file_metadata
+        from huggingface_hub.utils import httpx
+
+        metadata = ask(self.name, lambda token: get_hf_file_metadata(self.url, token=token), (httpx.TransportError,))
+        return metadata.etag or ""
+
+    def read(self, span: range) -> bytes:
+        chunks: list[bytes] = []
+        self.copy(span, chunks.append)
+        return b"".join(chunks)
+
+    def copy(self, span: range, write: Callable[[bytes], object]) -> None:
+        """Writes those bytes of the file. After a dropped connection, it goes on from where that ended."""
+        from huggingface_hub.utils import httpx
+
+        rest = span
+
+        def receive(token: Token) -> None:
+            nonlocal rest
+            asked = rest
+            try:
+                for data in self._stream(asked, token):
+                    write(data)
+                    rest = rest[len(data) :]
+            except httpx.TransportError:
+                if rest == asked:  # only an attempt that brought nothing counts as failed
+                    raise
+
+        while rest:
+            ask(self.name, receive, (httpx.TransportError,))
+
+    def _stream(self, span: range, token: Token) -> Iterator[bytes]:
+        from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-        url = hf_hub_url(self.name.repo, self.name.folder + self.file, revision=self.name.revision)
-        asked = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
-        request = get_session().stream("GET", url, headers=build_hf_headers() | asked, timeout=_TIMEOUT_SECONDS)
-        with explained(self.name), request as response:
+        bounds = f"{span.start}-{span.stop - 1}"
+        headers = build_hf_headers(token=token) | {"Range": f"bytes={bounds}", "Accept-Encoding": "identity"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        wrong_part = NoRanges(f"the server of {self.name} gave another part of {self.file} than was asked for")
+        with get_session().stream("GET", self.url, headers=headers, timeout=timeout) as response:
             if response.status_code != 206:
                 hf_raise_for_status(response)
-                raise DownloadFailed(f"the server of {self.name} does not give parts of {self.file}")
-            left = len(span)
+                raise NoRanges(f"the server of {self.name} does not give parts of {self.file}")
+            given = response.headers.get("Content-Range")
+            if given and not given.startswith(f"bytes {bounds}/"):
+                raise wrong_part
+            received = 0
             for data in response.iter_bytes():
-                if (left := left - len(data)) < 0:
-                    break
+                received += len(data)
+                if received > len(span):
+                    raise wrong_part
                 yield data
-            if left:
-                raise DownloadFailed(f"the server of {self.name} gave another part of {self.file} than was asked for")
+            if not received:
+                raise wrong_part
 
 
 class Excerpt(NamedTuple):
@@ -65,16 +119,19 @@ class Excerpt(NamedTuple):
 
 
 def safetensors_excerpt(source: RemoteFile, choose: Callable[[Iterable[str]], Iterable[str]]) -> Excerpt:
-    length = int.from_bytes(b"".join(source.read(range(8))), "little")
+    length = int.from_bytes(source.read(range(8)), "little")
     try:
         if not 0 < length <= min(_MAX_SAFETENSORS_HEADER, source.size - 8):
             raise ValueError("it has no header")
-        entries = json.loads(b"".join(source.read(range(8, 8 + length))))
+        entries = json.loads(source.read(range(8, 8 + length)))
         chosen = sorted(choose(entries), key=lambda name: entries[name]["data_offsets"])
         spans, kept, end = [], {}, 0
         for name in chosen:
-            spans.append(range(*(8 + length + offset for offset in entries[name]["data_offsets"])))
-            kept[name] = entries[name] | {"data_offsets": [end, end := end + len(spans[-1])]}
+            start, stop = entries[name]["data_offsets"]
+            span = range(8 + length + start, 8 + length + stop)
+            spans.append(span)
+            kept[name] = entries[name] | {"data_offsets": [end, end + len(span)]}
+            end += len(span)
     except (ValueError, TypeError, KeyError) as error:
         raise BadCheckpoint(f"{source.file} of {source.name} is not a safetensors file: {error}") from None
     text = json.dumps(kept).encode()
@@ -85,7 +142,7 @@ def safetensors_excerpt(source: RemoteFile, choose: Callable[[Iterable[str]], It
 def gguf_excerpt(source: RemoteFile, choose: Callable[[GGUFFile], Iterable[str]]) -> Excerpt:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with (path := Path(folder, Path(source.file).name)).open("wb") as hollow:
-            hollow.writelines(source.read(range(min(source.size, _GGUF_HEADER_BYTES))))
+            hollow.write(source.read(range(min(source.size, _GGUF_HEADER_BYTES))))
             hollow.truncate(source.size)
         file = GGUFFile(path)
         infos = {name: file.infos[name] for name in choose(file)}
@@ -101,20 +158,28 @@ def gguf_excerpt(source: RemoteFile, choose: Callable[[GGUFFile], Iterable[str]]
 def fetch_excerpts(what: str, excerpts: dict[Path, Excerpt]) -> None:
     """Each gets its path once it is whole. Until then it grows beside that, where a later call goes on."""
     from filelock import FileLock
-    from tqdm import tqdm
 
     parts = {path: path.with_name(f"{path.name}.incomplete") for path in excerpts}
     missing = sum(excerpt.size - _size(parts[path]) for path, excerpt in excerpts.items())
     if excerpts:
-        print(f"Downloading {what} ({readable_size(missing)}) from Hugging Face", file=sys.stderr)
-    with tqdm(total=missing, unit="B", unit_scale=True, disable=None, delay=0.5) as bar:
+        _log.warning("Downloading %s (%s) from Hugging Face", what, readable_size(missing))
+    with progress_bar(missing) as advance:
         for path, excerpt in excerpts.items():
             with explaining_write(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with FileLock(f"{path}.lock"):
                     if not path.exists():  # another process may have fetched it meanwhile
-                        _complete(parts[path], excerpt, bar.update)
+                        _complete(parts[path], excerpt, advance)
                         parts[path].replace(path)
+
+
+@contextmanager
+def progress_bar(size: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each number of bytes received. It shows where huggingface_hub's own bars do."""
+    from huggingface_hub.utils import tqdm
+
+    with tqdm(total=size, unit="B", unit_scale=True, disable=None, delay=0.5) as bar:
+        yield bar.update
 
 
 def _complete(part: Path, excerpt: Excerpt, progress: Callable[[int], object]) -> None:
@@ -122,8 +187,7 @@ def _complete(part: Path, excerpt: Excerpt, progress: Callable[[int], object]) -
     with part.open("ab") as file:
         file.write(excerpt.header[done:])
         for span in excerpt.spans_after(done):
-            for data in excerpt.source.read(span):
-                progress(file.write(data))
+            excerpt.source.copy(span, lambda data: progress(file.write(data)))
 
 
 def _size(path: Path) -> int:
@@ -134,5 +198,8 @@ def _joined(spans: Sequence[range]) -> list[range]:
     """So that neighbours take one request."""
     joined: list[range] = []
     for span in filter(None, spans):
-        joined.append(range(joined.pop().start, span.stop) if joined and joined[-1].stop == span.start else span)
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = range(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
     return joined

@@ -1,38 +1,42 @@
 """A tower from the Hugging Face hub. Only its own tensors are fetched, and they are kept in the hub's cache."""
 
 import json
-import sys
+import logging
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ...errors import DownloadFailed, ModelNotFound
 from ..gguf.file import GGUFFile
 from ..hf.read import CONFIG
 from ..hf.shards import INDEX
-from ..hub.cache import note_path, own_folder
+from ..hub.cache import note_path
 from ..hub.choice import is_folder_model
-from ..hub.download import download, remote_files
+from ..hub.download import Listing, download, remote_files
+from ..hub.layout import own_folder
 from ..hub.names import HubName
 from ..hub.ranges import Excerpt, RemoteFile, fetch_excerpts, gguf_excerpt, safetensors_excerpt
 from .folder import PREPROCESSOR, PROCESSOR, has_section, own_names, read_tower, weight_files
 from .projector import choose_projector, has_sense, own_tensors, read_projector
 from .tower import Tower
 
+_log = logging.getLogger("gemma3n.hub")
+
 
 def fetch_tower(name: HubName, kind: str, beside: str = "") -> Tower | None:
     """beside: the name of the model's GGUF, if that is in the same repository."""
     note = note_path(name, f"{kind} {beside}")
+    earlier = _noted(note)
     try:
-        paths = _fetch_latest(name, kind, beside)
+        paths = _fetch_latest(remote_files(name, patient=earlier is None), kind, beside)
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(json.dumps(list(map(str, paths))), encoding="utf-8")
     except (DownloadFailed, ModelNotFound) as error:
-        if (earlier := _noted(note)) is None:
+        if earlier is None:
             raise
-        if paths := earlier:
-            print(f"Using the earlier download of the {kind} tower ({error})", file=sys.stderr)
+        paths = earlier
+        if paths:
+            _log.warning("Using the earlier download of the %s tower (%s)", kind, error)
     if not paths:
         return None
     return read_tower(paths[0], paths[1:], kind) if paths[0].is_dir() else read_projector(paths[0], kind)
@@ -45,28 +49,27 @@ def _noted(note: Path) -> list[Path] | None:
     return None
 
 
-def _fetch_latest(name: HubName, kind: str, beside: str) -> list[Path]:
+def _fetch_latest(listing: Listing, kind: str, beside: str) -> list[Path]:
     """A projector; or a folder of settings and then safetensors files; or nothing."""
-    from huggingface_hub import try_to_load_from_cache
-
-    commit, sizes, versions = remote_files(name)
-    pinned, folder, wanted = replace(name, revision=commit), None, _projector(name, list(sizes), beside)
-    files = [wanted] if wanted else []
-    if is_folder_model(name, sizes) and not (beside and wanted):
-        settings = [CONFIG, *(file for file in (INDEX, PROCESSOR, PREPROCESSOR) if file in sizes)]
-        folder = download(pinned, settings, sizes).parent
-        files = weight_files(list(sizes), folder / INDEX if INDEX in sizes else None, kind)
-        files = files if has_section(folder, kind) else []
+    name, listed = listing.name, list(listing.sizes)
+    projector = _projector(name, listed, beside)
+    files = [projector] if projector else []
+    folder = None
+    if is_folder_model(name, listed) and not (beside and projector):
+        settings = [CONFIG, *(file for file in (INDEX, PROCESSOR, PREPROCESSOR) if file in listed)]
+        folder = download(listing, settings).parent
+        index = folder / INDEX if INDEX in listed else None
+        files = weight_files(listed, index, kind) if has_section(folder, kind) else []
     paths, excerpts = [], {}
     for file in files:
-        if file not in sizes:
+        if file not in listed:
             raise ModelNotFound(f"{name} lacks {file}, which holds a part of the {kind} tower")
-        whole = try_to_load_from_cache(name.repo, name.folder + file, revision=commit)
-        paths.append(
-            Path(whole) if isinstance(whole, str) else own_folder(name) / versions[file] / kind / name.folder / file
-        )
-        if not paths[-1].exists():
-            excerpts[paths[-1]] = _excerpt(RemoteFile(pinned, file, sizes[file]), kind)
+        path = listing.local(file)
+        if not path.exists():
+            path = own_folder(name.repo) / listing.versions[file] / kind / name.folder / file
+        if not path.exists():
+            excerpts[path] = _excerpt(listing.remote(file), kind)
+        paths.append(path)
     fetch_excerpts(f"the {kind} tower of {name}", excerpts)
     return [folder, *paths] if folder else paths
 

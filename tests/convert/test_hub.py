@@ -15,7 +15,9 @@ from checkpoints import (
     write_gguf,
 )
 from conversions import gguf_metadata, our_logits
+from families import save_folder
 from hub_server import go_offline, serving
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save
 
 import gemma3n
@@ -61,13 +63,13 @@ def test_a_missing_path_is_not_looked_up_on_the_hub(source, hub):
     assert hub.requests == 0
 
 
-def test_the_hub_gives_only_the_text_model(hub, folders, tmp_path, capsys):
+def test_the_hub_gives_only_the_text_model(hub, folders, tmp_path, caplog):
     make_multimodal(folder := shutil.copytree(folders["gemma3n"], tmp_path / "model"))
     hub.commit(files_of(folder) | dict.fromkeys(["README.md", "modeling.py", "pytorch_model.bin"], b"x"))
     assert_right("owner/repo")
     not_json = [name for name in hub.fetched if not name.endswith(".json")]
     assert not_json == ["tokenizer.model", "model-00002-of-00002.safetensors"]
-    assert "Downloading owner/repo (2 MB)" in capsys.readouterr().err
+    assert "Downloading owner/repo (2 MB)" in caplog.text
     go_offline()
     assert_right("owner/repo")
 
@@ -173,11 +175,11 @@ def test_a_revision_given_beside_the_name(hub, model, tmp_path, capsys):
     ("refusal", "message"),
     [((401, "GatedRepo"), "is gated.*hf auth login"), ((401, "RepoNotFound"), "neither a local path nor a model")],
 )
-def test_a_refusal_is_explained_and_spares_what_was_downloaded(hub, model, capsys, refusal, message):
+def test_a_refusal_is_explained_and_spares_what_was_downloaded(hub, model, caplog, refusal, message):
     commit = hub.commit({Q4: model(), Q8: model(1)})
     opened("owner/repo")
     hub.refusal = refusal
-    assert opened("owner/repo") == (commit, Q4) and "Using the earlier download" in capsys.readouterr().err
+    assert opened("owner/repo") == (commit, Q4) and "Using the earlier download" in caplog.text
     with pytest.raises(gemma3n.Error, match=message):
         gemma3n.load("owner/repo:Q8_0")
 
@@ -242,3 +244,86 @@ def test_the_choices_in_a_folder_can_be_named(hub, model):
     with pytest.raises(gemma3n.ModelNotFound, match="owner/repo@main:NAME, from: a/m-Q4_K_M, "):
         opened("hf.co/owner/repo/tree/main/a")
     assert opened("owner/repo:a/m-Q4_K_M")[1] == f"a/{Q4}"
+
+
+def test_a_commit_that_was_loaded_by_its_hash_never_stands_in_for_a_branch(hub, model):
+    proposal = hub.commit({Q8: model()}, "other")
+    hub.commit({Q4: model(1), Q8: model(2)})
+    opened(f"owner/repo@{proposal}")
+    opened("owner/repo")
+    go_offline()
+    with pytest.raises(gemma3n.DownloadFailed):
+        gemma3n.load("owner/repo:Q8_0")
+
+
+def test_other_programs_find_our_download_offline(hub, model):
+    hub.commit({Q4: model()})
+    assert open_checkpoint("owner/repo").path == Path(hf_hub_download("owner/repo", Q4, local_files_only=True))
+
+
+def test_an_embedder_that_was_fetched_without_its_pooling_does_not_load_offline(hub, tmp_path):
+    files = files_of(save_folder("bert", tmp_path / "bert"))
+    hub.commit(files | {"modules.json": b"[]"})
+    for file in files:
+        hf_hub_download("owner/repo", file)
+    go_offline()
+    with pytest.raises(gemma3n.DownloadFailed, match="offline"):
+        gemma3n.load("owner/repo")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "meant", "others"),
+    [
+        ("Q4_0", "gemma-4-E2B_q4_0-it", ["gemma-4-E2B-it-mmproj"]),
+        ("Q4_0", "gemma-3_Q4_0_it", ["gemma-3_Q4_0_4_8"]),
+        ("Q4_K_M", "m-Q4_K_M-imatrix", ["m-Q4_K_S-imatrix", "m-BF16.imatrix"]),
+        ("Q4_K_M", "m-Q4_K_M", ["m-Q4_K_M-imat"]),
+        ("imat", "m-imat-Q4_K_M", ["m-Q4_K_M"]),
+        ("Q4_K_M", "Q4_K_M/m", ["Q8_0/m"]),
+        ("Q6_K", "m-Q6_K-it", ["m-Q6_K_L-it", "m-UD-Q6_K_XL"]),
+        ("Q4_0", "m-q4_0-unquantized.Q4_0-it", ["m-q4_0-unquantized.Q8_0"]),
+        ("f16", "m.fp16", ["m.bf16"]),
+        ("UD-Q4_K_XL", "m-UD-Q4_K_XL-it", ["m-Q4_K_XL-it"]),
+        ("Q8_0", "m-Q8_0-it", ["MTP/m-Q8_0-MTP", "m-assistant-Q8_0", "mmproj-Q8_0"]),
+        ("MTP", "MTP/m-Q8_0-MTP", ["m-Q8_0"]),
+        ("latest", "m_q4_0-it", ["m-BF16", "m_q8_0-it", "mtp-m-Q4_K_M"]),
+    ],
+)
+def test_a_type_is_found_wherever_publishers_put_it(hub, model, wanted, meant, others):
+    hub.commit({f"{stem}.gguf": model() for stem in (meant, *others)})
+    assert opened(f"owner/repo:{wanted}")[1] == f"{meant}.gguf"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stem"), [("Q4_K", "m-Q4_K_M"), ("Q4_0", "m-q4_0-unquantized.Q8_0"), ("F16", "m-BF16")]
+)
+def test_another_type_is_not_taken_for_the_one_asked_for(hub, model, wanted, stem):
+    hub.commit({f"{stem}.gguf": model()})
+    with pytest.raises(gemma3n.ModelNotFound, match="no model matches"):
+        opened(f"owner/repo:{wanted}")
+
+
+def test_a_rejected_token_spares_public_models_and_is_named_for_the_others(hub, model, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    hub.token_problem = 'User Access Token "laptop" is expired'
+    commit = hub.commit({Q4: model()})
+    assert opened("owner/repo") == (commit, Q4)
+    with pytest.raises(gemma3n.DownloadFailed, match=r"rejects your token .*laptop.* is expired.*hf auth login"):
+        opened("owner/private")
+
+
+@pytest.mark.parametrize("request_number", range(4))
+def test_a_busy_hub_is_asked_again(hub, model, request_number):
+    commit = hub.commit({Q4: model()})
+    hub.busy = {request_number + 1}
+    assert opened("owner/repo") == (commit, Q4) and hub.requests > request_number + 1
+
+
+def test_a_hub_that_stays_busy_is_given_up_and_not_waited_for_if_the_model_is_here(hub, model):
+    commit = hub.commit({Q4: model(), Q8: model(1)})
+    opened("owner/repo")
+    hub.requests, hub.busy = 0, range(100)
+    assert opened("owner/repo") == (commit, Q4) and hub.requests == 1
+    with pytest.raises(gemma3n.DownloadFailed, match="503"):
+        opened("owner/repo:Q8_0")

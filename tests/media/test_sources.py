@@ -63,7 +63,7 @@ def assert_like_the_folder(lm, seeing, messages=BOTH):
 
 
 def test_the_default_model_fetches_each_tower_at_its_first_use_and_nothing_else(
-    hub, folder, launch_era, seeing, capsys
+    hub, folder, launch_era, seeing, caplog
 ):
     hub.other_commits["unsloth/gemma-3n-E2B-it"] = hub.commit(contents(folder))
     hub.other_commits[DEFAULT_MODEL.partition(":")[0]] = hub.commit({launch_era.name: launch_era.read_bytes()})
@@ -72,7 +72,7 @@ def test_the_default_model_fetches_each_tower_at_its_first_use_and_nothing_else(
     assert hub.fetched == [launch_era.name] and not hub.ranged_bytes
     assert_like_the_folder(lm, seeing, HEAR)
     assert 0 < hub.ranged_bytes - tower_bytes("audio") < 30_000  # the headers
-    assert "Downloading the audio tower of unsloth/gemma-3n-E2B-it (0.2 MB)" in capsys.readouterr().err
+    assert "Downloading the audio tower of unsloth/gemma-3n-E2B-it (0.2 MB)" in caplog.text
     assert_like_the_folder(lm, seeing)
     assert 0 < hub.ranged_bytes - tower_bytes("audio", "vision") < 150_000
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
@@ -93,6 +93,13 @@ def test_a_download_that_breaks_off_goes_on_where_it_was(hub, folder, launch_era
     hub.range_budget = float("inf")
     assert_like_the_folder(lm, seeing, SEE)
     assert hub.ranged_bytes - tower_bytes("vision") < 300_000
+
+
+def test_a_tower_arrives_through_a_busy_hub_and_connections_that_drop(hub, folder, launch_era, seeing):
+    hub.commit(contents(folder))
+    hub.busy, hub.longest_range = range(1, 1000, 3), tower_bytes("audio") // 8
+    assert_like_the_folder(load(launch_era, media="owner/repo"), seeing, HEAR)
+    assert 0 < hub.ranged_bytes - tower_bytes("audio") < 30_000  # no byte came twice
 
 
 def test_a_server_that_ignores_ranges_is_not_believed(hub, folder, launch_era):

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
+from gemma3n.convert.hub import transport
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -21,6 +23,9 @@ class Hub(ThreadingHTTPServer):
         self.other_commits = {}  # the one commit of each further repository
         self.ranged_bytes, self.range_budget = 0, float("inf")  # beyond the budget, an answer breaks off
         self.ignores_ranges = False
+        self.longest_range = float("inf")  # a longer answer breaks off there
+        self.busy = ()  # the numbers of the requests that get a 503, counted from 1
+        self.token_problem = None  # why every request with a token is refused
 
     def commit(self, files, branch="main"):
         """`files` maps names to bytes, and is all that the commit holds."""
@@ -43,6 +48,7 @@ def serving(cache, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(transport, "RETRY_WAITS", (0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=hub.serve_forever, args=[0.01]).start()
         try:
@@ -59,6 +65,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests += 1
+        if hub.requests in hub.busy:
+            return self._answer(503, {}, b"")
+        if hub.token_problem and "Authorization" in self.headers:
+            return self._answer(401, {"X-Error-Message": hub.token_problem}, b"")
         other = next((repo for repo in hub.other_commits if f"/{repo}/" in f"{path}/"), None)
         path = path.replace(other, "owner/repo") if other else path
         listing = re.fullmatch(r"/api/models/owner/repo(?:/revision/(.+))?", path)
@@ -80,9 +90,10 @@ class _Handler(BaseHTTPRequestHandler):
         name = unquote(download[2])
         if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and not hub.ignores_ranges:
             data = files[name][int(span[1]) : int(span[2]) + 1]
-            sent = min(len(data), hub.range_budget - hub.ranged_bytes)
+            sent = min(len(data), hub.range_budget - hub.ranged_bytes, hub.longest_range)
             hub.ranged_bytes += sent
-            return self._answer(206, {"Content-Length": len(data)}, data[:sent])
+            bounds = f"bytes {span[1]}-{int(span[1]) + len(data) - 1}/{len(files[name])}"
+            return self._answer(206, {"Content-Length": len(data), "Content-Range": bounds}, data[:sent])
         if self.command == "GET":
             if name in hub.cut:
                 return self._refuse(403, "Cut")

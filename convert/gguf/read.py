@@ -1,6 +1,7 @@
 """A GGUF model, single or split, as a `Checkpoint`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from .file import GGUFFile
 from .tokenizer import read_tokenizer, suits_llama_cpp
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_FUSED_QKV = re.compile(r"(?P<layer>blk\.\d+\.)attn_qkv\.(?P<role>weight|bias)")
 _SIDE_FILES = {
     "adapter": "a LoRA adapter",
     "mmproj": "a vision or audio projector",
@@ -45,8 +47,9 @@ def side_file_kind(fields: Fields) -> str | None:
     return next((_SIDE_FILES[label] for label in labels if label in _SIDE_FILES), None)
 
 
-def read_gguf(path: Path) -> Checkpoint:
-    shards = _open_shards(path)
+def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
+    """other_shards: for a split model whose files are not named as shards, such as Ollama's blobs."""
+    shards = _open_shards(path, other_shards)
     path, fields = shards[0].path, shards[0].fields
     if kind := side_file_kind(fields):
         raise BadCheckpoint(f"{path} is {kind}, not a language model. Pass the model that it belongs to")
@@ -54,7 +57,7 @@ def read_gguf(path: Path) -> Checkpoint:
     stored = {
         name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(TOWER_PREFIXES)
     }
-    stored = architecture.from_gguf(stored, own_keys(architecture, fields))
+    stored = architecture.from_gguf(_with_qkv_apart(path, stored), own_keys(architecture, fields))
     repaired = architecture.repaired(fields, stored)
     fields = repaired or fields
     config = read_config(architecture, fields, stored)
@@ -85,28 +88,58 @@ def read_gguf(path: Path) -> Checkpoint:
     return architecture.completed(checkpoint)
 
 
-def _open_shards(path: Path) -> list[GGUFFile]:
+def _open_shards(path: Path, others: Sequence[Path]) -> list[GGUFFile]:
     given = GGUFFile(path)
     count = given.fields.get("split.count", int, 1)
-    if count <= 1:
+    if count <= 1 and not others:
         return [given]
+    paths = [path, *others] if others else _shard_paths(path, count)
+    shards = [given if each == path else GGUFFile(each) for each in paths]
+    for index, shard in enumerate(shards):
+        number = shard.fields.get("split.no", int)
+        if number != index:
+            raise BadCheckpoint(f"{shard.path} says that it is shard {number + 1}")
+    names = [name for shard in shards for name in shard.infos]
+    if not len(names) == len(set(names)) == shards[0].fields.get("split.tensors.count", int, len(names)):
+        raise BadCheckpoint(f"the shards beside {path} do not belong together. Download them again")
+    return shards
+
+
+def _shard_paths(path: Path, count: int) -> list[Path]:
     name = SHARD_NAME.fullmatch(path.name)
     if not name or int(name[3]) != count:
         raise BadCheckpoint(
             f"{path} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and on"
         )
-    shards = []
-    for index in range(count):
-        sibling = path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf")
+    paths = [path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf") for index in range(count)]
+    for sibling in paths:
         if not sibling.exists():
             raise ModelNotFound(f"the shard {sibling} is missing. Download all {count} shards into one folder")
-        shards.append(given if sibling == path else GGUFFile(sibling))
-        if shards[-1].fields.get("split.no", int) != index:
-            raise BadCheckpoint(f"{sibling} says that it is shard {shards[-1].fields.get('split.no', int) + 1}")
-    names = [name for shard in shards for name in shard.infos]
-    if not len(names) == len(set(names)) == shards[0].fields.get("split.tensors.count", int, len(names)):
-        raise BadCheckpoint(f"the shards beside {path} do not belong together. Download them again")
-    return shards
+    return paths
+
+
+def _with_qkv_apart(path: Path, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """llama.cpp's --fuse-qkv writes the rows of Q, K and V as one tensor. Whole rows are taken apart, still packed.
+
+    No metadata tells of it. Q has a row for each column of the output projection, and K and V share the other rows.
+    """
+    tensors = {}
+    for name, tensor in stored.items():
+        fused = _FUSED_QKV.fullmatch(name)
+        output = stored.get(f"{fused['layer']}attn_output.weight") if fused else None
+        if fused is None or output is None:
+            tensors[name] = tensor
+            continue
+        rows, q_rows = tensor.shape[0], output.shape[-1]
+        if rows <= q_rows or (rows - q_rows) % 2:
+            raise BadCheckpoint(f"{path}: the {rows} rows of {name} are not {q_rows} of Q and as many of K as of V")
+        v_start = q_rows + (rows - q_rows) // 2
+        for letter, part in (("q", tensor[:q_rows]), ("k", tensor[q_rows:v_start]), ("v", tensor[v_start:])):
+            part_name = f"{fused['layer']}attn_{letter}.{fused['role']}"
+            if part_name in stored:
+                raise BadCheckpoint(f"{path} has both {name} and {part_name}")
+            tensors[part_name] = part
+    return tensors
 
 
 def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:

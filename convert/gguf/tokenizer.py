@@ -39,8 +39,7 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
         raise UnsupportedModel(f"{path} has a {family!r} tokenizer; supported: {', '.join(known)}")
     vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
     if family == "llama":
-        # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
-        vocabulary.scores = fields.items("scores", float, [-float(token) for token in range(len(pieces))])
+        vocabulary.scores = _scores(fields, pieces)
     elif family not in READERS:
         vocabulary.merges = fields.items("merges", str)
     if len(vocabulary.kinds) != len(pieces) or (family == "llama" and len(vocabulary.scores) != len(pieces)):
@@ -89,7 +88,24 @@ def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
     if fields.raw("model") == "gpt2":
         return SPACE not in pieces  # Ollama gives that label to SentencePiece's vocabularies too
     is_ollamas = fields.raw("model") == "llama" and fields.raw("pre") == "gemma4"
-    return not pieces or ("scores" in fields and not is_ollamas)
+    return not pieces or (_has_real_scores(fields) and not is_ollamas)
+
+
+def _scores(fields: Fields, pieces: list[str]) -> list[float]:
+    if _has_real_scores(fields):
+        return fields.items("scores", float)
+    if merges := fields.items("merges", str, []):
+        return scores_from_merges(pieces, merges)
+    # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
+    return [-float(token) for token in range(len(pieces))]
+
+
+def _has_real_scores(fields: Fields) -> bool:
+    """Ollama's converter gives each piece of a tokenizer.json its id for a score, which ranks the worst first."""
+    if "scores" not in fields:
+        return False
+    scores = fields.items("scores", float)
+    return len(scores) < 2 or scores != list(range(len(scores)))
 
 
 def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:

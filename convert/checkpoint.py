@@ -84,6 +84,10 @@ class Checkpoint:
     suppressed: list[int] = field(default_factory=list)  # ids that are never sampled
     recipe: Recipe = field(default_factory=Recipe)  # for embeddings
 
+    # What only Ollama's manifests say
+    options: dict[str, Any] = field(default_factory=dict)  # defaults beyond `sampling`, such as stop strings
+    projector: Path | None = None
+
 
 def some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

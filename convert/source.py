@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a path or a hub name stands for."""
+"""Finds the checkpoint that a path, or a name on the hub or in Ollama, stands for."""
 
 import os
 from dataclasses import replace
@@ -15,7 +15,9 @@ from .hf.shards import INDEX, WEIGHTS
 from .hub.cache import address
 from .hub.download import fetch
 from .hub.names import parse_hub_name
-from .hub.short_names import full_name, ollama_model
+from .hub.short_names import full_name
+from .ollama.read import read_ollama
+from .ollama.store import find_manifest
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 
@@ -30,9 +32,10 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     path = user_path(source)
     is_local, repository = os.path.exists(path), ""
     name = None if is_local or not isinstance(source, str) else parse_hub_name(full_name(source))
-    if not is_local and revision is None and isinstance(source, str) and (blob := ollama_model(source)):
-        path, repository = blob, name.repo if name else ""  # whose towers are this model's too
-    elif name:
+    if not is_local and revision is None and isinstance(source, str) and (manifest := find_manifest(source)):
+        repository = name.repo if name else ""  # whose towers are this model's too
+        return replace(read_ollama(manifest), repository=repository)
+    if name:
         path = fetch(name.at(revision))
         repository = address(name, path)
     elif revision is not None:

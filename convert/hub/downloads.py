@@ -10,10 +10,10 @@ from ..architectures import hf_architecture
 from ..fields import Fields
 from ..hf.read import CONFIG
 from ..hf.shards import has_weights
+from ..ollama.store import manifests
 from .choice import gguf_models, matching, quant_of
 from .layout import cached_repos, entries, parts, tower_files
 from .receipts import receipts
-from .short_names import ollama_models
 
 
 class Download(NamedTuple):
@@ -25,8 +25,9 @@ class Download(NamedTuple):
 def downloads() -> list[Download]:
     """huggingface_hub's cache also holds other programs' models. Folders that cannot be loaded here are left out."""
     found = [download for repo in cached_repos() for download in _of_repo(repo)]
-    for name, blob in ollama_models("gemma*").items():
-        found.append(Download(name, "Ollama", size_on_disk([blob])))
+    for manifest in manifests("gemma"):
+        blobs = [blob for blobs in manifest.layers.values() for blob in blobs]
+        found.append(Download(manifest.name, "Ollama", size_on_disk(blobs)))
     return found
 
 

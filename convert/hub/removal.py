@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from ...errors import InvalidArgument, ModelNotFound
 from ...text.files import explaining_write
+from ..ollama.store import has_model
 from .choice import gguf_models, matching
 from .downloads import unfinished
 from .layout import cache_folder, entries, parts, repo_folder, tower_files
 from .names import HubName, parse_hub_name
 from .receipts import receipts
 from .resume import while_idle
-from .short_names import full_name, ollama_model
+from .short_names import full_name
 
 
 class Removal(NamedTuple):
@@ -43,7 +44,7 @@ def remove_download(given: str, confirm: Callable[[list[Path]], bool]) -> Remova
 
 
 def _checked_name(given: str) -> HubName:
-    if ollama_model(given):
+    if has_model(given):
         raise InvalidArgument(f"{given} is Ollama's. To remove it, run: ollama rm {given}")
     name = parse_hub_name(full_name(given))
     if name is None or name.revision or (name.folder and not name.quant):

@@ -43,10 +43,18 @@ def add_training(command: argparse.ArgumentParser) -> None:
     group.add_argument("--rank", type=int, metavar="R", help="default: 8; with --train, 0 means no LoRA")
     group.add_argument("--alpha", type=float, metavar="A", help="default: twice the rank")
     group.add_argument(
-        "--targets", type=_names, metavar="LIST", help="such as q_proj,v_proj (default: attention and FFN)"
+        "--targets",
+        type=_names,
+        action="extend",
+        metavar="LIST",
+        help="such as q_proj,v_proj (default: attention and FFN)",
     )
     group.add_argument(
-        "--train", type=_names, metavar="LIST", help="modules to train whole, such as '*norm,altup,laurel'"
+        "--train",
+        type=_names,
+        action="extend",
+        metavar="LIST",
+        help="modules to train whole, such as '*norm,altup,laurel'",
     )
     group.add_argument("--start", metavar="PATH", help="go on training this adapter, in place of a new one")
 
@@ -56,7 +64,12 @@ def add_training(command: argparse.ArgumentParser) -> None:
     length.add_argument("--steps", type=int, metavar="N", help="updates, in place of --epochs")
     group.add_argument("--batch-size", type=int, metavar="N", help="examples in a step (default: 4)")
     group.add_argument("--learning-rate", type=float, metavar="RATE", help="the peak (default: 2e-4)")
-    group.add_argument("--max-length", type=int, metavar="N", help="tokens in an example (default: 512)")
+    group.add_argument(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="cut conversations to N tokens, and split texts there (default: nothing is cut, and texts split at 512)",
+    )
     group.add_argument("--seed", type=int, help="default: 0")
     group.add_argument("--checkpoint-seconds", type=float, metavar="S", help="between checkpoints (default: 60)")
     group.add_argument(

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from . import adapters as adapter_flags
+from .repeats import Pairs, Parser, Switch
 from .values import json_object, key_and_value, medium, numbers, pattern_and_type, positive, token_and_bias
 
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
@@ -39,9 +40,7 @@ def _names_model(word: str, is_followed: bool) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
-        prog="gemma3n", description="Run Gemma and other models from GGUF or Hugging Face weights."
-    )
+    root = Parser(prog="gemma3n", description="Run Gemma and other models from GGUF or Hugging Face weights.")
     root.add_argument("--version", action="version", version=f"gemma3n {version('gemma3n-torch')}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -140,9 +139,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_special(command: argparse.ArgumentParser, summary: str) -> None:
-    command.add_argument(
-        "--special", action=argparse.BooleanOptionalAction, help=f"{summary} (default: they stay text, with a warning)"
-    )
+    command.add_argument("--special", action=Switch, help=f"{summary} (default: they stay text, with a warning)")
 
 
 def _add_files(command: argparse.ArgumentParser, summary: str) -> None:
@@ -164,9 +161,7 @@ def _add_embedding(command: argparse.ArgumentParser) -> None:
     _add_parts(command, "embed {}")
     command.add_argument("--task", metavar="NAME", help="query, document or another that the model has a prompt for")
     command.add_argument("--pooling", choices=["mean", "last", "cls", "none"], help="default: the model's, or mean")
-    command.add_argument(
-        "--normalize", action=argparse.BooleanOptionalAction, help="to length 1 (default: as the model says)"
-    )
+    command.add_argument("--normalize", action=Switch, help="to length 1 (default: as the model says)")
     command.add_argument("--dimensions", type=positive, metavar="N", help="keep only the first N")
     command.add_argument("--truncate", action="store_true", help="drop the end of a text that is too long")
     _add_special(command, "read markers like <bos> as tokens")
@@ -190,7 +185,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--tensor-type",
         type=pattern_and_type,
-        action="append",
+        action=Pairs,
         default=[],
         metavar="REGEX=TYPE",
         help="a type for the matrices whose names match, such as ffn_down=q6_k; may be repeated",
@@ -199,7 +194,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--override-kv",
         type=key_and_value,
-        action="append",
+        action=Pairs,
         default=[],
         metavar="KEY=VALUE",
         help="set GGUF metadata, or an entry of config.json; may be repeated",
@@ -235,7 +230,7 @@ def _add_model(
     _add_compute(group)
     group.add_argument(
         "--unpack",
-        action=argparse.BooleanOptionalAction,
+        action=Switch,
         help="unpack quantized weights once, at load (default: on a GPU that has no kernels for them, if they fit)",
     )
     group.add_argument("--table-on-device", action="store_true", help="put the per-layer table on the GPU too")
@@ -266,7 +261,7 @@ def _add_revision(group: argparse._ActionsContainer) -> None:
 def _add_media(group: argparse._ActionsContainer) -> None:
     where = 'where the towers for images and sound are, if not with the model: a folder, a projector or "owner/repo"'
     group.add_argument("--media", metavar="SOURCE", help=where)
-    group.add_argument("--no-media", action="store_false", dest="media", default=None, help="leave the towers out")
+    group.add_argument("--no-media", nargs=0, const=False, dest="media", help="leave the towers out")
 
 
 def _add_threads(group: argparse._ActionsContainer) -> None:
@@ -328,11 +323,9 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
     group.add_argument("--repetition-penalty", "--repeat-penalty", type=float, metavar="R", help="1 is off")
     group.add_argument("--frequency-penalty", type=float, metavar="F", help="for each use of a token; 0 is off")
     group.add_argument("--presence-penalty", type=float, metavar="P", help="for any use of a token; 0 is off")
-    group.add_argument("--logit-bias", type=token_and_bias, action="extend", metavar="ID=BIAS", help="may be repeated")
+    group.add_argument("--logit-bias", type=token_and_bias, action=Pairs, metavar="ID=BIAS", help="may be repeated")
     group.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
-    group.add_argument(
-        "--think", action=argparse.BooleanOptionalAction, help="reason before answering, if the model can"
-    )
+    group.add_argument("--think", action=Switch, help="reason before answering, if the model can")
     group.add_argument("--seed", type=int)
     group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")

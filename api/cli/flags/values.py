@@ -36,7 +36,7 @@ def key_and_value(text: str) -> tuple[str, str]:
 def token_and_bias(text: str) -> list[tuple[object, object]]:
     """Also llama.cpp's ID+BIAS and ID-BIAS, and OpenAI's JSON."""
     if text.lstrip().startswith("{"):
-        return list(json_object(text).items())
+        return [(int(token) if token.isdecimal() else token, bias) for token, bias in json_object(text).items()]
     if not (parts := re.fullmatch(r"(\d+)(?:[=:]|(?=[+-]))([+-]?(?:\d+\.?\d*|\.\d+|inf))", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not ID=BIAS")
     return [(int(parts[1]), float(parts[2]))]

@@ -1,7 +1,5 @@
 """A conversation. It holds only messages: their keys and values are in the engine's prefix cache, shared by forks."""
 
-import time
-import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing
@@ -50,7 +48,6 @@ class Session:
         self.messages: list[Message] = [dict(message) for message in messages]
         self._lm, self._options = lm, dict(options)
         self.dropped_turns = dropped  # leading turns that `context_shift` has left out of the prompt
-        self._began = time.time()
         self._seen_in: dict[Path, object] = {}  # each file's messages, when this session last loaded or saved it
         # A missing template or a mistyped option fails now, and not at the first message. No stream starts unread.
         lm.stream([_user("")], **options)
@@ -107,7 +104,7 @@ class Session:
     def fork(self) -> "Session":
         """A conversation that goes its own way from here. No key or value is copied."""
         fork = Session(self._lm, self.messages, self._options, self.dropped_turns)
-        fork._began, fork._seen_in = self._began, self._seen_in
+        fork._seen_in = dict(self._seen_in)
         return fork
 
     def rewind(self, turns: int = 1) -> None:
@@ -124,7 +121,7 @@ class Session:
     def save(self, path: FilePath, *, force: bool = False) -> None:
         """Writes the messages with their keys and values, in the form of `gemma3n chat --session`.
 
-        force: replaces the file even if another conversation has saved turns there meanwhile.
+        force: replaces the file even if it holds another conversation, or is no session at all.
         """
         file, engine, reader = user_path(path).resolve(), self._lm._engine(), self._lm._reader
         with reserved(path):
@@ -141,16 +138,17 @@ class Session:
             self._seen_in[file] = peek_notes(file).get("messages")
 
     def _check_replaceable(self, file: Path) -> None:
-        """Turns that this session has never seen must not vanish without a word."""
-        stored = peek_notes(file).get("messages")
-        if not isinstance(stored, list) or stored in (self._seen_in.get(file), self.messages[: len(stored)]):
+        """Nothing that this session has never seen may be erased."""
+        if not file.is_file() or not file.stat().st_size:  # `mktemp` makes an empty one
             return
-        if file in self._seen_in or file.stat().st_mtime > self._began:
-            raise FileAccessError(
-                f"another conversation has saved turns in {file} meanwhile, and this one would erase them. "
-                "Save it under another name, or pass force=True"
-            )
-        warnings.warn(f"replacing an earlier conversation of {len(stored)} messages in {file}", stacklevel=3)
+        stored = peek_notes(file).get("messages")
+        if not isinstance(stored, list):
+            cause = f"{file} exists and is not a session that can be read here, and saving would erase it"
+        elif stored in (self._seen_in.get(file), self.messages[: len(stored)]):
+            return
+        else:
+            cause = f"another conversation has saved turns in {file}, and this one would erase them"
+        raise FileAccessError(f"{cause}. Save it under another name, or pass force=True")
 
     def _inline(self, content: Any) -> Any:
         def inline(part: dict[str, Any]) -> dict[str, Any]:

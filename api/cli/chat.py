@@ -3,6 +3,7 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import closing, nullcontext, suppress
+from itertools import count
 from typing import Any
 
 from ...errors import Error, InvalidArgument, PromptTooLong
@@ -53,13 +54,15 @@ def _converse(session: Session, path: str | None) -> None:
             if name in ("exit", "quit"):
                 return
             try:
+                if name == "clear" and path:
+                    _set_aside(session, path)
                 _obey(session, attached, name, rest)
                 if path:
                     _save(session, path)
             except Error as error:
                 if not sys.stdin.isatty():
                     raise
-                advice = ". Type /clear, or restart with --context-shift" * isinstance(error, PromptTooLong)
+                advice = ". Type /clear, or restart with --context-shift" if isinstance(error, PromptTooLong) else ""
                 note(f"gemma3n: error: {error}{advice}")
 
 
@@ -69,6 +72,16 @@ def _save(session: Session, path: str) -> None:
         session.save(path)
     except KeyboardInterrupt:
         session.save(path)
+
+
+def _set_aside(session: Session, path: str) -> None:
+    """Keeps the conversation under the first free name such as PATH.1, because a new one is about to take its file."""
+    if all(message["role"] == "system" for message in session.messages):
+        return
+    names = (f"{user_path(path)}.{number}" for number in count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    session.save(copy)
+    note(f"[the conversation so far is kept in {copy}]")
 
 
 def _obey(session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:

@@ -104,9 +104,34 @@ def test_a_save_never_erases_turns_that_another_saved_meanwhile(demo, tmp_path, 
     second.save(path)  # its own turns are its to take back
     first.save(path, force=True)
     assert questions(demo, path) == ["One"]
-    with pytest.warns(UserWarning, match="replacing an earlier conversation of 2 messages"):
+    with pytest.raises(gemma3n.FileAccessError, match="force=True"):
         demo.session().save(path)
-    assert list(tmp_path.iterdir()) == [path]
+    assert list(tmp_path.iterdir()) == [path] and questions(demo, path) == ["One"]
+
+
+def test_a_save_erases_neither_a_forks_turns_nor_another_kind_of_file(demo, tmp_path):
+    session = demo.session(**GREEDY)
+    session.send("One")
+    session.save(tmp_path / "forked")
+    fork = session.fork()
+    fork.rewind()
+    fork.send("Two")
+    fork.save(tmp_path / "forked")
+    (tmp_path / "notes").write_text("My notes")
+    (tmp_path / "damaged").write_bytes((tmp_path / "forked").read_bytes()[:50])
+    demo.save_cache(tmp_path / "cache")
+    for path in list(tmp_path.iterdir()):
+        before = path.read_bytes()
+        with pytest.raises(gemma3n.FileAccessError, match="would erase"):
+            session.save(path)
+        assert path.read_bytes() == before
+
+
+def test_clear_in_the_terminal_keeps_each_earlier_conversation(demo, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"One\n/clear\n/clear\nTwo\n/clear\nThree\n")))
+    assert "kept in" in run_cli(capsys, "chat", "-m", "demo", "--session", tmp_path / "s", "-n", "1").err
+    kept = {path.name: questions(demo, path) for path in tmp_path.iterdir()}
+    assert kept == {"s.1": ["One"], "s.2": ["Two"], "s": ["Three"]}
 
 
 def test_a_running_chat_has_its_file_to_itself(demo, tmp_path, capsys):

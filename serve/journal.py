@@ -3,7 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -14,11 +15,19 @@ from .records import VERSION, Line
 
 _START = b'{"line": '
 _SYNC_SECONDS = 1
+_LONGEST_VALUE = (
+    40  # characters of an option's JSON. Every line repeats it, so a longer one is recorded by its checksum
+)
 
 
 class Journal:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self._synced = path, file, time.monotonic()
+    def __init__(self, path: Path, file: BinaryIO, options: Mapping[str, object]) -> None:
+        """options: those of the whole job that decide its results. None stands for the default."""
+        self._path = path
+        self._file = file
+        self._synced = time.monotonic()
+        self._options = {name: _as_recorded(value) for name, value in options.items() if value is not None}
+        self.without_options = 0  # results that do not record their options, which therefore cannot be compared
         self.results = self.errors = self.numerical_errors = 0
         self.first_error: str | None = None
         self.weights: dict[int, str | None] = {}  # by format version: a resumed file may have lines of both
@@ -35,9 +44,10 @@ class Journal:
             whole += len(written)
         self._file.seek(0, os.SEEK_END)
 
-    def add(self, result: str) -> None:
-        self._count(json.loads(result))
-        self._file.write(result.encode() + b"\n")
+    def add(self, answer: str) -> None:
+        result = json.loads(answer) | {"options": self._options}
+        self._count(result)
+        self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
@@ -77,20 +87,40 @@ class Journal:
             raise self._refusal(f"its results are from the model {author}, not {model}")
         if not written.endswith(b"\n"):
             raise self._refusal("its last line has no end")
+        self._check_options(result.get("options"))
         self._count(result)
+
+    def _check_options(self, recorded: object) -> None:
+        if not isinstance(recorded, dict):
+            self.without_options += 1
+            return
+        changes = [
+            f"{name} was {recorded.get(name, 'not set')} and is now {self._options.get(name, 'not set')}"
+            for name in sorted(recorded.keys() | self._options.keys())
+            if recorded.get(name) != self._options.get(name)
+        ]
+        if changes:
+            raise self._refusal(f"its results were made with other options: {'; '.join(changes)}")
 
     def _refusal(self, reason: str) -> InvalidArgument:
         return InvalidArgument(f"cannot resume {self._path}: {reason}. Name another output file, or delete this one")
 
 
+def _as_recorded(value: object) -> object:
+    text = json.dumps(value, sort_keys=True)
+    if len(text) > _LONGEST_VALUE or "Infinity" in text:  # which is not JSON
+        return f"crc32:{zlib.crc32(text.encode()):08x}"
+    return json.loads(text)
+
+
 @contextmanager
-def open_journal(path: Path) -> Iterator[Journal]:
+def open_journal(path: Path, options: Mapping[str, object]) -> Iterator[Journal]:
     target = path.resolve()
     with sole_writer(path, "batch job"), explaining_write(path):
         is_new = not target.exists()
         try:
             with target.open("a+b") as file:
-                yield (journal := Journal(path, file))
+                yield (journal := Journal(path, file, options))
                 journal.sync()
         except BaseException:
             if is_new and target.exists() and not target.stat().st_size:

@@ -1,6 +1,5 @@
 """A batch job's lines: what one asks for, and the line that answers it."""
 
-import difflib
 import json
 import zlib
 from dataclasses import asdict, dataclass
@@ -8,18 +7,16 @@ from typing import Any, NamedTuple
 
 from ..engine.request import Request
 from ..errors import Error, InvalidArgument
+from ..text.framing import THINKING
 from ..text.lines import parse_json_line, whole_numbers
+from ..text.media_columns import is_blank, refuse_media_columns, with_media
+from ..text.reader import is_chat
+from .line_fields import CHAT_OPTIONS, OPTIONS, check_keys
 from .served import Served
 
 VERSION = 2  # of an output line; those of version 1 do not say
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-OPTIONS: tuple[str, ...] = ("max_tokens", *_SAMPLING, "stop", "ignore_eos", "top_logprobs", "schema")
-OPTIONS += ("repeat_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "chat_template_kwargs", "thinking")
-FOR_PLAIN_PROMPTS = dict.fromkeys(("chat_template_kwargs", "thinking"))  # which the flags set for chats alone
+FOR_PLAIN_PROMPTS = dict.fromkeys(CHAT_OPTIONS)  # the flags set these for chats alone
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
-# Other keys are a data set's own columns. These would be ignored against their author's intent.
-_ELSEWHERE = {"n", "max_new_tokens", "max_completion_tokens", "response_format", "json_schema", "stop_sequences"}
-_ELSEWHERE |= {"system", "system_prompt", "tools"}
 
 
 class Line(NamedTuple):
@@ -46,7 +43,7 @@ class Task:
             record = parse_json_line(line.text)
             if not isinstance(record, dict):
                 raise InvalidArgument('a line is an object such as {"prompt": "Once upon"} or {"messages": [...]}')
-            task.head |= {"id": _checked_id(record["id"])} if "id" in record else {}
+            task.head |= {name: _checked_id(record[name]) for name in ("id", "custom_id") if name in record}
             task.request = _request(record, line.number, served, defaults)
         except Error as error:
             task.error = error
@@ -62,7 +59,7 @@ class Task:
             message = f"line {self.head['line']}: {error}"
             return json.dumps(self.head | {"error": message, "error_type": type(error).__name__})
         result = asdict(self.request.result)
-        names = _REPORTED + tuple(filter(result.get, ("top_logprobs", "reasoning")))
+        names = _REPORTED + tuple(filter(result.get, ("top_logprobs", "reasoning", "tool_calls")))
         return json.dumps(self.head | {name: result[name] for name in names})
 
 
@@ -76,15 +73,34 @@ def _checked_id(value: Any) -> Any:
 
 def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> Request:
     record = {key: value for key, value in record.items() if value is not None}  # as a table's empty cells
-    for key in record.keys() - OPTIONS:
-        if difflib.get_close_matches(key.lower().replace("-", "_"), [*OPTIONS, *_ELSEWHERE], cutoff=0.9):
-            raise InvalidArgument(f"there is no option {key!r}; a line can set {', '.join(OPTIONS)}")
-    if (chat := "messages" in record) == ("prompt" in record):
+    check_keys(record)
+    if ("messages" in record) == ("prompt" in record):
         raise InvalidArgument('a line needs either "prompt" or "messages"')
-    given = defaults | whole_numbers({name: record[name] for name in OPTIONS if name in record})
-    if "seed" not in record and defaults.get("seed") is not None:  # or every line would draw the same numbers
+    own = _own_options(record)
+    given = defaults | own
+    if "seed" not in own and defaults.get("seed") is not None:  # or every line would draw the same numbers
         given["seed"] = defaults["seed"] * 2**32 + number
-    if chat:
-        return served.chat_requests(record["messages"], given)[0]
-    given |= FOR_PLAIN_PROMPTS
-    return served.engine.requests([served.reader.plain(record["prompt"])], served.options(given, None))[0]
+    variables = own.get("chat_template_kwargs")
+    if "thinking" not in own and isinstance(variables, dict) and THINKING in variables:
+        given["thinking"] = None  # the line overrides the flag, under either name
+    columns = {key.strip().lower(): value for key, value in record.items()}
+    prompt = record.get("messages", record.get("prompt"))
+    if "messages" in record or is_chat(prompt):  # TRL has a conversation as the prompt
+        messages = with_media(prompt, columns) if isinstance(prompt, list) else prompt
+        return served.chat_requests(messages, given)[0]
+    refuse_media_columns(columns)
+    if misplaced := [name for name in CHAT_OPTIONS if own.get(name)]:
+        raise InvalidArgument(f'{misplaced[0]} goes with "messages", and not with a plain prompt')
+    options = served.options(given | FOR_PLAIN_PROMPTS, None)
+    return served.engine.requests([served.reader.plain(prompt)], options)[0]
+
+
+def _own_options(record: dict[str, Any]) -> dict[str, Any]:
+    options = whole_numbers({name: record[name] for name in OPTIONS if name in record})
+    tools = options.get("tools")
+    if isinstance(tools, str):  # TRL's data sets hold them as JSON text
+        try:
+            options["tools"] = None if is_blank(tools) else json.loads(tools)
+        except (ValueError, RecursionError):
+            raise InvalidArgument(f'"tools" must be a list, or one written as JSON, not {tools!r:.60}') from None
+    return options

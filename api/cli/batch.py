@@ -15,7 +15,7 @@ from ...text.files import user_path
 from ...text.lines import numbered_lines
 from ...text.plural import counted
 from .common import note, require_extra, sampling_options
-from .serving import open_served, served_name
+from .serving import open_served, served_name, short_name
 
 
 def run(args: Namespace) -> None:
@@ -28,10 +28,12 @@ def run(args: Namespace) -> None:
     if target.exists() and os.path.samefile(source, target):
         raise InvalidArgument("the output cannot be the input file")
     total = sum(1 for _ in numbered_lines(source)) if source.is_file() else None  # a pipe can be read only once
-    with open_journal(target) as journal:
+    with open_journal(target, _deciding_options(args, defaults)) as journal:
         journal.resume(lines, served_name(args))
         if resumed := journal.results:
             note(f"[{resumed} results were already there]")
+        if journal.without_options:
+            note(f"[{journal.without_options} of them do not record their options, which may differ from this run's]")
         first = next(lines, None)
         if first and not resumed and first.text.lstrip().startswith("[") and not first.text.rstrip().endswith("]"):
             raise InvalidArgument(f"{source} is one JSON array. Write JSON Lines: each object on a line of its own")
@@ -54,6 +56,14 @@ def run(args: Namespace) -> None:
     )
     if journal.numerical_errors:  # unlike a bad line, this is the model's fault
         raise NumericalError(f"the model produced NaN or infinity for {counted(journal.numerical_errors, 'line')}")
+
+
+def _deciding_options(args: Namespace, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The flags that change a result, beside those that the model's fingerprint covers."""
+    options = defaults | {"capacity": args.capacity, "dtype": args.dtype, "cache_type": args.cache_type}
+    options["ignore_eos"] = args.ignore_eos or None
+    options["media"] = short_name(args.media) if args.media else args.media
+    return options
 
 
 def _check_model(journal: Journal, served: Served) -> None:

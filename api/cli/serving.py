@@ -13,7 +13,7 @@ from .common import load_model
 
 
 def served_name(args: Namespace) -> str:
-    return getattr(args, "name", None) or _short_name(args.model)
+    return getattr(args, "name", None) or short_name(args.model)
 
 
 def open_served(args: Namespace) -> Served:
@@ -25,15 +25,15 @@ def open_beside(source: str | None, args: Namespace, task: str, *purposes: Purpo
     if source is None:
         return None
     lm = load(source, args.device, args.dtype)
-    lm.model.config.require_purpose(f"{task} ({_short_name(source)})", *purposes)
-    return _served(_short_name(source), lm)
+    lm.model.config.require_purpose(f"{task} ({short_name(source)})", *purposes)
+    return _served(short_name(source), lm)
 
 
 def _served(name: str, lm: LM) -> Served:
     return Served(name, lm._engine(), lm._reader, lm._options, lm._towers.may_have, lm._origin.recipe)
 
 
-def _short_name(source: str) -> str:
+def short_name(source: str) -> str:
     """Without the folders, which are no business of a client's."""
     path = Path(os.path.expanduser(source))
     return model_name(path) if os.path.exists(path) else source

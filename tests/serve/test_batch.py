@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from itertools import chain
 
 import pytest
 from filelock import FileLock
@@ -31,10 +32,11 @@ def job(tmp_path, capsys):
         arguments = ("batch", str(source), str(target), *FLAGS)
 
         def run(self, data=None, *flags, status=0):
-            """The results, or the error message."""
+            """The results, or the error message. flags: each with a value, which replaces any in FLAGS."""
             if data is not None:
                 self.source.write_bytes(data if isinstance(data, bytes) else data.encode())
-            assert main([*self.arguments, *flags]) == status
+            chosen = dict(zip(FLAGS[::2], FLAGS[1::2], strict=True)) | dict(zip(flags[::2], flags[1::2], strict=True))
+            assert main([*self.arguments[:3], *chain.from_iterable(chosen.items())]) == status
             return capsys.readouterr().err if status else list(map(json.loads, self.target.read_bytes().splitlines()))
 
     return Job()
@@ -80,6 +82,16 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
         b'{"prompt": "a", "max_token": 3}': "no option 'max_token'",
         b'{"prompt": "a", "maxTokens": 3}': "no option 'maxTokens'",
         b'{"prompt": "a", "json_schema": {}}': "no option 'json_schema'",
+        b'{"prompt": "a", "suffix": "b"}': "no option 'suffix'",
+        b'{"prompt": "a", "logprobs": 5}': "no option 'logprobs'",
+        b'{"prompt": "a", "reasoning": {"effort": "low"}}': "no option 'reasoning'",
+        b'{"prompt": "a", "sampling_params": {"top_k": 1}}': "no option 'sampling_params'",
+        b'{"prompt": "a", "repeat_penalty": 1.1, "repetition_penalty": 1.2}': "values differ",
+        b'{"prompt": "a", "chat_template_kwargs": {"a": 1}}': 'goes with "messages"',
+        b'{"prompt": "a", "Image": "a.png"}': "cannot go with a plain text",
+        b'{"messages": [{"role": "user", "content": "a"}], "audios": ["a.wav"]}': "cannot read a.wav",
+        b'{"messages": [{"role": "user", "content": "a"}], "video": "a.mp4"}': "no video",
+        b'{"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "a"}}': "Batch API",
         b'{"prompt": "a", "ignore_eos": "false"}': "true or false",
         b'{"prompt": "a", "temperature": -1}': "temperature must be",
         b'{"prompt": "a", "temperature": Infinity}': "temperature must be",
@@ -163,7 +175,42 @@ def test_a_job_is_not_resumed_with_other_weights_of_the_same_name(job, demo, tmp
     assert job.target.read_bytes() == before
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("flags", "change"),
+    [
+        (["-n", "9"], "max_tokens was 8 and is now 9"),
+        (["--seed", "0"], "seed was not set and is now 0"),
+        (["--stop", "e"], "stop was not set"),
+        (["--logit-bias", "5=-inf"], "logit_bias was not set"),
+        (["--json-schema", '{"type": "string", "description": "Longer than a recorded value."}'], "schema was not"),
+        (["-c", "64"], "capacity was not set"),
+        (["--top-k", "1", "--ray", "local"], "top_k was not set"),
+    ],
+)
+def test_a_job_is_not_resumed_with_other_options(job, monkeypatch, flags, change):
+    monkeypatch.setattr("gemma3n.api.cli.batch.require_extra", lambda *_: None)
+    monkeypatch.setattr("gemma3n.api.cli.batch._results_on_ray", lambda *_: pytest.fail("Ray was started"))
+    job.run(many(1))
+    before = job.target.read_bytes()
+    for data in (many(1), many(2)):  # finished, and not
+        assert change in job.run(data, *flags, status=1)
+    assert job.target.read_bytes() == before
+    if "--ray" not in flags:
+        job.target.unlink()
+        assert job.run(many(1), *flags) == job.run(many(2), *flags)[:1]
+
+
+def test_tools_and_a_conversation_as_the_prompt_are_used(job, demo):
+    messages = [{"role": "user", "content": "Who comes?"}]
+    tools = [{"type": "function", "function": {"name": "halt", "parameters": {"properties": {}}}}]
+    line = {"prompt": messages, "tools": json.dumps(tools), "tool_choice": "required", "parallel_tool_calls": False}
+    columns = {"custom_id": "a", "instruction": "b", "reasoning": "c", "options": ["d"], "images": [], "echo": False}
+    (result,) = job.run(json.dumps(line | columns), "-n", "200")
+    assert result["prompt_tokens"] == len(demo.encode_chat(messages, tools=tools))
+    assert [call["function"]["name"] for call in result["tool_calls"]] == ["halt"] and result["custom_id"] == "a"
+
+
+@pytest.mark.parametrize("version", ["1", "2", "2-options"])
 def test_stored_outputs_resume_with_their_own_model_only(job, version):
     """The files in tests/data were written once and must never be regenerated."""
     model, stored = DATA / "cache-v1-model.gguf", (DATA / f"batch-v{version}-output.jsonl").read_bytes()

@@ -40,8 +40,7 @@ class Endpoints:
 
     def tokenize(self, data: bytes) -> Answer:
         body, tokenizer = TokenizeBody.parse(data), self.served.engine.tokenizer
-        text, bos = (body.content, body.add_special) if body.prompt is None else (body.prompt, body.add_special_tokens)
-        ids = tokenizer.encode(text, bos=bos, special=body.parse_special)
+        ids = tokenizer.encode(body.text(), bos=body.adds_bos(), special=body.parse_special)
 
         def with_piece(token: int) -> JSON:
             piece = tokenizer.token_bytes(token, special=True)

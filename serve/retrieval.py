@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..engine.retrieval import embedding_prompts, ranking_prompts
-from ..text.parts import media_in
+from ..text.parts import KINDS, media_in
 from .endpoints import Answer
 from .jobs import Job
 from .problems import Problem, too_large
@@ -18,7 +18,8 @@ from .served import Served
 
 MAX_TEXTS = 2048
 _FOREIGN_IDS = (
-    "LangChain's OpenAIEmbeddings sends another tokenizer's ids unless you set check_embedding_ctx_length=False"
+    "Send text: LangChain's OpenAIEmbeddings sends another tokenizer's ids unless you set "
+    'check_embedding_ctx_length=False. If the ids are this model\'s, add "own_ids": true'
 )
 
 
@@ -27,6 +28,7 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     task: str | None = None
+    own_ids: bool = False  # whether token ids in the input are of this model's tokenizer
     truncate: bool = False
 
 
@@ -51,6 +53,7 @@ class Retrieval:
         body, served, engine = EmbeddingBody.parse(data), self.embedder, self.embedder.engine
         width, inputs = engine.model.config.vector_size, self._inputs(body.input, len(data))
         prompts = embedding_prompts(engine, served.reader, served.recipe, inputs, body.task, body.truncate)
+        self._refuse_foreign_ids(body, inputs)
         if body.dimensions is not None and not 0 < body.dimensions <= width:
             raise Problem(
                 400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
@@ -70,7 +73,7 @@ class Retrieval:
 
     def rerank(self, data: bytes) -> Answer:
         body, served = RerankBody.parse(data), self.reranker
-        texts = [each if isinstance(each, str) else each.get("text") for each in body.documents]
+        texts = list(map(_document_text, body.documents))
         prompts = ranking_prompts(served.engine, served.reader, body.query, texts, body.truncate)
         requests = served.engine.embedding_requests(prompts, "cls")
 
@@ -83,6 +86,20 @@ class Retrieval:
 
         return Answer(Job(requests, places=1, engine=served.engine), whole)
 
+    def _refuse_foreign_ids(self, body: EmbeddingBody, inputs: list[Any]) -> None:
+        """OpenAI's clients send the ids of OpenAI's tokenizer, which mean other things here.
+
+        Those have no BOS, but their first id can happen to be that of ours: Gemma's BOS is their "#". So a BOS counts
+        as a sign of our ids only outside the form in which LangChain asks, which is lists of ids for base64.
+        """
+        id_lists = [each for each in inputs if isinstance(each, list) and isinstance(each[0], int)]
+        if body.own_ids or not id_lists:
+            return
+        has_bos = all(ids[0] == self.embedder.engine.tokenizer.bos_id for ids in id_lists)
+        is_like_langchain = body.encoding_format == "base64" and isinstance(body.input[0], list)
+        if is_like_langchain or not has_bos:
+            raise Problem(400, f"the input has token ids, perhaps of another tokenizer. {_FOREIGN_IDS}", "input")
+
     def _inputs(self, given: Any, size: int) -> list[Any]:
         """OpenAI's forms, in which a part or a list of parts can stand for a text."""
         entries = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
@@ -94,11 +111,18 @@ class Retrieval:
         media = [medium for index, each in enumerate(entries) for medium in media_in(each, f"input {index}")]
         if size - sum(len(medium.source) for medium in require_inline(media, "input")) > self.max_text:
             raise too_large(self.max_text)
-        if (
-            token := max((max(ids) for ids in texts if isinstance(ids, list)), default=0)
-        ) >= self.embedder.reader.vocab_size:
+        token = max((max(ids) for ids in texts if isinstance(ids, list)), default=0)
+        if token >= self.embedder.reader.vocab_size:
             raise Problem(400, f"token id {token} is outside the vocabulary. {_FOREIGN_IDS}", "input")
         return entries
+
+
+def _document_text(document: str | dict[str, Any]) -> Any:
+    if isinstance(document, str):
+        return document
+    if media := [kind for kind in (*KINDS, "video") if document.get(kind)]:
+        raise Problem(400, f'a document is ranked by its "text", and cannot have "{media[0]}"', "documents")
+    return document.get("text")
 
 
 def _listing(served: Served, tokens: int) -> JSON:

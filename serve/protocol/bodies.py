@@ -28,7 +28,8 @@ _SAMPLING = (
     "n",
 )
 _PENALTIES = ("frequency_penalty", "presence_penalty", "logit_bias")
-_Limit = Annotated[int, Field(ge=-1)] | None
+_NO_LIMIT = -1
+_Limit = Annotated[int, Field(ge=_NO_LIMIT)] | None
 
 
 class _Strict(BaseModel):
@@ -59,15 +60,33 @@ class Body(_Strict):
             raise Problem(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}", str(first["loc"][0])) from None
 
 
-class _JSONSchema(_Strict):
+class _Closed(BaseModel):
+    """An object in which a misplaced key would lose the schema."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class _JSONSchema(_Closed):
+    name: str | None = None
+    description: str | None = None
     value: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
-class _ResponseFormat(_Strict):
+class _ResponseFormat(_Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JSONSchema | None = None
     value: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp's clients put it
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class _Reasoning(_Strict):
+    """As OpenRouter's clients ask for it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
 
 
 class _StreamOptions(_Strict):
@@ -96,14 +115,25 @@ class _Generating(Body):
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
     def _options(self, max_tokens: int | None, top_logprobs: int | None) -> dict[str, Any]:
-        limits = [limit for limit in (self.max_completion_tokens, self.max_tokens, self.n_predict) if limit is not None]
-        options = {name: getattr(self, name) for name in _SAMPLING + _PENALTIES} | {
-            "stop": self._stops(),
-            "schema": self._schema(),
-        }
+        penalties = {self.repetition_penalty, self.repeat_penalty} - {None}
+        if len(penalties) > 1:
+            message = "repeat_penalty is another name for repetition_penalty, but their values differ"
+            raise Problem(400, message, "repeat_penalty")
+        options = {name: getattr(self, name) for name in _SAMPLING + _PENALTIES}
         if self.top_k == -1:  # other servers' way to say "off"
             options["top_k"] = 0
-        return options | {"max_tokens": limits[0] if limits else max_tokens, "top_logprobs": top_logprobs}
+        return options | {
+            "stop": self._stops(),
+            "schema": self._schema(),
+            "max_tokens": self._token_limit(max_tokens),
+            "top_logprobs": top_logprobs,
+        }
+
+    def _token_limit(self, default: int | None) -> int | None:
+        """It has three names, and a reply keeps within all that are given."""
+        given = {self.max_completion_tokens, self.max_tokens, self.n_predict}
+        limits = [limit for limit in given if limit is not None and limit != _NO_LIMIT]
+        return min(limits, default=_NO_LIMIT if _NO_LIMIT in given else default)
 
     def _stops(self) -> list[str]:
         stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop]
@@ -113,13 +143,19 @@ class _Generating(Body):
 
     def _schema(self) -> dict[str, Any] | None:
         form = self.response_format
+        nested = form.json_schema or _JSONSchema()
+        schemas = [schema for schema in (nested.value, form.value) if schema is not None]
         if form.type == "text":
+            if schemas:
+                raise Problem(400, "a response_format with a schema needs the type json_schema", "response_format")
             return None
-        schema = form.json_schema.value if form.json_schema else form.value
-        if form.type == "json_schema" and schema is None and not form.json_schema:
-            raise Problem(400, "response_format needs json_schema", "response_format")
-        is_strict = form.json_schema and form.json_schema.strict
-        return {"type": "object"} if schema is None else schema if is_strict else lenient(schema)
+        if not schemas:
+            if form.type == "json_schema" and not form.json_schema:
+                raise Problem(400, "response_format needs json_schema", "response_format")
+            return {"type": "object"}
+        if schemas[0] != schemas[-1]:
+            raise Problem(400, "response_format has two different schemas", "response_format")
+        return schemas[0] if nested.strict or form.strict else lenient(schemas[0])
 
 
 class ChatBody(_Generating):
@@ -133,12 +169,17 @@ class ChatBody(_Generating):
     continue_final_message: bool | None = None
     thinking: bool | None = None
     reasoning_effort: Any = None
+    reasoning: _Reasoning = _Reasoning()
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if any(message.get("function_call") for message in self.messages):
             raise Problem(400, "function_call is not supported; use tool_calls", "messages", "unsupported_parameter")
+        if any(message.get("audio") for message in self.messages):
+            raise Problem(
+                400, 'a message\'s "audio" must be a part of its content', "messages", "unsupported_parameter"
+            )
         *earlier, last = self.messages
         is_reply = standard_role(str(last.get("role"))) == "assistant" and not last.get("tool_calls")
         is_prefill = bool(earlier) and is_reply and self.response_format.type == "text"
@@ -146,10 +187,16 @@ class ChatBody(_Generating):
         chat["continue_final_message"] = (
             is_prefill if self.continue_final_message is None else self.continue_final_message
         )
-        if self.reasoning_effort is not None:  # which a template without a thinking mode passes over
-            wish = {THINKING: self.reasoning_effort not in ("none", "minimal")}
-            chat["chat_template_kwargs"] = wish | (self.chat_template_kwargs or {})
+        thinks = self._wishes_to_think()
+        if thinks is not None:  # which a template without a thinking mode passes over
+            chat["chat_template_kwargs"] = {THINKING: thinks} | (self.chat_template_kwargs or {})
         return self._options(None, self.top_logprobs) | chat
+
+    def _wishes_to_think(self) -> bool | None:
+        effort = self.reasoning.effort if self.reasoning_effort is None else self.reasoning_effort
+        if effort is None:
+            return self.reasoning.enabled
+        return effort not in ("none", "minimal")
 
     def inline_media(self) -> list[Medium]:
         """All of its images and sound. Any that is not inline is refused."""
@@ -169,12 +216,24 @@ class CompletionBody(_Generating):
 class TokenizeBody(Body):
     """llama.cpp's fields, and vLLM's."""
 
-    content: str = ""
-    add_special: bool = False
+    content: str | None = None
+    add_special: bool | None = None
     parse_special: bool = True
     with_pieces: bool = False
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+
+    def text(self) -> str:
+        if self.content is not None and self.prompt is not None:
+            raise Problem(400, "give content or prompt, not both", "prompt")
+        return self.content or self.prompt or ""
+
+    def adds_bos(self) -> bool:
+        """By default it does for vLLM's prompt, and not for llama.cpp's content."""
+        wishes = [wish for wish in (self.add_special, self.add_special_tokens) if wish is not None]
+        if len(set(wishes)) > 1:
+            raise Problem(400, "add_special and add_special_tokens differ", "add_special")
+        return wishes[0] if wishes else self.prompt is not None
 
 
 class DetokenizeBody(Body):

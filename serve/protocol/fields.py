@@ -10,7 +10,7 @@ from ..problems import Problem
 _BOOKKEEPING = {"model", "user", "metadata", "safety_identifier"}
 # Requests about speed, storage or reporting, which leave the result alone at any value
 _HINTS = {"store", "service_tier", "prediction", "keep_alive", "include", "parallel_tool_calls", "stream_options"}
-_HINTS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_salt"}
+_HINTS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"}
 _HINTS |= {"id_slot", "timings_per_token", "return_progress", "client_metadata", "request_id", "priority"}
 # And wishes about a style, where the route has no setting for it
 _HINTS |= {"reasoning_effort", "reasoning", "reasoning_format", "include_reasoning", "verbosity"}

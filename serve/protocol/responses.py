@@ -40,22 +40,29 @@ class ResponsesBody(Body):
     stop: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning: dict[str, Any] = Field(default={})
+    reasoning_effort: Any = None
 
     def as_chat(self) -> ChatBody:
-        form, choice = self.text.get("format") or {"type": "text"}, self.tool_choice
-        is_schema = isinstance(form, dict) and form.get("type") == "json_schema"
+        choice = self.tool_choice
         return ChatBody.of(
             {name: getattr(self, name) for name in _AS_IN_A_CHAT}
             | {
                 "messages": self._messages(),
                 "chat_template_kwargs": self.chat_template_kwargs,
-                "reasoning_effort": self.reasoning.get("effort"),
+                "reasoning": self.reasoning,
+                "reasoning_effort": self.reasoning_effort,
                 "max_tokens": self.max_output_tokens,
-                "response_format": {"type": "json_schema", "json_schema": form} if is_schema else form,
+                "response_format": self._response_format(),
                 "tools": list(map(_nested, self.tools)),
                 "tool_choice": choice if isinstance(choice, str) else _nested(choice),
             }
         )
+
+    def _response_format(self) -> Any:
+        form = self.text.get("format")
+        if isinstance(form, dict) and form.get("type") == "json_schema":
+            return {"type": "json_schema", "json_schema": {key: form[key] for key in form if key != "type"}}
+        return form or None
 
     def _messages(self) -> list[JSON]:
         messages: list[JSON] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -13,6 +13,7 @@ from serving import running
 
 import gemma3n
 from gemma3n.serve.protocol import fields
+from gemma3n.serve.protocol.bodies import ChatBody
 
 HELLO = [{"role": "user", "content": "What news?"}]
 FUNCTION = {
@@ -147,6 +148,27 @@ def test_tokenize_and_shorter_embeddings(server, client, lm):
     assert (pieces[0], pieces[-1]) == ("<end_of_turn>", [0x99])
     found = torch.tensor(client.embeddings.create(model="any", input="hi", dimensions=32).data[0].embedding)
     torch.testing.assert_close(found, lm.embed("hi")[:32] / lm.embed("hi")[:32].norm())
+
+
+def test_the_models_own_ids_are_embedded_as_their_text(server, lm):
+    def vector(**body):
+        return server.post("/v1/embeddings", body)[1]["data"][0]["embedding"]
+
+    ids = lm.tokenizer.encode("What news?")
+    assert vector(input=[ids]) == vector(input="What news?")
+    expected = lm.embed(ids[1:], normalize=True)
+    torch.testing.assert_close(torch.tensor(vector(input=ids[1:], own_ids=True)), expected)
+
+
+def test_a_field_counts_under_each_of_its_names(server, lm):
+    limits = {"max_completion_tokens": -1, "max_tokens": 5, "n_predict": 2, "ignore_eos": True}
+    assert server.post(CHAT, {"messages": HELLO} | limits)[1]["usage"]["completion_tokens"] == 2
+    assert server.post("/tokenize", {"content": "a", "add_special_tokens": True})[1]["tokens"] == lm.tokenizer.encode(
+        "a"
+    )
+    for wish, thinks in [({"effort": "high"}, True), ({"enabled": False}, False)]:
+        options = ChatBody.of({"messages": HELLO, "reasoning": wish}).options()
+        assert options["chat_template_kwargs"] == {"enable_thinking": thinks}
 
 
 def test_the_log_has_each_request_and_each_hint_once_but_no_text(server, caplog):

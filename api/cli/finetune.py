@@ -19,7 +19,6 @@ _PASSED_ON = (
     "steps",
     "batch_size",
     "learning_rate",
-    "max_length",
     "seed",
     "checkpoint_seconds",
     "gradient_checkpointing",
@@ -36,7 +35,7 @@ def run(args: Namespace) -> None:
     lm = load_model(args)
     try:
         with terminate_as_interrupt():
-            result = lm.finetune(data, args.output, eval_data=held_out, **options)
+            result = lm.finetune(data, args.output, eval_data=held_out, max_length=args.max_length, **options)
     except KeyboardInterrupt:
         note("[interrupted; repeat the command to resume]")
         raise

@@ -12,7 +12,7 @@ from ...errors import FileAccessError, InvalidArgument, MissingExtra
 from ...text.files import decode_text, user_path
 from ...text.lines import json_values
 from .file_names import JSON_SUFFIXES, OTHER_SUFFIXES, PACKED_SUFFIXES, TABLE_SUFFIXES, may_name_file
-from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, record_of
+from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, is_meaningful, record_of
 
 _TITLE_LINES = 10  # how far down a table's header may stand
 
@@ -111,7 +111,7 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 def _from_table(text: str, name: str, header: _Header) -> Iterator[Record]:
     columns = header.names
-    if repeated := [column for column in find_layout(columns) or () if columns.count(column) > 1]:
+    if repeated := [column for column in columns if columns.count(column) > 1 and is_meaningful(column)]:
         raise InvalidArgument(f"{name} has more than one column named {repeated[0]!r}")
     for line, cells in _rows(text, name, header):
         if not any(map(str.strip, cells)) or [field_name(cell.lstrip("\ufeff")) for cell in cells] == columns:

@@ -1,7 +1,10 @@
 """Records as token ids, with the tokens that count in the loss."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +20,11 @@ from ...text.prompt import Prompt
 from ...text.reader import PromptReader
 from ...text.special import reads_markers, warn_of_markers
 from ...text.thinking import as_written, knows_thoughts
+from .fields import is_learnt
 from .records import Record
+
+TEXT_LENGTH = 512  # tokens in each of the examples into which a long text is split by default
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Example(NamedTuple):
@@ -34,30 +41,37 @@ _LastReply = Callable[[list[Any]], Example]
 """A conversation that ends in a reply, as an example in which only that reply is scored."""
 
 
-def tokenize(records: list[Record], reader: PromptReader, length: int, special: bool | None = None) -> list[Example]:
-    """A text is split into examples of at most `length` tokens. A longer conversation loses its end."""
-    examples, cut, tokenizer = [], [], reader.tokenizer
-    as_tokens, watching = reads_markers(special), special is None
-    for where, content, complete in records:
+def tokenize(
+    records: list[Record],
+    reader: PromptReader,
+    max_length: int | None,
+    special: bool | None = None,
+    context_length: int = sys.maxsize,
+) -> list[Example]:
+    """A long text is split into several examples. A conversation stays whole, unless `max_length` cuts it."""
+    may_cut = max_length is not None and max_length <= context_length
+    length = min(max_length or context_length, context_length)
+    text_length = min(max_length or TEXT_LENGTH, context_length)
+    as_tokens = reads_markers(special)
+    watching = special is None
+    examples: list[Example] = []
+    cut: list[str] = []
+    for record in records:
         try:
-            if reader.source_ending:
-                found = [_source_and_target(content, reader, as_tokens)]
-            elif isinstance(content, Prompt):
-                found = [_given(_scored_from(1, reader.plain(content).ids), content.embedded())] if content else []
-            elif isinstance(content, str):
-                found = list(_text_examples(content, complete, tokenizer, length, as_tokens))
-            elif as_tokens and _is_rendered(content, tokenizer):
-                found = [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
-            else:
-                found = _chat_examples(content, reader, length, as_tokens)
+            found = _examples_of(record, reader, length, text_length, as_tokens)
         except (InvalidArgument, ChatTemplateError, FileAccessError) as error:
-            raise type(error)(f"{where}: {error}") from None
-        if watching and not isinstance(content, Prompt):  # one warning speaks for the whole data set
-            texts = [content] if isinstance(content, str) else [text_of(each.get("content") or "") for each in content]
-            watching = not warn_of_markers(tokenizer, "\n".join(texts), where)
+            raise type(error)(f"{record.where}: {error}") from None
+        if watching:  # one warning speaks for the whole data set
+            watching = not warn_of_markers(reader.tokenizer, _all_text(record), record.where)
         if outside := [example.ids.max() for example in found if example.ids.max() >= reader.vocab_size]:
-            raise InvalidArgument(f"{where}: token id {outside[0]} is outside the model's vocabulary")
-        cut += [where] * any(len(example.ids) > length for example in found)
+            raise InvalidArgument(f"{record.where}: token id {outside[0]} is outside the model's vocabulary")
+        if any(len(example.ids) > length for example in found):
+            if not may_cut:
+                raise InvalidArgument(
+                    f"{record.where} is longer than the model's context of {context_length} tokens. "
+                    f"Shorten it, or cut it with a max_length of at most {context_length}"
+                )
+            cut.append(record.where)
         examples += [example.cut(length) for example in found if example.scored[1:length].any()]
     if not examples:
         problem = f"no reply begins within the first {length} tokens" if cut else "the texts are too short"
@@ -65,6 +79,30 @@ def tokenize(records: list[Record], reader: PromptReader, length: int, special: 
     if cut:
         warn(f"{len(cut)} of the conversations lose what follows their first {length} tokens, such as {cut[0]}")
     return examples
+
+
+def _examples_of(record: Record, reader: PromptReader, length: int, text_length: int, special: bool) -> list[Example]:
+    """Uncut, but a conversation may stop at the first reply that ends beyond `length`."""
+    content, tokenizer = record.content, reader.tokenizer
+    if reader.source_ending:
+        return [_source_and_target(record, reader, special)]
+    if isinstance(content, Prompt):
+        return [_given(_scored_from(1, reader.plain(content).ids), content.embedded())] if content else []
+    if isinstance(content, str):
+        return list(_text_examples(content, record.complete, tokenizer, text_length, special))
+    if special and _is_rendered(content, tokenizer):
+        return [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
+    # A history that the template rejects is the data's fault, and is not mended as a client's would be.
+    framing = replace(reader.framing({**record.settings, "special": special}), mends=False)
+    return _chat_examples(content, reader, length, framing)
+
+
+def _all_text(record: Record) -> str:
+    if isinstance(record.content, Prompt):
+        return ""
+    if isinstance(record.content, str):
+        return record.content
+    return "\n".join(text_of(message.get("content") or "") for message in record.content)
 
 
 def _scored_from(start: int, ids: list[int]) -> Example:
@@ -85,8 +123,10 @@ def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int,
         yield _scored_from(1, (bos or [ids[start - 1]]) + ids[start : start + length - 1])
 
 
-def _source_and_target(content: Any, reader: PromptReader, special: bool) -> Example:
-    match content:
+def _source_and_target(record: Record, reader: PromptReader, special: bool) -> Example:
+    if record.settings:
+        raise InvalidArgument(f'this model has no conversations, so it cannot use "{next(iter(record.settings))}"')
+    match record.content:
         case [{"role": "user", "content": str(source)}, {"role": "assistant", "content": str(target)}]:
             asked, reply = reader.plain(source, special).ids, reader.continuation(target, special).ids
             return _scored_from(len(asked), asked + reply + asked[-2:-1])  # both end alike
@@ -108,31 +148,73 @@ def _rendered_example(prompt: str, completion: str, tokenizer: Tokenizer) -> Exa
     return _scored_from(len(asked), asked + reply)
 
 
-def _chat_examples(messages: list[Any], reader: PromptReader, length: int, special: bool) -> list[Example]:
+def _chat_examples(messages: list[Any], reader: PromptReader, length: int, framing: Framing) -> list[Example]:
     """Each reply is scored after the prompt that `chat` would give it.
 
     That makes one example, unless the template writes a turn differently once another follows it.
     """
-    whole_turns = Framing(ask=False, special=special)
-    has_channel = knows_thoughts(reader.tokenizer) and THINKING in reader.required_template().source
-
-    def last_reply(turns: list[Any]) -> Example:
-        reasoning = str(turns[-1].get("reasoning_content") or turns[-1].get("reasoning") or "")
-        asking = Framing(special=special, variables={THINKING: True} if reasoning and has_channel else {})
-        outline, asked = reader.outline(turns, replace(asking, ask=False)), reader.outline(turns[:-1], asking).ids
-        start = common_length(np.array(asked), np.array(ids := outline.ids))
-        if has_channel:
-            ids, start = asked + as_written(asked, ids[start:], reasoning, reader.tokenizer), len(asked)
-        end = next((i + 1 for i in range(start, len(ids)) if ids[i] in reader.tokenizer.stop_ids), len(ids))
-        rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
-        return _given(_scored_from(start, ids[:end]), rows)
-
-    has_media = reader.outline(messages, whole_turns).media  # and this checks every message
-    ends = [i + 1 for i, message in enumerate(messages) if i and standard_role(message["role"]) == "assistant"]
+    whole_turns = replace(framing, ask=False)
+    outline = reader.outline(messages, whole_turns)  # and this checks every message
+    ends = [index + 1 for index, message in enumerate(messages) if index and is_learnt(message)]
     if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')
-    whole = None if has_media else _turn_by_turn(messages, ends, last_reply, length)
+    if _has_several_speakers(messages) and reader.outline(_without(messages, "name"), whole_turns).ids == outline.ids:
+        raise InvalidArgument('the chat template does not show "name", so write who speaks into each "content"')
+    last_reply = partial(_last_reply, reader=reader, framing=framing, length=length)
+    whole = None if outline.media else _turn_by_turn(messages, ends, last_reply, length)
     return [whole] if whole else _from_every_prefix(messages, ends, last_reply, length)
+
+
+def _last_reply(turns: list[Any], reader: PromptReader, framing: Framing, length: int) -> Example:
+    """See `_LastReply`. The towers run only for the media that begin within `length` tokens."""
+    *earlier, reply = turns
+    tokenizer = reader.tokenizer
+    reasoning = str(reply.get("reasoning_content") or reply.get("reasoning") or "")
+    has_channel = knows_thoughts(tokenizer) and THINKING in reader.required_template().source
+    if reasoning and has_channel:
+        if not framing.variables.get(THINKING, True):
+            raise InvalidArgument(f"a reply has reasoning, but chat_template_kwargs turns {THINKING} off")
+        framing = replace(framing, variables=framing.variables | {THINKING: True})
+    whole_turns = replace(framing, ask=False)
+    outline = reader.outline(turns, whole_turns)
+    if (
+        reasoning
+        and not has_channel
+        and reader.outline(earlier + _without([reply], *_REASONING), whole_turns).ids == outline.ids
+    ):
+        raise InvalidArgument(
+            'the chat template leaves out a reply\'s reasoning. Remove it, or write it into "content"'
+        )
+    if framing.special and _goes_on_after_stop(text_of(reply.get("content") or ""), tokenizer):
+        raise InvalidArgument("a reply goes on after a marker that ends its turn. Write each turn as a message")
+
+    ids, asked = outline.ids, reader.outline(earlier, framing).ids
+    start = common_length(np.array(asked), np.array(ids))
+    if has_channel:
+        ids = asked + as_written(asked, ids[start:], reasoning, tokenizer)
+        start = len(asked)
+    end = next((i + 1 for i in range(start, len(ids)) if ids[i] in tokenizer.stop_ids), len(ids))
+    rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
+    return _given(_scored_from(start, ids[:end]), rows)
+
+
+def _has_several_speakers(messages: list[Any]) -> bool:
+    """Whether only their names tell two users, or two assistants, apart."""
+    names: dict[str | None, set[str]] = {"user": set(), "assistant": set()}
+    for message in messages:
+        role = standard_role(message["role"])
+        if role in names and message.get("name"):
+            names[role].add(str(message["name"]))
+    return any(len(each) > 1 for each in names.values())
+
+
+def _without(messages: list[Any], *keys: str) -> list[Any]:
+    return [{key: value for key, value in message.items() if key not in keys} for message in messages]
+
+
+def _goes_on_after_stop(text: str, tokenizer: Tokenizer) -> bool:
+    rest = dropwhile(lambda part: part not in tokenizer.stop_ids, tokenizer.markers.split(text))
+    return any(isinstance(part, str) and part.strip() for part in rest)
 
 
 def _turn_by_turn(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> Example | None:

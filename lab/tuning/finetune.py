@@ -18,7 +18,7 @@ from .processes import Processes
 from .resume import model_identity
 from .training import Callback, Schedule, Trainer, Training
 
-_ADVICE = "Lower max_length or the rank, and keep gradient checkpointing on"
+_ADVICE = "Set a lower max_length or rank, and keep gradient checkpointing on"
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,13 @@ class Finetuning:
         )
 
     def examples(
-        self, data: Data, max_length: int, special: bool | None, adapter: Adapter | None = None
+        self, data: Data, max_length: int | None, special: bool | None, adapter: Adapter | None = None
     ) -> list[Example]:
         """In the chat template that will be in use with the adapter."""
-        length = min(whole("max_length", max_length, 2), self.model.config.context_length)
-        return tokenize(read_records(data), self.adapters.reader_with(adapter), length, special)
+        if max_length is not None:
+            max_length = whole("max_length", max_length, 2)
+        reader = self.adapters.reader_with(adapter)
+        return tokenize(read_records(data), reader, max_length, special, self.model.config.context_length)
 
     def run(
         self,

@@ -2,15 +2,14 @@
 
 import json
 import math
-import re
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...convert import warn
 from ...errors import InvalidArgument
-from ...text.parts import KINDS, is_medium, medium_of
+from ...text.media_columns import is_blank, refuse_media_columns, with_media
+from ...text.messages import standard_role
 from ...text.prompt import Prompt
+from .fields import NAMES, chat_settings, is_reply, refuse_bad_example, refuse_unusable, with_weights
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
 
@@ -19,6 +18,7 @@ class Record(NamedTuple):
     where: str  # for messages: the file and the line
     content: str | list[Any] | Prompt  # a text, a conversation, or tokens as they are
     complete: bool = True  # whether the model should learn to stop after it
+    settings: Mapping[str, Any] = {}  # a conversation's `ChatOptions`
 
 
 def field_name(key: object) -> str:
@@ -31,6 +31,12 @@ def find_layout(keys: Iterable[object]) -> tuple[str, ...] | None:
     return next((fields for fields in _READERS if names.issuperset(fields)), None)
 
 
+def is_meaningful(name: str) -> bool:
+    """Whether a field of this name is read or refused, unlike a data set's own column."""
+    optional = ("system", "system_prompt", "input", "history", "image", "images", "audio", "audios")
+    return name in optional or name in NAMES or any(name in layout for layout in _READERS)
+
+
 def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and any(
         isinstance(item, Mapping) and ("role" in item or item.keys() >= {"from", "value"}) for item in value
@@ -39,54 +45,41 @@ def is_conversation(value: object) -> bool:
 
 def record_of(where: str, value: Any) -> Record:
     try:
-        return Record(where, _content(_plain(value)))
+        return _record(where, _plain(value))
     except InvalidArgument as error:
         raise InvalidArgument(f"{where}: {error}") from None
 
 
-def _content(value: Any) -> str | list[Any] | Prompt:
+def _record(where: str, value: Any) -> Record:
     if isinstance(value, str | Prompt):
-        return value
+        return Record(where, value)
     if is_conversation(value):
-        return _messages({"messages": value})
+        value = {"messages": value}
     if not isinstance(value, Mapping):
         raise InvalidArgument(f"{LAYOUTS}, but this is {value!r:.60}")
-    row = {field_name(key): _plain(cell) for key, cell in value.items()}
+    row = _row(value)
+    refuse_unusable(row)
     # A table of mixed layouts has empty cells. Where no layout is filled in, the reader names the empty one.
     layout = find_layout(name for name, cell in row.items() if cell not in (None, "")) or find_layout(row)
     if layout is None:
         raise InvalidArgument(f"{LAYOUTS}, but this one has {list(value)!r:.100}")
     content = _READERS[layout](row)
-    return content if isinstance(content, str) else _with_media(content, row)
+    if isinstance(content, str):
+        return Record(where, content)
+    refuse_bad_example(row)
+    return Record(where, with_media(with_weights(content), row), settings=chat_settings(row))
 
 
-def _with_media(messages: list[Any], row: dict[str, Any]) -> list[Any]:
-    """Each of TRL's empty parts, and each <image> or <audio> in a text, stands for the next entry of that column."""
-    columns = {kind: deque(_column(row, kind)) for kind in KINDS}
-    marks = "|".join(f"<{kind}>" for kind in KINDS if columns[kind])
-
-    def filled(part: Any) -> Any:
-        if is_medium(part) and medium_of(part, "").source is None and columns.get(part["type"]):
-            return {**part, part["type"]: columns[part["type"]].popleft()}
-        return part
-
-    def with_parts(message: Any) -> Any:
-        content = message.get("content") if isinstance(message, Mapping) else None
-        if marks and isinstance(content, str) and len(pieces := re.split(f"({marks})", content)) > 1:
-            content = [{"type": x[1:-1]} if i % 2 else {"type": "text", "text": x} for i, x in enumerate(pieces) if x]
-        return message | {"content": list(map(filled, content))} if isinstance(content, list) else message
-
-    messages = list(map(with_parts, messages))
-    for kind in filter(columns.get, KINDS):
-        warn(f'some records have an {kind} that is left out. Mark its place with <{kind}> or {{"type": "{kind}"}}')
-    return messages
-
-
-def _column(row: dict[str, Any], kind: str) -> list[Any]:
-    name = f"{kind}s" if row.get(f"{kind}s") else kind
-    if not (cell := row.get(name)):
-        return []
-    return _list(row, name) if isinstance(cell, list) or (isinstance(cell, str) and cell.startswith('["')) else [cell]
+def _row(record: Mapping[Any, Any]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for key, cell in record.items():
+        name = "system" if field_name(key) == "system_prompt" else field_name(key)
+        cell = _plain(cell)
+        if is_blank(row.get(name)):
+            row[name] = cell
+        elif is_meaningful(name) and not is_blank(cell) and cell != row[name]:
+            raise InvalidArgument(f'{key!r} is a second, different "{name}"')
+    return row
 
 
 def _plain(value: Any) -> Any:
@@ -95,7 +88,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _text(row: dict[str, Any], name: str = "text") -> str:
+def _text(row: dict[str, Any], name: str) -> str:
     if not isinstance(text := row.get(name), str):
         raise InvalidArgument(f'"{name}" must be text, ' + ("but is empty" if text is None else f"not {text!r:.60}"))
     return text
@@ -122,8 +115,13 @@ def _message(turn: Any) -> Any:
     if not isinstance(turn, Mapping):
         return turn
     if turn.get("role") is None and "from" in turn:
-        return {"role": turn["from"], "content": turn.get("value")}
-    return {key: _plain(value) for key, value in turn.items()}
+        others = {key: value for key, value in turn.items() if key not in ("from", "value")}
+        turn = others | {"role": turn["from"], "content": turn.get("value")}
+    # Arrow gives a message every key that any other has, as null.
+    message = {key: _plain(value) for key, value in turn.items() if value is not None or key == "content"}
+    if isinstance(message.get("thinking"), str):  # the name in gpt-oss's data
+        message.setdefault("reasoning_content", message["thinking"])
+    return message
 
 
 def _turns(row: dict[str, Any], name: str, role: str) -> list[Any]:
@@ -137,18 +135,61 @@ def _system(row: dict[str, Any]) -> list[Any]:
     return _turns(row, "system", "system") if row.get("system") else []
 
 
+def _history(row: dict[str, Any]) -> list[Any]:
+    pairs = [] if is_blank(row.get("history")) else _list(row, "history")
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise InvalidArgument(f'"history" must be a list of [question, reply] pairs, not {pairs!r:.60}')
+    return [message for question, reply in pairs for message in _exchange(question, reply)]
+
+
+def _exchange(question: str, reply: str) -> list[Any]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+
+
 def _after_system(row: dict[str, Any], messages: list[Any]) -> list[Any]:
     """Some data sets repeat a conversation's own system message in a column."""
-    has_own = any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages)
-    return messages if has_own else _system(row) + messages
+    column = _system(row)
+    own = [each for each in messages if isinstance(each, Mapping) and standard_role(str(each.get("role"))) == "system"]
+    if not own:
+        return column + messages
+    if column and column[0].get("content") != own[0].get("content"):
+        raise InvalidArgument('"system" differs from the conversation\'s own system message. Keep one of them')
+    return messages
+
+
+def _plain_text(row: dict[str, Any]) -> str:
+    text = _text(row, "text")
+    refuse_media_columns(row)
+    if find_layout(name for name, cell in row.items() if name != "text" and not is_blank(cell)):
+        return text  # which the author rendered from the other fields
+    unused = list(chat_settings(row))
+    unused += [name for name in ("system", "completion") if not is_blank(row.get(name)) and str(row[name]) not in text]
+    if unused:
+        raise InvalidArgument(f'"{unused[0]}" cannot go with a plain "text". Write the record as "messages"')
+    return text
 
 
 def _chat(row: dict[str, Any]) -> list[Any]:
-    return _after_system(row, _messages(row))
+    messages = _messages(row)
+    if is_blank(row.get("completion")) or not messages:
+        return _after_system(row, messages)
+    completion = _turns(row, "completion", "assistant")
+    if not is_reply(messages[-1]):
+        return _after_system(row, _as_prompt(messages) + completion)
+    # Some data sets repeat the last reply in a column.
+    if not is_reply(completion[-1]) or completion[-1].get("content") != messages[-1].get("content"):
+        raise InvalidArgument('"completion" differs from the last reply in "messages". Keep one of them')
+    return _after_system(row, messages)
 
 
 def _prompt_and_completion(row: dict[str, Any]) -> list[Any]:
-    return _after_system(row, _turns(row, "prompt", "user") + _turns(row, "completion", "assistant"))
+    prompt = _as_prompt(_history(row) + _turns(row, "prompt", "user"))
+    return _after_system(row, prompt + _turns(row, "completion", "assistant"))
+
+
+def _as_prompt(messages: list[Any]) -> list[Any]:
+    """As in TRL, the replies within a prompt are not learnt."""
+    return [{"weight": 0} | message if is_reply(message) else message for message in messages]
 
 
 def _sharegpt(row: dict[str, Any]) -> list[Any]:
@@ -156,20 +197,15 @@ def _sharegpt(row: dict[str, Any]) -> list[Any]:
 
 
 def _alpaca(row: dict[str, Any]) -> list[Any]:
-    history = _list(row, "history") if row.get("history") else []
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise InvalidArgument(f'"history" must be a list of [question, reply] pairs, not {history!r:.60}')
     question = [_text(row, "instruction"), "" if row.get("input") is None else _text(row, "input")]
-    pairs = [*history, ("\n\n".join(filter(None, question)), _text(row, "output"))]
-    roles = ("user", "assistant")
-    return _system(row) + [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
+    return _system(row) + _history(row) + _exchange("\n\n".join(filter(None, question)), _text(row, "output"))
 
 
 # In order of preference. Beside ShareGPT's or Alpaca's fields, "text" is what the author rendered from them.
 _READERS: dict[tuple[str, ...], Callable[[dict[str, Any]], str | list[Any]]] = {
     ("messages",): _chat,
     ("prompt", "completion"): _prompt_and_completion,
-    ("text",): _text,
+    ("text",): _plain_text,
     ("conversations",): _sharegpt,
     ("instruction", "output"): _alpaca,
 }

@@ -182,15 +182,16 @@ def test_a_prompt_cache_follows_the_latest_prompt(cli, demo, tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 def test_a_prompt_cache_may_be_empty_larger_than_the_capacity_or_annotated(cli, demo, tmp_path):
-    path, raw = tmp_path / "cache", ["generate", "Hi there", "--raw", "--ignore-eos", *GREEDY]
+    path, raw = tmp_path / "cache", ["generate", "Hi there", "--raw", "--ignore-eos", "-m", "demo"]
+    raw += ["--temperature", "0"]
     path.touch()
     for length in (30, 40):
         cli(*raw, "--prompt-cache", path, "-n", length)
     demo.load_cache(path)
     demo.save_cache(path, {"mine": 1})
-    assert "(3 reused)" in cli(*raw, "--prompt-cache", path, "-c", 32).err
+    assert "(3 reused)" in cli(*raw, "--prompt-cache", path, "-n", 12, "-c", 32).err
     assert demo.load_cache(path) == {"mine": 1}
-    assert not cli(*raw, "--prompt-cache", tmp_path / "no/such/folder", status=1).out
+    assert not cli(*raw, "--prompt-cache", tmp_path / "no/such/folder", "-n", 12, status=1).out
 
 
 def test_a_shifting_chat_drops_whole_turns_and_clear_forgets_them(cli, demo, tmp_path):

@@ -141,7 +141,8 @@ def test_the_flags_for_penalties_and_biases(demo, capsys):
     flags = (
         "--frequency-penalty 0.5 --presence-penalty 1 --repeat-penalty 1.2 --logit-bias 300=9 --logit-bias 17-inf -n 20"
     )
-    assert main(["generate", "Hi", *GREEDY, *flags.split(), "--chat-template-kwargs", '{"a": 1}', "--json"]) == 0
+    command = ["generate", "Hi", "-m", "demo", "--temperature", "0"]
+    assert main([*command, *flags.split(), "--chat-template-kwargs", '{"a": 1}', "--json"]) == 0
     options = {
         "frequency_penalty": 0.5,
         "presence_penalty": 1,

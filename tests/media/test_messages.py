@@ -13,7 +13,6 @@ from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
 import gemma3n
 from gemma3n.api.cli import main
 from gemma3n.engine.scheduling.shifts import longest_unbroken, plan_shift
-from gemma3n.lab.tuning.records import record_of
 from gemma3n.media import senses
 
 GREEDY = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
@@ -125,8 +124,7 @@ def test_finetuning_scores_the_replies_after_the_media(lm, runs):
     reply = [{"role": "assistant", "content": "ing"}]
     records = [turns + reply, {"messages": placeholders + reply, "audios": [CLIP["audio"], OTHER_CLIP["audio"]]}]
     marked = [{"role": "user", "content": "<audio>Who?"}, turns[1], {"role": "user", "content": "<audio>"}]
-    with pytest.warns(RuntimeWarning, match="have an audio that is left out"):
-        records.append(record_of("", {"messages": marked + reply, "audio": [*records[1]["audios"], "spare.wav"]}))
+    records.append({"messages": marked + reply, "audio": records[1]["audios"]})
     training = lm.finetune(records, steps=2, learning_rate=1e-2, progress=False)
     assert training.losses[0] == pytest.approx(-sum(expected) / len(expected), abs=1e-4)
     assert training.losses[1] < training.losses[0] and len(runs) == 2

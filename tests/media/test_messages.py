@@ -167,10 +167,13 @@ def test_the_commands(folder, seeing, files, tmp_path, capsys, monkeypatch):
     chatted = run("chat", "--session", tmp_path / "s", stdin=f"/audio {wav}\n/image '{png}'\nWhat?\n")
     assert chatted.out == f"{expected.text}\n" and f"prompt: {expected.prompt_tokens} tokens" in chatted.err
     lines = [{"messages": each} for each in (messages, asking(image("gone.png")))]
+    lines.append(
+        {"messages": [{"role": "user", "content": "<audio><image>What?"}], "images": [str(png)], "audio": str(wav)}
+    )
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
     run("batch", tmp_path / "in", tmp_path / "out")
-    good, bad = sorted(map(json.loads, (tmp_path / "out").read_text().splitlines()), key=lambda line: line["line"])
-    assert good["logprobs"] == expected.logprobs and "gone.png" in bad["error"]
+    good, bad, from_columns = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert good["logprobs"] == from_columns["logprobs"] == expected.logprobs and "gone.png" in bad["error"]
     assert "cannot read gone.png" in run("generate", "Hi", "--image", "gone.png", status=1).err
     assert "cannot go with --raw" in run("generate", "Hi", "--image", png, "--raw", status=1).err
     assert "ask.wav is not an image" in run("chat", stdin=f"/image {wav}\n", status=1).err

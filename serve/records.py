@@ -84,7 +84,7 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
     if "thinking" not in own and isinstance(variables, dict) and THINKING in variables:
         given["thinking"] = None  # the line overrides the flag, under either name
     columns = {key.strip().lower(): value for key, value in record.items()}
-    prompt = record.get("messages", record.get("prompt"))
+    prompt = record["messages"] if "messages" in record else record["prompt"]
     if "messages" in record or is_chat(prompt):  # TRL has a conversation as the prompt
         messages = with_media(prompt, columns) if isinstance(prompt, list) else prompt
         return served.chat_requests(messages, given)[0]

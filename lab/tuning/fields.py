@@ -83,6 +83,11 @@ def _with_weight(message: Any, index: int) -> Any:
         return message  # which the chat template reports
     if message.get("function_call"):
         raise InvalidArgument(f'message {index} has "function_call", OpenAI\'s older form. Write it as "tool_calls"')
+    if message.get("tool_responses") and message.get("content"):  # a reply is learnt only as far as its calls
+        raise InvalidArgument(
+            f'message {index} has both "tool_responses" and "content". Write each result as a message with the '
+            'role "tool", and then the answer as a reply of its own'
+        )
     if message.get("train_detail") or message.get("loss_scale") not in (None, 1):
         raise InvalidArgument(f'message {index} weighs its tokens, but a whole reply has the "weight" 0 or 1')
     for name in _MESSAGE_WEIGHTS:

@@ -73,7 +73,9 @@ def _record(where: str, value: Any) -> Record:
 def _row(record: Mapping[Any, Any]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for key, cell in record.items():
-        name = "system" if field_name(key) == "system_prompt" else field_name(key)
+        name = "_".join(field_name(key).replace("-", " ").split())  # a spreadsheet's header may say "System Prompt"
+        if name == "system_prompt":
+            name = "system"
         cell = _plain(cell)
         if is_blank(row.get(name)):
             row[name] = cell

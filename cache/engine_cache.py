@@ -10,6 +10,7 @@ from .kinds.attend import PartialAttend
 from .kv_cache import KVCache
 from .plan import Plan
 from .rotation import copies_needed
+from .rows import ORIGIN
 from .state import State, export_state, import_state, saved_cell_count
 from .step import admit, reading_plan, run_step
 from .store import live_cells
@@ -53,6 +54,14 @@ class EngineCache(KVCache):
 
     def length(self, seq: int) -> int:
         return len(self._store.get(seq))
+
+    def serials(self, seq: int) -> np.ndarray:
+        """For each row, the number that it got when it was decoded or loaded."""
+        return self._store.get(seq).table[ORIGIN].copy()
+
+    @property
+    def next_serial(self) -> int:
+        return self._store.next_origin
 
     def resumable_length(self, seq: int, length: int) -> int:
         """The longest prefix, up to `length`, whose last windows are still there. Positions must count from 0."""

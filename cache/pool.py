@@ -1,6 +1,6 @@
 """A pool of cells, handed out by pages. A cell holds one token's key and value in every layer of the pool."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -25,8 +25,8 @@ class Pool:
         self.number, self.capacity, self.device = number, capacity, device
         self._reach, self.is_sparse = spec.reach, self.is_sparse or bool(spec.window)
         self.layers = {layer: Storage(spec, dtype, device) for layer in spec.layers}
-        self.cell_bytes = sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors.values())
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
+        self.written_at = np.zeros(0, np.int64)  # and the one that it had when it was computed
         # The rest follows from the sequences' rows; see `recount`.
         self.references = np.zeros(0, np.int32)
         self.page_use = np.zeros(0, np.int32)
@@ -42,8 +42,13 @@ class Pool:
         return self.capacity - self.used
 
     @property
+    def cell_bytes(self) -> int:
+        tensors = (tensor for layer in self.layers.values() for tensor in layer.all_tensors())
+        return sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in tensors)
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
-        """All of its memory, by names such as "full.keys.4". Each has a row for each cell."""
+        """What attention reads, by names such as "full.keys.4". Each has a row for each cell."""
         return {f"{self.name}.{name}.{i}": t for i, layer in self.layers.items() for name, t in layer.tensors.items()}
 
     # What differs in the pools of kinds/
@@ -51,7 +56,7 @@ class Pool:
     def place(self, step: Step) -> None:
         """Gives the step's new rows their cells."""
         step.new.cells(self)[:] = self.allocate_after([rows.last_cell(self) for rows in step.old], step.counts)
-        self.rotated_to[step.new.cells(self)] = step.new.positions
+        self.set_positions(step.new.cells(self), step.new.positions)
 
     def plan(self, step: Step) -> PoolPlan:
         positions = step.new.positions
@@ -133,24 +138,54 @@ class Pool:
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         source, target = self.index(sources), self.index(targets)
-        for tensor in self.tensors.values():
-            tensor[target] = tensor[source]
+        for layer in self.layers.values():
+            layer.copy(source, target)
         self.rotated_to[targets] = self.rotated_to[sources]
+        self.written_at[targets] = self.written_at[sources]
 
-    def rotated(self, cells: np.ndarray, positions: np.ndarray) -> list[tuple[Tensor, Tensor]]:
+    def set_positions(self, cells: np.ndarray, positions: np.ndarray) -> None:
+        """For cells that are given new keys."""
+        self.rotated_to[cells] = positions
+        self.written_at[cells] = positions
+
+    def rotate(self, cells: np.ndarray, positions: np.ndarray) -> None:
+        """Moves the keys of these cells to those positions. An interrupt leaves all of them moved, or none."""
+        if not len(cells):
+            return
+        changes, index = self._rotation(cells, positions), self.index(cells)
+
+        def write() -> None:
+            for tensor, rows in changes:
+                tensor[index] = rows
+            self.rotated_to[cells] = positions
+
+        _to_completion(write)
+
+    def unmoved_tensors(self, cells: np.ndarray) -> dict[str, Tensor]:
+        """The rows of `tensors` for these cells, with each key at the position in `written_at`."""
+        index, is_moved = self.index(cells), self._is_moved(cells)
+        rows = {}
+        for number, layer in self.layers.items():
+            for name, tensor in layer.tensors.items():
+                own = layer.unmoved_keys(index, is_moved) if name == "keys" else tensor[index]
+                rows[f"{self.name}.{name}.{number}"] = own.cpu()
+        return rows
+
+    def _is_moved(self, cells: np.ndarray) -> Tensor:
+        return self.index(self.rotated_to[cells] != self.written_at[cells])
+
+    def _rotation(self, cells: np.ndarray, positions: np.ndarray) -> list[tuple[Tensor, Tensor]]:
         """Each tensor that changes if `cells` move to `positions`, with its new rows for those cells."""
         frequencies = self._frequencies().detach().cpu()  # MPS has no float64
-        if not (self.layers and len(frequencies)):
+        if not len(frequencies):
             return []
-        # The model rounds each angle to float32. Turning by the difference of those very angles keeps far shifts exact.
-        old, new = (torch.from_numpy(p)[:, None] * frequencies for p in (self.rotated_to[cells], positions))
-        turn = new.double() - old.double()
-        cos, sin, index = turn.cos().float().to(self.device), turn.sin().float().to(self.device), self.index(cells)
-        return [
-            (layer.tensors[name], rows)
-            for layer in self.layers.values()
-            for name, rows in layer.turned(index, cos, sin).items()
-        ]
+        # The model rounds each angle to float32. Rotating by the difference of those angles keeps far shifts exact.
+        old = torch.from_numpy(self.written_at[cells])[:, None] * frequencies
+        new = torch.from_numpy(positions)[:, None] * frequencies
+        angles = new.double() - old.double()
+        cos, sin = angles.cos().float().to(self.device), angles.sin().float().to(self.device)
+        index, is_moved = self.index(cells), self._is_moved(cells)
+        return [change for layer in self.layers.values() for change in layer.rotation(index, is_moved, cos, sin)]
 
     def _empty_page_cells(self, count: int) -> np.ndarray:
         """Up to `count` cells of empty pages, lowest first, which keeps the memory in use compact."""
@@ -165,10 +200,17 @@ class Pool:
     @torch.inference_mode(False)  # or the pool could never be edited outside that mode
     def _grow(self, size: int) -> None:
         for layer in self.layers.values():
-            for name, old in layer.tensors.items():
-                grown = old.new_empty(size, *old.shape[1:])
-                grown[: self.size] = old[: self.size]
-                layer.tensors[name] = grown
+            layer.grow(self.size, size)
         self.rotated_to = np.pad(self.rotated_to[: self.size], (0, size - self.size))
+        self.written_at = np.pad(self.written_at[: self.size], (0, size - self.size))
         self.page_use = np.pad(self.page_use, (0, -(-size // PAGE) - len(self.page_use)))
         self.references = np.pad(self.references, (0, size - self.size))
+
+
+def _to_completion(action: Callable[[], None]) -> None:
+    """Runs an action that is safe to repeat but not to leave half done. An interrupt is raised once it is complete."""
+    try:
+        action()
+    except BaseException:
+        action()
+        raise

@@ -6,7 +6,7 @@ import numpy as np
 
 from .pool import Pool
 from .rows import RELEASED, Rows
-from .store import Store, to_completion
+from .store import Store
 
 
 def _moved(store: Store, seqs: Iterable[int]) -> dict[int, Rows]:
@@ -50,17 +50,6 @@ def settle(store: Store, seqs: Iterable[int]) -> None:
         store.replace({seq: Rows(table.copy(), moved=True) for seq, table in zip(moved, tables, strict=True)})
         for pool in store.pools:
             pool.release(fresh[pool])
-            _rotate(pool, joined.cells(pool)[stale[pool]], joined.positions[stale[pool]])
+            pool.rotate(joined.cells(pool)[stale[pool]], joined.positions[stale[pool]])
     for seq in moved:
         store.get(seq).moved = False
-
-
-def _rotate(pool: Pool, cells: np.ndarray, positions: np.ndarray) -> None:
-    changes, index = pool.rotated(cells, positions), pool.index(cells)
-
-    def write() -> None:
-        for tensor, rows in changes:
-            tensor[index] = rows
-        pool.rotated_to[cells] = positions
-
-    to_completion(write)

@@ -2,7 +2,7 @@
 
 seqs, lengths      [sequences]    ids, and the number of rows of each
 rows               [fields, rows] position, origin and a cell in each pool; cells index the tensors below
-POOL.rotated_to    [cells]        POOL is a name such as "full" or "sliding"
+POOL.rotated_to    [cells]        the position that each key is rotated to. POOL is such as "full" or "sliding"
 POOL.keys.LAYER    [cells, kv heads, size], and POOL.values.LAYER. As uint8, each head is blocks of Q8_0
 POOL.state.LAYER   [cells, 1, size], in their place for a recurrent state
 """
@@ -39,8 +39,8 @@ def export_state(store: Store, seqs: list[int]) -> State:
     state = {"seqs": torch.tensor(seqs).long(), "lengths": torch.tensor([len(rows) for rows in sequences]).long()}
     for pool in store.pools:
         cells = _renumber(Rows(table).cells(pool))
-        state[f"{pool.name}.rotated_to"] = torch.from_numpy(pool.rotated_to[cells])
-        state |= {name: tensor[pool.index(cells)].cpu() for name, tensor in pool.tensors.items()}
+        state[f"{pool.name}.rotated_to"] = torch.from_numpy(pool.written_at[cells])
+        state |= pool.unmoved_tensors(cells)
     return state | {"rows": torch.from_numpy(table)}
 
 
@@ -65,14 +65,26 @@ def import_state(
         for pool, cells in needed.items():
             for name, tensor in pool.tensors.items():
                 tensor[pool.index(fresh[pool])] = as_stored(tensor, state[name][cells])
-            pool.rotated_to[fresh[pool]] = state[f"{pool.name}.rotated_to"].numpy()[cells]
+            pool.set_positions(fresh[pool], state[f"{pool.name}.rotated_to"].numpy()[cells])
             column = Rows(table).cells(pool)
             column[column != RELEASED] = fresh[pool][column[column != RELEASED]]
+            _rotate_to_rows(pool, Rows(table))
         parts = np.split(table, np.cumsum([saved[seq].shape[1] for seq in targets], dtype=int), axis=1)
         loaded = {seq: Rows(part.copy(), moved=True) for seq, part in zip(targets.values(), parts, strict=False)}
         store.replace(dict((removal | loaded).items()))
         for pool in store.pools:
             pool.release(fresh[pool])
+
+
+def _rotate_to_rows(pool: Pool, rows: Rows) -> None:
+    """Now, while each cell is still one: left until they are read, moved forks would each need a copy."""
+    live = rows.select(rows.cells(pool) != RELEASED)
+    claims, counts = np.unique(np.stack([live.cells(pool), live.positions]), axis=1, return_counts=True)
+    # A cell that forks have at different positions goes to the one that most of them have.
+    cells, positions = claims[:, np.argsort(-counts, kind="stable")]
+    cells, first = np.unique(cells, return_index=True)
+    is_stale = pool.rotated_to[cells] != positions[first]
+    pool.rotate(cells[is_stale], positions[first][is_stale])
 
 
 def _cut(store: Store, table: np.ndarray, length: int | None) -> np.ndarray:

@@ -29,11 +29,18 @@ class Storage:
             name: torch.empty(0, spec.kv_heads, _stored_width(size, dtype), dtype=dtype, device=device)
             for name, size in sizes.items()
         }
+        # The keys of moved cells as they were first written. Rotating always from these keeps rounding errors from
+        # adding up. It takes memory only from the first move on.
+        self.first_keys: Tensor | None = None
 
     def write(self, k: Tensor, v: Tensor, cells: Tensor) -> None:
         """k and v: [tokens, kv heads, size]. cells: [tokens]."""
         for x, tensor in zip((k, v), self.tensors.values(), strict=False):
             kernels.store(x, tensor, cells)
+
+    def read(self, cells: Tensor, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """The keys and, unless they are a part of those, the values: [cells, kv heads, size] each."""
+        return [cell_values(tensor[cells], dtype) for tensor in self.tensors.values()]
 
     def attend(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """Query t of q [queries, heads, key size] sees the cells slots[lo[t]:hi[t]]. -> [queries, heads, value size]"""
@@ -45,16 +52,49 @@ class Storage:
         self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
     ) -> Tensor | None:
         """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
-        k, *values = (cell_values(cells[slots], q.dtype)[None] for cells in self.tensors.values())
+        k, *values = (each[None] for each in self.read(slots, q.dtype))
         v = values[0] if values else k[..., : self._value_size]
         out = kernels.edited_attention(q[None], k, v, visible_slots(slots, lo, hi)[None], edit)
         return None if out is None else out[0]
 
-    def turned(self, cells: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
-        """The rows of `tensors` that change if these keys turn their last values by the angles [cells, pairs]."""
-        keys, size = cell_values(self.tensors["keys"][cells]), 2 * cos.shape[-1]
-        turned = torch.cat([keys[..., :-size], kernels.rotate(keys[..., -size:], cos, sin)], -1)
-        return {"keys": encode_cells(turned, self.tensors["keys"].dtype)}
+    def unmoved_keys(self, cells: Tensor, is_moved: Tensor) -> Tensor:
+        """The keys of these cells as they were first written, in their stored form. is_moved: bool [cells]"""
+        keys = self.tensors["keys"][cells]
+        if self.first_keys is not None:
+            keys[is_moved] = self.first_keys[cells[is_moved]]
+        return keys
+
+    def rotation(self, cells: Tensor, is_moved: Tensor, cos: Tensor, sin: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """What to write to rotate these keys by the angles [cells, pairs] from where they were first written.
+
+        Returns each tensor that changes, with its new rows for those cells.
+        """
+        first = self.unmoved_keys(cells, is_moved)
+        keys, size = cell_values(first), 2 * cos.shape[-1]
+        rotated = torch.cat([keys[..., :-size], kernels.rotate(keys[..., -size:], cos, sin)], -1)
+        if self.first_keys is None:
+            with torch.inference_mode(False):  # or it could never be edited outside that mode
+                self.first_keys = torch.empty_like(self.tensors["keys"])
+        return [(self.first_keys, first), (self.tensors["keys"], encode_cells(rotated, first.dtype))]
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        for tensor in self.all_tensors():
+            tensor[targets] = tensor[sources]
+
+    def grow(self, old_size: int, size: int) -> None:
+        def grown(old: Tensor) -> Tensor:
+            new = old.new_empty(size, *old.shape[1:])
+            new[:old_size] = old[:old_size]
+            return new
+
+        for name, tensor in self.tensors.items():
+            self.tensors[name] = grown(tensor)
+        if self.first_keys is not None:
+            self.first_keys = grown(self.first_keys)
+
+    def all_tensors(self) -> list[Tensor]:
+        tensors = list(self.tensors.values())
+        return tensors if self.first_keys is None else [*tensors, self.first_keys]
 
 
 def require_support(dtype: torch.dtype, device: torch.device, *sizes: int) -> None:

@@ -4,7 +4,7 @@ The rows are the truth; reference counts follow from them. New rows take effect 
 failure the counts are rebuilt. So an interrupt at any moment leaves each operation either done or not done.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ class Store:
         self.sources = layout.sources
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}  # of the layers that write
         self.rows: dict[Hashable, Rows] = {}  # by sequence id; snapshots keep theirs here under other keys
-        self._origins = 0
+        self.next_origin = 0
         self._counts_trusted = True
 
     def get(self, key: Hashable) -> Rows:
@@ -43,8 +43,8 @@ class Store:
         return Rows(np.full((FIRST_CELL + len(self.pools), count), RELEASED, np.int64))
 
     def new_origins(self, count: int) -> np.ndarray:
-        self._origins += count
-        return np.arange(self._origins - count, self._origins)
+        self.next_origin += count
+        return np.arange(self.next_origin - count, self.next_origin)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -91,12 +91,3 @@ class Store:
 def live_cells(sequences: Iterable[Rows], pool: Pool) -> np.ndarray:
     """One entry for each reference that the sequences hold to a cell of the pool."""
     return np.concatenate([_NO_ROWS, *(rows.live_cells(pool) for rows in sequences)])
-
-
-def to_completion(action: Callable[[], None]) -> None:
-    """Runs an action that is safe to repeat but not to leave half done. An interrupt is raised once it is complete."""
-    try:
-        action()
-    except BaseException:
-        action()
-        raise

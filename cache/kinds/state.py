@@ -24,7 +24,7 @@ class StatePool(Pool):
     def place(self, step: Step) -> None:
         """The old states stay as they are, for the forks that share them and in case the step fails."""
         step.new.cells(self)[step.firsts + step.counts - 1] = cells = self.allocate(len(step.counts))
-        self.rotated_to[cells] = step.new.positions[step.firsts + step.counts - 1]
+        self.set_positions(cells, step.new.positions[step.firsts + step.counts - 1])
 
     def plan(self, step: Step) -> PoolPlan:
         """For each sequence: `write` is its new state's cell, and `slots` its old one's, if it has any."""

@@ -119,3 +119,41 @@ def test_a_trained_models_perplexity_stays_within_a_percent():
         perplexities.append(torch.tensor(scores).mean().neg().exp().item())
     print(perplexities)
     assert perplexities[0] != perplexities[1] == pytest.approx(perplexities[0], rel=0.01)
+
+
+def shifted(lm, deltas, between=lambda context: context):
+    """The logits after moving all but the first tokens by each delta, with a read after each move."""
+    context = lm.context()
+    context.decode(lm.tokenizer.encode(TEXT))
+    for delta in deltas:
+        context.cache.seq_add(0, 4, -1, delta)
+        context.decode([20])
+        context.cache.seq_rm(0, context.cache.seq_pos_max(0))
+        context = between(context)
+    return context.decode([30, 31], logits="all")
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "f16", "bf16"])
+def test_many_shifts_give_the_bits_of_one(kind, tmp_path):
+    def forked_and_reloaded(context):
+        context.cache.seq_cp(0, 1)
+        context.cache.defrag()
+        context.save(tmp_path / "cache")
+        reloaded = lm.context()
+        reloaded.load(tmp_path / "cache")
+        assert reloaded.cache.has_room(context.cache.free_cells, [0])  # the fork needs no copies
+        return reloaded
+
+    lm = gemma3n.load("demo", cache_type=kind)
+    once = shifted(lm, [20])
+    assert torch.equal(shifted(lm, [1] * 20), once)
+    assert torch.equal(shifted(lm, [7, 9, -16, 11, 9], forked_and_reloaded), once)
+
+
+def test_a_shift_that_leaves_no_key_to_rotate(pair):
+    for lm in pair:
+        context = lm.context()
+        context.decode(lm.tokenizer.encode(TEXT))
+        context.cache.seq_add(0, -1, -1, 3)
+        context.cache.seq_add(0, -1, -1, -3)
+        assert torch.equal(context.decode([30, 31], logits="all"), shifted(lm, []))

@@ -156,6 +156,25 @@ def test_the_product_in_int16(isa, kind, tokens, rows, width):
     assert ((found - expected).abs() <= 1e-4 * x.norm(dim=1)[:, None] * values.float().norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("factor", [30, 100, 1e3, 1e4, 1e7])
+@pytest.mark.parametrize("side", ["input", "weight", "both"])
+def test_int16_products_are_as_exact_as_bfloat16_beside_outliers(isa, side, factor):
+    torch.manual_seed(0)
+    x, weight = torch.randn(50, 600), torch.randn(37, 600)
+    # A trained model gives a large channel a small partner, so that the other channels still count.
+    pairs = {"input": [(x, weight, [7, 300, 301, 599])], "weight": [(weight, x, [9, 520])]}
+    for large, small, channels in pairs.get(side, pairs["input"] + pairs["weight"]):
+        large[:, channels] *= factor
+        small[:, channels] /= factor
+    x[3, 11], weight[5, 11] = factor**0.5, factor**0.5
+    weight = weight.bfloat16()
+    exact = x.double() @ weight.double().T
+    found, in_bfloat16 = native.bulk_linear(x, weight, None, None), x.bfloat16().double() @ weight.double().T
+    assert (found - exact).abs().median() < (in_bfloat16 - exact).abs().median()
+    assert found[3, 5] == pytest.approx(exact[3, 5], rel=1e-3, abs=0.1)
+    assert torch.equal(native.bulk_linear(x[4:9], weight, None, None), found[4:9])
+
+
 def test_int16_sums_hold_at_the_extremes_and_hide_no_nan(isa):
     x = torch.stack([torch.ones(512), -torch.eye(512)[3], torch.zeros(512), *torch.ones(2, 512)])
     x[3, 5], x[4, 300] = torch.nan, torch.inf

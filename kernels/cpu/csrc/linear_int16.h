@@ -1,10 +1,12 @@
 // Products of many tokens in 16-bit integers, which x86 multiplies twice as fast as floats.
 //
 // A run of values is scaled to the length LENGTH. So no value leaves int16, and no dot product leaves int32.
+// An outlier would leave the rest of its run only a few bits. It is taken out of the run, and multiplied as a float.
 #pragma once
 
 #define RUN 256
 #define LENGTH 32000.0f
+#define LEAST_SHARE (1.0f / 50)   // of a run's energy that its small values need to be as exact as in bfloat16
 #define PANEL (2 * WIDE)          // rows of a tile
 #define BULK_TOKENS 6             // tokens of a tile
 #define BULK_TILES 128            // that one rounding of the weights serves
@@ -12,9 +14,26 @@
 
 VECTOR(wide_i32, int32_t, WIDE);
 
-// A word holds two neighbouring values.
-typedef struct { int32_t pairs[BULK_TOKENS][RUN / 2]; float steps[16]; } TokenRun;
-typedef struct { int32_t pairs[RUN / 2][PANEL]; float steps[PANEL]; } PanelRun;
+// A bit for each value of a run.
+typedef struct { uint64_t words[RUN / 64]; } Mask;
+#define EACH_BIT(mask, i)                      \
+    for (int word = 0, i; word < RUN / 64; word++) \
+        for (uint64_t bits = (mask).words[word]; bits && (i = 64 * word + __builtin_ctzll(bits), 1); bits &= bits - 1)
+
+// A word of `pairs` holds two neighbouring values. `with_outliers` has a bit for each token or row that has any.
+typedef struct __attribute__((aligned(64))) {
+    int32_t pairs[BULK_TOKENS][RUN / 2];
+    float steps[BULK_TOKENS];
+    uint32_t with_outliers;
+    Mask outliers[BULK_TOKENS];
+} TokenRun;
+typedef struct __attribute__((aligned(64))) {
+    int32_t pairs[RUN / 2][PANEL];
+    float steps[PANEL];
+    uint32_t with_outliers;
+    Mask outliers[PANEL];
+} PanelRun;
+typedef float PanelValues[PANEL][RUN + 16];  // the padding spreads a column over the cache's sets
 
 ARGUMENTS(BulkLinear, Out(float, out, tokens rows) In(float, x, tokens width) Weights(weight));
 
@@ -26,12 +45,39 @@ typedef struct {
 
 INLINE int64_t pairs_in_run(int64_t n) { return round_up(min64(n, RUN), 8) / 2; }  // zeros fill up
 
-// Rounds the first min(n, RUN) values. Returns their step.
-INLINE float round_run(const float *x, int64_t n, int32_t pairs[RUN / 2]) {
-    n = min64(n, RUN);
-    const float step = (sqrtf(moment(x, n, 0, 2) * n) + 1e-17f) / LENGTH, factor = 1 / step;
+// The energy of the values whose square is at most `bound`.
+INLINE float energy_up_to(const float *x, int64_t n, float bound) {
+    f32x8 sums[4] = {{0}};
+    for (int64_t at = 0; at < n; at += 32) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (at + 8 * i >= n) break;
+            const f32x8 v = load_some(x + at + 8 * i, n - at - 8 * i), squares = v * v;
+            sums[i] += choose(LESS(splat(bound), squares), splat(0), squares);
+        }
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// Rounds n values, less their outliers, and gives their step. Returns whether there are any outliers.
+INLINE int round_run(const float *x, int64_t n, int32_t pairs[RUN / 2], float *step, Mask *outliers) {
+    float rest[RUN], energy = moment(x, n, 0, 2) * n;
+    *outliers = (Mask){{0}};
+    // While the values above the mean square have nearly all of the energy, they are outliers.
+    for (;;) {
+        const float bound = energy / n, small = energy_up_to(x, n, bound);
+        if (!(0 < small && small < LEAST_SHARE * energy)) break;
+        for (int64_t i = 0; i < n; i++) {
+            const uint64_t is_outlier = x[i] * x[i] > bound;
+            outliers->words[i / 64] |= is_outlier << i % 64;
+            rest[i] = is_outlier ? 0 : x[i];
+        }
+        x = rest;
+        energy = small;
+    }
+    *step = (sqrtf(energy) + 1e-17f) / LENGTH;
+    const float factor = 1 / *step;
     for (int64_t i = 0; i < n; i += 8) STORE(pairs + i / 2, CONVERT(nearest(load_some(x + i, n - i) * factor), u16x8));
-    return step;
+    return x == rest;
 }
 
 static const char *round_token_tiles(const void *context, int64_t begin, int64_t end) {
@@ -40,20 +86,25 @@ static const char *round_token_tiles(const void *context, int64_t begin, int64_t
     for (int64_t t = begin * BULK_TOKENS; t < end * BULK_TOKENS; t++) {
         const float *x = call->x + min64(t, call->tokens - 1) * call->width;
         TokenRun *run = bulk->tokens + t / BULK_TOKENS * bulk->runs;
-        for (int64_t at = 0; at < call->width; at += RUN, run++)
-            run->steps[t % BULK_TOKENS] = round_run(x + at, call->width - at, run->pairs[t % BULK_TOKENS]);
+        const int place = t % BULK_TOKENS;
+        for (int64_t at = 0; at < call->width; at += RUN, run++) {
+            const int64_t n = min64(call->width - at, RUN);
+            if (!place) run->with_outliers = 0;
+            if (round_run(x + at, n, run->pairs[place], &run->steps[place], &run->outliers[place]))
+                run->with_outliers |= 1u << place;
+        }
     }
     return NULL;
 }
 
-static void round_panel(const BulkLinear *call, int64_t first, PanelRun *run) {
-    for (int64_t at = 0; at < call->width; at += RUN, run++) {
+static void round_panel(const BulkLinear *call, int64_t first, PanelRun *run, PanelValues *values) {
+    for (int64_t at = 0; at < call->width; at += RUN, run++, values++) {
         const int64_t n = min64(call->width - at, RUN);
         int32_t pairs[PANEL][RUN / 2];
+        run->with_outliers = 0;
         for (int r = 0; r < PANEL; r++) {
-            float values[RUN];
-            dequantize_part(&call->weight, min64(first + r, call->rows - 1), at, n, values);
-            run->steps[r] = round_run(values, n, pairs[r]);
+            dequantize_part(&call->weight, min64(first + r, call->rows - 1), at, n, (*values)[r]);
+            if (round_run((*values)[r], n, pairs[r], &run->steps[r], &run->outliers[r])) run->with_outliers |= 1u << r;
         }
         for (int64_t i = 0; i < pairs_in_run(n); i += 4) {
             for (int r = 0; r < PANEL; r += 8) {
@@ -81,6 +132,32 @@ NOT_INLINE void bulk_tile(const TokenRun *x, const PanelRun *w, int64_t width, w
 #undef EACH_CELL
 }
 
+// Adds the products that the integers left out: those in which the token's value or the weight is an outlier.
+NOT_INLINE void add_outliers(const BulkLinear *call, int64_t token, int64_t at, const TokenRun *x, const PanelRun *w,
+                             PanelValues weights, wide totals[BULK_TOKENS][2]) {
+    for (int64_t t = 0; t < min64(BULK_TOKENS, call->tokens - token); t++) {
+        const float *values = call->x + (token + t) * call->width + at;
+        const Mask *own = &x->outliers[t];
+        wide sums[2] = {totals[t][0], totals[t][1]};
+        EACH_BIT(*own, i) {
+            UNROLL for (int v = 0; v < 2; v++) {
+                wide column;
+                UNROLL for (int r = 0; r < WIDE; r++) column[r] = weights[v * WIDE + r][i];
+                sums[v] += column * values[i];
+            }
+        }
+        totals[t][0] = sums[0];
+        totals[t][1] = sums[1];
+        for (uint32_t rows = w->with_outliers; rows; rows &= rows - 1) {
+            const int r = __builtin_ctz(rows);
+            EACH_BIT(w->outliers[r], i) {
+                const int is_counted = own->words[i / 64] >> i % 64 & 1;
+                if (!is_counted) totals[t][r / WIDE][r % WIDE] += values[i] * weights[r][i];
+            }
+        }
+    }
+}
+
 INLINE void write_tile(const BulkLinear *call, int64_t token, int64_t row, wide totals[BULK_TOKENS][2]) {
     for (int64_t t = 0; t < min64(BULK_TOKENS, call->tokens - token); t++)
         for (int64_t v = 0, at = row; v < 2 && at < call->rows; v++, at += WIDE)
@@ -91,16 +168,24 @@ INLINE void write_tile(const BulkLinear *call, int64_t token, int64_t row, wide 
 static const char *bulk_items(const void *context, int64_t begin, int64_t end) {
     const Bulk *bulk = context;
     const BulkLinear *call = bulk->call;
-    PanelRun *strip = allocate_aligned(bulk->panels * bulk->runs * sizeof *strip + 1);
+    const int64_t runs = bulk->runs;
+    PanelRun *strip = allocate_aligned(bulk->panels * runs * (sizeof(PanelRun) + sizeof(PanelValues)) + 1);
     if (!strip) return OUT_OF_MEMORY;
+    PanelValues *values = (PanelValues *)(strip + bulk->panels * runs);
     for (int64_t item = begin; item < end; item++) {
         const int64_t first_row = item % bulk->strips * bulk->panels * PANEL, first = item / bulk->strips * BULK_TILES;
         const int64_t panels = min64(bulk->panels, round_up(call->rows - first_row, PANEL) / PANEL);
-        for (int64_t p = 0; p < panels; p++) round_panel(call, first_row + p * PANEL, strip + p * bulk->runs);
+        for (int64_t p = 0; p < panels; p++)
+            round_panel(call, first_row + p * PANEL, strip + p * runs, values + p * runs);
         for (int64_t tile = first; tile < min64(first + BULK_TILES, bulk->tiles); tile++) {
             for (int64_t p = 0, row = first_row; p < panels; p++, row += PANEL) {
                 wide totals[BULK_TOKENS][2];
-                bulk_tile(bulk->tokens + tile * bulk->runs, strip + p * bulk->runs, call->width, totals);
+                const TokenRun *x = bulk->tokens + tile * runs;
+                const PanelRun *w = strip + p * runs;
+                bulk_tile(x, w, call->width, totals);
+                for (int64_t i = 0; i < runs; i++)
+                    if (x[i].with_outliers | w[i].with_outliers)
+                        add_outliers(call, tile * BULK_TOKENS, i * RUN, x + i, w + i, values[p * runs + i], totals);
                 write_tile(call, tile * BULK_TOKENS, row, totals);
             }
         }

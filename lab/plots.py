@@ -32,8 +32,7 @@ def attention(weights: dict[int, Tensor], tokens: list[str], title: str) -> "Fig
         if len(tokens) <= _MOST_LABELS:
             axes.set_xticks(range(len(tokens)), _labels(tokens), rotation=90, fontsize=8, **_AS_TEXT)
             axes.set_yticks(range(len(tokens)), _labels(tokens), fontsize=8, **_AS_TEXT)
-    for axes in panels[len(weights) :]:
-        axes.set_visible(False)
+    _hide_unused(panels, len(weights), columns)
     figure.colorbar(image, ax=panels, shrink=0.8, label="weight, on a square-root scale")
     figure.suptitle(title)
     figure.supxlabel("key", fontsize=10)
@@ -98,8 +97,7 @@ def patching(paths: list[str], tokens: list[str], effects: Tensor, part: str) ->
         axes.set_yticks(range(len(paths)), paths, fontsize=8)
         if len(tokens) <= _MOST_LABELS:
             axes.set_xticks(range(len(tokens)), _labels(tokens), rotation=90, fontsize=8, **_AS_TEXT)
-    for axes in panels[parts:]:
-        axes.set_visible(False)
+    _hide_unused(panels, parts, columns)
     figure.colorbar(image, ax=panels, label="effect: 1 is the source's score")
     figure.suptitle("Patching one activation from the source into the target")
     return figure
@@ -112,6 +110,13 @@ def losses(training: list[float], held_out: dict[int, float]) -> "Figure":
         axes.plot(list(held_out), list(held_out.values()), "o", color=_ORANGE, label="held out")
     axes.legend(frameon=False)
     return figure
+
+
+def _hide_unused(panels: Any, used: int, columns: int) -> None:
+    """Only the bottom row has labels on its shared axis, so the panel above each hidden one gets them."""
+    for place in range(used, len(panels)):
+        panels[place].set_visible(False)
+        panels[place - columns].tick_params(labelbottom=True)
 
 
 def _labels(tokens: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import FileAccessError, InvalidArgument
-from .files import user_path
+from .files import refuse_binary, user_path
 
 MAX_LINE = 1 << 24  # characters
 _SPACE = re.compile(r"[\s\ufeff]+")  # joining files leaves their BOMs inside
@@ -27,7 +27,9 @@ def numbered_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
 
 def _lines(file: io.BufferedReader, name: str) -> Iterator[tuple[int, str]]:
     with file:
-        encoding, number = json.detect_encoding(file.peek(4)[:4]), 0
+        start = file.peek(8)
+        refuse_binary(start, name)
+        encoding, number = json.detect_encoding(start[:4]), 0
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         try:
             while line := text.readline(MAX_LINE + 1):

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
+from ..text.framing import ChatOptions
 from ..text.tools.toolbox import Toolbox
 from .assisted import Assisted
 from .processors import LogitsProcessor, as_processors
@@ -60,6 +61,9 @@ class GenerationOptions(TypedDict, total=False):
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
 
 
+_PUBLIC_OPTIONS = [*GenerationOptions.__annotations__, "n", "draft", "special", *ChatOptions.__annotations__]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     max_tokens: int | None = 1024
@@ -107,9 +111,9 @@ class Options:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         for spelling, value in given.items():
             name = "repetition_penalty" if spelling == "repeat_penalty" else spelling  # which is llama.cpp's
-            if name not in values:
-                close = difflib.get_close_matches(name, values, n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(values)}"
+            if name not in values or name not in _PUBLIC_OPTIONS:
+                close = difflib.get_close_matches(name, _PUBLIC_OPTIONS, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_PUBLIC_OPTIONS)}"
                 raise InvalidArgument(f"there is no option {name!r}; {hint}")
             if value is not None or name == "max_tokens":
                 values[name] = schema_text(value) if name == "schema" else value

@@ -26,6 +26,7 @@ from ..engine.drafts import drafter
 from ..engine.options import GenerationOptions
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
+from ..kernels.memory import require_intact
 from ..lab import Session
 from ..model.specs import Purpose
 from ..text import Messages
@@ -221,6 +222,7 @@ class LM(Retrieval, Experiments, Adapting):
         return as_transformers(self.model, self._present_origin())
 
     def _snapshot(self) -> Checkpoint:
+        require_intact(self.model.state_dict().values())
         return snapshot(self.model, self._present_origin())
 
     def _present_origin(self) -> Checkpoint:

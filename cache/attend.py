@@ -1,4 +1,4 @@
-"""What the model's layers are handed in a step."""
+"""Attention over the paged cache, passed to the model as `attend`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..errors import InvalidArgument
 from .plan import Plan, PoolPlan
 from .storage import Storage
 from .store import Store
@@ -18,6 +19,7 @@ class PagedAttend:
 
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self._plan = store, plan
+        self._written: set[int] = set()  # layers
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, edit_weights: _Edit | None = None
@@ -25,11 +27,26 @@ class PagedAttend:
         """q [1, queries, heads, dim], and k and v [1, tokens, kv heads, dim] or None -> [1, queries, heads, dim]"""
         storage, plan = self._of(layer)
         if k is not None and v is not None:
-            storage.write(k[0], v[0], plan.write)
-        lo, hi = (plan.lo, plan.hi) if q.shape[1] == len(plan.lo) else (plan.kept_lo, plan.kept_hi)
-        edit = edit_weights and partial(self._edit_from_start, edit_weights)
-        edited = storage.attend_edited(q[0], plan.slots, lo, hi, edit) if edit and len(lo) else None
-        return (storage.attend(q[0], plan.slots, lo, hi) if edited is None else edited)[None]
+            self.write(layer, k, v)
+        has_all_queries = q.shape[1] == len(plan.lo)
+        lo, hi = (plan.lo, plan.hi) if has_all_queries else (plan.kept_lo, plan.kept_hi)
+        if edit_weights and len(lo):
+            edited = storage.attend_edited(q[0], plan.slots, lo, hi, partial(self._edit_from_start, edit_weights))
+            if edited is not None:
+                return edited[None]
+        return storage.attend(q[0], plan.slots, lo, hi)[None]
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """k and v: [1, tokens, kv heads, dim]"""
+        storage, plan = self._of(layer)
+        earlier = storage.read(plan.write) if layer in self._written else None
+        storage.write(k[0], v[0], plan.write)
+        self._written.add(layer)
+        if earlier and not all(map(torch.equal, earlier, storage.read(plan.write))):
+            raise InvalidArgument(
+                f"the attention of layer {layer} ran on two inputs in one pass, but the cache holds one key and value "
+                "for each layer. To repeat a layer, put it at several places of model.layers"
+            )
 
     def _of(self, layer: int) -> tuple[Storage, PoolPlan]:
         source = self._store.sources[layer]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import kernels
 from ..kernels import devices
 from ..kernels.cpu import extension, native
+from ..kernels.memory import mapped_copy, require_intact
 from ..kernels.ops.products import row_tiles
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
@@ -93,10 +94,13 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
                 setattr(module, attribute, nn.Parameter(stored.dequantize().to(device)))
             elif dtype := placement.dense_type(checkpoint, name, unpack):
                 module.set_weight(_converted(stored, device, dtype))
+            elif device.type != "cpu" and not placement.stays_mapped(checkpoint, name):
+                module.set_weight(stored.data.to(device), stored.packing)
+            elif stored.packing:  # slicing may have copied it out of its file
+                module.set_weight(mapped_copy(stored.data), stored.packing)
             else:
-                module.set_weight(
-                    stored.data if placement.stays_mapped(checkpoint, name) else stored.data.to(device), stored.packing
-                )
+                module.set_weight(stored.data)
+    require_intact(stored.data for stored in checkpoint.tensors.values())
     if checkpoint.config.tied_head:
         model.tie_head()
     for module in model.modules():

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import kernels
 from ..errors import BadCheckpoint, Error
+from ..kernels.memory import MappedFile, require_intact
 from ..model import Config
 from ..text import ChatTemplate, Tokenizer
 from ..text.embedding import Recipe
 from .fields import Fields
-from .mapped import MappedFile
 
 HEAD, TABLE = "lm_head.weight", "embed_tokens.weight"
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -50,6 +50,8 @@ class Stored:
         """Keeps a pass over a large tensor from filling memory. See `MappedFile.release` for when that is safe."""
         if self.file:
             self.file.release()
+        else:  # a live model's, whose pages must stay
+            require_intact([self.data])
 
 
 class Factors(NamedTuple):

@@ -1,7 +1,6 @@
 """A cache, and the means to decode into it."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,10 +16,11 @@ from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import whole
 from ..kernels.cuda import TRITON
 from ..kernels.devices import explaining_memory
-from ..model import Decoder
+from ..model import Config, Decoder
 from ..model.specs import AttentionSpec
 from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_apart, validate
 from .runner import Runner
+from .saving.provenance import Provenance
 from .saving.saved import FilePath, read_state, write_state
 from .scheduling.unbroken import has_runs, horizons_and_sources
 
@@ -49,6 +49,10 @@ def cache_layout(model: Decoder) -> Layout:
         for kind, spec in kinds.items()
     ]
     return Layout(tuple(pools), tuple(sources))
+
+
+def _cache_needs(config: Config) -> list[tuple]:
+    return [(spec.kind, spec.kv_source, spec.common_to_kind) for spec in config.attention_specs]
 
 
 def _reach(spec: AttentionSpec) -> int:
@@ -82,10 +86,15 @@ class Context:
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)
         self._runner = Runner(model, self.cache)
         self.watch = self._runner.watch
-        self._filled_at = self.watch.epoch  # of the model that computed the oldest cells
+        self._provenance = Provenance(self.cache, self.watch)
 
     def __repr__(self) -> str:
         return f"Context({self.cache!r})"
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether an `lm.edit` block is open."""
+        return self._model.active_edits > 0
 
     def decode(
         self,
@@ -108,25 +117,41 @@ class Context:
         batch = validate(tokens, self._model.config)
         if logits != "last":
             batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
-        if not self.cache.used_cells:
-            self._filled_at = self._epoch()
+        self.notice_changes()
+        self._provenance.before_adding_rows(starts_sequence=not all(map(self.cache.length, set(batch.seqs.tolist()))))
         return self.decode_checked(batch)
 
+    def notice_changes(self) -> None:
+        """Before decoding. Refuses a model whose new config needs another cache."""
+        self.watch.refresh()
+        config = self._model.config
+        if config is self.config:
+            return
+        if _cache_needs(config) != _cache_needs(self.config):
+            raise InvalidArgument(
+                "the model's config has changed its layers or their attention since this cache was made. "
+                "Make a new context, or start the request again"
+            )
+        self.config = config
+
     def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
-        """For the engine: a row for each wanted token: its logits, or else its final hidden state."""
+        """For the engine: a row for each wanted token: its logits, or else its final hidden state.
+
+        The caller has called `notice_changes`.
+        """
         placed = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
         horizons, is_source, size = placed, np.zeros(len(placed), bool), self.micro_batch
         if has_runs(self.config):
             horizons, is_source = horizons_and_sources(self.config, batch.tokens, batch.seqs, placed, self.cache.seqs())
         groups = [is_source, ~is_source] if is_source.any() else []
-        if self._model.active_edits:
+        if self.is_edited:  # an edit gets one sequence's new tokens, all at once
+            size = len(placed)
             sequences = [batch.seqs == seq for seq in dict.fromkeys(batch.seqs.tolist())]
             groups = [own & group for group in groups or [~is_source] for own in sequences]
         with self._explaining_memory(len(placed)):
             parts = (partial(micro_batches_apart, groups) if groups else micro_batches)(batch.seqs, horizons, size)
             rows = []
             for part in parts:
-                self.watch.refresh()
                 inputs = batch.select(part)
                 keep = np.flatnonzero(inputs.wanted)
                 forward = partial(self._runner.run, inputs, placed[part], keep, hidden)
@@ -151,7 +176,6 @@ class Context:
     def decode_next(self, seqs: np.ndarray, tokens: Callable[[], list[int]]) -> Tensor:
         """For the engine: logits after one more token of each sequence. `tokens` may wait, so it is called last."""
         placed, keep = self.cache.admit(seqs, None, may_repeat=False), np.arange(len(seqs))
-        self.watch.refresh()
 
         def forward(plan: Plan) -> Tensor:
             inputs = Inputs(np.array(tokens(), np.int64), seqs, None, None, keep >= 0)
@@ -169,13 +193,7 @@ class Context:
         if seq is not None and self.cache.seq_pos_max(seq) < 0:
             raise InvalidArgument(f"sequence {seq} is empty; the cache holds {self.cache.seqs()}")
         seqs = self.cache.seqs() if seq is None else [sequence_id(seq)]
-        if seqs and self._filled_at != self._epoch():
-            warnings.warn(
-                "the model, its hooks or its adapters have changed since this context began to fill. "
-                f"{path} will open with the model as it is now, though its keys and values may be from before",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._provenance.require_present_model(seqs)
         write_state(path, self._model, self.cache.export(seqs))
 
     def load(self, path: FilePath, seq: int | None = None) -> None:
@@ -185,16 +203,10 @@ class Context:
         """
         state, _ = read_state(path, self._model)
         saved = saved_sequence_ids(state)
-        replaces_all = seq is None or not self.cache.used_cells
+        self._provenance.before_adding_rows(starts_sequence=True)
         if seq is None:
             self.cache.restore(state, dict(zip(saved, saved, strict=True)), dropped=self.cache.seqs())
         elif len(saved) == 1 or seq in saved:
             self.cache.restore(state, {saved[0] if len(saved) == 1 else seq: sequence_id(seq)})
         else:
             raise InvalidArgument(f"{path} holds the sequences {saved}, and none is {seq}")
-        if replaces_all:
-            self._filled_at = self._epoch()
-
-    def _epoch(self) -> int:
-        self.watch.refresh()
-        return self.watch.epoch

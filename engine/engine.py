@@ -1,7 +1,7 @@
 """Serves all requests from one shared cache. Whoever waits for a result runs the steps, for everyone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cache import saved_sequence_ids
-from ..errors import BadSavedState, InvalidArgument, PromptTooLong
+from ..errors import BadSavedState, Error, InvalidArgument, PromptTooLong
 from ..model import Decoder
 from ..model.specs import Purpose
 from ..text import Tokenizer
@@ -26,7 +26,6 @@ from .scheduling.scheduler import Scheduler
 from .scheduling.shifts import longest_unbroken
 from .scheduling.unbroken import LONGEST_IMAGE, run_ends, source_length
 from .schema import SchemaCompiler
-from .watch import ModelWatch, weight_samples
 
 _SAVED_PREFIXES = 3  # the last sequence, and the latest places where it may be branched
 _TEXTS_AT_ONCE = 1024  # to embed; every step looks through all that wait
@@ -38,15 +37,15 @@ _GREEDY, _SCORING = Options(temperature=0), Options(temperature=0, max_tokens=0)
 class Engine:
     def __init__(self, model: Decoder, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
         self.model, self.tokenizer, self.device = model, tokenizer, model.device
-        config = model.config
+        self.config = config = model.config
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
         self.vocabulary = vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
         is_encoder = config.purpose in (Purpose.EMBED, Purpose.RANK) and self.device.type == "cpu"
         context = Context(model, capacity, cache_dtype, micro_batch=_ENCODED_AT_ONCE if is_encoder else None)
         self.scheduler = Scheduler(context, min(capacity, config.context_length), vocabulary)
         self._schemas = SchemaCompiler(tokenizer, vocabulary)
-        self._watch: ModelWatch = context.watch
-        self._epoch, self._samples = self._watch.epoch, b""
+        self._watch = context.watch
+        self._epoch = self._watch.epoch  # of the model that computed the prefixes
         self._lock = EngineLock()
 
     @property
@@ -132,6 +131,7 @@ class Engine:
         with self._lock.held():
             self.scheduler.waiting += arrivals
             try:
+                self.scheduler.context.notice_changes()
                 self.scheduler.step(is_model_fixed=True)
             except Exception as error:
                 self.scheduler.blame(error)
@@ -237,6 +237,9 @@ class Engine:
             if not self._lock.is_held:
                 with self._lock.held():
                     scheduler.retire()
+                    if any(request.streamed for request in requests):  # its reader may have edited the weights
+                        with suppress(Error):
+                            self._notice_changes(look=True)
 
     def _step_for(self, request: Request) -> None:
         with self._lock.held():
@@ -245,11 +248,11 @@ class Engine:
                 self.scheduler.step()
 
     def _notice_changes(self, look: bool) -> None:
-        """Prefixes are only as good as the model that made them. Edits through `.data` show only in the weights."""
-        if look:  # otherwise the last step's own look will do
-            self._watch.refresh()
-        samples = weight_samples(self.model) if look else self._samples
-        if (self._watch.epoch, samples) != (self._epoch, self._samples):
+        """Drops the prefixes of a model that has changed. look: whether to compare the weights' values too."""
+        self.scheduler.context.notice_changes()
+        if look:
+            self._watch.refresh_values()
+        if self._watch.epoch != self._epoch:
             self.scheduler.forget_prefixes()
-            self._epoch, self._samples = self._watch.epoch, samples
-        self.scheduler.sharing = not self._watch.observed
+            self._epoch = self._watch.epoch
+        self.scheduler.sharing = self._watch.is_replayable

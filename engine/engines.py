@@ -24,7 +24,8 @@ class Engines:
     def get(self, role: str, model: Decoder, tokenizer: Tokenizer) -> Engine:
         with self._lock:
             engine = self._by_role.get(role)
-            if engine is None or engine.model is not model or engine.device != model.device:
+            is_stale = engine and (engine.model, engine.config, engine.device) != (model, model.config, model.device)
+            if engine is None or is_stale:
                 engine = self._by_role[role] = Engine(model, tokenizer, self._capacity, self.cache_dtype)
             return engine
 

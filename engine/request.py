@@ -125,7 +125,8 @@ class Request:
         self._draws, self._text = Draws(options.seed, sample), self._new_stream()
         self._new_thought = partial(Thought, tokenizer, prompt.ids, options.thinks is not None)
         self._thought = self._new_thought()
-        self._constraint, self._scored_from = constraint, len(prompt) if scored_from is None else scored_from
+        self._constraint = constraint
+        self.continuation_start = len(prompt) if scored_from is None else scored_from  # scored or generated
         self._submitted = time.perf_counter()
 
     @property
@@ -148,7 +149,7 @@ class Request:
     @property
     def unscored(self) -> range:
         """The places in the prompt whose tokens still await their score."""
-        return range(self._scored_from + len(self.prompt_scores), self.result.prompt_tokens)
+        return range(self.continuation_start + len(self.prompt_scores), self.result.prompt_tokens)
 
     @property
     def first_unread(self) -> int | None:

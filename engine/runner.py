@@ -15,10 +15,10 @@ from ..kernels.staging import upload
 from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
 from ..model.specs import Purpose
+from ..model.watch import ModelWatch
 from .batch import Inputs
 from .replays import EncoderReplays, GpuReplays, Replays
 from .step_inputs import StepInputs
-from .watch import ModelWatch
 
 
 class Runner:
@@ -45,18 +45,21 @@ class Runner:
         gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
-                return self._run(step, self._embeddings(batch), hidden)
+                result = self._run(step, self._embeddings(batch), hidden)
         finally:  # Ctrl-C can land inside torch's own switch, and would leave a notebook without gradients
             torch.set_grad_enabled(gradients)
+        self.watch.require_intact_files()  # one may have been overwritten during the step
+        return result
 
     def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
         device, replays = self._device, self._replays[hidden]
-        plain = not (self.watch.observed or torch.is_autocast_enabled(device.type))
+        plain = self.watch.is_replayable and not torch.is_autocast_enabled(device.type)
         if plain and device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
         if replays and plain and embeddings is None and len(step.tokens) <= replays.max_tokens:
             # A recording points into the weights and the pools, which move when they are replaced or grow.
             addresses = self._cache.addresses()
+            self.watch.refresh_column_copies()
             # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
                 logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))

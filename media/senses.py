@@ -3,27 +3,30 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InvalidArgument, NumericalError
 from ..kernels.devices import explaining_memory
-from ..model.base import is_observed, is_predictable
+from ..kernels.memory import require_intact
 from ..model.towers import ImageConfig, Sense, SenseConfig, SoundConfig
+from ..model.watch import ModelWatch
 from ..text.parts import KINDS, Medium, Slots, data_url
 from .features import CLIP_SAMPLES, FEATURES, FRAME
-from .images import as_png, read_pixels, resized
-from .sound import RATE, as_wav, read_sound
+from .images import as_png, read_pixels
+from .sound import RATE, Room, as_wav, read_sound, stated_seconds
 from .sources import Content, content_of
 
 _REMEMBERED_BYTES = 1 << 28  # as many images or clips as fill Gemma 3n's context
 _ADVICE = 'Lower the capacity, or use the device "cpu"'
-# One at a time: a large image takes a gigabyte, and several towers would leave a server's streams no cores.
+# One at a time: a large image takes much memory, and several towers would leave a server's streams no cores.
 _decoding, _running = threading.Lock(), threading.Lock()
+_watching = threading.Lock()
 _loading = {kind: threading.Lock() for kind in KINDS}
 
 
@@ -31,41 +34,55 @@ class Senses:
     def __init__(self, load: Callable[[str], Sense], vocab_size: int) -> None:
         self._load, self._vocab_size = load, vocab_size
         self.loaded: dict[str, Sense] = {}
+        self._watches: dict[str, ModelWatch] = {}
         self._remembered: dict[tuple, list[Tensor]] = {}  # least recently used first
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A watch knows its tower by addresses, which a copy does not share."""
+        return vars(self) | {"_watches": {}, "_remembered": {}}
 
     def __getitem__(self, kind: str) -> Sense:
         if kind not in KINDS:
             raise InvalidArgument(f'a tower is for "image" or "audio", not {kind!r:.40}')
         if kind not in self.loaded:
             with _loading[kind], torch.inference_mode(False):
-                self.loaded[kind] = self.loaded.get(kind) or self._load(kind)
+                if kind not in self.loaded:  # another thread may have loaded it meanwhile
+                    self.loaded[kind] = self._load(kind)
         return self.loaded[kind]
 
-    def slots(self, medium: Medium) -> Slots:
-        """The medium is decoded now, unless it is remembered. The tower runs only when its embeddings are asked for."""
-        content = content_of(medium)  # a mistyped path should not have to wait for a download
-        sense = self[medium.kind]
+    def slots(self, medium: Medium, room: int | None = None) -> Slots:
+        """The medium is decoded now, unless it is remembered. The tower runs only when its embeddings are asked for.
+
+        room: a sound that is plainly longer than this many tokens is refused before it is decoded.
+        """
+        content, sense, sound_room = self._open(medium, room)
         config, key = sense.config, None
-        if not any(is_observed(module) or not is_predictable(module) for module in sense.modules()):
-            key = (content.digest or _digest(_decoded(content, config)), _state(sense))
+        with _watching:
+            if medium.kind not in self._watches:
+                self._watches[medium.kind] = ModelWatch(sense)
+            watch = self._watches[medium.kind]
+            watch.refresh_values()
+            epoch = watch.epoch if watch.is_replayable else None
+        if epoch is not None:
+            key = (content.digest or _digest(_decoded(content, config, sound_room)), medium.kind, epoch)
             if (known := self._remembered.get(key)) is not None:
                 counts = [len(span) - config.embeds_end for span in known]
                 return self._slots(config, counts, partial(self._remember, key, known))
-        inputs = _inputs(content, config)
+        inputs = _inputs(content, config, sound_room)
         embed = partial(self._embed, key) if key else _run
         counts = [config.tokens_for(each.shape) for each in inputs]
         return self._slots(config, counts, partial(embed, sense, inputs, content.name))
 
-    def inline(self, medium: Medium) -> str:
+    def inline(self, medium: Medium, room: int | None = None) -> str:
         """A data URL that gives the same embeddings, whatever becomes of a file. A large one is kept decoded."""
         if isinstance(medium.source, str) and medium.source.startswith(data_url(b"")):  # it is one of ours
             return medium.source
-        (data, name), config = content_of(medium), self[medium.kind].config
-        decoded = _decoded(Content(data, name), config)  # now, so that an error names the file
+        content, sense, sound_room = self._open(medium, room)
+        data, name, config = content.data, content.name, sense.config
+        decoded = _decoded(content, config, sound_room)  # now, so that an error names the file
         if isinstance(config, ImageConfig) and config.size_for(*decoded.shape[:2]) != decoded.shape[:2]:
-            return data_url(
-                data if isinstance(data, bytes) else as_png(read_pixels(data, name))
-            )  # or it would shrink again
+            # The resized image would shrink again, so the original is kept.
+            return data_url(data if isinstance(data, bytes) else as_png(read_pixels(data, name)))
         if isinstance(data, bytes) and len(data) < decoded.nbytes:
             return data_url(data)
         return data_url(as_png(decoded) if isinstance(config, ImageConfig) else as_wav(decoded))
@@ -75,8 +92,20 @@ class Senses:
 
     def close(self) -> list[Sense]:
         """Lets go of everything. Returns the towers that were loaded."""
-        loaded, self.loaded, self._remembered = self.loaded, {}, {}
-        return list(loaded.values())
+        towers = list(self.loaded.values())
+        self.loaded = {}
+        self._watches = {}
+        self.forget()
+        return towers
+
+    def _open(self, medium: Medium, room: int | None) -> tuple[Content, Sense, Room | None]:
+        content = content_of(medium)  # first, since a mistyped path should not have to wait for a download
+        sense = self[medium.kind]
+        sound_room = None
+        if room is not None and isinstance(sense.config, SoundConfig):
+            sound_room = _sound_room(sense.config, room)
+            sound_room.require(stated_seconds(content.data), content.name)
+        return content.read(), sense, sound_room
 
     def _slots(self, config: SenseConfig, counts: list[int], embed: Callable[[], list[Tensor]]) -> Slots:
         # Early GGUFs' vocabularies end before these ids. In a span, they and 0 choose the same per-layer row.
@@ -100,28 +129,30 @@ def _digest(pixels: Tensor) -> tuple:
     return pixels.shape, pixels.numpy().tobytes()
 
 
-def _state(sense: Sense) -> tuple:
-    """Differs once a module or a weight has been changed."""
-    weights = [each for each in chain(sense.parameters(), sense.buffers()) if not each.is_inference()]
-    modules = [(module, getattr(module, "_changed", None)) for module in sense.modules()]
-    # An edit through `.data` shows only in the values.
-    samples = torch.cat([each.detach().flatten()[:: each.numel() // 16 + 1].float() for each in weights]).cpu()
-    return *modules, *((each.data_ptr(), each._version) for each in weights), samples.numpy().tobytes()
+def _sound_room(config: SoundConfig, tokens: int) -> Room:
+    """A little more than fits: the whole clips, and one more for a last part."""
+    clip_tokens = config.tokens_for(_clip_shape(config.features, config.frame_width))
+    clips = tokens // clip_tokens + 1
+    return Room(clips * CLIP_SAMPLES // RATE, tokens)
 
 
-def _decoded(content: Content, config: SenseConfig) -> Any:
+@cache
+def _clip_shape(features: str, frame_width: int) -> tuple[int, ...]:
+    return FEATURES[features](np.zeros(CLIP_SAMPLES, np.float32), frame_width).shape
+
+
+def _decoded(content: Content, config: SenseConfig, room: Room | None) -> Any:
     with _decoding:
         if isinstance(config, ImageConfig):
-            pixels = read_pixels(content.data, content.name)
-            return resized(pixels, config.size_for(*pixels.shape[:2]), config.resampling)
-        return read_sound(content.data, content.name)
+            return read_pixels(content.data, content.name, config)
+        return read_sound(content.data, content.name, room)
 
 
-def _inputs(content: Content, config: SenseConfig) -> list[Tensor]:
+def _inputs(content: Content, config: SenseConfig, room: Room | None) -> list[Tensor]:
     """An image's uint8 pixels, or the features of each clip."""
     if not isinstance(config, SoundConfig):
-        return [_decoded(content, config)]
-    samples = _decoded(content, config)
+        return [_decoded(content, config, room)]
+    samples = _decoded(content, config, room)
     if len(samples) <= FRAME:
         raise InvalidArgument(f"{content.name} is too short: it needs more than {1000 * FRAME // RATE} ms of sound")
     starts = range(0, len(samples) - FRAME, CLIP_SAMPLES)  # a rest shorter than a frame would add none
@@ -140,6 +171,7 @@ def _run(sense: Sense, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     with torch.set_grad_enabled(wants_gradient), explaining_memory(device, f"the tower for {name}", _ADVICE):
         batches = (x.to(device)[None] for x in inputs)
         embeddings = [sense(x if x.is_floating_point() else x / 255)[0] for x in batches]
+    require_intact(chain(sense.parameters(), sense.buffers()))
     if not all(each.isfinite().all() for each in embeddings):
         raise NumericalError(f"the tower produced NaN or infinity for {name}, so its weights are probably damaged")
     return embeddings

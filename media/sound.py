@@ -3,12 +3,13 @@
 import io
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, PromptTooLong
 from ..errors.checks import real
 
 RATE = 16_000
@@ -20,7 +21,7 @@ _STREAMED_WAV_BYTES = 0x7FFF0000  # the least that such a WAV claims
 
 
 class Samples(NamedTuple):
-    values: np.ndarray  # float32 [frames, channels], in [-1, 1]
+    values: np.ndarray  # [frames, channels]: floats in [-1, 1], or PCM integers
     rate: float
 
     @classmethod
@@ -37,20 +38,56 @@ class Samples(NamedTuple):
             raise InvalidArgument(f"{name} must be floats, uint8, int16 or int32 on one or two axes, not {found}")
         array = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
         _check_length(len(array), real(f"the rate of {name}", rate), name)
-        peak = 1 if array.dtype.kind == "f" else 2 ** (8 * array.itemsize - 1)
-        return cls(array.astype(np.float32, order="C") / peak - np.float32(array.dtype == np.uint8), rate)
+        return cls(array, rate)
+
+    def as_floats(self) -> np.ndarray:
+        """float32 [frames, channels], in [-1, 1]"""
+        floats = self.values.astype(np.float32, order="C")
+        if self.values.dtype.kind != "f":
+            floats /= 2 ** (8 * self.values.itemsize - 1)
+        if self.values.dtype == np.uint8:
+            floats -= 1
+        return floats
 
 
-def read_sound(source: bytes | Samples, name: str) -> np.ndarray:
-    """float32 [samples]"""
+class Room(NamedTuple):
+    """How much sound can fit in a context."""
+
+    seconds: int
+    tokens: int
+
+    def require(self, seconds: float, name: str) -> None:
+        if seconds > self.seconds:
+            raise PromptTooLong(
+                f"{name} lasts over {int(seconds)} s, but the context holds {self.tokens} more tokens, "
+                f"which is under {self.seconds} s of sound. Cut the recording, or load the model with more capacity"
+            )
+
+
+def stated_seconds(source: Path | bytes | Samples) -> float:
+    """From a file's header alone. 0 if that does not tell, or cannot be read, which `read_sound` reports."""
     import soundfile
 
     if isinstance(source, Samples):
-        return _resampled([source.values], source.rate, name)
+        return len(source.values) / source.rate
+    try:
+        header = soundfile.info(io.BytesIO(source) if isinstance(source, bytes) else source)
+    except soundfile.LibsndfileError:
+        return 0
+    # An MP3's length may be an estimate.
+    return 0 if header.frames == _UNKNOWN_LENGTH or header.format == "MP3" else header.duration
+
+
+def read_sound(source: bytes | Samples, name: str, room: Room | None = None) -> np.ndarray:
+    """float32 [samples]. Decoding stops with an error as soon as it has passed the room."""
+    import soundfile
+
+    if isinstance(source, Samples):
+        return _resampled([source.as_floats()], source.rate, name, room)
     try:
         with soundfile.SoundFile(stream := io.BytesIO(source)) as file:
             _check_length(0 if file.frames == _UNKNOWN_LENGTH else file.frames, file.samplerate, name)
-            samples = _resampled(_blocks(file), file.samplerate, name)
+            samples = _resampled(_blocks(file), file.samplerate, name, room)
             _require_whole(file, len(samples) / RATE, source, stream.tell(), name)
             return samples
     except soundfile.LibsndfileError as error:
@@ -96,12 +133,15 @@ def _check_length(frames: int, rate: float, name: str) -> None:
         raise InvalidArgument(f"{name} is longer than the limit of {MAX_SECONDS // 3600} hours")
 
 
-def _resampled(blocks: Iterable[np.ndarray], rate: float, name: str) -> np.ndarray:
+def _resampled(blocks: Iterable[np.ndarray], rate: float, name: str, room: Room | None) -> np.ndarray:
     import soxr
 
     resampler, parts, frames = soxr.ResampleStream(rate, RATE, 1), [], 0
     for block in blocks:
-        _check_length(frames := frames + len(block), rate, name)
+        frames += len(block)
+        _check_length(frames, rate, name)
+        if room:
+            room.require(frames / rate, name)
         if not (np.abs(block) < _LOUDEST).all():
             raise InvalidArgument(f"{name} contains NaN or infinity, or values far outside [-1, 1]")
         if block.size:

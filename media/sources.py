@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..errors import InvalidArgument, MissingExtra
-from ..text.files import read_bytes
+from ..text.files import read_bytes, user_path
 from ..text.parts import Medium, is_inline
 from .sound import Samples
 
@@ -21,14 +22,19 @@ _FORMS = {"image": "a PIL image", "audio": "(samples, rate)"}
 
 
 class Content(NamedTuple):
-    data: Any  # a file's bytes, a PIL image or `Samples`
+    data: Any  # a file's path or bytes, a PIL image or `Samples`
     name: str  # for messages
+
+    def read(self) -> "Content":
+        """With a file's bytes in place of its path."""
+        return self._replace(data=read_bytes(self.data)) if isinstance(self.data, Path) else self
 
     @property
     def digest(self) -> str:
         """Empty for a PIL image, which only its pixels identify."""
         if isinstance(self.data, Samples):
-            return xxhash.xxh3_128_hexdigest(self.data.values.data) + f" {self.data.values.shape} {self.data.rate}"
+            values = np.ascontiguousarray(self.data.values)
+            return f"{xxhash.xxh3_128_hexdigest(values.data)} {values.dtype} {values.shape} {self.data.rate}"
         return xxhash.xxh3_128_hexdigest(self.data) if isinstance(self.data, bytes) else ""
 
 
@@ -38,7 +44,7 @@ def require_libraries(kind: str) -> None:
 
 
 def content_of(medium: Medium) -> Content:
-    """Reads a file, but decodes nothing."""
+    """Checks that a file can be opened, but neither reads nor decodes it."""
     require_libraries(medium.kind)
     source, name = _unwrapped(medium.source), medium.name
     if source is None:
@@ -70,10 +76,14 @@ def _unwrapped(source: Any) -> Any:
     return source.get("bytes") or source.get("path") or source
 
 
-def _from_file(path: str | os.PathLike[str]) -> bytes:
-    if os.path.isfile(path) and os.path.getsize(path) > MAX_FILE_BYTES:
+def _from_file(path: str | os.PathLike[str]) -> Path | bytes:
+    file = user_path(path)
+    if not os.path.isfile(file):  # such as a pipe, which can be read only once
+        return read_bytes(path)
+    if file.stat().st_size > MAX_FILE_BYTES:
         raise InvalidArgument(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    return read_bytes(path)
+    read_bytes(path, 0)
+    return file
 
 
 def _from_data_url(url: str, name: str) -> bytes:

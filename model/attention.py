@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import kernels
+from ..errors import InvalidArgument
 from .base import Block
 from .blocks import RMSNorm, Tap
 from .config import Config
+from .specs import AttentionSpec
 from .weights import Linear
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, key size / 2]
@@ -32,6 +34,8 @@ class LayerTokens:
     """The tokens that one layer is given: how they attend, their RoPE angles, and which of them go on."""
 
     attend: Attend
+    layer: int  # its place in the model, so that one module can stand at several places
+    spec: AttentionSpec  # of that place
     key_angles: Angles
     query_angles: Angles
     keep: Tensor | None  # set in the one layer that drops tokens, once it has their keys and values
@@ -45,14 +49,13 @@ class LayerTokens:
 class Attending(Block):
     """A block that calls `attend`, and lets hooks see and edit the weights."""
 
-    def __init__(self, layer: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.layer = layer
         self._weights_hooks: OrderedDict[int, WeightsEdit] = OrderedDict()
 
     def attended(self, tokens: LayerTokens, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
         attend = partial(tokens.attend, edit_weights=self._edit_weights) if self._weights_hooks else tokens.attend
-        return attend(self.layer, q, k, v)
+        return attend(tokens.layer, q, k, v)
 
     def register_weights_hook(self, hook: WeightsEdit) -> RemovableHandle:
         """The weights are no module's output, because they exist only while somebody asks for them."""
@@ -73,9 +76,10 @@ class Attention(Attending):
         self, config: Config, layer: int, qk_norm: bool = False, v_norm: bool = False, has_kv: bool = True
     ) -> None:
         """has_kv: false in a model that only reads another's keys and values."""
-        super().__init__(layer)
+        super().__init__()
         spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
         self.head_dim, self.value_size, self.scale = spec.key_size, spec.value_size, spec.scale
+        self.has_kv = has_kv
         self.owns_kv = has_kv and spec.kv_source == layer
         self.q_proj = Linear(hidden, spec.heads * spec.key_size)
         # It starts at the size that gives the scores a variance of one.
@@ -90,6 +94,7 @@ class Attention(Attending):
 
     def forward(self, x: Tensor, tokens: LayerTokens) -> Tensor:
         """[batch, tokens, hidden] -> [batch, kept tokens, hidden]"""
+        self._check_place(tokens)
         k = v = None
         if self.owns_kv:
             keys = self.k_proj(x)
@@ -99,6 +104,18 @@ class Attention(Attending):
         if self.scale != 1:
             q = q * self.scale
         return self.o_proj(self.heads(self.attended(tokens, q, k, v)).flatten(-2))
+
+    def _check_place(self, tokens: LayerTokens) -> None:
+        """A user may have moved this module to another layer."""
+        layer, spec = tokens.layer, tokens.spec
+        if self.has_kv and self.owns_kv != (spec.kv_source == layer):
+            needed = f"reads the keys and values of layer {spec.kv_source}" if self.owns_kv else "has k_proj and v_proj"
+            raise InvalidArgument(f"by the config, layer {layer} {needed}, but the module at that place does not")
+        if self.head_dim != spec.key_size:
+            raise InvalidArgument(
+                f"by the config, layer {layer} has heads of {spec.key_size}, but the module at that place has "
+                f"heads of {self.head_dim}"
+            )
 
 
 def _heads(x: Tensor, size: int, norm: nn.Module | None) -> Tensor:

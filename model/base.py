@@ -16,27 +16,11 @@ class Block(nn.Module):
     and reuse a prefix.
     """
 
-    latest_change: ClassVar[object] = None  # a new object whenever an attribute of any block changes
-    _changed: object = None  # the same, for this one
     _as_written: ClassVar[dict[str, Any]]  # a class's own members, before anyone could patch them
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._as_written = dict(vars(cls))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_new = name not in vars(self) or vars(self)[name] is not value
-        super().__setattr__(name, value)
-        is_read = not is_ours(type(self)) if name == "training" else name == "__class__" or not name.startswith("_")
-        if is_new and is_read:
-            self._announce()
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self._announce()
-
-    def _announce(self) -> None:
-        self._changed = Block.latest_change = object()
 
 
 def is_predictable(module: nn.Module) -> bool:
@@ -49,20 +33,41 @@ def is_predictable(module: nn.Module) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a patched method would notice if the module were not called."""
+    return any(forward_hooks(module)) or any(backward_hooks(module)) or is_patched(module)
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The tables of the hooks that a call of it runs."""
     everywhere = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or vars(module).get("_weights_hooks")
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-        or any(_is_patch_of(module, name) for name, value in vars(module).items() if callable(value))
-        or any(map(_has_patch, own_classes(module)))
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        vars(module).get("_weights_hooks", {}),
+        everywhere._global_forward_hooks,
+        everywhere._global_forward_pre_hooks,
     )
+
+
+def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    everywhere = nn.modules.module
+    return (
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        everywhere._global_backward_hooks,
+        everywhere._global_backward_pre_hooks,
+    )
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether one of its methods has been replaced, on itself or on its class."""
+    own_functions = (name for name, value in vars(module).items() if callable(value))
+    return any(_is_patch_of(module, name) for name in own_functions) or any(map(_has_patch, own_classes(module)))
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """Its attributes that are plain values, such as `eps`."""
+    plain = int | float | str | tuple | None
+    return {name: value for name, value in vars(module).items() if isinstance(value, plain)}
 
 
 def own_classes(module: nn.Module) -> list[type]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..errors import InvalidArgument
+from ..kernels.memory import require_intact
 from .arguments import check_inputs, check_labels, refuse_closed, refuse_unknown
 from .attention import Angles, Attend, LayerTokens
 from .base import Block
@@ -17,20 +18,21 @@ from .blocks import RMSNorm
 from .config import Config
 from .dense_attend import DenseAttend, positions_under
 from .loss import IGNORED, capped, mean_cross_entropy
-from .transforms import recomputed
+from .reconfigure import apply_config
+from .transforms import has_values, recomputed
 from .weights import Embedding, Linear, Matrix
 
 _KEPT_PRODUCT_BYTES = 640 << 20  # under gradient checkpointing; most of E2B's for 256 tokens
 
 
 class Decoder(Block):
-    active_edits = 0  # open `lm.edit` blocks; meanwhile, a step over a cache holds one sequence's tokens
     dense_attend: Callable[..., DenseAttend] = DenseAttend  # the class for a call without a cache
 
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
+        self.active_edits = 0  # open `lm.edit` blocks
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, embedding_scale)
         self.layers = nn.ModuleList(make_layer(config, layer) for layer in range(config.layers))
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
@@ -40,6 +42,18 @@ class Decoder(Block):
             self.register_load_state_dict_post_hook(_tie_if_equal)
         # Not buffers, which `.to(torch.bfloat16)` would round.
         self.frequencies = {kind: spec.frequencies() for kind, spec in config.attention_kinds.items()}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "config" and "config" in vars(self):
+            self._reconfigure(value)
+        super().__setattr__(name, value)
+
+    def _reconfigure(self, config: Config) -> None:
+        apply_config(self, self.config, config)
+        old_kinds = self.config.attention_kinds
+        for kind, spec in config.attention_kinds.items():
+            if kind not in old_kinds or spec.rope != old_kinds[kind].rope:
+                self.frequencies[kind] = spec.frequencies().to(self.device)
 
     def __repr__(self) -> str:
         """Layers differ in their weight types, so torch's own would spell out nearly every one."""
@@ -93,7 +107,7 @@ class Decoder(Block):
 
         labels: [batch, tokens], by default the ids. -100, padding and the first token of a document are not scored.
         """
-        ids, embeddings, attend = self._checked(ids, embeddings, positions, None, attention_mask)
+        ids, embeddings, attend = self.checked_inputs(ids, embeddings, positions, None, attention_mask)
         labels, documents = ids if labels is None else labels, attend.documents
         check_labels(labels, *documents.shape, self.config.vocab_size)  # type: ignore[call-arg]
         assert labels is not None
@@ -115,7 +129,7 @@ class Decoder(Block):
         if attend is None:
             if table_rows is not None:
                 raise InvalidArgument("table_rows goes only with attend; without a cache, the model looks them up")
-            ids, embeddings, dense = self._checked(ids, embeddings, positions, keep, attention_mask)
+            ids, embeddings, dense = self.checked_inputs(ids, embeddings, positions, keep, attention_mask)
             attend, positions, keep = dense, dense.positions, dense.keep
         elif attention_mask is not None:
             raise InvalidArgument("attention_mask cannot go with attend, which decides what each token sees")
@@ -126,8 +140,15 @@ class Decoder(Block):
             x = x.double()
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        by_layer = self._layer_tokens(positions.expand(x.shape[:2]), keep, attend)
-        return self.norm(self.transform(x, ids, by_layer, table_rows))
+        # An edit finds a token by its index, so under one, no token may stop early.
+        by_layer = self._layer_tokens(positions.expand(x.shape[:2]), None if self.active_edits else keep, attend)
+        hidden = self.norm(self.transform(x, ids, by_layer, table_rows))
+        # The layer that drops the other tokens may also have been skipped by a patch.
+        if keep is not None and hidden.shape[1] != len(keep):
+            hidden = hidden.index_select(1, keep)
+        if has_values(hidden):
+            require_intact(chain(self.parameters(), self.buffers()))
+        return hidden
 
     def embed(self, ids: Tensor, given: Sequence[Mapping[int, Tensor]]) -> Tensor | None:
         """`embeddings` for ids [batch, tokens], where each row of the batch has some [hidden] given, by their place.
@@ -194,7 +215,7 @@ class Decoder(Block):
             self.tie_head()
         return self
 
-    def _checked(
+    def checked_inputs(
         self,
         ids: Tensor | None,
         embeddings: Tensor | None,
@@ -219,21 +240,29 @@ class Decoder(Block):
         return ids, embeddings, attend
 
     def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
-        last_owner, by_layer, kept = (
-            self.config.owning_layers - 1,
-            [],
-            positions if keep is None else positions[:, keep],
-        )
-        every = self._angles(positions)
-        early, late = (positions, every), (kept, every if keep is None else self._angles(kept))
-        for layer, spec in enumerate(each.attention for each in self.config.layer_specs):
-            asking, angles = early if layer < last_owner else late
-            cos, sin = angles[spec.kind]
-            if spec.temperature:  # turning a query is linear, so it can scale it too
-                cos, sin = cos * (factors := spec.temperature.factors(asking)), sin * factors
-            by_layer.append(
-                LayerTokens(attend, every[spec.kind], (cos, sin), keep if layer == last_owner else None, positions)
+        """Tokens that need no logits stop in the last layer that owns keys and values."""
+        if len(self.layers) != self.config.layers:
+            raise InvalidArgument(
+                f"the model has {len(self.layers)} layers, but its config has {self.config.layers}. "
+                "Assign a config that fits, or load the model with prune_layers="
             )
+        all_angles = self._angles(positions)
+        kept_positions, kept_angles = positions, all_angles
+        if keep is not None:
+            kept_positions = positions[:, keep]
+            kept_angles = self._angles(kept_positions)
+
+        last_owner = self.config.owning_layers - 1
+        by_layer = []
+        for layer, layer_spec in enumerate(self.config.layer_specs):
+            spec = layer_spec.attention
+            all_are_queries = layer < last_owner
+            cos, sin = (all_angles if all_are_queries else kept_angles)[spec.kind]
+            if spec.temperature:  # rotating a query is linear, so the rotation can scale it too
+                factors = spec.temperature.factors(positions if all_are_queries else kept_positions)
+                cos, sin = cos * factors, sin * factors
+            own_keep = keep if layer == last_owner else None
+            by_layer.append(LayerTokens(attend, layer, spec, all_angles[spec.kind], (cos, sin), own_keep, positions))
         return by_layer
 
     def _angles(self, positions: Tensor) -> dict[str, Angles]:

@@ -1,99 +1,108 @@
-"""Notices when a user changes the model, so that nothing recorded or cached from the old one is used."""
+"""Notices when a user changes a model, so that nothing recorded or cached from the old one is used."""
 
 import warnings
 import weakref
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Hashable
 
-import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+import xxhash
+from torch import nn
 
-from ..model import Block, Decoder
-from ..model.base import is_observed, is_ours, is_predictable, own_classes
+from ..kernels.memory import require_intact, values_digest
+from .base import forward_hooks, is_observed, is_patched, is_predictable
+from .inventory import Inventory
 
-_SAMPLED_RUNS, _RUN_LENGTH = 4, 64
-_warned: weakref.WeakSet[Decoder] = weakref.WeakSet()
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class ModelWatch:
-    """Attributes and hooks announce their changes. Only what cannot is compared at each step."""
+    """`refresh` sees every change but one: an edit of values that torch does not count, which `refresh_values` sees."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.epoch = 0  # goes up with every change
-        self._identity: tuple = ()
-        self._look()
+        self.has_hooks = False  # or patched methods; either may change the results, and no fingerprint shows them
+        self.is_replayable = True  # whether skipping the model's Python, for a replay or a prefix, changes nothing
+        self._digest: Hashable = None  # of the weights' values, as `refresh_values` last saw them
+        self._inventory = self._take_inventory()
 
     def refresh(self) -> None:
-        # Nothing announces that a hook was removed.
-        if self.observed or _announcements() != self._announcements or self._contents() != self._known_contents:
-            self._look()
+        """Cheap enough for every step."""
+        if not self._inventory.is_current():
+            inventory = self._take_inventory()
+            if inventory.description != self._inventory.description:
+                self.epoch += 1
+            self._inventory = inventory
+        self.require_intact_files()
 
-    def _look(self) -> None:
-        self._announcements, named = _announcements(), dict(self._model.named_modules())
-        modules = list(named.values())
-        if strangers := [path for path, module in named.items() if not is_predictable(module)]:
-            _warn_once(self._model, strangers[0])
-        self.observed = bool(strangers) or any(map(is_observed, modules))  # if so, its Python must run for every token
+    def refresh_values(self) -> None:
+        """Also compares the weights' values. It reads those that are not mapped from a file, which is slower."""
+        self.refresh()
+        if self.has_hooks:  # nothing is reused meanwhile, and the hooks' end is a change
+            return
+        digest = self._read_values()
+        if self._digest not in (None, digest):
+            self.epoch += 1
+        self._digest = digest
 
-        classes = dict.fromkeys(chain.from_iterable(map(own_classes, modules)))
-        unannounced = [*classes, *(m for m in modules if not isinstance(m, Block | torch.nn.ModuleList))]
-        # Our own modules would not use a member that they were not built with.
-        members = [
-            each
-            for module in modules
-            for each in (module._modules, module._parameters, module._buffers)
-            if each or not is_ours(type(module))
-        ]
-        self._views = [each.values() for each in (*map(vars, unannounced), *members, self._model.frequencies)]
-        attributes = (value for module in modules for value in vars(module).values() if isinstance(value, Tensor))
-        self._tensors = [*self._model.parameters(), *self._model.buffers(), *self._model.frequencies.values()]
-        self._tensors += attributes
-        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        held, self._known_contents = list(chain.from_iterable(self._views)), self._contents()
+    @property
+    def state(self) -> Hashable:
+        """Unlike the epoch, it returns to an earlier value when a change is undone."""
+        return hash(frozenset(self._inventory.description.items())), self._digest
 
-        identity = self.observed, [getattr(module, "_changed", None) for module in modules], self._known_contents
-        self.epoch += identity != self._identity  # or another model made the announcement
-        self._identity, self._held = identity, held  # held, so that no other object can take one of their ids
+    def refresh_column_copies(self) -> None:
+        """Before a replay, which skips the Python that would check them."""
+        for copy in self._inventory.column_copies:
+            copy.refresh()
 
-    def _contents(self) -> list[int]:
-        """Submodules, methods, and the place and the version of each weight."""
-        versions = map(attrgetter("_version"), self._versioned)
-        return [*map(id, chain.from_iterable(self._views)), *map(Tensor.data_ptr, self._tensors), *versions]
+    def require_intact_files(self) -> None:
+        require_intact(self._inventory.tensors)
 
+    def _read_values(self) -> Hashable:
+        tensors = self._inventory.tensors
+        layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        arrays = [xxhash.xxh3_128_digest(array.tobytes()) for array in self._inventory.arrays]
+        return values_digest(tensors), hash(tuple(layouts)), tuple(arrays)
 
-def _announcements() -> tuple[object, int]:
-    return Block.latest_change, RemovableHandle.next_id  # torch numbers every hook that it registers
+    def _take_inventory(self) -> Inventory:
+        modules = dict(self._model.named_modules())
+        inventory = Inventory(modules)
+        unpredictable = {path: module for path, module in modules.items() if not is_predictable(module)}
+        observed = [module for module in modules.values() if is_observed(module)]
+        self.has_hooks = any(any(forward_hooks(module)) or is_patched(module) for module in observed)
+        self.is_replayable = not (unpredictable or observed or inventory.opaque)
+        if unpredictable:
+            self._warn_once(_about_module(*next(iter(unpredictable.items()))))
+        elif inventory.opaque and not observed:
+            self._warn_once(_about_attribute(*next(iter(inventory.opaque.items()))))
+        return inventory
 
-
-def _warn_once(model: Decoder, path: str) -> None:
-    if model not in _warned:
-        _warned.add(model)
-        module = model.get_submodule(path)
-        advice = (
-            "Call lm.model.eval()"
-            if type(module) is torch.nn.Dropout
-            else "If its result depends only on its inputs and weights, derive it from gemma3n.model.Block"
-        )
-        warnings.warn(
-            f"{path or 'the model'} is a {type(module).__name__}, which may not give the same result each time, so "
-            f"steps are not replayed and prefixes are not reused. {advice}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    def _warn_once(self, message: str) -> None:
+        if self._model not in _warned:
+            _warned.add(self._model)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def weight_samples(model: Decoder) -> bytes:
-    """A few values of every weight: a cheap way to see most edits through `.data`, which no counter records.
+_CONSEQUENCE = "so steps are not replayed and prefixes are not reused"
 
-    `fingerprint_v1` hashes these very bytes.
-    """
-    samples = []
-    for name, weight in sorted(chain(model.named_parameters(), model.named_buffers()), key=lambda item: item[0]):
-        flat = weight.detach().reshape(-1)
-        # A control vector is small, and may differ from another in a single value.
-        stride = 0 if name.endswith(".steer.direction") else len(flat) // _SAMPLED_RUNS
-        sample = flat.as_strided((_SAMPLED_RUNS, min(_RUN_LENGTH, stride)), (stride, 1)) if stride else flat
-        samples.append(sample.float().reshape(-1))
-    return torch.cat([sample.to(model.device) for sample in samples]).cpu().numpy().tobytes()  # one wait
+
+def _about_module(path: str, module: nn.Module) -> str:
+    cls = type(module)
+    problem = f"{path or 'the model'} is a {cls.__name__}, which may not give the same result each time, {_CONSEQUENCE}"
+    if cls is nn.Dropout:
+        return f"{problem}. Call lm.model.eval()"
+    if cls.__module__.startswith("torch."):
+        example = f"class My{cls.__name__}({cls.__name__}, Block)"
+    else:
+        bases = [base.__name__ for base in cls.__bases__ if base is not nn.Module]
+        example = f"class {cls.__name__}({', '.join([*bases, 'Block'])})"
+    return (
+        f"{problem}. If its result depends only on its inputs, weights and attributes, say so by making "
+        f"gemma3n.model.Block a direct base: {example}"
+    )
+
+
+def _about_attribute(path: str, value: object) -> str:
+    return (
+        f"{path.lstrip('.')} holds a {type(value).__name__}, whose changes cannot be seen, {_CONSEQUENCE}. "
+        "Keep settings in numbers, tensors, lists or dicts, and modules in an nn.ModuleList"
+    )

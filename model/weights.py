@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..errors import InvalidArgument
+from ..kernels.memory import require_intact
 from ..kernels.unpack import packings_for
 from .base import Block, is_observed
 from .transforms import has_values
@@ -66,7 +67,10 @@ class Matrix(Block):
 
     def dequantize(self) -> Tensor:
         """The matrix, without its adapters, as float32 [rows, columns]."""
-        return kernels.dequantize(self.weight, self.packing)
+        values = kernels.dequantize(self.weight, self.packing)
+        if has_values(values):
+            require_intact([self.weight])
+        return values
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.packing or self.weight.dtype}"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...kernels.ops.attention import cell_values, visible_slots
+from ...kernels.ops.attention import visible_slots
 from ..attend import PagedAttend
 from ..rows import RELEASED
 
@@ -17,10 +17,6 @@ class PartialAttend(PagedAttend):
     def takes(self, layer: int) -> bool:
         """Whether that layer keeps keys and values for this step's tokens."""
         return bool(self._of(layer)[1].write[0] != RELEASED)
-
-    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
-        storage, plan = self._of(layer)
-        storage.write(k[0], v[0], plan.write)
 
     @property
     def is_source(self) -> Tensor:
@@ -37,7 +33,7 @@ class PartialAttend(PagedAttend):
         """Writes k and v, and returns all keys and values of the step's sequences."""
         self.write(layer, k, v)
         storage, plan = self._of(layer)
-        keys, values = (cell_values(cells[plan.slots], k.dtype)[None] for cells in storage.tensors.values())
+        keys, values = (each[None] for each in storage.read(plan.slots, k.dtype))
         return keys, values
 
     def recall(self, layer: int) -> Tensor:

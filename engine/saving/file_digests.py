@@ -1,12 +1,11 @@
 """Digests of weights that are still exactly what their file holds, remembered between runs.
 
-Weights are mapped privately, so the first write to a page, by whatever means, turns it into the process's own copy.
-Linux tells which pages those are. The others are read from the file, which keeps them out of the process's memory.
+Such weights are read from the file, which keeps them out of the process's memory.
 """
 
 import json
-import mmap
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -14,44 +13,37 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from ...kernels.gpu.remembered import cache_folder
+from ...kernels.memory import Mapping, mapping_of
 from ...text.files import replacing
 
 PIECE = 1 << 20  # values that are hashed at a time
 _LEAST_FILE_SIZE = 1 << 26  # a smaller file is hashed in a few milliseconds
 _SETTLING_SECONDS = 2  # a file's times may not show a second change this soon after a first
-_PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in /proc/self/pagemap
 Digest = Callable[[Iterable[Tensor]], str]
 
 
 @dataclass
 class MappedRegion:
-    """A range of addresses that shows a file from `offset` on."""
+    """A mapped file that is still under its name."""
 
-    addresses: range
-    offset: int
-    path: Path
+    mapping: Mapping
     status: os.stat_result
     has_news: bool = False
 
     def holds_unedited(self, tensor: Tensor) -> bool:
-        start, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
-        if not (tensor.is_cpu and tensor.is_contiguous() and start in self.addresses and last in self.addresses):
+        if mapping_of(tensor) is not self.mapping or not tensor.is_contiguous() or not tensor.numel():
             return False
-        first_page, pages = start // mmap.PAGESIZE, last // mmap.PAGESIZE - start // mmap.PAGESIZE + 1
-        with open("/proc/self/pagemap", "rb") as file:
-            flags = np.frombuffer(os.pread(file.fileno(), 8 * pages, 8 * first_page), np.uint64)
-        copied = ((flags & (_PRESENT | _FROM_FILE)) == _PRESENT) | ((flags & _SWAPPED) != 0)
-        return len(flags) == pages and not copied.any()
+        edited = self.mapping.written_pages(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+        return edited is not None and not len(edited)
 
     def digest(self, tensor: Tensor, digest: Digest) -> str:
         """Of a tensor that it holds unedited."""
-        offset = self.offset + tensor.data_ptr() - self.addresses.start
+        offset = tensor.data_ptr() - self.mapping.start
         key = f"{offset} {tensor.numel()} {tensor.dtype}"
         if key not in self._known:
             self._known[key], self.has_news = digest(self._pieces(offset, tensor)), True
@@ -73,32 +65,31 @@ class MappedRegion:
 
     @property
     def _record(self) -> Path:
-        return cache_folder() / "digests-v2" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(self.path))}.json"
+        name = xxhash.xxh3_64_hexdigest(os.fsencode(self.mapping.path.resolve()))
+        return cache_folder() / "digests-v2" / f"{name}.json"
 
     def _pieces(self, offset: int, like: Tensor) -> Iterator[Tensor]:
         buffer = torch.empty(PIECE, dtype=like.dtype, device="cpu")
-        with self.path.open("rb") as file:
+        with self.mapping.path.open("rb") as file:
             file.seek(offset)
             for done in range(0, like.numel(), PIECE):
                 piece = buffer[: like.numel() - done]
                 file.readinto(piece.view(torch.uint8).numpy().data)
                 yield piece
             if _stamp(os.fstat(file.fileno())) != _stamp(self.status):
-                raise OSError(f"{self.path} changed while it was read")
+                raise OSError(f"{self.mapping.path} changed while it was read")
 
 
 def mapped_regions(tensors: Iterable[Tensor]) -> list[MappedRegion]:
-    """The large files that these tensors lie in, where the system tells and the file is still under its name."""
-    starts, regions = sorted(tensor.data_ptr() for tensor in tensors if tensor.is_cpu), []
-    with suppress(OSError):
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            span, permissions, offset, _, inode, *name = line.split(maxsplit=5)
-            addresses = range(*(int(bound, 16) for bound in span.split(b"-")))
-            is_private_file = int(inode) and permissions.endswith(b"p")
-            if is_private_file and len(addresses) >= _LEAST_FILE_SIZE and any(start in addresses for start in starts):
-                path = Path(os.fsdecode(name[0]))
-                if path.is_file() and (status := path.stat()).st_ino == int(inode):
-                    regions.append(MappedRegion(addresses, int(offset, 16), path, status))
+    """The large files that these tensors lie in."""
+    if sys.platform == "win32":  # where a file's ctime does not show a write
+        return []
+    regions = []
+    for mapping in set(filter(None, map(mapping_of, tensors))):
+        with suppress(OSError):
+            status = mapping.path.stat()
+            if os.path.samestat(status, mapping.status) and status.st_size >= _LEAST_FILE_SIZE:
+                regions.append(MappedRegion(mapping, status))
     return regions
 
 

@@ -18,8 +18,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from ...kernels.memory import require_intact
 from ...model import Decoder
-from ..watch import weight_samples
 from .file_digests import PIECE, MappedRegion, mapped_regions
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
@@ -53,7 +53,18 @@ def fingerprint_v1(model: Decoder) -> str:
     """What files of format version 1 carry. It knows only some settings, and samples of the weights."""
     sizes = [getattr(model.config, name) for name in _V1_SIZES]
     constants = [f"{getattr(model.config, name):.5g}" for name in _V1_CONSTANTS]
-    return hashlib.sha256(json.dumps([sizes, constants]).encode() + weight_samples(model)).hexdigest()
+    return hashlib.sha256(json.dumps([sizes, constants]).encode() + _weight_samples(model)).hexdigest()
+
+
+def _weight_samples(model: Decoder) -> bytes:
+    """Four runs of 64 values from each weight, and all of a control vector."""
+    samples = []
+    for name, weight in sorted(chain(model.named_parameters(), model.named_buffers()), key=lambda item: item[0]):
+        flat = weight.detach().reshape(-1)
+        stride = 0 if name.endswith(".steer.direction") else len(flat) // 4
+        sample = flat.as_strided((4, min(64, stride)), (stride, 1)) if stride else flat
+        samples.append(sample.float().reshape(-1).cpu())
+    return torch.cat(samples).numpy().tobytes()
 
 
 def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
@@ -99,6 +110,7 @@ def _weight_digests(model: Decoder) -> dict[str, tuple[list[int], str]]:
     distinct = {id(weight): weight.detach() for weight in named.values()}
     regions = mapped_regions(distinct.values())
     digests = {key: _weight_digest(weight, regions) for key, weight in distinct.items()}
+    require_intact(distinct.values())
     for region in regions:
         region.remember()
     return {name: (list(weight.shape), digests[id(weight)]) for name, weight in named.items()}

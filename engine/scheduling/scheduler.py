@@ -244,6 +244,8 @@ class Scheduler:
             count = min(share, self.limit - start)
             if unscored := request.unscored:
                 count = min(count, unscored.start - 1 - start + max(scorable, 0))
+            if count and self.context.watch.has_hooks:
+                count = self._count_under_hooks(request, start, count)
             count = self._chunk(request, start, count)
             scorable -= max(0, start + count - (unscored.start - 1)) if unscored else 0
             drafts = self._draft(request) if pending == 1 else []
@@ -255,11 +257,20 @@ class Scheduler:
                 work.append(Work.choosing(request, tokens, drafts, request.rules(start + count, drafts)))
         return work
 
+    def _count_under_hooks(self, request: Request, start: int, count: int) -> int:
+        """A hook may treat a step's last token specially. So scored tokens get a step each, as generated ones do."""
+        left_of_prompt = request.continuation_start - start
+        if left_of_prompt <= 0:
+            return 1
+        if self.context.is_edited:  # an edit gets the whole prompt, as it does in a trace
+            return min(left_of_prompt, self.limit - start)
+        return min(left_of_prompt, count)
+
     def _draft(self, request: Request) -> list[int]:
         options = request.options
         count = int(min(options.draft_tokens, request.tokens_left - 1, self.limit - len(request.tokens)))
         is_drafted = count > 0 and not (options.schema or options.toolbox or options.logits_processor)  # stateful
-        if not (options.draft and is_drafted):
+        if not (options.draft and is_drafted) or self.context.watch.has_hooks:
             return []
         if not isinstance(options.draft, Assisted):
             guesses = options.draft(request.ids(request.tokens), count)

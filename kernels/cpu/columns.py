@@ -1,32 +1,58 @@
 """The copy of a packed matrix that a product with sparse input reads. csrc/linear_sparse.h fills and uses it."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..memory import values_digest
 from ..unpack import row_width
 from .buffers import aligned_bytes
 
 _STRIP_ROWS, _CHUNK = 64, 256
 
 
+@dataclass
+class _Copy:
+    source: Tensor  # held, so that no other matrix can take its address
+    layout: tuple
+    tiles: np.ndarray  # uint8 [strips, chunks, bytes]
+    is_filled: np.ndarray  # int64 [strips]
+    digest: bytes = b""  # of the source, when the tiles were filled
+
+
 class ColumnCopy:
     """Empty until its first use, and again once the matrix changes."""
 
     def __init__(self) -> None:
-        self._held: tuple[tuple, Tensor, Tensor] | None = None
+        self._copy: _Copy | None = None
 
     def __reduce__(self) -> tuple:
         return ColumnCopy, ()
 
     def of(self, weight: Tensor, packing: str) -> tuple[Tensor, Tensor]:
-        """For weight [rows, bytes]: the tiles [strips, chunks, bytes], and the stamps [strips] of the filled ones."""
-        key = (weight.data_ptr(), weight.shape, packing, weight.is_inference() or weight._version)
-        held = self._held
-        if held is None or held[0] != key:
-            strips, chunks = -(-len(weight) // _STRIP_ROWS), -(-row_width(weight, packing) // _CHUNK)
-            factors = 32 if packing == "Q2_K" else 16  # its sixteen groups also have minimums
-            tiles = aligned_bytes(strips * chunks * _STRIP_ROWS * (_CHUNK + 4 * factors)).reshape(strips, chunks, -1)
-            held = self._held = key, torch.from_numpy(tiles), torch.from_numpy(np.zeros(strips, np.int64))
-            self._source = weight.detach()  # so that no other matrix can take its address
-        return held[1:]
+        """For weight [rows, bytes]: the tiles [strips, chunks, bytes], and which strips are filled [strips]."""
+        layout = (weight.data_ptr(), weight.shape, weight.stride(), packing)
+        copy = self._copy
+        if copy is None or copy.layout != layout:
+            copy = self._copy = _Copy(weight.detach(), layout, *_empty_tiles(weight, packing))
+        self.refresh()
+        return torch.from_numpy(copy.tiles), torch.from_numpy(copy.is_filled)
+
+    def refresh(self) -> None:
+        """Empties the copy if the matrix has been edited in place."""
+        if (copy := self._copy) is None:
+            return
+        digest = values_digest([copy.source])
+        if digest != copy.digest:
+            copy.is_filled[:] = 0
+            copy.digest = digest
+
+
+def _empty_tiles(weight: Tensor, packing: str) -> tuple[np.ndarray, np.ndarray]:
+    strips = -(-len(weight) // _STRIP_ROWS)
+    chunks = -(-row_width(weight, packing) // _CHUNK)
+    factors = 32 if packing == "Q2_K" else 16  # its sixteen groups also have minimums
+    tile_bytes = _STRIP_ROWS * (_CHUNK + 4 * factors)
+    return aligned_bytes(strips * chunks * tile_bytes).reshape(strips, chunks, -1), np.zeros(strips, np.int64)

@@ -70,6 +70,12 @@ def warn_once_if_slow() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
+def guard_mapping(has_failed: ctypes.c_bool, start: int, stop: int) -> None:
+    """From now on a bus error at these addresses sets the flag, and the process lives. A stop of 0 undoes that."""
+    if _native:
+        _native.guard_mapping(ctypes.addressof(has_failed), start, stop)
+
+
 def prepare(kernel: str, *args: Tensor | float | None) -> object:
     """Checks the arguments against the kernel's signature. The result holds their memory, and `run` takes it."""
     return _native.prepare(active, kernel, tuple([a.detach().numpy() if isinstance(a, Tensor) else a for a in args]))

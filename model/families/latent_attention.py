@@ -17,7 +17,7 @@ class LatentAttention(Attending):
         self, config: Config, layer: int, plain_size: int, value_size: int, query_rank: int, gain: float = 1.0
     ) -> None:
         """A head has `plain_size` and `value_size`. query_rank: 0 for one projection. gain: of the rotated part."""
-        super().__init__(layer)
+        super().__init__()
         spec, hidden = config.attention_specs[layer], config.hidden_size
         self.scale, self.gain, self.query_rank, latent = spec.scale, gain, query_rank, spec.value_size
         self.query_parts, self.key_parts = (plain_size, spec.rope_size), (latent, spec.rope_size)

@@ -13,7 +13,7 @@ from ..weights import Linear
 class PlainAttention(Attending):
     def __init__(self, config: Config, layer: int, bias: bool = False) -> None:
         """layer: its number in `config.attention_specs`."""
-        super().__init__(layer)
+        super().__init__()
         spec, hidden = config.attention_specs[layer], config.hidden_size
         self.head_dim, self.scale, width = spec.key_size, spec.scale, spec.heads * spec.key_size
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, width, bias=bias) for _ in range(3))

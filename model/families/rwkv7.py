@@ -133,7 +133,7 @@ class RWKV7Layer(Block):
     def __init__(self, config: RWKV7Config, layer: int) -> None:
         super().__init__()
         hidden = config.hidden_size
-        self.layer, self.sizes = layer, (hidden, hidden, hidden * config.head_dim)
+        self.sizes = (hidden, hidden, hidden * config.head_dim)
         self.attn_norm = LayerNorm(hidden, config.norm_eps)
         self.attn = TimeMix(config, layer)
         self.ffn_norm = LayerNorm(hidden, config.norm_eps)
@@ -141,15 +141,15 @@ class RWKV7Layer(Block):
         self.mlp = PlainMLP(hidden, config.ffn_widths[layer], SquaredReLU())
         self.steer = Steer()
 
-    def forward(self, x: Tensor, carried: Carried) -> Tensor:
-        """[batch, tokens, hidden], likewise"""
-        held = carried.attend.recall(self.layer)
+    def forward(self, x: Tensor, carried: Carried, place: int) -> Tensor:
+        """[batch, tokens, hidden], likewise. place: of this layer in the model."""
+        held = carried.attend.recall(place)
         state = list(
             (x.new_zeros(carried.scan.sequences, sum(self.sizes)) if held is None else held).split(self.sizes, -1)
         )
         x = x + self.attn(self.attn_norm(x), carried, state)
         previous, state[1] = carried.scan.shifted(state[1], normed := self.ffn_norm(x))
-        carried.attend.remember(self.layer, torch.cat(state, -1))
+        carried.attend.remember(place, torch.cat(state, -1))
         return self.steer(x + self.mlp(normed + (previous - normed) * self.x_k))
 
 
@@ -166,6 +166,6 @@ class RWKV7(Decoder):
     ) -> Tensor:
         attend: Any = by_layer[0].attend
         x, carried = self.embed_norm(x), Carried(Scan(attend.documents), attend)
-        for layer in self.layers:
-            x = self.run_layer(layer, x, carried)
+        for place, layer in enumerate(self.layers):
+            x = self.run_layer(layer, x, carried, place)
         return by_layer[-1].kept(x)

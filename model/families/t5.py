@@ -121,17 +121,21 @@ class T5(Decoder):
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
         """Over a cache, a step has only sources or only targets."""
-        tokens, source = replace(by_layer[0], keep=None), None
+        tokens = replace(by_layer[0], keep=None)
         attend: Any = tokens.attend
-        if attend.takes(self.config.layers):
+        first_cross = self.config.layers  # cross-attention's numbers follow those of self-attention
+        source = None
+        if attend.takes(first_cross):
             source = self.encoder(x, tokens, 2 * attend.documents + attend.is_source)
         if not attend.takes(0):
-            for layer in self.layers:
-                attend.write(layer.cross_attn.layer, *layer.cross_attn.keys_and_values(source))  # type: ignore[operator, union-attr]
+            for place, layer in enumerate(self.layers):
+                attend.write(first_cross + place, *layer.cross_attn.keys_and_values(source))  # type: ignore[operator, union-attr]
             return by_layer[-1].kept(torch.zeros_like(x))
         visible, key_positions = attend.layout(0)
         bias = self.position_bias(key_positions[:, None] - tokens.positions[..., None])
-        own = replace(tokens, attend=BiasedAttend(bias, visible, attend.held))
-        for layer in self.layers:
-            x = self.run_layer(layer, x, own, tokens, source)
+        self_attend = BiasedAttend(bias, visible, attend.held)
+        for place, layer in enumerate(self.layers):
+            own = replace(tokens, attend=self_attend, layer=place)
+            across = replace(tokens, layer=first_cross + place)
+            x = self.run_layer(layer, x, own, across, source)
         return by_layer[-1].kept(x * ~attend.is_source[..., None])

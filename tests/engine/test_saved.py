@@ -166,13 +166,43 @@ def test_a_slip_of_the_name_does_not_replace_weights(demo, tmp_path, name):
 
 
 @pytest.mark.filterwarnings("error")
-def test_saving_what_an_earlier_model_computed_warns(fresh, tmp_path):
-    context = (lm := fresh()).context()
-    lm.model.layers[0].input_layernorm.eps = 1.0
+@pytest.mark.parametrize("change", ["attribute", "values"])
+def test_a_sequence_is_saved_only_with_the_model_that_computed_it(fresh, tmp_path, change):
+    lm = fresh()
+    context, norm = lm.context(), lm.model.layers[0].input_layernorm
+    eps, weight = norm.eps, norm.weight.detach().clone()
     context.decode(IDS)
-    context.save(tmp_path / "a")
-    lm.model.layers[0].input_layernorm.eps = 2.0
-    with pytest.warns(RuntimeWarning, match="have changed since"):
+    if change == "attribute":
+        norm.eps = 1.0
+    else:
+        norm.weight.data[3] += 1
+    context.decode(IDS, seq=1)
+    with pytest.raises(gemma3n.InvalidArgument, match="changed since sequence 0"):
         context.save(tmp_path / "a")
-    context.load(tmp_path / "a")
-    context.save(tmp_path / "a")
+    assert not (tmp_path / "a").exists()
+    context.save(tmp_path / "a", seq=1)
+    context.load(tmp_path / "a", seq=2)
+    context.save(tmp_path / "a", seq=2)
+
+    norm.eps = eps
+    if change == "values":
+        norm.weight.data[:] = weight
+    with pytest.raises(gemma3n.InvalidArgument, match="changed since sequence 1"):
+        context.save(tmp_path / "a", seq=1)
+    if change == "attribute":
+        context.save(tmp_path / "a", seq=0)
+
+
+def test_a_sequence_from_under_an_edit_is_not_saved_and_the_others_are(fresh, tmp_path):
+    lm = fresh()
+    context = lm.context()
+    context.decode(IDS)
+    context.cache.seq_cp(0, 1)
+    lm.trace(IDS)
+    with lm.edit({"layers.0.mlp": torch.zeros_like}):
+        context.decode(IDS, seq=1)
+        with pytest.raises(gemma3n.InvalidArgument, match="under a hook, an edit"):
+            context.save(tmp_path / "a", seq=1)
+    with pytest.raises(gemma3n.InvalidArgument, match="sequence 1 was computed under"):
+        context.save(tmp_path / "a")
+    context.save(tmp_path / "a", seq=0)

@@ -4,24 +4,29 @@ import base64
 import io
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from senses import asking, audio, image, image_file, picture, sound, sound_file
 
 import gemma3n
-from gemma3n.media import sources
-from gemma3n.media.images import read_pixels, resized
+from gemma3n.media import images, sources
+from gemma3n.media.images import read_pixels
 from gemma3n.media.sound import Samples, read_sound
 
 SMOOTH = picture(0, 8, 6).resize((240, 180), Image.Resampling.BICUBIC)
 
 
+def tower_of(size, resampling="bilinear"):
+    return SimpleNamespace(size_for=lambda *_: size, resampling=resampling)
+
+
 def pixels(source):
-    return resized(read_pixels(source, "it"), (64, 64), "bilinear").int()
+    return read_pixels(source, "it", tower_of((64, 64))).int()
 
 
 def distance(a, b):
@@ -226,3 +231,15 @@ def test_a_missing_file_and_a_missing_extra(seeing, monkeypatch):
     monkeypatch.setattr(sources, "find_spec", lambda name: None)
     with pytest.raises(gemma3n.MissingExtra, match=r"needs soundfile.*\[media\]"):
         seeing.chat(asking(audio("a.wav")))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("size", "resampling"), [((40, 56), "bilinear"), ((96, 300), "bicubic")])
+def test_an_image_that_is_resized_in_strips_has_the_pixels_of_a_whole_one(monkeypatch, orientation, size, resampling):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 3000)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = image_file(picture(0, 203, 131), "PNG", exif=exif)
+    whole = torch.from_numpy(np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(file)))))
+    expected = torch.nn.functional.interpolate(whole[None].movedim(-1, 1), size, mode=resampling, antialias=True)
+    assert torch.equal(read_pixels(file, "it", tower_of(size, resampling)), expected[0].movedim(0, -1))

@@ -112,3 +112,6 @@ extern OpenMPEntry openmp_parallel;
 
 // The same, from what Intel's runtime has in its place: __kmpc_global_thread_num, _push_num_threads and _fork_call.
 OpenMPEntry intel_openmp_entry(void *thread_number, void *push_num_threads, void *fork_call);
+
+// See truncation.c. A `stop` of 0 ends the guard that has this flag.
+void guard_mapping(char *has_failed, uintptr_t start, uintptr_t stop);

@@ -18,9 +18,9 @@ INLINE Columns *skip_columns(Format f, void *w, int64_t count) {
     return (Columns *)((char *)w + count * columns_bytes(f));
 }
 
-// copy: [strips, chunks] of Columns. stamps [strips] say what each strip was copied from, and start as zero.
+// copy: [strips, chunks] of Columns. A strip is copied from the weight while its `is_filled` is zero.
 ARGUMENTS(SparseLinear, Out(float, out, tokens rows) In(float, x, tokens width) Weights(weight)
-                        Out(uint8_t, copy, strips chunks tile_bytes) Out(int64_t, stamps, strips));
+                        Out(uint8_t, copy, strips chunks tile_bytes) Out(int64_t, is_filled, strips));
 
 typedef struct { int32_t column; float value; } Active;
 typedef struct {
@@ -47,23 +47,6 @@ static const char *list_active(const void *context, int64_t begin, int64_t end) 
         *offsets = count;
     }
     return NULL;
-}
-
-INLINE uint64_t stir(uint64_t hash) { return (hash ^ hash >> 29) * 0x9e3779b97f4a7c15u; }
-
-// A hash of a strip's diagonal, which crosses every row and every column of bytes. It shows most of the edits that
-// torch does not count, such as those through `.data`.
-INLINE uint64_t stamp_of(const SparseLinear *call, int64_t first, int64_t rows) {
-    const int64_t span = round_up(call->weight.row_bytes, 8 * rows) / rows;
-    uint64_t hash = 0;
-    for (int64_t r = 0; r < rows; r++) {
-        const uint8_t *bytes = call->weight.bytes + (first + r) * call->weight.row_bytes;
-        uint64_t row_hash = 0;
-        for (int64_t at = r * span; at < (r + 1) * span; at += 8)
-            row_hash = stir(row_hash) + LOAD(uint64_t, bytes + min64(at, call->weight.row_bytes - 8));
-        hash = stir(hash) + row_hash;
-    }
-    return hash ? hash : 1;
 }
 
 static void copy_by_columns(const SparseLinear *call, int64_t first, int64_t rows, Columns *strip) {
@@ -130,10 +113,9 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
     for (int64_t s = begin; s < end; s++) {
         const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, call->rows - first);
         Columns *strip = skip_columns(f, call->copy, s * chunks);
-        uint64_t stamp = stamp_of(call, first, rows), *known = (uint64_t *)call->stamps + s;
-        if (__atomic_load_n(known, __ATOMIC_ACQUIRE) != stamp) {
+        if (!__atomic_load_n(call->is_filled + s, __ATOMIC_ACQUIRE)) {
             copy_by_columns(call, first, rows, strip);
-            __atomic_store_n(known, stamp, __ATOMIC_RELEASE);
+            __atomic_store_n(call->is_filled + s, 1, __ATOMIC_RELEASE);
         }
         memset(totals, 0, tokens * sizeof *totals);
         for (int64_t c = 0; c < chunks; c++) {

@@ -33,6 +33,13 @@ static PyObject *use_openmp(PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *guard(PyObject *module, PyObject *args) {
+    unsigned long long has_failed, start, stop;
+    if (!PyArg_ParseTuple(args, "KKK", &has_failed, &start, &stop)) return NULL;
+    guard_mapping((char *)has_failed, start, stop);
+    return Py_NewRef(Py_None);
+}
+
 // The C type of a buffer's values, as a signature spells it.
 static const char *type_of(const Py_buffer *buffer) {
     const char *format = buffer->format + (buffer->format[0] == '=');
@@ -129,6 +136,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU runs, fastest first."},
     {"use_openmp", use_openmp, METH_VARARGS, "Takes the address of GOMP_parallel, or of Intel's three."},
+    {"guard_mapping", guard, METH_VARARGS, "Takes the address of a flag, and the bounds of a mapped file."},
     {"prepare", prepare, METH_VARARGS, "Checks and holds the arguments of one kernel call."},
     {"run", run, METH_VARARGS, "Runs prepared calls in order."},
     {NULL},

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -17,14 +17,12 @@ from ...errors import InvalidArgument, ModelNotFound
 from ...model import Decoder
 from ...model.arguments import check_inputs, check_labels
 from ...model.loss import capped
-from ..caveats import warn
 from ..checkpoint import Checkpoint
 from ..hf.config import config_json, generation_json
 from ..hf.export import text_files
-from .cached_attend import CachedAttend
+from .cached_attend import attend_after, cached_attend
 from .head import PackedHead
-
-_PEFT_COPY = ".modules_to_save."
+from .peft_copies import require_unpacked_copies, unpack_copies
 
 
 class LiveBackbone(nn.Module):
@@ -58,12 +56,15 @@ class LiveBackbone(nn.Module):
     ) -> BaseModelOutputWithPast:
         decoder = self.decoder
         cache = past_key_values if cache is None else cache
-        if cache is None and use_cache and not (self.training and torch.is_grad_enabled()):
+        if use_cache is None:
+            use_cache = self.config.use_cache
+        saves_memory = self.training and decoder.gradient_checkpointing  # in which case transformers makes none either
+        if cache is None and use_cache and not saves_memory:
             cache = transformers.DynamicCache(config=self.config)
         states: list[Tensor] = []
         weights: list[Tensor] = []
         with ExitStack() as hooks:
-            if output_attentions:
+            if output_attentions or cache is not None:  # a layer that ran twice would report twice
                 hooks.enter_context(decoder.without_checkpointing())
             for layer in decoder.layers if output_hidden_states else ():
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: states.append(args[0])))
@@ -82,11 +83,17 @@ class LiveBackbone(nn.Module):
 
     def _over_cache(self, cache: Any, ids: Any, embeddings: Any, positions: Any, mask: Any, keep: Any) -> Tensor:
         decoder = self.decoder
-        check_inputs(decoder.config, ids, embeddings, None, keep)
-        batch, new = (embeddings if ids is None else ids).shape[:2]
-        attend = CachedAttend(decoder.config, cache, batch, new, mask, keep, decoder.device)
-        positions = attend.positions[:, -new:] if positions is None else positions
-        return decoder.hidden_states(ids, embeddings, positions, keep, attend)
+        if cache.is_compileable:
+            raise InvalidArgument("cache must be one that grows, as the default one does, and not a static one")
+        if cache.get_seq_length():
+            check_inputs(decoder.config, ids, embeddings, None, keep)
+            batch, new = (embeddings if ids is None else ids).shape[:2]
+            dense = attend_after(cache, decoder, batch, new, mask, keep)
+            positions = dense.positions[:, -new:] if positions is None else positions
+        else:  # as without a cache, where positions can pack several documents into a row
+            ids, embeddings, dense = decoder.checked_inputs(ids, embeddings, positions, keep, mask)
+            positions, keep = dense.positions, dense.keep
+        return decoder.hidden_states(ids, embeddings, positions, keep, partial(cached_attend, cache, dense))
 
 
 class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
@@ -102,6 +109,11 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         self.post_init()
         self.generation_config = transformers.GenerationConfig(**generation_json(origin))
         self.training = self.model.training = decoder.training
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config":  # PEFT sets this once it has put its modules in, and before any optimizer exists
+            unpack_copies(self)
 
     @classmethod
     def of(cls, decoder: Decoder, origin: Checkpoint) -> Self:
@@ -157,14 +169,11 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
 
     def train(self, mode: bool = True) -> Self:
         """Weights that will be trained become float32, since Adam's squared gradients vanish in float16."""
+        if mode:
+            require_unpacked_copies(self)
         for parameter in self.parameters() if mode else ():
             if parameter.requires_grad and parameter.dtype == torch.float16:
                 parameter.data = parameter.data.float()
-        if mode and (frozen := [path for path, module in self.named_modules() if _is_packed_copy(path, module)]):
-            warn(
-                f"modules_to_save cannot train {frozen[0].partition(_PEFT_COPY)[0]}, whose matrices are packed. "
-                "Unpack them before as_transformers, with module.set_weight(module.dequantize())"
-            )
         self.model.decoder.train(mode)
         return super().train(mode)
 
@@ -195,7 +204,3 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.model.decoder._apply(fn, recurse)  # a packed head is not among this model's children
         return super()._apply(fn, recurse)
-
-
-def _is_packed_copy(path: str, module: nn.Module) -> bool:
-    return _PEFT_COPY in path and (isinstance(module, PackedHead) or bool(vars(module).get("packing")))

@@ -121,16 +121,22 @@ def test_an_adapter_from_peft_and_trainer_loads_with_the_same_logits(four_bits, 
     run_cli(capsys, "generate", "-m", four_bits, "--lora", tmp_path / "a", "To be", "-n", "2")
 
 
-def test_modules_to_save_warns_of_packed_matrices_and_the_rest_loads(four_bits, tmp_path):
+def test_modules_to_save_trains_packed_matrices(four_bits, tmp_path):
     import peft
 
-    lm = gemma3n.load(four_bits)
-    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "laurel"])
+    lm = gemma3n.load(four_bits, dtype=torch.float32)
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "laurel", "lm_head"])
     model = peft.get_peft_model(lm.as_transformers(), settings)
-    with pytest.warns(RuntimeWarning, match=r"modules_to_save cannot train model\.layers\.0\."):
+    before = logits_of(model)
+    assert relative_error(before, logits_of(gemma3n.load(four_bits, dtype=torch.float32))) < 1e-4
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    model.train()(IDS, labels=IDS).loss.backward()
+    for path in ("layers.0.mlp.modules_to_save.default.up_proj", "lm_head.modules_to_save.default"):
+        (weight,) = (weight for name, weight in trained.items() if name.endswith(f"{path}.weight"))
+        assert weight.grad.abs().sum() > 0
+    model.add_adapter("second", settings)
+    with pytest.raises(gemma3n.InvalidArgument, match="second adapter"):
         model.train()
-    model.save_pretrained(tmp_path)
-    assert "layers.0.laurel.post_laurel_norm.weight" in gemma3n.load(four_bits).load_lora(tmp_path).weights
     lm.close()
     with pytest.raises(gemma3n.InvalidArgument, match="closed"):
         model.get_base_model()(IDS)

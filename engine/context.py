@@ -14,8 +14,7 @@ from torch import Tensor
 from ..cache import EngineCache, Layout, Plan, PoolSpec, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import whole
-from ..kernels.cuda import TRITON
-from ..kernels.devices import explaining_memory
+from ..kernels.devices import explaining_memory, tokens_per_pass
 from ..model import Config, Decoder
 from ..model.specs import AttentionSpec
 from .batch import Batch, Inputs, Integers, micro_batches, micro_batches_apart, validate
@@ -24,8 +23,6 @@ from .saving.provenance import Provenance
 from .saving.saved import FilePath, read_state, write_state
 from .scheduling.unbroken import has_runs, horizons_and_sources
 
-MICRO_BATCH = 256
-_TRITON_MICRO_BATCH = 2048  # a GPU would finish a smaller one before Python had launched it
 _MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or the number of tokens that need logits"
 
 
@@ -81,7 +78,7 @@ class Context:
     ) -> None:
         self.device, self.config = model.device, model.config
         if micro_batch is None:
-            micro_batch = _TRITON_MICRO_BATCH if TRITON.serves(self.device) else MICRO_BATCH
+            micro_batch = tokens_per_pass(self.device)
         self._model, self._keep_window, self.micro_batch = model, keep_window, whole("micro_batch", micro_batch, 1)
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)
         self._runner = Runner(model, self.cache)

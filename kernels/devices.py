@@ -61,6 +61,16 @@ def has_gpu_kernels(device: torch.device) -> bool:
     return TRITON.serves(device) or METAL.serves(device)
 
 
+def tokens_per_pass(device: torch.device) -> int:
+    """How many tokens of a prompt to compute at once. With fewer, CUDA would finish before Python had launched them."""
+    return 2048 if TRITON.serves(device) else 256
+
+
+def works_in_background(device: torch.device) -> bool:
+    """Whether the host can queue the next step while the device is still busy with the last."""
+    return device.type == "cuda"
+
+
 def free_memory(device: torch.device) -> int | None:
     """The bytes that new tensors can still take, where that is known."""
     if device.type == "cuda":

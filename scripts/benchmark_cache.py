@@ -19,8 +19,9 @@ import numpy as np
 import gemma3n
 from gemma3n.api.measure import random_tokens
 from gemma3n.cache import EngineCache
-from gemma3n.engine.context import MICRO_BATCH, rewind_slack
+from gemma3n.engine.context import rewind_slack
 from gemma3n.kernels.cpu import extension
+from gemma3n.kernels.devices import tokens_per_pass
 
 LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT, LONG_CONTEXT = 32_768, 64, 2000, 4096
 EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.
@@ -56,8 +57,8 @@ def step_without_model(cache: EngineCache, seqs: np.ndarray) -> None:
 
 def long_sequence(lm: gemma3n.LM) -> None:
     cache = lm.context(LONG_SEQUENCE).cache
-    for _ in range(LONG_SEQUENCE // MICRO_BATCH):
-        step_without_model(cache, np.zeros(MICRO_BATCH, np.int64))
+    for _ in range(LONG_SEQUENCE // tokens_per_pass(torch.device("cpu"))):
+        step_without_model(cache, np.zeros(tokens_per_pass(torch.device("cpu")), np.int64))
     usage = cache.usage()
     reserved = usage.full.reserved_bytes + usage.sliding.reserved_bytes
     print(f"| Cache of {LONG_SEQUENCE:,} tokens | {reserved / 1e6:.0f} MB |")

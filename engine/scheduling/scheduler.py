@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ...errors import CacheFull
-from ...kernels.devices import explaining_memory
+from ...kernels.devices import explaining_memory, works_in_background
 from ..assisted import Assisted, Prediction
 from ..context import Context, rewind_slack
 from ..device_sampling import answers, as_choices
@@ -44,7 +44,7 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []  # oldest first
         self.sharing = True  # off while hooks watch the model
-        self.looks_ahead = context.device.type == "cuda" and self.cache.can_rewind
+        self.looks_ahead = works_in_background(context.device) and self.cache.can_rewind
         self._config, self._has_runs = context.config, has_runs(context.config)
         self._ahead: Ahead | None = None
         self._is_model_fixed = False

@@ -1,19 +1,24 @@
 """Keeps a generation to JSON of a schema, or to valid tool calls. llguidance says which tokens may come next."""
 
 import json
-from collections.abc import Mapping
-from itertools import chain
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import InvalidArgument
 from ..text import Tokenizer
-from ..text.markers import Markers
-from ..text.tools.reply import shown_markers
+from ..text.tools.reply import CallReader, quote_token, shown_markers
 from ..text.tools.schemas import enforceable
 from ..text.tools.toolbox import Toolbox
+from .grammar_tokens import GrammarTokens
+from .sets import SetGuard
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # With free white space, a small model can write it until the tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -68,87 +73,103 @@ def _check(schema: dict[str, Any]) -> None:
 class Constraint:
     """One generation's place in its schema."""
 
-    def __init__(self, matcher: Any, stop_ids: list[int]) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
-        self._consumed: list[int] = []
+    def __init__(self, start: "LLMatcher", vocabulary: GrammarTokens, guard: SetGuard | None = None) -> None:
+        """start: a matcher that stays at the start."""
+        self._start, self._vocabulary, self._guard = start, vocabulary, guard
+        self._matcher = start
+        self._output: list[int] | None = None  # the list that is followed; None if the matcher must start afresh
+        self._consumed = 0
 
     def copy(self) -> "Constraint":
         """Another one, at the start."""
-        return Constraint(self._matcher.deep_copy(), self._stop_ids)
+        return Constraint(self._start, self._vocabulary, self._guard)
 
     def allowed(self, tokens: list[int]) -> np.ndarray:
         """bool [vocabulary]: what may follow the output so far."""
-        self._follow(tokens)
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
-        if self._matcher.is_error():
-            if "forced bytes" in (reason := _reason(self._matcher)):
-                raise InvalidArgument(f"the schema needs a character that this model's vocabulary lacks: {reason}")
-            raise InvalidArgument(f"the schema is too complex to follow; try fewer optional parts: {reason}")
-        mask[self._stop_ids] = mask[-1]
-        return mask[:-1]
+        with self._following(tokens):
+            mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+            if self._matcher.is_error():
+                reason = _reason(self._matcher)
+                if "forced bytes" in reason:
+                    raise InvalidArgument(f"the schema needs a character that this model's vocabulary lacks: {reason}")
+                raise InvalidArgument(f"the schema is too complex to follow; try fewer optional parts: {reason}")
+            mask[self._vocabulary.stop_ids] = mask[-1]
+            allowed = mask[:-1]
+            if self._guard:
+                self._guard.restrict(allowed)
+        return allowed
 
     def is_complete(self, tokens: list[int]) -> bool:
-        self._follow(tokens)
-        return self._matcher.is_stopped() and not self._matcher.is_error()
+        with self._following(tokens):
+            return self._matcher.is_stopped() and not self._matcher.is_error()
 
-    def _follow(self, tokens: list[int]) -> None:
-        consumed, self._consumed = self._consumed, [-1]  # so that an interrupt here leads to a fresh start
-        if tokens[: len(consumed)] != consumed:
-            self._matcher.reset()
-            consumed = []
-        self._matcher.consume_tokens(tokens[len(consumed) :])
-        self._consumed = list(tokens)
+    @contextmanager
+    def _following(self, tokens: list[int]) -> Iterator[None]:
+        """Catches up with the output. That list may only grow: a caller that takes tokens back passes a new one."""
+        is_known = tokens is self._output
+        self._output = None  # so that an interrupt from here on leads to a fresh start
+        if not is_known:
+            self._matcher = self._start.deep_copy()
+            self._guard = self._guard.copy() if self._guard else None
+            self._consumed = 0
+        with self._vocabulary.raising_callback_errors():
+            new = tokens[self._consumed :]
+            self._matcher.consume_tokens(new)
+            if self._guard:
+                self._guard.consume(new)
+            self._consumed = len(tokens)
+            yield
+        self._output = tokens
 
 
 class SchemaCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._tries: dict[frozenset[int], Any] = {}
+        self._tokenizer, self._size = tokenizer, vocabulary
+        self._vocabularies: dict[tuple[frozenset[int], int | None], GrammarTokens] = {}
 
     def compile(self, schema: str | None, toolbox: Toolbox | None) -> Constraint | None:
         """With tools, the schema is that of a reply without calls."""
-        if schema is None and toolbox is None:
-            return None
+        if toolbox:
+            return self._for_tools(toolbox, schema)
+        return None if schema is None else self._for_schema(schema)
+
+    def _for_schema(self, schema: str) -> Constraint:
         from llguidance import LLMatcher
 
-        problem = f"the {'tools' if toolbox else 'schema'} cannot be used"
-        shown = shown_markers(self._tokenizer, toolbox.syntax) if toolbox else frozenset()
         try:
-            if toolbox:
-                grammar = LLMatcher.grammar_from_lark(toolbox.grammar(_as_rule, json.loads(schema or "null")))
-            else:
-                grammar = LLMatcher.grammar_from_json_schema(schema or "", defaults=_SPACING)  # type: ignore[arg-type]
+            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)  # type: ignore[arg-type]
         except ValueError as error:
-            raise InvalidArgument(f"{problem}: {error}") from None
-        if shown not in self._tries:
-            self._tries[shown] = self._trie(shown)
-        matcher = LLMatcher(self._tries[shown], grammar, log_level=0)
+            raise InvalidArgument(f"the schema cannot be used: {error}") from None
+        vocabulary = self._vocabulary(frozenset(), None)
+        matcher = LLMatcher(vocabulary.tokens, grammar, log_level=0)
         if matcher.is_error():
-            raise InvalidArgument(f"{problem}: {_reason(matcher)}")
-        return Constraint(matcher, [token for token in self._tokenizer.stop_ids if token < self._vocabulary])
+            raise InvalidArgument(f"the schema cannot be used: {_reason(matcher)}")
+        return Constraint(matcher, vocabulary)
 
-    def _trie(self, shown: frozenset[int]) -> Any:
-        """The vocabulary, with one more id that stands for all the stop tokens, of which there may be none.
+    def _for_tools(self, toolbox: Toolbox, schema: str | None) -> Constraint:
+        from llguidance import LLMatcher
 
-        shown: the control tokens that count as their text.
-        """
-        from llguidance import LLTokenizer, TokenizerWrapper
+        quote = quote_token(self._tokenizer, toolbox.syntax)
+        vocabulary = self._vocabulary(shown_markers(self._tokenizer, toolbox.syntax), quote)
+        grammar = toolbox.grammar(_as_rule, json.loads(schema or "null"), has_quote_token=quote is not None)
+        matcher = LLMatcher(vocabulary.tokens, grammar.lark, log_level=0)
+        if matcher.is_error():
+            for name in toolbox.allowed:  # llguidance's message does not say which tool is at fault
+                alone = replace(toolbox, allowed=(name,)).grammar(_as_rule, None, has_quote_token=quote is not None)
+                trial = LLMatcher(vocabulary.tokens, alone.lark, log_level=0)
+                if trial.is_error():
+                    raise InvalidArgument(f"the tools cannot be used: in the parameters of {name}, {_reason(trial)}")
+            raise InvalidArgument(f"the tools cannot be used: {_reason(matcher)}")
+        if not grammar.has_sets:
+            return Constraint(matcher, vocabulary)
+        by_bytes = LLMatcher(vocabulary.single_bytes, grammar.lark, log_level=0)
+        new_reader = partial(CallReader, self._tokenizer, toolbox, is_json=schema is not None)
+        return Constraint(matcher, vocabulary, SetGuard(toolbox, vocabulary.sorted, by_bytes, new_reader))
 
-        tokenizer, end = self._tokenizer, self._vocabulary
-        pieces = [b"" if id in tokenizer.stop_ids else tokenizer.token_bytes(id, id in shown) for id in range(end)]
-        markers = Markers({tokenizer.piece(token): token for token in shown})
-
-        class Vocabulary(SimpleNamespace):
-            def __call__(self, text: bytes) -> list[int]:
-                parts = filter(lambda part: part != "", markers.split(text.decode()))
-                each = (
-                    [part] if isinstance(part, int) else tokenizer.backend.encode(part, at_start=False)
-                    for part in parts
-                )
-                return list(chain.from_iterable(each))
-
-        described = Vocabulary(eos_token_id=end, bos_token_id=None, tokens=[*pieces, b"<end>"], special_token_ids=[end])
-        return LLTokenizer(TokenizerWrapper(described))
+    def _vocabulary(self, shown: frozenset[int], quote: int | None) -> GrammarTokens:
+        if (shown, quote) not in self._vocabularies:
+            self._vocabularies[shown, quote] = GrammarTokens(self._tokenizer, self._size, shown, quote)
+        return self._vocabularies[shown, quote]
 
 
 def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,7 +181,7 @@ def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
     return f"%json {schema_text({_GUIDANCE: _SPACING, **schema} if is_strict else lenient(schema))}"
 
 
-def _reason(matcher: Any) -> str:
+def _reason(matcher: "LLMatcher") -> str:
     first, *rest = matcher.get_error().strip().split("\n")
     causes = [line for line in rest if line.startswith("error: ")]  # of a regex
     return " ".join([first, *causes])[:300]

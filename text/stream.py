@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .tokenizer import Tokenizer
@@ -10,24 +10,27 @@ from .tokenizer import Tokenizer
 class TextStream:
     """Releases only text that is final: whole characters that cannot be the start of a stop string."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = (), is_new: bool = False
-    ) -> None:
-        """shown: the control tokens that count as their text. is_new: whether it continues no other text."""
-        self._added_space = b" " * (is_new and tokenizer.backend.adds_space)
-        self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), is_new: bool = False) -> None:
+        """is_new: whether it continues no other text."""
+        self._added_space = b" " if is_new and tokenizer.backend.adds_space else b""
+        self._tokenizer, self._stop = tokenizer, stop
         self.calls: list[dict[str, Any]] = []  # which only a `CallingStream` finds
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
-        if data := self._tokenizer.token_bytes(token, token in self._shown):
-            data, self._added_space = data.removeprefix(self._added_space), b""
-        return self._release(self._utf8.decode(data), final=False)
+        data = self._tokenizer.token_bytes(token, False)
+        if data:
+            data = data.removeprefix(self._added_space)
+            self._added_space = b""
+        return self._decode(data, final=False)
 
     def finish(self) -> str:
-        return self._release(self._utf8.decode(b"", final=True), final=True)
+        return self._decode(b"", final=True)
+
+    def _decode(self, data: bytes, final: bool) -> str:
+        return self._release(self._utf8.decode(data, final), final)
 
     def _release(self, new: str, final: bool) -> str:
         if self.stopped:

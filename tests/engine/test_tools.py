@@ -162,11 +162,11 @@ def test_without_a_syntax_tools_and_results_are_plain_turns_and_stay_text(demo):
 
 
 def test_keywords_that_cannot_be_enforced_pass_unless_the_tool_is_strict(demo):
-    loose = tool("f", ["a"], a={"type": "array", "uniqueItems": True, "maxItems": 0})
+    loose = tool("f", ["a"], a={"type": "array", "not": {"minItems": 1}, "maxItems": 0})
     assert called(demo.chat(ASK, tools=[loose], tool_choice="required", parallel_tool_calls=False)) == [
         ("f", {"a": []})
     ]
-    with pytest.raises(gemma3n.InvalidArgument, match=r"the tools cannot be used: .*uniqueItems"):
+    with pytest.raises(gemma3n.InvalidArgument, match=r"the tools cannot be used: .*a: not cannot be enforced"):
         demo.chat(ASK, tools=[{"function": loose["function"] | {"strict": True}}])
 
 

@@ -9,14 +9,11 @@ import pytest
 import torch
 from checkpoints import edit_json
 from families import ID, save_folder
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from serving import running, writing
 
 import gemma3n
 from gemma3n.api.cli import main
 from gemma3n.lab.tuning.examples import tokenize
-from gemma3n.text.tools import bare
 
 Q = '<|"|>'
 ASK = [{"role": "user", "content": " How warm? "}]
@@ -37,14 +34,6 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "D"
 THOUGHT = "<|channel>thought\nthe sun\n\nis up\n<channel|>"
 CALL = f'<|tool_call>call:weather{{{Q}a b{Q}:null,city:{Q}O"s{{l,o:}}\n{Q},near:[{{lat:1}},{{lat:2}}]}}<tool_call|>'
 ARGUMENTS = {"a b": None, "city": 'O"s{l,o:}\n', "near": [{"lat": 1}, {"lat": 2}]}
-VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | st.text('a{}[],:"\\<|> \n'),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('ab{:" é'), inner, max_size=3),
-)
 
 
 @pytest.fixture
@@ -62,7 +51,8 @@ def test_the_template_is_googles_format(lm, member):
     turns = [{"role": "system", "content": "S"}, *ASK]
     turns += [{"role": "assistant", "content": None, "reasoning_content": "R", "tool_calls": [call]}]
     turns += [{"role": "tool", "tool_call_id": "1", "content": "ok"}]
-    declared = f"properties:{{lat:{{type:{Q}INTEGER{Q}}}}},required:[{Q}lat{Q}],type:{Q}OBJECT{Q}"
+    bounds = f"description:{Q}(minimum: 0, maximum: 9){Q}"
+    declared = f"properties:{{lat:{{{bounds},type:{Q}INTEGER{Q}}}}},required:[{Q}lat{Q}],type:{Q}OBJECT{Q}"
     start = (
         f"<bos><|turn>system\n<|think|>\nS<|tool>declaration:f{{description:{Q}D{Q},parameters:{{{declared}}}}}<tool|>"
     )
@@ -70,7 +60,8 @@ def test_the_template_is_googles_format(lm, member):
     calling = (
         f'<|tool_call>call:f{{a:{Q}x"y{Q},n:2}}<tool_call|><|tool_response>response:f{{value:{Q}ok{Q}}}<tool_response|>'
     )
-    assert rendered(lm, turns, tools=tools, thinking=True) == f"{start}<|channel>thought\nR\n<channel|>{calling}"
+    thought = "<|channel>thought\n"
+    assert rendered(lm, turns, tools=tools, thinking=True) == f"{start}{thought}R\n<channel|>{calling}{thought}"
     turns += [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
     assert (
         rendered(lm, turns, tools=tools, thinking=True)
@@ -151,7 +142,7 @@ def test_a_faulty_call_is_impossible_with_tools_and_text_without(lm, faulty):
         ({"type": "string", "maxLength": 5000, "nullable": True, "x-note": 1}, f"{Q}<b>{Q}", "<b>"),
         ({"type": "string", "maxLength": 3}, f"{Q}abc{Q}", "abc"),
         ({"type": "string", "minLength": 1}, f"{Q}<{Q}", "<"),
-        ({"type": "string", "minLength": 1, "maxLength": 5000}, '"<b>"', "<b>"),
+        ({"type": "string", "minLength": 1, "maxLength": 5000}, f"{Q}<b>{Q}", "<b>"),
         (
             {"type": "object"},
             f"{{Content-Type:1,é:[],2020:{Q}{Q},{Q}a b{Q}:2}}",
@@ -203,15 +194,6 @@ def test_forced_calls_of_a_random_model_are_valid(lm):
     for each in arguments:
         jsonschema.validate(each, PARAMETERS)
     assert set().union(*arguments) == PARAMETERS["properties"].keys()
-
-
-@settings(max_examples=200)
-@given(st.dictionaries(st.text("ab"), VALUES, max_size=3))
-def test_any_arguments_are_read_back_and_only_once_they_are_whole(arguments):
-    text = bare.written(arguments, Q)
-    found, end = bare.as_json(f"x{text}}}", 1, Q)
-    assert (json.loads(found), end) == (arguments, 1 + len(text))
-    assert not any(bare.as_json(text[:length], 0, Q) for length in range(len(text)))
 
 
 def test_suppressed_tokens_are_never_sampled_and_survive_conversion(tmp_path):

@@ -1,96 +1,143 @@
 """Parts a reply, as it is written, into its text and its calls. The grammar has made sure that they are well formed."""
 
-import json
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from ..stream import TextStream
 from ..tokenizer import Tokenizer
-from .bare import as_json
+from .arguments import QUOTE_BYTE, ArgumentReader
 from .syntax import CallSyntax
 from .toolbox import MAX_CALLS, Toolbox
 
-_MOST_SPACE = 16  # characters between two calls
+_MOST_SPACE = 16  # bytes between two calls
 
 
 def shown_markers(tokenizer: Tokenizer, syntax: CallSyntax) -> frozenset[int]:
     """The control tokens that are part of a call, and so must count as text."""
-    parts = tokenizer.markers.split(
-        " ".join(filter(None, (syntax.opening, syntax.middle, syntax.closing, syntax.between, syntax.quote)))
-    )
+    texts = (syntax.opening, syntax.middle, syntax.closing, syntax.between, syntax.quote)
+    parts = tokenizer.markers.split(" ".join(text for text in texts if text))
     return frozenset(part for part in parts if isinstance(part, int)) - tokenizer.stop_ids
+
+
+def quote_token(tokenizer: Tokenizer, syntax: CallSyntax) -> int | None:
+    """The control token around strings, if the syntax has such a marker and the vocabulary has a token for it."""
+    return tokenizer.markers.ids.get(syntax.quote or "")
+
+
+class CallReader:
+    """Finds the calls in a reply's tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, toolbox: Toolbox, is_json: bool) -> None:
+        """is_json: whether a reply without calls is JSON, whose strings may hold anything."""
+        syntax = toolbox.syntax
+        self.calls: list[dict[str, Any]] = []  # the whole ones
+        self.is_calling = False  # whether the text has ended
+        self.is_over = False  # whether what follows the calls is no further call
+        self.name = ""  # of the call that is being written
+        self.arguments: ArgumentReader | None = None  # of that call
+
+        self._tokenizer, self._syntax, self._names = tokenizer, syntax, toolbox.allowed
+        self._shown, self._quote_token = shown_markers(tokenizer, syntax), quote_token(tokenizer, syntax)
+        self._trigger = syntax.trigger.encode()
+        self._only_at_start = is_json or not syntax.may_follow_text
+        self._has_text = False
+        self._held = b""  # text that may be the start of a call, or the space before one
+        self._head = b""  # what has come since the last call's arguments
+
+    def push(self, token: int) -> bytes:
+        """The text that is now known to come before any call."""
+        if self.arguments and token == self._quote_token:
+            data = QUOTE_BYTE
+        else:
+            data = self._tokenizer.token_bytes(token, token in self._shown)
+        text = b""
+        if not self.is_calling:
+            text, data = self._split(data)
+        for byte in data:
+            if self.is_over:
+                break
+            if self.arguments:
+                self._read_arguments(self.arguments, byte)
+            else:
+                self._read_head(byte)
+        return text
+
+    def finish(self) -> bytes:
+        """The text that was held back."""
+        held, self._held = self._held, b""
+        return held
+
+    def _split(self, data: bytes) -> tuple[bytes, bytes]:
+        """Into text that is final, and the start of the first call."""
+        if self._only_at_start and self._has_text:
+            return data, b""
+        unread, trigger = self.finish() + data, self._trigger
+        start = unread.find(trigger, 0, len(trigger) if self._only_at_start else None)
+        if start >= 0:
+            self.is_calling = True
+            return unread[:start].rstrip(), unread[start:]
+        places = [0] if self._only_at_start else range(max(0, len(unread) - len(trigger)), len(unread))
+        final = next((place for place in places if trigger.startswith(unread[place:])), len(unread))
+        if not self._only_at_start:
+            final = len(unread[:final].rstrip())
+        self._held = unread[final:]
+        self._has_text = self._has_text or final > 0
+        return unread[:final], b""
+
+    def _read_head(self, byte: int) -> None:
+        syntax = self._syntax
+        self._head += bytes([byte])
+        head, lead = self._head, syntax.opening
+        if self.calls and syntax.between:
+            lead = syntax.between
+        elif self.calls:
+            closing = syntax.closing.encode()
+            if not head.startswith(closing):
+                return
+            head = head.removeprefix(closing).lstrip()
+            is_another = head.startswith(self._trigger) or self._trigger.startswith(head)
+            self.is_over = not is_another or len(self._head) - len(closing) - len(head) > _MOST_SPACE
+        # Only the brace tells that the name is whole, since one name may begin another.
+        before, after = lead.encode(), syntax.middle.encode() + b"{"
+        if head.startswith(before) and head.endswith(after):
+            name = head[len(before) : -len(after)].decode()
+            if name in self._names:
+                self.name = name
+                self.arguments = ArgumentReader(self._quote())
+                self.arguments.push(byte)
+
+    def _quote(self) -> bytes | None:
+        if self._quote_token is not None:
+            return QUOTE_BYTE
+        return self._syntax.quote.encode() if self._syntax.quote else None
+
+    def _read_arguments(self, reader: ArgumentReader, byte: int) -> None:
+        arguments = reader.push(byte)
+        if arguments is None:
+            return
+        call_id = uuid.uuid4().hex[:9]  # Mistral's templates insist on nine letters and digits
+        self.calls.append({"id": call_id, "type": "function", "function": {"name": self.name, "arguments": arguments}})
+        self.arguments = None
+        self._head = b""
+        self.is_over = len(self.calls) == MAX_CALLS
 
 
 class CallingStream(TextStream):
     """Releases only the text before the first call. A call appears in `calls` once it is whole."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], toolbox: Toolbox, is_json: bool) -> None:
-        """is_json: whether a reply without calls is JSON, whose strings may hold anything."""
-        super().__init__(tokenizer, stop, shown_markers(tokenizer, toolbox.syntax))
-        self._syntax, self._names = toolbox.syntax, toolbox.allowed
-        self._only_at_start = is_json or not toolbox.syntax.may_follow_text
-        self._unread, self._has_text, self._is_calling = "", False, False
+        super().__init__(tokenizer, stop)
+        self._reader = CallReader(tokenizer, toolbox, is_json)
+        self.calls = self._reader.calls
 
-    def _release(self, new: str, final: bool) -> str:
-        if self._is_calling:  # a stop string must not cut a call short
-            self._unread += new
-            self._read_calls()
+    def push(self, token: int) -> str:
+        if self.stopped:
             return ""
-        if self._only_at_start and self._has_text:
-            return super()._release(new, final)
-        trigger, unread = self._syntax.trigger, self._unread + new
-        start = unread.find(trigger, 0, len(trigger) if self._only_at_start else None)
-        if start >= 0:
-            self._unread, self._is_calling = unread[start:], True
-            text = super()._release(unread[:start].rstrip(), final=True)
-            self._read_calls()
-            return text
-        places = [0] if self._only_at_start else range(max(0, len(unread) - len(trigger)), len(unread))
-        safe = len(unread) if final else next((i for i in places if trigger.startswith(unread[i:])), len(unread))
-        if not (final or self._only_at_start):
-            safe = len(unread[:safe].rstrip())  # it may be only the space before a call
-        self._unread, self._has_text = unread[safe:], self._has_text or safe > 0
-        return super()._release(unread[:safe], final)
+        # Stop strings see only the text, so they cannot cut a call short.
+        text = self._decode(self._reader.push(token), final=self._reader.is_calling)
+        self.stopped = self.stopped or self._reader.is_over
+        return text
 
-    def _read_calls(self) -> None:
-        syntax = self._syntax
-        while not self.stopped:
-            lead = syntax.between if self.calls and syntax.between else syntax.closing if self.calls else ""
-            if self.calls and not syntax.between and self._unread.startswith(lead):
-                after = self._unread.removeprefix(lead)
-                lead += after[: len(after) - len(after.lstrip())]
-                is_another = after.lstrip().startswith(syntax.trigger) or syntax.trigger.startswith(after.lstrip())
-                self.stopped = not is_another or len(lead) > len(syntax.closing) + _MOST_SPACE
-            if not self._read_call(lead if self.calls and syntax.between else lead + syntax.opening):
-                return
-            self.stopped = len(self.calls) == MAX_CALLS
-
-    def _read_call(self, lead: str) -> bool:
-        for name in self._names if self._unread.startswith(lead) else ():
-            if self._unread.startswith(head := lead + name + self._syntax.middle):
-                if (found := _arguments(self._unread, len(head), self._syntax.quote)) is None:
-                    return False
-                self.calls.append(_call(name, found[0]))
-                self._unread = self._unread[found[1] :]
-                return True
-        return False
-
-
-_JSON = json.JSONDecoder(parse_int=str, strict=False)
-
-
-def _arguments(text: str, start: int, quote: str | None) -> tuple[str, int] | None:
-    """As JSON, and where they end; None until they are whole."""
-    if quote:
-        return as_json(text, start, quote) if "}" in text[start:] else None
-    try:
-        end = _JSON.raw_decode(text, start)[1]
-    except (ValueError, RecursionError):
-        return None
-    return text[start:end], end
-
-
-def _call(name: str, arguments: str) -> dict[str, Any]:
-    """Mistral's templates insist on an id of nine letters and digits."""
-    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": {"name": name, "arguments": arguments}}
+    def finish(self) -> str:
+        return self._decode(self._reader.finish(), final=True)

@@ -2,19 +2,25 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import InvalidArgument
-from .bare import bare_rules
-from .schemas import closed
+from .declarations import declared
+from .grammar import ArgumentRules, JsonRule, Quote
+from .schemas import Schema, SchemaError
 from .syntax import CallSyntax
 
 MAX_TOOLS, MAX_CALLS = 512, 32
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.A)
 _ANY_TEXT = r"TEXT: /(?s:.*)/"
+
+
+class Grammar(NamedTuple):
+    lark: str  # in llguidance's dialect
+    has_sets: bool  # whether an array must have distinct items, which the grammar does not see to
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,55 +56,87 @@ class Toolbox:
         forms = '"auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
         raise InvalidArgument(f"tool_choice must be {forms} among the tools {list(names)!s:.200}, not {choice!r:.100}")
 
-    def grammar(self, embed: Callable[..., str], answer: Mapping[str, Any] | None) -> str:
-        """In llguidance's Lark. embed(schema, is_strict) makes a rule. answer: the schema of a plain reply."""
-        syntax, quoted = self.syntax, json.dumps
-        functions = [tool["function"] for tool in self.tools if tool["function"]["name"] in self.allowed]
-        heads = [f"{quoted(each['name'] + syntax.middle)} arguments_{i}" for i, each in enumerate(functions)]
-        rules = [f"call: {' | '.join(heads)}", _ANY_TEXT, f"lead[lazy]: TEXT {quoted(syntax.trigger)}"]
-        for i, function in enumerate(functions):
-            schema, as_json = closed(function["parameters"]), partial(embed, is_strict=bool(function.get("strict")))
-            whole = as_json(schema)  # which checks it too
-            rules += (
-                bare_rules(f"arguments_{i}", syntax.quote, schema, as_json)
-                if syntax.quote
-                else [f"arguments_{i}: {whole}"]
-            )
-        more = f"({quoted(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if self.is_parallel and syntax.between else ""
-        rules.append(
-            f"rest: {quoted(syntax.opening.removeprefix(syntax.trigger))} call {more} {quoted(syntax.closing)}"
-        )
-        # After a call the model is free, and the reader ends the reply unless it begins another.
-        rules.append("calls: rest" + " (lead rest)* TEXT" * (self.is_parallel and syntax.repeats))
-        at_once = f"{quoted(syntax.trigger)} calls"
+    def parameters(self, name: str) -> Schema:
+        return next(tool["function"]["parameters"] for tool in self.tools if tool["function"]["name"] == name)
+
+    def declarations(self) -> list[dict[str, Any]]:
+        """The tools as the chat template gets them."""
+        if not self.syntax.quote:
+            return self.tools  # such a template shows the schemas as JSON
+        declarations = []
+        for tool in self.tools:
+            with _naming_faults(tool["function"]["name"]):
+                declarations.append(declared(tool))
+        return declarations
+
+    def grammar(self, json_rule: JsonRule, answer: Mapping[str, Any] | None, has_quote_token: bool) -> Grammar:
+        """answer: the schema of a reply without calls. has_quote_token: whether `syntax.quote` is a control token."""
+        quote = Quote(self.syntax.quote, has_quote_token) if self.syntax.quote else None
+        calls, rules, has_sets = [], [], False
+        for index, tool in enumerate(self.tools):
+            name, schema = tool["function"]["name"], tool["function"]["parameters"]
+            if name not in self.allowed:
+                continue
+            is_strict = bool(tool["function"].get("strict"))
+            with _naming_faults(name):
+                arguments = ArgumentRules(f"arguments_{index}", schema, quote, is_strict, json_rule)
+            calls.append(f"{json.dumps(name + self.syntax.middle)} {arguments.start}")
+            rules += arguments.rules
+            has_sets = has_sets or arguments.has_sets
+        answer_rule = None if answer is None else json_rule(answer, True)
+        return Grammar("\n".join([*self._reply_rules(answer_rule), f"call: {' | '.join(calls)}", *rules]), has_sets)
+
+    def _reply_rules(self, answer_rule: str | None) -> list[str]:
+        """What surrounds the rule `call`, which is a name with its arguments."""
+        syntax = self.syntax
+        trigger = json.dumps(syntax.trigger)
+        rules = [_ANY_TEXT, f"lead[lazy]: TEXT {trigger}"]
+        listed = "call"
+        if self.is_parallel and syntax.between:
+            listed += f" ({json.dumps(syntax.between)} call){{0,{MAX_CALLS - 1}}}"
+        after_trigger = json.dumps(syntax.opening.removeprefix(syntax.trigger))
+        rules.append(f"rest: {after_trigger} {listed} {json.dumps(syntax.closing)}")
+        if self.is_parallel and syntax.repeats:
+            # After a call the model is free, and the reader ends the reply unless it begins another.
+            rules.append("calls: rest (lead rest)* TEXT")
+        else:
+            rules.append("calls: rest")
         if self.choice != "auto":
-            start = at_once
-        elif answer is not None:
-            start = f"{at_once} | {embed(answer, True)}"
+            start = f"{trigger} calls"
+        elif answer_rule is not None:
+            start = f"{trigger} calls | {answer_rule}"
         elif syntax.may_follow_text:
             start = "TEXT | lead calls"
         else:
-            start = f"OTHER | {at_once}"
-            rules.append(f"OTHER: TEXT & ~({quoted(syntax.trigger)} TEXT)")
-        return "\n".join([f"start: {start}", *rules])
+            start = f"OTHER | {trigger} calls"
+            rules.append(f"OTHER: TEXT & ~({trigger} TEXT)")
+        return [f"start: {start}", *rules]
+
+
+@contextmanager
+def _naming_faults(tool: str) -> Iterator[None]:
+    problem = f"the tools cannot be used: in the parameters of {tool}"
+    try:
+        yield
+    except SchemaError as error:
+        raise InvalidArgument(f"{problem}, {error}") from None
+    except RecursionError:
+        raise InvalidArgument(f"{problem}, the schemas are nested too deeply, or one is only itself") from None
 
 
 def _checked_tool(tool: Any, index: int) -> dict[str, Any]:
-    function = (
-        tool.get("function") if isinstance(tool, Mapping) and tool.get("type", "function") == "function" else None
-    )
-    if not isinstance(function, Mapping) or not _NAME.fullmatch(
-        name if isinstance(name := function.get("name"), str) else ""
-    ):
+    is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+    function = tool.get("function") if is_function else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if function is None or not isinstance(name, str) or not _NAME.fullmatch(name):
         form = '{"type": "function", "function": {"name": "get_time", "description": ..., "parameters": SCHEMA}}'
         raise InvalidArgument(f"tool {index} must be like {form}, not {tool!r:.100}")
     parameters = function.get("parameters") or {"properties": {}}
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise InvalidArgument(f"the parameters of the tool {name} must be the JSON schema of an object")
     given = {key: value for key, value in function.items() if value is not None}
+    given["parameters"] = {"type": "object", **parameters}
     try:
-        return json.loads(
-            json.dumps({"type": "function", "function": given | {"parameters": {"type": "object", **parameters}}})
-        )
+        return json.loads(json.dumps({"type": "function", "function": given}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"the tool {name} is not valid JSON: {error}") from None

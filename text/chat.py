@@ -24,8 +24,11 @@ from .messages import (
 )
 from .parts import Medium, Outline, Slots, refuse_media
 from .templates.builtin import BUILTIN_TEMPLATES
+from .templates.gemma4 import corrected, is_gemma4
 from .templates.jinja import JinjaTemplate, Rejection
+from .thinking import OPEN_THOUGHT
 from .tokenizer import Tokenizer
+from .tools.exchanges import as_gemma4_turns, with_embedded_results
 from .tools.history import in_plain_turns, with_parsed_calls
 from .tools.syntax import CallSyntax, learn_syntax
 
@@ -74,7 +77,7 @@ class ChatTemplate:
     ) -> Outline:
         """`encode`, for messages that may have images and sound. To the template, each is a short text."""
         checked, media = checked_messages(messages, self._roles, framing.mends)
-        checked, tools = with_parsed_calls(checked), framing.toolbox.tools if framing.toolbox else None
+        checked, tools = with_parsed_calls(checked), framing.toolbox.declarations() if framing.toolbox else None
         given = json.dumps([checked, tools, framing.variables], ensure_ascii=False, default=str)
         guard, mark = _unused_characters(self.source + given)
 
@@ -88,9 +91,11 @@ class ChatTemplate:
         begun = _begun_reply(turns) if framing.continues else ""
         variables = defused(framing.variables) | {"bos_token": bos, "eos_token": eos}
         try:
-            text = self._written(turns, defused(tools), variables, framing, tokenizer) + begun
+            text = self._written(turns, defused(tools), variables, framing, tokenizer)
         except Rejection as rejection:  # which is mostly about the roles, but seldom names them
             raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
+        if begun:  # it is a part of the answer, and not of a thought that the template opened
+            text = text.removesuffix(OPEN_THOUGHT) + begun
         stretches = (text.lstrip() if bos and text.lstrip().startswith(bos) else text).split(mark)
         written = [number.replace(guard, "") for number in stretches[1::2]]
         if sorted(written) != sorted(map(str, range(len(media)))):
@@ -130,6 +135,10 @@ class ChatTemplate:
         has_calls = tools or any("tool_calls" in message for message in turns)
         if has_calls and not self.call_syntax(tokenizer):
             turns, tools = in_plain_turns(turns, tools), None
+        elif is_gemma4(self.source):
+            turns = as_gemma4_turns(turns, framing.ask, keeps_thoughts=bool(variables.get("preserve_thinking")))
+            if "tool_call_id" not in self._jinja.strings | self._jinja.fields:
+                turns = with_embedded_results(turns)
         turns = with_one_system_message(turns, keep_later=self._takes_later_system_messages)
         if (
             framing.mends
@@ -152,10 +161,13 @@ class ChatTemplate:
 
     @cached_property
     def _jinja(self) -> JinjaTemplate:
-        return JinjaTemplate(self.source)
+        return JinjaTemplate(corrected(self.source))
 
     @cached_property
     def _roles(self) -> set[str]:
+        """The words in the template that may be roles of its own."""
+        if is_gemma4(self.source):
+            return set()
         return set(filter(str.isidentifier, self._jinja.strings)) - _MESSAGE_KEYS
 
     @cached_property

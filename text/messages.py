@@ -16,7 +16,7 @@ _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "model", "gpt", "chatgpt", "ai", "bot", "chatbot"),
-    "tool": ("tool",),
+    "tool": ("tool", "function"),
 }
 _STANDARD_ROLES = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 _MAX_NESTING = 64
@@ -41,6 +41,8 @@ def checked_messages(
             raise InvalidArgument(f'message {index} needs a "role" and a "content"')
         if key := next((key for key in ("images", "audios") if message.get(key)), None):  # as in Ollama's interface
             raise InvalidArgument(f'message {index} has "{key}", but they must be parts of its "content"')
+        if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form of one call
+            message = {**message, "tool_calls": [message["function_call"]]}
         role = _role(message["role"], index, template_roles)
         given = _given_content(message, role) if mends or message.get("tool_calls") else message.get("content")
         checked.append({**message, "role": role, "content": _content(given, index, media)})

@@ -6,6 +6,7 @@ from .stream import TextStream
 from .tokenizer import Tokenizer
 
 _MARKERS, _LABEL = ("<|channel>", "<channel|>", "<|tool_call>"), "thought\n"
+OPEN_THOUGHT = _MARKERS[0] + _LABEL
 _LONGEST_OPENING = 12  # tokens
 
 

@@ -7,9 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from ...errors import InvalidArgument
-from ..messages import Content, Message, joined
+from ..messages import Content, Message, joined, map_strings
 from .syntax import COMMON
 
+_MAX_ARGUMENT_DEPTH = 48
 _INTRODUCTION = "You can call these functions:"
 _INSTRUCTION = (
     'To call one, write:\n<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>\n'
@@ -23,8 +24,11 @@ def with_parsed_calls(messages: list[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         calls = message.get("tool_calls") or []
         others = {key: value for key, value in message.items() if key != "tool_calls"}
+        if not calls:
+            parsed.append(others)
+            continue
         listed = calls if isinstance(calls, list) else [None]
-        parsed.append(others | {"tool_calls": [_parsed(call, index) for call in listed]} if calls else others)
+        parsed.append(others | {"tool_calls": [_parsed(call, index) for call in listed]})
     return parsed
 
 
@@ -34,9 +38,17 @@ def _parsed(call: Any, index: int) -> dict[str, Any]:
         form = '{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}'
         raise InvalidArgument(f"the tool_calls of message {index} must be a list of {form}")
     arguments = function.get("arguments") or {}
-    with suppress(ValueError, RecursionError):  # another model's faulty call is shown as it was
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError, InvalidArgument):  # another model's faulty call is shown as it was
+            arguments = _decoded(arguments)
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _decoded(arguments: str) -> Any:
+    """Raises if the text is not JSON, is nested too deeply for a template, or has half of a surrogate pair."""
+    value = json.loads(arguments)
+    map_strings(value, lambda text: text.encode().decode(), room=_MAX_ARGUMENT_DEPTH)
+    return {} if value is None else value
 
 
 def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:

@@ -57,18 +57,24 @@ class Retrieval(Loaded):
         dimensions: keeps only the first so many, before it normalizes.
         truncate: drops the end of a text that is too long, which is otherwise an error.
         """
-        (inputs, several), recipe = as_list(texts), self._origin.recipe
-        size = self.model.config.vector_size
-        size = size if dimensions is None else whole("dimensions", dimensions, 1, size)
+        inputs, several = as_list(texts)
+        recipe, width = self._origin.recipe, self.model.config.vector_size
+        size = (recipe.dimensions or width) if dimensions is None else whole("dimensions", dimensions, 1, width)
         engine = self._engine("in a hook" if self._engine().is_in_step else "main")
         prompts = embedding_prompts(engine, self._reader, recipe, inputs, task, truncate, special)
-        normalize = recipe.normalize if normalize is None else normalize
-        vectors = engine.embed(prompts, recipe.pooling if pooling is None else pooling, normalize, size)
-        if not several or pooling == "none":
-            return vectors if several else vectors[0]
+        pooling = recipe.pooling if pooling is None else pooling
+        if normalize is None and dimensions is None:  # sentence-transformers cuts the vector after it has normalized it
+            vectors = [vector[..., :size] for vector in engine.embed(prompts, pooling, recipe.normalize)]
+        else:
+            vectors = engine.embed(prompts, pooling, recipe.normalize if normalize is None else normalize, size)
+        if not several:
+            return vectors[0]
+        if pooling == "none":
+            return vectors
         return torch.stack(vectors) if vectors else torch.empty(0, size)
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[float]:
         """A reranker's score for each document, in the order given. The higher, the better it answers the query."""
-        prompts = ranking_prompts(engine := self._engine(), self._reader, query, documents, truncate)
-        return [vector.item() for vector in engine.embed(prompts, "cls", normalize=False)]
+        engine = self._engine()
+        prompts = ranking_prompts(engine, self._reader, query, documents, truncate)
+        return [self._origin.recipe.score(logit.item()) for logit in engine.embed(prompts, "cls", normalize=False)]

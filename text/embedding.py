@@ -1,6 +1,7 @@
-"""How a model's makers meant it to embed, and the prompts that follow from that."""
+"""How a model's makers meant it to embed or to rank, and the prompts that follow from that."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,11 @@ from .reader import PromptReader
 from .tokenizer import Tokenizer
 
 POOLINGS = ("mean", "last", "cls", "none")
+ACTIVATIONS: dict[str, Callable[[float], float]] = {  # by the names of torch's modules
+    "Identity": lambda logit: logit,
+    "Sigmoid": lambda logit: (1 + math.tanh(logit / 2)) / 2,  # in this form, it cannot overflow
+    "Tanh": math.tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -22,24 +28,32 @@ class Recipe:
     limit: int | None = None  # of a text's tokens, if that is below the model's context
     usual_task: str | None = None
     lowercases: bool = False
+    dimensions: int | None = None  # how many of a vector's leading dimensions are kept, after it is normalized
+    similarity: str = "cosine"  # how vectors are meant to be compared, in sentence-transformers' words
+    activation: str | None = None  # what a reranker's logit goes through
 
     def prefix(self, task: str | None) -> str:
         """Every model takes "query" and "document", even if it tells no difference."""
-        known = {"query": "", "document": self.prompts.get("passage", ""), **self.prompts}
+        document = self.prompts.get("passage", self.prompts.get("corpus", ""))
+        known = {"query": "", "document": document, **self.prompts}
         if task is not None and (not isinstance(task, str) or task not in known):
             raise InvalidArgument(f"task must be one of this model's: {', '.join(known)}; not {task!r:.60}")
         return known.get(task or self.usual_task or "", "")
+
+    def score(self, logit: float) -> float:
+        return ACTIVATIONS[self.activation or "Identity"](logit)
 
 
 def read_input(reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None) -> Prompt:
     """given: what `reader.plain` takes, a part as in a message, or a list of parts."""
     parts = [given] if isinstance(given, Mapping) else given
     if isinstance(parts, list) and parts and isinstance(parts[0], Mapping):
-        return _of_parts(reader, parts, prefix)
-    if prefix and not isinstance(given, str):
+        return _of_parts(reader, parts, prefix, lowercases)
+    if isinstance(given, str):
+        return reader.plain(_cased(prefix + given, lowercases), special)
+    if prefix:
         raise InvalidArgument("a task goes only with texts, and not with ids")
-    given = prefix + given if prefix else given
-    return reader.plain(given.lower() if lowercases and isinstance(given, str) else given, special)
+    return reader.plain(given, special)
 
 
 def read_pairs(reader: PromptReader, query: Any, documents: Any, room: int) -> list[Prompt]:
@@ -68,12 +82,17 @@ def fitted(
     return [prompt if len(prompt) <= room else cut(index, prompt) for index, prompt in enumerate(prompts)]
 
 
-def _of_parts(reader: PromptReader, parts: list[Any], prefix: str) -> Prompt:
+def _cased(text: str, lowercases: bool) -> str:
+    """Letter by letter, as tokenizers does it. `str.lower` would give a word's last sigma another form."""
+    return "".join(map(str.lower, text)) if lowercases else text
+
+
+def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: bool) -> Prompt:
     (message,), media = checked_messages([{"role": "user", "content": parts}], (), mends=False)
-    texts: list[list[str | int]] = [["" if all(map(is_medium, parts)) else prefix]]
+    texts: list[list[str | int]] = [["" if all(map(is_medium, parts)) else _cased(prefix, lowercases)]]
     for part in message["content"]:
         if "text" in part:
-            texts[-1].append(part["text"])
+            texts[-1].append(_cased(part["text"], lowercases))
         else:
             texts.append([])
     return reader.plain(Outline.of(texts, list(map(reader.slots_of, media)), reader.tokenizer).prompt())

@@ -9,7 +9,8 @@ def run(args: Namespace) -> None:
     numbers, texts = zip(*numbered_texts(args, "document to score"), strict=True)
     lm = load_model(args)
     prompts = ranking_prompts(lm._engine(), lm._reader, args.query, texts, args.truncate, numbers)
-    scored = zip(numbers, texts, map(float, lm._engine().embed(prompts, "cls", normalize=False)), strict=True)
+    scores = [lm._origin.recipe.score(logit.item()) for logit in lm._engine().embed(prompts, "cls", normalize=False)]
+    scored = zip(numbers, texts, scores, strict=True)
     for number, text, score in sorted(scored, key=lambda each: -each[2])[: args.top]:
         print(json.dumps({"line": number, "text": text, "score": score}))
     if args.texts or args.files:

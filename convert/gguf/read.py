@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
 from ...model import Config
-from ...model.specs import Purpose
 from ...text import ChatTemplate
 from ..architectures import architecture_of, gguf_architecture
 from ..architectures.gguf_keys import ROPE_FACTORS
@@ -83,8 +82,7 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     files = tuple(shard.path for shard in shards)
     checkpoint = Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
     checkpoint.files, checkpoint.suppressed = files, special_tokens(path, fields, SUPPRESSED, config.vocab_size)
-    if config.purpose is Purpose.EMBED:
-        checkpoint.recipe = gguf_recipe(own_keys(architecture, fields), architecture.usual_recipe)
+    checkpoint.recipe = gguf_recipe(own_keys(architecture, fields), architecture.usual_recipe)
     return architecture.completed(checkpoint)
 
 

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
-from ...model.specs import Purpose
 from ..architectures import hf_architecture
 from ..checkpoint import (
     DENSE_TYPES,
@@ -21,9 +20,10 @@ from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..mapped import MappedFile
 from ..norm_shift import shifted
-from ..recipes import folder_recipe
+from ..recipes import stored_recipe
 from .config import check_plain_weights, read_config
 from .names import text_tensor_names
+from .sentence_transformers import folder_recipe
 from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
 from .tokenizer import read_chat_template, read_tokenizer, side_file_stamps
 
@@ -56,8 +56,8 @@ def read_folder(folder: Path) -> Checkpoint:
     checkpoint.hf_generation = dict(generation.values)
     checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
     checkpoint.suppressed = special_tokens(folder, generation, "suppress_tokens", config.vocab_size)
-    if config.purpose is Purpose.EMBED:
-        checkpoint.recipe = folder_recipe(folder, Fields(checkpoint.hf_config, outer.origin), architecture.usual_recipe)
+    stored = stored_recipe(Fields(checkpoint.hf_config, outer.origin), architecture.usual_recipe)
+    checkpoint.recipe = folder_recipe(folder, outer, config, template, stored)
     return architecture.completed(checkpoint)
 
 

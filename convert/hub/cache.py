@@ -10,6 +10,7 @@ from ...model.specs import Purpose
 from ..fields import Fields
 from ..hf.config import read_config
 from ..hf.read import CONFIG
+from ..hf.sentence_transformers import MODULES
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
 from .choice import choose_gguf, is_folder_model, quant_rank
@@ -17,7 +18,6 @@ from .layout import own_folder, repo_folder, short_hash
 from .names import HubName
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
-_MODULES = "modules.json"
 
 
 def cached_model(name: HubName) -> Path | None:
@@ -107,8 +107,8 @@ def _whole_model(name: HubName, folder: Path) -> Path:
 
 def _may_lack_recipe(name: HubName, commit: str, model: Path) -> bool:
     """transformers fetches an embedder without the files that say how to pool, and the vectors would be wrong."""
-    known_absent = repo_folder(name.repo) / ".no_exist" / commit / name.folder / _MODULES
-    if model.is_file() or (model / _MODULES).exists() or known_absent.exists():
+    known_absent = repo_folder(name.repo) / ".no_exist" / commit / name.folder / MODULES
+    if model.is_file() or (model / MODULES).exists() or known_absent.exists():
         return False
     return read_config(Fields.from_json(model / CONFIG), tensor_count=sys.maxsize).purpose is Purpose.EMBED
 

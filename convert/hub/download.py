@@ -11,9 +11,9 @@ from ..architectures import hf_architecture
 from ..fields import Fields
 from ..hf.config import check_plain_weights, claims_quantization
 from ..hf.read import CONFIG
+from ..hf.sentence_transformers import MODULES, SETTINGS_FILES, module_files
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
-from ..recipes import RECIPE_FILES
 from .cache import cached_model, remember
 from .choice import choose_gguf, is_folder_model
 from .layout import parts, repo_folder
@@ -31,7 +31,7 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    *RECIPE_FILES,
+    *SETTINGS_FILES,
 )
 
 
@@ -115,7 +115,8 @@ def _fetch_model(listing: Listing) -> Path:
         weights = text_shards(name, files, index)
     if claims_quantization(config):
         check_plain_weights(config, _remote_types(listing, weights))
-    settings = [file for file in _SETTINGS if file in files]
+    of_modules = module_files(download(listing, [MODULES])) if MODULES in files else []
+    settings = [file for file in (*_SETTINGS, *of_modules) if file in files]
     tokenizer = [file for file in TOKENIZER_FILES if file in files][:1]
     download(listing, [*settings, *tokenizer, *weights])
     return config_path.parent

@@ -8,24 +8,22 @@ from typing import Any
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...model import Config
 from ...text import Tokenizer
+from ...text.backends.agreement import PROSE, differing_text
 from ...text.backends.interchange import vocabulary_of
 from ...text.backends.sentencepiece_backend import SentencePieceBackend, scores_from_merges
 from ...text.backends.tokenizers_backend import SPLITTERS, TokenizersBackend
 from ...text.backends.world_backend import WorldBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from ..architectures import Architecture, architecture_of
-from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..fields import Fields
+from ..hf.tokenizer import allow_no_tokenizer
 from .other_vocabularies import READERS, written
 
 _PREFIX = "tokenizer.ggml."
+_WHOLE = "gemma3n_tokenizer_json"  # see _with_same_ids
 _SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # llama.cpp parses these out of a reply
 _USUAL_MARKERS = ("<bos>", "<s>", "[CLS]"), ("<eos>", "</s>", "[SEP]")  # for a file that names no BOS, or no EOS
-_PROBE = (
-    "Hello world, it's 12345 o'CLOCK (or 3.14);  she'LL see\n\n    if x:\r\n\treturn  [1]\n"
-    "na\u00efve e\u0301 \u65e5\u672c \U0001f999!"
-)
 
 
 def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> Tokenizer | None:
@@ -47,7 +45,9 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
 
     splitter = fields.get("pre", str, "gpt-2")
     with reading_tokenizer(path):
-        if family in READERS:
+        if _WHOLE in fields:
+            backend, adds_bos = TokenizersBackend.from_json(fields.get(_WHOLE, str), set()), False
+        elif family in READERS:
             backend, adds_bos = READERS[family](fields, vocabulary), False
         elif family == "gemma4":
             backend, adds_bos = TokenizersBackend.from_merges(vocabulary), True
@@ -74,7 +74,10 @@ def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> 
         return Tokenizer(backend, None, [0], adds_bos=False)
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
     adds_bos = architecture.always_adds_bos or fields.get("add_bos_token", bool, adds_bos)
-    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, architecture.always_adds_eos)
+    # An EOS after a prompt would end the reply before it began, so only an embedder gets one.
+    embeds = metadata.get(f"{architecture.name}.pooling_type", int, 0) > 0
+    adds_eos = architecture.always_adds_eos or (embeds and fields.get("add_eos_token", bool, False))
+    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, adds_eos)
 
 
 def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
@@ -110,7 +113,7 @@ def _has_real_scores(fields: Fields) -> bool:
 
 def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
     if tokenizer is None:
-        warn(f"{origin} has no tokenizer, so the result has none")
+        allow_no_tokenizer(origin)
         return {_PREFIX + "model": "none"}
     vocabulary, keys = written(tokenizer) or (vocabulary_of(tokenizer), {})
     vocabulary = _resized(vocabulary, config.vocab_size)
@@ -144,11 +147,29 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
     keys |= {"add_eos_token": True} if tokenizer.adds_eos else {}
     keys |= architecture_of(config).tokenizer_keys(config)
-    metadata = {_PREFIX + key: value for key, value in keys.items()}
+    return _with_same_ids(origin, tokenizer, config, {_PREFIX + key: value for key, value in keys.items()})
+
+
+def _with_same_ids(origin: Path, tokenizer: Tokenizer, config: Config, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Reads the metadata back, and refuses if it gives other ids.
+
+    A tokenizer.json that was made from a SentencePiece model often differs from that model at odd spaces, as Llama 2's
+    and T5's do. GGUF's own keys then describe the original model, and the tokenizer.json is kept beside them.
+    """
     again = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
-    if again is None or again.encode(_PROBE) != tokenizer.encode(_PROBE):
-        warn(f"the tokenizer in {origin} has rules that a GGUF cannot hold, so some text will get other ids")
-    return metadata
+    assert again is not None
+    text = differing_text(tokenizer, again)
+    if text is None:
+        return metadata
+    serialized = tokenizer.backend.serialized()
+    if metadata[_PREFIX + "model"] in ("llama", "t5") and isinstance(serialized, str):
+        text = differing_text(tokenizer, again, odd_spacing=False)
+        if text is None:
+            return metadata | {_PREFIX + _WHOLE: serialized}
+    raise UnsupportedModel(
+        f"the tokenizer in {origin} has rules that a GGUF cannot hold: {text!r:.60} would get other ids. "
+        "Convert the model to a folder instead"
+    )
 
 
 def _resized(vocabulary: Vocabulary, size: int) -> Vocabulary:
@@ -168,7 +189,7 @@ def _splitter(origin: Path, tokenizer: Tokenizer) -> str:
 
     def words(serialized: Any) -> object:
         rule = Fast.from_str(serialized).pre_tokenizer
-        return rule and rule.pre_tokenize_str(_PROBE)
+        return rule and rule.pre_tokenize_str(PROSE)
 
     found = words(tokenizer.backend.serialized())
     for name in SPLITTERS:

@@ -1,24 +1,31 @@
 """A tokenizer and a chat template from the files of a Hugging Face folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+from ...errors import UnsupportedModel
 from ...text import ChatTemplate, Tokenizer
 from ...text.backends.sentencepiece_backend import SentencePieceBackend
 from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.backends.world_backend import WORLD_FILE, WorldBackend
 from ...text.files import read_bytes, read_text
 from ..architectures import Architecture
+from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose
 from ..fields import Fields
+from .sentence_transformers import MODULES
 
 TEMPLATE_FILE = "chat_template.jinja"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    WORLD_FILE,
-)  # the first has every added token, so it is preferred
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", WORLD_FILE)  # the first is preferred: it has every added token
+_UNREAD_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model", "tekken.json")
+# The settings of transformers' BertTokenizer, and the keys of its normalizer that they replace.
+_BERT_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 TOKENIZER_SIDE_FILES = (
     *TOKENIZER_FILES,
     "tokenizer_config.json",
@@ -47,11 +54,12 @@ def read_tokenizer(
             return Tokenizer(WorldBackend.from_file(read_text(path)), None, [0], adds_bos=False)
         markers = {piece for key in _MARKER_KEYS for piece in _pieces(settings.raw(key))}
         if path.suffix == ".json":
-            backend = TokenizersBackend.from_json(read_text(path), markers)
-            adds_bos = backend.adds_bos
+            backend = TokenizersBackend.from_json(_with_bert_settings(read_text(path), settings), markers)
+            before, after = backend.wrapping()
+            adds_bos = bool(before)
         else:
             backend = SentencePieceBackend.from_model(read_bytes(path), _added_tokens(folder, settings), markers)
-            adds_bos = True
+            adds_bos, after = True, []
 
     def ids(role: str) -> list[int]:
         named = [backend.controls[p] for p in _pieces(settings.raw(f"{role}_token")) if p in backend.controls]
@@ -63,7 +71,25 @@ def read_tokenizer(
     # Only a conversion uses the pad token, and configs often give -1 or another id that does not exist.
     pads = [backend.controls.get(piece) for piece in _pieces(settings.raw("pad_token"))]
     pad_id = next(iter(pads), backend.controls.get("<pad>"))
-    return Tokenizer(backend, bos_id, ids("eos"), adds_bos, pad_id, architecture.always_adds_eos)
+    eos_ids, adds_eos = ids("eos"), architecture.always_adds_eos
+    # An EOS after a prompt would end the reply before it began, so of the decoders only an embedder gets one.
+    if not adds_eos and (folder / MODULES).exists():
+        if len(after) > 1:
+            raise UnsupportedModel(f"{path} ends each text with {len(after)} tokens; only one is supported")
+        eos_ids = after + eos_ids
+        adds_eos = bool(after) or settings.get("add_eos_token", bool, False)
+    return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, adds_eos)
+
+
+def allow_no_tokenizer(origin: Path) -> None:
+    """For the conversion of a model in which we found no tokenizer. It refuses to lose one that we cannot read."""
+    for name in _UNREAD_TOKENIZER_FILES:
+        if (origin / name).is_file():
+            raise UnsupportedModel(
+                f"the result would have no tokenizer, because {origin / name} is in a format that is not supported. "
+                "transformers' `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)` adds a tokenizer.json"
+            )
+    warn(f"{origin} has no tokenizer, so the result has none")
 
 
 def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
@@ -85,6 +111,19 @@ def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:
     else:
         source = settings.get("chat_template", str, "")
     return ChatTemplate(source) if source else None
+
+
+def _with_bert_settings(text: str, settings: Fields) -> str:
+    """A tokenizer.json's text. For BERT, transformers lets tokenizer_config.json overrule it."""
+    given = [key for key in _BERT_KEYS if key in settings]
+    if not given or not settings.get("tokenizer_class", str, "BertTokenizer").startswith("BertTokenizer"):
+        return text
+    document = json.loads(text)
+    normalizer = document.get("normalizer") or {}
+    if normalizer.get("type") != "BertNormalizer":
+        return text
+    normalizer.update({_BERT_KEYS[key]: settings.get(key, bool) for key in given})
+    return json.dumps(document)
 
 
 def _pieces(value: Any) -> list[str]:

@@ -168,7 +168,7 @@ def test_a_tokenizer_that_gguf_cannot_hold_is_not_passed_over(tmp_path):
         convert_model(tmp_path / "odd", tmp_path / "m.gguf")
     byte_level_folder(tmp_path / "lower", [])
     edit_json(tmp_path / "lower/tokenizer.json", normalizer={"type": "Lowercase"})
-    with pytest.warns(RuntimeWarning, match="other ids"):
+    with pytest.raises(gemma3n.UnsupportedModel, match="other ids"):
         convert_model(tmp_path / "lower", tmp_path / "m.gguf")
 
 

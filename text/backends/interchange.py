@@ -6,8 +6,9 @@ from typing import Any
 from ...errors import UnsupportedModel
 from ..tokenizer import Tokenizer
 from ..vocabulary import SPACE, Kind, Vocabulary, byte_of
+from .agreement import differing_text
 from .sentencepiece_backend import read_vocabulary, scores_from_merges
-from .tokenizers_backend import parse_tokenizer
+from .tokenizers_backend import TokenizersBackend, parse_tokenizer
 from .world_backend import WORLD_FILE, WorldBackend
 
 
@@ -39,37 +40,61 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
 
 
 def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, bytes]:
-    from tokenizers.processors import TemplateProcessing
-
-    serialized, files = tokenizer.backend.serialized(), {}
+    serialized = tokenizer.backend.serialized()
     if isinstance(tokenizer.backend, WorldBackend):
         return {WORLD_FILE: tokenizer.backend.serialized().encode()}
+    files = {}
     if isinstance(serialized, bytes):
         files["tokenizer.model"] = serialized  # llama.cpp's converter cannot do without it
         fast = _from_sentencepiece(read_vocabulary(serialized), tokenizer.backend.adds_space)
     else:
         fast = parse_tokenizer(serialized)
     ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "pad": tokenizer.pad_id}
-    markers = {f"{role}_token": tokenizer.piece(token) for role, token in ids.items() if token is not None}
-    if added := [role for role, adds in (("bos", tokenizer.adds_bos), ("eos", tokenizer.adds_eos)) if adds]:
-        specials = [{"id": role, "ids": [ids[role]], "tokens": [markers[f"{role}_token"]]} for role in added]
-        single = [part for part in ("bos", "$A", "eos") if part in (*added, "$A")]
-        second = [f"{part}:1".replace("$A", "$B") for part in single if part != "bos" or not tokenizer.adds_eos]
-        fast.post_processor = TemplateProcessing(single=single, pair=single + second, special_tokens=specials)
-    settings = markers | {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
+    settings: dict[str, Any] = {
+        f"{role}_token": tokenizer.piece(token) for role, token in ids.items() if token is not None
+    }
+    settings |= {
         "unk_token": getattr(fast.model, "unk_token", None),
         "add_bos_token": tokenizer.adds_bos,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context_length,
-        "added_tokens_decoder": {
-            token: {"content": entry.content, "special": entry.special, "normalized": entry.normalized}
-            for token, entry in sorted(fast.get_added_tokens_decoder().items())
-        },
     }
-    files["tokenizer_config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
-    return files | {"tokenizer.json": fast.to_str().encode()}
+    added = dict(sorted(fast.get_added_tokens_decoder().items()))
+    wrapping = [role for role, adds in (("bos", tokenizer.adds_bos), ("eos", tokenizer.adds_eos)) if adds]
+    if isinstance(serialized, str) or _gives_same_ids(fast, tokenizer):
+        if wrapping:
+            fast.post_processor = _wrapper({role: (ids[role], settings[f"{role}_token"]) for role in wrapping})
+        files["tokenizer.json"] = fast.to_str().encode()
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # the class that takes tokenizer.json as it is
+    else:
+        added = {token: entry for token, entry in added.items() if entry.special}
+        settings["tokenizer_class"] = "SentencePieceBackend"  # the class that takes tokenizer.model as it is
+        settings["special_tokens_pattern"] = "_".join(wrapping) or "none"
+        settings["add_eos_token"] = tokenizer.adds_eos
+    settings["added_tokens_decoder"] = {
+        token: {"content": entry.content, "special": entry.special, "normalized": entry.normalized}
+        for token, entry in added.items()
+    }
+    return files | {"tokenizer_config.json": (json.dumps(settings, indent=2) + "\n").encode()}
+
+
+def _gives_same_ids(fast: Any, tokenizer: Tokenizer) -> bool:
+    """A tokenizer.json cannot follow every SentencePiece model: not one with a space prefix and user-defined pieces."""
+    backend = TokenizersBackend.from_json(fast.to_str(), set(tokenizer.backend.controls))
+    eos_ids = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    converted = Tokenizer(backend, tokenizer.bos_id, eos_ids, tokenizer.adds_bos, tokenizer.pad_id)
+    return differing_text(tokenizer, converted) is None
+
+
+def _wrapper(markers: dict[str, tuple[int | None, str]]) -> Any:
+    """The post-processor that adds "bos", "eos" or both. Each is given as its id and its piece."""
+    from tokenizers.processors import TemplateProcessing
+
+    single = [part for part in ("bos", "$A", "eos") if part in (*markers, "$A")]
+    second = [f"{part}:1".replace("$A", "$B") for part in single if part != "bos" or "eos" not in markers]
+    specials = [{"id": role, "ids": [token], "tokens": [piece]} for role, (token, piece) in markers.items()]
+    return TemplateProcessing(single=single, pair=single + second, special_tokens=specials)
 
 
 def _from_sentencepiece(vocabulary: Vocabulary, adds_space: bool) -> Any:

@@ -1,7 +1,6 @@
 """Tokenizing with the tokenizers library, from a tokenizer.json or from byte-level pieces and merges."""
 
 import json
-from functools import cached_property
 from typing import Any
 
 from ...errors import UnsupportedModel
@@ -50,6 +49,12 @@ def _without_added_space(step: Any) -> Any:
     return list(map(_without_added_space, step)) if isinstance(step, list) else step
 
 
+def _patterns(step: Any) -> list[str]:
+    if isinstance(step, dict):
+        return list(step["pattern"].values()) if "pattern" in step else _patterns(list(step.values()))
+    return [pattern for each in step for pattern in _patterns(each)] if isinstance(step, list) else []
+
+
 def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[str, str]]]:
     ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
     return ids, [merge.partition(" ")[::2] for merge in vocabulary.merges]
@@ -79,7 +84,8 @@ class TokenizersBackend:
         tokenizer.encode_special_tokens = True  # that is, encode them as ordinary text
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        self._tokenizer, self._added = tokenizer, set(added)
+        self._tokenizer = tokenizer
+        self.added = set(added)  # the ids that are matched before the text is cut into words
         self._variants: dict[tuple[bool, bool], Any] = {}
         self.kind = type(tokenizer.model).__name__  # "BPE", "WordPiece" or "Unigram"
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
@@ -149,9 +155,18 @@ class TokenizersBackend:
         )
         return cls(tokenizer, set())
 
-    @cached_property
-    def adds_bos(self) -> bool:
-        return bool(self._tokenizer.encode("").ids)
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before a text, and those after it."""
+        encoding = self._tokenizer.encode("a")
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        if not own:
+            return encoding.ids, []
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def patterns(self) -> list[str]:
+        """The strings and regular expressions in its normalizer and its pre-tokenizer."""
+        steps = (self._tokenizer.normalizer, self._tokenizer.pre_tokenizer)
+        return _patterns([json.loads(step.__getstate__()) for step in steps if step is not None])
 
     def _variant(self, continues: bool, hides_controls: bool) -> Any:
         """continues: for text that goes on from other text, where no space belongs before it."""
@@ -193,6 +208,6 @@ class TokenizersBackend:
             return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if not self._byte_level:
             return byte_of(piece) or piece.replace(SPACE, " ").encode()
-        if token in self._added:
+        if token in self.added:
             return piece.encode()
         return b"".join(_BYTE_ALPHABET.get(char) or char.encode() for char in piece)

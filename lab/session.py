@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..engine import Engine, Generation, Piece
-from ..engine.saving.saved import FilePath, peek_notes
+from ..engine.saving.saved import FilePath, _holds_weights, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
 from ..media import Senses
@@ -141,6 +141,8 @@ class Session:
         """Nothing that this session has never seen may be erased."""
         if not file.is_file() or not file.stat().st_size:  # `mktemp` makes an empty one
             return
+        if refusal := _holds_weights(file):  # which not even `force` replaces
+            raise refusal
         stored = peek_notes(file).get("messages")
         if not isinstance(stored, list):
             cause = f"{file} exists and is not a session that can be read here, and saving would erase it"

@@ -1,5 +1,7 @@
 """Trained embedders, a reranker, a mixture of experts and a T5 against transformers. Run with: pytest -m download"""
 
+import subprocess
+
 import pytest
 import torch
 import transformers
@@ -119,9 +121,13 @@ def test_the_files_of_both_converters_give_the_same_results(name, tmp_path):
 
 def test_the_recipe_answers_from_a_folder_of_texts(tmp_path, monkeypatch, capsys):
     section = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("## Answer from a folder of texts")[2]
-    (tmp_path / "notes").mkdir()
-    (tmp_path / "notes/python.txt").write_text(PROSE.replace(". ", ".\n\n"), encoding="utf-8")
-    (tmp_path / "notes/trip.txt").write_text("The bakery opens at 6:30.\n\nThe boat to the island departs at 9:45.")
+    shell, python = section.split("```")[1].removeprefix("sh"), section.split("```")[3].removeprefix("python")
     monkeypatch.chdir(tmp_path)
-    exec(section.split("```")[1].removeprefix("python"), found := {})
-    assert found["best"][0].startswith("The boat") and "9:45" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="nothing to answer from"):
+        exec(python, {})
+    subprocess.run(["sh", "-c", shell], check=True)
+    exec(python, {})
+    assert "9:45" in capsys.readouterr().out
+    (tmp_path / "notes/python.txt").write_text(PROSE.replace(". ", ".\n\n"), encoding="utf-8")
+    exec(python, found := {})
+    assert found["best"][0].startswith("The ferry") and "9:45" in capsys.readouterr().out

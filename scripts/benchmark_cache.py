@@ -57,8 +57,9 @@ def step_without_model(cache: EngineCache, seqs: np.ndarray) -> None:
 
 def long_sequence(lm: gemma3n.LM) -> None:
     cache = lm.context(LONG_SEQUENCE).cache
-    for _ in range(LONG_SEQUENCE // tokens_per_pass(torch.device("cpu"))):
-        step_without_model(cache, np.zeros(tokens_per_pass(torch.device("cpu")), np.int64))
+    tokens = tokens_per_pass(lm.device)
+    for _ in range(LONG_SEQUENCE // tokens):
+        step_without_model(cache, np.zeros(tokens, np.int64))
     usage = cache.usage()
     reserved = usage.full.reserved_bytes + usage.sliding.reserved_bytes
     print(f"| Cache of {LONG_SEQUENCE:,} tokens | {reserved / 1e6:.0f} MB |")

@@ -7,11 +7,11 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
-from .checkpointed import KernelForward, current_run
+from .checkpointed import KernelForward, current_pass
 from .samples import Sample, Stored
+from .torch_internals import is_forward_ad_active, is_functorch_active
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -82,8 +82,8 @@ class Operation(Generic[_P, _R]):
         backend = backend_for(device := args[0].device)
         if backend and backend.name in self.versions and _is_eager() and _are_plain(args, device, backend.packings):
             return backend.run(self, args)
-        if self.shape is same_shape and current_run.get() and torch.is_grad_enabled() and device.type == "cpu":
-            return KernelForward.apply(self, *args)
+        if self.shape is same_shape and current_pass.get() and torch.is_grad_enabled() and device.type == "cpu":
+            return KernelForward.apply(self.run, self.reference, *args)
         return self.reference(*args)  # type: ignore[call-arg]
 
     def pretend(self, *args: Any) -> Any:
@@ -129,7 +129,7 @@ def is_transformed() -> bool:
 
 def _is_eager() -> bool:
     """Whether none of torch's transforms is at work, which cannot see into compiled code."""
-    return not (torch.jit.is_tracing() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+    return not (torch.jit.is_tracing() or is_forward_ad_active() or is_functorch_active())
 
 
 def _are_plain(args: Iterable[object], device: torch.device, packings: Container[str]) -> bool:

@@ -16,11 +16,11 @@ _NESTED = (tuple, list, dict)
 class Value:
     """Stands for a tensor that the program computes. Weights, inputs and the cache appear as themselves."""
 
-    __slots__ = ("_base", "dtype", "offset", "shape")
+    __slots__ = ("_viewed", "dtype", "offset", "shape")
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, base: "Value | None" = None, offset: int | None = 0):
         """For a view of another value, the offset says where in that it starts, unless it is not contiguous."""
-        self.shape, self.dtype, self._base, self.offset = shape, dtype, base, offset
+        self.shape, self.dtype, self._viewed, self.offset = shape, dtype, base, offset
 
     @staticmethod
     def like(tensor: Tensor, base: "Value | None" = None) -> "Value":
@@ -28,7 +28,7 @@ class Value:
 
     @property
     def base(self) -> "Value":
-        return self._base or self
+        return self._viewed or self
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from . import ops
 from .fusion import fuse
 from .operation import Operation
 from .program import Call, Program, Value, map_leaves, tensors_in
+from .torch_internals import is_alias_of
 from .watching import Watcher, changes_nothing
 
 # What a call may tell Python about a tensor: these are the same in every replay.
@@ -121,7 +122,7 @@ class _Recorder(Watcher):
 
 
 def _are_views(results: list[Tensor], args: tuple) -> bool:
-    return bool(args) and isinstance(args[0], Tensor) and all(torch._C._is_alias_of(x, args[0]) for x in results)  # type: ignore[attr-defined]
+    return bool(args) and isinstance(args[0], Tensor) and all(is_alias_of(x, args[0]) for x in results)
 
 
 def _is_shaped_by_values(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:

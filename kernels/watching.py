@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .program import tensors_in
+from .torch_internals import function_mode_depth, pop_function_mode, version_counters
 
 _KNOWN_TO_CHANGE_NOTHING = {
     "__get__",
@@ -27,14 +27,14 @@ class Watcher(TorchFunctionMode):
         raise NotImplementedError
 
     def watch(self, function: Callable[[], Tensor]) -> Tensor:
-        depth = torch._C._len_torch_function_stack()
+        depth = function_mode_depth()
         try:  # not `with`: Ctrl-C inside torch's own pushing and popping of modes leaves the stack uneven
             self.__enter__()
             return function()
         finally:
             self._finished = True
-            while torch._C._len_torch_function_stack() > depth:
-                torch._C._pop_torch_function_stack()
+            while function_mode_depth() > depth:
+                pop_function_mode()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return func(*args, **kwargs or {}) if self._finished else self.see(func, args, kwargs or {})
@@ -45,6 +45,6 @@ def changes_nothing(function: Callable[..., Any], args: tuple, kwargs: dict[str,
     if getattr(function, "__name__", "") in _KNOWN_TO_CHANGE_NOTHING:
         return function(*args, **kwargs), True
     given = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
-    versions = [tensor._version for tensor in given]
+    versions = version_counters(given)
     result = function(*args, **kwargs)
-    return result, versions == [tensor._version for tensor in given]
+    return result, versions == version_counters(given)

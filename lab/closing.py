@@ -5,6 +5,7 @@ import gc
 import torch
 from torch import nn
 
+from ..kernels.torch_internals import drop_own_tensors
 from ..model.arguments import refuse_closed
 
 
@@ -12,8 +13,7 @@ def free(model: nn.Module) -> None:
     """A notebook's history and tracebacks keep modules alive, so dropping our own reference is not enough."""
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     for module in model.modules():
-        module._parameters.clear()
-        module._buffers.clear()
+        drop_own_tensors(module)
         vars(module).pop("by_columns", None)
         module.register_forward_pre_hook(refuse_closed)
     gc.collect()

@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from ..kernels.torch_internals import HookTable, backward_hook_tables, forward_hook_tables
+
 # torch's layers that treat each token by itself, and always alike.
 _PLAIN_LAYERS = {nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Sequential, nn.ModuleList}
 _PLAIN_LAYERS |= {nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.Softplus, nn.Tanh, nn.Sigmoid}
@@ -33,29 +35,12 @@ def is_predictable(module: nn.Module) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a patched method would notice if the module were not called."""
-    return any(forward_hooks(module)) or any(backward_hooks(module)) or is_patched(module)
+    return any(forward_hooks(module)) or any(backward_hook_tables(module)) or is_patched(module)
 
 
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    """The tables of the hooks that a call of it runs."""
-    everywhere = nn.modules.module
-    return (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        vars(module).get("_weights_hooks", {}),
-        everywhere._global_forward_hooks,
-        everywhere._global_forward_pre_hooks,
-    )
-
-
-def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    everywhere = nn.modules.module
-    return (
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        everywhere._global_backward_hooks,
-        everywhere._global_backward_pre_hooks,
-    )
+def forward_hooks(module: nn.Module) -> tuple[HookTable, ...]:
+    """The tables of the hooks that a call of it runs: torch's, and an attention module's hooks on its weights."""
+    return *forward_hook_tables(module), vars(module).get("_weights_hooks", {})
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from functools import partial
 from numbers import Number
-from operator import attrgetter, getitem, is_
+from operator import getitem, is_
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..kernels import ColumnCopy
-from .base import backward_hooks, forward_hooks, is_ours, own_classes
+from ..kernels.torch_internals import MEMBER_TABLES, backward_hook_tables, version_counters
+from .base import forward_hooks, is_ours, own_classes
 from .config import Config
 
-_MEMBER_TABLES = {"_modules", "_parameters", "_buffers"}
-_BOOKKEEPING = set(vars(nn.Module())) - _MEMBER_TABLES - {"training"} | {"_weights_hooks"}
+_BOOKKEEPING = set(vars(nn.Module())) - MEMBER_TABLES - {"training"} | {"_weights_hooks"}
 _PLAIN_VALUES = (Number, str, bytes, type(None))
 _IMMUTABLE = (type, ModuleType, BuiltinFunctionType, Enum, PurePath, range, slice, frozenset, np.generic, Config)
 _IMMUTABLE_IN_TORCH = (torch.dtype, torch.device)
@@ -38,7 +38,7 @@ class Inventory:
         self.opaque: dict[str, object] = {}  # by path: values that could change without a sign
         self.description: dict[Hashable, Hashable] = {}  # equal for two inventories of a model in one state
 
-        self._modules = set(modules.values())
+        self._all_modules = set(modules.values())
         self._containers: list[Any] = []
         # An entry is a container, a key, and the value that it has there.
         self._owners: list[Any] = []
@@ -48,11 +48,11 @@ class Inventory:
 
         for path, module in modules.items():
             self._add_module(path, module)
-        for cls in {cls for module in self._modules for cls in own_classes(module)}:
+        for cls in {cls for module in self._all_modules for cls in own_classes(module)}:
             self._add_class(cls)
         self.tensors = [self._tensors_by_id[key] for key in sorted(self._tensors_by_id)]
         self._lengths = list(map(len, self._containers))
-        self._classes = list(map(type, self._modules))
+        self._classes = list(map(type, self._all_modules))
         self._versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
         self._tensor_states = self._read_tensor_states()
         self.description["tensors"] = self._tensor_states
@@ -65,24 +65,24 @@ class Inventory:
             has_same_values = all(map(is_, map(getitem, self._owners, self._keys), self._values))
         except KeyError:
             return False
-        has_same_classes = list(map(type, self._modules)) == self._classes
+        has_same_classes = list(map(type, self._all_modules)) == self._classes
         return has_same_values and has_same_classes and self._read_tensor_states() == self._tensor_states
 
     def _read_tensor_states(self) -> tuple[tuple[int, ...], ...]:
         """The address and the version of each."""
-        return tuple(map(Tensor.data_ptr, self.tensors)), tuple(map(attrgetter("_version"), self._versioned))
+        return tuple(map(Tensor.data_ptr, self.tensors)), version_counters(self._versioned)
 
     def _add_module(self, path: str, module: nn.Module) -> None:
         attributes = vars(module)
         names = attributes.keys() - _BOOKKEEPING
         if is_ours(type(module)):
             # Without gradients our modules ignore their mode, and they use no member that they were not built with.
-            names -= {"training", *(table for table in _MEMBER_TABLES if not attributes[table])}
+            names -= {"training", *(table for table in MEMBER_TABLES if not attributes[table])}
         elif type(module) is nn.ModuleList:
             names -= {"training"}
         self._add_container(attributes, names, path, depth=0)
         self.description[id(module), "class"] = type(module)
-        for hooks in filter(None, forward_hooks(module) + backward_hooks(module)):
+        for hooks in filter(None, forward_hooks(module) + backward_hook_tables(module)):
             self._containers.append(hooks)
             self.description[id(hooks), "hooks"] = tuple(hooks)
 
@@ -117,7 +117,7 @@ class Inventory:
         elif isinstance(value, _PLAIN_VALUES + _IMMUTABLE + _IMMUTABLE_IN_TORCH):
             pass
         elif isinstance(value, nn.Module):
-            if value not in self._modules:  # as in a plain list, where torch does not look
+            if value not in self._all_modules:  # as in a plain list, where torch does not look
                 self.opaque[path] = value
         elif isinstance(value, ColumnCopy):
             self.column_copies.append(value)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import kernels
 from ..errors import InvalidArgument
 from ..kernels.memory import require_intact
+from ..kernels.torch_internals import state_metadata
 from ..kernels.unpack import packings_for
 from .base import Block, is_observed
 from .transforms import has_values
@@ -77,8 +78,9 @@ class Matrix(Block):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.packing and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["packing"] = self.packing
+        metadata = state_metadata(destination)
+        if self.packing and metadata is not None:
+            metadata[prefix[:-1]]["packing"] = self.packing
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *results: Any) -> None:
         """The matrix takes the form that the state has, packed or dense."""

@@ -4,27 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ... import kernels
 from ...errors import InvalidArgument
+from ...kernels.torch_internals import WrapperTensor, is_mutating, map_instances
 from ...model import Decoder
 
 _aten = torch.ops.aten
 
 
-class UnpackedOnDemand(Tensor):
+class UnpackedOnDemand(WrapperTensor):
     """float32 [rows, columns] that holds only packed bytes. A slice of its rows unpacks just those."""
 
     packed: Tensor
     packing: str
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(packed: Tensor, packing: str) -> "UnpackedOnDemand":
         shape = len(packed), kernels.row_width(packed, packing)
-        lazy = Tensor._make_wrapper_subclass(UnpackedOnDemand, shape, dtype=torch.float32, device=packed.device)
-        lazy.packed, lazy.packing = packed, packing
+        lazy = UnpackedOnDemand.without_storage(shape, torch.float32, packed.device)
+        lazy.packed = packed
+        lazy.packing = packing
         return lazy
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -39,9 +39,9 @@ class UnpackedOnDemand(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         if function in (_aten.detach.default, _aten.alias.default):
             return cls.of(args[0].packed, args[0].packing)
-        if function._schema.is_mutable and isinstance(args[0], cls):
+        if is_mutating(function) and isinstance(args[0], cls):
             raise InvalidArgument("the head is packed, and cannot be changed. lm.model.lm_head.set_weight replaces it")
-        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
+        args, kwargs = map_instances(cls, cls._whole, (args, kwargs or {}))
         return function(*args, **kwargs or {})
 
 

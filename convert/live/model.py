@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ...errors import InvalidArgument, ModelNotFound
+from ...kernels.torch_internals import child_table
 from ...model import Decoder
 from ...model.arguments import check_inputs, check_labels
 from ...model.loss import capped
@@ -33,11 +34,11 @@ class LiveBackbone(nn.Module):
     def __init__(self, decoder: Decoder, config: Any) -> None:
         super().__init__()
         vars(self).update(decoder=decoder, config=config)
-        self._modules.update({name: child for name, child in decoder.named_children() if name != "lm_head"})
+        child_table(self).update({name: child for name, child in decoder.named_children() if name != "lm_head"})
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in self._modules:
+        if name in child_table(self):
             setattr(self.decoder, name, value)
 
     def forward(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ...errors import InvalidArgument
+from ..torch_internals import extension_path
 from .quota import cpu_quota, keep_threads_within
 
 REFERENCE = "reference"
@@ -36,7 +37,7 @@ def _choose() -> str:
 
 def _borrow_torch_threads() -> bool:
     """Hands over the entry point of torch's own OpenMP runtime. A second pool would spin against the first."""
-    library, names = torch._C.__file__, ["GOMP_parallel"]
+    library, names = extension_path(), ["GOMP_parallel"]
     if sys.platform == "win32":
         library = os.path.join(os.path.dirname(torch.__file__), "lib", "libiomp5md.dll")
         names = ["__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call"]

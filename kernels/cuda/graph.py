@@ -11,6 +11,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ..torch_internals import clear_cublas_workspaces
+
 _side_streams_lock = threading.RLock()  # or one thread's warm-up could land in another's capture
 
 
@@ -60,11 +62,11 @@ def _isolated() -> Iterator[None]:
     """Keeps older graphs out of a capture. Destroying one would spoil it, or free a cuBLAS workspace that both use."""
     collecting = gc.isenabled()
     gc.disable()
-    torch._C._cuda_clearCublasWorkspaces()  # so that the next one comes from the new graph's own memory
+    clear_cublas_workspaces()  # so that the next one comes from the new graph's own memory
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
         if collecting:
             gc.enable()
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checkpointed import current_run
+from ..checkpointed import current_pass
 from ..cpu.columns import ColumnCopy
 from ..operation import is_transformed, operation
 from ..samples import WEIGHT_TYPES, Sample
@@ -80,7 +80,7 @@ class _FastestProduct(_TiledProduct):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
         compute = partial(linear, x, weight, packing, None)  # gradients are off in here, so a kernel takes it
-        return (run.product(compute) if (run := current_run.get()) else compute()).detach()
+        return (run.product(compute) if (run := current_pass.get()) else compute()).detach()
 
 
 def training_linear(x: Tensor, weight: Tensor, packing: str) -> Tensor:

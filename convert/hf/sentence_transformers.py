@@ -36,6 +36,8 @@ def folder_recipe(folder: Path, outer: Fields, config: Config, template: ChatTem
     """outer: config.json. usual: what holds where the folder says nothing."""
     ranks = config.purpose is Purpose.RANK
     has_modules = (folder / MODULES).exists()
+    if config.purpose is Purpose.GENERATE:  # with this key, transformers lets a decoder attend both ways
+        _require(outer, "is_causal", True)
     recipe = usual
     is_converted = OWN_KEY in outer or OWN_KEY in outer.section("text_config")  # then `usual` has the limit
     if has_modules or (config.purpose in (Purpose.EMBED, Purpose.RANK) and not is_converted):

@@ -149,3 +149,8 @@ def test_a_setting_that_is_not_implemented_is_refused_by_its_name(family, tmp_pa
 def test_other_modules_are_refused(family, tmp_path, name, modules):
     with pytest.raises(gemma3n.UnsupportedModel, match=", ".join(modules)):
         gemma3n.load(with_settings(family(name), tmp_path / "hf", {}, modules))
+
+
+def test_a_decoder_that_attends_both_ways_is_refused(family, tmp_path):
+    with pytest.raises(gemma3n.UnsupportedModel, match="is_causal"):
+        gemma3n.load(with_settings(family("granite"), tmp_path / "hf", {"config.json": {"is_causal": False}}))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import BadCheckpoint
+from ..errors import BadCheckpoint, UnsupportedModel
 from ..text.files import read_bytes
 
 PICKLE_ADVICE = "which is never loaded because it can run code. Use a safetensors or GGUF copy of the model"
@@ -16,6 +16,7 @@ _SIGNATURES: list[tuple[tuple[bytes, ...], str]] = [
     ((b"pk\x03\x04", b"\x80\x02"), f"is a zip archive or a pickled PyTorch checkpoint, {PICKLE_ADVICE}"),
     ((b"lmgg", b"fmgg", b"tjgg"), "is in the GGML format that preceded GGUF. Download a GGUF of the model"),
 ]
+_UNREAD_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model", "tekken.json")
 
 
 def diagnose(path: Path) -> BadCheckpoint | None:
@@ -31,3 +32,13 @@ def cut_short(path: Path, needed: int, size: int) -> BadCheckpoint:
     return BadCheckpoint(
         f"{path} is truncated or damaged: it needs at least {needed:,} bytes but has {size:,}. Download it again"
     )
+
+
+def refuse_unread_tokenizer(origin: Path) -> None:
+    """For a model in which we found no tokenizer. A conversion must not lose one that is in another format."""
+    for name in _UNREAD_TOKENIZER_FILES:
+        if (origin / name).is_file():
+            raise UnsupportedModel(
+                f"the result would have no tokenizer, because {origin / name} is in a format that is not supported. "
+                "transformers' `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)` adds a tokenizer.json"
+            )

@@ -15,9 +15,10 @@ from ...text.backends.tokenizers_backend import SPLITTERS, TokenizersBackend
 from ...text.backends.world_backend import WorldBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
 from ..architectures import Architecture, architecture_of
+from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
+from ..diagnose import refuse_unread_tokenizer
 from ..fields import Fields
-from ..hf.tokenizer import allow_no_tokenizer
 from .other_vocabularies import READERS, written
 
 _PREFIX = "tokenizer.ggml."
@@ -113,7 +114,8 @@ def _has_real_scores(fields: Fields) -> bool:
 
 def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
     if tokenizer is None:
-        allow_no_tokenizer(origin)
+        refuse_unread_tokenizer(origin)
+        warn(f"{origin} has no tokenizer, so the result has none")
         return {_PREFIX + "model": "none"}
     vocabulary, keys = written(tokenizer) or (vocabulary_of(tokenizer), {})
     vocabulary = _resized(vocabulary, config.vocab_size)

@@ -11,7 +11,6 @@ from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.backends.world_backend import WORLD_FILE, WorldBackend
 from ...text.files import read_bytes, read_text
 from ..architectures import Architecture
-from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose
 from ..fields import Fields
@@ -19,7 +18,6 @@ from .sentence_transformers import MODULES
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", WORLD_FILE)  # the first is preferred: it has every added token
-_UNREAD_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model", "tekken.json")
 # The settings of transformers' BertTokenizer, and the keys of its normalizer that they replace.
 _BERT_KEYS = {
     "do_lower_case": "lowercase",
@@ -79,17 +77,6 @@ def read_tokenizer(
         eos_ids = after + eos_ids
         adds_eos = bool(after) or settings.get("add_eos_token", bool, False)
     return Tokenizer(backend, bos_id, eos_ids, adds_bos, pad_id, adds_eos)
-
-
-def allow_no_tokenizer(origin: Path) -> None:
-    """For the conversion of a model in which we found no tokenizer. It refuses to lose one that we cannot read."""
-    for name in _UNREAD_TOKENIZER_FILES:
-        if (origin / name).is_file():
-            raise UnsupportedModel(
-                f"the result would have no tokenizer, because {origin / name} is in a format that is not supported. "
-                "transformers' `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)` adds a tokenizer.json"
-            )
-    warn(f"{origin} has no tokenizer, so the result has none")
 
 
 def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:

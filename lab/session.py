@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..engine import Engine, Generation, Piece
-from ..engine.saving.saved import FilePath, _holds_weights, peek_notes
+from ..engine.saving.saved import FilePath, holds_weights, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
 from ..media import Senses
@@ -80,7 +80,9 @@ class Session:
         """
         if not (isinstance(text, str) or (isinstance(text, list) and all(isinstance(each, Mapping) for each in text))):
             raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
-        text, options = self._inline(text), self._options | options
+        options = self._options | options
+        room = None if options.get("context_shift") else self._lm._engine().scheduler.limit
+        text = self._inline(text, room)
         if options.get("tools"):
             raise InvalidArgument("a session holds only the user's turns and the replies. For tools, use chat")
         dropped = self.dropped_turns
@@ -141,7 +143,7 @@ class Session:
         """Nothing that this session has never seen may be erased."""
         if not file.is_file() or not file.stat().st_size:  # `mktemp` makes an empty one
             return
-        if refusal := _holds_weights(file):  # which not even `force` replaces
+        if refusal := holds_weights(file):  # which not even `force` replaces
             raise refusal
         stored = peek_notes(file).get("messages")
         if not isinstance(stored, list):
@@ -152,10 +154,10 @@ class Session:
             cause = f"another conversation has saved turns in {file}, and this one would erase them"
         raise FileAccessError(f"{cause}. Save it under another name, or pass force=True")
 
-    def _inline(self, content: Any) -> Any:
+    def _inline(self, content: Any, room: int | None = None) -> Any:
         def inline(part: dict[str, Any]) -> dict[str, Any]:
             medium = medium_of(part, "the message")
-            return {"type": medium.kind, medium.kind: self._lm._senses.inline(medium)}
+            return {"type": medium.kind, medium.kind: self._lm._senses.inline(medium, room)}
 
         return [inline(part) if is_medium(part) else part for part in content] if isinstance(content, list) else content
 

@@ -36,9 +36,10 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
         raise InvalidArgument(f"the notes must be a dict that JSON can hold: {error}") from None
     if len(written_notes) > _MAX_NOTES:
         raise InvalidArgument(f"the notes, or a session's messages with their media, pass {_MAX_NOTES // 10**6} MB")
-    check_replaceable([path := user_path(path)], force=True, objection=_holds_weights)
-    if "messages" not in (notes or {}) and peek_notes(path).get("messages"):
-        raise InvalidArgument(f"{path} is a chat session, and a saved cache will not replace it")
+    path = user_path(path)
+    check_replaceable([path], force=True, objection=holds_weights)
+    if "messages" not in (notes or {}):  # a session has its own rule
+        check_replaceable([path], force=True, objection=_holds_more_than_a_cache)
     _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes})
 
 
@@ -59,7 +60,20 @@ def peek_notes(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _holds_weights(path: Path) -> InvalidArgument | None:
+def _holds_more_than_a_cache(path: Path) -> InvalidArgument | None:
+    """Only a cache, which can be computed again, is replaced unasked."""
+    if not path.stat().st_size:  # `mktemp` makes an empty file
+        return None
+    try:
+        _CACHE.peek(path)
+    except BadSavedState:
+        return InvalidArgument(f"{path} exists and is not a saved cache. Remove it, or choose another name")
+    if peek_notes(path).get("messages"):
+        return InvalidArgument(f"{path} is a chat session, and a saved cache will not replace it")
+    return None
+
+
+def holds_weights(path: Path) -> InvalidArgument | None:
     with suppress(OSError, BadSavedState):
         if read_bytes(path, 4) == b"GGUF" or _CACHE.peek(path).get("format") != _CACHE.format:
             return InvalidArgument(f"{path} holds weights, and a saved cache will not replace it")

@@ -213,3 +213,11 @@ def test_lm_evaluation_harness(lm):
         scores = [score for score, _ in chosen["filtered_resps"]]
         assert scores == pytest.approx(lm.score(text, [f" {choice}" for choice in choices]), abs=0.2)
         assert written["filtered_resps"] == [lm.generate(text, max_tokens=3, temperature=0).text]
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_view_returns_a_cache_unless_told_not_to(four_bits, is_training):
+    view = gemma3n.load(four_bits, dtype=torch.float32).as_transformers().train(is_training)
+    cache = view(IDS[:, :-1]).cache
+    assert relative_error(view(IDS[:, -1:], cache=cache).logits[:, -1], view(IDS).logits[:, -1]) < 1e-4
+    assert view(IDS, use_cache=False).cache is None

@@ -117,6 +117,8 @@ def test_the_context_limit(fresh):
         ({"max_tokens": 2.5}, "max_tokens must be a whole number"),
         ({"stop": ""}, "non-empty"),
         ({"temprature": 1}, "did you mean 'temperature'"),
+        ({"think": 1}, "did you mean 'thinking'"),
+        ({"toolbox": 1}, "there is no option 'toolbox'; did you mean 'tools'"),
         ({"draft": "magic"}, "draft must be"),
         ({"prompt": [1.5]}, "flat list of 64-bit integers"),
         ({"prompt": [[]]}, "prompt is empty"),

@@ -206,3 +206,16 @@ def test_a_sequence_from_under_an_edit_is_not_saved_and_the_others_are(fresh, tm
     with pytest.raises(gemma3n.InvalidArgument, match="sequence 1 was computed under"):
         context.save(tmp_path / "a")
     context.save(tmp_path / "a", seq=0)
+
+
+def test_a_cache_replaces_only_a_cache_or_an_empty_file(exact, tmp_path):
+    path = tmp_path / "notes.txt"
+    for save in (exact.context().save, exact.save_cache):
+        path.write_text("my notes")
+        with pytest.raises(gemma3n.InvalidArgument, match="is not a saved cache"):
+            save(path)
+        assert path.read_text() == "my notes"
+        path.write_text("")
+        save(path)
+        save(path)
+        assert read_state(path, exact.model)[1] == {}

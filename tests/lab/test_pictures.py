@@ -170,3 +170,9 @@ def test_the_notebooks_are_found():
 def test_characters_that_the_font_lacks_are_named():
     figure = plots.lens([0], ["日", "é"], [["क", "x"]], torch.ones(1, 2), last=2)
     assert figure._repr_png_() and [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["\\u65e5", "é"]
+
+
+def test_every_column_of_panels_names_its_tokens():
+    figure = plots.patching(["layers.0"], ["a", "b"], torch.zeros(1, 6, 2), "head")
+    labelled = [bool(axes.get_xticklabels()) for axes in figure.axes[:6]]
+    assert labelled == [False, False, True, True, True, True]

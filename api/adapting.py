@@ -23,7 +23,8 @@ class Adapting(Loaded):
 
     def load_lora(self, path: Source, scale: float = 1.0) -> Adapter:
         """Reads a PEFT or MLX folder or a GGUF adapter, and applies it as `set_lora` does."""
-        self.set_lora(adapter := self._adapters.read(self.model, path), scale)
+        adapter = self._adapters.read(self.model, path, text_only=self._towers.given is False)
+        self.set_lora(adapter, scale)
         return adapter
 
     def new_lora(

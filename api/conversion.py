@@ -50,4 +50,4 @@ def convert_model(
         destination.check([] if split_max_size else [destination.path.name])
     checkpoint = open_source(source, revision)
     towers = TowerSource.of(checkpoint, given).all_to_convert({})
-    return export(merged(checkpoint, adapters), towers, destination, options, cut, dry_run)
+    return export(merged(checkpoint, adapters, text_only=given is False), towers, destination, options, cut, dry_run)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..cache import CACHE_TYPES, require_support
-from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, architecture_of, checked_media, open_checkpoint
+from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, checked_media, open_checkpoint
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices
@@ -63,8 +63,6 @@ def load(
     cut = Slice.checked(prune_layers, ffn_widths, slice)
     given = checked_media(media)
     checkpoint = cut.apply(open_source(source, revision))
-    if given is None and architecture_of(checkpoint.config).tower_types:
-        given = checkpoint.projector
     towers = TowerSource.of(checkpoint, given)
     if cache_dtype is not None:
         heads = checkpoint.config.attention_kinds.values()

@@ -19,6 +19,7 @@ from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
+from .structure import stored_weights
 from .towers.source import Media, TowerSource, checked_media
 from .towers.tower import build_sense, kind_of, tower_of
 
@@ -65,6 +66,7 @@ __all__ = [
     "replaceable",
     "size_on_disk",
     "snapshot",
+    "stored_weights",
     "template_under",
     "to_transformers",
     "tower_of",

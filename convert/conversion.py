@@ -4,13 +4,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import FileAccessError, InvalidArgument
 from .architectures import architecture_of
 from .caveats import warn
 from .checkpoint import Checkpoint
 from .destination import Destination
 from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
-from .hf.export import folder_files, plan_folder
+from .hf.export import FolderPlan, closed_to_transformers, folder_files, plan_folder
 from .options import WriteOptions
 from .slicing import Slice
 from .towers.folder import SECTIONS, with_towers
@@ -49,13 +50,15 @@ def export(
         files += [plan_projector(projector_name(destination.path.name), towers, options.mix)] if towers else []
     else:
         folder = plan_folder(checkpoint, config, tensors, options)
-        files = folder_files(with_towers(folder, towers, checkpoint, options.mix), options.shard_size)
+        folder = with_towers(folder, towers, checkpoint, options.mix)
+        if folder.unmet:
+            folder = _only_for_gemma3n(folder, checkpoint)
+        files = folder_files(folder, options.shard_size)
     if not dry_run:
         sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
         destination.towers = {SECTIONS[tower.kind] for tower in towers}
-        stale = destination.path.with_name(projector_name(destination.path.name))
-        if destination.is_gguf and not towers and stale.exists():
-            warn(f"{stale} stays, and will be taken for the new model's projector. Remove it if it is not")
+        if destination.is_gguf and not towers and architecture_of(config).tower_types:
+            _require_no_projector(destination.path)
         destination.write(files, sources | {options.imatrix} if options.imatrix else sources)
     paths = tuple(destination.folder / file.name for file in files)
     summary = {
@@ -65,6 +68,27 @@ def export(
     }
     size = sum(file.size for file in files)
     return Conversion(paths[0] if destination.is_gguf else destination.path, size, paths, summary)
+
+
+def _only_for_gemma3n(folder: FolderPlan, checkpoint: Checkpoint) -> FolderPlan:
+    """A slice of a file may be for gemma3n alone, but `save` promises a folder that transformers runs."""
+    assumed = "; ".join(folder.unmet)
+    if checkpoint.format == "memory":
+        raise InvalidArgument(
+            f"transformers could not run this model from a folder. It assumes {assumed}. "
+            "Write a GGUF instead, by ending the destination in .gguf"
+        )
+    warn(f"transformers won't load this model, so the folder is marked as for gemma3n only. It assumes {assumed}")
+    return closed_to_transformers(folder)
+
+
+def _require_no_projector(model: Path) -> None:
+    projector = model.with_name(projector_name(model.name))
+    if projector.exists():
+        raise FileAccessError(
+            f"cannot write {model} without towers: {projector.name} lies there, and would be taken for its projector. "
+            "Move that file away, or choose another name"
+        )
 
 
 def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:

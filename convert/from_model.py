@@ -1,57 +1,57 @@
 """A model in memory, edits included, as a checkpoint or as a transformers model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ..model import Decoder
 from ..model.blocks import Steer
 from ..model.specs import Purpose
-from ..model.weights import LowRank
+from ..model.weights import Matrix
 from .adapters.lora import with_updates
 from .architectures import architecture_of
-from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors, Stored
+from .checkpoint import DENSE_TYPES, HEAD, TABLE, Checkpoint, Factors
 from .fitting import fit_to_model, skeleton
 from .hf.config import config_json, generation_json
-from .hf.export import folder_tensors, lossless_type
+from .hf.export import arranged_for_folder, folder_tensors, lossless_type
 from .selection import select_all
+from .structure import require_as_built, stored_weights
 
 
-def snapshot(model: nn.Module, origin: Checkpoint) -> Checkpoint:
-    """`origin` with the model's present weights, which are not copied. Its adapters are merged as it is written."""
+def snapshot(model: Decoder, origin: Checkpoint) -> Checkpoint:
+    """`origin` with the model's present config and weights, which are not copied. Writing it merges the adapters."""
     if any(isinstance(module, Steer) and module.direction is not None for module in model.modules()):
         raise InvalidArgument("a model file has no place for a control vector. Call set_control_vector(None) first")
-    adapters = {path: module for path, module in model.named_modules() if isinstance(module, LowRank)}
-    weights = {n: w for n, w in model.state_dict(keep_vars=True).items() if n.rpartition(".")[0] not in adapters}
-    tensors = {}
-    for name, weight in weights.items():
-        owner, _, attribute = name.rpartition(".")
-        packing = getattr(model.get_submodule(owner), "packing", None) if attribute == "weight" else None
-        is_plain = packing is not None or weight.dtype in DENSE_TYPES.values()
-        tensors[name] = Stored(weight.detach() if is_plain else weight.detach().float(), packing)
-    if origin.config.tied_head and weights.get(HEAD) is weights.get(TABLE):
-        tensors.pop(HEAD, None)
+    config = model.config
     try:
-        config, tensors = fit_to_model(Path("the model"), origin.config, tensors, file_name=str)
+        tensors = stored_weights(model)
+        if config.tied_head and _is_tied(model):
+            del tensors[HEAD]
+        config, tensors = fit_to_model(Path("the model"), config, tensors, file_name=str)
     except BadCheckpoint as error:
-        raise InvalidArgument(f"{error}. Only weights may differ from those loaded: merge any added modules") from None
-    _require_same_structure(model, skeleton(config))
-    updates = [(p.partition(".adapters.")[0], Factors(m.a, m.b * m.scale)) for p, m in adapters.items()]
-    return with_updates(replace(origin, config=config, tensors=tensors, files=()), updates)
+        raise InvalidArgument(
+            f"{error}. Only weights and the config fit in a file, so the config must describe every module and layer"
+        ) from None
+    require_as_built(model, skeleton(config))
+    unused = {name: tensor for name, tensor in origin.unused.items() if name not in tensors}
+    checkpoint = replace(origin, format="memory", config=config, tensors=tensors, unused=unused, files=())
+    return with_updates(checkpoint, _adapter_updates(model))
 
 
-def _require_same_structure(model: nn.Module, loaded: nn.Module) -> None:
-    """A file records weights and the config, so it would lose a moved layer or a changed constant."""
-    found = dict(model.named_modules(remove_duplicate=False))
-    for name, expected in loaded.named_modules():
-        constants = {key: value for key, value in vars(expected).items() if type(value) in (int, float)}
-        module = found.get(name)
-        if type(module) is not type(expected) or any(getattr(module, key) != value for key, value in constants.items()):
-            raise InvalidArgument(f"{name or 'the model'} was moved, replaced or changed. Only weights can be saved")
+def _is_tied(model: Decoder) -> bool:
+    weights = model.state_dict(keep_vars=True)
+    return HEAD in weights and weights[HEAD] is weights.get(TABLE)
+
+
+def _adapter_updates(model: Decoder) -> Iterator[tuple[str, Factors]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Matrix):
+            for adapter in module.adapters:
+                yield path, Factors(adapter.a, adapter.b * adapter.scale)
 
 
 def _transformers(method: str) -> Any:
@@ -75,7 +75,9 @@ def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
 def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     transformers = _transformers("to_transformers")
     architecture = architecture_of(checkpoint.config)
-    config, tensors = architecture.for_folder(checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates))
+    config, tensors = arranged_for_folder(
+        checkpoint, checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
+    )
     if broken := architecture.transformers_assumes(config):
         raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")
     if not hasattr(transformers, architecture.hf_class):

@@ -43,7 +43,8 @@ class AdaptersInUse:
         self, model: Decoder, rank: int, alpha: float | None, targets: Patterns, seed: int, train: Patterns = ()
     ) -> Adapter:
         """It changes nothing until it is trained. train: the modules whose weights it holds whole."""
-        names, config = chosen_weights(model.config, _listed(train)), self._base.config
+        config = model.config
+        names = chosen_weights(config, _listed(train))
         rank = whole("rank", rank, 0 if names else 1, MAX_RANK)
         alpha = 2.0 * max(rank, 1) if alpha is None else finite("alpha", alpha, positive=True)
         if targets is TARGETS:  # of which a model with experts may lack some
@@ -53,13 +54,19 @@ class AdaptersInUse:
             raise InvalidArgument("targets is empty")
         if both := [path for path in factors if f"{path}.weight" in names]:
             raise InvalidArgument(f"{both[0]} is among both the targets and what train names. Leave it out of one")
-        return Adapter(factors, alpha, self._base, model.device, {n: self._whole.original(model, n) for n in names})
+        weights = {name: self._whole.original(model, name) for name in names}
+        return Adapter(factors, alpha, self._base_of(model), model.device, weights)
 
-    def read(self, model: Decoder, path: FilePath) -> Adapter:
-        return read_adapter(path, self._base, model.device)
+    def read(self, model: Decoder, path: FilePath, text_only: bool = False) -> Adapter:
+        """text_only: whether the user has chosen to leave the towers out."""
+        base = replace(self._base_of(model), tensors=self._whole.own_weights(model))
+        return read_adapter(path, base, model.device, text_only)
+
+    def _base_of(self, model: Decoder) -> Checkpoint:
+        return replace(self._base, config=model.config)
 
     def copy(self, model: Decoder, adapter: Adapter) -> Adapter:
-        copy = Adapter(adapter.factors, adapter.alpha, self._base, model.device, adapter.weights)
+        copy = Adapter(adapter.factors, adapter.alpha, self._base_of(model), model.device, adapter.weights)
         copy.chat_template = adapter.chat_template
         return copy
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from .. import kernels
-from ..convert import Adapter, check_weights, replaceable
+from ..convert import Adapter, Stored, check_weights, replaceable, stored_weights
 from ..errors import InvalidArgument
 from ..model import Config, Decoder
 from ..model.weights import Matrix
@@ -31,6 +31,11 @@ class WholeWeights:
     def original(self, model: Decoder, name: str) -> Tensor:
         """The model's own values, as float32."""
         return kernels.dequantize(*(self._displaced.get(name) or _held(model, name)))
+
+    def own_weights(self, model: Decoder) -> dict[str, Stored]:
+        """All of them, as the model holds them."""
+        displaced = {name: Stored(weight.detach(), packing) for name, (weight, packing) in self._displaced.items()}
+        return stored_weights(model) | displaced
 
     def wanted(self, model: Decoder, scales: Mapping[Adapter, float]) -> dict[str, Tensor]:
         """As in PEFT, a scale other than 0 does not apply to them."""

@@ -7,22 +7,24 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ...errors import InvalidArgument, UnsupportedModel
+from ...errors import FileAccessError, InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
-from ...text.files import check_replaceable, require_folder_name, user_path
+from ...text.files import check_replaceable, needs_force, require_folder_name, user_path
 from ..architectures import architecture_of
-from ..caveats import warn
 from ..checkpoint import Checkpoint, Factors, Stored, some
 from ..destination import is_gguf_name
 from ..fields import Fields
 from ..gguf.side_files import ADAPTER, check_side_file
-from ..hf.tokenizer import TEMPLATE_FILE, read_chat_template
+from ..hf.read import CONFIG
+from ..hf.tokenizer import read_chat_template
 from ..norm_shift import shifted
+from .attention_scale import for_attention_scale, scale_in_folder
+from .base_copies import changed_copies
 from .llama_cpp import gguf_names, read_gguf_adapter, write_gguf_adapter
 from .lora import AdapterContents, adapted_template, check_weights, is_table
 from .mlx import MLX_WEIGHTS, read_mlx
-from .peft import SETTINGS, WEIGHTS, read_peft, write_peft
+from .peft import SETTINGS, TOKENIZER_SETTINGS, WEIGHTS, read_peft, write_peft
 
 FilePath = str | os.PathLike[str]
 
@@ -51,6 +53,7 @@ class Adapter:
         self.weights = {name: own(weight) for name, weight in (weights or {}).items()}
         self._alpha = alpha
         self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
+        self._base_template = base.chat_template
 
     @property
     def alpha(self) -> float:
@@ -76,18 +79,22 @@ class Adapter:
         is_shifted = architecture_of(self._config).is_shifted
         weights = {name: Stored(weight.detach() - int(is_shifted(name))) for name, weight in self.weights.items()}
         contents = AdapterContents(self.factors, self.alpha, weights, self.chat_template)
+        folder_scale = scale_in_folder(self._config)
+        if folder_scale:
+            contents.attention_scale = self._config.attention_scale
         if is_gguf_name(dest):
             write_gguf_adapter(dest, self._config, contents)
-        else:
-            check_replaceable([dest / TEMPLATE_FILE] if self.chat_template else [], force)
-            multimodal = self._multimodal if multimodal is None else multimodal
-            write_peft(dest, self._config, contents, self._base_name, multimodal)
-            if not self.chat_template and _template_in(dest):
-                warn(
-                    f"{dest} still holds an earlier chat template, which this adapter will now be loaded with. "
-                    f"If it was not trained with that one, remove {TEMPLATE_FILE} and the tokenizer's files there"
-                )
+            return dest
+        if folder_scale:
+            contents = for_attention_scale(contents, self._config, folder_scale)
+        multimodal = self._multimodal if multimodal is None else multimodal
+        write_peft(dest, self._config, contents, self._base_name, multimodal, self._finds_stale_template(dest))
         return dest
+
+    def _finds_stale_template(self, folder: Path) -> bool:
+        """Whether the folder holds a chat template other than the one that this adapter is used with."""
+        found, wanted = _template_in(folder), self.chat_template or self._base_template
+        return found is not None and (wanted is None or found.source != wanted.source)
 
     def check_form(self, dest: Path) -> None:
         """Refuses what the form that `dest` names cannot hold."""
@@ -97,11 +104,18 @@ class Adapter:
             )
         if is_gguf_name(dest):
             gguf_names(self._config, list(self.factors))
+        elif (dest / CONFIG).exists() and self._finds_stale_template(dest):
+            raise FileAccessError(
+                f"cannot write into {dest}: it holds a model whose chat template is not this adapter's. "
+                "Choose another folder"
+            )
 
 
-def read_adapter(source: FilePath, base: Checkpoint, device: torch.device | None = None) -> Adapter:
-    """An adapter that can be switched on and off."""
-    contents = read_contents(source, base.config)
+def read_adapter(
+    source: FilePath, base: Checkpoint, device: torch.device | None = None, text_only: bool = False
+) -> Adapter:
+    """An adapter that can be switched on and off. text_only: as in `read_contents`."""
+    contents = read_contents(source, base, text_only)
     if tables := [name for name in contents.whole_weights if is_table(name, base.config)]:
         raise UnsupportedModel(
             f"{source} replaces whole tables (modules_to_save: {some(tables)}), so it can only "
@@ -115,7 +129,20 @@ def read_adapter(source: FilePath, base: Checkpoint, device: torch.device | None
     return adapter
 
 
-def read_contents(source: FilePath, config: Config) -> AdapterContents:
+def read_contents(source: FilePath, base: Checkpoint, text_only: bool) -> AdapterContents:
+    """All that the adapter changes in this base. text_only: whether the user has chosen to leave the towers out."""
+    contents = _read_files(source, base.config)
+    if contents.tower_tensors and not text_only:
+        raise UnsupportedModel(
+            f"{source} also adapts a vision or audio tower ({some(contents.tower_tensors)}), which is not supported. "
+            "Merge the adapter with PEFT. To use only its text part, pass --no-media (in Python, media=False)"
+        )
+    changed = changed_copies(contents.base_copies, base.tensors, base.config)
+    contents.whole_weights = changed | contents.whole_weights
+    return for_attention_scale(contents, base.config, base.config.attention_scale)
+
+
+def _read_files(source: FilePath, config: Config) -> AdapterContents:
     """From a PEFT or MLX folder, its settings or weights, or a GGUF adapter."""
     path = user_path(source)
     names_mlx_weights = path.name.endswith(MLX_WEIGHTS) and path.is_file()
@@ -133,7 +160,7 @@ def read_contents(source: FilePath, config: Config) -> AdapterContents:
 
 
 def _template_in(folder: Path) -> ChatTemplate | None:
-    return read_chat_template(folder, Fields.from_json(folder / "tokenizer_config.json", optional=True))
+    return read_chat_template(folder, Fields.from_json(folder / TOKENIZER_SETTINGS, optional=True))
 
 
 def template_under(scales: Mapping[Adapter, float], own: ChatTemplate | None) -> ChatTemplate | None:
@@ -150,6 +177,8 @@ def adapter_destination(given: FilePath, force: bool) -> Path:
     else:
         require_folder_name(path)
         check_replaceable([path / SETTINGS], force)
+        if not force and _template_in(path):
+            raise needs_force(f"{path} holds a chat template, which the adapter would be loaded with")
     return path
 
 

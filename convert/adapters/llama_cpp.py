@@ -8,12 +8,12 @@ from torch import Tensor
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
-from ..architectures import architecture_of
+from ..architectures import ONLY_HERE, architecture_of
 from ..caveats import warn
-from ..checkpoint import HEAD, TABLE, Factors
+from ..checkpoint import HEAD, TABLE, Factors, some
 from ..gguf.config import widest_layout
 from ..gguf.side_files import ADAPTER, open_side_file, write_side_file
-from .lora import EMBEDDING, AdapterContents, paired
+from .lora import ATTENTION_SCALE_KEY, EMBEDDING, AdapterContents, paired
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -24,7 +24,8 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
     if fields.get("adapter.type", str, "lora") != "lora" or "adapter.alora.invocation_tokens" in fields:
         raise UnsupportedModel(f"{path} is not a plain LoRA adapter")
     architecture, layout = architecture_of(config), widest_layout(config)
-    if not architecture.takes_adapter_for(adapted := fields.get("general.architecture", str)):
+    adapted = fields.get("general.architecture", str).removesuffix(ONLY_HERE)
+    if not architecture.takes_adapter_for(adapted):
         raise BadCheckpoint(f"{path} adapts a {adapted} model, but this is a {config.architecture} model")
     halves: dict[str, dict[str, Tensor]] = {}
     for name in file.infos:
@@ -36,7 +37,7 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
         if module == EMBEDDING:  # the factor with a row for each token is stored as lora_a
             half, values = ("b", values) if half == "a" else ("a", values.transpose(0, -1))
         halves.setdefault(module, {})[half] = values
-    factors = paired(path, config, halves, [])
+    factors = paired(path, config, halves)
     for module, (a, b) in factors.items():
         if (order := architecture.gguf_row_order(f"{module}.weight", len(b), config)) is not None:
             factors[module] = Factors(a, b[order.argsort()])
@@ -45,7 +46,9 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
     if not alpha:  # which means a scale of 1
         factors, alpha = {module: Factors(a, b * len(a)) for module, (a, b) in factors.items()}, 1.0
     source = fields.get(_TEMPLATE_KEY, str, "")
-    return AdapterContents(factors, alpha, chat_template=ChatTemplate(source) if source else None)
+    template = ChatTemplate(source) if source else None
+    scale = fields.get(ATTENTION_SCALE_KEY, float, None)
+    return AdapterContents(factors, alpha, chat_template=template, attention_scale=scale)
 
 
 def gguf_names(config: Config, modules: list[str]) -> list[str]:
@@ -62,14 +65,29 @@ def write_gguf_adapter(path: Path, config: Config, adapter: AdapterContents) -> 
         if (order := architecture_of(config).gguf_row_order(f"{module}.weight", len(b), config)) is not None:
             b = b.cpu()[order]
         tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = (b, a.t()) if module == EMBEDDING else (a, b)
-    if config.tied_head and any(f"{module}.weight" in (HEAD, TABLE) for module in factors):
-        warn("llama.cpp cannot adapt one of a tied embedding and head, though gemma3n can. For it, merge the adapter")
+    architecture_name = config.architecture
+    if unapplied := _not_applied_by_llama_cpp(config, list(factors)):
+        architecture_name += ONLY_HERE
+        warn(
+            f"llama.cpp cannot adapt {some(unapplied)}, so the file is marked as for gemma3n only. "
+            "For llama.cpp, merge the adapter"
+        )
     metadata = {
-        "general.architecture": config.architecture,
+        "general.architecture": architecture_name,
         "general.type": "adapter",
         "adapter.type": "lora",
         "adapter.lora.alpha": float(adapter.alpha),
     }
     if adapter.chat_template:
         metadata[_TEMPLATE_KEY] = adapter.chat_template.source
+    if adapter.attention_scale:
+        metadata[ATTENTION_SCALE_KEY] = float(adapter.attention_scale)
     write_side_file(path, metadata, tensors)
+
+
+def _not_applied_by_llama_cpp(config: Config, modules: list[str]) -> list[str]:
+    ignored = architecture_of(config).llama_cpp_never_adapts
+    unapplied = [module for module in modules if any(part in module for part in ignored)]
+    if config.tied_head and any(f"{module}.weight" in (HEAD, TABLE) for module in modules):
+        unapplied.append("one of a tied embedding and head")
+    return unapplied

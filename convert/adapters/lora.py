@@ -1,5 +1,6 @@
 """What every form of a LoRA adapter shares: fitting its factors to a model, and adding them to a checkpoint."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -13,8 +14,11 @@ from ..architectures import architecture_of
 from ..caveats import warn
 from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored, some
 from ..fitting import stacked_shapes, tensor_shapes
+from ..hf.names import is_tower
 
 EMBEDDING = TABLE.removesuffix(".weight")
+_A_FACTOR, _B_FACTOR = (re.compile(rf"\.lora_(embedding_)?{half}\b", re.IGNORECASE) for half in "AB")
+ATTENTION_SCALE_KEY = "gemma3n.base_attention_scale"  # in the metadata of either form; see attention_scale.py
 
 
 @dataclass
@@ -25,6 +29,9 @@ class AdapterContents:
     alpha: float
     whole_weights: dict[str, Stored] = field(default_factory=dict)  # PEFT's modules_to_save, by tensor name
     chat_template: ChatTemplate | None = None  # the one that it was trained with
+    tower_tensors: list[str] = field(default_factory=list)  # the names of those that would change a tower
+    base_copies: dict[str, Stored] = field(default_factory=dict)  # the base's weights that PEFT saved, by tensor name
+    attention_scale: float | None = None  # of the base, if the files say
 
 
 def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
@@ -53,14 +60,21 @@ def check_weights(origin: object, config: Config, weights: dict[str, Tensor]) ->
             raise BadCheckpoint(f"{origin} is damaged: {name} holds NaN or infinity")
 
 
+def changing_a_tower(tensors: dict[str, Stored]) -> list[str]:
+    """Training on text alone leaves a tower's B factors at zero, so that its pairs change nothing."""
+    names = [name for name in tensors if is_tower(name) and not _A_FACTOR.search(name)]
+    names = [name for name in names if ".original_module." not in name]
+    return [name for name in names if not _B_FACTOR.search(name) or tensors[name].data.any()]
+
+
 def paired(
-    origin: object, config: Config, halves: dict[str, dict[str, Tensor]], unused: list[str], may_be_empty: bool = False
+    origin: object, config: Config, halves: dict[str, dict[str, Tensor]], may_be_empty: bool = False
 ) -> dict[str, Factors]:
-    """Checks a file's tensors, given by module and as "a" or "b". `unused` names its other, harmless ones."""
-    factors = {}
+    """Checks a file's tensors, given by module and as "a" or "b"."""
+    factors, unused = {}, []
     for module, pair in halves.items():
         if architecture_of(config).is_unused(f"{module}.weight", config):
-            unused = [*unused, f"{module} (its layer shares KV)" if module.startswith("layers.") else module]
+            unused.append(module)
         elif len(pair) < 2:
             raise BadCheckpoint(f"{origin} has only one of the two factors for {module}")
         elif not all(tensor.isfinite().all() for tensor in pair.values()):
@@ -71,7 +85,7 @@ def paired(
         raise BadCheckpoint(f"{origin} adapts no matrix of the text model")
     check_fit(origin, config, factors)
     if unused:
-        warn(f"{origin} has tensors that are not used: {some(unused)}")
+        warn(f"{origin} adapts matrices that the model never uses, as in a layer that shares KV: {some(unused)}")
     return factors
 
 

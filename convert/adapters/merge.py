@@ -15,9 +15,12 @@ from .adapter import FilePath, read_contents
 from .lora import adapted_template, with_updates
 
 
-def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float]) -> Checkpoint:
-    """The checkpoint with each adapter merged at its scale. As in PEFT, a scale does not apply to whole weights."""
-    adapters = [(user_path(path), read_contents(path, checkpoint.config), scale) for path, scale in scales.items()]
+def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float], text_only: bool = False) -> Checkpoint:
+    """The checkpoint with each adapter merged at its scale. As in PEFT, a scale does not apply to whole weights.
+
+    text_only: whether the user has chosen to leave the towers out.
+    """
+    adapters = [(user_path(path), read_contents(path, checkpoint, text_only), scale) for path, scale in scales.items()]
     updates: list[tuple[str, Factors]] = []
     replaced_by: dict[str, Path] = {}
     for path, adapter, scale in adapters:

@@ -10,7 +10,7 @@ from ...model import Config
 from ..checkpoint import HEAD, Factors
 from ..fields import Fields
 from ..hf.names import is_tower, our_name
-from .lora import EMBEDDING, AdapterContents, paired
+from .lora import EMBEDDING, AdapterContents, changing_a_tower, paired
 from .peft import SETTINGS, adapter_tensors
 
 MLX_WEIGHTS = "adapters.safetensors"  # also how the names of a run's checkpoints end
@@ -20,10 +20,9 @@ _FUSE = "Merge it into its model with `mlx_lm.fuse --dequantize`, and load the r
 def read_mlx(weights: Path, config: Config) -> AdapterContents:
     scale = _scale(weights.parent)
     halves: dict[str, dict[str, Tensor]] = {}
-    unused = []
-    for name, stored in adapter_tensors(weights).items():
+    tensors = adapter_tensors(weights)
+    for name, stored in tensors.items():
         if is_tower(name):
-            unused.append(name)
             continue
         module, _, half = our_name(name).rpartition(".lora_")
         if half not in ("a", "b") or stored.data.ndim != 2:
@@ -32,13 +31,13 @@ def read_mlx(weights: Path, config: Config) -> AdapterContents:
         # MLX adds x A B to a linear layer's output, and a row of A B to an embedding.
         half, values = ("b" if half == "a" else "a", values) if module == EMBEDDING else (half, values.t())
         halves.setdefault(module, {})[half] = values
-    factors = paired(weights, config, halves, unused)
+    factors = paired(weights, config, halves)
     if config.tied_head and EMBEDDING in factors:  # there, a tied head is the adapted table itself
         factors.setdefault(HEAD.removesuffix(".weight"), factors[EMBEDDING])
     # Its scale is not divided by the rank, as alpha is.
     rank = max(len(a) for a, _ in factors.values())
     factors = {module: Factors(a, b * (len(a) / rank)) for module, (a, b) in factors.items()}
-    return AdapterContents(factors, scale * rank)
+    return AdapterContents(factors, scale * rank, tower_tensors=changing_a_tower(tensors))
 
 
 def _scale(folder: Path) -> float:

@@ -22,9 +22,11 @@ from ..hf.names import is_tower, our_name
 from ..hf.read import CONFIG, map_safetensors
 from ..hf.tokenizer import TEMPLATE_FILE
 from ..output import OutputFile, write_files
-from .lora import EMBEDDING, AdapterContents, paired
+from .lora import ATTENTION_SCALE_KEY, EMBEDDING, AdapterContents, changing_a_tower, paired
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER_SETTINGS = "tokenizer_config.json"
+_TEMPLATE_FILES = (TEMPLATE_FILE, "chat_template.json")
 _WRAPPER = "base_model.model."
 _TASKS = {Purpose.GENERATE: "CAUSAL_LM", Purpose.REWRITE: "SEQ_2_SEQ_LM", Purpose.EMBED: "FEATURE_EXTRACTION"}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
@@ -39,17 +41,20 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     """Where the folder wants another scale than alpha / rank, B takes up the difference."""
     settings = _settings(folder)
     halves: dict[str, dict[str, Tensor]] = {}
-    unused, their_names, whole_weights = [], {}, {}
-    for name, stored in adapter_tensors(folder / WEIGHTS, partial(_is_packed_base, settings)).items():
-        if is_tower(name) or ".original_module." in name:
-            unused.append(name)
+    their_names, whole_weights, base_copies = {}, {}, {}
+    tensors = adapter_tensors(folder / WEIGHTS, partial(_is_packed_base, settings))
+    for name, stored in tensors.items():
+        if is_tower(name) or ".original_module." in name:  # the latter is what a whole weight stands in for
             continue
-        if ".base_layer." in name:  # the copy of a base table that PEFT saves beside its adapter
-            unused.append(f"{name} (a base weight: any change to it is lost)")
+        if ".base_layer." in name:
+            base_copies[_ours(name.replace(".base_layer.", "."), config)] = stored
             continue
         parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
         if not parts and _is_saved_whole(name, settings):
             whole_weights[_ours(_TRAINED_COPY.sub("", name), config)] = stored
+            continue
+        if not parts and _ours(name, config) in (TABLE, HEAD):  # PEFT saves both tables, even if it adapts only one
+            base_copies[_ours(name, config)] = stored
             continue
         if not parts or stored.data.ndim != 2:
             raise UnsupportedModel(
@@ -60,7 +65,7 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
         if parts[2]:  # an embedding's factors belong to the transposed table
             half, values = "b" if half == "a" else "a", values.t()
         halves.setdefault(module, {})[half], their_names[module] = values, parts[1]
-    factors = paired(folder, config, halves, unused, may_be_empty=bool(whole_weights))
+    factors = paired(folder, config, halves, may_be_empty=bool(whole_weights))
     alpha = settings.get("lora_alpha", float, 8.0) or 1.0
     for module, (a, b) in factors.items():
         stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
@@ -70,7 +75,25 @@ def read_peft(folder: Path, config: Config) -> AdapterContents:
     table = whole_weights.get(TABLE) or whole_weights.get(HEAD)
     if table and config.tied_head and settings.get("ensure_weight_tying", bool, False):
         whole_weights |= {TABLE: table, HEAD: table}
-    return AdapterContents(factors, alpha, whole_weights)
+    return AdapterContents(
+        factors,
+        alpha,
+        whole_weights,
+        tower_tensors=changing_a_tower(tensors),
+        base_copies={name: weight for name, weight in base_copies.items() if not is_unused(name, config)},
+        attention_scale=_attention_scale(folder / WEIGHTS),
+    )
+
+
+def _attention_scale(path: Path) -> float | None:
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        text = (file.metadata() or {}).get(ATTENTION_SCALE_KEY)
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        raise BadCheckpoint(f"{path} is damaged: its {ATTENTION_SCALE_KEY} is {text!r:.60}") from None
 
 
 def _ours(name: str, config: Config) -> str:
@@ -136,7 +159,10 @@ def _alpha(settings: Fields, module: str) -> float:
     return alpha
 
 
-def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str | None, multimodal: bool) -> None:
+def write_peft(
+    folder: Path, config: Config, adapter: AdapterContents, base: str | None, multimodal: bool, drop_template: bool
+) -> None:
+    """drop_template: removes the chat template that the folder holds."""
     from safetensors.torch import save
 
     tensors, ranks, alpha = {}, {}, adapter.alpha
@@ -161,11 +187,31 @@ def write_peft(folder: Path, config: Config, adapter: AdapterContents, base: str
     if owners := {theirs(name).rpartition(".")[0] for name in adapter.whole_weights}:
         outermost = (owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners))
         settings["modules_to_save"] = sorted(outermost)
+    metadata = {"format": "pt"}
+    if adapter.attention_scale:
+        metadata[ATTENTION_SCALE_KEY] = str(adapter.attention_scale)
     files = [
         OutputFile(SETTINGS, (json.dumps(settings, indent=2) + "\n").encode()),
-        OutputFile(WEIGHTS, save(tensors, {"format": "pt"})),
+        OutputFile(WEIGHTS, save(tensors, metadata)),
     ]
     if adapter.chat_template:
         files.append(OutputFile(TEMPLATE_FILE, adapter.chat_template.source.encode(errors="replace")))
+    if drop_template:
+        files += _without_template(folder)
     make_folder(folder)
-    write_files(folder.resolve(), files, is_folder=True)
+    target = folder.resolve()
+    if drop_template:
+        # The old adapter goes with its template, so that neither is ever seen beside the new one.
+        names = [*(file.name for file in files), *_TEMPLATE_FILES]
+        old = [target / name for name in dict.fromkeys(names) if (target / name).exists()]
+        write_files(target, files, lambda: old, is_folder=True)
+    else:
+        write_files(target, files, is_folder=True)
+
+
+def _without_template(folder: Path) -> list[OutputFile]:
+    """The tokenizer's settings in that folder, if they hold a chat template, less the template."""
+    settings = dict(Fields.from_json(folder / TOKENIZER_SETTINGS, optional=True).values)
+    if settings.pop("chat_template", None) is None:
+        return []
+    return [OutputFile(TOKENIZER_SETTINGS, (json.dumps(settings, indent=2) + "\n").encode())]

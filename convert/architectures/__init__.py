@@ -14,9 +14,10 @@ from .gemma3 import Gemma3Files
 from .gemma3n import Gemma3nFiles
 from .gemma4 import Gemma4Files
 from .llama import LlamaFiles
-from .registry import architecture_of, gguf_architecture, hf_architecture, register, registered
+from .registry import ONLY_HERE, architecture_of, gguf_architecture, hf_architecture, register, registered
 
 __all__ = [
+    "ONLY_HERE",
     "Architecture",
     "Assumed",
     "NamedSlice",

@@ -55,6 +55,7 @@ class Architecture:
     hf_sampling: ClassVar[Mapping[str, float]] = {}  # for a generation_config.json, where the source gives none
     hf_layers_key: ClassVar[str] = "num_hidden_layers"
     hf_outer_keys: ClassVar[tuple[str, ...]] = ()  # settings that stand beside a nested text_config
+    hf_needs_whole_heads: ClassVar[bool] = False  # whether transformers refuses heads that do not divide the width
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         """The config's fields, from the text model's part of config.json."""
@@ -113,6 +114,9 @@ class Architecture:
     gguf_stacks: ClassVar[tuple[str, ...]] = ()  # GGUF's names for 3-D tensors that hold a list of modules each
     gguf_copies: ClassVar[dict[str, str]] = {}  # tensors that llama.cpp wants and never uses, with one to copy for each
     row_table: ClassVar[str | None] = None  # a table so large that it stays mapped, is read by row and takes no adapter
+    # How the names end of the weights that queries are proportional to. Where config.json has no key for the attention
+    # scale, a folder holds that scale in them.
+    query_weights: ClassVar[tuple[str, ...]] = ()
 
     def hf_prefix(self, config: Any) -> str:
         return "model."
@@ -253,6 +257,9 @@ class Architecture:
     hf_multimodal_prefix: ClassVar[str] = "model.language_model."  # of the text model's modules, in a PEFT adapter
     unadaptable: ClassVar[tuple[str, ...]] = (".experts",)  # parts of the paths of matrices that are stacked here
 
+    # Parts of the paths of matrices whose adapters llama.cpp loads and never applies.
+    llama_cpp_never_adapts: ClassVar[tuple[str, ...]] = ()
+
     def takes_adapter_for(self, gguf_architecture: str) -> bool:
         return gguf_architecture == self.name
 
@@ -260,15 +267,19 @@ class Architecture:
         """Whether an embedding table of so many rows is this model's, with rows at the end that text never uses."""
         return False
 
-    # Peers
+    # Peers. A file that breaks what one of them assumes is marked, so that the peer refuses it.
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
         """What llama.cpp takes for granted and this model does not satisfy, as phrases to follow "It assumes"."""
         broken = [] if len(set(config.ffn_widths)) == 1 else ["one FFN width for all layers"]
-        if not math.isclose(config.attention_scale, scale := self.assumed_scale(vars(config)), rel_tol=1e-6):
+        scale = self.assumed_scale(vars(config))
+        if not math.isclose(config.attention_scale, scale, rel_tol=1e-6):
             broken.append(f"an attention scale of {scale:.4g}")
         return broken
 
     def transformers_assumes(self, config: Any) -> list[str]:
-        """Likewise, what keeps transformers from loading it."""
-        return [] if len(set(config.ffn_widths)) == 1 else ["one FFN width for all layers of this architecture"]
+        """Likewise, for transformers."""
+        broken = [] if len(set(config.ffn_widths)) == 1 else ["one FFN width for all layers of this architecture"]
+        if self.hf_needs_whole_heads and config.hidden_size % config.heads:
+            broken.append("that the number of heads divides the hidden size")
+        return broken

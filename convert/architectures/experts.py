@@ -19,7 +19,7 @@ GGUF_MODULES = {
     "experts.down_proj": "ffn_down_exps",
 }
 ROUTER = ("ffn_gate_inp", "router.")  # parts of its names. A small error there would choose other experts
-_JOINED, _GATE, _UP = (f"experts.{name}_proj.weight" for name in ("gate_up", "gate", "up"))
+_JOINED, _GATE, _UP = (f".experts.{name}_proj.weight" for name in ("gate_up", "gate", "up"))
 
 
 def read_gguf(keys: Fields, names: Iterable[str], width: int) -> ExpertsSpec:

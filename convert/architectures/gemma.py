@@ -30,6 +30,7 @@ class GemmaFiles(Architecture):
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
+    query_weights = ("self_attn.q_norm.weight",)
     always_adds_bos, adds_space_prefix = True, False
 
     def is_longer_table(self, rows: int, config: Config) -> bool:

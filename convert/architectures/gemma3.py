@@ -6,7 +6,7 @@ from typing import Any
 from ...model import Gemma3, Gemma3Config
 from ..checkpoint import Stored
 from ..fields import Fields
-from .assumed import Assumed
+from .assumed import Assumed, assumes_pattern
 from .gemma import GemmaFiles
 from .gguf_keys import PATTERN, matrix_rows
 
@@ -26,6 +26,7 @@ class Gemma3Files(GemmaFiles):
     config_class, model_class = Gemma3Config, Gemma3
     hf_model_types, hf_class = ("gemma3_text", "gemma3"), "Gemma3ForCausalLM"
     assumed = Assumed(rope_base=1e6, full_every=6)
+    hf_needs_whole_heads = True
     hf_defaults = {
         **GemmaFiles.hf_defaults,
         "vocab_size": 262_208,
@@ -37,6 +38,11 @@ class Gemma3Files(GemmaFiles):
         "sliding_window": 4096,
         "query_pre_attn_scalar": 256,
     }
+
+    def write_hf_config(self, config: Gemma3Config) -> dict[str, Any]:
+        """transformers takes only a whole number for the scale. The rest of it goes into `query_weights`."""
+        settings = super().write_hf_config(config)
+        return settings | {"query_pre_attn_scalar": max(round(settings["query_pre_attn_scalar"]), 1)}
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
         slides = isinstance(keys.raw(PATTERN), list) or keys.raw("attention.sliding_window")
@@ -69,6 +75,10 @@ class Gemma3Files(GemmaFiles):
     def is_known_tuned(self, metadata: Fields) -> bool:
         """Ollama keeps a template beside the file, and its Gemmas are the tuned ones."""
         return _is_ollamas(metadata)
+
+    def llama_cpp_assumes(self, config: Gemma3Config) -> list[str]:
+        pattern = assumes_pattern(self.assumed.full_every, config.sliding) if config.window else []
+        return super().llama_cpp_assumes(config) + pattern
 
 
 def _is_ollamas(metadata: Fields) -> bool:

@@ -14,7 +14,7 @@ from ...model import Config, Gemma3n, Gemma3nConfig
 from ..checkpoint import Stored
 from ..fields import Fields
 from ..selection import Selection
-from .assumed import Assumed
+from .assumed import Assumed, assumes_pattern
 from .base import NamedSlice
 from .gemma import PER_LAYER_MODULES, PER_LAYER_TABLE, GemmaFiles, per_layer_with_layers
 from .gguf_keys import PATTERN, inserted, matrix_rows
@@ -22,6 +22,9 @@ from .hf_keys import without_dropped_layers
 
 _PER_LAYER_ROWS = "vocab_size_per_layer_input"  # in a GGUF, a key of our own: it tells real zero rows from padding
 _MAX_PADDING_ROWS = 1024
+# transformers requires a logit cap, so this stands for none. It moves a logit of 100 by 0.001, and a much larger one
+# would make float16 logits underflow.
+_NO_LOGIT_CAP = 16_384.0
 _TEXT_ONLY_COPY = re.compile(r"(?:unsloth|ggml-org|lmstudio-community)/gemma-3n-(E[24]B)-it(?:-text)?-GGUF", re.I)
 _E4B_LAYERS, _E4B_SHARING, _E4B_ONLY, _E2B_WIDTH = 35, 15, tuple(range(20, 25)), 8192
 
@@ -49,6 +52,7 @@ class Gemma3nFiles(GemmaFiles):
     config_class, model_class = Gemma3nConfig, Gemma3n
     hf_model_types, hf_class = ("gemma3n_text", "gemma3n"), "Gemma3nForCausalLM"
     assumed = Assumed(rope_base=1e6, full_every=5, logit_cap=30.0)
+    hf_needs_whole_heads = True
     hf_defaults = {
         **GemmaFiles.hf_defaults,
         "vocab_size": 262_400,
@@ -79,9 +83,12 @@ class Gemma3nFiles(GemmaFiles):
     never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
     tower_hint = "For Gemma 3n E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
     tower_types = ("gemma3nv", "gemma3na")
+    llama_cpp_never_adapts = ("modality_router", "per_layer_model_projection")
     named_slices = {"e2b": NamedSlice(_E4B_ONLY, _E2B_WIDTH, _require_e4b)}
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
+        if settings.raw("final_logit_softcapping") == _NO_LOGIT_CAP:
+            settings = settings.updated({"final_logit_softcapping": None})
         return super().read_hf_config(settings) | {
             "attention_scale": 1.0,
             "shared_kv_layers": settings.get("num_kv_shared_layers", int, 15),
@@ -97,10 +104,10 @@ class Gemma3nFiles(GemmaFiles):
     def write_hf_config(self, config: Gemma3nConfig) -> dict[str, Any]:
         settings = super().write_hf_config(config)
         del settings["query_pre_attn_scalar"]
-        shares = [0.0 if q is None else round(NormalDist().cdf(q), 6) for q in config.sparsity_quantiles]
         return settings | {
+            "final_logit_softcapping": settings["final_logit_softcapping"] or _NO_LOGIT_CAP,
             "num_kv_shared_layers": config.shared_kv_layers,
-            "activation_sparsity_pattern": shares,
+            "activation_sparsity_pattern": list(map(_zeroed_share, config.sparsity_quantiles)),
             "altup_num_inputs": config.streams,
             "altup_active_idx": config.active_stream,
             "altup_correct_scale": config.scale_corrected_output,
@@ -141,9 +148,15 @@ class Gemma3nFiles(GemmaFiles):
     def tensor_for_gguf(self, tensor: Selection, config: Gemma3nConfig) -> Selection:
         if tensor.name == PER_LAYER_TABLE and tensor.shape[0] > config.vocab_size:
             return tensor.with_rows(torch.arange(config.vocab_size))
-        if tensor.name.endswith("correct_output_scale") and not config.scale_corrected_output:
-            return replace(tensor, stored=Stored(torch.ones(tensor.shape)))  # GGUF has no key that turns it off
         return tensor
+
+    def for_gguf(self, config: Gemma3nConfig, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+        """GGUF has no key that turns off the scaling of AltUp's output, so the scales become ones."""
+        if config.scale_corrected_output:
+            return config, tensors
+        scales = {name: tensor for name, tensor in tensors.items() if name.endswith("correct_output_scale")}
+        ones = {name: replace(tensor, stored=Stored(torch.ones(tensor.shape))) for name, tensor in scales.items()}
+        return replace(config, scale_corrected_output=True), tensors | ones
 
     def padded(self, config: Gemma3nConfig) -> Config:
         """llama.cpp wants a per-layer row for every token."""
@@ -172,7 +185,7 @@ class Gemma3nFiles(GemmaFiles):
         return f"unsloth/gemma-3n-{copy[1].upper()}-it" if copy else None
 
     def llama_cpp_assumes(self, config: Gemma3nConfig) -> list[str]:
-        broken = super().llama_cpp_assumes(config)
+        broken = super().llama_cpp_assumes(config) + assumes_pattern(self.assumed.full_every, config.sliding)
         broken += [f"{value:g} {what}" for name, (value, what) in _CONSTANTS.items() if getattr(config, name) != value]
         donors = [i if i < _OWNING_LAYERS else _OWNING_LAYERS - 1 - slides for i, slides in enumerate(config.sliding)]
         if donors != list(map(config.kv_source, range(config.layers))):
@@ -184,7 +197,7 @@ class Gemma3nFiles(GemmaFiles):
 
     def transformers_assumes(self, config: Gemma3nConfig) -> list[str]:
         """Its Gemma 3n has an FFN width per layer."""
-        return []
+        return super().transformers_assumes(replace(config, ffn_widths=config.ffn_widths[:1] * config.layers))
 
 
 def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:
@@ -194,6 +207,15 @@ def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:
     if not all(0 <= share < 1 for share in shares):
         raise BadCheckpoint(f"{settings.origin}: {key} must lie in [0, 1)")
     return tuple(NormalDist().inv_cdf(share) if share else None for share in shares)
+
+
+def _zeroed_share(quantile: float | None) -> float:
+    if quantile is None:
+        return 0.0
+    share = NormalDist().cdf(quantile)
+    rounded = round(share, 6)  # 0.95, and not the 0.94999997 that a float32 quantile gives
+    is_exact_enough = 0 < rounded < 1 and math.isclose(NormalDist().inv_cdf(rounded), quantile, rel_tol=1e-6)
+    return rounded if is_exact_enough else share
 
 
 def _gguf_sparsity(config: Config) -> list[float]:

@@ -58,6 +58,7 @@ class Gemma4Files(GemmaFiles):
     }
     row_table = PER_LAYER_TABLE
     never_quantized, always_float32 = ("per_layer_model_proj",), experts.ROUTER
+    llama_cpp_never_adapts = ("per_layer_model_projection",)
     gguf_tokenizer = "gemma4"
     tower_hint = "Gemma 4 26B-A4B and 31B have none for sound"
     tower_types: ClassVar[Any] = ("gemma4v", "gemma4a", "gemma4uv", "gemma4ua")
@@ -192,12 +193,17 @@ class Gemma4Files(GemmaFiles):
             and donors == list(map(config.kv_source, range(config.layers))),
             "a per-layer row for every token": config.per_layer_vocab_size in (0, config.vocab_size),
             f"a tensor {ROPE_FACTORS}": has_rope_factors(config),
+            "an attention scale of 1": config.attention_scale == 1,
         }
         return [assumption for assumption, holds in held.items() if not holds]
 
     def transformers_assumes(self, config: Gemma4Config) -> list[str]:
         broken = [] if _is_doubled(config) else super().transformers_assumes(config)
-        return broken + ["that the last layer attends to everything"] * config.sliding[-1]
+        if config.sliding[-1]:
+            broken.append("that the last layer attends to everything")
+        if 0 < config.per_layer_vocab_size < config.vocab_size:
+            broken.append("a per-layer row for every token")
+        return broken
 
 
 def _doubled(widths: tuple[int, ...], sharing: int) -> tuple[int, ...]:
@@ -240,7 +246,8 @@ def _stretch(rope: Fields, size: int) -> tuple[float, ...]:
 
 
 def _rope(config: Gemma4Config) -> dict[str, Any]:
-    if not (stretch := config.rope_stretch):
+    stretch = tuple(_STILL if short(factor) == short(_STILL) else factor for factor in config.rope_stretch)
+    if not stretch:
         return {"rope_type": "default"}
     rope = {"rope_type": "proportional", "partial_rotary_factor": 1 - stretch.count(_STILL) / len(stretch)}
     rope |= {"factor": short(stretch[0])} if stretch[0] != 1 else {}

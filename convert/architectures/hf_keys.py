@@ -54,7 +54,6 @@ def read(settings: Fields, assumed: Assumed, activation: tuple[str, str]) -> dic
 
 
 def write(config: Config, activation: tuple[str, str]) -> dict[str, Any]:
-    scalar = round(config.attention_scale**-2, 3)
     return dict([activation]) | {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -67,7 +66,7 @@ def write(config: Config, activation: tuple[str, str]) -> dict[str, Any]:
         "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in config.sliding],
         "sliding_window": config.window,
         "rms_norm_eps": short(config.norm_eps),
-        "query_pre_attn_scalar": int(scalar) if scalar.is_integer() else scalar,
+        "query_pre_attn_scalar": _query_scalar(config.attention_scale),
         "rope_theta": short(config.rope_base),
         "rope_local_base_freq": short(config.rope_base_sliding),
         "rope_scaling": _rope_scaling(config),
@@ -85,6 +84,11 @@ def without_dropped_layers(settings: Fields, *keys: str) -> Fields:
 def short(value: float) -> float:
     """GGUF's float32 turns 1e-06 into 9.999999974752427e-07."""
     return float(str(np.float32(value)))
+
+
+def _query_scalar(attention_scale: float) -> int | float:
+    scalar = short(attention_scale**-2)
+    return round(scalar) if math.isclose(scalar, round(scalar), rel_tol=1e-5) else scalar
 
 
 def _reject_unsupported(settings: Fields, activation_key: str, activation: str) -> None:
@@ -152,6 +156,8 @@ def _rope_scaling(config: Config) -> dict[str, Any] | None:
         scaling["original_max_position_embeddings"] = length
         if low > 0:
             stretch = _rope_stretch(Fields(scaling, "the model"), config.rope_base, config.head_dim)
-            if np.allclose(stretch, config.rope_stretch, rtol=1e-5, atol=0):
+            if len(stretch) == len(config.rope_stretch) and np.allclose(
+                stretch, config.rope_stretch, rtol=1e-5, atol=0
+            ):
                 return scaling
     raise UnsupportedModel("the model has RoPE factors that no config.json can express")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...model import Llama, LlamaConfig
+from ...model import Config, Llama, LlamaConfig
 from ..checkpoint import Stored
 from ..fields import Fields
 from .base import Architecture
@@ -22,6 +22,8 @@ class LlamaFiles(Architecture):
     model_class: ClassVar[Any] = Llama
     hf_model_types: ClassVar[Any] = ("llama",)
     hf_class = "LlamaForCausalLM"
+    hf_needs_whole_heads = True
+    query_weights = ("self_attn.q_proj.weight", "self_attn.q_b_proj.weight")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         return super().read_hf_config(settings.updated({"layer_types": None, "sliding_window_pattern": None}))
@@ -45,3 +47,10 @@ class LlamaFiles(Architecture):
     def mixed_type(self, gguf_name: str, kind: str, config: LlamaConfig) -> str:
         is_70b = config.layers == _70B_LAYERS and config.heads > config.kv_heads
         return "Q5_K" if is_70b and kind == "Q4_K" and gguf_name.endswith("attn_v.weight") else kind
+
+    def llama_cpp_assumes(self, config: Any) -> list[str]:
+        return super().llama_cpp_assumes(config) + assumes_no_logit_cap(config)
+
+
+def assumes_no_logit_cap(config: Config) -> list[str]:
+    return ["no logit cap"] if config.logit_cap else []

@@ -8,6 +8,9 @@ from .base import Architecture
 _BY_NAME: dict[str, Architecture] = {}
 _REQUIRED = ("config_class", "model_class", "hf_model_types", "hf_class")
 
+# Ends the architecture's name in a file that llama.cpp or transformers would compute wrongly, so that they refuse it.
+ONLY_HERE = "-for-gemma3n-only"
+
 
 def register(architecture: Architecture) -> None:
     """From now on, models of this architecture load, convert and save. It replaces an earlier one of its name."""
@@ -30,12 +33,12 @@ def architecture_of(config: Config) -> Architecture:
 
 
 def gguf_architecture(metadata: Fields) -> Architecture:
-    return _named(metadata.origin, metadata.get("general.architecture", str))
+    return _named(metadata.origin, metadata.get("general.architecture", str).removesuffix(ONLY_HERE))
 
 
 def hf_architecture(settings: Fields) -> Architecture:
     """`settings` is the whole of config.json."""
-    model_type = settings.get("model_type", str)
+    model_type = settings.get("model_type", str).removesuffix(ONLY_HERE)
     for architecture in registered():
         if model_type in architecture.hf_model_types:
             return architecture

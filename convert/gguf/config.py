@@ -1,14 +1,19 @@
 """A model's `Config` from GGUF metadata and back, and the tensors that go with it."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
+from ...errors import BadCheckpoint
 from ...model import Config
 from ..architectures import Architecture, architecture_of
 from ..checkpoint import Stored
 from ..fields import Fields
 from ..fitting import check_layer_count, stacked_shapes, tensor_shapes
+
+# Begins the keys of config fields that the architecture has no GGUF key for. Each holds the field's value as JSON.
+EXTRA_SETTINGS = "gemma3n_only."
 
 
 def own_keys(architecture: Architecture, metadata: Fields) -> Fields:
@@ -22,7 +27,24 @@ def prefixed(config: Config, keys: Mapping[str, Any]) -> dict[str, Any]:
 def read_config(architecture: Architecture, metadata: Fields, tensors: Mapping[str, Stored]) -> Config:
     keys = own_keys(architecture, metadata)
     check_layer_count(keys.origin, keys.get("block_count", int), len(tensors))
-    return architecture.make_config(keys.origin, architecture.read_gguf_config(keys, tensors))
+    values = architecture.read_gguf_config(keys, tensors)
+    extra = Fields(metadata.values, metadata.origin, EXTRA_SETTINGS)
+    names = [field.name for field in fields(architecture.config_class) if field.name in extra]
+    if not names:
+        return architecture.make_config(keys.origin, values)
+    try:
+        return architecture.make_config(
+            keys.origin, values | {name: json.loads(extra.get(name, str)) for name in names}
+        )
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise BadCheckpoint(f"{keys.origin} has a damaged key among {EXTRA_SETTINGS}*: {error}") from None
+
+
+def extra_settings(config: Config, names: list[str]) -> dict[str, str]:
+    """The keys for those of these fields that are plain values, or tuples of them."""
+    plain = (bool, int, float, str, tuple, type(None))
+    values = {field.name: getattr(config, field.name) for field in fields(config) if field.name in names}
+    return {EXTRA_SETTINGS + name: json.dumps(value) for name, value in values.items() if isinstance(value, plain)}
 
 
 def config_metadata(config: Config) -> dict[str, Any]:

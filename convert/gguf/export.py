@@ -1,5 +1,6 @@
 """Plans the GGUF files of a model."""
 
+import dataclasses
 import math
 from collections import Counter
 from dataclasses import replace
@@ -10,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...errors import BadCheckpoint, InvalidArgument
+from ...errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ...model import Config
 from ...model.specs import Purpose
-from ..architectures import architecture_of
+from ..architectures import ONLY_HERE, architecture_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
-from ..caveats import warn, warn_of_llama_cpp
+from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, model_name, sampling_defaults
 from ..fields import Fields
 from ..norm_shift import unshifted_metadata
@@ -26,13 +27,16 @@ from ..quantize.encode import has_libgguf, needs_libgguf, uses_importance
 from ..quantize.mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
 from ..recipes import recipe_keys
 from ..selection import Selection
-from .config import config_metadata, gguf_layout, prefixed, read_config
+from ..structure import describe_lost, lost_settings
+from .config import EXTRA_SETTINGS, config_metadata, extra_settings, gguf_layout, prefixed, read_config
 from .file import GGUFFile
 from .imatrix import ImportanceMatrix
 from .overrides import gguf_override
 from .read import SAMPLING_KEYS, SUPPRESSED
 from .tokenizer import read_tokenizer, tokenizer_metadata
 from .write import encoded, gguf_file, header
+
+_VOCABULARY_KEYS = {f"tokenizer.ggml.{key}" for key in ("tokens", "scores", "token_type", "merges")}  # slow to read
 
 
 def plan_gguf(
@@ -47,15 +51,21 @@ def plan_gguf(
     _check_quantizing(outputs)
 
     metadata = _metadata(checkpoint, config, outputs, options.mix)
-    if imatrix and any(tensor.importance is not None for tensor in outputs.values()):
+    if imatrix:
         metadata |= imatrix.metadata()
     if all(tensor.type in DENSE_TYPES for tensor in outputs.values()):
         metadata |= unshifted_metadata(checkpoint, tensors)
+    metadata |= _missing_settings(checkpoint, config, metadata, outputs)
     unknown = [key for key in options.overrides if key not in metadata and "." not in key]
     metadata |= {key: gguf_override(key, value, metadata.get(key)) for key, value in options.overrides.items()}
     if unknown:
         warn(f"{unknown[0]} is a new key, which no reader knows. The model's own begin with {config.architecture}.")
-    warn_of_llama_cpp(_overridden(config, metadata, outputs) if options.overrides else config)
+    if options.overrides:
+        config = _overridden(config, metadata, outputs)
+    if broken := _llama_cpp_assumes(config, metadata):
+        metadata["general.architecture"] += ONLY_HERE
+        assumed = "; ".join(broken)
+        warn(f"llama.cpp won't run this model, so the file is marked as for gemma3n only. It assumes {assumed}")
     return _files(name, {key: encoded(value) for key, value in metadata.items()}, outputs, options.shard_size)
 
 
@@ -98,13 +108,15 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
         for name, tensor in outputs.items()
         if uses_importance(tensor.type) and not tensor.is_copied and tensor.parts[0].name not in unused
     }
+    if all(importance is None for importance in found.values()):
+        raise InvalidArgument(
+            "the importance matrix would have no effect: no matrix that it has data for is being quantized below "
+            "8 bits. Leave it out, or choose a type such as q4_k_m and a source that does not have that type yet"
+        )
     if not has_libgguf():
-        warn("the importance matrix has no effect, because the libgguf package is not installed")
-        return outputs
+        raise MissingExtra("quantizing with an importance matrix needs the libgguf package: pip install libgguf")
     if missing := [name for name, importance in found.items() if importance is None and name.startswith("blk.")]:
         warn(f"the importance matrix has no data for {len(missing)} of the layers' matrices, such as {missing[0]}")
-    elif all(importance is None for importance in found.values()):
-        warn("the importance matrix has no effect: no matrix of the layers is being quantized below 8 bits")
     return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
 
 
@@ -120,7 +132,7 @@ def _metadata(
     checkpoint: Checkpoint, config: Config, outputs: dict[str, OutputTensor], mix: str | None
 ) -> dict[str, Any]:
     """The source's keys are carried over, but for those that no longer hold."""
-    stale = ["split.", "general.alignment", f"{config.architecture}."]
+    stale = ["split.", "general.alignment", EXTRA_SETTINGS, f"{config.architecture}."]
     stale += ["general.file_type"] * (mix is not None)
     stale += ["quantize."] * (not all(tensor.is_copied for tensor in outputs.values()))
     stale += ["general.size_label", "general.parameter_count"] * (config != checkpoint.config)
@@ -151,16 +163,58 @@ def _metadata(
     return metadata
 
 
-def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
-    """The config that a reader will find, if it can load the file."""
-    shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
-    shapes |= {name: tensor.parts[0].stored for name, tensor in outputs.items() if name == ROPE_FACTORS}
-    origin, architecture = Path("the overridden metadata"), architecture_of(config)
+def _missing_settings(
+    checkpoint: Checkpoint, config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]
+) -> dict[str, str]:
+    """Reads the planned file back, and returns keys of our own for what the architecture's keys leave out."""
+    architecture = architecture_of(config)
+    without_vocabulary = {key: value for key, value in metadata.items() if key not in _VOCABULARY_KEYS}
+
+    def lost_with(more: dict[str, str]) -> list[str]:
+        found = read_config(architecture, _as_read(without_vocabulary | more, "the file"), _shapes(outputs))
+        found = architecture.completed(replace(checkpoint, config=found)).config
+        return lost_settings(architecture.padded(config), found)
+
+    try:
+        lost = lost_with({})
+    except BadCheckpoint:  # its keys alone describe no valid model
+        lost = [field.name for field in dataclasses.fields(config) if field.name != "tied_head"]
+    extra = extra_settings(architecture.padded(config), lost)
+    if lost and (still_lost := lost_with(extra)):
+        raise InvalidArgument(
+            f"a GGUF of {config.architecture} has no place for {describe_lost(config, still_lost)}. "
+            "Build the model without that, or keep its state_dict with torch.save"
+        )
+    return extra
+
+
+def _llama_cpp_assumes(config: Config, metadata: dict[str, Any]) -> list[str]:
+    broken = architecture_of(config).llama_cpp_assumes(config)
+    extra = [key.removeprefix(EXTRA_SETTINGS) for key in metadata if key.startswith(EXTRA_SETTINGS)]
+    return broken + [f"the usual {name}" for name in extra]
+
+
+def _as_read(metadata: dict[str, Any], origin: object) -> Fields:
+    """The metadata after it has been written and read."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (Path(folder) / "header").write_bytes(header(metadata, {}))
-        fields = Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
+        return Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
+
+
+def _shapes(outputs: dict[str, OutputTensor]) -> dict[str, Stored]:
+    """Stand-ins for the tensors, from which a config is read. Only RoPE's factors have values."""
+    shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
+    if ROPE_FACTORS in outputs:
+        shapes[ROPE_FACTORS] = outputs[ROPE_FACTORS].parts[0].stored
+    return shapes
+
+
+def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
+    """The config that a reader will find, if it can load the file."""
+    origin, architecture = Path("the overridden metadata"), architecture_of(config)
+    fields = _as_read(metadata, origin)
     try:
-        found = read_config(architecture, fields, shapes)
+        found = read_config(architecture, fields, _shapes(outputs))
         tokenizer = read_tokenizer(origin, architecture, fields)
         sampling = sampling_defaults(Fields(fields.values, origin, "general.sampling."), SAMPLING_KEYS)
     except BadCheckpoint as error:

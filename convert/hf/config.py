@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import UnsupportedModel
 from ...model import Config
 from ...model.specs import Purpose
-from ..architectures import architecture_of, hf_architecture
+from ..architectures import ONLY_HERE, architecture_of, hf_architecture
 from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
 from ..fields import Fields
@@ -21,6 +21,7 @@ _SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers",
 def read_config(outer: Fields, tensor_count: int) -> Config:
     """`outer` is the whole of config.json, of which the text model may be a part."""
     architecture = hf_architecture(outer)
+    outer = outer.updated({"model_type": outer.get("model_type", str).removesuffix(ONLY_HERE)})
     beside = {key: outer.raw(key) for key in architecture.hf_outer_keys if key in outer}
     settings = Fields(architecture.hf_defaults | beside, outer.origin)
     settings = settings.updated(outer.get("text_config", dict, outer.values))

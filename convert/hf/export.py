@@ -15,9 +15,9 @@ from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Config
 from ...text.backends.interchange import tokenizer_files
 from ...text.files import read_bytes, read_text
-from ..architectures import architecture_of
-from ..caveats import warn, warn_of_transformers
-from ..checkpoint import DENSE_TYPES, Checkpoint, checked_token
+from ..architectures import ONLY_HERE, architecture_of
+from ..caveats import warn
+from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, checked_token
 from ..fields import Fields
 from ..fitting import stacked_shapes
 from ..norm_shift import unshifted
@@ -26,6 +26,7 @@ from ..output import OutputFile, OutputTensor, shards
 from ..overrides import check_same_tensors, json_override
 from ..quantize.mixes import needs_float32
 from ..selection import Selection
+from ..structure import describe_lost, is_same, lost_settings
 from .config import config_json, generation_json, read_config
 from .read import CONFIG
 from .shards import INDEX, WEIGHTS
@@ -36,13 +37,14 @@ class FolderPlan(NamedTuple):
     settings: dict[str, dict[str, Any]]  # JSON files, by name. config.json comes first
     text_files: dict[str, bytes]
     tensors: dict[str, OutputTensor]
+    unmet: list[str]  # what transformers assumes and the model does not satisfy
 
 
 def plan_folder(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
 ) -> FolderPlan:
     """Of the text model. `config` and `tensors` are the checkpoint's, or a slice's."""
-    config, tensors = architecture_of(config).for_folder(config, tensors)
+    config, tensors = arranged_for_folder(checkpoint, config, tensors)
     kind = options.mix.upper() if options.mix else lossless_type(tensors)
     outputs = folder_tensors(checkpoint, config, tensors, kind, keep_values=options.mix is None)
     chosen = options.chosen_types([name for name, tensor in outputs.items() if len(tensor.shape) > 1])
@@ -51,10 +53,49 @@ def plan_folder(
     settings = config_json(checkpoint, config, kind)
     settings |= {key: json_override(key, value, settings.get(key)) for key, value in options.overrides.items()}
     if options.overrides:
-        _check_overridden(config, settings, len(outputs))
-    warn_of_transformers(config)
+        config = _overridden(config, settings, len(outputs))
     files = {CONFIG: settings, "generation_config.json": generation_json(checkpoint)}
-    return FolderPlan(files, text_files(checkpoint, config), outputs)
+    unmet = architecture_of(config).transformers_assumes(config)
+    return FolderPlan(files, text_files(checkpoint, config), outputs, unmet)
+
+
+def arranged_for_folder(
+    checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection]
+) -> tuple[Config, dict[str, Selection]]:
+    """The same model as a folder holds it. Refuses one whose config.json would be read as another model's."""
+    architecture = architecture_of(config)
+    way_on = "Write a GGUF instead, by ending the destination in .gguf"
+    config, tensors = architecture.for_folder(config, tensors)
+    try:
+        settings = Fields(config_json(checkpoint, config, "F32"), f"its {CONFIG}")
+        found = read_config(settings, len(tensors))
+    except BadCheckpoint as error:
+        raise InvalidArgument(f"a folder cannot hold this model: {error}. {way_on}") from None
+    found = architecture.completed(replace(checkpoint, config=found)).config
+    if architecture.query_weights and not is_same(config.attention_scale, found.attention_scale):
+        tensors = _with_scaled(tensors, architecture.query_weights, config.attention_scale / found.attention_scale)
+        config = replace(config, attention_scale=found.attention_scale)
+    if lost := lost_settings(config, found):
+        raise InvalidArgument(
+            f"the {CONFIG} of {config.architecture} has no place for {describe_lost(config, lost)}. {way_on}"
+        )
+    return config, tensors
+
+
+def _with_scaled(tensors: dict[str, Selection], endings: tuple[str, ...], factor: float) -> dict[str, Selection]:
+    scaled = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(endings):
+            values = tensor.read(slice(None)).dequantize().reshape(tensor.shape)
+            scaled[name] = Selection(tensor.name, Stored(values * factor))
+    return scaled
+
+
+def closed_to_transformers(plan: FolderPlan) -> FolderPlan:
+    """With a model type that transformers does not know, so that it refuses the folder."""
+    settings = plan.settings[CONFIG]
+    marked = settings | {"model_type": settings["model_type"] + ONLY_HERE}
+    return plan._replace(settings=plan.settings | {CONFIG: marked})
 
 
 def folder_files(plan: FolderPlan, shard_size: int | None) -> list[OutputFile]:
@@ -98,15 +139,18 @@ def _fits(tensor: Selection, kind: str, config: Config) -> bool:
     return is_widened and torch.equal(data.to(DENSE_TYPES[kind]).float(), data.float())
 
 
-def _check_overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> None:
+def _overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> Config:
+    """The config that a reader will find, if it can load the folder."""
     origin = Path(f"the overridden {CONFIG}")
     try:
         fields = Fields(settings, origin)
-        check_same_tensors(config, read_config(fields, tensor_count))
+        found = read_config(fields, tensor_count)
+        check_same_tensors(config, found)
         for token in (t for role in ("bos", "eos", "pad") for t in fields.items(f"{role}_token_id", int, [])):
             checked_token(origin, token, config.vocab_size)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
+    return found
 
 
 def _tokenizer_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:

@@ -49,6 +49,7 @@ class Design:
     section_keys: ClassVar[dict[str, str]]  # and by their keys in its section of that
     fixed: ClassVar[JSON]  # what that section must say, if it says anything
     more_markers: ClassVar[dict[str, str]] = {}  # that transformers' processor wants in tokenizer_config.json
+    needs_both_towers: ClassVar[bool] = False  # whether transformers builds both, whatever the folder has
 
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
         """More fields. processor: the settings of its image processor or feature extractor."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import UnsupportedModel
 from ...text import Tokenizer
-from ..architectures import architecture_of
+from ..architectures import ONLY_HERE, architecture_of
 from ..caveats import warn
 from ..checkpoint import Checkpoint, Stored
 from ..fields import Fields
@@ -57,14 +57,11 @@ def read_tower(folder: Path, paths: Sequence[Path], kind: str) -> Tower | None:
             raise UnsupportedModel(f"{folder}: tensor {name} is {others[name]}. Use the plain weights")
         tensors |= {ours: stored[name] for name, ours in own_names(stored, kind).items()}
     outer = Fields.from_json(folder / CONFIG)
-    design = next(
-        (each for each in DESIGNS if each.kind == kind and outer.raw("model_type") in list(each.wholes)), None
-    )
-    return (
-        checked_tower(folder, design, _settings(folder, outer, design), tensors, tuple(paths))
-        if tensors and design
-        else None
-    )
+    model_type = outer.get("model_type", str, "").removesuffix(ONLY_HERE)
+    design = next((each for each in DESIGNS if each.kind == kind and model_type in each.wholes), None)
+    if not tensors or design is None:
+        return None
+    return checked_tower(folder, design, _settings(folder, outer, design), tensors, tuple(paths))
 
 
 def _settings(folder: Path, outer: Fields, design: Design) -> dict[str, Any]:
@@ -88,7 +85,10 @@ def with_towers(text: FolderPlan, towers: Sequence[Tower], checkpoint: Checkpoin
     """The layout of Google's folders."""
     if not towers:
         return text
-    if broken := towers[0].design.transformers_assumes([tower.config for tower in towers], checkpoint.config):
+    design, unmet = towers[0].design, list(text.unmet)
+    if design.needs_both_towers and len(towers) < len(SECTIONS):
+        unmet.append("both towers, and gives a missing one random weights")
+    elif broken := design.transformers_assumes([tower.config for tower in towers], checkpoint.config):
         warn(f"transformers won't take images or sound with this folder, though gemma3n will. It needs {broken}")
     architecture = architecture_of(checkpoint.config)
     alone, within = architecture.hf_prefix(checkpoint.config), architecture.hf_multimodal_prefix
@@ -101,7 +101,7 @@ def with_towers(text: FolderPlan, towers: Sequence[Tower], checkpoint: Checkpoin
         settings = _marker_settings(towers, checkpoint.tokenizer) | json.loads(files[_TOKENIZER_CONFIG])
         files[_TOKENIZER_CONFIG] = (json.dumps(settings, indent=2) + "\n").encode()
     config = _config_json(text.settings[CONFIG], towers)
-    return FolderPlan(text.settings | {CONFIG: config} | _processor_files(towers), files, tensors)
+    return FolderPlan(text.settings | {CONFIG: config} | _processor_files(towers), files, tensors, unmet)
 
 
 def _config_json(text: Mapping[str, Any], towers: Sequence[Tower]) -> dict[str, Any]:

@@ -61,10 +61,11 @@ def _embedder_sizes(shapes: Shapes, embedder: str) -> JSON:
 
 class _Gemma3nDesign(Design):
     wholes = {"gemma3n": "Gemma3nForConditionalGeneration"}
+    needs_both_towers = True
 
     def transformers_assumes(self, senses: list[Any], text: Any) -> str | None:
-        is_whole = len(senses) == 2 and max(each.first_hard_id + each.hard_ids for each in senses) == text.vocab_size
-        return None if is_whole else "both towers, and a vocabulary with their tokens"
+        is_whole = max(each.first_hard_id + each.hard_ids for each in senses) == text.vocab_size
+        return None if is_whole else "a vocabulary with the towers' tokens"
 
 
 class SightDesign(_Gemma3nDesign):

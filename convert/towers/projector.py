@@ -1,7 +1,6 @@
 """The towers in a GGUF of their own, which llama.cpp calls a projector or an mmproj."""
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -102,12 +101,17 @@ def _metadata(tower: Tower) -> dict[str, Any]:
 
 
 def choose_projector(model: str, candidates: Sequence[str]) -> str | None:
-    """By their file names: the model's own, else one that names no model, else the only one; and the most precise."""
-    model, families = SHARD_NAME.sub(r"\1.gguf", model), {name: _family(name) for name in candidates}
-    for wanted in (_family(model), "", *(set(families.values()) if len(set(families.values())) == 1 else ())):
+    """Among projectors that are known to be for this model, such as those of its repository.
+
+    By their file names: the model's own, else one that names no model, else the only one; and the most precise.
+    """
+    model = SHARD_NAME.sub(r"\1.gguf", model)
+    families = {name: family(name) for name in candidates}
+    preferences = [family(model), ""]
+    if len(set(families.values())) == 1:
+        preferences += families.values()
+    for wanted in preferences:
         if matching := [name for name in candidates if families[name] == wanted]:
-            if model and wanted not in (_family(model), ""):
-                print(f"Using the towers in {matching[0]}, which lies beside {model}", file=sys.stderr)
             return min(matching, key=lambda name: (name != projector_name(model), _precision(name), name))
     if candidates:
         raise InvalidArgument(
@@ -120,10 +124,12 @@ def projector_name(model: str) -> str:
     return f"mmproj-{model}"
 
 
-def _family(name: str) -> str:
-    """What is left of a file's name without its type and the usual words."""
-    words = r"\.gguf$|mmproj|\b(model|ud|i?q\d\w*|b?fp?(16|32))\b"
-    return re.sub(r"[\W_]", "", re.sub(words, "", Path(name).name.lower()))
+def family(name: str) -> str:
+    """What is left of a file's name without its shard number, its type and the usual words."""
+    name = SHARD_NAME.sub(r"\1.gguf", Path(name).name).lower()
+    name = re.sub(r"\.gguf$|mmproj", "", name)
+    name = re.sub(r"(?<![a-z0-9])(model|ud|i?q\d\w*|b?fp?(16|32))(?![a-z0-9])", "", name)
+    return re.sub(r"[\W_]", "", name)
 
 
 def _precision(name: str) -> int:

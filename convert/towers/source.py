@@ -8,21 +8,19 @@ from typing import Literal
 
 from ...errors import BadCheckpoint, DownloadFailed, Error, InvalidArgument, MissingTower, ModelNotFound
 from ...model import Config
-from ...text.files import read_bytes, user_path
+from ...text.files import user_path
 from ..architectures import architecture_of
-from ..caveats import warn
 from ..checkpoint import Checkpoint, model_name
-from ..gguf.file import MAGIC, GGUFFile
-from ..gguf.write import encoded
+from ..gguf.file import GGUFFile
 from ..hf.read import CONFIG
 from ..hub.names import HubName, parse_hub_name
+from .beside import projector_beside, projectors_in
 from .folder import has_section, local_weight_files, read_tower
 from .projector import choose_projector, has_sense, read_projector
 from .remote import fetch_tower
 from .tower import MODULES, Tower
 
 Media = str | os.PathLike[str] | Literal[False] | None
-_PROJECTOR_MARK = b"general.architecture" + encoded("clip")
 _NOUNS = {"image": "images", "audio": "audio"}
 
 
@@ -54,6 +52,8 @@ class TowerSource:
             raise InvalidArgument(
                 f"media needs Gemma 3n or Gemma 4, and this model is {checkpoint.config.architecture}"
             )
+        if given is None and architecture_of(checkpoint.config).tower_types:
+            given = checkpoint.projector
         path = None if checkpoint.format == "memory" else checkpoint.path.absolute()
         name = parse_hub_name(checkpoint.repository) if checkpoint.repository else None
         return cls(path, checkpoint.config, model_name(checkpoint.path), name, given)
@@ -75,7 +75,7 @@ class TowerSource:
                 f"{problem}: {getattr(self.given, 'name', self.given)} has no {kind} tower that is supported"
             )
         raise MissingTower(
-            f"{problem}: it has no {kind} tower, and no projector (mmproj-*.gguf) with one lies beside it. "
+            f"{problem}: it has no {kind} tower, and no projector of its own (mmproj-NAME.gguf) lies beside it. "
             f"Say where one is with --media (in Python, media=). {architecture.tower_hint}"
         )
 
@@ -100,15 +100,15 @@ class TowerSource:
         return False
 
     def to_convert(self, kind: str) -> Tower | None:
-        """A tower that nobody asked for does not stand in the way of converting the text model."""
         try:
             return self.find(kind)
         except Error as error:
             if self.given:
                 raise
-            if not (isinstance(error, DownloadFailed) and self.model and self.model.is_file()):  # it seldom has any
-                warn(f"the {kind} tower is left out: {error}")
-            return None
+            raise MissingTower(
+                f"the {kind} tower of {self.name} cannot be read: {error}. To leave the towers out, pass --no-media "
+                "(in Python, media=False)"
+            ) from None
 
     def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:
         towers = [tower for kind in MODULES if (tower := loaded.get(kind) or self.to_convert(kind))]
@@ -125,9 +125,11 @@ class TowerSource:
                 if not all(path.exists() for path in local_weight_files(model, kind)):
                     raise
             return self._in(model, kind)
-        local = self._in_projector(model.parent, kind) or (
-            read_projector(model, kind) if has_sense(GGUFFile(model), kind) else None
-        )
+        local = None
+        if projector := projector_beside(model, kind):
+            local = read_projector(projector, kind)
+        elif has_sense(GGUFFile(model), kind):
+            local = read_projector(model, kind)
         if local or not self.repository:
             return local
         return fetch_tower(replace(self.repository, quant=None), kind, model.name)
@@ -143,8 +145,7 @@ class TowerSource:
         return read_tower(place, paths, kind) or self._in_projector(place, kind)
 
     def _in_projector(self, folder: Path, kind: str) -> Tower | None:
-        names = [path.name for path in sorted(folder.glob("*.gguf")) if _may_hold(path, kind)]
-        chosen = choose_projector(self.name, names)
+        chosen = choose_projector(self.name, projectors_in(folder, kind))
         return read_projector(folder / chosen, kind) if chosen else None
 
     def _fitting(self, tower: Tower | None) -> Tower | None:
@@ -158,13 +159,3 @@ class TowerSource:
                 f"the {tower.kind} tower needs the token {tower.config.begin_id}, which {self.name} lacks"
             )
         return tower
-
-
-def _may_hold(path: Path, kind: str) -> bool:
-    """A damaged file with a projector's name counts, so that the user hears of it."""
-    is_named = "mmproj" in path.name.lower() and not path.name.startswith(".")
-    with suppress(Error):
-        start = read_bytes(path, 1024) if path.is_file() else b""
-        if start.startswith(MAGIC):
-            return (is_named or _PROJECTOR_MARK in start) and has_sense(GGUFFile(path), kind)
-    return is_named

@@ -11,9 +11,10 @@ from torch import nn
 from ...errors import BadCheckpoint, InvalidArgument
 from ...kernels import devices
 from ...model.towers import Sense, SenseConfig
-from ...model.weights import Matrix
-from ..checkpoint import DENSE_TYPES, Stored, some
+from ...model.weights import LowRank, Matrix
+from ..checkpoint import Stored, some
 from ..selection import Selection
+from ..structure import require_as_built, stored_weights
 from .design import Design, Shapes
 from .gemma3n import HearingDesign, SightDesign
 from .gemma4 import AudioDesign, FramesDesign, PatchesDesign, VisionDesign
@@ -80,12 +81,12 @@ def build_sense(tower: Tower, device: torch.device, dtype: torch.dtype | None) -
 
 def tower_of(kind: str, sense: Sense) -> Tower:
     """With its present weights, which are not copied."""
-    tensors = {}
-    for name, weight in sense.state_dict().items():
-        packing = getattr(sense.get_submodule(name.rpartition(".")[0]), "packing", None) if weight.ndim == 2 else None
-        tensors[name] = Stored(weight if packing or weight.dtype in DENSE_TYPES.values() else weight.float(), packing)
-    if tensors.keys() != _skeleton(sense.config).state_dict().keys():
-        raise InvalidArgument(f"the {kind} tower has gained or lost a module. Only weights can be saved")
+    built, tensors = _skeleton(sense.config), stored_weights(sense)
+    require_as_built(sense, built, f"the {kind} tower")
+    shapes = {name: tuple(weight.shape) for name, weight in built.state_dict().items()}
+    has_adapters = any(isinstance(module, LowRank) for module in sense.modules())
+    if has_adapters or {name: tensor.shape for name, tensor in tensors.items()} != shapes:
+        raise InvalidArgument(f"the {kind} tower has gained, lost or resized a weight. Only their values can be saved")
     return Tower(kind, sense.config, tensors)
 
 

@@ -61,6 +61,8 @@ def test_a_folder_gives_the_gguf_that_the_gguf_package_describes(folders, tmp_pa
     for key, values in tensors.items():  # its unused K and V are NaN, and ours are zeros
         np.testing.assert_allclose(written[key], np.nan_to_num(values), rtol=1e-6 * (key == "rope_freqs.weight"))
     del metadata["tokenizer.ggml.token_type"], metadata["tokenizer.ggml.scores"]
+    if name.startswith("gemma3n"):  # llama.cpp would miscompute these shapes
+        metadata["general.architecture"] += "-for-gemma3n-only"
     for key, value in metadata.items():
         if key.endswith("feed_forward_length") and len(set(np.atleast_1d(value))) == 1:
             value = np.max(value)

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import transformers
-from adapters import IDS, logits_of, save_peft
+from adapters import IDS, logits_of, randomise, save_peft
 from checkpoints import SHAPES, edit_json, gguf_contents, reference, relative_error, write_gguf
 from conversions import folder_weights, gguf_metadata, ignore_caveats, our_logits, save_model, transformers_logits
 from safetensors.torch import load_file, save_file
@@ -146,3 +146,72 @@ def test_an_adapters_template_holds_while_it_is_in_use_unless_one_was_named(fres
     assert lm.encode_chat(messages) == lm.tokenizer.encode("a b") != own == named.encode_chat(messages)
     lm.set_lora(None)
     assert lm.encode_chat(messages) == own
+
+
+def with_tensors(folder, tensors):
+    save_file(load_file(folder / WEIGHTS) | tensors, folder / WEIGHTS)
+    return folder
+
+
+def test_a_towers_factors_are_left_out_only_if_they_change_nothing_or_on_request(fresh, folders, tmp_path):
+    expected, tower = logits_of(save_peft("gemma3n", tmp_path)), "base_model.model.model.audio_tower.q_proj"
+    with_tensors(tmp_path, {f"{tower}.lora_A.weight": torch.ones(4, 4), f"{tower}.lora_B.weight": torch.zeros(4, 4)})
+    fresh().load_lora(tmp_path)
+    with_tensors(tmp_path, {f"{tower}.lora_B.weight": torch.ones(4, 4)})
+    with pytest.raises(gemma3n.UnsupportedModel, match=r"audio_tower.*--no-media"):
+        fresh().load_lora(tmp_path)
+    with pytest.raises(gemma3n.UnsupportedModel, match=r"audio_tower.*--no-media"):
+        convert_model(folders["gemma3n"], tmp_path / "m.gguf", merge_lora=tmp_path)
+    text_only = fresh(media=False)
+    text_only.load_lora(tmp_path)
+    assert relative_error(logits_of(text_only), expected) < 1e-4
+    merged = convert_model(folders["gemma3n"], tmp_path / "m.gguf", merge_lora=tmp_path, media=False).path
+    assert relative_error(our_logits(merged, IDS), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "llama"])
+@torch.no_grad()
+def test_a_base_table_that_was_trained_is_merged_or_refused_and_a_mere_copy_is_not(folders, tmp_path, name):
+    model = save_peft(name, tmp_path / "a", target_modules=["embed_tokens", "q_proj"])
+    model.save_pretrained(tmp_path / "a", save_embedding_layers=True)
+    lm = gemma3n.load(folders[name], dtype=torch.float32)
+    lm.load_lora(tmp_path / "a")
+    assert relative_error(logits_of(lm), logits_of(model)) < 1e-4
+    gemma3n.load(write_gguf(tmp_path / "q.gguf", *gguf_contents(name), "Q4_0")).load_lora(tmp_path / "a")
+
+    model.get_input_embeddings().base_layer.weight[IDS[3]] *= -1
+    model.save_pretrained(tmp_path / "a", save_embedding_layers=True)
+    with pytest.raises(gemma3n.UnsupportedModel, match=r"embed_tokens\.weight.*--merge-lora"):
+        lm.load_lora(tmp_path / "a")
+    merged = convert_model(folders[name], tmp_path / "merged", merge_lora=tmp_path / "a").path
+    assert relative_error(transformers_logits(merged, IDS), logits_of(model)) < 1e-4
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_an_earlier_template_does_not_pass_for_a_new_adapters(fresh, tmp_path, file):
+    lm, settings = fresh(), {"chat_template": TEMPLATE, "padding_side": "left"}
+    (tmp_path / file).write_text(TEMPLATE if file.endswith("jinja") else json.dumps(settings))
+    with pytest.raises(gemma3n.FileAccessError, match=r"holds a chat template.*--force"):
+        lm.new_lora().save(tmp_path)
+    assert lm.load_lora(lm.new_lora().save(tmp_path, force=True)).chat_template is None
+    if file == "tokenizer_config.json":
+        assert json.loads((tmp_path / file).read_text()) == {"padding_side": "left"}
+
+
+def test_a_models_template_is_never_removed_for_an_adapter(fresh, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    with pytest.raises(gemma3n.FileAccessError, match="holds a model"):
+        fresh().new_lora().save(tmp_path, force=True)
+    assert (tmp_path / "chat_template.jinja").read_text() == TEMPLATE
+
+
+@pytest.mark.parametrize(("target", "label"), [("q_proj", "gemma3n"), ("modality_router", "gemma3n-for-gemma3n-only")])
+@pytest.mark.filterwarnings("ignore:llama.cpp cannot adapt")
+def test_an_adapter_that_llama_cpp_would_not_apply_is_marked(fresh, tmp_path, target, label):
+    lm = fresh()
+    path = randomise(lm.new_lora(targets=[target])).save(tmp_path / "a.gguf")
+    expected = logits_of(lm)
+    assert gguf_metadata(path)["general.architecture"][0] == label
+    lm.load_lora(path)
+    assert torch.equal(logits_of(lm), expected)

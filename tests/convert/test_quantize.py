@@ -132,8 +132,11 @@ def test_only_iq_types_need_libgguf(wide, tmp_path, monkeypatch):
     with pytest.raises(gemma3n.InvalidArgument, match="libgguf"):
         convert_model(wide, tmp_path / "m.gguf", type="iq4_xs")
     imatrix = write_imatrix(tmp_path / "i.gguf", wide, lambda _, width: np.ones(width))
-    with pytest.warns(RuntimeWarning, match="no effect.*libgguf"):
+    with pytest.raises(gemma3n.MissingExtra, match="importance matrix needs the libgguf"):
         convert_model(wide, tmp_path / "q4.gguf", type="q4_0", imatrix=imatrix)
+    for source, kind in [(wide, "q8_0"), (wide, None), (quantized, "q6_k")]:
+        with pytest.raises(gemma3n.InvalidArgument, match="importance matrix would have no effect"):
+            convert_model(source, tmp_path / "unweighted.gguf", type=kind, imatrix=imatrix)
     with pytest.warns(RuntimeWarning, match="quantized again"):
         convert_model(quantized, tmp_path / "again.gguf", type="q8_0")
 

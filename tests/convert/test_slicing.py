@@ -140,7 +140,8 @@ def test_what_llama_cpp_cannot_run_is_said(tmp_path):
             convert_model(source, tmp_path / "m.gguf", dry_run=True, **options)
         return " ".join(str(warning.message) for warning in caught)
 
-    assert said() == said(prune_layers=[20, 21, 22], ffn_widths=64) == ""
+    assert said() == said(prune_layers=range(20, 25), ffn_widths=64) == ""
+    assert "every 5th layer" in said(prune_layers=[20, 21, 22])
     assert re.search("llama.cpp won't run .* 20 layers own KV", said(prune_layers=[12]))
     assert "sparsity" in said(prune_layers=[3]) and "sparsity" not in said(prune_layers=[12])
     assert "one FFN width" in said(ffn_widths=[64] + [96] * 26)

@@ -81,10 +81,10 @@ def test_multimodal_names_go_both_ways(fresh, tmp_path):
     assert relative_error(logits_of(theirs), expected) < 1e-4
 
     prefix = "base_model.model.model."
-    extras = [f"{prefix}audio_tower.q_proj", f"{prefix}language_model.layers.5.self_attn.k_proj"]
+    extras = [f"{prefix}language_model.layers.5.self_attn.k_proj"]
     tensors = {f"{module}.lora_{half}.weight": torch.ones(4, 4) for module in extras for half in "AB"}
     save_file(load_file(folder / WEIGHTS) | tensors, folder / WEIGHTS)
-    with pytest.warns(RuntimeWarning, match="not used: .*audio_tower.* and 2 more"):
+    with pytest.warns(RuntimeWarning, match="never uses.*layers.5.self_attn.k_proj"):
         lm.load_lora(folder / SETTINGS)
     assert torch.equal(logits_of(lm), expected)
 
@@ -231,7 +231,10 @@ FAULTS = {
     ),
     "only one of the two": change_tensors(lambda tensors: dict(list(tensors.items())[1:])),
     "NaN": change_tensors(lambda tensors: {name: t * torch.nan for name, t in tensors.items()}),
-    "lm_head.weight is not a LoRA factor": change_tensors(
+    "norm.weight is not a LoRA factor": change_tensors(
+        lambda tensors: tensors | {"base_model.model.model.norm.weight": torch.ones(64)}
+    ),
+    "replaces whole tables": change_tensors(
         lambda tensors: tensors | {"base_model.model.lm_head.weight": torch.ones(496, 64)}
     ),
 }

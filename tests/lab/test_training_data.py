@@ -260,8 +260,9 @@ def test_an_adapter_has_the_template_that_it_was_trained_under(fresh, tmp_path):
     trained.finetune(ROWS, tmp_path / "a", **ONE_STEP)
     later.load_lora(tmp_path / "a")
     assert later.encode_chat(CHATS[0]) == trained.encode_chat(CHATS[0]) != plain.encode_chat(CHATS[0])
-    with pytest.warns(RuntimeWarning, match="still holds an earlier chat template"):
-        plain.finetune(ROWS, tmp_path / "a", force=True, **ONE_STEP)
+    plain.finetune(ROWS, tmp_path / "a", force=True, **ONE_STEP)
+    later.load_lora(tmp_path / "a")
+    assert later.encode_chat(CHATS[0]) == plain.encode_chat(CHATS[0])
 
 
 def test_a_damaged_model_is_not_blamed_on_the_learning_rate(fresh):

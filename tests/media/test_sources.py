@@ -218,8 +218,8 @@ def test_convert_keeps_the_towers_in_both_directions_unless_told(converted, seei
     (tmp_path / "mmproj-q.gguf").write_text("mine")
     with pytest.raises(gemma3n.FileAccessError, match=r"mmproj-q\.gguf"):
         gemma3n.convert_model(folder, tmp_path / "q.gguf", type="q8_0")
-    with pytest.warns(RuntimeWarning, match=r"mmproj-q\.gguf stays"):
-        gemma3n.convert_model(folder, tmp_path / "q.gguf", media=False)
+    with pytest.raises(gemma3n.FileAccessError, match=r"mmproj-q\.gguf lies there"):
+        gemma3n.convert_model(folder, tmp_path / "q.gguf", media=False, force=True)
 
 
 @pytest.mark.parametrize(("mix", "expected"), [(None, "F32"), ("bf16", "F16"), ("q8_0", "F16")])

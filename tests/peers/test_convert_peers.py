@@ -92,9 +92,9 @@ def test_llama_cpp_gives_the_logits_of_its_own_converters_file(tmp_path, name):
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        (GEMMA3N, {"prune_layers": [20, 21, 22]}),
+        (GEMMA3N, {"prune_layers": [24, 25, 26]}),
         (GEMMA3N, {"prune_layers": range(20, 25), "ffn_widths": 2048, "split_max_size": "20M"}),
-        (SHAPES["gemma3"], {"prune_layers": [1, 2], "ffn_widths": 64}),
+        (SHAPES["gemma3"], {"prune_layers": [6], "ffn_widths": 64}),
         (SHAPES["llama3"], {"prune_layers": [0], "split_max_size": "10K"}),
     ],
 )

@@ -50,6 +50,7 @@ class BertFiles(Architecture):
     always_adds_bos = always_adds_eos = True
     usual_markers = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
     always_float32 = ("position_embd", "token_types", "cls.", "embed_positions", "embed_types")
+    llama_cpp_never_adapts = ("embed_positions", "embed_types", "rank_head")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         if key := next((key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)), None):

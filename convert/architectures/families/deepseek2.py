@@ -1,5 +1,6 @@
 """DeepSeek-V2 in files. A folder has a tensor for each expert, and one for both halves of the latent's expansion."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ...selection import Selection
 from .. import experts
 from ..base import Architecture
 from ..hf_keys import short
-from ..llama import LlamaFiles
+from ..llama import LlamaFiles, assumes_no_logit_cap
 from ..spelling import Spelling
 from . import yarn
 
@@ -48,6 +49,7 @@ class DeepSeek2Files(LlamaFiles):
     }
     always_float32 = experts.ROUTER
     unadaptable = (*Architecture.unadaptable, "kv_b_proj")
+    llama_cpp_never_adapts = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "lm_head")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         method = settings.get("topk_method", str, "greedy")
@@ -179,13 +181,18 @@ class DeepSeek2Files(LlamaFiles):
         return super().with_layers(config, kept) | {"dense_layers": sum(i < config.dense_layers for i in kept)}
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
+        is_lite = config.layers in _LITE_LAYERS
+        has_mscale = config.yarn is None or config.yarn.mscale_all_dim > 0
+        scale = self.assumed_scale(vars(config))
         held = {
             "that a token may choose among all experts": config.groups[0] == config.groups[1],
-            "that a model of 26 or 27 layers has no query rank": not (
-                config.query_rank and config.layers in _LITE_LAYERS
-            ),
+            "that a model of 26 or 27 layers has no query rank": not (is_lite and config.query_rank),
+            "that the latent's norm has the epsilon of the others": math.isclose(config.norm_eps, 1e-6, rel_tol=1e-6),
+            f"an attention scale of {scale:.4g}": math.isclose(config.attention_scale, scale, rel_tol=1e-6),
+            "that YaRN has an mscale_all_dim": has_mscale,
         }
-        return [text for text, holds in held.items() if not holds] + yarn.llama_cpp_assumes(config.yarn, None)
+        broken = [text for text, holds in held.items() if not holds]
+        return broken + assumes_no_logit_cap(config) + yarn.llama_cpp_assumes(config.yarn, None)
 
 
 def _head_sizes(keys: Fields) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from ....model.families.embedding_gemma import EmbeddingGemma, EmbeddingGemmaCon
 from ....text.embedding import Recipe
 from ...checkpoint import Stored
 from ...fields import Fields
+from ..base import Architecture
 from ..gemma4 import Gemma4Files
 from ..spelling import Spelling
 
@@ -58,7 +59,7 @@ class EmbeddingGemmaFiles(Gemma4Files):
         return ""
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
-        return ["one FFN width for all layers"] * (len(set(config.ffn_widths)) > 1)
+        return Architecture.llama_cpp_assumes(self, config)
 
 
 def _as_encoder(values: dict[str, Any], radius: int, embedding_size: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Granite with experts in files. They are Llama's, with four factors. Only a folder joins gate and up."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ....errors import UnsupportedModel
@@ -12,7 +13,7 @@ from ...fields import Fields
 from ...selection import Selection
 from .. import experts
 from ..hf_keys import short
-from ..llama import LlamaFiles
+from ..llama import LlamaFiles, assumes_no_logit_cap
 from ..spelling import Spelling
 
 # Each factor's key in config.json, and in GGUF.
@@ -27,6 +28,7 @@ _FACTORS = {
 class GraniteFiles(LlamaFiles):
     config_class, model_class = GraniteConfig, Granite
     hf_model_types, hf_class = ("granitemoe",), "GraniteMoeForCausalLM"
+    hf_needs_whole_heads = False
     hf_spelling = Spelling(
         {
             "router": "block_sparse_moe.router.layer",
@@ -60,10 +62,15 @@ class GraniteFiles(LlamaFiles):
         return super().write_gguf_config(config) | experts.gguf_keys(config.experts) | factors
 
     def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
-        return experts.regrouped(config, tensors, joined=True)
+        return experts.regrouped(_with_experts_width(config), tensors, joined=True)
 
     def for_gguf(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
-        return experts.regrouped(config, tensors, joined=False)
+        return experts.regrouped(_with_experts_width(config), tensors, joined=False)
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
-        return []
+        return assumes_no_logit_cap(config)
+
+
+def _with_experts_width(config: GraniteConfig) -> GraniteConfig:
+    """The model has no dense FFN, and files state the experts' width as the FFN's."""
+    return replace(config, ffn_widths=(config.experts.width,) * config.layers)

@@ -21,6 +21,7 @@ class Ministral3Files(LlamaFiles):
     config_class = Ministral3Config
     hf_model_types, hf_class = ("ministral3", "mistral3"), "Ministral3ForCausalLM"
     hf_defaults = LlamaFiles.hf_defaults | {"rms_norm_eps": 1e-5, "head_dim": 128, "num_key_value_heads": 8}
+    hf_needs_whole_heads = False
     hf_outer_keys = ("tie_word_embeddings",)
     assumed = Assumed(rope_base=1e6)
 

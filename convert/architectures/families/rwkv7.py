@@ -1,5 +1,6 @@
 """RWKV-7 in files. A folder is in the layout of flash-linear-attention."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,6 +57,7 @@ class RWKV7Files(Architecture):
     gguf_copies = _FIRST_VALUE_MIX
     never_quantized = tuple(f"time_mix_{each}{i}" for each in "wavg" for i in (1, 2))
     always_float32 = ("lerp_fused", "attn.x_")
+    llama_cpp_never_adapts = ("_lora.",)
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         hidden, layers = settings.get("hidden_size", int), settings.get("num_hidden_layers", int)
@@ -142,7 +144,11 @@ class RWKV7Files(Architecture):
         return super().with_layers(config, kept)
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
-        held = {"a head of its own": not config.tied_head, "heads of 64": config.head_dim == 64}
+        held = {
+            "a head of its own": not config.tied_head,
+            "heads of 64": config.head_dim == 64,
+            "a norm epsilon of 1e-5": math.isclose(config.norm_eps, 1e-5, rel_tol=1e-6),
+        }
         return [text for text, holds in held.items() if not holds]
 
 

@@ -54,6 +54,7 @@ class T5Files(Architecture):
     always_adds_eos = True
     usual_markers = {"eos_token": "</s>"}
     always_float32 = ("attn_rel_b", "position_bias")
+    llama_cpp_never_adapts = ("position_bias",)
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         if (ffn := settings.get("feed_forward_proj", str)) not in _FFNS:

@@ -59,6 +59,13 @@ def test_an_added_token_with_rules_of_its_own_is_refused(family, tmp_path, flag)
     assert_refused(tmp_path / "hf", tmp_path)
 
 
+def test_transformers_tells_a_document_from_its_query_after_a_conversion(family, tmp_path):
+    folder = convert_model(convert_model(family("reranker"), tmp_path / "m.gguf").path, tmp_path / "hf").path
+    original = tokenizers.Tokenizer.from_file(str(family("reranker") / "tokenizer.json")).encode("a query", "a text")
+    pair = transformers.AutoTokenizer.from_pretrained(folder)("a query", "a text")
+    assert (pair["input_ids"], pair["token_type_ids"]) == (original.ids, original.type_ids)
+
+
 def test_a_sentencepiece_model_that_normalizes_is_refused(folders, tmp_path):
     folder = shutil.copytree(folders["llama"], tmp_path / "hf")
     model = sentencepiece_model_pb2.ModelProto.FromString(tokenizer_model())

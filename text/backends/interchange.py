@@ -53,11 +53,14 @@ def tokenizer_files(tokenizer: Tokenizer, context_length: int) -> dict[str, byte
     settings: dict[str, Any] = {
         f"{role}_token": tokenizer.piece(token) for role, token in ids.items() if token is not None
     }
+    inputs = ["input_ids", "attention_mask"]
+    if isinstance(tokenizer.backend, TokenizersBackend) and tokenizer.backend.kind == "WordPiece":
+        inputs.append("token_type_ids")  # by which BERT tells a document from its query
     settings |= {
         "unk_token": getattr(fast.model, "unk_token", None),
         "add_bos_token": tokenizer.adds_bos,
         "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": inputs,
         "model_max_length": context_length,
     }
     added = dict(sorted(fast.get_added_tokens_decoder().items()))

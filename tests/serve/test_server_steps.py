@@ -152,7 +152,7 @@ def test_a_request_with_many_samples_leaves_room_for_others(stepped, monkeypatch
 def test_a_short_embedding_passes_a_long_one(stepped):
     pacing = stepped.post(LONG | {"prompt": [9]})  # each of its steps lets one of embedding through
     until(lambda: stepped.started)
-    long = stepped.post({"input": [[9] * 250] * 8}, "embeddings")
+    long = stepped.post({"input": [[9] * 250] * 8, "own_ids": True}, "embeddings")
     until(lambda: stepped.worker._taken == 2)
     short = stepped.post({"input": "hi"}, "embeddings")
     until(lambda: stepped.worker._taken == 3)

@@ -13,7 +13,7 @@ from ..convert import Checkpoint, Placement, build_model
 from ..engine import Context
 from ..kernels.cpu import extension
 from ..kernels.gpu.guard import reason
-from ..kernels.gpu.remembered import remembered
+from ..kernels.gpu.tuning_cache import cached_choice
 from ..kernels.metal import METAL
 
 _PROMPT, _STEPS = 64, 4  # the steps stand for a reply that is as long as the prompt
@@ -35,7 +35,9 @@ def faster_placement(checkpoint: Checkpoint, placement: Placement) -> Placement:
     try:
         verdict = "failed"
         if METAL.serves(placement.device):
-            verdict = remembered((machine, weights, placement), _VERDICTS, lambda: _race(checkpoint, placement, on_cpu))
+            verdict = cached_choice(
+                (machine, weights, placement), _VERDICTS, lambda: _race(checkpoint, placement, on_cpu)
+            )
         choice = _VERDICTS[verdict]
     except Exception as problem:  # from torch's own operations on MPS, say. It may pass, and so is not remembered
         choice = f"the CPU, because the Apple GPU failed ({reason(problem)})"

@@ -1,4 +1,4 @@
-"""Runs the model for one planned step: eagerly, or by replay where nobody could tell the difference."""
+"""Runs the model for one planned step: by replaying a recording where that changes nothing, and otherwise eagerly."""
 
 import os
 from contextlib import nullcontext
@@ -9,68 +9,92 @@ import torch
 from torch import Tensor
 
 from ..cache import EngineCache, Plan
-from ..kernels.cpu import extension
-from ..kernels.devices import has_gpu_kernels
+from ..kernels import devices
+from ..kernels.jit.cache import StepCache
 from ..kernels.staging import upload
-from ..kernels.unpack import TORCH_UNPACKERS
 from ..model import Decoder
 from ..model.specs import Purpose
 from ..model.watch import ModelWatch
 from .batch import Inputs
-from .replays import EncoderReplays, GpuReplays, Replays
 from .step_inputs import StepInputs
 
 
 class Runner:
     def __init__(self, model: Decoder, cache: EngineCache) -> None:
-        self._model, self._cache, self._device = model, cache, model.device
-        # A step must copy nothing from the host.
+        self._model = model
+        self._cache = cache
+        self._device = model.device
+        # A recorded step can copy nothing from the host.
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
-        self._forward = partial(_forward, model, cache)
-        self._replays = {hidden: self._replays_for(hidden) for hidden in (False, True)}
-        # Texts have many lengths. A GPU pads them to a few; on the CPU only a small encoder can record them all.
-        if model.config.purpose is Purpose.GENERATE and not isinstance(self._replays[True], GpuReplays):
-            self._replays[True] = None
+
+        self._logit_steps = self._new_step_cache(hidden=False)
+        self._hidden_steps = self._new_step_cache(hidden=True)
+        # Hidden states are mostly asked for whole texts, which have many lengths. Unless the back end pads them to a
+        # few, only an encoder is small enough to record them all.
+        pads_tokens = self._hidden_steps is not None and self._hidden_steps.lowering.pads_tokens
+        if model.config.purpose is Purpose.GENERATE and not pads_tokens:
+            self._hidden_steps = None
 
     def replay_states(self) -> None:
-        self._replays[True] = self._replays[True] or self._replays_for(hidden=True)
-
-    def _replays_for(self, hidden: bool) -> Replays | None:
-        return _replays_for(self._model, partial(self._forward, hidden=hidden)) if self._cache.is_plain else None
+        """From now on, steps that end in hidden states are replayed too. For a caller whose steps have few lengths."""
+        if self._hidden_steps is None:
+            self._hidden_steps = self._new_step_cache(hidden=True)
 
     def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from. The watch must be fresh."""
         step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
-        gradients = torch.is_grad_enabled()
+        had_gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
                 result = self._run(step, self._embeddings(batch), hidden)
-        finally:  # Ctrl-C can land inside torch's own switch, and would leave a notebook without gradients
-            torch.set_grad_enabled(gradients)
-        self.watch.require_intact_files()  # one may have been overwritten during the step
+        finally:  # a Ctrl-C inside `no_grad`'s own exit would leave a notebook without gradients
+            torch.set_grad_enabled(had_gradients)
+        self.watch.require_intact_files()  # a mapped file may have been overwritten during the step
         return result
 
     def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
-        device, replays = self._device, self._replays[hidden]
-        plain = self.watch.is_replayable and not torch.is_autocast_enabled(device.type)
-        if plain and device.type != "cpu":
+        can_skip_python = self.watch.is_replayable and not torch.is_autocast_enabled(self._device.type)
+        if can_skip_python and self._device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
-        if replays and plain and embeddings is None and len(step.tokens) <= replays.max_tokens:
-            # A recording points into the weights and the pools, which move when they are replaced or grow.
-            addresses = self._cache.addresses()
-            self.watch.refresh_column_copies()
-            # Its buffers must also serve calls outside inference mode. Leaving that turns gradients on.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
-                logits = replays.run(step, (self.watch.epoch, extension.active, *addresses))
-            if logits is not None:
-                return logits
-        return self._forward(step.holding(upload(step.tensors(), device)), embeddings, hidden)
+        if can_skip_python and embeddings is None:
+            result = self._replay(step, hidden)
+            if result is not None:
+                return result
+        on_device = step.holding(upload(step.tensors(), self._device))
+        return _forward(self._model, self._cache, on_device, embeddings, hidden)
+
+    def _replay(self, step: StepInputs, hidden: bool) -> Tensor | None:
+        """The step's result, or None if it must run eagerly."""
+        steps = self._hidden_steps if hidden else self._logit_steps
+        if steps is None or len(step.tokens) > steps.lowering.max_tokens:
+            return None
+        # A recording points into the weights and the cache's pools, which move when they are replaced or grow.
+        conditions = (self.watch.epoch, devices.kernel_set(self._device), *self._cache.addresses())
+        self.watch.refresh_column_copies()
+        # Its buffers must also serve later calls outside inference mode. Leaving that mode turns gradients on.
+        outside_inference_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+        with outside_inference_mode, torch.no_grad():
+            return steps.run(step, conditions)
+
+    def _new_step_cache(self, hidden: bool) -> StepCache[StepInputs] | None:
+        """None where steps cannot be replayed."""
+        if os.environ.get("GEMMA3N_REPLAY") == "0" or not self._cache.is_plain:
+            return None
+        model = self._model
+        packings = (getattr(module, "packing", None) for module in model.modules())
+        is_encoder = model.config.purpose is not Purpose.GENERATE
+        lowering = devices.lowering_for(model.device, packings, is_encoder)
+        if lowering is None:
+            return None
+        return StepCache(partial(_forward, model, self._cache, hidden=hidden), lowering, model.device)
 
     def _embeddings(self, batch: Inputs) -> Tensor | None:
-        """[1, tokens, hidden] on the device, unless the ids say it all."""
-        if batch.embeddings is None or batch.is_embedded is None:
-            return None if batch.embeddings is None else batch.embeddings.to(self._device)[None]
+        """[1, tokens, hidden] on the device, or None if the batch has only token ids."""
+        if batch.embeddings is None:
+            return None
+        if batch.is_embedded is None:  # every token has an embedding
+            return batch.embeddings.to(self._device)[None]
         given = {int(place): batch.embeddings[place] for place in np.flatnonzero(batch.is_embedded)}
         return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given])
 
@@ -78,24 +102,15 @@ class Runner:
 def _forward(
     model: Decoder, cache: EngineCache, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
 ) -> Tensor:
-    return (model.hidden_states if hidden else model)(
+    """Calls the model on the step's tokens, as a batch of one."""
+    function = model.hidden_states if hidden else model
+    keeps_all = len(step.keep) == len(step.tokens)
+    batched = function(
         step.tokens[None],
         embeddings=embeddings,
         positions=step.positions,
-        keep=None if len(step.keep) == len(step.tokens) else step.keep,
+        keep=None if keeps_all else step.keep,
         attend=cache.attend(step.plan),
         table_rows=None if step.table_rows is None else step.table_rows[None],
-    )[0]
-
-
-def _replays_for(model: Decoder, forward: partial) -> Replays | None:
-    device = model.device
-    if os.environ.get("GEMMA3N_REPLAY") == "0":
-        return None
-    if device.type == "cuda" or has_gpu_kernels(device):
-        packings = {getattr(module, "packing", None) for module in model.modules()}
-        # Other packings are unpacked on the host, which a graph cannot wait for.
-        return GpuReplays(forward, device) if packings <= {None, *TORCH_UNPACKERS} else None
-    is_native = device.type == "cpu" and extension.active != extension.REFERENCE
-    kind = Replays if model.config.purpose is Purpose.GENERATE else EncoderReplays
-    return kind(forward, device) if is_native else None
+    )
+    return batched[0]

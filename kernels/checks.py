@@ -8,45 +8,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .nested import map_leaves, tensors_in
 from .operation import OPERATIONS, Operation
-from .ops.attention import BLOCKS, cell_values, store
-from .program import map_leaves, tensors_in
+from .ops.attention import BLOCKS, attention, cell_values, store
 from .samples import Sample, Stored
 
 _CHECKED_TOKENS = (1, 9, 70)  # decoding alone and in a batch, and a prefill
-_EXACT, _ROUNDED = 1e-4, 3e-2  # the largest error, as a share of the largest result
+# The largest error that passes, as a share of the largest result: in float32, and with rounded operands.
+_EXACT = 1e-4
+_ROUNDED = 3e-2
 
 
 @dataclass(frozen=True)
 class Variant:
-    """An operation, with those of its arguments that select other code."""
+    """An operation, with those of its arguments that select different code."""
 
     operation: Operation
     stored: Stored | None = None  # the type of its weights, or of the cache
     dtype: torch.dtype | None = None  # of a product
 
     def __str__(self) -> str:
-        parts = [self.operation.name, self.stored, self.dtype and f"in {self.dtype}"]
-        return " ".join(str(part) for part in parts if part).replace("torch.", "")
+        parts = [self.operation.name]
+        if self.stored:
+            parts.append(str(self.stored))
+        if self.dtype:
+            parts.append(f"in {self.dtype}")
+        return " ".join(parts).replace("torch.", "")
 
     @staticmethod
     def of(operation: Operation, args: tuple) -> "Variant":
-        """The variant that a call uses. Declarations agree on these names for their arguments."""
+        """The variant that a call uses. The operations' declarations agree on the names that this looks up."""
         if operation.kinds == (None,):
             return Variant(operation)
-        given = dict(zip(operation.signature.parameters, args, strict=False))
-        tensor, packing = given.get("weights", [(given.get("weight", args[1]), given.get("packing"))])[0]
-        return Variant(operation, packing or tensor.dtype, given.get("dtype"))
+        named = operation.named(args)
+        if "weights" in named:
+            tensor, packing = named["weights"][0]
+        elif "weight" in named:
+            tensor, packing = named["weight"], named.get("packing")
+        else:
+            tensor, packing = args[1], None  # a pool of the cache
+        return Variant(operation, packing or tensor.dtype, named.get("dtype"))
 
     @property
     def tolerance(self) -> float:
-        parameters = self.operation.signature.parameters
-        is_rounded = "lo" in parameters or ("pool" in parameters and self.stored == "Q8_0")
-        precision = self.dtype if "dtype" in parameters else self.stored if is_rounded else torch.float32
-        return _EXACT if precision == torch.float32 else _ROUNDED
+        if "dtype" in self.operation.signature.parameters:  # a product
+            is_exact = self.dtype == torch.float32
+        elif self.operation is attention:
+            is_exact = self.stored == torch.float32
+        elif self.operation is store:
+            is_exact = self.stored != "Q8_0"
+        else:
+            is_exact = True
+        return _EXACT if is_exact else _ROUNDED
 
     def example(self, tokens: int, full_size: bool = False) -> tuple:
-        """Arguments on the CPU: small and ragged, or of Gemma 3n's sizes."""
+        """Arguments on the CPU: of small, awkward sizes, or of Gemma 3n's sizes."""
         return self.operation.example(Sample(tokens, self.stored, self.dtype, full_size))
 
     def is_read_by(self, packings: Container[str]) -> bool:
@@ -56,11 +72,13 @@ class Variant:
 def variants(dtype: torch.dtype | None = None) -> Iterator[Variant]:
     """Every operation, for each of its types of weight or of cache, with products in `dtype`."""
     for operation in OPERATIONS.values():
+        is_product = "dtype" in operation.signature.parameters
         for stored in operation.kinds:
-            yield Variant(operation, stored, dtype if "dtype" in operation.signature.parameters else None)
+            yield Variant(operation, stored, dtype if is_product else None)
 
 
 def moved(args: tuple, device: torch.device) -> tuple:
+    """The arguments, with a copy of each tensor on the device."""
     return map_leaves(lambda arg: arg.to(device, copy=True) if isinstance(arg, Tensor) else arg, args)
 
 
@@ -68,18 +86,25 @@ def moved(args: tuple, device: torch.device) -> tuple:
 def error(variant: Variant, version: Callable[..., Any], args: tuple, device: torch.device) -> float:
     """How far `version` on the device is from the float32 reference, as a share of the largest result."""
     operation = variant.operation
-    named = zip(operation.signature.parameters, moved(args, torch.device("cpu")), strict=False)
-    exact = tuple(torch.float32 if name == "dtype" else arg for name, arg in named)
-    outputs = []
-    for function, given in ((version, moved(args, device)), (operation.reference, exact)):
-        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-            result = function(*given)
-        if operation is store:
-            result = [cell_values(pool) for pool in tensors_in(given) if pool.dtype == BLOCKS]
-        # Some write to a cache, and none may write to anything else.
-        written = [each for each in tensors_in(given) if each.is_floating_point()]
-        outputs.append([each for each in (*tensors_in(result), *written) if each.numel()])
-    return max(map(_distance, *outputs)) if len(outputs[0]) == len(outputs[1]) else math.inf
+    on_cpu = operation.named(moved(args, torch.device("cpu")))
+    if "dtype" in on_cpu:
+        on_cpu["dtype"] = torch.float32
+    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+        found = _outputs(operation, version, moved(args, device))
+        expected = _outputs(operation, operation.reference, tuple(on_cpu.values()))
+    if len(found) != len(expected):
+        return math.inf
+    return max(map(_distance, found, expected))
+
+
+def _outputs(operation: Operation, function: Callable[..., Any], args: tuple) -> list[Tensor]:
+    """The results of a call, and its float arguments after it. `store` writes to one, and no other call may."""
+    results = tensors_in(function(*args))
+    tensors = tensors_in(args)
+    if operation is store:
+        results = [cell_values(pool) for pool in tensors if pool.dtype == BLOCKS]
+    results += [tensor for tensor in tensors if tensor.is_floating_point()]
+    return [result for result in results if result.numel()]
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -87,8 +112,11 @@ def _distance(found: Tensor, expected: Tensor) -> float:
         return math.inf
     largest = expected.float().abs().max().clamp_min(1e-30)
     distance = float((found.cpu().float() - expected.float()).abs().max() / largest)
-    last_bit = torch.finfo(expected.dtype).eps if expected.element_size() == 2 else 0  # which may round either way
-    return math.inf if math.isnan(distance) else max(0, distance - last_bit)
+    if math.isnan(distance):
+        return math.inf
+    if expected.element_size() == 2:  # the last bit of a 16-bit result may be rounded either way
+        distance -= torch.finfo(expected.dtype).eps
+    return max(0, distance)
 
 
 def worst_error(variant: Variant, version: Callable[..., Any], device: torch.device) -> float:

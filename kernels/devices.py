@@ -1,28 +1,37 @@
-"""Choosing a device and a precision, naming its kernels, and explaining a lack of memory on it."""
+"""Choosing a device and a precision, finding its back end, and explaining a lack of memory on it."""
 
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ..errors import InvalidArgument, OutOfMemory
 from .cpu import extension
+from .cpu.lowering import CpuLowering
 from .cuda import TRITON
+from .cuda.lowering import CudaLowering, ReferenceCudaLowering
+from .jit.lowering import Lowering
 from .metal import METAL
+from .metal.lowering import MetalLowering
+from .unpack import TORCH_UNPACKERS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def named(device: str | torch.device | None) -> str | torch.device | None:
-    return device if device not in (None, "") else os.environ.get("GEMMA3N_DEVICE") or None
+    """The device that the user has named, in the argument or else in $GEMMA3N_DEVICE."""
+    if device not in (None, ""):
+        return device
+    return os.environ.get("GEMMA3N_DEVICE") or None
 
 
 def choose(device: str | torch.device | None) -> torch.device:
     """The device that is asked for, or else $GEMMA3N_DEVICE, or else a GPU that works, or else the CPU."""
-    if (device := named(device)) is not None:
+    device = named(device)
+    if device is not None:
         return _probed(device)
     for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
         try:
@@ -34,7 +43,7 @@ def choose(device: str | torch.device | None) -> torch.device:
 
 
 def _own_gpu() -> str:
-    """Under `torchrun`, each process takes another."""
+    """Under `torchrun`, each process takes a GPU of its own."""
     return f"cuda:{os.environ['LOCAL_RANK']}" if "TORCHELASTIC_RUN_ID" in os.environ else "cuda"
 
 
@@ -61,6 +70,22 @@ def has_gpu_kernels(device: torch.device) -> bool:
     return TRITON.serves(device) or METAL.serves(device)
 
 
+def lowering_for(device: torch.device, packings: Iterable[str | None], is_encoder: bool) -> Lowering | None:
+    """The rules by which the device's back end compiles a model's steps, or None if it cannot.
+
+    packings: those of the model's weights.
+    """
+    if device.type == "cuda" or has_gpu_kernels(device):
+        if any(packing is not None and packing not in TORCH_UNPACKERS for packing in packings):
+            return None  # such a weight is unpacked on the host, which a replay cannot wait for
+        if METAL.serves(device):
+            return MetalLowering(device)
+        return CudaLowering(device) if TRITON.serves(device) else ReferenceCudaLowering(device)
+    if device.type == "cpu" and extension.active != extension.REFERENCE:
+        return CpuLowering(is_encoder)
+    return None
+
+
 def tokens_per_pass(device: torch.device) -> int:
     """How many tokens of a prompt to compute at once. With fewer, CUDA would finish before Python had launched them."""
     return 2048 if TRITON.serves(device) else 256
@@ -82,7 +107,8 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def require_memory(device: torch.device, size: int, task: str, advice: str) -> None:
-    if (free := free_memory(device)) is not None and size > free:
+    free = free_memory(device)
+    if free is not None and size > free:
         raise _shortage(device, readable_size(size), task, advice)
 
 
@@ -101,7 +127,8 @@ def explaining_memory(device: torch.device, task: str, advice: str) -> Iterator[
 
 
 def _shortage(device: torch.device, needed: str, task: str, advice: str) -> OutOfMemory:
-    free = "" if (size := free_memory(device)) is None else f", but {readable_size(size)} is free"
+    free_bytes = free_memory(device)
+    free = "" if free_bytes is None else f", but {readable_size(free_bytes)} is free"
     return OutOfMemory(f"{device} is out of memory: {task} needs {needed}{free}. {advice}")
 
 
@@ -110,7 +137,8 @@ def readable_size(count: int) -> str:
 
 
 def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, str) and dtype in _DTYPES:
+        return _DTYPES[dtype]
     if dtype is None or (isinstance(dtype, torch.dtype) and dtype in _DTYPES.values()):
         return dtype
     raise InvalidArgument(f"dtype must be None or one of {', '.join(_DTYPES)}, not {dtype!r}")

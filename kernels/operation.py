@@ -27,7 +27,7 @@ class Backend(Protocol):
 
     @property
     def packings(self) -> Container[str]:
-        """Of the weights that its versions read."""
+        """The packings of weights that its versions can read."""
 
     def serves(self, device: torch.device) -> bool:
         """Whether it can run there."""
@@ -57,8 +57,12 @@ class Operation(Generic[_P, _R]):
         shape: Shape | None,
     ) -> None:
         update_wrapper(self, reference)
-        self.name, self.reference, self.example, self.kinds = reference.__name__, reference, example, kinds
-        self.signature, self.shape = inspect.signature(reference), shape
+        self.name = reference.__name__
+        self.reference = reference
+        self.signature = inspect.signature(reference)
+        self.example = example
+        self.kinds = kinds
+        self.shape = shape
         self.versions: dict[str, Callable[..., _R]] = {}  # by back end
 
     def __repr__(self) -> str:
@@ -74,23 +78,34 @@ class Operation(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if torch.compiler.is_compiling():
             return self.reference(*args, **kwargs)
-        if has_torch_function(args[:1]):  # which is how a recording sees it, as one call
+        if has_torch_function(args[:1]):  # this is how the tracer sees an operation as one call
             return handle_torch_function(self, args[:1], *args, **kwargs)
-        return self.run(*(self.positional(args, kwargs) if kwargs else args))
+        if kwargs:
+            return self.run(*self.positional(args, kwargs))
+        return self.run(*args)
 
     def run(self, *args: Any) -> _R:
-        backend = backend_for(device := args[0].device)
+        device = args[0].device
+        backend = backend_for(device)
         if backend and backend.name in self.versions and _is_eager() and _are_plain(args, device, backend.packings):
             return backend.run(self, args)
         if self.shape is same_shape and current_pass.get() and torch.is_grad_enabled() and device.type == "cpu":
+            # A row-wise operation in a checkpointed layer can still take its value from the kernel.
             return KernelForward.apply(self.run, self.reference, *args)
         return self.reference(*args)  # type: ignore[call-arg]
 
-    def pretend(self, *args: Any) -> Any:
-        """Zeros in the shape of the result, if that is declared."""
+    def fake_result(self, *args: Any) -> Any:
+        """For a dry run: zeros in the shape of the result. An operation that declares no shape has to run."""
         if self.shape is None:
             return self.run(*args)
-        return None if (shape := self.shape(*args)) is None else args[0].new_zeros(shape, dtype=torch.float32)
+        shape = self.shape(*args)
+        if shape is None:  # it returns nothing
+            return None
+        return args[0].new_zeros(shape, dtype=torch.float32)
+
+    def named(self, args: tuple) -> dict[str, Any]:
+        """Positional arguments, by the names of their parameters."""
+        return dict(zip(self.signature.parameters, args, strict=False))
 
     def positional(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """All of its arguments in order, defaults included."""
@@ -108,11 +123,12 @@ def operation(
 
     example: makes the arguments with which `gemma3n doctor` and the tests check every version.
     kinds: the types of weights or of cache to check it with.
-    shape: gives that of its float32 result from its arguments, so that a GPU can record it without running it.
+    shape: computes the shape of its float32 result from its arguments, so that a GPU can trace it without running it.
     """
 
     def declare(reference: Callable[_P, _R]) -> Operation[_P, _R]:
-        OPERATIONS[reference.__name__] = declared = Operation(reference, example, kinds, shape)
+        declared = Operation(reference, example, kinds, shape)
+        OPERATIONS[declared.name] = declared
         return declared
 
     return declare
@@ -128,7 +144,7 @@ def is_transformed() -> bool:
 
 
 def _is_eager() -> bool:
-    """Whether none of torch's transforms is at work, which cannot see into compiled code."""
+    """Whether none of torch's transforms is at work. They cannot see into our kernels."""
     return not (torch.jit.is_tracing() or is_forward_ad_active() or is_functorch_active())
 
 
@@ -151,4 +167,5 @@ def _are_plain(args: Iterable[object], device: torch.device, packings: Container
 
 def as_rows(x: Tensor, *shape: int) -> Tensor:
     """For versions: x as contiguous float32 [-1, *shape]; by default, rows of its last dimension."""
-    return x.float().contiguous().view(-1, *(shape or x.shape[-1:]))
+    row_shape = shape or x.shape[-1:]
+    return x.float().contiguous().view(-1, *row_shape)

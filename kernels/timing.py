@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 
-from .call_list import CallList
-from .cuda.graph import Graph
+from .cuda.graph import CudaGraph
+from .jit.call_list import CallList
 
-_LEAST_SECONDS, _CALLS_IN_A_GRAPH = 0.02, 20
+_LEAST_SECONDS = 0.02  # of all rounds together
+_CALLS_IN_A_GRAPH = 20
 
 
 def synchronize(device: torch.device) -> None:
@@ -19,21 +19,21 @@ def synchronize(device: torch.device) -> None:
 
 
 @torch.no_grad()
-def seconds(calls: Sequence[Callable[[], Any]], device: torch.device) -> float:
-    """Of one call, in the best round. They take turns, so calls on several copies of a weight find cold caches."""
+def seconds(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """One call's time, in the best round. The calls take turns, so those on copies of a weight find cold caches."""
     count = max(len(calls), _CALLS_IN_A_GRAPH if device.type == "cuda" else 1)
-    nothing = torch.empty(1, device=device)
+    placeholder = torch.empty(1, device=device)
 
     def one_round() -> torch.Tensor:
         for call in islice(cycle(calls), count):
             call()
-        return nothing
+        return placeholder
 
-    one_round()  # which compiles and checks
-    # On a GPU, the figure would otherwise be Python's time to launch it.
+    one_round()  # this compiles the kernels, and checks them
+    # A GPU's round is replayed, or the figure would be Python's time to launch it.
     run: Callable[[], torch.Tensor] = one_round
     if device.type == "cuda":
-        run = Graph(one_round, device).replay
+        run = CudaGraph(one_round, device).replay
     elif device.type != "cpu":
         run = CallList(one_round).replay
     run()

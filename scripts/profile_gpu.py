@@ -17,10 +17,10 @@ import torch
 
 import gemma3n
 from gemma3n.kernels import timing
+from gemma3n.kernels.jit.recording import Recording
+from gemma3n.kernels.jit.rowwise.fused_kernel import fused_rowwise
+from gemma3n.kernels.nested import tensors_in
 from gemma3n.kernels.operation import Operation
-from gemma3n.kernels.program import tensors_in
-from gemma3n.kernels.recording import Recording
-from gemma3n.kernels.runs.run import run_rows
 
 CONTEXT = 128
 
@@ -40,15 +40,15 @@ def calls_of_a_step(lm: gemma3n.LM, sequences: int) -> list[tuple[Operation, tup
             return run(operation, *args)
 
     with mock.patch.object(Operation, "run", noting):
-        replay.call_args[0][0].program.run()
+        replay.call_args[0][0].graph.run()
     return calls
 
 
 def described(operation: Operation, args: tuple) -> tuple[str, int]:
     """A name for the kind of call, and the bytes of its matrices."""
-    if operation is run_rows:
+    if operation is fused_rowwise:
         return args[2].name, 0
-    named = dict(zip(operation.signature.parameters, args, strict=False))
+    named = operation.named(args)
     weights = named.get("weights", [(named.get("weight"), named.get("packing"))]) if "dtype" in named else []
     kinds = ", ".join(f"{packing or weight.dtype} x {len(weight)}" for weight, packing in weights)
     return f"{operation.name} {kinds}".replace("torch.", "").strip(), sum(each.nbytes for each in tensors_in(weights))

@@ -28,7 +28,7 @@ from hypothesis import HealthCheck, settings
 
 import gemma3n
 from gemma3n.kernels.cpu import extension
-from gemma3n.kernels.recording import Recording
+from gemma3n.kernels.jit.recording import Recording
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

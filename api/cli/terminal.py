@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...kernels.gpu.remembered import cache_folder
+from ...kernels.gpu.tuning_cache import cache_folder
 from ...text.files import decode_text
 from .common import note
 

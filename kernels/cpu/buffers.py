@@ -19,7 +19,7 @@ def aligned_bytes(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
-class Recycler:
+class BufferPool:
     """Hands out float32 tensors, and takes each one's memory back when its last view is gone."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Recycler:
             idle.append(memory)
 
 
-_shared = Recycler()
+_shared = BufferPool()
 _ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 

@@ -1,30 +1,32 @@
-"""The CUDA back end. Its kernels are written in Triton, which is imported at the first launch."""
+"""The CUDA back end. Its kernels are written in Triton, which is slow to import, and so waits for the first launch."""
 
 import importlib
 import importlib.util
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ..gpu.arguments import FewTokensArgs, RoutedArgs
 from ..gpu.backend import GpuBackend
-from ..gpu.products import Job, Routes
+from ..jit.rowwise.fused_kernel import FusedKernel
 from ..ops.fused import Weight
-from ..runs.run import Run
+from .guard import GUARD, NAME
 
 
 class Triton(GpuBackend):
-    name, device_type = "triton", "cuda"
+    name = NAME
+    device_type = "cuda"
 
     def is_installed(self) -> bool:
         return importlib.util.find_spec("triton") is not None
 
-    def launch_run(self, run: Run, tensors: Sequence[Tensor]) -> None:
-        from .runs import launch_run
+    def launch_fused(self, kernel: FusedKernel, tensors: Sequence[Tensor]) -> None:
+        from .codegen import launch_fused
 
-        launch_run(run, tensors)
+        launch_fused(kernel, tensors)
 
     def unpack(self, out: Tensor, ids: Tensor | None, weight: Tensor, packing: str) -> None:
         self._products.unpack(out, ids, weight, packing)
@@ -32,14 +34,14 @@ class Triton(GpuBackend):
     def few_tokens(self, dtype: torch.dtype | None, device: torch.device) -> int:
         return self._products.few_tokens(dtype, device)
 
-    def multiply_few(self, job: Job) -> None:
-        self._products.multiply_few(job)
+    def multiply_few(self, args: FewTokensArgs) -> None:
+        self._products.multiply_few(args)
 
     def multiply_many(self, x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None) -> list[Tensor]:
         return self._products.multiply_many(x, weights, dtype)
 
-    def multiply_routed(self, routes: Routes) -> None:
-        self._products.multiply_routed(routes)
+    def multiply_routed(self, args: RoutedArgs) -> None:
+        self._products.multiply_routed(args)
 
     def attend(self, q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         from .paged import attend
@@ -47,8 +49,8 @@ class Triton(GpuBackend):
         return attend(q, k_pool, v_pool, slots, lo, hi)
 
     @cached_property
-    def _products(self) -> Any:
+    def _products(self) -> ModuleType:
         return importlib.import_module(".products", __name__)
 
 
-TRITON = Triton()
+TRITON = Triton(GUARD)

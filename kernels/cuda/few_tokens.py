@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..gpu.products import Ending
+from ..gpu.arguments import Epilogue
 from .blocks import first_column, read_unit
 from .loads import aligned_start, four, sixteen_bytes, two_halves
 from .target import kernel
 
-_SCALED, _GELU, _SILU, _GATED = (tl.constexpr(flag.value) for flag in Ending)
+_SCALED, _GELU, _SILU, _GATED = (tl.constexpr(flag.value) for flag in Epilogue)
 # A code that is masked out of its word is already a float: the denormal code * 2^-149, times 256 for each byte below
 # it. So a weight costs a mask and a multiply-add, if the inputs make up for that. They may reach 2^43.
 _LIFTS, _REST = tl.constexpr((2.0**85, 2.0**77, 2.0**69, 2.0**85)), tl.constexpr(2.0**64)
@@ -95,14 +95,14 @@ def dots_of_rows(
 
 
 @triton.jit
-def _activated(x: tensor, ending: tensor) -> tensor:
-    return x / (1 + tl.exp(tl.where(ending & _SILU != 0, -x, x * (-1.5957691216057308 - 0.07135481627 * x * x))))
+def _activated(x: tensor, epilogue: tensor) -> tensor:
+    return x / (1 + tl.exp(tl.where(epilogue & _SILU != 0, -x, x * (-1.5957691216057308 - 0.07135481627 * x * x))))
 
 
 @kernel
 def few_tokens_kernel(
     outs: tl.tuple, xs: tl.tuple, weights: tl.tuple, codebooks: tl.tuple, factors: tensor,
-    tokens: int, ending: int, formats: int,
+    tokens: int, epilogue: int, formats: int,
     rows_0: int, rows_1: int, rows_2: int, rows_3: int, units_0: int, units_1: int, units_2: int, units_3: int,
     FORMATS: constexpr, TOKENS: constexpr, ROWS: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
@@ -122,9 +122,9 @@ def few_tokens_kernel(
     for i in tl.static_range(TOKENS):
         inputs += (x + tl.minimum(first_token + i, tokens - 1) * units * 32,)
     token, column = first_token + tl.arange(0, TOKENS)[:, None], first_row + tl.arange(0, ROWS)[None, :]
-    result = tl.load(factors + token * rows + column, (token < tokens * (ending & _SCALED)) & (column < rows), 1.0)
-    passes = 1 + (ending & _GATED != 0).to(tl.int32)
-    if ending == _SCALED:  # a sparse gate: a row whose factors are all zero is not read
+    result = tl.load(factors + token * rows + column, (token < tokens * (epilogue & _SCALED)) & (column < rows), 1.0)
+    passes = 1 + (epilogue & _GATED != 0).to(tl.int32)
+    if epilogue == _SCALED:  # a sparse gate: a row whose factors are all zero is not read
         is_live = row < 0
         for i in tl.static_range(TOKENS):
             is_live |= tl.load(factors + tl.minimum(first_token + i, tokens - 1) * rows + first_row + row) != 0
@@ -135,6 +135,6 @@ def few_tokens_kernel(
         for i in tl.static_range(len(FORMATS)):
             if formats & 3 == i:
                 dots = dots_of_rows(inputs, weight, codebook, first_row, row, units, FORMATS[i], TOKENS, ROWS, LANES)
-        result *= tl.where(ending & (_GELU | _SILU) != 0, _activated(dots, ending), dots)
-        weight, codebook, formats, ending, passes = weights[1], codebooks[1], formats >> 2, ending * 0, passes - 1
+        result *= tl.where(epilogue & (_GELU | _SILU) != 0, _activated(dots, epilogue), dots)
+        weight, codebook, formats, epilogue, passes = weights[1], codebooks[1], formats >> 2, epilogue * 0, passes - 1
     tl.store(out + token * rows + column, result, (token < tokens) & (column < rows))

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..arithmetic import ceil_div, next_power_of_two
 from . import target, tiles
-from .target import ceil_div, kernel, power_of_two
+from .target import kernel
 from .tiles import Tile, Trial
 
 MAX_DECODE_QUERIES = 64
@@ -90,9 +91,9 @@ def attend(
     elif tile is None:
         case = (heads, kv_heads, dim, k_pool.dtype)
         tile = tiles.tile("prefill attention", case, q.device, partial(_trials, *case, q.device))
-    rows, columns = max(tile["ROWS"], power_of_two(group)), max(16, power_of_two(dim))
+    rows, columns = max(tile["ROWS"], next_power_of_two(group)), max(16, next_power_of_two(dim))
     # Not by the number of slots, which a graph pads: that would round otherwise than an eager step.
-    splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // power_of_two(tokens) // kv_heads)) if is_decoding else 1
+    splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // next_power_of_two(tokens) // kv_heads)) if is_decoding else 1
     queries = 1 if is_decoding else rows // group
     parts, log_sums = q.new_empty(tokens, heads, splits, dim), q.new_empty(tokens, heads, splits)
     target.launch(

@@ -1,20 +1,20 @@
-"""Tile sizes. Each family of kernels times its candidates once on the user's GPU, at Gemma 3n's sizes."""
+"""Autotuning of tile sizes. Each family of kernels times its candidates once on the user's GPU, at Gemma 3n's sizes."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 
 from .. import timing
-from ..gpu.remembered import remembered
-from . import TRITON
+from ..gpu.tuning_cache import cached_choice
+from .guard import GUARD
 
 Tile = dict[str, int]
-Trial = Callable[[Tile], Any]  # runs a typical call with that tile
+Trial = Callable[[Tile], object]  # runs a typical call with that tile
 
+# The names of the families, and the text of each tile, are keys in the tuning cache.
 CANDIDATES: dict[str, list[Tile]] = {
     "one or two tokens": [{"ROWS": 4, "LANES": 64}, {"ROWS": 2, "LANES": 64}, {"ROWS": 8, "LANES": 64}],
     "four tokens": [{"ROWS": 4, "LANES": 64}, {"ROWS": 2, "LANES": 64}],  # eight rows would spill
@@ -26,15 +26,18 @@ _chosen: dict[tuple, Tile] = {}
 
 def tile(family: str, case: Hashable, device: torch.device, trials: Callable[[], Sequence[Trial]]) -> Tile:
     """case: what else the best tile depends on. trials: makes typical calls, each with memory of its own."""
-    if (key := (family, case, device)) not in _chosen:
-        named = {str(each): each for each in CANDIDATES[family]}
-        choose = partial(_fastest, named, device, trials)
-        circumstances = (family, case, *identity(device))
-        _chosen[key] = named[remembered(circumstances, named, choose)] if len(named) > 1 else CANDIDATES[family][0]
+    candidates = CANDIDATES[family]
+    if len(candidates) == 1:
+        return candidates[0]
+    key = (family, case, device)
+    if key not in _chosen:
+        named = {str(candidate): candidate for candidate in candidates}
+        fastest = cached_choice((family, case, *identity(device)), named, partial(_fastest, named, device, trials))
+        _chosen[key] = named[fastest]
     return _chosen[key]
 
 
-def identity(device: torch.device) -> tuple:
+def identity(device: torch.device) -> tuple[str, str]:
     return torch.cuda.get_device_name(device), triton.__version__
 
 
@@ -47,5 +50,5 @@ def _fastest(named: dict[str, Tile], device: torch.device, trials: Callable[[], 
         except triton.OutOfResources:
             return math.inf
 
-    with TRITON.guard.unguarded():
+    with GUARD.unguarded():
         return min(named, key=seconds)

@@ -3,7 +3,7 @@
 
 #define PICK(name) (which == 0 ? name##0 : which == 1 ? name##1 : which == 2 ? name##2 : name##3)
 
-// sizes: the tokens, the ending, the choices of format, four numbers of rows and four of units.
+// sizes: the tokens, the epilogue, the choices of format, four numbers of rows and four of units.
 kernel void few_tokens(
     device float* out0, device float* out1, device float* out2, device float* out3,
     device const float* x0, device const float* x1, device const float* x2, device const float* x3,
@@ -11,7 +11,7 @@ kernel void few_tokens(
     device const uchar* book0, device const uchar* book1, device const uchar* book2, device const uchar* book3,
     device const float* factors, constant long* sizes,
     uint group [[threadgroup_position_in_grid]], uint lane [[thread_index_in_threadgroup]]) {
-    uint ending = uint(sizes[1]), groups = (uint(sizes[0]) + TOKENS - 1) / TOKENS, which = 0;
+    uint epilogue = uint(sizes[1]), groups = (uint(sizes[0]) + TOKENS - 1) / TOKENS, which = 0;
     uint first_token = group % groups * TOKENS, tokens = uint(sizes[0]) - first_token;
     long first_row = group / groups * ROWS;
     for (; first_row >= sizes[3 + which]; which++) first_row -= (sizes[3 + which] + ROWS - 1) / ROWS * ROWS;
@@ -23,11 +23,11 @@ kernel void few_tokens(
     float results[TOKENS * ROWS];
     for (uint i = 0; i < TOKENS * ROWS; i++) {
         bool exists = i / ROWS < tokens && first_row + i % ROWS < rows;
-        results[i] = exists && (ending & SCALED) ? factors[first + i / ROWS * rows + i % ROWS] : 1.0f;
-        bool is_dead = ending == SCALED && results[i] == 0.0f;  // under a sparse gate
+        results[i] = exists && (epilogue & SCALED) ? factors[first + i / ROWS * rows + i % ROWS] : 1.0f;
+        bool is_dead = epilogue == SCALED && results[i] == 0.0f;  // under a sparse gate
         if (exists && !is_dead) live_rows |= 1u << (i % ROWS);
     }
-    for (uint passes = live_rows == 0 ? 0 : (ending & GATED) ? 2 : 1; passes > 0; passes--, which = 1, ending = 0) {
+    for (uint passes = live_rows == 0 ? 0 : (epilogue & GATED) ? 2 : 1; passes > 0; passes--, which = 1, epilogue = 0) {
         float sums[TOKENS * ROWS];
         for (uint i = 0; i < TOKENS * ROWS; i++) sums[i] = 0.0f;
 #define ADD_PRODUCTS(number, FORMAT, VALUES, BYTES) \
@@ -37,8 +37,8 @@ kernel void few_tokens(
         EACH_FORMAT(ADD_PRODUCTS)
         for (uint i = 0; i < TOKENS * ROWS; i++) {
             float y = simd_sum(sums[i]);
-            if (ending & (GELU | SILU))
-                y /= 1.0f + exp((ending & SILU) ? -y : y * (-1.59576912f - 0.07135482f * y * y));
+            if (epilogue & (GELU | SILU))
+                y /= 1.0f + exp((epilogue & SILU) ? -y : y * (-1.59576912f - 0.07135482f * y * y));
             results[i] *= y;
         }
     }

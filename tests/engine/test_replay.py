@@ -11,9 +11,9 @@ from torch import nn
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels.call_list import CallList
 from gemma3n.kernels.cpu import extension, native
-from gemma3n.kernels.recording import Recording
+from gemma3n.kernels.jit.call_list import CallList
+from gemma3n.kernels.jit.recording import Recording
 from gemma3n.model import Block, Decoder
 from gemma3n.model.gemma3n import Laurel
 from gemma3n.model.weights import Linear

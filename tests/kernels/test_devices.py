@@ -21,17 +21,21 @@ from gemma3n.api.cli import main
 from gemma3n.api.loading import open_source
 from gemma3n.cache import EngineCache
 from gemma3n.convert.build import Placement, build_model
-from gemma3n.engine import Options, device_sampling, replays, runner
+from gemma3n.engine import Options, device_sampling, runner
 from gemma3n.engine.context import cache_layout
 from gemma3n.engine.sampling import TokenRule
 from gemma3n.engine.step_inputs import StepInputs
 from gemma3n.kernels import devices, staging, unpack
-from gemma3n.kernels.call_list import CallList
 from gemma3n.kernels.cpu import extension, native
+from gemma3n.kernels.cuda.lowering import CudaLowering, ReferenceCudaLowering
+from gemma3n.kernels.jit import cache as jit_cache
+from gemma3n.kernels.jit.call_list import CallList
+from gemma3n.kernels.jit.lowering import StepShape
+from gemma3n.kernels.jit.recording import Recording
 from gemma3n.kernels.metal import METAL
+from gemma3n.kernels.metal.lowering import MetalLowering
 from gemma3n.kernels.operation import OPERATIONS
 from gemma3n.kernels.ops.attention import grouped_attention
-from gemma3n.kernels.recording import Recording
 from gemma3n.model.weights import Matrix
 
 IDS = random_ids(3 * W)
@@ -195,20 +199,21 @@ def graphs(monkeypatch):
     counts = {"captured": 0, "replayed": 0}
 
     class Counted(Recording):
-        def __init__(self, function, lower, dry_on):
+        def __init__(self, function, lower, dry_run_inputs):
             counts["captured"] += 1
-            super().__init__(function, CallList, dry_on)
+            super().__init__(function, CallList, dry_run_inputs)
 
         def replay(self):
             counts["replayed"] += 1
             return super().replay()
 
-    class Graphs(replays.GpuReplays):
+    class Graphs(jit_cache.StepCache):
         def run(self, step, conditions):
             return super().run(step._replace(table_rows=self._forward.args[0].host_rows(step.tokens)), conditions)
 
-    monkeypatch.setattr(replays, "Recording", Counted)
-    monkeypatch.setattr(runner, "Replays", Graphs)
+    monkeypatch.setattr(jit_cache, "Recording", Counted)
+    monkeypatch.setattr(runner, "StepCache", Graphs)
+    monkeypatch.setattr(devices, "lowering_for", lambda device, *_: ReferenceCudaLowering(device))
     return counts
 
 
@@ -247,14 +252,32 @@ def test_one_graph_serves_a_bucket_until_the_model_changes(fresh, graphs):
 
 
 def test_a_larger_prefill_gets_memory_of_its_own_and_frees_the_others():
-    gpu = replays.GpuReplays(None, torch.device("cpu"))
-    families = []
+    lowering, graphs, pools = CudaLowering(torch.device("cuda")), {}, []
     for tokens in (1, 256, 128, 64, 512, 256):
-        families.append(gpu._family(tokens))
-        gpu._recorded[tokens,] = graph = torch.nn.Identity()
-        families[-1].add(graph)
-    assert [[id(each) for each in families].index(id(family)) for family in families] == [0, 1, 1, 0, 4, 4]
-    assert list(gpu._recorded) == [(1,), (64,), (512,), (256,)]
+        shape = StepShape(tokens, 1, (4096,))
+        for dropped in lowering.make_room(shape, graphs):
+            del graphs[dropped]
+        graphs[shape] = torch.nn.Identity()  # anything that a WeakSet can hold
+        pools.append(lowering.lower_for(shape).keywords["pool_mates"])
+        pools[-1].add(graphs[shape])
+    assert [[id(each) for each in pools].index(id(pool)) for pool in pools] == [0, 1, 1, 0, 4, 4]
+    assert [shape.tokens for shape in graphs] == [1, 64, 512, 256]
+    too_many_logits = StepShape(1024, 128, (4096,))
+    assert lowering.make_room(too_many_logits, graphs) == [] and lowering.lower_for(too_many_logits) is None
+
+
+@pytest.mark.parametrize(
+    ("lowering", "shape", "padded"),
+    [
+        (CudaLowering, (5, 1, (100, 4096)), (8, 8, (4096, 32768))),
+        (CudaLowering, (129, 3, (100,)), (256, 4, (4096,))),
+        (CudaLowering, (100, 0, (100,)), (128, 0, (4096,))),
+        (ReferenceCudaLowering, (5, 1, (100, 1024)), (8, 8, (1024, 2048))),
+        (MetalLowering, (5, 1, (100,)), (8, 1, (4096,))),
+    ],
+)
+def test_each_back_end_pads_by_its_own_rules(lowering, shape, padded):
+    assert lowering(torch.device("cpu")).padded_shape(StepShape(*shape)) == padded
 
 
 def test_staging_pads_and_keeps_its_addresses():

@@ -8,18 +8,18 @@ from checkpoints import gguf_contents, random_ids, write_gguf
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.kernels import fusion
-from gemma3n.kernels.call_list import CallList
 from gemma3n.kernels.cpu import extension, native
+from gemma3n.kernels.jit import passes
+from gemma3n.kernels.jit.call_list import CallList
+from gemma3n.kernels.jit.recording import Recording
 from gemma3n.kernels.operation import Operation
-from gemma3n.kernels.recording import Recording
 
 pytestmark = pytest.mark.skipif(extension.active == "reference", reason="replay needs the native kernels")
 X, WEIGHTS, SCALE = torch.randn(3, 32), torch.randn(6, 32, 32), torch.randn(32)
 
 
 def operations(recording):
-    return Counter(call.function.name for call in recording.program.calls if isinstance(call.function, Operation))
+    return Counter(call.function.name for call in recording.graph.calls if isinstance(call.function, Operation))
 
 
 def product(x, index, gate=None):
@@ -91,4 +91,4 @@ def test_a_back_end_gets_only_the_fused_operations_that_it_has(monkeypatch):
 
     assert replayed(function).keys() == {"tanh", "gated_linear", "rms_norm_then_add"}
     monkeypatch.delitem(kernels.gated_linear.versions, native.NAME)
-    assert replayed(function).keys() & {operation.name for operation in fusion.RULES} == {"rms_norm_then_add"}
+    assert replayed(function).keys() & {operation.name for operation in passes.RULES} == {"rms_norm_then_add"}

@@ -13,8 +13,8 @@ from gemma3n.api import loading, race
 from gemma3n.kernels import devices, timing
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.gpu import guard
-from gemma3n.kernels.gpu.products import Ending
-from gemma3n.kernels.gpu.remembered import remembered
+from gemma3n.kernels.gpu.arguments import Epilogue
+from gemma3n.kernels.gpu.tuning_cache import cached_choice
 from gemma3n.kernels.metal import METAL
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
@@ -29,8 +29,10 @@ def nothing_known(monkeypatch, tmp_path):
 
 
 def spoil(gpu, monkeypatch, change):
-    launch = gpu.backend.launch_run
-    monkeypatch.setattr(gpu.backend, "launch_run", lambda run, tensors: (launch(run, tensors), change(tensors[-1])))
+    launch = gpu.backend.launch_fused
+    monkeypatch.setattr(
+        gpu.backend, "launch_fused", lambda kernel, tensors: (launch(kernel, tensors), change(tensors[-1]))
+    )
 
 
 def test_a_wrong_call_raises_and_blames_no_kernel(gpu):
@@ -68,7 +70,7 @@ def test_only_the_faulty_binary_gives_way_and_with_one_warning(gpu, monkeypatch,
 def test_each_way_through_a_binary_has_its_own_check(gpu, monkeypatch):
     multiply = gpu.backend.multiply_few
     monkeypatch.setattr(
-        gpu.backend, "multiply_few", lambda job: multiply(job._replace(ending=job.ending & ~Ending.GELU.value))
+        gpu.backend, "multiply_few", lambda args: multiply(args._replace(epilogue=args.epilogue & ~Epilogue.GELU.value))
     )
     x, weight = torch.randn(1, 64, device=gpu.device), torch.randn(9, 64, device=gpu.device)
     kernels.linear(x, weight, None, None)
@@ -81,12 +83,12 @@ def test_the_callers_nan_blames_no_kernel(gpu):
     assert list(gpu.backend.guard.verdicts.values()) == [True]
 
 
-def test_a_model_is_right_even_if_every_run_is_wrong(gpu, monkeypatch, folders):
+def test_a_model_is_right_even_if_every_fused_kernel_is_wrong(gpu, monkeypatch, folders):
     lm = gemma3n.load(folders["llama"], gpu.device, torch.float32)
     expected = lm.context().decode([1, 2, 3]).cpu()
     gpu.backend.guard.verdicts.clear()
     spoil(gpu, monkeypatch, lambda out: out.add_(1))
-    with pytest.warns(RuntimeWarning, match="kernel for run_of_.* gives way"):
+    with pytest.warns(RuntimeWarning, match="kernel for fused_.* gives way"):
         assert relative_error(lm.context().decode([1, 2, 3]).cpu(), expected) < 1e-4
 
 
@@ -101,14 +103,14 @@ def test_kernels_that_cannot_run_are_given_up_once(gpu, monkeypatch):
     assert len(caught) == 1 and not gpu.backend.serves(gpu.device)
 
 
-def test_a_cold_start_says_so_and_counts(gpu, monkeypatch, capsys):
+def test_a_cold_start_says_so_and_counts(gpu, monkeypatch, caplog):
     kernels.rms_norm(torch.ones(1, 8, device=gpu.device), None, 0.25)  # as `load` does, to try the compiler
-    capsys.readouterr()
+    caplog.clear()
     monkeypatch.setattr(guard, "_COMPILING_SECONDS", 0)
     monkeypatch.setattr(gpu.backend.guard, "_compiled", itertools.count(1))
     for width in (14, 18, 14):
         kernels.rms_norm(torch.ones(1, width, device=gpu.device), None, 0.25)
-    assert re.fullmatch(r"Compiling GPU kernels.*\n  1: \w+ \(.* s\)\n  2: .*\n", capsys.readouterr().err)
+    assert re.fullmatch(r"Compiling GPU kernels.*\n  1: \w+ \(.* s\)\n  2: .*", "\n".join(caplog.messages))
 
 
 def test_the_fastest_tile_is_timed_once_and_remembered(gpu, monkeypatch):
@@ -136,13 +138,13 @@ def test_the_fastest_tile_is_timed_once_and_remembered(gpu, monkeypatch):
 
 
 def test_a_damaged_or_unwritable_memory_costs_only_the_timing(tmp_path, monkeypatch):
-    assert [remembered("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "a"]
+    assert [cached_choice("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "a"]
     (file,) = (tmp_path / "cache/gemma3n/tuning").iterdir()
     file.write_bytes(b"\xff")
-    assert [remembered("case", "ab", lambda c=c: c) for c in "ba"] == ["b", "b"]
-    assert remembered("other case", "ab", lambda: "a") == "a"
+    assert [cached_choice("case", "ab", lambda c=c: c) for c in "ba"] == ["b", "b"]
+    assert cached_choice("other case", "ab", lambda: "a") == "a"
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    assert [remembered("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "b"]
+    assert [cached_choice("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "b"]
 
 
 @pytest.mark.metal

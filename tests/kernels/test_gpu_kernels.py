@@ -196,7 +196,7 @@ def test_paged_attention(gpu, dtype, heads, kv_heads, dim):
         q = torch.randn(len(lo), heads, dim) * dim**-0.5 * 3
         expected = references.attention(q, *pools, slots, lo, hi)
         assert relative_error(gpu.attention(q, *pools, slots, lo, hi), expected) < 2 * TOLERANCES[dtype]
-    assert {binary.name for binary in gpu.launched} - {"merge"} <= {"store", "run", "attention"} and len(
+    assert {binary.name for binary in gpu.launched} - {"merge"} <= {"store", "fused", "attention"} and len(
         gpu.launched
     ) >= 4
 

@@ -6,8 +6,8 @@ import torch
 from checkpoints import PIECES, W, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
 
 import gemma3n
-from gemma3n.kernels.recording import Recording
-from gemma3n.kernels.runs.run import run_rows
+from gemma3n.kernels.jit.recording import Recording
+from gemma3n.kernels.jit.rowwise.fused_kernel import fused_rowwise
 from gemma3n.model.base import Block
 
 pytestmark = pytest.mark.filterwarnings(r"error:the \w+ kernel", "ignore:.*encountered in:RuntimeWarning")
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings(r"error:the \w+ kernel", "ignore:.*encou
 @pytest.fixture
 def replayed(monkeypatch):
     programs, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: programs.append(self.program) or replay(self))
+    monkeypatch.setattr(Recording, "replay", lambda self: programs.append(self.graph) or replay(self))
     return programs
 
 
@@ -50,7 +50,8 @@ def test_a_whole_model_matches_transformers(gpu, replayed, folders, name, dtype,
     for program in replayed:  # the prefill is fused as decoding is
         launches = [call.function for call in program.calls if not call.is_view]
         assert (
-            launches.count(run_rows) >= 3 * lm.model.config.layers and len(launches) < 15 * lm.model.config.layers + 25
+            launches.count(fused_rowwise) >= 3 * lm.model.config.layers
+            and len(launches) < 15 * lm.model.config.layers + 25
         )
     assert all(gpu.backend.guard.verdicts[binary] for binary in gpu.launched[1:] if "rms_norm" not in binary.name)
 

@@ -1,6 +1,8 @@
 """Rules for how the source is laid out, which no import contract can state."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
 
 import pytest
 import torch
@@ -59,3 +61,45 @@ def test_one_module_holds_torchs_private_interfaces():
     uses = {path.relative_to(ROOT).as_posix(): private_uses(path.read_text(encoding="utf-8")) for path in paths}
     assert uses.pop("kernels/torch_internals.py")
     assert {path: names for path, names in uses.items() if names} == {}
+
+
+def imported_files(path):
+    """Those that a Python file imports relatively, also inside a function or only for type checking."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                member = source / alias.name
+                candidates = [member.with_suffix(".py"), member / "__init__.py"]
+                candidates += [source.with_suffix(".py"), source / "__init__.py"]
+                yield next(candidate for candidate in candidates if candidate.is_file())
+
+
+def included_files(path):
+    return [path.parent / name for name in re.findall(r'#include "(.+)"', path.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.parametrize(("pattern", "dependencies"), [("*.py", imported_files), ("*.[ch]", included_files)])
+def test_the_kernels_have_no_import_circles(pattern, dependencies):
+    graph = {path: set(dependencies(path)) for path in (ROOT / "kernels").rglob(pattern)}
+    assert sum(map(len, graph.values())) > 30
+    TopologicalSorter(graph).prepare()  # which raises at a circle, and names its files
+
+
+def test_the_engine_names_no_back_end():
+    back_end = re.compile(r"\b(cuda|triton|metal|mps)\b|kernels\.cpu", re.IGNORECASE)
+    sources = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "engine").rglob("*.py")}
+    assert "runner.py" in sources
+    assert [name for name, source in sources.items() if back_end.search(source)] == []
+
+
+def test_the_names_that_version_0_1_documented_still_work():
+    from gemma3n.kernels import fusion
+    from gemma3n.kernels.jit import passes
+    from gemma3n.kernels.jit.graph import Value
+    from gemma3n.kernels.runs.formulas import Strand, Term, where
+
+    assert fusion.RULES is passes.RULES
+    strand = Strand(rows=2, width=8, pointer=lambda x: "p0", computed=())
+    row = strand.row(Value(torch.Size([2, 8]), torch.float32))
+    assert isinstance(where(row < 0.0, 0.0, row * row), Term)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import gemma3n
 from gemma3n.engine.saving.fingerprint import fingerprint
 from gemma3n.kernels.cpu import extension
-from gemma3n.kernels.recording import Recording
+from gemma3n.kernels.jit.recording import Recording
 
 pytestmark = ignore_caveats
 WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"

@@ -8,9 +8,9 @@ import torch
 from checkpoints import relative_error
 
 from gemma3n import kernels
+from gemma3n.kernels.jit.recording import Recording
+from gemma3n.kernels.jit.rowwise.fused_kernel import fused_rowwise
 from gemma3n.kernels.metal import METAL
-from gemma3n.kernels.recording import Recording
-from gemma3n.kernels.runs.run import run_rows
 
 pytestmark = pytest.mark.filterwarnings(r"error:the \w+ kernel")
 TOKENS, WIDTH = 3, 96
@@ -73,13 +73,13 @@ def random_function(seed, device):
 def check(seed, backend, device, monkeypatch):
     x, function = random_function(seed, device)
     with torch.no_grad():
-        recording = Recording(function, None, dry_on=[x])
+        recording = Recording(function, None, dry_run_inputs=[x])
         x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
         found = recording.replay().cpu()
         with monkeypatch.context() as without_kernels:
             without_kernels.setattr(backend, "device_type", "none")
             assert recording.replayable and relative_error(found, function().cpu()) < 1e-4
-    return sum(call.function is run_rows for call in recording.program.calls)
+    return sum(call.function is fused_rowwise for call in recording.graph.calls)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -94,7 +94,7 @@ def test_a_call_that_does_not_fit_leaves_no_trace(gpu):
         first, second = kernels.rms_norm(x, None, 1e-6), kernels.rms_norm(y, x[:1], 1e-6)
         return first + z + y + second
 
-    assert relative_error(Recording(function, None, dry_on=[x, y]).replay().cpu(), function().cpu()) < 1e-5
+    assert relative_error(Recording(function, None, dry_run_inputs=[x, y]).replay().cpu(), function().cpu()) < 1e-5
 
 
 def test_regrouping_alone_changes_nothing(monkeypatch):

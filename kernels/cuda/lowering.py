@@ -1,0 +1,54 @@
+"""How CUDA compiles a step: into a CUDA graph, unless many tokens need logits."""
+
+from collections.abc import Collection
+from functools import partial
+from weakref import WeakSet
+
+import torch
+
+from ..gpu.lowering import SMALL_STEP, GpuLowering, bucket
+from ..jit.lowering import Lower, Lowering, StepShape
+from .graph import CudaGraph
+
+
+class CudaLowering(GpuLowering):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # The graphs of each set share one memory pool.
+        self._small_graphs = WeakSet[CudaGraph]()
+        self._prefill_graphs = WeakSet[CudaGraph]()
+        self._largest_prefill = 0
+
+    def padded_outputs(self, shape: StepShape) -> int:
+        """A small step computes logits for all of its tokens, so that one graph serves whichever are wanted."""
+        tokens = bucket(shape.tokens)
+        return tokens if tokens <= SMALL_STEP else bucket(shape.outputs)
+
+    def make_room(self, shape: StepShape, recorded: Collection[StepShape]) -> list[StepShape]:
+        """A smaller graph fits in a larger one's pool, but not the reverse. So the largest prefill starts a new one."""
+        if shape.tokens <= SMALL_STEP or not self._is_captured(shape):
+            return []
+        if self._prefill_graphs and shape.tokens <= self._largest_prefill:
+            return []
+        self._prefill_graphs = WeakSet()
+        self._largest_prefill = shape.tokens
+        return [other for other in recorded if other.tokens > SMALL_STEP]
+
+    def lower_for(self, shape: StepShape) -> Lower | None:
+        if not self._is_captured(shape):
+            return None
+        pool_mates = self._small_graphs if shape.tokens <= SMALL_STEP else self._prefill_graphs
+        return partial(CudaGraph, device=self.device, pool_mates=pool_mates)
+
+    def _is_captured(self, shape: StepShape) -> bool:
+        # In Triton's interpreter, the device is the CPU.
+        return self.device.type == "cuda" and shape.outputs <= SMALL_STEP
+
+
+class ReferenceCudaLowering(CudaLowering):
+    """Without Triton, the graphs hold torch's own operations. These also compute on the padding, so there is less."""
+
+    max_tokens = SMALL_STEP
+
+    def padded_slots(self, slots: int) -> int:
+        return Lowering.padded_slots(self, slots)

@@ -1,0 +1,61 @@
+"""What a back end supplies to the compiler: the shapes to which it pads steps, and how it makes a graph executable."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+_LEAST_SLOTS = 1024
+
+
+class StepShape(NamedTuple):
+    """The sizes that a recording is fixed to."""
+
+    tokens: int
+    outputs: int  # the tokens that need logits
+    slots: tuple[int, ...]  # the length of the list of visible cells, for each pool of the KV cache
+
+
+class Executable(Protocol):
+    """A function in a back end's own form, such as a CUDA graph. Making one calls the function."""
+
+    result: Tensor  # of that first call
+
+    def replay(self) -> Tensor:
+        """Computes the result again from the present contents of the same tensors. It may overwrite the last one."""
+
+
+Lower = Callable[[Callable[[], Tensor]], Executable]
+
+
+class Lowering:
+    """A back end's rules for one cache of recordings. By default, only the lists of slots are padded."""
+
+    max_tokens: float  # larger steps run eagerly
+    max_recordings: int
+    # If so, a shape is traced at its first step, by a dry run. If not, its first step runs eagerly and its second is
+    # traced as it runs, so that a shape that comes only once is never traced.
+    traces_dry: bool
+    pads_tokens = False  # whether steps of many lengths share a few recordings
+
+    def padded_shape(self, shape: StepShape) -> StepShape:
+        """The shape of the recording that serves such a step."""
+        return shape._replace(slots=tuple(map(self.padded_slots, shape.slots)))
+
+    def padded_slots(self, slots: int) -> int:
+        return max(_LEAST_SLOTS, 1 << slots.bit_length())
+
+    def make_room(self, shape: StepShape, recorded: Collection[StepShape]) -> list[StepShape]:
+        """Is called before `shape` is recorded. Returns those of the recorded shapes that must be dropped first."""
+        return []
+
+    def lower_for(self, shape: StepShape) -> Lower | None:
+        """What makes a graph of this shape executable. With None, each replay makes the graph's calls from Python."""
+        raise NotImplementedError
+
+    def take_outputs(self, result: Tensor, shape: StepShape, keep: Tensor) -> Tensor:
+        """A step's own rows [outputs, width] of a recording's result, in memory that no replay overwrites.
+
+        shape: the step's, before padding. keep: on the host, the indices [outputs] of the tokens that need logits.
+        """
+        raise NotImplementedError

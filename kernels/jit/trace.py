@@ -1,0 +1,174 @@
+"""Tracing: runs a function once, and writes down the calls that it makes as a graph."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..nested import map_leaves, tensors_in
+from ..operation import Operation
+from ..torch_internals import is_alias_of
+from .graph import Call, Graph, Value
+from .intercept import Interceptor, call_and_check_purity, name_of
+
+# What Python may ask about a tensor, because the answer is the same in every replay.
+_LAYOUT_QUERIES = {
+    "__get__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size",
+    "is_contiguous", "is_floating_point", "is_complex", "is_inference", "data_ptr", "untyped_storage",
+}  # fmt: skip
+_DATA_DEPENDENT_SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    result: Tensor  # of a dry run, only the shape and the device mean anything
+    is_replayable: bool  # whether the same calls would be right for other inputs
+
+
+def trace(function: Callable[[], Tensor], dry_run_inputs: Sequence[Tensor] = ()) -> Trace | None:
+    """dry_run_inputs: the tensors whose contents will change between replays. Giving them makes this a dry run.
+
+    In a dry run, our operations on those inputs return zeros, so no unfused kernel has to be compiled. It is given up,
+    and None is returned, as soon as the function turns out not to be replayable.
+    """
+    tracer = _Tracer(dry_run_inputs)
+    try:
+        result = tracer.run(function)
+    except _NeedsRealValues:
+        return None
+    return Trace(Graph(tracer.calls, tracer.value_of(result)), result, tracer.is_replayable)
+
+
+class _NeedsRealValues(BaseException):
+    """Ends a dry run before Python can act on a fake value. A module's `except Exception` must not catch it."""
+
+
+class _Tracer(Interceptor):
+    def __init__(self, dry_run_inputs: Sequence[Tensor]) -> None:
+        self.calls: list[Call] = []
+        self.is_replayable = True
+        self._is_dry_run = bool(dry_run_inputs)
+        # The ids of those inputs, and the values that are computed from them. Only these are faked: anything else
+        # derives from the weights alone, and a module may keep it for later steps.
+        self._variables: set[int | Value] = set(map(id, dry_run_inputs))
+        # By the tensor's id. The reference is weak, so that memory is freed as it would be without tracing.
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+
+    def value_of(self, leaf: Any) -> Any:
+        """The `Value` for a tensor that a traced call made. Anything else is a constant, and stands for itself."""
+        if id(leaf) not in self._values:
+            return leaf
+        tensor, value = self._values[id(leaf)]
+        return value if tensor() is leaf else leaf  # the id of a freed tensor may be reused
+
+    def intercept(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not kwargs:
+            function = _equivalent_operation(name_of(function), args) or function
+        is_variable = self._is_dry_run and any(map(self._is_variable, tensors_in((args, kwargs))))
+        if isinstance(function, Operation):
+            result = self._trace_operation(function, function.positional(args, kwargs), is_variable)
+        else:
+            result = self._trace_torch_call(function, args, kwargs, is_variable)
+        if self._is_dry_run and not self.is_replayable:
+            raise _NeedsRealValues
+        return result
+
+    def _trace_operation(self, operation: Operation, args: tuple, is_variable: bool) -> Any:
+        result = operation.fake_result(*args) if is_variable else operation.run(*args)
+        self._append(self._call(operation, args, {}), tensors_in(result), is_variable)
+        return result
+
+    def _trace_torch_call(
+        self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], is_variable: bool
+    ) -> Any:
+        name = name_of(function)
+        result, is_pure = call_and_check_purity(function, args, kwargs)
+        outputs = tensors_in(result)
+        if is_pure and not outputs:
+            if name not in _LAYOUT_QUERIES and tensors_in(args):
+                self.is_replayable = False  # Python has read a tensor's values, and may branch on them
+            return result
+        if _has_data_dependent_shape(name, args, kwargs):
+            self.is_replayable = False
+        if is_pure and args and result is args[0]:  # a call that did nothing, such as `.float()` of a float32 tensor
+            return result
+        call = self._call(function, args, kwargs)
+        call.is_pure = is_pure
+        call.is_view = is_pure and _are_views_of_first(outputs, args)
+        self._append(call, outputs, is_variable)
+        return result
+
+    def _call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Call:
+        return Call(function, map_leaves(self.value_of, args), map_leaves(self.value_of, kwargs), results=[])
+
+    def _append(self, call: Call, outputs: list[Tensor], is_variable: bool) -> None:
+        """Adds the call to the graph, with a new value for each of its outputs."""
+        if self._is_dry_run and call.is_pure and outputs and not any(tensor.numel() for tensor in outputs):
+            return  # empty tensors are constants. The last layers make them in a step that needs no logits
+        view_of = None
+        if call.is_view and isinstance(call.args[0], Value):
+            view_of = call.args[0].base
+        for tensor in outputs:
+            if torch.is_autocast_enabled(tensor.device.type):
+                self.is_replayable = False  # a replay would run without autocast
+            value = Value.like(tensor, view_of)
+            call.results.append(value)
+            self._values[id(tensor)] = weakref.ref(tensor), value
+        if is_variable:
+            self._variables.update(call.results)
+        self.calls.append(call)
+
+    def _is_variable(self, tensor: Tensor) -> bool:
+        value = self.value_of(tensor)
+        key = value if isinstance(value, Value) else id(tensor)
+        return key in self._variables
+
+
+def _are_views_of_first(outputs: list[Tensor], args: tuple) -> bool:
+    if not args or not isinstance(args[0], Tensor):
+        return False
+    return all(is_alias_of(output, args[0]) for output in outputs)
+
+
+def _has_data_dependent_shape(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether the shape of the call's result may depend on the values in a tensor."""
+    if name in _DATA_DEPENDENT_SHAPES:
+        return True
+    if name == "where" and len(args) + len(kwargs) == 1:  # which is `nonzero`
+        return True
+    tensors = tensors_in((args, kwargs))
+    if name == "__getitem__":
+        index = args[1] if isinstance(args[1], tuple) else args[1:]
+        slice_bounds = [(part.start, part.stop, part.step) for part in index if isinstance(part, slice)]
+        has_mask = any(tensor.dtype == torch.bool for tensor in tensors[1:])
+        if has_mask or tensors_in(slice_bounds):
+            return True
+    if name == "repeat_interleave" and not tensors[-1].is_floating_point():
+        return True
+    # torch accepts an integer scalar in the place of a size or an index.
+    return any(tensor.ndim == 0 and not tensor.is_floating_point() for tensor in tensors)
+
+
+def _equivalent_operation(name: str, args: tuple) -> Operation | None:
+    """Our operation for a plain `a + b` or `a * b`. It gives the same bits, and can be fused."""
+    if name not in ("add", "mul") or len(args) != 2:
+        return None
+    x, other = args
+    if not _has_float32_rows(x):
+        return None
+    if name == "mul" and isinstance(other, float):
+        return ops.multiply
+    if not _has_float32_rows(other):
+        return None
+    if name == "add" and other.shape == x.shape:
+        return ops.add
+    if name == "mul" and other.shape in (x.shape, x.shape[-1:], (1,)):
+        return ops.multiply
+    return None
+
+
+def _has_float32_rows(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.float32 and x.ndim > 0 and x.numel() > 0

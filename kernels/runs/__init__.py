@@ -1,0 +1,1 @@
+"""Another name for `jit.rowwise`, which version 0.1 documented."""

@@ -18,7 +18,7 @@ from .grammar_tokens import GrammarTokens
 from .sets import SetGuard
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 # With free white space, a small model can write it until the tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -147,22 +147,20 @@ class SchemaCompiler:
         return Constraint(matcher, vocabulary)
 
     def _for_tools(self, toolbox: Toolbox, schema: str | None) -> Constraint:
-        from llguidance import LLMatcher
-
         quote = quote_token(self._tokenizer, toolbox.syntax)
         vocabulary = self._vocabulary(shown_markers(self._tokenizer, toolbox.syntax), quote)
         grammar = toolbox.grammar(_as_rule, json.loads(schema or "null"), has_quote_token=quote is not None)
-        matcher = LLMatcher(vocabulary.tokens, grammar.lark, log_level=0)
+        matcher = _call_matcher(vocabulary.tokens, grammar.lark)
         if matcher.is_error():
             for name in toolbox.allowed:  # llguidance's message does not say which tool is at fault
                 alone = replace(toolbox, allowed=(name,)).grammar(_as_rule, None, has_quote_token=quote is not None)
-                trial = LLMatcher(vocabulary.tokens, alone.lark, log_level=0)
+                trial = _call_matcher(vocabulary.tokens, alone.lark)
                 if trial.is_error():
                     raise InvalidArgument(f"the tools cannot be used: in the parameters of {name}, {_reason(trial)}")
             raise InvalidArgument(f"the tools cannot be used: {_reason(matcher)}")
         if not grammar.has_sets:
             return Constraint(matcher, vocabulary)
-        by_bytes = LLMatcher(vocabulary.single_bytes, grammar.lark, log_level=0)
+        by_bytes = _call_matcher(vocabulary.single_bytes, grammar.lark)
         new_reader = partial(CallReader, self._tokenizer, toolbox, is_json=schema is not None)
         return Constraint(matcher, vocabulary, SetGuard(toolbox, vocabulary.sorted, by_bytes, new_reader))
 
@@ -170,6 +168,14 @@ class SchemaCompiler:
         if (shown, quote) not in self._vocabularies:
             self._vocabularies[shown, quote] = GrammarTokens(self._tokenizer, self._size, shown, quote)
         return self._vocabularies[shown, quote]
+
+
+def _call_matcher(tokens: "LLTokenizer", lark: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # The defaults are too low for a pattern with several look-aheads. With these, a step stays under a second.
+    limits = LLParserLimits(initial_lexer_fuel=20_000_000, step_lexer_fuel=5_000_000, max_items_in_row=20_000)
+    return LLMatcher(tokens, lark, log_level=0, limits=limits)
 
 
 def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:

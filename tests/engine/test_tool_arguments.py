@@ -25,6 +25,7 @@ from pydantic import BaseModel, Field, create_model
 from serving import writing
 
 import gemma3n
+from gemma3n.text.tools.numbers import number_terminal
 from gemma3n.text.tools.reply import CallingStream
 
 ASK = [{"role": "user", "content": "Go on."}]
@@ -55,7 +56,7 @@ def bounded(kind, **bounds):
 
 
 TEXT = st.text(st.sampled_from('ab{}[],:"\\<|> \n\x00é日'), max_size=6)
-KEYS = st.from_regex(r"[a-cé]([a-c ,.{}\[\]]|:[a/]){0,3}", fullmatch=True)
+KEYS = st.from_regex(r"[a-cé]([a-c ,.{}\[\]]|:[at1/]){0,3}", fullmatch=True)
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | FLOATS | TEXT,
@@ -200,13 +201,14 @@ def test_numbers_are_allowed_exactly_within_their_bounds(caller, kind, data):
         r"^(?!^[-.]*$)-?0*(?:\d{0,1}|(?=[\d.]{1,3}0*$)\d{0,1}\.\d{0,1}0*$)",
         "(?i)^A[^]$]$",
         "^(a|b)*$",
+        r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!@#])[A-Za-z\d!@#]{8,64}$",
         r"\bb\b",
         r"(a|\.)\B.",
     ],
 )
 def test_a_pattern_allows_what_python_finds_it_in(gemma4, pattern):
     caller = Caller(gemma4)
-    for text in ["", "a", "ab", "bab", "b/", "a1", "bb1", "é1", "1.5", ".", "12.34", "a$", "-0"]:
+    for text in ["", "a", "ab", "bab", "b/", "a1", "bb1", "é1", "1.5", ".", "12.34", "a$", "aB3!aaaa"]:
         expected = {"a": text} if re.search(pattern, text) else None
         assert caller.written(one({"type": "string", "pattern": pattern}), {"a": text}) == expected, text
 
@@ -225,6 +227,8 @@ def test_a_pattern_allows_what_python_finds_it_in(gemma4, pattern):
         (set[float], [1, 10, 1.5], [1, 2, 1.0]),
         (list[set[int]], [[1, 12], [1, 12]], [[1, 12], [12, 12]]),
         (set[tuple[int, str]], [[1, "a"], [1, "b"]], [[1, "a"], [1, "a"]]),
+        (dict[str, int], {"12:30": 5, "a:null": 1}, {"12:30": "a"}),
+        (Literal[tuple(map(str, range(3000)))], "2999", "3000"),
         (tuple[int, str], [1, "a"], [1, "a", 2]),
         (bounded(dict[str, int], min_length=1), {"http://a": 1}, {}),
         (bounded(dict[Speed, int], min_length=1, max_length=1), {"slower": 1}, {"slow": 1, "slower": 1}),
@@ -258,6 +262,11 @@ def test_more_keys_than_the_grammar_has_bits(caller):
     schema = {"properties": properties, "required": list(properties)[:90]}
     assert caller.written(schema, whole) == whole
     assert caller.written(schema, {key: True for key in whole if key != "k080"}) is None
+
+
+def test_a_bound_does_not_make_the_grammar_long():
+    assert len(number_terminal({"type": "number", "exclusiveMinimum": 0})) < 5000
+    assert len(number_terminal({"type": "number", "minimum": 1})) < 5000
 
 
 def test_a_recursive_model_can_be_the_parameters(caller):

@@ -24,7 +24,9 @@ _UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties"}
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
 _UNESCAPED = r'/[^"\\\x00-\x1f]*/'  # the texts that JSON writes as they are
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
-# llguidance's lexer cannot go back, so a colon within a key must be followed by what begins no value.
+# llguidance's lexer cannot go back, so within this terminal a colon must be followed by what begins no value. In a
+# key such as 12:30, the rest is a further segment, which the parser tells from a value by the colon after it.
+_KEY_SEGMENT = r"/[0-9tfn-][^\x00-\x1f:,{}\[\]<]*/"
 _BARE_KEY = r'/([^\x00-\x20:"}]([^\x00-\x1f:]|:+[^\x00-\x20:"<\[{0-9tfn-])*)?/'
 _PARAMETER_BITS, _COUNTER_BITS = 64, 16
 
@@ -76,7 +78,7 @@ class ArgumentRules:
         for keyword in sorted(schema.keys() & _UNENFORCED):
             self._pass_over(keyword)
         if "enum" in schema:
-            return " | ".join(map(self._literal, schema["enum"]))
+            return self._enum(schema["type"], schema["enum"])
         match schema["type"]:
             case "null":
                 return '"null"'
@@ -93,18 +95,15 @@ class ArgumentRules:
             return self._delegated(schema, keywords)
         return self._terminal(number_terminal(schema))
 
-    def _literal(self, value: object) -> str:
-        if isinstance(value, dict):
-            properties = {key: {"const": item} for key, item in value.items()}
-            return self._value({"type": "object", "properties": properties, "required": list(value)})
-        if isinstance(value, list):
-            items = [{"const": item} for item in value]
-            return self._value({"type": "array", "prefixItems": items, "items": False, "minItems": len(items)})
-        if isinstance(value, str) and self._quote:
-            return self._quoted(_text(value))
-        if isinstance(value, float) and value.is_integer():
-            return f'"{value!r}" | "{value:.0f}"'
-        return _text(json.dumps(value, ensure_ascii=False))
+    def _enum(self, kind: str, values: list[Any]) -> str:
+        """Scalars share one terminal, since llguidance's parser limits the choices at one place."""
+        if kind in ("array", "object"):
+            return " | ".join(self._value(_exactly(value)) for value in values)
+        if kind == "string" and self._quote:
+            return self._quoted(" | ".join(map(_text, values)))
+        spellings = [json.dumps(value, ensure_ascii=False) for value in values]
+        spellings += [f"{value:.0f}" for value in values if isinstance(value, float) and value.is_integer()]
+        return self._terminal(" | ".join(map(_text, spellings)))
 
     def _string(self, schema: Schema) -> str:
         conditions = self._conditions(schema)
@@ -206,7 +205,7 @@ class ArgumentRules:
 
     def _key(self, key: str) -> str:
         """With its colon."""
-        quoted = f"{self._literal(key)} {self._colon}"
+        quoted = f"{self._enum('string', [key])} {self._colon}"
         if self._quote is None or not can_be_bare(key):
             return quoted
         bare = _text(f"{key}:")
@@ -240,6 +239,8 @@ class ArgumentRules:
         if self._quote is None:
             return f"{self._quoted(text(_UNESCAPED if conditions else _JSON_KEY))} {self._colon}"
         bare = self._terminal(f'({self._without_marker(text(_BARE_KEY))}) ":"')
+        if not (conditions or unnamed):
+            bare += f' ({self._terminal(_KEY_SEGMENT)} ":")*'
         return f'({bare} | {self._quoted(text(ANY_TEXT))} ":")'
 
     def _in_any_order(self, name: str, pairs: list[_Pair], others: list[str], least: int, most: float) -> str:
@@ -305,6 +306,15 @@ class ArgumentRules:
 def _text(text: str) -> str:
     """As a literal of Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _exactly(value: dict[str, Any] | list[Any]) -> Schema:
+    """The schema that only this value matches, with its keys in any order."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {key: {"const": item} for key, item in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value)}
 
 
 def _counts(schema: Schema, least_key: str, most_key: str) -> tuple[int, float]:

@@ -4,14 +4,16 @@ llguidance's own ranges end at 2**53 and allow no exponent, so a model that wrot
 """
 
 import math
+import sys
 from decimal import Decimal
 
 from .schemas import Schema, SchemaError
 
-_WHOLE = "(0|[1-9][0-9]*)"
+_WHOLE = "/0|[1-9][0-9]*/"
 _FRACTION = r"(\.[0-9]+)?"
 _MANTISSA = f"/[1-9]{_FRACTION}/"
-_EXPONENTS = range(-324, 309)  # those of floats
+_LEAST_EXPONENT = -324  # of a float
+_GREATEST_FLOAT = Decimal(repr(sys.float_info.max))
 
 
 def number_terminal(schema: Schema) -> str:
@@ -68,25 +70,26 @@ def _positive(low: Decimal, high: Decimal, is_integer: bool) -> str:
     plain = rf"/[1-9][0-9]*{_FRACTION}|0\.0*[1-9][0-9]*/"
     # Spelling out a bound such as 5e-324 would take hundreds of digits, and only an exponent gets near it.
     choices = [_between(plain, low if low > Decimal("1e-300") else Decimal(0), high)]
-    inner = []  # the exponents that allow every mantissa
-    for exponent in _EXPONENTS:
-        least, most = low.scaleb(-exponent), high.scaleb(-exponent)
-        if least <= 1 and most >= 10:
-            inner.append(exponent)
-        elif least < 10 and most >= 1:
-            choices.append(f"({_between(_MANTISSA, least, most)}) {_exponents([exponent])}")
-    if inner:
-        choices.append(f"{_MANTISSA} {_exponents(inner)}")
+    # With an exponent: the bounds limit the mantissa only at their own powers of ten.
+    first = max(low.adjusted(), _LEAST_EXPONENT) if low > 0 else _LEAST_EXPONENT
+    high = min(high, _GREATEST_FLOAT)
+    last = high.adjusted()
+    for exponent in sorted({first, last}):
+        least = max(low.scaleb(-exponent), Decimal(1))
+        most = min(high.scaleb(-exponent), Decimal(10))
+        choices.append(f"({_between(_MANTISSA, least, most)}) {_exponents(exponent, exponent)}")
+    if first + 1 < last:
+        choices.append(f"{_MANTISSA} {_exponents(first + 1, last - 1)}")
     return " | ".join(choices)
 
 
-def _exponents(exponents: list[int]) -> str:
-    signed = []
-    for sign, chosen in (("-", [-each for each in exponents if each < 0]), (r"\+?", [e for e in exponents if e >= 0])):
-        if chosen:
-            digits = _between(f"/{_WHOLE}/", Decimal(min(chosen)), Decimal(max(chosen)))
-            signed.append(f"/[eE]{sign}0?/ ({digits})")
-    return f"({' | '.join(signed)})"
+def _exponents(first: int, last: int) -> str:
+    choices = []
+    if first < 0:
+        choices.append(f"/[eE]-0?/ ({_between(_WHOLE, Decimal(max(-last, 1)), Decimal(-first))})")
+    if last >= 0:
+        choices.append(rf"/[eE]\+?0?/ ({_between(_WHOLE, Decimal(first), Decimal(last))})")
+    return f"({' | '.join(choices)})"
 
 
 def _between(numbers: str, low: Decimal, high: Decimal) -> str:

@@ -1,5 +1,9 @@
-"""Keeps the items of a set (`uniqueItems`) in a tool call distinct, which no grammar can do."""
+"""Keeps the items of a set in a tool call distinct, which no grammar can do.
 
+A set is an array with `uniqueItems`, or the keys of an object that must have several.
+"""
+
+import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -7,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import InvalidArgument
-from ..text.tools.arguments import Container
+from ..text.tools.arguments import QUOTE_BYTE, Container
 from ..text.tools.reply import CallReader
-from ..text.tools.schemas import is_set_at
+from ..text.tools.schemas import alternatives_at, has_distinct_items
 from ..text.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
@@ -33,11 +37,11 @@ class SortedVocabulary:
 
 
 class _Repeats:
-    """The texts that would repeat an item of one array, each from the comma before it to the mark after it."""
+    """The texts that would repeat an item of one set, each from the comma before it to the mark after it."""
 
-    def __init__(self, separator: bytes) -> None:
+    def __init__(self, is_array: bool, is_json: bool) -> None:
         self.trie: Trie = {}
-        self._separator = separator
+        self._is_array, self._is_json = is_array, is_json
         self._count = 0
 
     def update(self, items: list[bytes]) -> None:
@@ -48,19 +52,22 @@ class _Repeats:
     def with_item(self, item: bytes) -> Trie:
         """A trie that has this item too. It shares the branches that stay as they are."""
         root = dict(self.trie)
-        for spelling in _spellings(item):
+        separator = b", " if self._is_json else b","
+        for spelling in self._spellings(item):
             node = root
-            for byte in self._separator + spelling:
+            for byte in separator + spelling:
                 node[byte] = dict(node.get(byte, {}))
                 node = node[byte]
-            node.update({_COMMA: {}, ord("]"): {}})
+            node.update({mark: {} for mark in (b",]" if self._is_array else b":")})
         return root
 
-
-def _spellings(item: bytes) -> set[bytes]:
-    """A whole number can be written with and without a fraction."""
-    whole = item.removesuffix(b".0")
-    return {whole, whole + b".0"} if whole.lstrip(b"-").isdigit() else {item}
+    def _spellings(self, item: bytes) -> list[bytes]:
+        if self._is_array:
+            whole = item.removesuffix(b".0")
+            return [whole, whole + b".0"] if whole.lstrip(b"-").isdigit() else [item]
+        if self._is_json:
+            return [json.dumps(item.decode(), ensure_ascii=False).encode()]
+        return [item, QUOTE_BYTE + item + QUOTE_BYTE]
 
 
 class SetGuard:
@@ -72,7 +79,7 @@ class SetGuard:
         """matcher: for the same grammar, over a vocabulary of single bytes. It stays at the start."""
         self._toolbox, self._vocabulary, self._start, self._new_reader = toolbox, vocabulary, matcher, new_reader
         self._matcher, self._reader = matcher.deep_copy(), new_reader()
-        self._sets: dict[Container, _Repeats | None] = {}  # for the open arrays; None if repeats are allowed
+        self._sets: dict[Container, _Repeats | None] = {}  # for the open ones; None if repeats are allowed
 
     def copy(self) -> "SetGuard":
         """Another one, at the start."""
@@ -91,7 +98,8 @@ class SetGuard:
         for container, repeats in self._open_sets(arguments.containers):
             begun = bytes(arguments.written[container.item_start :])  # from the bracket or the comma
             allowed[list(self._repeating_tokens(repeats, begun))] = False
-            allowed[self._exhausted_commas(repeats, begun)] = False
+            if container.is_array:
+                allowed[self._exhausted_commas(repeats, begun)] = False
             if not allowed.any():
                 raise InvalidArgument(
                     f"a set in the call of {self._reader.name} needs another item, but its schema allows no new one"
@@ -101,12 +109,11 @@ class SetGuard:
         known, self._sets = self._sets, {}
         sets = []
         for depth, container in enumerate(containers):
-            if container.is_array:
-                repeats = known[container] if container in known else self._new_repeats(containers[:depth])
-                self._sets[container] = repeats
-                if repeats:
-                    repeats.update(container.items)
-                    sets.append((container, repeats))
+            repeats = known[container] if container in known else self._new_repeats(container, containers[:depth])
+            self._sets[container] = repeats
+            if repeats:
+                repeats.update(container.items)
+                sets.append((container, repeats))
         return sets
 
     def _repeating_tokens(self, repeats: _Repeats, begun: bytes) -> Iterator[int]:
@@ -133,10 +140,13 @@ class SetGuard:
         self._matcher.rollback(len(forced))
         return self._vocabulary.starting_with(forced + b",") if is_exhausted else []
 
-    def _new_repeats(self, parents: list[Container]) -> _Repeats | None:
-        if not is_set_at(self._toolbox.parameters(self._reader.name), [parent.step for parent in parents]):
-            return None
-        return _Repeats(b"," if self._toolbox.syntax.quote else b", ")
+    def _new_repeats(self, container: Container, parents: list[Container]) -> _Repeats | None:
+        kind = "array" if container.is_array else "object"
+        choices = alternatives_at(self._toolbox.parameters(self._reader.name), [parent.step for parent in parents])
+        fitting = [choice for choice in choices if choice["type"] == kind]
+        if fitting and all(map(has_distinct_items, fitting)):
+            return _Repeats(container.is_array, is_json=self._toolbox.syntax.quote is None)
+        return None
 
     def _dead_ends(self, node: Trie, text: bytes) -> Iterator[int]:
         """The tokens that begin with `text` and leave only repeats. The matcher has consumed `text`."""

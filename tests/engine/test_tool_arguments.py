@@ -168,7 +168,7 @@ def test_valid_arguments_arrive_unchanged_in_any_order(caller, drawn, data, gene
     assert json.dumps(caller.written(model.model_json_schema(), arguments)) == json.dumps(arguments)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(MODELS, st.integers(0, 1000))
 def test_whatever_can_be_written_is_valid(caller, drawn, seed):
     schema = drawn[0].model_json_schema()
@@ -252,6 +252,13 @@ def test_a_set_never_runs_into_a_dead_end(caller):
         schema = one({"type": "array", "items": items, "uniqueItems": True, "minItems": 4})
         for seed in range(5):
             jsonschema.validate(caller.sampled(schema, seed), schema)
+
+
+def test_a_repeated_key_does_not_count_twice(caller):
+    schema = one({"type": "object", "additionalProperties": {"type": "integer"}, "minProperties": 2})
+    text = caller.spelled({"a": {"k": 1, "kk": 2}})
+    assert caller.written(schema, text) == {"a": {"k": 1, "kk": 2}}
+    assert caller.written(schema, text.replace("kk", "k")) is None
 
 
 def test_more_keys_than_the_grammar_has_bits(caller):

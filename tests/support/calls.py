@@ -49,7 +49,8 @@ class Caller:
 
         def choose(allowed):
             nonlocal rest
-            fitting = (token for token in self.longest_first if allowed[token] and rest.startswith(self.pieces[token]))
+            ahead = rest.partition(Q.encode())[0] or rest  # a model writes the marker as its one token
+            fitting = (token for token in self.longest_first if allowed[token] and ahead.startswith(self.pieces[token]))
             token = next(fitting, None)
             if token is not None:
                 rest = rest[len(self.pieces[token]) :]

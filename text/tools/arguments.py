@@ -23,7 +23,7 @@ class Container:
     is_array: bool
     item_start: int  # where the bracket or comma before the current item is
     key: str | None = None  # of an object's current item, once that has been read
-    items: list[bytes] = field(default_factory=list)  # an array's earlier ones, as they were written
+    items: list[bytes] = field(default_factory=list)  # the earlier ones as they were written, or their keys
 
     @property
     def step(self) -> str | int:
@@ -95,6 +95,8 @@ class ArgumentReader:
             container = self.containers[-1]
             if container.is_array:
                 container.items.append(bytes(self.written[container.item_start + 1 : place]).lstrip(b" "))
+            else:
+                container.items.append(str(container.key).encode())
             container.item_start = place
             container.key = None
 

@@ -121,7 +121,8 @@ def _types(schema: Schema) -> list[str]:
         return ["object"]
     if "items" in schema:
         return ["array"]
-    of_choices = [_types(normalized(choice)) for choice in schema.get("anyOf", schema.get("oneOf", ()))]
+    choices = schema.get("anyOf") or schema.get("oneOf") or []
+    of_choices = [_types(normalized(choice)) for choice in choices]
     return list(dict.fromkeys(kind for types in of_choices for kind in types)) if all(of_choices) else []
 
 

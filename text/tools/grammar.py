@@ -13,7 +13,7 @@ from .arguments import can_be_bare
 from .formats import FORMATS
 from .numbers import number_terminal
 from .patterns import ANY_TEXT, is_supported, pattern_terminal, regex_terminal
-from .schemas import Schema, SchemaError, alternatives, are_exclusive, is_regular, normalized
+from .schemas import Schema, SchemaError, alternatives, are_exclusive, has_distinct_items, is_regular, normalized
 
 QUOTE_TOKEN = "<quote>"  # llguidance's name for the marker around strings, where that is a control token
 
@@ -55,7 +55,7 @@ class ArgumentRules:
         self._comma, self._colon = ('","', '":"') if quote else ('", "', '": "')
         self._names: dict[str, str] = {}  # of the rules, by schema
         self.rules: list[str] = []
-        self.has_sets = False  # whether an array has uniqueItems, which no grammar can enforce
+        self.has_sets = False  # whether some items or keys must be distinct, which no grammar can enforce
         self.start = self._value(root)
 
     def _value(self, schema: object) -> str:
@@ -77,6 +77,8 @@ class ArgumentRules:
     def _choice(self, name: str, schema: Schema) -> str:
         for keyword in sorted(schema.keys() & _UNENFORCED):
             self._pass_over(keyword)
+        if has_distinct_items(schema):
+            self.has_sets = True
         if "enum" in schema:
             return self._enum(schema["type"], schema["enum"])
         match schema["type"]:
@@ -150,13 +152,11 @@ class ArgumentRules:
         least, most = _counts(schema, "minItems", "maxItems")
         if not alternatives(other_items, self._root):
             most = min(most, len(first_items))
-        if schema.get("uniqueItems"):
-            self.has_sets = True
         if least > most:
             raise SchemaError(f"no array of such items has at least {least} and at most {most}")
         if most == 0:
             return '"[" "]"'
-        leading = (first_items or [other_items])[: min(most, len(first_items) + 1)]
+        leading = first_items[: int(min(most, len(first_items)))] or [other_items]
         rest = ""
         if most > len(leading):
             rest = _repeated(f"{self._comma} {self._value(other_items)}", least - len(leading), most - len(leading))
@@ -215,10 +215,9 @@ class ArgumentRules:
         """The pairs whose keys the schema does not name."""
         if "properties" in schema and not schema.keys() & _OPENING_KEYWORDS:
             return []  # a small model would invent keys without end
-        kinds = []  # each: the conditions on the key, and the schema of the value
         patterns = schema.get("patternProperties", {})
         matching = [self._conditions({"pattern": pattern}) for pattern in patterns]
-        kinds += zip(matching, patterns.values(), strict=True)
+        kinds = list(zip(matching, patterns.values(), strict=True))  # the conditions on a key, and its value's schema
         # pydantic writes patternProperties alone for a dict whose keys must all match.
         other_values = schema.get("additionalProperties", not patterns)
         kinds.append(([f"~{each}" for conditions in matching for each in conditions], other_values))

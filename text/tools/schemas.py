@@ -184,8 +184,15 @@ def child(schema: Schema, step: str | int) -> Any:
     return {"anyOf": by_pattern} if by_pattern else schema.get("additionalProperties", True)
 
 
-def is_set_at(root: Schema, path: Iterable[str | int]) -> bool:
-    """Whether the array at this path of keys and indices must have distinct items."""
+def has_distinct_items(schema: Schema) -> bool:
+    """Whether a repeat would make the value invalid: an item of a set, or a key where the keys are counted."""
+    if schema["type"] == "object":
+        return schema.get("minProperties", 0) > 1
+    return schema["type"] == "array" and bool(schema.get("uniqueItems"))
+
+
+def alternatives_at(root: Schema, path: Iterable[str | int]) -> list[Schema]:
+    """Those of the value at a path of keys and indices."""
     choices = alternatives(root, root)
     for step in path:
         kind = "array" if isinstance(step, int) else "object"
@@ -193,8 +200,7 @@ def is_set_at(root: Schema, path: Iterable[str | int]) -> bool:
         naming = [parent for parent in parents if step in parent.get("properties", ())]
         children = {json.dumps(child(parent, step)) for parent in naming or parents}
         choices = [choice for text in children for choice in alternatives(json.loads(text), root)]
-    arrays = [choice for choice in choices if choice["type"] == "array"]
-    return bool(arrays) and all(array.get("uniqueItems") for array in arrays)
+    return choices
 
 
 def is_regular(pattern: str) -> bool:

@@ -20,7 +20,7 @@ _ANY_TEXT = r"TEXT: /(?s:.*)/"
 
 class Grammar(NamedTuple):
     lark: str  # in llguidance's dialect
-    has_sets: bool  # whether an array must have distinct items, which the grammar does not see to
+    has_sets: bool  # whether some items or keys must be distinct, which the grammar does not see to
 
 
 @dataclass(frozen=True, eq=False)

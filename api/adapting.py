@@ -60,7 +60,7 @@ class Adapting(Loaded):
         steps: int | None = None,
         batch_size: int = 4,
         learning_rate: float = 2e-4,
-        max_length: int = 512,
+        max_length: int | None = None,
         seed: int = 0,
         eval_every: int | None = None,
         gradient_checkpointing: bool = True,

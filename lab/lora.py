@@ -29,11 +29,14 @@ class AdaptersInUse:
         self._whole = WholeWeights()
 
     def use(self, model: Decoder, scales: dict[Adapter, float]) -> None:
-        updates, weights = _updates(model, scales), self._whole.wanted(model, scales)
+        updates = _updates(model, scales)
+        weights = self._whole.wanted(model, scales)
+        template = None if self._reader.chosen_template else template_under(scales, self._reader.own_template)
         for matrix, own in updates.items():
             matrix.set_adapters(own)
         self._whole.put(model, weights)
-        self.scales, self._reader.adapter_template = scales, template_under(scales, self._reader.own_template)
+        self.scales = scales
+        self._reader.adapter_template = template
 
     def reader_with(self, adapter: Adapter | None) -> PromptReader:
         """As it would be with only that one in use."""

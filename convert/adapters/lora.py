@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ...errors import BadCheckpoint, UnsupportedModel
+from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Config
 from ...text import ChatTemplate
 from ..architectures import architecture_of
@@ -110,7 +110,10 @@ def adapted_template(own: ChatTemplate | None, of_adapters: Iterable[ChatTemplat
     """The template for a model with adapters: the one that they were trained with, or else its `own`."""
     templates = [template for template in of_adapters if template]
     if len({template.source for template in templates}) > 1:
-        warn("the adapters were trained with different chat templates. The last one's is used")
+        raise InvalidArgument(
+            "the adapters were trained with different chat templates, and a model has one. Load the model with the "
+            "chat template that you want, or merge one adapter at a time, of which the last one's template stays"
+        )
     return templates[-1] if templates else own
 
 

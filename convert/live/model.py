@@ -30,6 +30,7 @@ class LiveBackbone(nn.Module):
     """The decoder up to its final norm. It shares the decoder's children, also those that are replaced here."""
 
     decoder: Decoder
+    config: Any  # transformers'
 
     def __init__(self, decoder: Decoder, config: Any) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from ..hf.read import CONFIG
 from ..hub.names import HubName, parse_hub_name
 from .beside import projector_beside, projectors_in
 from .folder import has_section, local_weight_files, read_tower
-from .projector import choose_projector, has_sense, read_projector
+from .projector import choose_projector, has_sense, own_tensors, read_projector
 from .remote import fetch_tower
 from .tower import MODULES, Tower
 
@@ -111,10 +111,23 @@ class TowerSource:
             ) from None
 
     def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:
+        if self.given is None and self._has_unsupported_tower():
+            raise MissingTower(
+                f"{self.name} has a tower for images or sound, which is not supported for {self.config.architecture} "
+                "and would be lost. To write only the text model, pass --no-media (in Python, media=False)"
+            )
         towers = [tower for kind in MODULES if (tower := loaded.get(kind) or self.to_convert(kind))]
         if self.given and not towers:
             raise MissingTower(f"{self.given} has no tower that is supported")
         return towers
+
+    def _has_unsupported_tower(self) -> bool:
+        if architecture_of(self.config).tower_types or self.model is None or not self.model.exists():
+            return False
+        if self.model.is_dir():
+            return any(has_section(self.model, kind) for kind in MODULES)
+        file = GGUFFile(self.model)
+        return any(own_tensors(file, kind) for kind in MODULES)
 
     def _own(self, model: Path, kind: str) -> Tower | None:
         if model.is_dir():

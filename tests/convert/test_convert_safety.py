@@ -1,11 +1,13 @@
 """A conversion that is refused, fails or is killed loses nothing and leaves nothing under the final name."""
 
 import errno
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -270,3 +272,14 @@ def test_the_last_row_of_a_table_beyond_32_bit_offsets(tmp_path):
     part = Selection("table", table, columns=(range(5120), range(6400, width)))
     *_, step = OutputTensor(part.shape, "F32", [part]).steps("table")
     assert torch.equal(step().data[-1], torch.cat([last[:5120], last[6400:]]).float())
+
+
+def test_a_tower_that_is_not_supported_is_dropped_only_on_request(folders, tmp_path):
+    folder = shutil.copytree(folders["gemma3"], tmp_path / "4b")
+    text = json.loads((folder / "config.json").read_text())
+    both = {"model_type": "gemma3", "text_config": text, "vision_config": {"model_type": "siglip_vision_model"}}
+    (folder / "config.json").write_text(json.dumps(both))
+    for write in (partial(gemma3n.convert_model, folder), gemma3n.load(folder).save):
+        with pytest.raises(gemma3n.MissingTower, match="--no-media"):
+            write(tmp_path / "out")
+        write(tmp_path / "out", media=False, force=True)

@@ -13,7 +13,7 @@ NAMES = {name for each in registered() for name in (each.name, *each.hf_model_ty
 CLASSES = {kind.__name__ for each in registered() for kind in (type(each), each.config_class, each.model_class)}
 # Words that only look like an architecture's: the names of tokenizers and templates, and the package's own.
 HOMONYMS = {
-    "convert/gguf/tokenizer.py": {"llama", "gemma4", "bert"},
+    "convert/gguf/tokenizer.py": {"llama", "gemma4", "bert", "t5"},
     "text/templates/builtin.py": {"gemma4"},
     "convert/gguf/other_vocabularies.py": {"bert", "t5"},
 }

@@ -132,7 +132,7 @@ def test_an_adapters_template_goes_into_a_merge_and_through_both_forms(fresh, fo
         merged = convert_model(folders["gemma3n"], tmp_path / f"{scale}.gguf", merge_lora={again: scale}).path
         assert (gguf_metadata(merged)["tokenizer.chat_template"][0] == TEMPLATE) == is_adapters
     (again / "chat_template.jinja").write_text(TEMPLATE + "!")
-    with pytest.warns(RuntimeWarning, match="different chat templates"):
+    with pytest.raises(gemma3n.InvalidArgument, match="different chat templates"):
         convert_model(folders["gemma3n"], tmp_path / "m", merge_lora={again: 1, tmp_path / "a": 1}, dry_run=True)
 
 

@@ -108,7 +108,8 @@ def test_a_bad_file_is_refused_and_the_live_cache_is_unchanged(exact, fresh, fol
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_keeps_the_old_file(exact, tmp_path, monkeypatch, failure):
     path, context = tmp_path / "state", exact.context()
-    path.write_bytes(b"old")
+    context.save(path)
+    old = path.read_bytes()
 
     def fail_halfway(_, partial, __):
         Path(partial).write_bytes(b"half")
@@ -117,7 +118,7 @@ def test_a_failed_save_keeps_the_old_file(exact, tmp_path, monkeypatch, failure)
     monkeypatch.setattr(safetensors.torch, "save_file", fail_halfway)
     with pytest.raises(type(failure)):
         context.save(path)
-    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
 
 
 def test_a_prompt_cache_is_reused_as_far_as_it_matches_and_fits(fresh, exact, tmp_path):

@@ -76,5 +76,5 @@ class Retrieval(Loaded):
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[float]:
         """A reranker's score for each document, in the order given. The higher, the better it answers the query."""
         engine = self._engine()
-        prompts = ranking_prompts(engine, self._reader, query, documents, truncate)
+        prompts = ranking_prompts(engine, self._reader, self._origin.recipe, query, documents, truncate)
         return [self._origin.recipe.score(logit.item()) for logit in engine.embed(prompts, "cls", normalize=False)]

@@ -10,6 +10,7 @@ from ..text.files import check_replaceable, explaining_write, needs_force, requi
 from ..text.stages import stage_path
 from .fields import Fields
 from .hf.read import CONFIG
+from .hf.sentence_transformers import SETTINGS_FILES
 from .hf.tokenizer import TOKENIZER_SIDE_FILES
 from .output import OutputFile, write_files
 
@@ -78,7 +79,9 @@ class Destination:
             namesakes = re.compile(rf"{re.escape(self.path.stem)}(-\d{{5}}-of-\d{{5}})?\.gguf")
             others = (p for p in sorted(self.folder.glob("*.gguf")) if namesakes.fullmatch(p.name) and p not in paths)
             return paths + [path for path in others if not self._is_source(path)]
-        paths = [p for p in self.path.glob("*") if _MODEL_FILE.fullmatch(p.name) or p.name in TOKENIZER_SIDE_FILES]
+        side_files = (*TOKENIZER_SIDE_FILES, *SETTINGS_FILES)
+        paths = [p for p in self.path.glob("*") if _MODEL_FILE.fullmatch(p.name) or p.name in side_files]
+        paths += [self.path / name for name in names if "/" in name and os.path.lexists(self.path / name)]
         return sorted(paths, key=lambda path: path.name != CONFIG)
 
 

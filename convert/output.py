@@ -106,6 +106,7 @@ def write_files(
             bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, delay=_QUIET_SECONDS)
             with closing(_in_order(_steps(files))) as blocks, bar:
                 for file in files:
+                    (stage.new / file.name).parent.mkdir(exist_ok=True)
                     with (stage.new / file.name).open("wb") as stream:
                         for data in _contents(file, blocks):
                             bar.update(stream.write(data))

@@ -5,7 +5,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..errors import BadCheckpoint, UnsupportedModel
+from ..model.specs import Purpose
 from ..text.embedding import ACTIVATIONS, Recipe
+from .checkpoint import Checkpoint
 from .fields import Fields
 
 OWN_KEY = "gemma3n_embedding"  # for what the formats' own keys cannot say
@@ -23,9 +25,24 @@ def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
     return stored_recipe(Fields({OWN_KEY: stored}, keys.origin), usual)
 
 
-def recipe_keys(recipe: Recipe) -> dict[str, Any]:
+def has_recipe(checkpoint: Checkpoint) -> bool:
+    """Whether a conversion must store it. A chat model has none, but a decoder that was trained to embed does."""
+    purpose, tokenizer = checkpoint.config.purpose, checkpoint.tokenizer
+    if purpose is Purpose.GENERATE and tokenizer and tokenizer.adds_eos:
+        return True
+    return purpose is Purpose.EMBED or checkpoint.recipe != Recipe()
+
+
+def recipe_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For GGUF, without the architecture's prefix."""
+    if not has_recipe(checkpoint):
+        return {}
+    recipe = checkpoint.recipe
+    own = {OWN_KEY: json.dumps(asdict(recipe))}
+    if checkpoint.config.purpose is Purpose.RANK:  # which has a pooling type of its own
+        return own
     number = next(number for number, pooling in _GGUF_POOLINGS.items() if pooling == recipe.pooling)
-    return {"pooling_type": number, OWN_KEY: json.dumps(asdict(recipe))}
+    return {"pooling_type": number} | own
 
 
 def stored_recipe(settings: Fields, usual: Recipe) -> Recipe:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..model.specs import Purpose
-from ..text.embedding import Recipe, fitted, read_input, read_pairs
+from ..text.embedding import Recipe, are_parts, fitted, read_input, read_pairs
 from ..text.prompt import Prompt
 from ..text.reader import PromptReader
 from .engine import Engine
@@ -24,14 +24,20 @@ def embedding_prompts(
     engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
     prefix, limit = recipe.prefix(task), engine.scheduler.limit
     # Ids and prompts are final, and so get no prompt unasked.
-    prefixes = ((each, prefix if task or isinstance(each, str) else "") for each in inputs)
+    prefixes = ((each, prefix if task or isinstance(each, str) or are_parts(each) else "") for each in inputs)
     prompts = [read_input(reader, each, own, recipe.lowercases, special) for each, own in prefixes]
     return fitted(prompts, min(limit, recipe.limit or limit), truncate, engine.tokenizer, numbers)
 
 
 def ranking_prompts(
-    engine: Engine, reader: PromptReader, query: Any, documents: Any, truncate: bool, numbers: Sequence[int] = ()
+    engine: Engine,
+    reader: PromptReader,
+    recipe: Recipe,
+    query: Any,
+    documents: Any,
+    truncate: bool,
+    numbers: Sequence[int] = (),
 ) -> list[Prompt]:
     engine.model.config.require_purpose("rank documents", Purpose.RANK)
-    limit = engine.scheduler.limit
-    return fitted(read_pairs(reader, query, documents, limit), limit, truncate, engine.tokenizer, numbers)
+    room = min(engine.scheduler.limit, recipe.limit or engine.scheduler.limit)
+    return fitted(read_pairs(reader, recipe, query, documents, room), room, truncate, engine.tokenizer, numbers)

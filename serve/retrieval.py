@@ -65,7 +65,8 @@ class Retrieval:
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
 
         def whole() -> JSON:
-            vectors = enumerate(request.vector(True, body.dimensions) for request in requests)
+            dimensions = body.dimensions or served.recipe.dimensions
+            vectors = enumerate(request.vector(served.recipe.ignores_length, dimensions) for request in requests)
             rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
             return _listing(served, sum(map(len, prompts))) | {"data": rows}
 
@@ -74,11 +75,12 @@ class Retrieval:
     def rerank(self, data: bytes) -> Answer:
         body, served = RerankBody.parse(data), self.reranker
         texts = list(map(_document_text, body.documents))
-        prompts = ranking_prompts(served.engine, served.reader, body.query, texts, body.truncate)
+        prompts = ranking_prompts(served.engine, served.reader, served.recipe, body.query, texts, body.truncate)
         requests = served.engine.embedding_requests(prompts, "cls")
 
         def whole() -> JSON:
-            scores, rows = [request.vector(False).item() for request in requests], []
+            scores = [served.recipe.score(request.vector(False).item()) for request in requests]
+            rows = []
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]:
                 document = {"document": {"text": texts[index]}} if body.return_documents else {}
                 rows.append({"index": index, "relevance_score": scores[index], **document})

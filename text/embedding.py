@@ -40,15 +40,25 @@ class Recipe:
             raise InvalidArgument(f"task must be one of this model's: {', '.join(known)}; not {task!r:.60}")
         return known.get(task or self.usual_task or "", "")
 
+    @property
+    def ignores_length(self) -> bool:
+        """Whether its vectors compare the same after they are scaled to length 1."""
+        return self.normalize or self.similarity == "cosine"
+
     def score(self, logit: float) -> float:
         return ACTIVATIONS[self.activation or "Identity"](logit)
 
 
+def are_parts(given: Any) -> bool:
+    """Whether it is a part as in a message, or a list of them."""
+    first = given[0] if isinstance(given, list) and given else given
+    return isinstance(first, Mapping)
+
+
 def read_input(reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None) -> Prompt:
     """given: what `reader.plain` takes, a part as in a message, or a list of parts."""
-    parts = [given] if isinstance(given, Mapping) else given
-    if isinstance(parts, list) and parts and isinstance(parts[0], Mapping):
-        return _of_parts(reader, parts, prefix, lowercases)
+    if are_parts(given):
+        return _of_parts(reader, [given] if isinstance(given, Mapping) else given, prefix, lowercases)
     if isinstance(given, str):
         return reader.plain(_cased(prefix + given, lowercases), special)
     if prefix:
@@ -56,15 +66,16 @@ def read_input(reader: PromptReader, given: Any, prefix: str, lowercases: bool, 
     return reader.plain(given, special)
 
 
-def read_pairs(reader: PromptReader, query: Any, documents: Any, room: int) -> list[Prompt]:
+def read_pairs(reader: PromptReader, recipe: Recipe, query: Any, documents: Any, room: int) -> list[Prompt]:
     """For a reranker: the query, and then each document."""
     documents = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
     if not isinstance(query, str) or not all(isinstance(each, str) for each in documents):
         raise InvalidArgument("rerank takes a text as its query, and a list of texts as its documents")
-    asked, tokenizer = reader.plain(query), reader.tokenizer
+    asked = reader.plain(_cased(recipe.prefix(None) + query, recipe.lowercases))
     if len(asked) + 1 >= room:
         raise PromptTooLong(f"the query has {len(asked)} tokens, which leaves no room in the model's {room}")
-    return [asked + reader.continuation(each) + Prompt(asked.ids[-1:] * tokenizer.adds_eos) for each in documents]
+    ending = Prompt(asked.ids[-1:] if reader.tokenizer.adds_eos else [])
+    return [asked + reader.continuation(_cased(each, recipe.lowercases)) + ending for each in documents]
 
 
 def fitted(

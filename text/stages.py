@@ -35,13 +35,22 @@ class Stage:
         arrivals = [(self.new / name, folder / name) for name in reversed(names)]
         if not folder.exists():
             self.new.rename(folder)
-        elif not obsolete or len({*names, *(path.name for path in obsolete)}) == 1:
+            return
+        for _, target in arrivals:
+            target.parent.mkdir(exist_ok=True)  # a name may be in a subfolder
+        if not obsolete or len({*names, *(path.name for path in obsolete)}) == 1:
             for source, target in arrivals:
                 source.replace(target)
         else:  # No system renames several files at once. In this order, old and new ones never pass for a whole.
             (old := self._path / "old").mkdir()
-            _move_all_or_none([(path, old / path.name) for path in obsolete] + arrivals)
+            departures = [(path, old / _flat_name(path, folder)) for path in obsolete]
+            _move_all_or_none(departures + arrivals)
             old.rename(self._path / "replaced")
+
+
+def _flat_name(path: Path, folder: Path) -> str:
+    """So that 1_Pooling/config.json and config.json can be put aside together."""
+    return "-".join(path.relative_to(folder).parts) if path.is_relative_to(folder) else path.name
 
 
 def stage_path(target: Path, tag: str = "") -> Path:

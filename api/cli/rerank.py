@@ -8,7 +8,7 @@ from .common import load_model, note_unread_stdin, numbered_texts
 def run(args: Namespace) -> None:
     numbers, texts = zip(*numbered_texts(args, "document to score"), strict=True)
     lm = load_model(args)
-    prompts = ranking_prompts(lm._engine(), lm._reader, args.query, texts, args.truncate, numbers)
+    prompts = ranking_prompts(lm._engine(), lm._reader, lm._origin.recipe, args.query, texts, args.truncate, numbers)
     scores = [lm._origin.recipe.score(logit.item()) for logit in lm._engine().embed(prompts, "cls", normalize=False)]
     scored = zip(numbers, texts, scores, strict=True)
     for number, text, score in sorted(scored, key=lambda each: -each[2])[: args.top]:

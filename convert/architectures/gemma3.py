@@ -82,4 +82,6 @@ class Gemma3Files(GemmaFiles):
 
 
 def _is_ollamas(metadata: Fields) -> bool:
-    return any(key in metadata for key in _OLLAMAS_OWN_KEYS)
+    """Its migration drops its own keys, but keeps the list of merges, which no other writer gives a SentencePiece."""
+    has_needless_merges = metadata.raw("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in metadata
+    return has_needless_merges or any(key in metadata for key in _OLLAMAS_OWN_KEYS)

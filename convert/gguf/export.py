@@ -13,7 +13,6 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ...model import Config
-from ...model.specs import Purpose
 from ..architectures import ONLY_HERE, architecture_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
 from ..caveats import warn
@@ -157,7 +156,7 @@ def _metadata(
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
     metadata |= {SUPPRESSED: checkpoint.suppressed} if checkpoint.suppressed else {}
-    metadata |= prefixed(config, recipe_keys(checkpoint.recipe)) if config.purpose is Purpose.EMBED else {}
+    metadata |= prefixed(config, recipe_keys(checkpoint))
     if checkpoint.chat_template:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template.source
     return metadata

@@ -5,13 +5,12 @@ from typing import Any
 
 from ...errors import UnsupportedModel
 from ...model import Config
-from ...model.specs import Purpose
 from ..architectures import ONLY_HERE, architecture_of, hf_architecture
 from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
 from ..fields import Fields
 from ..fitting import check_layer_count
-from ..recipes import OWN_KEY
+from ..recipes import OWN_KEY, has_recipe
 from .names import text_tensor_names
 
 # Other spellings of what is written here, and what would describe the source or refer to its files.
@@ -53,7 +52,8 @@ def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, 
         "model_type": architecture.hf_model_types[0],
         "dtype": str(DENSE_TYPES[kind]).removeprefix("torch."),
     }
-    values |= {OWN_KEY: asdict(checkpoint.recipe)} if config.purpose is Purpose.EMBED else {}
+    if has_recipe(checkpoint):
+        values[OWN_KEY] = asdict(checkpoint.recipe)
     return architecture.hf_document(values | architecture.write_hf_config(config), config)
 
 

@@ -18,6 +18,7 @@ from ...text.files import read_bytes, read_text
 from ..architectures import ONLY_HERE, architecture_of
 from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, checked_token
+from ..diagnose import refuse_unread_tokenizer
 from ..fields import Fields
 from ..fitting import stacked_shapes
 from ..norm_shift import unshifted
@@ -29,6 +30,7 @@ from ..selection import Selection
 from ..structure import describe_lost, is_same, lost_settings
 from .config import config_json, generation_json, read_config
 from .read import CONFIG
+from .sentence_transformers import recipe_files
 from .shards import INDEX, WEIGHTS
 from .tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
 
@@ -56,7 +58,7 @@ def plan_folder(
         config = _overridden(config, settings, len(outputs))
     files = {CONFIG: settings, "generation_config.json": generation_json(checkpoint)}
     unmet = architecture_of(config).transformers_assumes(config)
-    return FolderPlan(files, text_files(checkpoint, config), outputs, unmet)
+    return FolderPlan(files, text_files(checkpoint, config) | recipe_files(checkpoint, config), outputs, unmet)
 
 
 def arranged_for_folder(
@@ -156,6 +158,7 @@ def _overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> 
 def _tokenizer_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     """A folder's own files are copied, because they can say more than we read."""
     if checkpoint.tokenizer is None:
+        refuse_unread_tokenizer(checkpoint.path)
         warn(f"{checkpoint.path} has no tokenizer, so the result has none")
         return {}
     stamps = checkpoint.tokenizer_stamps

@@ -1,4 +1,4 @@
-"""An embedder's or a reranker's `Recipe` from sentence-transformers' files.
+"""An embedder's or a reranker's `Recipe` from sentence-transformers' files, and back.
 
 Each setting that would change what sentence-transformers computes is used or refused.
 """
@@ -14,8 +14,9 @@ from ...model.specs import Purpose
 from ...text import ChatTemplate
 from ...text.embedding import ACTIVATIONS, Recipe
 from ...text.files import read_text
+from ..checkpoint import Checkpoint
 from ..fields import Fields
-from ..recipes import OWN_KEY, checked_limit, prompt_texts
+from ..recipes import OWN_KEY, checked_limit, has_recipe, prompt_texts
 
 MODULES = "modules.json"
 _ABOUT = "config_sentence_transformers.json"
@@ -55,6 +56,35 @@ def folder_recipe(folder: Path, outer: Fields, config: Config, template: ChatTem
     if recipe.limit and recipe.limit >= config.context_length:
         recipe = replace(recipe, limit=None)
     return recipe
+
+
+def recipe_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    """By their paths in the folder. Without them, sentence-transformers would take the mean and use no prompt."""
+    if not has_recipe(checkpoint):
+        return {}
+    recipe = checkpoint.recipe
+    about: dict[str, Any] = {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.usual_task}
+    transformer: dict[str, Any] = {
+        "max_seq_length": recipe.limit or config.context_length,
+        "do_lower_case": recipe.lowercases,
+    }
+    documents: dict[str, Any] = {_ABOUT: about, _TRANSFORMER_FILES[0]: transformer}
+    places = {"Transformer": ""}
+    if config.purpose is Purpose.RANK:
+        about |= {"model_type": "CrossEncoder", "activation_fn": recipe.activation and f"torch.nn.{recipe.activation}"}
+        transformer["transformer_task"] = _RERANKER_OUTPUT[0]
+    else:
+        about |= {"similarity_fn_name": recipe.similarity, "truncate_dim": recipe.dimensions}
+        mode = next(theirs for theirs, ours in _POOLINGS.items() if ours == recipe.pooling)
+        documents["1_Pooling/config.json"] = {"word_embedding_dimension": config.vector_size, "pooling_mode": mode}
+        places["Pooling"] = "1_Pooling"
+        if recipe.normalize:
+            places["Normalize"] = "2_Normalize"
+    documents[MODULES] = [
+        {"idx": index, "name": str(index), "path": place, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, place) in enumerate(places.items())
+    ]
+    return {name: (json.dumps(document, indent=2) + "\n").encode() for name, document in documents.items()}
 
 
 def module_files(modules_path: Path) -> list[str]:

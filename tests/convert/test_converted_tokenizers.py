@@ -104,10 +104,11 @@ def test_a_folder_keeps_the_ids_of_a_sentencepiece_model_that_no_tokenizer_json_
         assert ours.encode(text) == theirs.encode(text) == original.encode(text, add_bos=True)
 
 
-def test_a_tokenizer_that_cannot_be_read_is_not_left_out(family, tmp_path):
+@pytest.mark.parametrize("destination", ["m.gguf", "folder"])
+def test_a_tokenizer_that_cannot_be_read_is_not_left_out(family, tmp_path, destination):
     folder = shutil.copytree(family("bert"), tmp_path / "hf")
     pieces = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
     (folder / "tokenizer.json").unlink()
     (folder / "vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
     with pytest.raises(gemma3n.UnsupportedModel, match=r"vocab\.txt.*save_pretrained"):
-        convert_model(folder, tmp_path / "m.gguf")
+        convert_model(folder, tmp_path / destination)

@@ -139,7 +139,9 @@ def test_the_projector_gives_the_towers(store, tmp_path):
     (projector,) = model.parent.glob("mmproj*")
     name = store.name(store.manifest(("model", model.read_bytes()), ("projector", projector.read_bytes())))
     question = asking(audio((sound(), 16_000)))
-    assert relative_error(logits(gemma3n.load(name), question), logits(gemma3n.load(model), question)) < 1e-5
+    expected = logits(gemma3n.load(model), question)
+    for source in (name, gemma3n.convert_model(name, tmp_path / "again.gguf").path):
+        assert relative_error(logits(gemma3n.load(source), question), expected) < 1e-5
 
 
 def test_parameters_are_the_defaults(store):
@@ -213,3 +215,10 @@ def test_a_migrated_vocabulary_is_ranked_by_its_merges(folders, tmp_path):
     for source in (blob, converted):
         assert list(map(gemma3n.load(source).tokenizer.encode, TEXTS)) == expected
     assert max(gguf_metadata(converted)["tokenizer.ggml.scores"][0]) <= 0
+
+
+def test_a_migrated_gemma3_has_no_logit_cap(tmp_path):
+    metadata, tensors = gguf_contents("gemma3")
+    metadata |= {"gemma3.final_logit_softcapping": 30.0, "tokenizer.ggml.merges": ["t h"]}
+    blob = write_gguf(tmp_path / "blob", metadata, tensors)
+    assert relative_error(our_logits(blob, IDS), reference_logits("gemma3", IDS)) < 1e-4

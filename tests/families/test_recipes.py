@@ -11,6 +11,7 @@ from checkpoints import edit_json, relative_error
 from conversions import ignore_caveats, prose
 from families import reference
 from hub_server import serving
+from serving import running
 
 import gemma3n
 
@@ -72,12 +73,14 @@ def test_the_files_that_sentence_transformers_writes_today(family, tmp_path):
         assert lm._origin.recipe.similarity == "dot"
 
 
+@ignore_caveats
 def test_a_decoder_that_was_trained_to_embed_is_pooled_and_ended_as_its_folder_says(family, tmp_path):
     folder = with_settings(family("deepseek"), tmp_path / "hf", {POOLING: {"pooling_mode_lasttoken": True}})
     fast = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     fast.post_processor = tokenizers.processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
     fast.save(str(folder / "tokenizer.json"))
-    assert relative_error(gemma3n.load(folder, dtype="float32").embed(QUERY), states(folder, QUERY)[-1]) < 1e-4
+    for lm in in_every_format(folder, tmp_path):
+        assert relative_error(lm.embed(QUERY), states(folder, QUERY)[-1]) < 1e-4
 
 
 @ignore_caveats
@@ -154,3 +157,40 @@ def test_other_modules_are_refused(family, tmp_path, name, modules):
 def test_a_decoder_that_attends_both_ways_is_refused(family, tmp_path):
     with pytest.raises(gemma3n.UnsupportedModel, match="is_causal"):
         gemma3n.load(with_settings(family("granite"), tmp_path / "hf", {"config.json": {"is_causal": False}}))
+
+
+@ignore_caveats
+def test_a_rerankers_prompt_limit_and_activation_hold_in_every_format_and_in_the_server(family, tmp_path):
+    about = {"prompts": {"query": "ask: "}, "default_prompt_name": "query", "activation_fn": "torch.nn.Tanh"}
+    files = {ABOUT: about, "tokenizer_config.json": {"model_max_length": 30}}
+    folder = with_settings(family("reranker"), tmp_path / "hf", files, ("Transformer",))
+    expected = pytest.approx(logit(folder, "ask: " + QUERY, TEXT, truncation=True).tanh().item(), abs=1e-4)
+    for lm in in_every_format(folder, tmp_path):
+        assert lm.rerank(QUERY, [TEXT], truncate=True) == [expected]
+    with running(lm) as server:
+        _, answer = server.post("/v1/rerank", {"query": QUERY, "documents": [TEXT], "truncate": True})
+    assert answer["results"][0]["relevance_score"] == expected
+
+
+def test_the_server_keeps_the_length_of_vectors_that_are_compared_by_dot_product(family, tmp_path):
+    folder = with_settings(family("bert"), tmp_path / "hf", {ABOUT: {"similarity_fn_name": "dot", "truncate_dim": 8}})
+    with running(gemma3n.load(folder, dtype="float32")) as server:
+        _, answer = server.post("/v1/embeddings", {"input": QUERY})
+    assert relative_error(torch.tensor(answer["data"][0]["embedding"]), states(folder, QUERY).mean(0)[:8]) < 1e-4
+
+
+def test_the_default_prompt_goes_before_parts_too(family, tmp_path):
+    about = {"prompts": {"query": "ask: "}, "default_prompt_name": "query"}
+    folder = with_settings(family("bert"), tmp_path / "hf", {ABOUT: about})
+    found = gemma3n.load(folder, dtype="float32").embed({"type": "text", "text": QUERY})
+    assert relative_error(found, states(folder, "ask: " + QUERY).mean(0)) < 1e-4
+
+
+@ignore_caveats
+def test_a_folder_that_is_replaced_keeps_nothing_of_the_old_recipe(family, tmp_path):
+    for mode, row in (("cls", 0), ("lasttoken", -1)):
+        source = with_settings(family("bert"), tmp_path / mode, {POOLING: {"pooling_mode": mode}})
+        folder = gemma3n.convert_model(source, tmp_path / "out", force=True).path
+        assert json.loads((folder / "1_Pooling/config.json").read_bytes())["pooling_mode"] == mode
+        assert relative_error(gemma3n.load(folder, dtype="float32").embed(QUERY), states(source, QUERY)[row]) < 1e-4
+    assert not (gemma3n.convert_model(family("granite"), folder, force=True).path / "modules.json").exists()

@@ -137,7 +137,8 @@ class SchemaCompiler:
         from llguidance import LLMatcher
 
         try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)  # type: ignore[arg-type]
+            # Only text is passed: llguidance would report a Ctrl-C while it reads a dict as a fault of that dict.
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(_with_spacing(json.loads(schema))))
         except ValueError as error:
             raise InvalidArgument(f"the schema cannot be used: {error}") from None
         vocabulary = self._vocabulary(frozenset(), None)
@@ -183,8 +184,16 @@ def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
     return enforceable(json.loads(schema_text(schema))) | {_GUIDANCE: _SPACING | {"lenient": True}}
 
 
+def _with_spacing(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema's own settings outrank ours."""
+    settings = schema.get(_GUIDANCE, {})
+    if not isinstance(settings, Mapping):
+        raise InvalidArgument(f"a schema's {_GUIDANCE} must be an object, not {settings!r:.40}")
+    return {**schema, _GUIDANCE: {**_SPACING, **settings}}
+
+
 def _as_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
-    return f"%json {schema_text({_GUIDANCE: _SPACING, **schema} if is_strict else lenient(schema))}"
+    return f"%json {schema_text(_with_spacing(schema) if is_strict else lenient(schema))}"
 
 
 def _reason(matcher: "LLMatcher") -> str:

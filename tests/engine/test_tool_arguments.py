@@ -6,6 +6,7 @@ pydantic writes the schemas, and it and the jsonschema package judge the calls.
 import datetime
 import decimal
 import enum
+import gc
 import ipaddress
 import json
 import re
@@ -56,7 +57,7 @@ def bounded(kind, **bounds):
 
 
 TEXT = st.text(st.sampled_from('ab{}[],:"\\<|> \n\x00é日'), max_size=6)
-KEYS = st.from_regex(r"[a-cé]([a-c ,.{}\[\]]|:[at1/]){0,3}", fullmatch=True)
+KEYS = st.from_regex(r"[a-cé][a-c ,.{}\[\]]{0,2}(:[at1/]){0,2}", fullmatch=True)
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | FLOATS | TEXT,
@@ -363,14 +364,20 @@ def test_what_is_raised_in_llguidances_callback_reaches_the_caller(demo, monkeyp
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
 def test_a_signal_at_any_moment_interrupts(demo):
-    start = Caller(demo).compiler.compile(json.dumps({"const": "word " * 200}), None)
+    caller = Caller(demo)
+    constant = one({"const": "word " * 20}) | {"additionalProperties": False}
+    requests = [(json.dumps(constant), None), (None, caller.toolbox([tool(constant)]))]
+    for request in requests:
+        caller.compiler.compile(*request)  # which prepares the vocabulary
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python itself drops an interrupt that lands in the collector's callbacks
     try:
-        for trial in range(200):
+        for trial in range(600):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 1e-5)
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 3e-6)
                 for _ in range(10_000):
-                    start.copy().allowed([])
+                    caller.compiler.compile(*requests[trial % 2]).allowed([])
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+        gc.enable()

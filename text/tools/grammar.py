@@ -26,7 +26,7 @@ _UNESCAPED = r'/[^"\\\x00-\x1f]*/'  # the texts that JSON writes as they are
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 # llguidance's lexer cannot go back, so within this terminal a colon must be followed by what begins no value. In a
 # key such as 12:30, the rest is a further segment, which the parser tells from a value by the colon after it.
-_KEY_SEGMENT = r"/[0-9tfn-][^\x00-\x1f:,{}\[\]<]*/"
+_KEY_SEGMENT = r'/[^\x00-\x20:,{}\[\]<"][^\x00-\x1f:,{}\[\]<]*/'
 _BARE_KEY = r'/([^\x00-\x20:"}]([^\x00-\x1f:]|:+[^\x00-\x20:"<\[{0-9tfn-])*)?/'
 _PARAMETER_BITS, _COUNTER_BITS = 64, 16
 

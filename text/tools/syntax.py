@@ -28,7 +28,7 @@ class CallSyntax:
     closing: str
     repeats: bool = False  # whether several calls simply follow one another
     between: str | None = None  # or else, if they form one list: from one's arguments to the next's name
-    quote: str | None = None  # around a string, where the arguments are not JSON; see bare.py
+    quote: str | None = None  # around a string, where the arguments are not JSON; see grammar.py
 
     @property
     def trigger(self) -> str:

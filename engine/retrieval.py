@@ -22,11 +22,13 @@ def embedding_prompts(
 ) -> list[Prompt]:
     """numbers: by which an error names the inputs; by default, their indices."""
     engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
-    prefix, limit = recipe.prefix(task), engine.scheduler.limit
+    prefix = recipe.prefix(task)
+    limit = min(engine.scheduler.limit, recipe.limit or engine.scheduler.limit)
+    room = None if truncate else limit
     # Ids and prompts are final, and so get no prompt unasked.
     prefixes = ((each, prefix if task or isinstance(each, str) or are_parts(each) else "") for each in inputs)
-    prompts = [read_input(reader, each, own, recipe.lowercases, special) for each, own in prefixes]
-    return fitted(prompts, min(limit, recipe.limit or limit), truncate, engine.tokenizer, numbers)
+    prompts = [read_input(reader, each, own, recipe.lowercases, special, room) for each, own in prefixes]
+    return fitted(prompts, limit, truncate, engine.tokenizer, numbers)
 
 
 def ranking_prompts(

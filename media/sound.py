@@ -2,7 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +74,8 @@ def stated_seconds(source: Path | bytes | Samples) -> float:
     if isinstance(source, Samples):
         return len(source.values) / source.rate
     try:
-        header = soundfile.info(io.BytesIO(source) if isinstance(source, bytes) else source)
+        with _holding_interrupts():
+            header = soundfile.info(io.BytesIO(source) if isinstance(source, bytes) else source)
     except soundfile.LibsndfileError:
         return 0
     # An MP3's length may be an estimate.
@@ -85,7 +89,10 @@ def read_sound(source: bytes | Samples, name: str, room: Room | None = None) -> 
     if isinstance(source, Samples):
         return _resampled([source.as_floats()], source.rate, name, room)
     try:
-        with soundfile.SoundFile(stream := io.BytesIO(source)) as file:
+        stream = io.BytesIO(source)
+        with _holding_interrupts():
+            file = soundfile.SoundFile(stream)
+        with file:
             _check_length(0 if file.frames == _UNKNOWN_LENGTH else file.frames, file.samplerate, name)
             samples = _resampled(_blocks(file), file.samplerate, name, room)
             _require_whole(file, len(samples) / RATE, source, stream.tell(), name)
@@ -97,14 +104,37 @@ def read_sound(source: bytes | Samples, name: str, room: Room | None = None) -> 
 def as_wav(samples: np.ndarray) -> bytes:
     import soundfile
 
-    soundfile.write(file := io.BytesIO(), samples, RATE, "FLOAT", format="WAV")
+    file = io.BytesIO()
+    with _holding_interrupts():
+        soundfile.write(file, samples, RATE, "FLOAT", format="WAV")
     return file.getvalue()
 
 
 def _blocks(file: Any) -> Iterable[np.ndarray]:
     file.seekable = lambda: False  # or soundfile seeks after each block, which fails where the length is unknown
-    while len(block := file.read(_BLOCK_VALUES // file.channels, "float32", always_2d=True)):
+    while True:
+        with _holding_interrupts():
+            block = file.read(_BLOCK_VALUES // file.channels, "float32", always_2d=True)
+        if not len(block):
+            return
         yield block
+
+
+@contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """Delivers a Ctrl-C after the block. libsndfile's callbacks would swallow it, and take it for the file's end."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def _require_whole(file: Any, seconds: float, data: bytes, bytes_read: int, name: str) -> None:

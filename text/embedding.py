@@ -55,10 +55,12 @@ def are_parts(given: Any) -> bool:
     return isinstance(first, Mapping)
 
 
-def read_input(reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None) -> Prompt:
-    """given: what `reader.plain` takes, a part as in a message, or a list of parts."""
+def read_input(
+    reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None, room: int | None
+) -> Prompt:
+    """given: what `reader.plain` takes, a part as in a message, or a list of parts. room: as in `reader.outline`."""
     if are_parts(given):
-        return _of_parts(reader, [given] if isinstance(given, Mapping) else given, prefix, lowercases)
+        return _of_parts(reader, [given] if isinstance(given, Mapping) else given, prefix, lowercases, room)
     if isinstance(given, str):
         return reader.plain(_cased(prefix + given, lowercases), special)
     if prefix:
@@ -98,7 +100,7 @@ def _cased(text: str, lowercases: bool) -> str:
     return "".join(map(str.lower, text)) if lowercases else text
 
 
-def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: bool) -> Prompt:
+def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: bool, room: int | None) -> Prompt:
     (message,), media = checked_messages([{"role": "user", "content": parts}], (), mends=False)
     texts: list[list[str | int]] = [["" if all(map(is_medium, parts)) else _cased(prefix, lowercases)]]
     for part in message["content"]:
@@ -106,4 +108,5 @@ def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: b
             texts[-1].append(_cased(part["text"], lowercases))
         else:
             texts.append([])
-    return reader.plain(Outline.of(texts, list(map(reader.slots_of, media)), reader.tokenizer).prompt())
+    slots = [reader.slots_of(medium, room) for medium in media]
+    return reader.plain(Outline.of(texts, slots, reader.tokenizer).prompt())

@@ -66,7 +66,7 @@ class Outline:
         return Prompt(self.ids, [Span(*each) for each in self.spans()])
 
 
-def refuse_media(medium: Medium) -> Slots:
+def refuse_media(medium: Medium, room: int | None = None) -> Slots:
     raise MissingTower(f"{medium.name} needs a tower: images and audio are not supported here")
 
 

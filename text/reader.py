@@ -33,7 +33,7 @@ class PromptReader:
     own_template: ChatTemplate | None
     chosen_template: ChatTemplate | None = None  # the user's, which outranks any other
     adapter_template: ChatTemplate | None = None
-    slots_of: Callable[[Medium], Slots] = refuse_media
+    slots_of: Callable[[Medium, int | None], Slots] = refuse_media  # given the room in tokens, if that is limited
     source_ending: tuple[int, int] | None = None  # see Config
 
     @property
@@ -116,8 +116,9 @@ class PromptReader:
 
         def slots_of(medium: Medium) -> Slots:
             nonlocal taken
-            slots = self.slots_of(medium)
-            require_room(taken := taken + sum(map(len, slots.runs)))
+            slots = self.slots_of(medium, None if room is None else room - taken)
+            taken += sum(map(len, slots.runs))
+            require_room(taken)
             return slots
 
         outline = self.required_template().outline(messages, self.tokenizer, framing, slots_of)

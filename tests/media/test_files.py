@@ -2,6 +2,7 @@
 
 import base64
 import io
+import signal
 import struct
 import zlib
 from types import SimpleNamespace
@@ -243,3 +244,33 @@ def test_an_image_that_is_resized_in_strips_has_the_pixels_of_a_whole_one(monkey
     whole = torch.from_numpy(np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(file)))))
     expected = torch.nn.functional.interpolate(whole[None].movedim(-1, 1), size, mode=resampling, antialias=True)
     assert torch.equal(read_pixels(file, "it", tower_of(size, resampling)), expected[0].movedim(0, -1))
+
+
+@pytest.mark.parametrize("form", ["path", "bytes", "samples", "stream"])
+@pytest.mark.parametrize("way", ["chat", "session", "embed"])
+def test_a_recording_that_cannot_fit_is_refused_before_it_is_decoded(folder, tmp_path, monkeypatch, form, way):
+    lm, samples, path = gemma3n.load(folder, capacity=400), np.zeros(600 * 16_000, np.int16), tmp_path / "long.flac"
+    soundfile.write(path, samples, 16_000)
+    decoded, read = [], soundfile.SoundFile.read
+    monkeypatch.setattr(soundfile.SoundFile, "read", lambda *a, **k: decoded.append(1) or read(*a, **k))
+    if form == "stream":
+        monkeypatch.setattr("gemma3n.media.senses.stated_seconds", lambda source: 0)
+    part = audio({"path": path, "samples": (samples, 16_000)}.get(form, path.read_bytes()))
+    calls = {"chat": lambda: lm.chat(asking(part)), "session": lambda: lm.session().send([part])}
+    with pytest.raises(gemma3n.PromptTooLong, match="lasts over"):
+        calls.get(way, lambda: lm.embed(part))()
+    assert len(decoded) == (2 if form == "stream" else 0)
+
+
+def test_ctrl_c_while_a_recording_is_decoded_is_not_taken_for_damage(monkeypatch):
+    class Interrupted(io.BytesIO):
+        def readinto(self, buffer):
+            if self.tell() > 5000:
+                signal.raise_signal(signal.SIGINT)
+            return super().readinto(buffer)
+
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(100_000, np.int16), 16_000, format="WAV")
+    monkeypatch.setattr("gemma3n.media.sound.io", SimpleNamespace(BytesIO=Interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        read_sound(file.getvalue(), "it")

@@ -11,7 +11,7 @@ _Static_assert(sizeof(struct { int64_t SIZES; }) == SIZE_COUNT * sizeof(int64_t)
 
 typedef struct { const char *start; int length; } Word;
 
-// Takes the next word from the text. At a closing bracket, that is empty.
+// Takes the next word from the text. At a closing bracket, the word is empty.
 static Word next_word(const char **text) {
     *text += strspn(*text, " ,(");
     Word word = {*text, (int)strcspn(*text, " ,()")};
@@ -31,7 +31,7 @@ static int64_t *size_named(Call *call, Word name) {
     return NULL;
 }
 
-// The first array with a size sets it, and later ones must agree.
+// The first array whose shape names a size sets that size, and later arrays must agree with it.
 static int has_shape(Call *call, const Argument *array, const char *shape) {
     for (int axis = 0; axis < array->axes; axis++) {
         int64_t *size = size_named(call, next_word(&shape));
@@ -50,27 +50,50 @@ static int is_integer(const Argument *given) {
 // Writes the field or fields of one entry of a signature. Returns how many, or 0 if `given` does not fit.
 static int bind_entry(Call *call, Word kind, Word type, const char *shape, const Argument *given, int64_t *field) {
     if (IS(kind, "Weights")) {
-        if (!is_bytes(given, 2) || !is_integer(given + 1) || !is_bytes(given + 2, 1)) return 0;
-        Matrix m = {given->data, given[2].data, given[1].number, given->shape[0], given->shape[1], given[2].shape[0]};
-        memcpy(field, &m, sizeof m);
-        return sizeof m / sizeof *field;
+        const Argument *bytes = &given[0], *type_number = &given[1], *codebook = &given[2];
+        if (!is_bytes(bytes, 2) || !is_integer(type_number) || !is_bytes(codebook, 1)) return 0;
+        const Matrix matrix = {
+            .bytes = bytes->data,
+            .codebook = codebook->data,
+            .type = type_number->number,
+            .rows = bytes->shape[0],
+            .row_bytes = bytes->shape[1],
+            .codebook_bytes = codebook->shape[0],
+        };
+        memcpy(field, &matrix, sizeof matrix);
+        return sizeof matrix / sizeof *field;
     }
-    if (IS(kind, "Integer")) return is_integer(given) ? *field = given->number, 1 : 0;
-    if (IS(kind, "Number")) return memcpy(field, &given->number, sizeof *field), !strcmp(given->type, "number");
+    if (IS(kind, "Integer")) {
+        if (!is_integer(given)) return 0;
+        *field = given->number;
+        return 1;
+    }
+    if (IS(kind, "Number")) {
+        memcpy(field, &given->number, sizeof *field);
+        return !strcmp(given->type, "number");
+    }
     memcpy(field, &given->data, sizeof *field);
     if (IS(kind, "Maybe") && !strcmp(given->type, "none")) return 1;
-    return IS(type, given->type) && (given->is_writable || !IS(kind, "Out")) && has_shape(call, given, shape);
+    if (IS(kind, "Out") && !given->is_writable) return 0;
+    return IS(type, given->type) && has_shape(call, given, shape);
 }
 
 int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, Call *call, char problem[128]) {
-    memset(call->sizes, -1, sizeof call->sizes);
+    memset(call->sizes, -1, sizeof call->sizes);  // a size is unknown while it is negative
     int taken = 0, fields = 0;
+    // An entry is `Kind(type, name, shape)` or `Kind(name)`.
     for (const char *text = kernel->signature; text[strspn(text, " ")]; text = strchr(text, ')') + 1) {
-        Word kind = next_word(&text), type = next_word(&text), name = *text == ')' ? type : next_word(&text);
-        const Argument *given = arguments + (taken < count ? taken : 0);
-        if ((taken += IS(kind, "Weights") ? 3 : 1) > count) continue;
-        int written = bind_entry(call, kind, type, text, given, call->fields + fields);
-        if (!written) return snprintf(problem, 128, "%.*s has the wrong type or shape", name.length, name.start), 0;
+        const Word kind = next_word(&text);
+        const Word type = next_word(&text);
+        const Word name = *text == ')' ? type : next_word(&text);
+        const int first = taken;
+        taken += IS(kind, "Weights") ? 3 : 1;
+        if (taken > count) continue;  // go on counting, for the message
+        const int written = bind_entry(call, kind, type, text, arguments + first, call->fields + fields);
+        if (!written) {
+            snprintf(problem, 128, "%.*s has the wrong type or shape", name.length, name.start);
+            return 0;
+        }
         fields += written;
     }
     if (taken != count) snprintf(problem, 128, "it takes %d arguments, not %d", taken, count);

@@ -33,7 +33,7 @@ INLINE u16x8 to_halves(f32x8 x) {
     return (u16x8)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)half_of((i32x8)x, 0)), (float32x4_t)half_of((i32x8)x, 1));
 }
 
-INLINE f32x8 from_brain_halves(u16x8 x) {
+INLINE f32x8 from_bfloat16(u16x8 x) {
     return BY_HALVES(f32x8, h ? vshll_high_n_u16((uint16x8_t)x, 16) : vshll_n_u16(vget_low_u16((uint16x8_t)x), 16));
 }
 

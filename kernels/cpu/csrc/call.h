@@ -9,9 +9,9 @@ typedef struct {
     int64_t type, rows, row_bytes, codebook_bytes;
 } Matrix;
 
-// The threads that a call may use. `crew` is NULL until they are gathered.
-typedef struct Crew Crew;
-typedef struct { int threads; Crew *crew; } Team;
+// The threads that a call may use. `workers` is NULL outside `run_with_workers`.
+typedef struct Workers Workers;
+typedef struct { int threads; Workers *workers; } Team;
 
 // A kernel lists its arguments with these. The list is both the fields of a struct and, as text, the signature that
 // `bind_arguments` checks a call against. An array is contiguous, and its shape is a list of the SIZES below.
@@ -20,7 +20,7 @@ typedef struct { int threads; Crew *crew; } Team;
 #define Maybe(type, name, shape) const type *name;  // NULL for None
 #define Number(name) double name;
 #define Integer(name) int64_t name;
-#define Weights(name) Matrix name;  // takes three: uint8 [rows, row bytes], the type and its codebook
+#define Weights(name) Matrix name;  // three arguments: uint8 [rows, row bytes], the type and its codebook
 
 #define SIZES \
     tokens, width, rows, outputs, streams, heads, kv_heads, cells, row_bytes, slot_count, strips, chunks, tile_bytes, \
@@ -32,7 +32,7 @@ typedef struct { int threads; Crew *crew; } Team;
     typedef struct { const Team *team; int64_t SIZES; __VA_ARGS__ } Name; \
     static const char Name##_signature[] = #__VA_ARGS__
 
-// Room for the struct of any kernel.
+// Large enough for the struct of any kernel.
 typedef struct { const Team *team; int64_t sizes[SIZE_COUNT], fields[2 * MAX_ARGUMENTS]; } Call;
 
 // `run` takes that struct. It returns NULL, or what is wrong with the arguments.
@@ -52,7 +52,7 @@ typedef struct {
 // Fills `call`. Returns 0, having described the problem, unless the arguments are as many as it takes and all fit.
 int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, Call *call, char problem[128]);
 
-// At the start of a cache line.
+// Memory that starts at a cache line.
 #if defined(_WIN32)
 #include <malloc.h>
 #define allocate_aligned(bytes) _aligned_malloc(bytes, 64)
@@ -88,11 +88,11 @@ extern const char OUT_OF_MEMORY[];
 #define END_TARGET
 #endif
 
-// The sets that were built, fastest first. Both this list and each set's kernels end with a NULL name.
+// INSTRUCTION_SETS has the sets that were built, fastest first. It and each set's kernels end with a NULL name.
 typedef struct {
     const char *name;
     const Kernel *kernels;
-    int needs;
+    int needs;  // the CPU's features, as the flags in cpu.c
 } InstructionSet;
 extern const InstructionSet INSTRUCTION_SETS[];
 int cpu_runs(const InstructionSet *set);
@@ -104,13 +104,13 @@ const char *parallel_for(const Team *team, int64_t count, int64_t cost, Work wor
 
 // Runs the task on one thread, while the others stand by for all its calls of `parallel_for`.
 typedef const char *(*Task)(const Team *team, const void *context);
-const char *gather(const Team *team, Task task, const void *context);
+const char *run_with_workers(const Team *team, Task task, const void *context);
 
 // GOMP_parallel of the OpenMP runtime that torch loaded. While it is NULL, everything runs on the calling thread.
 typedef void (*OpenMPEntry)(void (*)(void *), void *, unsigned threads, unsigned flags);
 extern OpenMPEntry openmp_parallel;
 
-// The same, from what Intel's runtime has in its place: __kmpc_global_thread_num, _push_num_threads and _fork_call.
+// An entry of that kind for Intel's runtime, from its __kmpc_global_thread_num, _push_num_threads and _fork_call.
 OpenMPEntry intel_openmp_entry(void *thread_number, void *push_num_threads, void *fork_call);
 
 // See truncation.c. A `stop` of 0 ends the guard that has this flag.

@@ -8,26 +8,40 @@ enum { AVX2 = 1, AVX_VNNI = 2, AVX512 = 4, AVX512_VNNI = 8, FAST_BF16 = 16, DOT_
 
 #define HAS(word, bits) (((word) & (bits)) == (bits))
 
-// Under zig, __builtin_cpu_supports is a stub.
+#define SAVES_AVX_STATE 0x06  // in XCR0, which says what registers the operating system saves
+#define SAVES_AVX512_STATE 0xe0
+#define CPUID_AVX_VNNI (1 << 4)  // in EAX of leaf 7, subleaf 1
+#define CPUID_AVX512_BF16 (1 << 5)
+
+// It asks CPUID itself, because __builtin_cpu_supports is a stub under zig.
 static int features(void) {
-    unsigned a, b, c, d, vendor, registers, more;
+    unsigned a, b, c, d, vendor, saved, newer;
     __cpuid(0, a, vendor, c, d);
     if (!__get_cpuid(1, &a, &b, &c, &d) || !HAS(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
-    __asm__("xgetbv" : "=a"(registers), "=d"(d) : "c"(0));  // those that the system saves
-    if (!HAS(registers, 0x06) || !__get_cpuid_count(7, 1, &more, &b, &c, &d)) return 0;
+    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!HAS(saved, SAVES_AVX_STATE) || !__get_cpuid_count(7, 1, &newer, &b, &c, &d)) return 0;
     __cpuid_count(7, 0, a, b, c, d);
     if (!HAS(b, bit_AVX2)) return 0;
-    int avx512 = HAS(registers, 0xe0) && HAS(b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ);
+
+    int found = AVX2;
+    if (HAS(newer, CPUID_AVX_VNNI)) found |= AVX_VNNI;
+    if (HAS(saved, SAVES_AVX512_STATE) && HAS(b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ))
+        found |= AVX512;
+    if (HAS(c, bit_AVX512VNNI)) found |= AVX512_VNNI;
     // On Intel's cores, the bfloat16 product is reported to be slower than the same work in float32.
-    int fast_bf16 = HAS(more, 1 << 5) && vendor == signature_AMD_ebx;
-    return AVX2 | AVX_VNNI * HAS(more, 1 << 4) | AVX512 * avx512 | AVX512_VNNI * HAS(c, bit_AVX512VNNI) |
-           FAST_BF16 * fast_bf16;
+    if (HAS(newer, CPUID_AVX512_BF16) && vendor == signature_AMD_ebx) found |= FAST_BF16;
+    return found;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
+#define I8MM_CAPABILITY (1 << 13)  // HWCAP2_I8MM, which older headers lack
+
 static int features(void) {
-    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCT : 0) | (getauxval(AT_HWCAP2) & 1 << 13 ? I8MM : 0);
+    int found = 0;
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found |= DOT_PRODUCT;
+    if (getauxval(AT_HWCAP2) & I8MM_CAPABILITY) found |= I8MM;
+    return found;
 }
 #else
 static int features(void) { return DOT_PRODUCT; }  // here, `neon` is built only if the whole build needs it

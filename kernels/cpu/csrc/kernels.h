@@ -1,17 +1,10 @@
-// Every kernel, compiled once by each isa_*.c after its primitives. call.h explains the signatures.
-#include "call.h"
-#include "wide.h"
-#include "formats.h"
+// Every kernel. Each isa_*.c defines its primitives, and then includes this. call.h explains the signatures.
+#include "unpack.h"
 #include "attention.h"
 #include "rowwise.h"
 #include "logits.h"
 #include "product.h"
 #include "rounding.h"
-#include "linear_float.h"
-#include "linear_int8.h"
-#if defined(add_pair_products)
-#include "linear_pairs.h"
-#endif
 #include "linear.h"
 #if defined(add_short_products)
 #include "linear_int16.h"

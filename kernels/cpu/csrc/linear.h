@@ -1,10 +1,16 @@
 // The matrix products that Python calls: one, several of one input, and the two of a gated FFN.
 #pragma once
+#include "linear_float.h"
+#include "linear_int8.h"
+#if defined(add_pair_products)
+#include "linear_pairs.h"
+#endif
+#include "rowwise.h"
 
 #define MAX_PRODUCTS 4
 enum { EXACT, TO_INT8, TO_BF16 };  // the rounding of x that a caller allows
 
-// Products of one input. They take one turn of the threads, and those of one type share the rounded input.
+// Products of one input. They run in one `parallel_for`, and those of one type share the rounded input.
 typedef struct {
     Product each[MAX_PRODUCTS];
     int count;
@@ -13,13 +19,15 @@ typedef struct {
 
 INLINE int64_t row_steps(const Product *p) { return round_up(p->rows, ROW_STEP) / ROW_STEP; }
 
+// The items are the first product's row steps, then the second's, and so on.
 static const char *compute_in_turn(const void *context, int64_t begin, int64_t end) {
     const Products *all = context;
     const char *error = NULL;
     for (const Product *p = all->each; !error && end > 0 && p < all->each + all->count; p++) {
         const int64_t steps = row_steps(p);
         if (begin < steps && steps) error = compute_blocks(p, begin > 0 ? begin : 0, min64(end, steps));
-        begin -= steps, end -= steps;
+        begin -= steps;
+        end -= steps;
     }
     return error;
 }
@@ -28,13 +36,14 @@ static const char *compute_gated(const void *context, int64_t begin, int64_t end
     const Products *all = context;
     const Product *gate = &all->each[0];
     const char *error = compute_blocks(gate, begin, end);
-    const int64_t first = begin * ROW_STEP, rows = min64(end * ROW_STEP, gate->rows) - first;
+    const int64_t first = begin * ROW_STEP;
+    const int64_t rows = min64(end * ROW_STEP, gate->rows) - first;
     for (int64_t t = 0, at = first; !error && t < gate->tokens; t++, at += gate->rows)
         all->activate(gate->out + at, gate->out + at, rows);
     return error ? error : compute_blocks(&all->each[1], begin, end);
 }
 
-// How a product is computed, and what it first makes of x.
+// How a product is computed. If x is rounded first, `round` does that, and writes `token_bytes` for each token.
 typedef struct {
     const char *(*compute)(const Product *, const Block *);
     Work round;
@@ -65,9 +74,10 @@ static const char *run_products(Products *all, const Team *team, int rounding) {
             if (all->each[earlier].weight.type == p->weight.type) p->rounded = all->each[earlier].rounded;
         if (!error && method.round && !p->rounded) {
             p->rounded = rounded[i] = allocate_aligned(p->tokens * method.token_bytes + 1);
-            error = p->rounded ? parallel_for(team, p->tokens, 4 * p->width, method.round, p) : OUT_OF_MEMORY;
+            if (p->rounded) error = parallel_for(team, p->tokens, 4 * p->width, method.round, p);
+            else error = OUT_OF_MEMORY;
         }
-        steps += all->activate && i ? 0 : row_steps(p);
+        if (i == 0 || !all->activate) steps += row_steps(p);  // a gated pair shares its steps
         cost += p->rows * p->weight.row_bytes * p->tokens;
     }
     if (!error && steps)
@@ -102,7 +112,7 @@ static const char *linears(const void *context) {
     return run_products(&all, call->team, call->rounding);
 }
 
-// gate is room to work in.
+// `gate` is scratch memory.
 ARGUMENTS(GatedLinear, Out(float, out, tokens rows) Out(float, gate, tokens rows) In(float, x, tokens width)
                        Integer(rounding) Weights(gate_weight) Weights(up_weight) Integer(is_silu));
 static const char *gated_linear(const void *context) {

@@ -1,5 +1,6 @@
 // A gradient times a matrix as it is stored, in float32: what a product's backward pass needs.
 #pragma once
+#include "unpack.h"
 
 #define DEPTH 128  // rows that are unpacked at a time; with CHUNK columns, they stay in L2
 #define STRIP (2 * WIDE)
@@ -11,7 +12,7 @@ ARGUMENTS(LinearBackward, Out(float, out, tokens width) In(float, gradient, toke
 typedef struct {
     float weights[CHUNK / STRIP][DEPTH][STRIP];
     float sums[TOKENS_A_PIECE][CHUNK];
-} BackwardRoom;
+} BackwardScratch;
 
 // Not inlined, so that it has all registers.
 NOT_INLINE void backward_tile(float (*gradient)[DEPTH], float (*weights)[STRIP], int depth, float *out) {
@@ -26,19 +27,20 @@ NOT_INLINE void backward_tile(float (*gradient)[DEPTH], float (*weights)[STRIP],
 #undef EACH_CELL
 }
 
-static void backward_piece(const LinearBackward *call, int64_t token, int64_t column, BackwardRoom *room) {
-    const int64_t tokens = min64(TOKENS_A_PIECE, call->tokens - token), columns = min64(CHUNK, call->width - column);
+static void backward_piece(const LinearBackward *call, int64_t token, int64_t column, BackwardScratch *scratch) {
+    const int64_t tokens = min64(TOKENS_A_PIECE, call->tokens - token);
+    const int64_t columns = min64(CHUNK, call->width - column);
     const int64_t strips = round_up(columns, STRIP) / STRIP;
     const Matrix *m = &call->weight;
     float values[CHUNK] = {0}, gradient[BACKWARD_TOKENS][DEPTH];
-    memset(room->sums, 0, round_up(tokens, BACKWARD_TOKENS) * sizeof *room->sums);
+    memset(scratch->sums, 0, round_up(tokens, BACKWARD_TOKENS) * sizeof *scratch->sums);
     for (int64_t row = 0; row < call->rows; row += DEPTH) {
         const int depth = min64(DEPTH, call->rows - row);
         for (int r = 0; r < depth; r++) {
             const uint8_t *ahead = m->bytes + (row + r + 8) * m->row_bytes + row_offset(m->type, column);
             for (int64_t line = 0; line <= row_offset(m->type, columns); line += 64) __builtin_prefetch(ahead + line);
             dequantize_part(m, row + r, column, columns, values);
-            for (int s = 0; s < strips; s++) memcpy(room->weights[s][r], values + s * STRIP, STRIP * sizeof *values);
+            for (int s = 0; s < strips; s++) memcpy(scratch->weights[s][r], values + s * STRIP, STRIP * sizeof *values);
         }
         for (int64_t t = 0; t < tokens; t += BACKWARD_TOKENS) {
             for (int i = 0; i < BACKWARD_TOKENS; i++) {
@@ -47,20 +49,21 @@ static void backward_piece(const LinearBackward *call, int64_t token, int64_t co
                 for (int r = 0; r < DEPTH; r += 16) __builtin_prefetch(own + BACKWARD_TOKENS * call->rows + r, 0, 2);
             }
             for (int s = 0; s < strips; s++)
-                backward_tile(gradient, room->weights[s], depth, room->sums[t] + s * STRIP);
+                backward_tile(gradient, scratch->weights[s], depth, scratch->sums[t] + s * STRIP);
         }
     }
     for (int64_t t = 0; t < tokens; t++)
-        memcpy(call->out + (token + t) * call->width + column, room->sums[t], columns * sizeof(float));
+        memcpy(call->out + (token + t) * call->width + column, scratch->sums[t], columns * sizeof(float));
 }
 
 static const char *backward_pieces(const void *context, int64_t begin, int64_t end) {
     const LinearBackward *call = context;
     const int64_t chunks = round_up(call->width, CHUNK) / CHUNK;
-    BackwardRoom *room = allocate_aligned(sizeof *room);
-    if (!room) return OUT_OF_MEMORY;
-    for (int64_t i = begin; i < end; i++) backward_piece(call, i / chunks * TOKENS_A_PIECE, i % chunks * CHUNK, room);
-    free_aligned(room);
+    BackwardScratch *scratch = allocate_aligned(sizeof *scratch);
+    if (!scratch) return OUT_OF_MEMORY;
+    for (int64_t i = begin; i < end; i++)
+        backward_piece(call, i / chunks * TOKENS_A_PIECE, i % chunks * CHUNK, scratch);
+    free_aligned(scratch);
     return NULL;
 }
 

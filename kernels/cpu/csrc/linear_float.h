@@ -1,5 +1,7 @@
 // Products in float32, and rows of a table.
 #pragma once
+#include "product.h"
+#include "unpack.h"
 
 // Where the CPU multiplies pairs of bfloat16, a tile takes each pair as one float32. Such a tile is `paired`.
 #if defined(wide_multiply_add_pairs)
@@ -29,7 +31,7 @@ INLINE void float_tile(int type, int paired, int rows, int count, const Product 
     for (; at + WIDE <= p->width; at += WIDE) {
         if (count < 3 && at % 16 == 0)
             UNROLL for (int r = 0; r < rows; r++) {
-                // The next tile, in the order of its addresses or row by row: the faster on Zen 5 and on Zen 3.
+                // Prefetches the next tile. Address order is the faster on Zen 5, and row by row on Zen 3.
                 int64_t ahead = WIDE == 16 ? at * rows + 16 * r : r * p->width + at;
                 __builtin_prefetch(w + rows * bytes + ahead * format_of(type).block_bytes);
             }
@@ -48,9 +50,17 @@ INLINE void float_tiles(int type, int paired, const Product *p, const int64_t *t
         for (int64_t row = begin; row < end; row += TILE_ROWS) {
             const uint8_t *values = w + (row - begin) * p->width * format_of(type).block_bytes;
 #define TILE(rows, count) float_tile(type, paired, rows, count, p, tokens, row, end - 1, values)
-#define TILES(rows) \
-    (count == 1 ? TILE(rows, 1) : count == 2 ? TILE(rows, 2) : count == 3 ? TILE(rows, 3) : TILE(rows, TILE_TOKENS))
-            end - row == 1 ? TILES(1) : TILES(TILE_ROWS);
+#define TILES(rows)                     \
+    if (count == 1) TILE(rows, 1);      \
+    else if (count == 2) TILE(rows, 2); \
+    else if (count == 3) TILE(rows, 3); \
+    else TILE(rows, TILE_TOKENS)
+            // Each size is compiled by itself, so that a tile's sums stay in registers.
+            if (end - row == 1) {
+                TILES(1);
+            } else {
+                TILES(TILE_ROWS);
+            }
 #undef TILES
 #undef TILE
         }
@@ -66,10 +76,12 @@ INLINE const char *float_block_as(int paired, const Product *p, const Block *blo
     if (!is_dense(p->weight.type) && !unpacked) return OUT_OF_MEMORY;
     for (int64_t row = next_open_row(block, block->begin); row < block->end;
          row = next_open_row(block, row + at_once)) {
-        int64_t tokens[BLOCK_TOKENS], end = min64(row + at_once, block->end);
+        int64_t tokens[BLOCK_TOKENS];
+        int64_t end = min64(row + at_once, block->end);
         int count = list_tokens(block, row, tokens);
-        for (int64_t r = row; unpacked && r < end; r++)
-            dequantize_part(&p->weight, r, 0, p->width, unpacked + (r - row) * p->width);
+        if (unpacked)
+            for (int64_t r = row; r < end; r++)
+                dequantize_part(&p->weight, r, 0, p->width, unpacked + (r - row) * p->width);
         const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
 #define WITH_TYPE(T) float_tiles(T, paired, p, tokens, count, row, end, w)
         SPECIALIZE(DENSE_TYPES, paired ? F32 : type)
@@ -90,7 +102,9 @@ static const char *round_to_bf16(const void *context, int64_t begin, int64_t end
 
 static const char *bf16_block(const Product *p, const Block *block) {
     Product pairs = *p;
-    pairs.x = p->rounded, pairs.width /= 2, pairs.weight.type = F32;
+    pairs.x = p->rounded;
+    pairs.width /= 2;
+    pairs.weight.type = F32;
     return float_block_as(1, &pairs, block);
 }
 

@@ -3,8 +3,10 @@
 // Both are laid out with one group in each lane, so a row and a token have eight running totals, added up at the end.
 // One token, or the few that a sparse gate leaves, read a row from registers. More tokens share a panel of rows.
 #pragma once
+#include "rounding.h"
+#include "unpack.h"
 
-#define PREFETCH_BYTES (WIDE == 16 ? 6144 : 4096)  // a faster reader needs a longer lead
+#define PREFETCH_BYTES (WIDE == 16 ? 6144 : 4096)  // the faster the kernel, the further ahead
 #define PANEL_ROWS 8
 
 // A tile works on whole registers. An instruction set whose registers are not one row's eight lanes defines these.
@@ -20,7 +22,7 @@ typedef f32x8 register_f32;
 #endif
 #define REGISTER_ROWS ((REGISTER_LANES + 7) / 8)
 
-// Unpacks a chunk for centred sums.
+// Unpacks a chunk, and adjusts it to integer sums in which the code `centre_of(f)` counts as zero.
 INLINE void unpack_centred(int type, const Matrix *m, const uint8_t *blocks, const uint8_t *end, Chunk *w) {
     const Format f = format_of(type);
     unpack(type, m, blocks, end, w);
@@ -50,10 +52,11 @@ INLINE f32x8 add_chunk(int type, const Chunk *w, const Rounded *x, f32x8 totals)
     return totals;
 }
 
-// One row times x[tokens[...]], whose chunks lie `stride` apart. It fetches the bytes `ahead` of its own meanwhile.
+// One row times x[tokens[...]], whose chunks lie `stride` apart. It also prefetches, `ahead` bytes further on.
 INLINE void int8_row(int type, const Matrix *m, int64_t row, int64_t ahead, const Rounded *x, int64_t stride,
                      const int64_t *tokens, int count, f32x8 *totals) {
-    const uint8_t *blocks = m->bytes + row * m->row_bytes, *end = blocks + m->row_bytes;
+    const uint8_t *blocks = m->bytes + row * m->row_bytes;
+    const uint8_t *end = blocks + m->row_bytes;
     for (int t = 0; t < count; t++) totals[t] = splat(0);
     for (; blocks < end; blocks += row_offset(type, CHUNK), x += stride) {
         UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(blocks + ahead + line);
@@ -77,7 +80,7 @@ INLINE void int8_one_token(int type, const Product *p, const Block *block) {
     }
 }
 
-// The rows that a sparse gate leaves open.
+// Multiplies only the rows that a sparse gate leaves open.
 INLINE void int8_open_rows(int type, const Product *p, const Block *block) {
     const Matrix weight = p->weight;
     const Rounded *x = rounded_block(p, block->token) - block->token;
@@ -152,9 +155,17 @@ NOT_INLINE void int8_tiles(int type, const Panel *w, const Rounded *x, int64_t t
 #define WITH_TYPE(T) int8_tiles_as(T, w, x, tokens, totals)
     // Types whose groups are alike share their code.
     const Format f = format_of(type);
-    if (f.group == 16) f.has_minimum ? WITH_TYPE(Q2_K) : f.bits == 8 ? WITH_TYPE(IQ2_S) : WITH_TYPE(Q6_K);
-    else if (f.has_minimum) centre_of(f) ? WITH_TYPE(Q5_K) : WITH_TYPE(Q4_K);
-    else f.bits == 8 ? WITH_TYPE(Q8_0) : WITH_TYPE(Q4_0);
+    if (f.group == 16) {
+        if (f.has_minimum) WITH_TYPE(Q2_K);
+        else if (f.bits == 8) WITH_TYPE(IQ2_S);
+        else WITH_TYPE(Q6_K);
+    } else if (f.has_minimum) {
+        if (centre_of(f)) WITH_TYPE(Q5_K);
+        else WITH_TYPE(Q4_K);
+    } else {
+        if (f.bits == 8) WITH_TYPE(Q8_0);
+        else WITH_TYPE(Q4_0);
+    }
 #undef WITH_TYPE
 }
 
@@ -186,7 +197,8 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
         int8_tiles(type, &panel, x, block->tokens, totals);
     }
     for (int64_t t = 0; t < block->tokens; t++) {
-        int64_t at = (block->token + t) * p->rows + row, left = block->end - row;
+        int64_t at = (block->token + t) * p->rows + row;
+        int64_t left = block->end - row;
         f32x8 dots = sum_each(totals[t]);
         store_some(p->out + at, p->gate ? load_some(p->gate + at, left) * dots : dots, left);
     }

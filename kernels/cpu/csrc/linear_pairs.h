@@ -1,6 +1,7 @@
 // The int8 product for Arm's matrix instruction, which multiplies eight bytes of two rows by eight of two tokens.
 // Its sums are those of linear_int8.h, in the same order.
 #pragma once
+#include "linear_int8.h"
 
 #define LEAST_PAIRED_TOKENS 8  // fewer do not repay the pairing of the rows
 
@@ -53,7 +54,8 @@ INLINE void pairs_tile(int group, int has_minimum, const Pair *w, const Pair *x,
             UNROLL for (int i = 2 * v; i < 2 * v + group / 8; i++)
                 EACH_CELL sums[t][r] = add_pair_products(sums[t][r], x[t].codes[i][g], w[r].codes[i][g]);
             EACH_CELL {
-                f32x4 total = totals[t][r][g], scales = w[r].scales[v][g] * x[t].scales[v][g];
+                f32x4 total = totals[t][r][g];
+                f32x4 scales = w[r].scales[v][g] * x[t].scales[v][g];
                 if (has_minimum) total = register_multiply_add(w[r].offsets[v][g], x[t].offsets[v][g], total);
                 totals[t][r][g] = register_multiply_add(CONVERT(sums[t][r], f32x4), scales, total);
             }
@@ -71,8 +73,13 @@ static void pairs_panel(const Product *p, const Block *block, int64_t row, const
         for (int r = 0; r < 4; r++) pair_rows(f, p, row + 2 * r, block->end - 1, at, w + r);
         for (int64_t t = 0; t < pairs; t += 2, x += 2) {
 #define TILE(group, has_minimum) pairs_tile(group, has_minimum, w, x, totals + t)
-            if (f.group == 32) f.has_minimum ? TILE(32, 1) : TILE(32, 0);
-            else f.has_minimum ? TILE(16, 1) : TILE(16, 0);
+            if (f.group == 32) {
+                if (f.has_minimum) TILE(32, 1);
+                else TILE(32, 0);
+            } else {
+                if (f.has_minimum) TILE(16, 1);
+                else TILE(16, 0);
+            }
 #undef TILE
         }
     }
@@ -89,7 +96,8 @@ static void pairs_panel(const Product *p, const Block *block, int64_t row, const
 
 static const char *pairs_block(const Product *p, const Block *block) {
     if (block->open || block->tokens < LEAST_PAIRED_TOKENS) return int8_block(p, block);
-    const int64_t pairs = round_up(block->tokens, 4) / 2, last = block->tokens - 1;
+    const int64_t pairs = round_up(block->tokens, 4) / 2;
+    const int64_t last = block->tokens - 1;
     Pair *paired = allocate_aligned((chunks_of(p) * pairs + 1) * sizeof(Pair));
     if (!paired) return OUT_OF_MEMORY;
     for (int64_t chunk = 0; chunk < chunks_of(p); chunk++) {

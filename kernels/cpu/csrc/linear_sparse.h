@@ -1,7 +1,8 @@
-// Quantized weights times mostly zero activations, in float32. Only the columns of the other activations are read.
+// Quantized weights times mostly zero activations, in float32. Only the columns of nonzero activations are read.
 //
 // A file has its blocks along the rows, so this works on a copy by columns, with the same codes and scales.
 #pragma once
+#include "unpack.h"
 
 #define STRIP_ROWS 64
 
@@ -22,12 +23,14 @@ INLINE Columns *skip_columns(Format f, void *w, int64_t count) {
 ARGUMENTS(SparseLinear, Out(float, out, tokens rows) In(float, x, tokens width) Weights(weight)
                         Out(uint8_t, copy, strips chunks tile_bytes) Out(int64_t, is_filled, strips));
 
+// A nonzero activation. Its column counts from the start of its chunk.
 typedef struct { int32_t column; float value; } Active;
+
 typedef struct {
     const SparseLinear *call;
-    Active *active;    // [tokens, room]
+    Active *active;    // [tokens, capacity]
     int32_t *offsets;  // [tokens, chunks + 1]: where each chunk's active columns start
-    int64_t room;
+    int64_t capacity;
 } SparseProduct;
 
 static const char *list_active(const void *context, int64_t begin, int64_t end) {
@@ -35,11 +38,13 @@ static const char *list_active(const void *context, int64_t begin, int64_t end) 
     const SparseLinear *call = job->call;
     for (int64_t t = begin; t < end; t++) {
         const float *x = call->x + t * call->width;
-        int32_t count = 0, *offsets = job->offsets + t * (call->chunks + 1);
-        Active *active = job->active + t * job->room;
+        int32_t count = 0;
+        int32_t *offsets = job->offsets + t * (call->chunks + 1);
+        Active *active = job->active + t * job->capacity;
         for (int64_t at = 0; at < call->width; at += CHUNK) {
             *offsets++ = count;
             for (int32_t i = 0, width = min64(CHUNK, call->width - at); i < width; i++) {
+                // Without a branch: the entry of a zero is overwritten by the next one.
                 active[count] = (Active){i, x[at + i]};
                 count += x[at + i] != 0;
             }
@@ -51,7 +56,8 @@ static const char *list_active(const void *context, int64_t begin, int64_t end) 
 
 static void copy_by_columns(const SparseLinear *call, int64_t first, int64_t rows, Columns *strip) {
     const Format f = format_of(call->weight.type);
-    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1), groups = CHUNK / f.group;
+    const int centre = f.has_minimum || f.bits == 8 ? 0 : 1 << (f.bits - 1);
+    const int groups = CHUNK / f.group;
     for (int64_t at = 0; at < call->width; at += CHUNK, strip = skip_columns(f, strip, 1)) {
         for (int r = 0; r < STRIP_ROWS; r += 4) {
             Chunk w[4];
@@ -83,7 +89,8 @@ INLINE void add_columns(int group, int has_minimum, const Columns *w, const Acti
         const float *scales = w->factors[(unsigned)active[i].column / group];
         const float *minimums = scales + CHUNK / group * STRIP_ROWS;
         EACH_VECTOR {
-            wide codes = wide_from_bytes(w->codes[active[i].column] + WIDE * v), scale = LOAD(wide, scales + WIDE * v);
+            wide codes = wide_from_bytes(w->codes[active[i].column] + WIDE * v);
+            wide scale = LOAD(wide, scales + WIDE * v);
             wide values =
                 has_minimum ? wide_multiply_add(codes, scale, LOAD(wide, minimums + WIDE * v)) : codes * scale;
             sums[v] = wide_multiply_add(values, wide_splat(active[i].value), sums[v]);
@@ -111,7 +118,8 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
     float(*totals)[STRIP_ROWS] = allocate_aligned((tokens + 1) * sizeof *totals);
     if (!totals) return OUT_OF_MEMORY;
     for (int64_t s = begin; s < end; s++) {
-        const int64_t first = s * STRIP_ROWS, rows = min64(STRIP_ROWS, call->rows - first);
+        const int64_t first = s * STRIP_ROWS;
+        const int64_t rows = min64(STRIP_ROWS, call->rows - first);
         Columns *strip = skip_columns(f, call->copy, s * chunks);
         if (!__atomic_load_n(call->is_filled + s, __ATOMIC_ACQUIRE)) {
             copy_by_columns(call, first, rows, strip);
@@ -119,20 +127,27 @@ static const char *multiply_strips(const void *context, int64_t begin, int64_t e
         }
         memset(totals, 0, tokens * sizeof *totals);
         for (int64_t c = 0; c < chunks; c++) {
-            const Columns *w = skip_columns(f, strip, c), *next = skip_columns(f, strip, c + 1);
+            const Columns *w = skip_columns(f, strip, c);
+            const Columns *next = skip_columns(f, strip, c + 1);
             for (int64_t t = 0; t < tokens; t++) {
                 const int32_t *at = job->offsets + t * (chunks + 1) + c;
-                const Active *active = job->active + t * job->room;
-                for (int i = 0; t + 2 < tokens && i < 24; i += 8)  // the list of the token after next
-                    __builtin_prefetch(active + 2 * job->room + at[2 * (chunks + 1)] + i);
-                // Many tokens need most of the next columns, and each fetches a part of them.
+                const Active *active = job->active + t * job->capacity;
+                if (t + 2 < tokens)  // prefetches the list of the token after next
+                    for (int i = 0; i < 24; i += 8)
+                        __builtin_prefetch(active + 2 * job->capacity + at[2 * (chunks + 1)] + i);
+                // Many tokens together need most of the next chunk, so each prefetches a share of all of it.
                 if (tokens >= 16)
                     for (int64_t i = 64 * t; i < call->tile_bytes; i += 64 * tokens)
                         __builtin_prefetch((const char *)next + i, 0, 2);
                 else if (c + 1 < chunks) prefetch_columns(f, next, active + at[1], at[2] - at[1]);
 #define ADD(group, has_minimum) add_columns(group, has_minimum, w, active + at[0], at[1] - at[0], totals[t])
-                if (f.group == 32) f.has_minimum ? ADD(32, 1) : ADD(32, 0);
-                else f.has_minimum ? ADD(16, 1) : ADD(16, 0);
+                if (f.group == 32) {
+                    if (f.has_minimum) ADD(32, 1);
+                    else ADD(32, 0);
+                } else {
+                    if (f.has_minimum) ADD(16, 1);
+                    else ADD(16, 0);
+                }
 #undef ADD
             }
         }
@@ -152,10 +167,10 @@ static const char *sparse_linear(const void *context) {
         call->chunks * CHUNK != round_up(call->width, CHUNK) || call->tile_bytes != columns_bytes(f) ||
         (uintptr_t)call->copy % sizeof(float))
         return "the copy does not have the matrix's size";
-    SparseProduct job = {call, .room = call->width + 24};  // the extra keeps the lists in different cache sets
-    job.active = malloc(call->tokens * (job.room * sizeof(Active) + (call->chunks + 1) * sizeof(int32_t)) + 1);
+    SparseProduct job = {call, .capacity = call->width + 24};  // the padding puts the lists in different cache sets
+    job.active = malloc(call->tokens * (job.capacity * sizeof(Active) + (call->chunks + 1) * sizeof(int32_t)) + 1);
     if (!job.active) return OUT_OF_MEMORY;
-    job.offsets = (int32_t *)(job.active + call->tokens * job.room);
+    job.offsets = (int32_t *)(job.active + call->tokens * job.capacity);
     parallel_for(call->team, call->tokens, 4 * call->width, list_active, &job);
     const int64_t cost = 16 * call->width * call->tokens;
     const char *error = parallel_for(call->team, call->strips, cost, multiply_strips, &job);

@@ -1,5 +1,6 @@
 // The kernels that get rows as long as the vocabulary. One row is too much for one thread, so they take it in slices.
 #pragma once
+#include "rowwise.h"
 
 #define SLICE 4096
 
@@ -35,7 +36,7 @@ static float log_sum_exp_of(const float *x, int64_t width) {
     for (int i = 1; i < 8; i++) peak = fmaxf(peak, peaks[i]);
     const float shift = isinf(peak) ? 0 : peak;
     double total = sum_lanes(exponential(tail - shift));
-    for (int64_t start = 0; start < whole; start += 512) {  // in runs, so that small terms are not rounded away
+    for (int64_t start = 0; start < whole; start += 512) {  // in pieces, so that small terms are not rounded away
         f32x8 sums = {0};
         for (int64_t i = start; i < min64(start + 512, whole); i += 8) sums += exponential(LOAD(f32x8, x + i) - shift);
         total += sum_lanes(sums);
@@ -43,7 +44,7 @@ static float log_sum_exp_of(const float *x, int64_t width) {
     return peak + log(total);
 }
 
-// The results of a row's slices make a short row.
+// A row's result is the log-sum-exp of the results of its slices.
 ARGUMENTS(LogSumExp, Out(float, out, tokens) In(float, x, tokens width));
 typedef struct { const LogSumExp *call; int64_t slices; float *results; } SlicedRows;
 

@@ -5,7 +5,7 @@
 
 #include "call.h"
 
-#define LONG_QUEUE 8  // fewer calls than this may all be too small to need the other threads
+#define MIN_CALLS_FOR_WORKERS 8  // fewer calls than this may all be too small to need the other threads
 
 static const char CAPSULE[] = "gemma3n.kernels.call";
 
@@ -29,7 +29,8 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 static PyObject *use_openmp(PyObject *module, PyObject *args) {
     unsigned long long first, second = 0, third = 0;
     if (!PyArg_ParseTuple(args, "K|KK", &first, &second, &third)) return NULL;
-    openmp_parallel = third ? intel_openmp_entry((void *)first, (void *)second, (void *)third) : (OpenMPEntry)first;
+    if (third) openmp_parallel = intel_openmp_entry((void *)first, (void *)second, (void *)third);
+    else openmp_parallel = (OpenMPEntry)first;
     return Py_NewRef(Py_None);
 }
 
@@ -42,15 +43,21 @@ static PyObject *guard(PyObject *module, PyObject *args) {
 
 // The C type of a buffer's values, as a signature spells it.
 static const char *type_of(const Py_buffer *buffer) {
-    const char *format = buffer->format + (buffer->format[0] == '=');
+    const char *format = buffer->format;
+    if (format[0] == '=') format++;  // native byte order
     if (!format[0] || format[1]) return "other";
     if (strchr("ilq", format[0])) return buffer->itemsize == 4 ? "int32_t" : "int64_t";
-    return format[0] == 'f' ? "float" : format[0] == 'B' ? "uint8_t" : "other";
+    if (format[0] == 'f') return "float";
+    if (format[0] == 'B') return "uint8_t";
+    return "other";
 }
 
 // Describes None, a number, or an array, which `buffer` then holds. Returns 0 with an exception set for anything else.
 static int describe(PyObject *object, Py_buffer *buffer, Argument *out) {
-    if (object == Py_None) return strcpy(out->type, "none"), 1;
+    if (object == Py_None) {
+        strcpy(out->type, "none");
+        return 1;
+    }
     if (PyLong_Check(object) || PyFloat_Check(object)) {
         strcpy(out->type, "number");
         out->number = PyFloat_AsDouble(object);
@@ -58,7 +65,9 @@ static int describe(PyObject *object, Py_buffer *buffer, Argument *out) {
     }
     if (PyObject_GetBuffer(object, buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return 0;
     strcpy(out->type, buffer->ndim > 4 ? "other" : type_of(buffer));
-    out->data = buffer->buf, out->axes = buffer->ndim, out->is_writable = !buffer->readonly;
+    out->data = buffer->buf;
+    out->axes = buffer->ndim;
+    out->is_writable = !buffer->readonly;
     for (int axis = 0; axis < buffer->ndim && axis < 4; axis++) out->shape[axis] = buffer->shape[axis];
     return 1;
 }
@@ -69,28 +78,37 @@ static void release(PyObject *capsule) {
     free(prepared);
 }
 
+// NULL if there is no such kernel, or if this CPU cannot run it.
+static const Kernel *find_kernel(const char *instruction_set, const char *name) {
+    for (const InstructionSet *set = INSTRUCTION_SETS; set->name; set++) {
+        if (strcmp(set->name, instruction_set) || !cpu_runs(set)) continue;
+        for (const Kernel *kernel = set->kernels; kernel->name; kernel++)
+            if (!strcmp(kernel->name, name)) return kernel;
+    }
+    return NULL;
+}
+
 // prepare(instruction_set, kernel, arguments: tuple) -> a call for run()
 static PyObject *prepare(PyObject *module, PyObject *args) {
     const char *instruction_set, *name;
     PyObject *arguments;
     if (!PyArg_ParseTuple(args, "ssO!", &instruction_set, &name, &PyTuple_Type, &arguments)) return NULL;
-    const InstructionSet *set = INSTRUCTION_SETS;
-    while (set->name && strcmp(set->name, instruction_set)) set++;
-    const Kernel *kernel = cpu_runs(set) ? set->kernels : NULL;
-    while (kernel && kernel->name && strcmp(kernel->name, name)) kernel++;
-    if (!kernel || !kernel->name) return PyErr_Format(PyExc_ValueError, "no %s kernel %s", instruction_set, name);
+    const Kernel *kernel = find_kernel(instruction_set, name);
+    if (!kernel) return PyErr_Format(PyExc_ValueError, "no %s kernel %s", instruction_set, name);
 
     Prepared *prepared = calloc(1, sizeof *prepared);
     if (!prepared) return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(prepared, CAPSULE, release);
-    if (!capsule) return free(prepared), NULL;
+    if (!capsule) {
+        free(prepared);
+        return NULL;
+    }
     prepared->kernel = kernel;
     Argument given[MAX_ARGUMENTS] = {{{0}}};
     char problem[128] = "it has too many arguments";
     Py_ssize_t count = PyTuple_Size(arguments), described = 0;
-    while (described < count && described < MAX_ARGUMENTS &&
-           describe(PyTuple_GetItem(arguments, described), &prepared->buffers[described], &given[described]))
-        described++;
+    for (; described < count && described < MAX_ARGUMENTS; described++)
+        if (!describe(PyTuple_GetItem(arguments, described), &prepared->buffers[described], &given[described])) break;
     if (described == count && bind_arguments(kernel, given, count, &prepared->call, problem)) return capsule;
     if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "%s: %s. It takes %s", name, problem, kernel->signature);
     Py_DecRef(capsule);
@@ -99,7 +117,7 @@ static PyObject *prepare(PyObject *module, PyObject *args) {
 
 typedef struct { Prepared **next, **end; } Queue;
 
-// Leaves the queue at the call that failed.
+// After an error, `next` is the call that failed.
 static const char *run_in_order(const Team *team, const void *context) {
     for (Queue *queue = (Queue *)context; queue->next < queue->end; queue->next++) {
         Prepared *prepared = *queue->next;
@@ -118,12 +136,18 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_ssize_t count = PyTuple_Size(capsules);
     Prepared **calls = malloc((count + 1) * sizeof *calls);
     if (!calls) return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!(calls[i] = PyCapsule_GetPointer(PyTuple_GetItem(capsules, i), CAPSULE))) return free(calls), NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        calls[i] = PyCapsule_GetPointer(PyTuple_GetItem(capsules, i), CAPSULE);
+        if (!calls[i]) {
+            free(calls);
+            return NULL;
+        }
+    }
     Queue queue = {calls, calls + count};
     const char *error;
     Py_BEGIN_ALLOW_THREADS
-    error = count < LONG_QUEUE ? run_in_order(&team, &queue) : gather(&team, run_in_order, &queue);
+    if (count < MIN_CALLS_FOR_WORKERS) error = run_in_order(&team, &queue);
+    else error = run_with_workers(&team, run_in_order, &queue);
     Py_END_ALLOW_THREADS
     if (error) {
         PyObject *kind = error == OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError;

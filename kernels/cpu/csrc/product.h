@@ -1,8 +1,11 @@
-// What the matrix products share: cutting the output into blocks, and finding the cells that a sparse gate leaves open.
+// What the matrix products share: cutting the output into blocks, and skipping what a sparse gate makes zero.
+// A cell is one token's result for one row. It is open if its gate is not zero.
 //
 // Each result is summed in one fixed order. So a token's result is the same to the last bit whatever else is in its
 // batch, and batching, prefix reuse and drafts never change the generated text.
 #pragma once
+#include "call.h"
+#include "vector.h"
 
 #define BLOCK_TOKENS 64  // one bit each in a mask
 #define ROW_STEP 8       // threads take rows in multiples of this
@@ -36,13 +39,15 @@ INLINE int64_t next_open_row(const Block *block, int64_t row) {
 // The tokens that need a row. Returns their number.
 INLINE int list_tokens(const Block *block, int64_t row, int64_t tokens[BLOCK_TOKENS]) {
     int count = 0;
-    uint64_t mask = block->open ? block->open[row - block->begin] : ~UINT64_C(0) >> (64 - block->tokens);
+    const uint64_t all_tokens = ~UINT64_C(0) >> (64 - block->tokens);
+    uint64_t mask = block->open ? block->open[row - block->begin] : all_tokens;
     for (; mask; mask &= mask - 1) tokens[count++] = block->token + __builtin_ctzll(mask);
     return count;
 }
 
 static int gate_is_sparse(const Product *p, const Block *block) {
-    int64_t rows = block->end - block->begin, allowed = block->tokens * rows / SPARSE_SHARE;
+    int64_t rows = block->end - block->begin;
+    int64_t allowed = block->tokens * rows / SPARSE_SHARE;
     for (int64_t t = block->token; allowed >= 0 && t < block->token + block->tokens; t++) {
         int open = 0;
         for (int64_t row = block->begin; row < block->end; row++) open += p->gate[t * p->rows + row] != 0;
@@ -67,7 +72,8 @@ static const uint64_t *mark_open_cells(const Product *p, const Block *block, uin
 static const char *compute_blocks(const Product *p, int64_t begin, int64_t end) {
     Block block = {.begin = begin * ROW_STEP, .end = min64(end * ROW_STEP, p->rows)};
     uint64_t *open = p->gate ? malloc((block.end - block.begin) * sizeof *open) : NULL;
-    const char *error = p->gate && !open ? OUT_OF_MEMORY : NULL;
+    if (p->gate && !open) return OUT_OF_MEMORY;
+    const char *error = NULL;
     for (; !error && block.token < p->tokens; block.token += BLOCK_TOKENS) {
         block.tokens = min64(BLOCK_TOKENS, p->tokens - block.token);
         block.open = p->gate && gate_is_sparse(p, &block) ? mark_open_cells(p, &block, open) : NULL;

@@ -1,9 +1,14 @@
 // Rounds activations to int8, with one scale for every 32, in the layout of a weight's Chunk.
 #pragma once
+#include "chunk.h"
+#include "formats.h"
+#include "product.h"
 
 // The code that counts as zero in the integer sums. Centred sums stay small enough for AVX2's 16 bits.
 INLINE int centre_of(Format f) {
-    return f.bits == 8 ? BYTE_CENTRE : f.bits <= 4 && f.has_minimum ? 0 : 1 << (f.bits - 1);
+    return f.bits == 8                    ? BYTE_CENTRE
+           : f.bits <= 4 && f.has_minimum ? 0
+                                          : 1 << (f.bits - 1);
 }
 
 // CHUNK activations of one token. They are stored as [blocks of tokens, chunks, tokens].
@@ -18,23 +23,27 @@ typedef struct {
     } groups[2];
 } Rounded;
 
-// Where the sums of groups[v] are. No type needs more than two vectors of starts and sums together.
+// The sums of groups[v] are kept in the other entry's union. No type needs more than two vectors of starts and sums
+// together, so they never collide.
 #define SUMS(v) groups[1 - (v)].sums
 
 INLINE int64_t chunks_of(const Product *p) { return round_up(p->width, CHUNK) / CHUNK; }
 INLINE Rounded *rounded_block(const Product *p, int64_t token) { return (Rounded *)p->rounded + token * chunks_of(p); }
 
-// Of four codes for the largest of 32 values, the one under which they round best. `inverse` is one over that value.
+// Tries 127, 125, 123 and 121 as the code of the largest of 32 values, and returns the one with the least rounding
+// error over all 32. `inverse` is one over that largest value.
 INLINE float best_top_code(const float *values, float inverse) {
     float best = 127, least = INFINITY;
     UNROLL for (int top = 127; top >= 121; top -= 2) {
         f32x8 squares = {0};
         UNROLL for (int i = 0; i < 32; i += 8) {
-            f32x8 exact = LOAD(f32x8, values + i) * (top * inverse), miss = exact - ((exact + ROUNDER) - ROUNDER);
+            f32x8 exact = LOAD(f32x8, values + i) * (top * inverse);
+            f32x8 miss = exact - ((exact + ROUNDER) - ROUNDER);
             squares = multiply_add(miss, miss, squares);
         }
         float error = sum_lanes(squares) * (1.0f / (top * top));
-        best = error < least ? top : best, least = error < least ? error : least;
+        best = error < least ? top : best;
+        least = error < least ? error : least;
     }
     return best;
 }
@@ -47,7 +56,7 @@ INLINE float round_group(int type, const float *values, uint8_t *codes) {
         int32_t magnitude = LOAD(int32_t, values + i) & 0x7fffffff;
         peak = magnitude > peak ? magnitude : peak;
     }
-    // Only beside Q8_0 weights is this rounding the larger error, and worth a search.
+    // The search pays only for Q8_0. With any other type, the weights' own error is the larger one.
     float largest = LOAD(float, &peak);
     float top = type == Q8_0 && largest > 1e-30f ? best_top_code(values, 1 / largest) : 127;
     float inverse = largest > 1e-30f ? top / largest : 0;
@@ -69,7 +78,8 @@ static const char *round_tokens(const void *context, int64_t begin, int64_t end)
     const Product *p = context;
     const Format f = format_of(p->weight.type);
     for (int64_t t = begin; t < end; t++) {
-        int64_t first = t - t % BLOCK_TOKENS, tokens = min64(BLOCK_TOKENS, p->tokens - first);
+        int64_t first = t - t % BLOCK_TOKENS;
+        int64_t tokens = min64(BLOCK_TOKENS, p->tokens - first);
         Rounded *x = rounded_block(p, first) + (t - first);
         for (int64_t at = 0; at < p->width; at += CHUNK, x += tokens) {
             uint8_t codes[CHUNK];

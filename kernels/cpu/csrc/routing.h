@@ -1,5 +1,6 @@
 // A mixture of experts. ops/routing.py defines these.
 #pragma once
+#include "linear.h"
 
 static const char NO_SUCH_EXPERT[] = "a chosen expert does not exist";
 
@@ -10,7 +11,7 @@ static const char *top_k(const void *context) {
     for (int64_t t = 0; t < call->tokens; t++) {
         const float *scores = call->scores + t * call->experts;
         int32_t *best = call->out + t * call->choices;
-        for (int64_t e = 0; e < call->experts; e++) {
+        for (int64_t e = 0; e < call->experts; e++) {  // an insertion sort that keeps only the best
             int64_t place = min64(e, call->choices);
             for (; place > 0 && scores[e] > scores[best[place - 1]]; place--)
                 if (place < call->choices) best[place] = best[place - 1];
@@ -64,7 +65,9 @@ ARGUMENTS(RoutedLinear, Out(float, out, tokens choices rows) In(float, x, tokens
 // The choices of all tokens, sorted by expert and cut into groups of one expert. Threads take slices of a group's rows.
 typedef struct {
     const RoutedLinear *call;
-    int64_t *order, *starts, slices;
+    int64_t *order;   // [tokens * choices]: indices into `chosen`
+    int64_t *starts;  // [groups + 1]: where each group starts in `order`
+    int64_t slices;   // of each group
 } Routes;
 
 // Slices [begin, end) of one group, as a product of its own.
@@ -72,16 +75,22 @@ static const char *compute_group(const Routes *routes, int64_t group, int64_t be
     const RoutedLinear *call = routes->call;
     const int64_t *pairs = routes->order + routes->starts[group];
     const int64_t count = routes->starts[group + 1] - routes->starts[group];
-    const int64_t steps = round_up(call->rows, ROW_STEP) / ROW_STEP, first = steps * begin / routes->slices * ROW_STEP;
+    const int64_t steps = round_up(call->rows, ROW_STEP) / ROW_STEP;
+    const int64_t first = steps * begin / routes->slices * ROW_STEP;
     const int64_t rows = min64(steps * end / routes->slices * ROW_STEP, call->rows) - first;
     Product p = {.weight = call->weight, .tokens = count, .width = call->width, .rows = rows};
-    p.weight.bytes += ((call->chosen[*pairs] * call->parts + call->part) * call->rows + first) * p.weight.row_bytes;
+    const int64_t matrix = call->chosen[pairs[0]] * call->parts + call->part;
+    p.weight.bytes += (matrix * call->rows + first) * p.weight.row_bytes;
     p.weight.rows = rows;
     const Method method = method_for(&p, call->rounding);
     const int64_t rounded_bytes = round_up(count * method.token_bytes, 64);
-    if (!(p.rounded = allocate_aligned(rounded_bytes + count * (p.width + rows) * sizeof(float)))) return OUT_OF_MEMORY;
+    // One allocation holds the rounded inputs, the gathered inputs and the outputs.
+    p.rounded = allocate_aligned(rounded_bytes + count * (p.width + rows) * sizeof(float));
+    if (!p.rounded) return OUT_OF_MEMORY;
     float *x = (float *)((char *)p.rounded + rounded_bytes);
-    p.x = x, p.out = x + count * p.width, p.compute = method.compute;
+    p.x = x;
+    p.out = x + count * p.width;
+    p.compute = method.compute;
     for (int64_t i = 0; i < count; i++)
         memcpy(x + i * p.width, call->x + pairs[i] / (call->choices / call->inputs) * p.width, p.width * sizeof *x);
     if (method.round) method.round(&p, 0, count);
@@ -95,8 +104,11 @@ static const char *compute_group(const Routes *routes, int64_t group, int64_t be
 static const char *compute_routes(const void *context, int64_t begin, int64_t end) {
     const Routes *routes = context;
     const char *error = NULL;
-    for (int64_t n = routes->slices, group = begin / n; !error && group * n < end; group++)
-        error = compute_group(routes, group, begin > group * n ? begin - group * n : 0, min64(end - group * n, n));
+    const int64_t slices = routes->slices;
+    for (int64_t group = begin / slices; !error && group * slices < end; group++) {
+        const int64_t first = group * slices;
+        error = compute_group(routes, group, begin > first ? begin - first : 0, min64(end - first, slices));
+    }
     return error;
 }
 
@@ -111,7 +123,9 @@ static const char *routed_linear(const void *context) {
     for (int64_t i = 0; i < pairs; i++)
         if (call->chosen[i] < 0 || call->chosen[i] >= experts) return NO_SUCH_EXPERT;
 
-    int64_t *places = calloc(experts + 1 + pairs + pairs + 1, sizeof *places), groups = 0;
+    // A counting sort by expert. One allocation holds `places`, `order` and `starts`.
+    int64_t *places = calloc((experts + 1) + pairs + (pairs + 1), sizeof *places);
+    int64_t groups = 0;
     if (!places) return OUT_OF_MEMORY;
     Routes routes = {call, places + experts + 1, places + experts + 1 + pairs};
     for (int64_t i = 0; i < pairs; i++) places[call->chosen[i] + 1]++;
@@ -123,7 +137,8 @@ static const char *routed_linear(const void *context) {
     for (int64_t i = 0; i < pairs; i++) routes.order[places[call->chosen[i]]++] = i;
     // Each slice rounds its group's input again, so there are only enough for all threads to end together.
     routes.slices = min64(16 * call->team->threads / groups + 1, round_up(call->rows, ROW_STEP) / ROW_STEP);
-    const int64_t items = groups * routes.slices, cost = pairs * call->rows * call->weight.row_bytes / items;
+    const int64_t items = groups * routes.slices;
+    const int64_t cost = pairs * call->rows * call->weight.row_bytes / items;
     const char *error = parallel_for(call->team, items, cost, compute_routes, &routes);
     free(places);
     return error;

@@ -1,10 +1,13 @@
 // The small operations. Each works on one token's row at a time; ops/rowwise.py defines them.
 #pragma once
+#include "call.h"
+#include "vector.h"
 
+// Token t's row of one of the call's arrays.
 #define ROW(array) (call->array + t * width)
 
 // Defines the kernel `name`, whose first two arguments are `out` and `x` of one shape, from the body that follows.
-// That sees `call`, and token `t` with its rows of those two. With `valid` false, the call is refused.
+// The body sees `call`, the token `t`, `width`, and its rows `out` and `x`. The call is refused unless `valid`.
 #define ROW_KERNEL_IF(valid, name, signature, ...)                                                                  \
     typedef struct { const Team *team; int64_t SIZES; float *out; const float *x; __VA_ARGS__ } name##_call;        \
     static const char name##_signature[] = signature;                                                               \
@@ -27,7 +30,7 @@
 #define SHAPED_ROW_KERNEL(name, shape, valid, ...) \
     ROW_KERNEL_IF(valid, name, OUT_AND_X(shape) #__VA_ARGS__, __VA_ARGS__)
 
-// out = expression, of each vector v of x.
+// Sets out[i...] to the expression, for each vector v = x[i...] of a row.
 #define MAP(expression)                               \
     for (int64_t i = 0; i < width; i += 8) {          \
         f32x8 v = load_some(x + i, width - i);        \
@@ -48,7 +51,7 @@ INLINE float moment(const float *x, int64_t width, float centre, int power) {
     return sum / width;
 }
 
-// What a fused kernel shares with the plain ones is not inlined, so that both round alike.
+// Functions that a fused kernel shares with a plain one are not inlined, so that both round alike.
 NOT_INLINE void normalize(float *restrict out, const float *restrict x, const float *weight, float eps, int64_t width) {
     const float factor = 1 / sqrtf(moment(x, width, 0, 2) + eps);
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * factor * (weight ? weight[i] : 1);
@@ -77,14 +80,17 @@ ROW_KERNEL(match_magnitude, In(float, target, tokens width)) {
 }
 
 ROW_KERNEL(gaussian_top_k, Number(quantile)) {
-    float mean = moment(x, width, 0, 1), cutoff = mean + sqrtf(moment(x, width, mean, 2)) * (float)call->quantile;
+    float mean = moment(x, width, 0, 1);
+    float cutoff = mean + sqrtf(moment(x, width, mean, 2)) * (float)call->quantile;
     MAP(choose(LESS(v, splat(cutoff)), splat(0), v - cutoff))
 }
 
+// x * sigmoid(of)
 INLINE f32x8 times_sigmoid(f32x8 x, f32x8 of) {
     return choose(LESS(of, splat(-60)), splat(0), x / (1 + exponential(-of)));
 }
 
+// The tanh approximation, by way of (1 + tanh(y)) / 2 = sigmoid(2y). The first constant is 2 sqrt(2 / pi).
 NOT_INLINE void apply_gelu(float *out, const float *x, int64_t width) {
     MAP(times_sigmoid(v, 1.5957691216f * (v + 0.044715f * v * v * v)))
 }
@@ -105,7 +111,8 @@ SHAPED_ROW_KERNEL(rotate, tokens heads pair width, call->pair == 2,
                   In(float, cosines, tokens width) In(float, sines, tokens width)) {
     const float *cosines = ROW(cosines), *sines = ROW(sines);
     for (int64_t head = t * call->heads; head < (t + 1) * call->heads; head++) {
-        const float *restrict first = call->x + 2 * head * width, *restrict second = first + width;
+        const float *restrict first = call->x + 2 * head * width;
+        const float *restrict second = first + width;
         float *restrict to = call->out + 2 * head * width;
         for (int64_t i = 0; i < width; i++) {
             to[i] = first[i] * cosines[i] - second[i] * sines[i];
@@ -130,7 +137,8 @@ SHAPED_ROW_KERNEL(altup_predict, streams tokens width, 1, In(float, mixing, toke
 SHAPED_ROW_KERNEL(altup_correct, streams tokens width, call->active >= 0 && call->active < call->streams,
                   In(float, computed, tokens width) In(float, gains, tokens streams) Integer(active)) {
     const int64_t n = call->streams, stride = call->tokens * width;
-    const float *computed = ROW(computed), *predicted = x + call->active * stride;
+    const float *computed = ROW(computed);
+    const float *predicted = x + call->active * stride;
     for (int64_t s = 0; s < n; s++) {
         float gain = 1 + call->gains[t * n + s];
         for (int64_t i = 0; i < width; i++)

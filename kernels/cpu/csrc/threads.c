@@ -18,11 +18,14 @@
 const char OUT_OF_MEMORY[] = "out of memory";
 
 // Items are numbered on from one job to the next, so a thread that comes late cannot claim a piece of the wrong one.
-struct Crew {
-    _Alignas(64) _Atomic int64_t posted, least, is_dismissed;
-    Work work;  // these three stay as they are while a piece is claimed and not done
+struct Workers {
+    _Alignas(64) _Atomic int64_t posted;  // the items of all jobs so far
+    _Atomic int64_t least;                // the items of the smallest piece
+    _Atomic int64_t is_finished;
+    // The present job. It does not change while a piece of it is claimed and not done.
+    Work work;
     const void *context;
-    int64_t first;
+    int64_t first;  // the number of its first item
     _Alignas(64) _Atomic int64_t claimed;
     _Alignas(64) _Atomic int64_t done;
     const char *_Atomic error;
@@ -40,53 +43,61 @@ static void wait_a_moment(int64_t spins) {
 }
 
 // Returns whether there was anything left to claim.
-static int do_a_piece(Crew *crew) {
-    int64_t begin = crew->claimed, left = crew->posted - begin, least = crew->least;
+static int run_one_piece(Workers *workers) {
+    int64_t begin = workers->claimed;
+    int64_t left = workers->posted - begin;
+    int64_t least = workers->least;
     if (left <= 0) return 0;
     // Long pieces first, which keep the prefetcher going; short ones last, so that all threads end together.
-    int64_t piece = left / (2 * crew->team.threads);
-    piece = piece > least ? piece : least < left ? least : left;
-    if (!atomic_compare_exchange_weak(&crew->claimed, &begin, begin + piece)) return 1;
-    const char *error = crew->work(crew->context, begin - crew->first, begin - crew->first + piece);
-    if (error) crew->error = error;
-    crew->done += piece;
+    int64_t piece = left / (2 * workers->team.threads);
+    if (piece <= least) piece = least < left ? least : left;
+    if (!atomic_compare_exchange_weak(&workers->claimed, &begin, begin + piece)) return 1;
+    const char *error = workers->work(workers->context, begin - workers->first, begin - workers->first + piece);
+    if (error) workers->error = error;
+    workers->done += piece;
     return 1;
 }
 
-static void lead_or_help(void *argument) {
-    Crew *crew = argument;
-    if (!crew->arrivals++) {
-        crew->error = crew->task(&crew->team, crew->task_context);
-        crew->is_dismissed = 1;
+static void thread_main(void *argument) {
+    Workers *workers = argument;
+    const int is_leader = workers->arrivals++ == 0;
+    if (is_leader) {
+        workers->error = workers->task(&workers->team, workers->task_context);
+        workers->is_finished = 1;
     }
-    for (int64_t spins = 0; !crew->is_dismissed; spins++) {
-        if (do_a_piece(crew)) spins = 0;
+    for (int64_t spins = 0; !workers->is_finished; spins++) {
+        if (run_one_piece(workers)) spins = 0;
         else wait_a_moment(spins);
     }
 }
 
-const char *gather(const Team *team, Task task, const void *context) {
-    if (team->crew || team->threads < 2 || !openmp_parallel) return task(team, context);
-    Crew crew = {.team = {team->threads, &crew}, .task = task, .task_context = context};
-    openmp_parallel(lead_or_help, &crew, team->threads, 0);
-    return crew.error;
+const char *run_with_workers(const Team *team, Task task, const void *context) {
+    if (team->workers || team->threads < 2 || !openmp_parallel) return task(team, context);
+    Workers workers = {.team = {team->threads, &workers}, .task = task, .task_context = context};
+    openmp_parallel(thread_main, &workers, team->threads, 0);
+    return workers.error;
 }
 
 typedef struct { Work work; const void *context; int64_t count, least; } Job;
 
+// The leader publishes the job, takes part in it, and waits for the pieces that others have claimed.
 static const char *post(const Team *team, const void *context) {
     const Job *job = context;
-    Crew *crew = team->crew;
-    if (!crew) return job->work(job->context, 0, job->count);
-    crew->work = job->work, crew->context = job->context, crew->first = crew->posted, crew->least = job->least;
-    crew->posted += job->count;
-    while (do_a_piece(crew)) continue;
-    for (int64_t spins = 0; crew->done < crew->posted; spins++) wait_a_moment(spins);
-    return crew->error;
+    Workers *workers = team->workers;
+    if (!workers) return job->work(job->context, 0, job->count);
+    workers->work = job->work;
+    workers->context = job->context;
+    workers->first = workers->posted;
+    workers->least = job->least;
+    workers->posted += job->count;
+    while (run_one_piece(workers)) continue;
+    for (int64_t spins = 0; workers->done < workers->posted; spins++) wait_a_moment(spins);
+    return workers->error;
 }
 
 const char *parallel_for(const Team *team, int64_t count, int64_t cost, Work work, const void *context) {
     Job job = {work, context, count, LEAST_PIECE_COST / (cost + 1) + 1};
     if (count <= 0) return NULL;
-    return count < 2 * job.least ? work(context, 0, count) : gather(team, post, &job);
+    if (count < 2 * job.least) return work(context, 0, count);
+    return run_with_workers(team, post, &job);
 }

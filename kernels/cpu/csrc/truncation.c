@@ -18,7 +18,8 @@ static struct sigaction earlier_action;
 static uintptr_t page_size;
 
 static void on_bus_error(int signal_number, siginfo_t *info, void *context) {
-    const uintptr_t address = (uintptr_t)info->si_addr, page = address - address % page_size;
+    const uintptr_t address = (uintptr_t)info->si_addr;
+    const uintptr_t page = address - address % page_size;
     for (int i = 0; i < MAX_MAPPINGS; i++) {
         if (address < mappings[i].start || address >= mappings[i].stop) continue;
         *mappings[i].has_failed = 1;
@@ -38,7 +39,7 @@ static void install_handler(void) {
 
 void guard_mapping(char *has_failed, uintptr_t start, uintptr_t stop) {
     if (!page_size) install_handler();
-    const char *owner = stop ? NULL : has_failed;  // of the entry to fill, or of the one to free
+    const char *owner = stop ? NULL : has_failed;  // to add a guard, this finds a free entry
     for (int i = 0; i < MAX_MAPPINGS; i++) {
         if (mappings[i].has_failed != owner) continue;
         mappings[i].stop = 0;

@@ -25,7 +25,7 @@ VECTOR(i64x2, int64_t, 2);
 VECTOR(u16x8, uint16_t, 8);
 VECTOR(i8x8, int8_t, 8);
 
-// Neither needs an aligned address.
+// LOAD and STORE need no aligned address.
 #define LOAD(type, address) ({ type loaded_; memcpy(&loaded_, (address), sizeof loaded_); loaded_; })
 #define STORE(address, value) ({ __typeof__(value) stored_ = (value); memcpy((address), &stored_, sizeof stored_); })
 #define CONVERT(value, type) __builtin_convertvector(value, type)
@@ -68,7 +68,7 @@ INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step 
 INLINE f32x8 splat(float x) { return (f32x8){x, x, x, x, x, x, x, x}; }
 INLINE f32x8 choose(i32x8 mask, f32x8 yes, f32x8 no) { return (f32x8)((mask & (i32x8)yes) | (~mask & (i32x8)no)); }
 
-// The first min(n, 8) floats, the rest zero; and the reverse.
+// Loads the first min(n, 8) floats. The other lanes are zero.
 INLINE f32x8 load_some(const float *x, int64_t n) {
     if (n >= 8) return LOAD(f32x8, x);
     float padded[8] = {0};
@@ -76,6 +76,7 @@ INLINE f32x8 load_some(const float *x, int64_t n) {
     return LOAD(f32x8, padded);
 }
 
+// Stores the first min(n, 8) floats.
 INLINE void store_some(float *out, f32x8 x, int64_t n) {
     if (n >= 8) STORE(out, x);
     else for (int i = 0; i < n; i++) out[i] = x[i];
@@ -90,10 +91,14 @@ INLINE float sum_lanes(f32x8 x) {
 
 // Transposes 4 x 4 words in each half.
 INLINE void transpose(i32x8 v[4]) {
-    i32x8 a = WITHIN_HALVES(v[0], v[1], 0, 4, 1, 5), b = WITHIN_HALVES(v[0], v[1], 2, 6, 3, 7);
-    i32x8 c = WITHIN_HALVES(v[2], v[3], 0, 4, 1, 5), d = WITHIN_HALVES(v[2], v[3], 2, 6, 3, 7);
-    v[0] = WITHIN_HALVES(a, c, 0, 1, 4, 5), v[1] = WITHIN_HALVES(a, c, 2, 3, 6, 7);
-    v[2] = WITHIN_HALVES(b, d, 0, 1, 4, 5), v[3] = WITHIN_HALVES(b, d, 2, 3, 6, 7);
+    i32x8 a = WITHIN_HALVES(v[0], v[1], 0, 4, 1, 5);
+    i32x8 b = WITHIN_HALVES(v[0], v[1], 2, 6, 3, 7);
+    i32x8 c = WITHIN_HALVES(v[2], v[3], 0, 4, 1, 5);
+    i32x8 d = WITHIN_HALVES(v[2], v[3], 2, 6, 3, 7);
+    v[0] = WITHIN_HALVES(a, c, 0, 1, 4, 5);
+    v[1] = WITHIN_HALVES(a, c, 2, 3, 6, 7);
+    v[2] = WITHIN_HALVES(b, d, 0, 1, 4, 5);
+    v[3] = WITHIN_HALVES(b, d, 2, 3, 6, 7);
 }
 
 // Reads 16 bytes at each of eight places, `stride` bytes apart. Lane g of out[i] is word i of place g.
@@ -115,14 +120,17 @@ INLINE f32x8 sum_each(const f32x8 x[8]) {
 #define ROUNDER 12582912.0f
 INLINE i32x8 nearest(f32x8 x) { return (i32x8)((u32x8)(x + ROUNDER) - (u32x8)splat(ROUNDER)); }
 
-// e^x - s for x clamped to [-87, 87], as 2^n (e^r - 1) + (2^n - s). With s = 1 that stays accurate near zero.
+// e^x - s, for x clamped to [-87, 87]. With x = n ln 2 + r, it is computed as 2^n (e^r - 1) + (2^n - s).
+// For s = 1, that stays accurate near zero.
 INLINE f32x8 exp_minus(f32x8 x, float subtracted) {
     x = choose(LESS(splat(87), x), splat(87), choose(LESS(x, splat(-87)), splat(-87), x));
-    i32x8 n = nearest(x * 1.44269504f);
-    f32x8 whole = to_floats(n), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    i32x8 n = nearest(x * 1.44269504f);  // 1 / ln 2
+    f32x8 whole = to_floats(n);
+    f32x8 r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts, of which the first is exact
+    // (e^r - 1) / r = 1/1! + r/2! + ... + r^6/7!, by Horner's rule.
     f32x8 series = splat(1.0f / 5040);
     UNROLL for (int k = 6, factorial = 720; k >= 1; factorial /= k--) series = series * r + 1.0f / factorial;
-    f32x8 power = (f32x8)(((u32x8)n + 127) << 23);
+    f32x8 power = (f32x8)(((u32x8)n + 127) << 23);  // 2^n
     return power * (series * r) + (power - subtracted);
 }
 

@@ -1,5 +1,6 @@
 // The widest vector of floats that the float products, attention and the sparse product work on.
 #pragma once
+#include "vector.h"
 
 // An instruction set with registers of more than eight floats defines these.
 #ifndef WIDE
@@ -8,7 +9,7 @@ typedef f32x8 wide;
 #define wide_multiply_add multiply_add
 #define wide_splat splat
 #define wide_from_halves(address) from_halves(LOAD(u16x8, address))
-#define wide_from_brain_halves(address) from_brain_halves(LOAD(u16x8, address))
+#define wide_from_bfloat16(address) from_bfloat16(LOAD(u16x8, address))
 #define wide_from_bytes(address) from_bytes(LOAD(uint64_t, address))
 #define fold_wide(x) (x)  // to eight lanes with the same sum
 #endif

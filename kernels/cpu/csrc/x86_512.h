@@ -1,5 +1,8 @@
 // With AVX-512, the products and attention use 512 bits, and the rest 256.
 #pragma once
+#include <immintrin.h>
+
+#include "vector.h"
 
 #define REGISTER_LANES 16
 #define PANEL_TOKENS 4
@@ -33,7 +36,7 @@ typedef register_f32 wide;
 #define wide_multiply_add (wide) _mm512_fmadd_ps
 #define wide_splat _mm512_set1_ps
 #define wide_from_halves(address) (wide) _mm512_cvtph_ps(LOAD(__m256i, address))
-#define wide_from_brain_halves(address) (wide) _mm512_slli_epi32(_mm512_cvtepu16_epi32(LOAD(__m256i, address)), 16)
+#define wide_from_bfloat16(address) (wide) _mm512_slli_epi32(_mm512_cvtepu16_epi32(LOAD(__m256i, address)), 16)
 #define wide_from_bytes(address) CONVERT((register_i32)_mm512_cvtepi8_epi32(LOAD(__m128i, address)), wide)
 INLINE f32x8 half_of_wide(wide x, int half) { return half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x); }
 INLINE f32x8 fold_wide(wide x) { return half_of_wide(x, 0) + half_of_wide(x, 1); }

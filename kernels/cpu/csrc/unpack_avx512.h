@@ -1,5 +1,8 @@
 // The commonest K-quants, unpacked in 512 bits: two of a Chunk's vectors at a time, in half the instructions.
 #pragma once
+#include "chunk.h"
+#include "formats.h"
+#include "x86_512.h"
 
 #define LANES(...) (__m512i)(register_i32){__VA_ARGS__}
 #define TWICE(...) LANES(__VA_ARGS__, __VA_ARGS__)
@@ -11,7 +14,10 @@ INLINE __m512i word_pairs(__m512i starts, int first) {
 
 INLINE wide wide_splat_half(const uint8_t *bytes) { return _mm512_cvtph_ps(_mm256_set1_epi16(LOAD(int16_t, bytes))); }
 
-INLINE void store_halves(f32x8 out[2], wide x) { out[0] = half_of_wide(x, 0), out[1] = half_of_wide(x, 1); }
+INLINE void store_halves(f32x8 out[2], wide x) {
+    out[0] = half_of_wide(x, 0);
+    out[1] = half_of_wide(x, 1);
+}
 
 // Words i and i + 1 of the low two bits of eight groups of Q2_K or Q3_K. Other bits are left above them.
 INLINE __m512i two_bits_wide(const uint8_t *bytes, int part, int i) {
@@ -34,7 +40,8 @@ INLINE void unpack_q3_k_wide(const uint8_t *block, Chunk *out) {
     high = _mm512_rorv_epi32(high, LANES(28, 4, 12, 20, 30, 6, 14, 22, 0, 8, 16, 24, 2, 10, 18, 26));
     register_i32 steps = (((register_i32)low & 15) | ((register_i32)high & 0x30)) - 32;
     wide scales = CONVERT(steps, wide) * wide_splat_half(block + 108);
-    store_halves(out->scales, scales), store_halves(out->minimums, scales * 4);
+    store_halves(out->scales, scales);
+    store_halves(out->minimums, scales * 4);
     UNROLL for (int i = 0; i < 8; i += 2) {
         __m512i words = word_pairs(TWICE(0, 4, 0, 4, 0, 4, 0, 4), i % 4);
         __m512i third = _mm512_rorv_epi32(_mm512_permutexvar_epi32(words, LOAD(__m512i, block)),
@@ -54,7 +61,8 @@ INLINE void unpack_q4_k_wide(const uint8_t *block, Chunk *out) {
     __m256i halves = _mm256_shuffle_epi8(_mm512_castsi512_si256(head),
                                          _mm256_set_m128i(_mm_set1_epi16(0x0302), _mm_set1_epi16(0x0100)));
     wide factors = CONVERT(((register_i32)low & 15) | ((register_i32)high & 0x30), wide) * _mm512_cvtph_ps(halves);
-    out->scales[0] = half_of_wide(factors, 0), out->minimums[0] = half_of_wide(factors, 1);
+    out->scales[0] = half_of_wide(factors, 0);
+    out->minimums[0] = half_of_wide(factors, 1);
     UNROLL for (int i = 0; i < 8; i += 2) {
         __m512i words = word_pairs(TWICE(0, 0, 8, 8, 16, 16, 24, 24), i);
         __m512i bytes = _mm512_permutex2var_epi32(LOAD(__m512i, block + 16), words, LOAD(__m512i, block + 80));
@@ -64,7 +72,8 @@ INLINE void unpack_q4_k_wide(const uint8_t *block, Chunk *out) {
 
 INLINE void unpack_q6_k_wide(const uint8_t *block, Chunk *out) {
     wide scales = wide_from_bytes(block + 192) * wide_splat_half(block + 208);
-    store_halves(out->scales, scales), store_halves(out->minimums, scales * 32);
+    store_halves(out->scales, scales);
+    store_halves(out->minimums, scales * 32);
     UNROLL for (int part = 0; part < 2; part++) {
         UNROLL for (int i = 0; i < 4; i += 2) {
             __m512i low = _mm512_permutexvar_epi32(word_pairs(TWICE(0, 4, 8, 12, 0, 4, 8, 12), i),

@@ -1,5 +1,7 @@
 // The IQ2 and IQ3 types. Each four or eight values are an entry of a codebook, which holds magnitudes, and a sign each.
 #pragma once
+#include "chunk.h"
+#include "formats.h"
 
 // IQ2_S and IQ3_S keep the high bits of their entries' numbers apart. Joining them is quicker in vectors.
 INLINE void join_numbers(int type, const uint8_t *block, int32_t numbers[64]) {
@@ -62,7 +64,10 @@ INLINE u32x8 group_signs(int type, const uint8_t *block, int part) {
 INLINE f32x8 group_scales(int type, const uint8_t *block, int part) {
     const uint8_t *nibbles = block + format_of(type).block_bytes - 128 / format_of(type).group + 4 * part;
     i32x8 steps = type == IQ2_XXS || type == IQ3_XXS ? (i32x8)(group_words(type, block) >> 28) : eight_nibbles(nibbles);
-    return to_floats(2 * steps + 1) * (splat_half(block) * (type == IQ3_S ? 1 : type == IQ3_XXS ? 0.25f : 0.125f));
+    float unit = 0.125f;
+    if (type == IQ3_XXS) unit = 0.25f;
+    if (type == IQ3_S) unit = 1;
+    return to_floats(2 * steps + 1) * (splat_half(block) * unit);
 }
 
 INLINE void unpack_by_codebook(int type, const uint8_t *block, const uint8_t *codebook, Chunk *out) {
@@ -77,10 +82,13 @@ INLINE void unpack_by_codebook(int type, const uint8_t *block, const uint8_t *co
         transpose(codes);
         u32x8 signs = group == 16 ? group_signs(type, block, part) : group_signs(type, block, 0) >> 16 * part;
         UNROLL for (int i = 0; i < 4; i++) {
-            // No magnitude is zero, so negating one carries nothing into the next byte.
+            // Negates the marked bytes, as ~x + 1. No magnitude is zero, so nothing carries into the next byte.
             u32x8 negative = bits_as_bytes(signs >> 4 * i);
             codes[i] = (i32x8)(((u32x8)codes[i] ^ ((negative << 8) - negative)) + negative);
         }
-        if (group == 16 || !part) out->scales[part] = group_scales(type, block, part), out->minimums[part] = splat(0);
+        if (group == 16 || part == 0) {
+            out->scales[part] = group_scales(type, block, part);
+            out->minimums[part] = splat(0);
+        }
     }
 }

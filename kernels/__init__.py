@@ -1,4 +1,7 @@
-"""Tensor functions. `ops` declares each one, and `cpu`, `cuda` and `metal` register faster versions."""
+"""Tensor functions. `ops` declares each one, and `cpu`, `cuda` and `metal` register faster versions.
+
+`jit` compiles a whole step of them.
+"""
 
 from .cpu import native
 from .cpu.columns import ColumnCopy as ColumnCopy

@@ -9,16 +9,28 @@ Stored = str | torch.dtype  # a packing, or the type of dense weights or of the 
 DENSE = (torch.float32, torch.float16, torch.bfloat16)
 WEIGHT_TYPES: tuple[Stored, ...] = (*DENSE, *TORCH_UNPACKERS)
 
-_SCALE_BYTES = {"Q2_K": (80, 84), "Q3_K": (108, 110), "Q6_K": (208, 210)}
-_SCALE_BYTES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 4))
+# Where a block's float16 scales start and stop, unless they are its first two bytes.
+_SCALE_BYTES = {
+    "Q4_1": (0, 4),
+    "Q5_1": (0, 4),
+    "Q2_K": (80, 84),
+    "Q3_K": (108, 110),
+    "Q4_K": (0, 4),
+    "Q5_K": (0, 4),
+    "Q6_K": (208, 210),
+}
 
 
 class Sample:
-    """Its sizes are small and ragged, or else Gemma 3n's."""
+    """Makes an example's tensors. Their sizes are Gemma 3n's, or else small and no multiples of a kernel's tile."""
 
     def __init__(self, tokens: int, stored: Stored | None, dtype: torch.dtype | None, full_size: bool) -> None:
-        self.tokens, self.dtype, self.full_size = tokens, dtype, full_size
-        self.width, self.rows, self.cells = (2048, 8192, tokens + 512) if full_size else (256, 75, tokens + 40)
+        self.tokens = tokens
+        self.dtype = dtype
+        self.full_size = full_size
+        self.width = 2048 if full_size else 256
+        self.rows = 8192 if full_size else 75
+        self.cells = tokens + (512 if full_size else 40)
         self.packing = stored if isinstance(stored, str) else None
         self._dense_type = stored if isinstance(stored, torch.dtype) else torch.float32
         self._generator = torch.Generator().manual_seed(tokens)
@@ -55,5 +67,6 @@ def random_blocks(packing: str, rows: int, width: int, generator: torch.Generato
     values, size = block_size(packing)
     blocks = torch.randint(256, [rows * width // values, size], generator=generator, dtype=torch.uint8, device="cpu")
     start, stop = _SCALE_BYTES.get(packing, (0, 2))
-    blocks[:, start + 1 : stop : 2] = 0x10  # any codes will do, but the float16 scales must be moderate
+    # Any codes will do, but the scales must be moderate. This sets the high byte of each, which holds its exponent.
+    blocks[:, start + 1 : stop : 2] = 0x10
     return blocks.view(rows, -1)

@@ -30,7 +30,8 @@ def codebook(packing: str | None, device: torch.device = _CPU) -> Tensor:
     if packing and packing.startswith(("IQ2", "IQ3")):
         import gguf
 
-        (kind := getattr(gguf.quants, packing)).init_grid()
+        kind = getattr(gguf.quants, packing)
+        kind.init_grid()
         grid = kind.grid
     return torch.from_numpy(grid.astype(np.uint8).ravel()).to(device)
 
@@ -44,9 +45,13 @@ def row_width(weight: Tensor, packing: str | None) -> int:
 
 
 def packings_for(width: int, row_bytes: int) -> list[str]:
-    """Those under which a row of that many values takes that many bytes."""
-    sizes = {name: block_size(name) for name in TORCH_UNPACKERS}
-    return [name for name, (values, size) in sizes.items() if divmod(width, values) == (row_bytes / size, 0)]
+    """The packings in which a row of that many values takes that many bytes."""
+    fitting = []
+    for packing in TORCH_UNPACKERS:
+        values, size = block_size(packing)
+        if width % values == 0 and width // values * size == row_bytes:
+            fitting.append(packing)
+    return fitting
 
 
 def can_unpack(packing: str) -> bool:
@@ -85,19 +90,22 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 
 def _five_bit_codes(data: Tensor) -> Tensor:
-    return (_fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4).float()
+    return (_fields(data[:, 4:], 4, 16) | (_fields(data[:, :4], 1, 1) << 4)).float()
 
 
 def _k_quant(blocks: Tensor, codes: Tensor) -> Tensor:
     """Q4_K and Q5_K: eight groups, whose 6-bit scales and minimums share twelve bytes."""
     first_scales, first_mins, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
-    scales = torch.cat([first_scales & 63, rest & 15 | first_scales >> 6 << 4], 1) * _half(blocks, 0)
-    mins = torch.cat([first_mins & 63, rest >> 4 | first_mins >> 6 << 4], 1) * _half(blocks, 2)
+    # The last four of each have their low four bits in `rest`, and their high two above the first four.
+    last_scales = (rest & 15) | ((first_scales >> 6) << 4)
+    last_mins = (rest >> 4) | ((first_mins >> 6) << 4)
+    scales = torch.cat([first_scales & 63, last_scales], 1) * _half(blocks, 0)
+    mins = torch.cat([first_mins & 63, last_mins], 1) * _half(blocks, 2)
     return _grouped(codes, scales) - mins[..., None]
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
-    codes = (_fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4).float() - 32
+    codes = (_fields(blocks[:, :128], 4, 64) | (_fields(blocks[:, 128:192], 2, 32) << 4)).float() - 32
     return _grouped(codes, blocks[:, 192:208].view(torch.int8) * _half(blocks, 208))
 
 
@@ -107,13 +115,14 @@ def _grouped(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def _q2_k(blocks: Tensor) -> Tensor:
-    scales, mins = (blocks[:, :16] & 15) * _half(blocks, 80), (blocks[:, :16] >> 4) * _half(blocks, 82)
+    scales = (blocks[:, :16] & 15) * _half(blocks, 80)
+    mins = (blocks[:, :16] >> 4) * _half(blocks, 82)
     return _grouped(_fields(blocks[:, 16:80], 2, 32), scales) - mins[..., None]
 
 
 def _q3_k(blocks: Tensor) -> Tensor:
-    codes = (_fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2).float() - 4
-    steps = (_fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4).float() - 32
+    codes = (_fields(blocks[:, 32:96], 2, 32) | (_fields(blocks[:, :32], 1, 32) << 2)).float() - 4
+    steps = (_fields(blocks[:, 96:104], 4, 8) | (_fields(blocks[:, 104:108], 2, 4) << 4)).float() - 32
     return _grouped(codes, steps * _half(blocks, 108))
 
 
@@ -124,7 +133,7 @@ def _iq4_levels(data: Tensor) -> Tensor:
 
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
-    steps = (_fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4).float() - 32
+    steps = (_fields(blocks[:, 4:8], 4, 1) | (_fields(blocks[:, 2:4], 2, 1) << 4)).float() - 32
     return _grouped(_iq4_levels(blocks[:, 8:]), steps * _half(blocks, 0))
 
 
@@ -132,20 +141,22 @@ def _from_codebook(packing: str, blocks: Tensor, entries: Tensor, signs: Tensor,
     """IQ2 and IQ3. entries [n, 32 or 64] choose magnitudes, signs [n, 32] have a bit a value, steps are [n, groups]."""
     magnitudes = codebook(packing, blocks.device).view(-1, 256 // entries.shape[1])[entries.int()].flatten(1)
     unit = {"IQ3_S": 1, "IQ3_XXS": 1 / 4}.get(packing, 1 / 8)
-    return _grouped(magnitudes * (1.0 - 2 * _fields(signs, 1, 1)), (2 * steps + 1) * unit * _half(blocks, 0))
+    codes = magnitudes * (1.0 - 2 * _fields(signs, 1, 1))
+    return _grouped(codes, (2 * steps + 1) * unit * _half(blocks, 0))
 
 
 def _even_signs(sevens: Tensor) -> Tensor:
     """Gives seven signs their eighth, which makes the number of negative values even."""
-    parity = sevens ^ sevens >> 4
-    parity = parity ^ parity >> 2
-    return sevens | (parity ^ parity >> 1) << 7
+    parity = sevens ^ (sevens >> 4)
+    parity = parity ^ (parity >> 2)
+    parity = parity ^ (parity >> 1)
+    return sevens | (parity << 7)
 
 
 def _xxs(packing: str, blocks: Tensor, entries: Tensor, words: Tensor) -> Tensor:
     """words [n, 8, 4]: for each group, four times seven signs and then a scale."""
     a, b, c, d = words.unbind(2)
-    sevens = torch.stack([a, b << 1 | a >> 7, c << 2 | b >> 6, d << 3 | c >> 5], 2).flatten(1) & 127
+    sevens = torch.stack([a, (b << 1) | (a >> 7), (c << 2) | (b >> 6), (d << 3) | (c >> 5)], 2).flatten(1) & 127
     return _from_codebook(packing, blocks, entries, _even_signs(sevens), d >> 4)
 
 
@@ -156,17 +167,17 @@ def _iq2_xxs(blocks: Tensor) -> Tensor:
 
 def _iq2_xs(blocks: Tensor) -> Tensor:
     low, high = blocks[:, 2:66].unflatten(1, (32, 2)).unbind(2)
-    entries = low | (high & 1).int() << 8
+    entries = low | ((high & 1).int() << 8)
     return _from_codebook("IQ2_XS", blocks, entries, _even_signs(high >> 1), _fields(blocks[:, 66:], 4, 1))
 
 
 def _iq2_s(blocks: Tensor) -> Tensor:
-    entries = blocks[:, 2:34] | _fields(blocks[:, 66:74], 2, 1).int() << 8
+    entries = blocks[:, 2:34] | (_fields(blocks[:, 66:74], 2, 1).int() << 8)
     return _from_codebook("IQ2_S", blocks, entries, blocks[:, 34:66], _fields(blocks[:, 74:], 4, 1))
 
 
 def _iq3_s(blocks: Tensor) -> Tensor:
-    entries = blocks[:, 2:66] | _fields(blocks[:, 66:74], 1, 1).int() << 8
+    entries = blocks[:, 2:66] | (_fields(blocks[:, 66:74], 1, 1).int() << 8)
     return _from_codebook("IQ3_S", blocks, entries, blocks[:, 74:106], _fields(blocks[:, 106:], 4, 1))
 
 
@@ -179,7 +190,7 @@ TORCH_UNPACKERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "Q4_K": lambda b: _k_quant(b, _fields(b[:, 16:], 4, 32)),
-    "Q5_K": lambda b: _k_quant(b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4),
+    "Q5_K": lambda b: _k_quant(b, _fields(b[:, 48:], 4, 32) | (_fields(b[:, 16:48], 1, 32) << 4)),
     "Q6_K": _q6_k,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,

@@ -2,21 +2,28 @@
 
 import math
 import weakref
-from typing import Any
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ..arithmetic import next_power_of_two
+
+_T = TypeVar("_T")
 _ALIGNMENT = 64
-_WORTH_RECYCLING = range(1 << 16, 1 << 25)  # bytes; malloc does well below this
+_FLOAT_BYTES = 4
+_LEAST_POOLED_BYTES = 1 << 16  # below this, malloc does well
+_MAX_POOLED_BYTES = 1 << 25
 _MAX_IDLE_BYTES = 1 << 27
 
 
 def aligned_bytes(size: int) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
 
 
 class BufferPool:
@@ -27,44 +34,52 @@ class BufferPool:
         self._lent: dict[int, np.ndarray] = {}  # by address
 
     def empty(self, *shape: int) -> Tensor:
-        size = 4 * math.prod(shape)
-        room = max(_ALIGNMENT, 1 << (size - 1).bit_length())
-        try:
-            memory = self._idle[room].pop()
-        except (KeyError, IndexError):
-            if sum(size * len(idle) for size, idle in list(self._idle.items())) > _MAX_IDLE_BYTES:
-                self._idle = {}
-            memory = aligned_bytes(room)
+        capacity = max(_ALIGNMENT, next_power_of_two(_FLOAT_BYTES * math.prod(shape)))
+        memory = self._take(capacity)
         array = np.ndarray(shape, np.float32, memory)
         tensor = torch.from_numpy(array)
-        self._lent[address := memory.ctypes.data] = memory
+        address = memory.ctypes.data
+        self._lent[address] = memory
         weakref.finalize(array, self._take_back, address)
         return tensor
 
-    def alias(self, tensor: Any) -> Any:
-        """For one of its tensors, the same memory without a claim on it. Anything else is returned as it is."""
-        memory = self._lent.get(tensor.untyped_storage().data_ptr()) if isinstance(tensor, Tensor) else None
+    def alias(self, tensor: _T) -> _T | Tensor:
+        """For one of its tensors, a view that does not keep the memory in use. Anything else stays as it is."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        memory = self._lent.get(tensor.untyped_storage().data_ptr())
         if memory is None:
             return tensor
         whole = torch.from_numpy(memory).view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    def _take(self, capacity: int) -> np.ndarray:
+        with suppress(KeyError, IndexError):  # checking first would race with other threads
+            return self._idle[capacity].pop()
+        idle_bytes = sum(size * len(buffers) for size, buffers in list(self._idle.items()))
+        if idle_bytes > _MAX_IDLE_BYTES:
+            self._idle = {}
+        return aligned_bytes(capacity)
+
     def _take_back(self, address: int) -> None:
         memory = self._lent.pop(address)
-        if len(idle := self._idle.setdefault(len(memory), [])) * len(memory) < _MAX_IDLE_BYTES:
+        idle = self._idle.setdefault(len(memory), [])
+        if len(idle) * len(memory) < _MAX_IDLE_BYTES:
             idle.append(memory)
 
 
 _shared = BufferPool()
-_ANY_TENSOR = (torch.empty(0, device="cpu"),)
+_ANY_TENSOR = (torch.empty(0, device="cpu"),)  # the override protocol looks for an active mode only if given one
 
 
 def allocate(*shape: int) -> Tensor:
     """An uninitialised float32 tensor. It follows torch's override protocol, so that a `CallList` can supply it."""
     if has_torch_function(_ANY_TENSOR):
         return handle_torch_function(allocate, _ANY_TENSOR, *shape)
-    if 4 * math.prod(shape) in _WORTH_RECYCLING:
+    size = _FLOAT_BYTES * math.prod(shape)
+    if size < _LEAST_POOLED_BYTES:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    if size < _MAX_POOLED_BYTES:
         return _shared.empty(*shape)
-    if 4 * math.prod(shape) >= _WORTH_RECYCLING.stop:  # numpy asks Linux for huge pages, which fault far less often
-        return torch.from_numpy(aligned_bytes(4 * math.prod(shape)).view(np.float32).reshape(shape))
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    # numpy asks Linux for huge pages, which fault far less often.
+    return torch.from_numpy(aligned_bytes(size).view(np.float32).reshape(shape))

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arithmetic import ceil_div
 from ..memory import values_digest
 from ..unpack import row_width
 from .buffers import aligned_bytes
 
-_STRIP_ROWS, _CHUNK = 64, 256
+_STRIP_ROWS = 64
+_CHUNK = 256
 
 
 @dataclass
@@ -29,6 +31,7 @@ class ColumnCopy:
         self._copy: _Copy | None = None
 
     def __reduce__(self) -> tuple:
+        """A pickled or deep-copied one is empty."""
         return ColumnCopy, ()
 
     def of(self, weight: Tensor, packing: str) -> tuple[Tensor, Tensor]:
@@ -42,7 +45,8 @@ class ColumnCopy:
 
     def refresh(self) -> None:
         """Empties the copy if the matrix has been edited in place."""
-        if (copy := self._copy) is None:
+        copy = self._copy
+        if copy is None:
             return
         digest = values_digest([copy.source])
         if digest != copy.digest:
@@ -51,8 +55,9 @@ class ColumnCopy:
 
 
 def _empty_tiles(weight: Tensor, packing: str) -> tuple[np.ndarray, np.ndarray]:
-    strips = -(-len(weight) // _STRIP_ROWS)
-    chunks = -(-row_width(weight, packing) // _CHUNK)
-    factors = 32 if packing == "Q2_K" else 16  # its sixteen groups also have minimums
+    strips = ceil_div(len(weight), _STRIP_ROWS)
+    chunks = ceil_div(row_width(weight, packing), _CHUNK)
+    factors = 32 if packing == "Q2_K" else 16  # float32 scales and minimums for each row; Q2_K has 16 of each
     tile_bytes = _STRIP_ROWS * (_CHUNK + 4 * factors)
-    return aligned_bytes(strips * chunks * tile_bytes).reshape(strips, chunks, -1), np.zeros(strips, np.int64)
+    tiles = aligned_bytes(strips * chunks * tile_bytes).reshape(strips, chunks, -1)
+    return tiles, np.zeros(strips, np.int64)

@@ -25,7 +25,8 @@ except ImportError:
 
 def available() -> list[str]:
     """The kernel sets that run on this machine, fastest first."""
-    return [*(_native.instruction_sets() if _native else ()), REFERENCE]
+    instruction_sets = _native.instruction_sets() if _native else []
+    return [*instruction_sets, REFERENCE]
 
 
 def _choose() -> str:
@@ -36,8 +37,9 @@ def _choose() -> str:
 
 
 def _borrow_torch_threads() -> bool:
-    """Hands over the entry point of torch's own OpenMP runtime. A second pool would spin against the first."""
-    library, names = extension_path(), ["GOMP_parallel"]
+    """Gives the extension torch's own OpenMP runtime. The spinning threads of two pools would slow each other."""
+    library = extension_path()
+    names = ["GOMP_parallel"]
     if sys.platform == "win32":
         library = os.path.join(os.path.dirname(torch.__file__), "lib", "libiomp5md.dll")
         names = ["__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call"]
@@ -79,7 +81,8 @@ def guard_mapping(has_failed: ctypes.c_bool, start: int, stop: int) -> None:
 
 def prepare(kernel: str, *args: Tensor | float | None) -> object:
     """Checks the arguments against the kernel's signature. The result holds their memory, and `run` takes it."""
-    return _native.prepare(active, kernel, tuple([a.detach().numpy() if isinstance(a, Tensor) else a for a in args]))
+    buffers = [arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args]
+    return _native.prepare(active, kernel, tuple(buffers))
 
 
 def run(calls: tuple[object, ...]) -> None:

@@ -23,7 +23,7 @@ PACKINGS = {
 }  # fmt: skip
 _DENSE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 _CELLS = _DENSE | {BLOCKS: PACKINGS["Q8_0"]}
-_ROUNDING = {None: 1, torch.bfloat16: 2}  # what csrc/linear.h may round the input to, by the dtype; else 0
+_EXACT, _TO_INT8, _TO_BF16 = range(3)  # what csrc/linear.h may round a product's input to
 _NO_WEIGHT: Weight = (torch.empty(0, 0, dtype=torch.uint8, device="cpu"), "Q8_0")
 _CPU = torch.device("cpu")
 
@@ -38,6 +38,12 @@ class Native:
         return operation.versions[NAME](*args)
 
 
+def _rounding(dtype: torch.dtype | None) -> int:
+    if dtype is None:
+        return _TO_INT8
+    return _TO_BF16 if dtype == torch.bfloat16 else _EXACT
+
+
 def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int, Tensor]:
     """The bytes, the type number and the codebook of a dense or packed tensor."""
     if packing is None:
@@ -45,8 +51,8 @@ def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int, Tensor]:
     return weight.contiguous(), PACKINGS[packing], codebook(packing)
 
 
-def _norm_weight(weight: Tensor | None) -> Tensor | None:
-    return None if weight is None else weight.float().contiguous()
+def _as_floats(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.float().contiguous()
 
 
 def _as_choices(chosen: Tensor) -> Tensor:
@@ -72,9 +78,8 @@ def dequantize(weight: Tensor, packing: str | None, into: torch.dtype | None = N
     if weight.dtype == torch.float32:
         return weight.to(into or torch.float32)
     rows = weight.reshape(-1, weight.shape[-1])
-    return embedding(torch.arange(len(rows), device="cpu").view(weight.shape[:-1]), rows, packing).to(
-        into or torch.float32
-    )
+    every_row = torch.arange(len(rows), device="cpu").view(weight.shape[:-1])
+    return embedding(every_row, rows, packing).to(into or torch.float32)
 
 
 @ops.embedding.register(NAME)
@@ -91,7 +96,7 @@ def linear(
     rows = as_rows(x)
     out = allocate(len(rows), len(weight))
     gates = None if gate is None else as_rows(gate)
-    launch("linear", out, rows, _ROUNDING.get(dtype, 0), *_stored(weight, packing), gates)
+    launch("linear", out, rows, _rounding(dtype), *_stored(weight, packing), gates)
     return out.view(*x.shape[:-1], len(weight))
 
 
@@ -115,19 +120,24 @@ def linear_backward(gradient: Tensor, weight: Tensor, packing: str | None, dtype
 
 @ops.linears.register(NAME)
 def linears(x: Tensor, weights: tuple[Weight, ...], dtype: torch.dtype | None) -> tuple[Tensor, ...]:
-    rows, padded = as_rows(x), weights + (_NO_WEIGHT,) * (MAX_LINEARS - len(weights))
+    rows = as_rows(x)
+    padded = weights + (_NO_WEIGHT,) * (MAX_LINEARS - len(weights))
     sizes = [len(rows) * len(weight) for weight, _ in weights]
     out = allocate(sum(sizes))
-    launch("linears", out, rows, _ROUNDING.get(dtype, 0), *(part for weight in padded for part in _stored(*weight)))
+    matrices = [part for weight in padded for part in _stored(*weight)]
+    launch("linears", out, rows, _rounding(dtype), *matrices)
     return tuple(y.view(*x.shape[:-1], len(weight)) for y, (weight, _) in zip(out.split(sizes), weights, strict=True))
 
 
 @ops.gated_linear.register(NAME)
 def gated_linear(x: Tensor, weights: tuple[Weight, Weight], dtype: torch.dtype | None, is_silu: bool) -> Tensor:
-    rows, (gate, up) = as_rows(x), weights
-    out, gates = (allocate(len(rows), len(up[0])) for _ in range(2))
-    launch("gated_linear", out, gates, rows, _ROUNDING.get(dtype, 0), *_stored(*gate), *_stored(*up), is_silu)
-    return out.view(*x.shape[:-1], len(up[0]))
+    rows = as_rows(x)
+    gate, up = weights
+    width = len(up[0])
+    out = allocate(len(rows), width)
+    gates = allocate(len(rows), width)
+    launch("gated_linear", out, gates, rows, _rounding(dtype), *_stored(*gate), *_stored(*up), is_silu)
+    return out.view(*x.shape[:-1], width)
 
 
 @ops.sparse_linear.register(NAME)
@@ -154,8 +164,9 @@ def routed_linear(
     parts: int,
 ) -> Tensor:
     picks = _as_choices(chosen)
-    out, inputs = allocate(*picks.shape, len(weight) // (experts * parts)), as_rows(x, *x.shape[-2:])
-    launch("routed_linear", out, inputs, _ROUNDING.get(dtype, 0), *_stored(weight, packing), picks, part, parts)
+    out = allocate(*picks.shape, len(weight) // (experts * parts))
+    inputs = as_rows(x, *x.shape[-2:])
+    launch("routed_linear", out, inputs, _rounding(dtype), *_stored(weight, packing), picks, part, parts)
     return out.view(*chosen.shape, out.shape[2])
 
 
@@ -169,8 +180,9 @@ def top_k(scores: Tensor, count: int) -> Tensor:
 
 @ops.chosen_softmax.register(NAME)
 def chosen_softmax(scores: Tensor, chosen: Tensor, scales: Tensor | None, among_all: bool) -> Tensor:
-    out = allocate(*(picks := _as_choices(chosen)).shape)
-    launch("chosen_softmax", out, as_rows(scores), picks, _norm_weight(scales), among_all)
+    picks = _as_choices(chosen)
+    out = allocate(*picks.shape)
+    launch("chosen_softmax", out, as_rows(scores), picks, _as_floats(scales), among_all)
     return out.view(chosen.shape)
 
 
@@ -192,18 +204,20 @@ def log_sum_exp(x: Tensor) -> Tensor:
 
 @ops.rms_norm.register(NAME)
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return _map_rows("rms_norm", x, _norm_weight(weight), eps)
+    return _map_rows("rms_norm", x, _as_floats(weight), eps)
 
 
 @ops.rms_norm_then_add.register(NAME)
 def rms_norm_then_add(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor) -> Tensor:
-    return _map_rows("rms_norm_then_add", x, _norm_weight(weight), eps, as_rows(residual))
+    return _map_rows("rms_norm_then_add", x, _as_floats(weight), eps, as_rows(residual))
 
 
 @ops.add_then_rms_norm.register(NAME)
 def add_then_rms_norm(x: Tensor, other: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    normed = allocate(*(rows := as_rows(other)).shape)
-    return _map_rows("add_then_rms_norm", x, rows, _norm_weight(weight), eps, normed), normed.view(x.shape)
+    rows = as_rows(other)
+    normed = allocate(*rows.shape)
+    total = _map_rows("add_then_rms_norm", x, rows, _as_floats(weight), eps, normed)
+    return total, normed.view(x.shape)
 
 
 @ops.match_magnitude.register(NAME)
@@ -250,7 +264,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads, half = x.shape[-2], cos.shape[-1]
     halves = as_rows(x, heads, 2, half)
     out = allocate(*halves.shape)
-    launch("rotate", out, halves, *(as_rows(angle.expand(*x.shape[:-2], half)) for angle in (cos, sin)))
+    per_token = (*x.shape[:-2], half)
+    launch("rotate", out, halves, as_rows(cos.expand(per_token)), as_rows(sin.expand(per_token)))
     return out.view(x.shape)
 
 

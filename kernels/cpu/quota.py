@@ -1,4 +1,7 @@
-"""torch starts a thread for each physical core, even in a container that may use few. They then stall each other."""
+"""Keeps torch's threads within a container's CPU quota.
+
+torch starts a thread for each physical core, even where it may use only a few. The threads then stall each other.
+"""
 
 import math
 import os
@@ -14,7 +17,8 @@ def cpu_quota(root: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")
     """How many cores' worth of time the process may use: the least that its group, or one above it, allows."""
     group = Path()
     with suppress(OSError):
-        group = Path(membership.read_text().partition("0::/")[2].partition("\n")[0])
+        _, _, rest = membership.read_text().partition("0::/")  # the line for version 2 of cgroups
+        group = Path(rest.partition("\n")[0])
     return min(_quota_of(root / each) for each in (group, *group.parents))
 
 

@@ -17,9 +17,11 @@ def routed_kernel(
     matrices: the number of each choice's matrix. sharing: how many choices read one input.
     """
     tiles = (rows + ROWS - 1) // ROWS
-    choice, first_row = tl.load(order + tl.program_id(0) // tiles), tl.program_id(0) % tiles * ROWS
+    choice = tl.load(order + tl.program_id(0) // tiles)
+    first_row = tl.program_id(0) % tiles * ROWS
     row = tl.minimum(tl.arange(0, ROWS * LANES) // LANES, rows - 1 - first_row)
-    inputs, start = (x + choice // sharing * units * 32,), tl.load(matrices + choice) * rows + first_row
+    inputs = (x + choice // sharing * units * 32,)
+    start = tl.load(matrices + choice) * rows + first_row
     dots = dots_of_rows(inputs, weight, codebook, start, row, units, FORMAT, 1, ROWS, LANES)
     column = first_row + tl.arange(0, ROWS)[None, :]
     tl.store(out + choice * rows + column, dots, column < rows)

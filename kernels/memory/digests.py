@@ -28,9 +28,10 @@ def values_digest(tensors: Iterable[Tensor]) -> bytes:
     device_sums = []
     tensors = [tensor for tensor in tensors if tensor.numel() and not tensor.is_meta]
     for tensor in tensors:
+        mapping = mapping_of(tensor)
         if not tensor.is_cpu:
             device_sums.append(row_sums(tensor))
-        elif mapping := mapping_of(tensor):
+        elif mapping:
             mapped[mapping].append(_span(tensor))
         else:
             spans.append(_span(tensor))

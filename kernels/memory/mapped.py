@@ -56,7 +56,8 @@ class Mapping:
 
     def written_pages(self, start: int, stop: int) -> np.ndarray | None:
         """The addresses of the edited pages that overlap that range. None if the system does not tell."""
-        first, last = start // PAGE_SIZE, (stop - 1) // PAGE_SIZE
+        first = start // PAGE_SIZE
+        last = (stop - 1) // PAGE_SIZE
         written = written_pages(first, last - first + 1)
         return None if written is None else (first + np.flatnonzero(written)) * PAGE_SIZE
 

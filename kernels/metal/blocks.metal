@@ -38,14 +38,19 @@ inline Span iq4_span(uint4 nibbles, float scale) {
     return span;
 }
 
+// Gives seven signs their eighth, which makes the number of negative values even.
 inline uint even_signs(uint seven) { return seven | (popcount(seven) & 1u) << 7; }
 
+// The span `s` of a block of an IQ2 or IQ3 type.
 template <int FORMAT>
 inline Span codebook_span(Bytes block, uint s, Bytes codebook) {
-    uint4 sizes = uint4(0u, 0u, 0u, 0u);
+    uint4 magnitudes = uint4(0u, 0u, 0u, 0u);
     uint signs = 0, steps = 0, group = s / 2;
     for (uint i = 0; i < 2; i++) {
-        uint eight = 2 * s + i, part = eight % 4, first = 0, second = 0, eight_signs = 0;  // first and second: words
+        uint eight = 2 * s + i;  // which eight values of the block
+        uint part = eight % 4;
+        uint first = 0, second = 0;  // the codebook's two words for them
+        uint eight_signs = 0;
         if (FORMAT == IQ2_XXS || FORMAT == IQ3_XXS) {
             uint extras = word_at(FORMAT == IQ2_XXS ? block + 6 + 8 * group : block + 66 + 4 * group);
             eight_signs = even_signs(extras >> (7 * part) & 127u);
@@ -70,14 +75,15 @@ inline Span codebook_span(Bytes block, uint s, Bytes codebook) {
             first = block[2 + 2 * eight] | (ninths & 1u) << 8;
             second = block[3 + 2 * eight] | (ninths & 2u) << 7;
         }
-        sizes[2 * i] = ((device const uint*)codebook)[first];
-        sizes[2 * i + 1] = ((device const uint*)codebook)[second];
+        magnitudes[2 * i] = ((device const uint*)codebook)[first];
+        magnitudes[2 * i + 1] = ((device const uint*)codebook)[second];
         signs |= eight_signs << (8 * i);
     }
+    // The marked bytes are negated as ~x + 1. No magnitude is 0, so nothing carries into the next byte.
     uint4 negative = spread(signs);
     float unit = FORMAT == IQ3_S ? 1.0f : FORMAT == IQ3_XXS ? 0.25f : 0.125f;
     float scale = float(2 * (steps & 15u) + 1) * half_at(block) * unit;
-    return span_of(((sizes ^ (negative * 255u)) + negative) ^ 0x80808080u, scale, 128.0f * scale);  // no size is 0
+    return span_of(((magnitudes ^ (negative * 255u)) + negative) ^ 0x80808080u, scale, 128.0f * scale);
 }
 
 // The span `s` of a block. Dense weights count as blocks of one span.
@@ -97,7 +103,8 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
     if (FORMAT == Q8_0)
         return span_of(words_at(block + 2 + 16 * s) ^ 0x80808080u, half_at(block), 128.0f * half_at(block));
     if (FORMAT == Q4_0 || FORMAT == Q4_1 || FORMAT == Q5_0 || FORMAT == Q5_1) {
-        bool has_minimum = FORMAT == Q4_1 || FORMAT == Q5_1, has_fifths = FORMAT == Q5_0 || FORMAT == Q5_1;
+        bool has_minimum = FORMAT == Q4_1 || FORMAT == Q5_1;
+        bool has_fifths = FORMAT == Q5_0 || FORMAT == Q5_1;
         Bytes data = block + (has_minimum ? 4 : 2);
         uint4 codes = fields(words_at(data + (has_fifths ? 4 : 0)), 4 * s, 15);
         if (has_fifths) codes = codes | (spread(short_at(data + 2 * s)) << 4u);
@@ -105,13 +112,16 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
         return span_of(codes, scale, has_minimum ? -half_at(block + 2) : scale * (has_fifths ? 16.0f : 8.0f));
     }
     if (FORMAT == Q4_K || FORMAT == Q5_K) {
-        uint group = s / 2, scale = block[4 + group % 4], least = block[8 + group % 4], rest = block[12 + group % 4];
+        uint group = s / 2;
+        uint scale = block[4 + group % 4];
+        uint minimum = block[8 + group % 4];
+        uint rest = block[12 + group % 4];
         scale = group < 4 ? scale & 63u : (rest & 15u) | (scale >> 6) << 4;
-        least = group < 4 ? least & 63u : rest >> 4 | (least >> 6) << 4;
+        minimum = group < 4 ? minimum & 63u : rest >> 4 | (minimum >> 6) << 4;
         Bytes nibbles = block + (FORMAT == Q5_K ? 48 : 16) + s / 4 * 32 + s % 2 * 16;
         uint4 codes = fields(aligned_words_at(nibbles), group % 2 * 4, 15);
         if (FORMAT == Q5_K) codes = codes | (fields(aligned_words_at(block + 16 + s % 2 * 16), group, 1) << 4u);
-        return span_of(codes, float(scale) * half_at(block), float(least) * half_at(block + 2));
+        return span_of(codes, float(scale) * half_at(block), float(minimum) * half_at(block + 2));
     }
     if (FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K) {
         Bytes pairs = block + (FORMAT == Q2_K ? 16 : FORMAT == Q3_K ? 32 : 128);
@@ -129,7 +139,8 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
     }
     if (FORMAT == IQ4_NL) return iq4_span(fields(words_at(block + 2), 4 * s, 15), half_at(block));
     if (FORMAT == IQ4_XS) {
-        uint group = s / 2, low = block[4 + group / 2] >> (group % 2 * 4) & 15u;
+        uint group = s / 2;
+        uint low = block[4 + group / 2] >> (group % 2 * 4) & 15u;
         float steps = float(low | (short_at(block + 2) >> (2 * group) & 3u) << 4) - 32.0f;
         return iq4_span(fields(words_at(block + 8 + 16 * group), s % 2 * 4, 15), steps * half_at(block));
     }
@@ -139,7 +150,8 @@ inline Span read_span(Bytes block, uint s, Bytes codebook) {
 // A span of a matrix whose blocks have VALUES weights in BYTES bytes, and whose rows have `spans` spans.
 template <int FORMAT, uint VALUES, uint BYTES>
 inline Span span_at(Bytes weight, long row, uint spans, uint span, Bytes codebook) {
-    const uint per_block = VALUES == 1 ? 1 : VALUES / 16, size = VALUES == 1 ? 16 * BYTES : BYTES;
+    const uint per_block = VALUES == 1 ? 1 : VALUES / 16;
+    const uint size = VALUES == 1 ? 16 * BYTES : BYTES;
     Bytes block = weight + (row * (spans / per_block) + span / per_block) * size;
     return read_span<FORMAT>(block, span % per_block, codebook);
 }

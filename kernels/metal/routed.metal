@@ -5,7 +5,8 @@ kernel void routed(device float* out, device const float* x, device const uchar*
                    device const int* matrices, device const long* order, constant long* sizes,
                    uint group [[threadgroup_position_in_grid]], uint lane [[thread_index_in_threadgroup]]) {
     long rows = sizes[0], tiles = (rows + ROWS - 1) / ROWS;
-    long choice = order[group / tiles], first_row = group % tiles * ROWS;
+    long choice = order[group / tiles];
+    long first_row = group % tiles * ROWS;
     uint spans = 2 * uint(sizes[1]), live_rows = 0;
     float sums[ROWS];
     for (uint i = 0; i < ROWS; i++) {

@@ -3,7 +3,8 @@
 kernel void unpack(device OUT* out, device const long* ids, device const uchar* weight, device const uchar* codebook,
                    constant long* sizes,
                    uint group [[threadgroup_position_in_grid]], uint worker [[thread_index_in_threadgroup]]) {
-    long place = long(group) * THREADS + worker, index = place / sizes[2];
+    long place = long(group) * THREADS + worker;
+    long index = place / sizes[2];
     if (index >= sizes[0]) return;
     long row = sizes[3] ? ids[index] : index;
     row = row < 0 ? 0 : row < sizes[1] ? row : sizes[1] - 1;

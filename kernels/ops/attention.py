@@ -20,7 +20,7 @@ def encode_cells(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
     groups = x.float().unflatten(-1, (x.shape[-1] // 32, 32))
     scales = groups.abs().amax(-1, keepdim=True) / 127
-    codes = (groups * (1 / scales)).nan_to_num(0, 0, 0).round().to(torch.int8)  # NaN lives on in the scale
+    codes = (groups * (1 / scales)).nan_to_num(0, 0, 0).round().to(torch.int8)  # a NaN is kept by the scale
     return torch.cat([scales.half().view(BLOCKS), codes.view(BLOCKS)], -1).flatten(-2)
 
 
@@ -33,9 +33,11 @@ def head_size(pool: Tensor) -> int:
     return row_width(pool, "Q8_0" if pool.dtype == BLOCKS else None)
 
 
-@operation(
-    lambda s: (s.normal(s.tokens, 2, 256), s.pool(), s.shuffled(s.cells)[: s.tokens]), _CELL_TYPES, lambda *_: None
-)
+def _store_example(sample: Sample) -> tuple:
+    return sample.normal(sample.tokens, 2, 256), sample.pool(), sample.shuffled(sample.cells)[: sample.tokens]
+
+
+@operation(_store_example, _CELL_TYPES, shape=lambda *_: None)
 def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
     """Writes x [tokens, kv heads, dim] to the cells `slots` [tokens] of pool [cells, kv heads, dim]."""
     pool[slots] = encode_cells(x, pool.dtype)
@@ -46,7 +48,8 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
     visible: bool [batch, queries, keys].
     """
-    # On a GPU, torch would copy the keys for every head and then do the same. Its CPU kernel lacks `vmap` and `jvp`.
+    # On a GPU, torch's function would copy the keys for every head, and then make the same two products.
+    # On the CPU, it supports neither `vmap` nor `jvp`.
     if not q.is_cpu or is_transformed():
         return grouped_attention(q, k, v, visible)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -55,7 +58,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """`masked_attention` by two plain products."""
-    return _mixed(_attention_weights(q, k, visible), v)
+    return _weighted_values(_attention_weights(q, k, visible), v)
 
 
 def edited_attention(
@@ -63,7 +66,9 @@ def edited_attention(
 ) -> Tensor | None:
     """`masked_attention` with what `edit` makes of its weights [batch, heads, queries, keys], unless that is None."""
     edited = edit(_attention_weights(q, k, visible))
-    return None if edited is None else _mixed(edited.masked_fill(~visible[:, None], 0), v)
+    if edited is None:
+        return None
+    return _weighted_values(edited.masked_fill(~visible[:, None], 0), v)
 
 
 def _attention_weights(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
@@ -71,7 +76,7 @@ def _attention_weights(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
     return scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
 
 
-def _mixed(weights: Tensor, v: Tensor) -> Tensor:
+def _weighted_values(weights: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (v.shape[2], -1)), v).flatten(2, 3)
 
 
@@ -82,21 +87,29 @@ def visible_slots(slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
 
 
 def _attention_example(sample: Sample) -> tuple:
-    q, lo = sample.normal(sample.tokens, 8, 256) / 8, torch.arange(sample.tokens, dtype=torch.int32, device="cpu")
-    return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, lo + (sample.cells - sample.tokens)
+    q = sample.normal(sample.tokens, 8, 256) / 8
+    lo = torch.arange(sample.tokens, dtype=torch.int32, device="cpu")
+    hi = lo + (sample.cells - sample.tokens)
+    return q, sample.pool(), sample.pool(), sample.shuffled(sample.cells), lo, hi
 
 
-@operation(_attention_example, _CELL_TYPES, lambda q, k_pool, v_pool, *_: (*q.shape[:2], head_size(v_pool)))
+def _attention_shape(q: Tensor, k_pool: Tensor, v_pool: Tensor, *_: object) -> tuple[int, ...]:
+    return *q.shape[:2], head_size(v_pool)
+
+
+@operation(_attention_example, _CELL_TYPES, _attention_shape)
 def attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     """Paged attention: query t of q [tokens, heads, dim], already scaled, sees the cells slots[lo[t]:hi[t]].
 
     The pools are [cells, kv heads, dim]. The values' dim, and so the result's, may differ from the keys'.
     """
     if not len(q):
-        return q.new_empty(*q.shape[:2], head_size(v_pool))
+        return q.new_empty(_attention_shape(q, k_pool, v_pool))
     visible = visible_slots(slots, lo, hi)
-    k, v = cell_values(k_pool[slots], q.dtype), cell_values(v_pool[slots], q.dtype)
-    # A mask does not stop NaN, and one sequence's must not reach another.
+    k = cell_values(k_pool[slots], q.dtype)
+    v = cell_values(v_pool[slots], q.dtype)
+    # A mask does not stop a NaN, which would so reach other sequences. Cells that are not finite are zeroed, and
+    # the queries that really see one get NaN afterwards.
     broken = ~torch.cat([k, v], 2).isfinite().flatten(1).all(1)
     k, v = (x.masked_fill(broken[:, None, None], 0) for x in (k, v))
     out = masked_attention(q[None], k[None], v[None], visible[None])[0]

@@ -4,9 +4,14 @@ import torch
 from torch import Tensor
 
 from ..operation import operation
+from ..samples import Sample
 
 
-@operation(lambda s: (s.normal(s.tokens, 32), torch.tensor([[15.0, 0.0]], device="cpu"), 0, 15))
+def _example(sample: Sample) -> tuple:
+    return sample.normal(sample.tokens, 32), torch.tensor([[15.0, 0.0]], device="cpu"), 0, 15
+
+
+@operation(_example)
 def fit_scales(x: Tensor, trials: Tensor, lowest: int, highest: int) -> Tensor:
     """For each group of x [groups, size], the scale and offset [groups, 2] that make it nearest scale * code + offset.
 
@@ -15,25 +20,34 @@ def fit_scales(x: Tensor, trials: Tensor, lowest: int, highest: int) -> Tensor:
     to 1 and the offset is at most 0. With signed codes, the place is the value over the peak, and the offset is 0.
     """
     peak = x.gather(1, x.abs().argmax(1, keepdim=True))
-    empty, has_offset = peak.abs() < 1e-30, lowest == 0
+    empty = peak.abs() < 1e-30
+    has_offset = lowest == 0
     unit = (peak.abs() if has_offset else peak).masked_fill(empty, 1)
-    place = x = x / unit
+    x = x / unit
+    place = x
     if has_offset:
         low = x.amin(1, keepdim=True).clamp_max(0)
         place = (x - low) / (x.amax(1, keepdim=True) - low).clamp_min(1e-6)
     weights = x.abs() + x.abs().mean(1, keepdim=True) + 1e-6
-    sum_w, sum_x = weights.sum(1), (weights * x).sum(1)
-    best, fit = x.new_full([len(x)], -1), x.new_zeros(len(x), 2)
+    # In the names of these weighted sums, w is a weight, c a code and x a value.
+    sum_w = weights.sum(1)
+    sum_x = (weights * x).sum(1)
+    best = x.new_full([len(x)], -1)
+    fit = x.new_zeros(len(x), 2)
     for stretch, shift in trials:
         codes = (place * stretch + shift).clamp(lowest, highest).round()
-        sum_c, sum_cc, sum_cx = ((weights * codes * other).sum(1) for other in (1, codes, x))
-        scale, offset = sum_cx / sum_cc.clamp_min(1e-12), torch.zeros_like(best)
+        sum_c = (weights * codes).sum(1)
+        sum_cc = (weights * codes * codes).sum(1)
+        sum_cx = (weights * codes * x).sum(1)
+        scale = sum_cx / sum_cc.clamp_min(1e-12)
+        offset = torch.zeros_like(best)
         if has_offset:
-            variance, covariance = sum_cc - sum_c * sum_c / sum_w, sum_cx - sum_c * sum_x / sum_w
+            variance = sum_cc - sum_c * sum_c / sum_w
+            covariance = sum_cx - sum_c * sum_x / sum_w
             slope = torch.where(variance > 1e-4 * sum_cc, covariance / variance, 0)
             offset = ((sum_x - slope * sum_c) / sum_w).clamp_max(0)
             scale = torch.where(offset < 0, slope, scale)
-        explained = scale * sum_cx + offset * sum_x
+        explained = scale * sum_cx + offset * sum_x  # the squared error is a constant minus this
         fit = torch.where((explained > best)[:, None], torch.stack([scale, offset], 1), fit)
         best = best.maximum(explained)
     return fit * unit.masked_fill(empty, 0)

@@ -1,4 +1,4 @@
-"""Several operations as one. No model calls these: `fusion` puts them into a recorded step."""
+"""Several operations as one. No model calls these: jit/passes.py puts them into a recorded step."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ MAX_LINEARS = 4
 
 def _four_weights(sample: Sample) -> tuple:
     packed = [(sample.weight()[:rows], sample.packing) for rows in (None, 17, 8)]
-    return sample.x(), (*packed, (sample.normal(5, sample.width).half() / 16, None)), sample.dtype
+    x = sample.x()
+    dense = (sample.normal(5, sample.width).half() / 16, None)
+    return x, (*packed, dense), sample.dtype
 
 
 @operation(_four_weights, ["Q4_K"])
@@ -36,13 +38,24 @@ def separate_linears(
     return tuple(linear.reference(own, *weight, dtype) for own, weight in zip((x, *others), weights, strict=True))
 
 
-@operation(lambda s: (s.x(), s.x(), s.tokens > 1))
+def _tries_silu(sample: Sample) -> bool:
+    """An operation is checked with one token and with several, so this tries both activations."""
+    return sample.tokens > 1
+
+
+@operation(lambda s: (s.x(), s.x(), _tries_silu(s)))
 def gated(x: Tensor, other: Tensor, is_silu: bool) -> Tensor:
     """activation(x) * other, both [..., width]. The activation is SiLU or GELU."""
-    return (silu if is_silu else gelu).reference(x) * other
+    activation = silu if is_silu else gelu
+    return activation.reference(x) * other
 
 
-@operation(lambda s: (s.x(), s.weight(), s.packing, s.dtype, s.tokens > 1, s.normal(s.tokens, s.rows)), ["Q4_K"])
+def _activated_example(sample: Sample) -> tuple:
+    product = (sample.x(), sample.weight(), sample.packing, sample.dtype)
+    return *product, _tries_silu(sample), sample.normal(sample.tokens, sample.rows)
+
+
+@operation(_activated_example, ["Q4_K"])
 def activated_linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, is_silu: bool, gate: Tensor
 ) -> Tensor:
@@ -50,7 +63,14 @@ def activated_linear(
     return gated.reference(linear.reference(x, weight, packing, dtype), gate, is_silu)
 
 
-@operation(lambda s: (s.x(), ((s.weight(), s.packing), (s.weight(), s.packing)), s.dtype, s.tokens > 1), ["Q4_K"])
+def _gate_and_up(sample: Sample) -> tuple:
+    x = sample.x()
+    gate = (sample.weight(), sample.packing)
+    up = (sample.weight(), sample.packing)
+    return x, (gate, up), sample.dtype, _tries_silu(sample)
+
+
+@operation(_gate_and_up, ["Q4_K"])
 def gated_linear(x: Tensor, weights: tuple[Weight, Weight], dtype: torch.dtype | None, is_silu: bool) -> Tensor:
     """activation(gate x) * up x, for x [..., in] and the matrices of gate and up."""
     gate, up = linears.reference(x, weights, dtype)

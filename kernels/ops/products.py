@@ -77,10 +77,14 @@ class _TiledProduct(torch.autograd.Function):
 
 
 class _FastestProduct(_TiledProduct):
+    """The same backward pass, after a forward pass on the kernels."""
+
     @staticmethod
     def forward(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
         compute = partial(linear, x, weight, packing, None)  # gradients are off in here, so a kernel takes it
-        return (run.product(compute) if (run := current_pass.get()) else compute()).detach()
+        checkpoint_pass = current_pass.get()
+        result = compute() if checkpoint_pass is None else checkpoint_pass.product(compute)
+        return result.detach()
 
 
 def training_linear(x: Tensor, weight: Tensor, packing: str) -> Tensor:
@@ -105,13 +109,15 @@ def linear(
 
     `dtype` is the least precision of the operands. None also lets `x` be rounded to int8 or to 16 bits.
     """
-    trained = weight.requires_grad and torch.is_grad_enabled()
-    if dtype is None and not (x.is_cpu or trained) and weight.element_size() < 4:  # for a GPU's tensor cores
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    if dtype is None and not x.is_cpu and not is_trained and weight.element_size() < 4:  # for a GPU's tensor cores
         dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
-    fragile = dtype == torch.float16 and x.requires_grad  # a gradient needs scaling too, which autograd would not do
-    if trained or (weight.dtype == (dtype or x.dtype) and not fragile):
+    needs_conversion = weight.dtype != (dtype or x.dtype)
+    # In float16, the gradient has to be scaled as x is. `_TiledProduct` does that, and autograd would not.
+    needs_scaled_gradient = dtype == torch.float16 and x.requires_grad
+    if is_trained or not (needs_conversion or needs_scaled_gradient):
         y = _product(x, weight, dtype)
-    elif is_transformed():  # torch's transforms find their own way through the tiles
+    elif is_transformed():  # torch's transforms differentiate the plain operations themselves
         y = _TiledProduct.forward(x, weight, packing, dtype)
     else:
         y = _TiledProduct.apply(x, weight, packing, dtype)
@@ -121,10 +127,17 @@ def linear(
 @operation(lambda s: (s.x(), s.weight(), s.packing, s.dtype), [torch.bfloat16, "Q8_0"], _product_shape)
 def bulk_linear(x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None) -> Tensor:
     """`linear`, for hundreds of tokens. With a dtype of None, both operands may be rounded to 16-bit integers."""
-    return (linear.reference if x.is_cpu else linear)(x, weight, packing, dtype)
+    if x.is_cpu:  # where `linear` would round x to int8
+        return linear.reference(x, weight, packing, dtype)
+    return linear(x, weight, packing, dtype)
 
 
-@operation(lambda s: ((s.x() - 1.645).relu(), s.weight(), s.packing, s.dtype, ColumnCopy()), ["Q4_K"], _product_shape)
+def _sparse_example(sample: Sample) -> tuple:
+    x = (sample.x() - 1.645).relu()  # 95% zeros, as in Gemma 3n
+    return x, sample.weight(), sample.packing, sample.dtype, ColumnCopy()
+
+
+@operation(_sparse_example, ["Q4_K"], _product_shape)
 def sparse_linear(
     x: Tensor, weight: Tensor, packing: str | None, dtype: torch.dtype | None, copy: ColumnCopy
 ) -> Tensor:

@@ -20,14 +20,16 @@ def _choices(sample: Sample, experts: int, count: int) -> Tensor:
     return top_k.reference(sample.normal(sample.tokens, experts), count)
 
 
-@operation(
-    lambda s: (s.normal(s.tokens, 37), _choices(s, 37, 5), s.normal(37), s.tokens > 1),
-    shape=lambda scores, chosen, *_: chosen.shape,
-)
-def chosen_softmax(scores: Tensor, chosen: Tensor, scales: Tensor | None, among_all: bool) -> Tensor:
-    """The share [..., count] of each chosen expert, times its own of scales [experts].
+def _softmax_example(sample: Sample) -> tuple:
+    among_all = sample.tokens > 1  # so that both ways are checked
+    return sample.normal(sample.tokens, 37), _choices(sample, 37, 5), sample.normal(37), among_all
 
-    among_all: whether all of scores [..., experts] share a total of 1, and not only the chosen.
+
+@operation(_softmax_example, shape=lambda scores, chosen, *_: chosen.shape)
+def chosen_softmax(scores: Tensor, chosen: Tensor, scales: Tensor | None, among_all: bool) -> Tensor:
+    """The share [..., count] of each chosen expert, times its entry in scales [experts].
+
+    among_all: whether the softmax is over all of scores [..., experts], or only over the chosen.
     """
     places = chosen.long()
     shares = scores.softmax(-1).gather(-1, places) if among_all else scores.gather(-1, places).softmax(-1)
@@ -43,8 +45,12 @@ def weighted_sum(x: Tensor, shares: Tensor) -> Tensor:
 
 
 def _routed_example(sample: Sample) -> tuple:
-    x, weight = sample.normal(sample.tokens, 1 + sample.tokens % 2, sample.width), sample.weight()
-    return x, weight[: len(weight) // 8 * 8], sample.packing, sample.dtype, _choices(sample, 4, 2), 4, 1, 2
+    experts, chosen, part, parts = 4, 2, 1, 2
+    inputs = chosen if sample.tokens % 2 else 1  # so that both ways are checked
+    x = sample.normal(sample.tokens, inputs, sample.width)
+    weight = sample.weight()
+    rows = len(weight) - len(weight) % (experts * parts)
+    return x, weight[:rows], sample.packing, sample.dtype, _choices(sample, experts, chosen), experts, part, parts
 
 
 def _routed_shape(
@@ -68,22 +74,33 @@ def routed_linear(
 
     weight: [experts * parts * out, in]. Each expert has `parts` matrices in a row, and this takes the one at `part`.
     """
-    rows, picks = len(weight) // (experts * parts), chosen.flatten().long()
-    inputs, shape = x.expand(*chosen.shape, -1).flatten(0, -2), (*chosen.shape, rows)
+    rows = len(weight) // (experts * parts)
+    picks = chosen.flatten().long()
+    inputs = x.expand(*chosen.shape, -1).flatten(0, -2)  # [picks, in]
     matrices = weight.unflatten(0, (experts, parts, rows))[:, part]
-    # A recorded or compiled step must do the same whatever is chosen.
-    is_fixed = torch.compiler.is_compiling() or is_transformed() or has_torch_function((x,))
-    if len(picks) and not is_fixed and (x.is_cpu or x.requires_grad):
-        used, counts = (each.tolist() for each in picks.unique(return_counts=True))
-        if not 0 <= used[0] <= used[-1] < experts:
-            raise InvalidArgument(f"the experts are 0 to {experts - 1}, but those chosen are {used}")
-        order, own = picks.argsort(stable=True), matrices.unbind()
-        groups = zip(used, inputs[order].split(counts), strict=True)
-        return torch.cat([linear(group, own[e], packing, dtype) for e, group in groups])[order.argsort()].view(shape)
-    if len(picks) <= experts and not x.is_cpu:
+    # A traced or compiled step must make the same calls whatever is chosen.
+    is_traced = torch.compiler.is_compiling() or is_transformed() or has_torch_function((x,))
+    if len(picks) and not is_traced and (x.is_cpu or x.requires_grad):
+        out = _grouped_by_expert(inputs, matrices, picks, packing, dtype)
+    elif len(picks) <= experts and not x.is_cpu:  # gathering a matrix for each pick reads less than all experts do
         places = (picks[:, None] * parts + part) * rows + torch.arange(rows, device=x.device)
-        return (embedding(places, weight, packing) @ inputs.unsqueeze(-1)).view(shape)
-    out = inputs.new_zeros(len(picks), rows)
-    for expert, matrix in enumerate(matrices.unbind()):
-        out = linear(inputs, matrix, packing, dtype).where((picks == expert)[:, None], out)
-    return out.view(shape)
+        out = embedding(places, weight, packing) @ inputs.unsqueeze(-1)
+    else:  # every expert multiplies every input
+        out = inputs.new_zeros(len(picks), rows)
+        for expert, matrix in enumerate(matrices.unbind()):
+            out = linear(inputs, matrix, packing, dtype).where((picks == expert)[:, None], out)
+    return out.view(*chosen.shape, rows)
+
+
+def _grouped_by_expert(
+    inputs: Tensor, matrices: Tensor, picks: Tensor, packing: str | None, dtype: torch.dtype | None
+) -> Tensor:
+    """One product for each expert in use. inputs [picks, in] and matrices [experts, out, in] -> [picks, out]"""
+    used, counts = (each.tolist() for each in picks.unique(return_counts=True))
+    if used[0] < 0 or used[-1] >= len(matrices):
+        raise InvalidArgument(f"the experts are 0 to {len(matrices) - 1}, but those chosen are {used}")
+    order = picks.argsort(stable=True)
+    groups = inputs[order].split(counts)
+    matrix_of = matrices.unbind()
+    products = [linear(group, matrix_of[expert], packing, dtype) for expert, group in zip(used, groups, strict=True)]
+    return torch.cat(products)[order.argsort()]

@@ -35,7 +35,9 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 @operation(lambda s: (s.x(), s.x() * 3), shape=same_shape)
 def match_magnitude(x: Tensor, target: Tensor) -> Tensor:
     """x [..., width], rescaled to the root mean square of target [..., width]."""
-    return x * target.square().mean(-1, keepdim=True).sqrt() / x.square().mean(-1, keepdim=True).clamp_min(1e-5).sqrt()
+    wanted = target.square().mean(-1, keepdim=True).sqrt()
+    present = x.square().mean(-1, keepdim=True).clamp_min(1e-5).sqrt()
+    return x * wanted / present
 
 
 @operation(lambda s: (s.x(),), shape=same_shape)
@@ -57,7 +59,9 @@ def tanh(x: Tensor, limit: float = 1.0) -> Tensor:
 @operation(lambda s: (s.normal(s.tokens, 4 * s.width) + 1, 1.645), shape=same_shape)
 def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
     """How far each of x [..., width] lies above `quantile` standard deviations from its row's mean, or zero."""
-    std, mean = torch.std_mean(x, -1, correction=0, keepdim=True) if x.numel() else (x, x)
+    if not x.numel():  # for which `std_mean` would warn
+        return F.relu(x)
+    std, mean = torch.std_mean(x, -1, correction=0, keepdim=True)
     return F.relu(x - (mean + std * quantile))
 
 
@@ -68,7 +72,8 @@ def gaussian_top_k(x: Tensor, quantile: float) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Half-split RoPE of x [..., tokens, heads, dim] by angles [..., tokens, dim / 2]."""
     first, second = x.chunk(2, -1)
-    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    cos = cos.unsqueeze(-2)
+    sin = sin.unsqueeze(-2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 

@@ -147,6 +147,20 @@ def test_a_damaged_or_unwritable_memory_costs_only_the_timing(tmp_path, monkeypa
     assert [cached_choice("case", "ab", lambda c=c: c) for c in "ab"] == ["a", "b"]
 
 
+class Placed(Exception):
+    """Ends `load` once it has chosen a device."""
+
+
+def stop_loading(checkpoint, placement, *_, **__):
+    raise Placed(placement.device)
+
+
+def device_for(*args):
+    with pytest.raises(Placed) as stopped:
+        gemma3n.load(*args)
+    return str(stopped.value)
+
+
 @pytest.mark.metal
 @pytest.mark.parametrize("gpu", [(METAL, "cpu")], indirect=True, ids=["shim"])
 class TestOnAMac:
@@ -159,7 +173,7 @@ class TestOnAMac:
         monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
         monkeypatch.setattr(race, "_PROMPT", 2)
         monkeypatch.setattr(race, "_STEPS", 1)
-        monkeypatch.setattr(loading, "LM", lambda checkpoint, placement, *_, **__: str(placement.device))
+        monkeypatch.setattr(loading, "LM", stop_loading)
 
     @pytest.mark.parametrize(
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]
@@ -174,25 +188,25 @@ class TestOnAMac:
 
         monkeypatch.setattr(race, "_trial", handicapped)
         for _ in range(2):
-            assert gemma3n.load(folders["llama"]) == winner and words in capsys.readouterr().err
-        assert gemma3n.load(folders["llama"], "cpu:0") == "cpu:0" and not capsys.readouterr().err
+            assert device_for(folders["llama"]) == winner and words in capsys.readouterr().err
+        assert device_for(folders["llama"], "cpu:0") == "cpu:0" and not capsys.readouterr().err
         assert timed == ["cpu:0", "cpu"] and len(METAL.guard.verdicts) > 4
 
     def test_a_wrong_kernel_means_the_cpu(self, gpu, folders, monkeypatch, capsys):
         spoil(gpu, monkeypatch, lambda out: out.add_(1))
         with pytest.warns(RuntimeWarning, match="Metal kernel"):
-            assert gemma3n.load(folders["llama"]) == "cpu"
+            assert device_for(folders["llama"]) == "cpu"
         assert "failed their check" in capsys.readouterr().err
 
     def test_so_does_a_fault_between_the_kernels(self, folders, monkeypatch, capsys):
         trial = race._trial
         monkeypatch.setattr(race, "_trial", lambda file, on: (1, trial(file, on)[1].roll(int(on.device.index is None))))
-        assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
 
     def test_so_does_a_lack_of_memory_or_any_error(self, folders, monkeypatch, capsys):
         monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
-        assert gemma3n.load(folders["llama"]) == "cpu" and "out of memory" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "out of memory" in capsys.readouterr().err
         monkeypatch.setattr(race, "_trial", lambda *_: torch.zeros(1).view(2))
-        assert gemma3n.load(folders["llama"]) == "cpu" and "GPU failed (shape" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "GPU failed (shape" in capsys.readouterr().err
         METAL.unusable.add(torch.device("cpu:0"))
-        assert gemma3n.load(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err

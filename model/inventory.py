@@ -81,7 +81,8 @@ class Inventory:
         elif type(module) is nn.ModuleList:
             names -= {"training"}
         self._add_container(attributes, names, path, depth=0)
-        self.description[id(module), "class"] = type(module)
+        cls: type = type(module)
+        self.description[id(module), "class"] = cls
         for hooks in filter(None, forward_hooks(module) + backward_hook_tables(module)):
             self._containers.append(hooks)
             self.description[id(hooks), "hooks"] = tuple(hooks)

@@ -56,11 +56,13 @@ class _CallCollector(Interceptor):
         if function is extension.launch:
             # The prepared call holds aliases, so each buffer still returns to the pool when Python lets go of it.
             # A replay keeps the order of the calls, so reusing the buffer is safe there too.
-            prepared = extension.prepare(*map(self._memory.alias, args))
+            name, *operands = args
+            prepared = extension.prepare(name, *map(self._memory.alias, operands))
             self.steps.append(prepared)
             return extension.run((prepared,))
         if function is launch_gpu_kernel:
-            launch = partial(*args, **kwargs)
+            kernel, *operands = args
+            launch = partial(kernel, *operands, **kwargs)
             self.steps.append(launch)
             return launch()
         return self._collect_torch_call(function, args, kwargs)

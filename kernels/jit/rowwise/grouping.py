@@ -41,7 +41,7 @@ def _group(calls: list[Call]) -> list[Call | FusedKernel]:
 
 def _as_calls(steps: list[Call | FusedKernel], output: Value | Tensor) -> list[Call]:
     """Finishes each kernel. It goes backwards, to learn which results and which views are used at all."""
-    needed = {output}
+    needed = {output} if isinstance(output, Value) else set()
     reversed_calls = []
 
     def keep(call: Call) -> None:

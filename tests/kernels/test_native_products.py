@@ -171,7 +171,7 @@ def test_int16_products_are_as_exact_as_bfloat16_beside_outliers(isa, side, fact
     exact = x.double() @ weight.double().T
     found, in_bfloat16 = native.bulk_linear(x, weight, None, None), x.bfloat16().double() @ weight.double().T
     assert (found - exact).abs().median() < (in_bfloat16 - exact).abs().median()
-    assert found[3, 5] == pytest.approx(exact[3, 5], rel=1e-3, abs=0.1)
+    assert float(found[3, 5]) == pytest.approx(float(exact[3, 5]), rel=1e-3, abs=0.1)
     assert torch.equal(native.bulk_linear(x[4:9], weight, None, None), found[4:9])
 
 

@@ -22,7 +22,7 @@ from ..convert import (
     tower_of,
 )
 from ..engine import Context, Generation, Options, Piece
-from ..engine.drafts import drafter
+from ..engine.drafting.choice import choose_drafter
 from ..engine.options import GenerationOptions
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
@@ -229,7 +229,7 @@ class LM(Retrieval, Experiments, Adapting):
         return replace(self._origin, chat_template=self._reader.template)
 
     def _room(self, options: Options | None = None) -> int | None:
-        return None if options and options.context_shift else self._engine().scheduler.limit
+        return None if options and options.context_shift else self._engine().limit
 
     def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
         flat, n = self._engine().generate(prompts, options), options.n
@@ -247,7 +247,7 @@ class LM(Retrieval, Experiments, Adapting):
         if isinstance(draft, LM):
             draft = draft.model if draft.model.config.purpose is Purpose.DRAFT else draft._engine("draft")
         own = {name: value for name, value in given.items() if name not in (*ChatOptions.__annotations__, "special")}
-        options = self._defaults.updated(own | {"draft": drafter(draft, engine := self._engine())})
+        options = self._defaults.updated(own | {"draft": choose_drafter(draft, engine := self._engine())})
         options = options.without(token for token in self._origin.suppressed if token < engine.vocabulary)
         if not framing:
             return options

@@ -1,7 +1,7 @@
 """What an engine may ask of the cache, beyond its public operations. No row, pool or cell shows through."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from .plan import Plan
 from .rotation import copies_needed
 from .rows import ORIGIN
 from .state import State, export_state, import_state, saved_cell_count
-from .step import admit, reading_plan, run_step
+from .step import admit, reading_plan, stepping
 from .store import live_cells
-
-_T = TypeVar("_T")
 
 
 class EngineCache(KVCache):
@@ -32,12 +30,17 @@ class EngineCache(KVCache):
     @property
     def windows(self) -> list[int]:
         """Of the pools whose cells can be released."""
-        return [pool.window for pool in self._store.pools if pool.window]
+        return [pool.window for pool in self._unrepaired_store.pools if pool.window]
 
     @property
     def window_cells(self) -> int:
         """The cells in use in the fullest of those pools."""
         return max((pool.used for pool in self._store.pools if pool.window), default=0)
+
+    @property
+    def rewind_slack(self) -> int:
+        """How many positions behind the window should outlive a step, for rejected drafts and small rewinds."""
+        return max(8, max(self.windows, default=0) // 8)
 
     def has_room(self, tokens: int, seqs: list[int]) -> bool:
         """Whether a step can add this many tokens to these sequences."""
@@ -92,15 +95,14 @@ class EngineCache(KVCache):
         seqs: np.ndarray,
         positions: np.ndarray,
         keep: np.ndarray,
-        run: Callable[[Plan], _T],
         horizons: np.ndarray | None = None,
         is_source: bool = False,
-    ) -> _T:
-        """Reserves cells for admitted tokens and calls `run`. The tokens join their sequences only if it returns.
+    ) -> AbstractContextManager[Plan]:
+        """Reserves cells for admitted tokens. The tokens join their sequences only if the block ends normally.
 
         horizons, is_source: see `Step`.
         """
-        return run_step(self._store, seqs, positions, keep, run, positions if horizons is None else horizons, is_source)
+        return stepping(self._store, seqs, positions, keep, positions if horizons is None else horizons, is_source)
 
     def reading_plan(self, seq: int) -> Plan:
         """For one query in the place of the sequence's next token. It writes nothing."""

@@ -1,7 +1,7 @@
 """One decoding step: checked, planned once, and then run."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from .rotation import copies_needed, settle
 from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .store import Store
 
-_T = TypeVar("_T")
 MAX_POSITION = 2**31 - 1
 
 
@@ -60,30 +59,28 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
         raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}")
 
 
-def run_step(
-    store: Store,
-    seqs: np.ndarray,
-    positions: np.ndarray,
-    keep: np.ndarray,
-    run: Callable[[Plan], _T],
-    horizons: np.ndarray,
-    is_source: bool,
-) -> _T:
+@contextmanager
+def stepping(
+    store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, horizons: np.ndarray, is_source: bool
+) -> Iterator[Plan]:
     order, groups = _by_sequence(seqs)
     settle(store, groups)
     with store.changing():
-        old, new = [store.get(seq) for seq in groups], store.blank_rows(len(seqs))
-        new.table[POSITION], new.table[ORIGIN] = positions[order], store.new_origins(len(seqs))[order]
+        old = [store.get(seq) for seq in groups]
+        new = store.blank_rows(len(seqs))
+        new.table[POSITION] = positions[order]
+        new.table[ORIGIN] = store.new_origins(len(seqs))[order]
         counts = [tokens.stop - tokens.start for tokens in groups.values()]
         step = Step(old, counts, new, order.argsort(), keep, horizons[order], is_source)
         for pool in store.pools:
             pool.place(step)
         step.grown = [rows.extended(new.table[:, tokens]) for rows, tokens in zip(old, groups.values(), strict=True)]
-        result = run([pool.plan(step) for pool in store.pools])
+
+        yield [pool.plan(step) for pool in store.pools]
+
         store.rows.update(zip(groups, step.grown, strict=True))
         for pool in store.pools:
             pool.finish(step)
-    return result
 
 
 def reading_plan(store: Store, seq: int) -> Plan:

@@ -1,9 +1,9 @@
-"""Batches, contexts, scheduling, sampling and speculation."""
+"""Runs requests over the cache: generating, scoring and embedding. Start at engine.py."""
 
 from .batch import Batch
 from .context import Context
 from .engine import Engine
 from .options import Options
-from .request import Generation, Piece
+from .results import Generation, Piece
 
 __all__ = ["Batch", "Context", "Engine", "Generation", "Options", "Piece"]

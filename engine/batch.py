@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ class Inputs:
     wanted: np.ndarray  # bool
     is_embedded: np.ndarray | None = None  # bool: which rows of `embeddings` count; by default all
 
-    def select(self, part: slice | np.ndarray) -> "Inputs":
+    def select(self, part: np.ndarray) -> "Inputs":
         return replace(self, **{name: field[part] for name, field in vars(self).items() if field is not None})
 
 
@@ -79,30 +78,3 @@ def _embeddings(values: Any, hidden: int) -> Tensor:
     if not embeddings.isfinite().all():
         raise InvalidBatch("the embeddings contain NaN or infinity")
     return embeddings
-
-
-def micro_batches(seqs: np.ndarray, positions: np.ndarray, size: int) -> list[slice]:
-    """Cuts a batch into runs of about `size`. Equal positions of a sequence see each other, so they stay together."""
-    if len(seqs) <= size:
-        return [slice(0, len(seqs))]
-    order = np.argsort(seqs, kind="stable")
-    tied = (np.diff(seqs[order]) == 0) & (np.diff(positions[order]) == 0)
-    reach = np.arange(len(seqs))  # the last token that must be in the same run as each
-    reach[order[:-1][tied]] = order[1:][tied]
-    ends = np.flatnonzero(np.maximum.accumulate(reach) == np.arange(len(seqs))) + 1
-    cuts = [0]
-    while cuts[-1] < len(seqs):
-        nearest, furthest = ends.searchsorted([cuts[-1], cuts[-1] + size], "right")
-        cuts.append(int(ends[max(nearest, furthest - 1)]))
-    return [slice(start, stop) for start, stop in pairwise(cuts)]
-
-
-def micro_batches_apart(
-    groups: list[np.ndarray], seqs: np.ndarray, positions: np.ndarray, size: int
-) -> list[np.ndarray]:
-    """Like `micro_batches`, but each run holds the indices of one group's tokens alone. groups: bool [tokens] each"""
-    return [
-        own[run]
-        for own in filter(len, map(np.flatnonzero, groups))
-        for run in micro_batches(seqs[own], positions[own], size)
-    ]

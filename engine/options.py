@@ -10,12 +10,9 @@ from ..errors import InvalidArgument
 from ..errors.checks import real, whole
 from ..text.framing import ChatOptions
 from ..text.tools.toolbox import Toolbox
-from .assisted import Assisted
-from .processors import LogitsProcessor, as_processors
+from .drafting.drafter import Drafter
+from .sampling.processors import LogitsProcessor, as_processors
 from .schema import schema_text
-
-Drafter = Callable[[list[int], int], list[int]]
-"""drafter(tokens, count): up to `count` guesses at the tokens that follow."""
 
 MAX_DRAFT_TOKENS, MAX_SAMPLES = 8, 1024
 _RANGES: dict[str, tuple[Callable[..., float], float, float]] = {
@@ -82,7 +79,7 @@ class Options:
     n: int | None = None
     context_shift: bool = False
     keep: int = 4
-    draft: Drafter | Assisted | None = None
+    draft: Drafter | None = None
     draft_tokens: int = 4
     schema: str | None = None  # as JSON text
     logits_processor: tuple[LogitsProcessor, ...] = ()

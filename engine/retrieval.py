@@ -23,7 +23,7 @@ def embedding_prompts(
     """numbers: by which an error names the inputs; by default, their indices."""
     engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
     prefix = recipe.prefix(task)
-    limit = min(engine.scheduler.limit, recipe.limit or engine.scheduler.limit)
+    limit = min(engine.limit, recipe.limit or engine.limit)
     room = None if truncate else limit
     # Ids and prompts are final, and so get no prompt unasked.
     prefixes = ((each, prefix if task or isinstance(each, str) or are_parts(each) else "") for each in inputs)
@@ -41,5 +41,5 @@ def ranking_prompts(
     numbers: Sequence[int] = (),
 ) -> list[Prompt]:
     engine.model.config.require_purpose("rank documents", Purpose.RANK)
-    room = min(engine.scheduler.limit, recipe.limit or engine.scheduler.limit)
+    room = min(engine.limit, recipe.limit or engine.limit)
     return fitted(read_pairs(reader, recipe, query, documents, room), room, truncate, engine.tokenizer, numbers)

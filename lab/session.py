@@ -81,7 +81,7 @@ class Session:
         if not (isinstance(text, str) or (isinstance(text, list) and all(isinstance(each, Mapping) for each in text))):
             raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
         options = self._options | options
-        room = None if options.get("context_shift") else self._lm._engine().scheduler.limit
+        room = None if options.get("context_shift") else self._lm._engine().limit
         text = self._inline(text, room)
         if options.get("tools"):
             raise InvalidArgument("a session holds only the user's turns and the replies. For tools, use chat")
@@ -130,9 +130,7 @@ class Session:
             if not force:
                 self._check_replaceable(file)
             self.messages[:] = [each | {"content": self._inline(each["content"])} for each in self.messages]
-            prompt = reader.chat(self._prompt("", self.dropped_turns), reader.framing(self._options)).cut(
-                engine.scheduler.limit
-            )
+            prompt = reader.chat(self._prompt("", self.dropped_turns), reader.framing(self._options)).cut(engine.limit)
             if self.messages:
                 self._lm.generate(prompt, max_tokens=0)  # in case they were evicted
             dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
@@ -178,7 +176,7 @@ class Session:
             reader = self._lm._reader
             return len(reader.outline(self._prompt(text, dropped), reader.framing(self._options)).ids)
 
-        limit, turns = self._lm._engine().scheduler.limit, len(self._questions())
+        limit, turns = self._lm._engine().limit, len(self._questions())
         room = limit - (least := length(turns))
         reply_limit = limit if max_tokens in (None, -1) else whole("max_tokens", max_tokens, 0)
         for_reply = min(_LEFT_FOR_REPLY * room, reply_limit)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from ..errors import InvalidArgument
+from .segments import ImageSegments, Segments, SourceSegments, WholeText
 from .specs import AttentionSpec, FFNSpec, LayerSpec, Purpose, Rope
 
 # Far beyond any real model. They keep a damaged file from making us build an absurd one.
@@ -61,6 +62,17 @@ class Config:
     def source_ending(self) -> tuple[int, int] | None:
         """If a sequence begins with a source for an encoder: the id that ends it, and the one that starts the reply."""
         return None
+
+    @cached_property
+    def segments(self) -> Segments:
+        """Which tokens of an input see later ones."""
+        if self.source_ending is not None:
+            return SourceSegments(end_id=self.source_ending[0])
+        if self.two_way_id is not None:
+            return ImageSegments(image_id=self.two_way_id)
+        if any(spec.direction == "both ways" for spec in self.attention_specs):
+            return WholeText()
+        return Segments()
 
     @cached_property
     def attention_specs(self) -> tuple[AttentionSpec, ...]:

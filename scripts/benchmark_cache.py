@@ -19,7 +19,6 @@ import numpy as np
 import gemma3n
 from gemma3n.api.measure import random_tokens
 from gemma3n.cache import EngineCache
-from gemma3n.engine.context import rewind_slack
 from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.devices import tokens_per_pass
 
@@ -50,9 +49,10 @@ def seconds(action: Callable[[], object]) -> float:
 def step_without_model(cache: EngineCache, seqs: np.ndarray) -> None:
     """All of the cache's work for one decoded batch."""
     positions = cache.admit(seqs, None, may_repeat=False)
-    cache.step(seqs, positions, np.arange(len(seqs)), lambda plan: None)
+    with cache.step(seqs, positions, np.arange(len(seqs))):
+        pass
     for seq in set(seqs.tolist()):
-        cache.release_window(seq, rewind_slack(cache))
+        cache.release_window(seq, cache.rewind_slack)
 
 
 def long_sequence(lm: gemma3n.LM) -> None:

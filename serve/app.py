@@ -47,7 +47,7 @@ def create_app(
     media = MediaLane(settings.max_body_with_media)
     has_tower = cache(served.has_tower)
     card = {"object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
-    cards = [{"id": each.name, **card, "max_model_len": each.engine.scheduler.limit} for each in everyone]
+    cards = [{"id": each.name, **card, "max_model_len": each.engine.limit} for each in everyone]
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..engine.scheduling.scheduler import MAX_RUNNING
+from ..scheduling import MAX_RUNNING
 from .records import FOR_PLAIN_PROMPTS, Line, Task
 from .served import Served
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..engine.request import Request
+from ..engine.requests import GenerationRequest
 from .jobs import Job
 from .problems import Problem, too_large
 from .protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, text_list
@@ -50,9 +50,7 @@ class Endpoints:
             }
 
         tokens = list(map(with_piece, ids)) if body.with_pieces else ids
-        return Answer(
-            None, {"tokens": tokens, "count": len(ids), "max_model_len": self.served.engine.scheduler.limit}.copy
-        )
+        return Answer(None, {"tokens": tokens, "count": len(ids), "max_model_len": self.served.engine.limit}.copy)
 
     def detokenize(self, data: bytes) -> Answer:
         text = self.served.engine.tokenizer.decode(DetokenizeBody.parse(data).tokens, special=True)
@@ -70,7 +68,7 @@ class Endpoints:
         texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else None
         return _generating(CompletionReply(served.name, tokenizer, requests, body.n, logprobs, echoed=texts), body)
 
-    def _chat_requests(self, body: ChatBody, size: int) -> list[Request]:
+    def _chat_requests(self, body: ChatBody, size: int) -> list[GenerationRequest]:
         self._require_places(body.n)
         if size - sum(len(medium.source) for medium in body.inline_media()) > self.max_text:
             raise too_large(self.max_text)

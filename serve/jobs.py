@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 
 from ..engine import Engine, Piece
-from ..engine.request import Request
-from ..engine.scheduling.scheduler import MAX_RUNNING
+from ..engine.requests import EngineRequest
+from ..scheduling import MAX_RUNNING
 
 _MAX_SHARE = MAX_RUNNING // 2  # of one job's requests in the engine, so that others still get a turn
 _MAX_UNSENT_STEPS = 64  # beyond them, pieces stay with their requests, which then pause
@@ -14,7 +14,9 @@ Pieces = list[tuple[int, Piece]]  # each with the index of its request
 
 
 class Job:
-    def __init__(self, requests: Sequence[Request], places: int | None = None, engine: Engine | None = None) -> None:
+    def __init__(
+        self, requests: Sequence[EngineRequest], places: int | None = None, engine: Engine | None = None
+    ) -> None:
         self.engine = engine  # by default, the server's first
         self.requests, self._released = list(requests), 0
         self.places = places or len(requests)  # in the queue
@@ -31,7 +33,7 @@ class Job:
     def done(self) -> bool:
         return self.cancelled or all(request.done for request in self.requests)
 
-    def release(self) -> list[Request]:
+    def release(self) -> list[EngineRequest]:
         """The requests that may join the engine now."""
         start = self._released
         self._released = min(len(self.requests), _MAX_SHARE + sum(request.done for request in self.requests))

@@ -5,7 +5,7 @@ from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ..engine.scheduling.scheduler import Scheduler
+from ..engine import Engine
 from .jobs import Job
 
 _RATE_SECONDS = 10
@@ -13,8 +13,9 @@ _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self.registry = scheduler, CollectorRegistry()
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours = {"namespace": "gemma3n", "registry": self.registry}
 
@@ -30,7 +31,7 @@ class Metrics:
         self._cells = gauge("cache_cells", "Cells in use", "pool")
         self._pages = gauge("cache_pages", "Pages in use", "pool")
         self._prefixes = gauge("cache_prefixes", "Computed prefixes kept for reuse")
-        gauge("cache_capacity_cells", "Cells in each pool").set(scheduler.cache.capacity)
+        gauge("cache_capacity_cells", "Cells in each pool").set(engine.cache.capacity)
         gauge("tokens_per_second", f"Tokens generated, over the last {_RATE_SECONDS} s").set_function(self._rate)
         self._generated = counter("generated_tokens", "Tokens generated")
         self._prompt = counter("prompt_tokens", "Tokens in the prompts of ended sequences")
@@ -51,15 +52,17 @@ class Metrics:
         self._counted = total - _generated(ended)
         for job in ended:
             self._seconds.observe(now - job.arrived)
-            for result in (request.result for request in job.requests if request.started):
-                self._prompt.inc(result.prompt_tokens)
-                self._cached.inc(result.reused_tokens)
-                self._hits.inc(result.reused_tokens > 0)
-        scheduler = self._scheduler
+            for request in job.requests:
+                if request.sequence.started:
+                    self._prompt.inc(request.sequence.prompt_length)
+                    self._cached.inc(request.reused_tokens)
+                if request.reused_tokens:
+                    self._hits.inc()
+        scheduler = self._engine.scheduler
         self._sequences.labels("waiting").set(len(scheduler.waiting))
         self._sequences.labels("running").set(len(scheduler.running))
-        self._prefixes.set(len(scheduler.index.entries))
-        for name, pool in scheduler.cache.usage().pools.items():
+        self._prefixes.set(len(scheduler.prefixes.entries))
+        for name, pool in self._engine.cache.usage().pools.items():
             self._cells.labels(name).set(pool.cells)
             self._pages.labels(name).set(pool.pages)
 
@@ -69,4 +72,4 @@ class Metrics:
 
 
 def _generated(jobs: list[Job]) -> int:
-    return sum(len(request.result.tokens) for job in jobs for request in job.requests)
+    return sum(request.generated_tokens for job in jobs for request in job.requests)

@@ -10,8 +10,8 @@ import pyarrow
 import ray
 from ray.exceptions import RayError
 
-from ..engine.scheduling.scheduler import MAX_RUNNING
 from ..errors import Error, InvalidArgument
+from ..scheduling import MAX_RUNNING
 from ..text.plural import counted
 from . import batch
 from .records import Line

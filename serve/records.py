@@ -5,7 +5,7 @@ import zlib
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from ..engine.request import Request
+from ..engine.requests import GenerationRequest
 from ..errors import Error, InvalidArgument
 from ..text.framing import THINKING
 from ..text.lines import parse_json_line, whole_numbers
@@ -32,7 +32,7 @@ class Line(NamedTuple):
 @dataclass
 class Task:
     head: dict[str, Any]
-    request: Request | None = None
+    request: GenerationRequest | None = None
     error: Exception | None = None
 
     @classmethod
@@ -71,7 +71,7 @@ def _checked_id(value: Any) -> Any:
     return value
 
 
-def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> Request:
+def _request(record: dict[str, Any], number: int, served: Served, defaults: dict[str, Any]) -> GenerationRequest:
     record = {key: value for key, value in record.items() if value is not None}  # as a table's empty cells
     check_keys(record)
     if ("messages" in record) == ("prompt" in record):

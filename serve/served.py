@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..engine import Engine, Options
-from ..engine.request import Request
+from ..engine.requests import GenerationRequest
 from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
 from ..text import Messages
 from ..text.embedding import Recipe
@@ -24,11 +24,11 @@ class Served:
     has_tower: Callable[[str], bool] = lambda kind: False
     recipe: Recipe = field(default_factory=Recipe)
 
-    def chat_requests(self, messages: Messages, given: dict[str, Any], streamed: bool = False) -> list[Request]:
+    def chat_requests(
+        self, messages: Messages, given: dict[str, Any], streamed: bool = False
+    ) -> list[GenerationRequest]:
         options = self.options(given, framing := self.reader.framing(given))
-        return self.engine.requests(
-            [self.reader.chat(messages, framing, self.engine.scheduler.limit)], options, streamed
-        )
+        return self.engine.requests([self.reader.chat(messages, framing, self.engine.limit)], options, streamed)
 
     @cached_property
     def weights(self) -> str:

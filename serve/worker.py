@@ -17,7 +17,7 @@ _STALLED_SECONDS = 0.02  # between looks at streams that nobody reads
 class Worker:
     def __init__(self, engine: Engine, max_queue: int, others: Sequence[Engine] = ()) -> None:
         self._engines, self.max_queue = [engine, *others], max_queue
-        self.metrics = Metrics(engine.scheduler)
+        self.metrics = Metrics(engine)
         self._taken = 0  # places in the queue; only the event loop touches it
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="gemma3n-engine", daemon=True)

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from ...convert import warn
-from ...engine.scheduling.prefixes import common_length
 from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
+from ...scheduling.prefixes import common_length
 from ...text import Tokenizer
 from ...text.framing import THINKING, Framing
 from ...text.messages import standard_role, text_of

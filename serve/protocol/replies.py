@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ...engine import Piece
-from ...engine.request import Request
-from ...engine.sampling import Choice
+from ...engine.requests import GenerationRequest
+from ...engine.sampling.rules import Choice
 from ...text import Tokenizer
 from ..problems import Problem
 
@@ -44,7 +44,9 @@ class Reply:
     _kinds: tuple[str, str]  # of the whole, and of a chunk
     ends_with_usage = False
 
-    def __init__(self, model: str, tokenizer: Tokenizer, requests: list[Request], samples: int, logprobs: bool) -> None:
+    def __init__(
+        self, model: str, tokenizer: Tokenizer, requests: list[GenerationRequest], samples: int, logprobs: bool
+    ) -> None:
         self.requests, self._tokenizer, self._samples, self._logprobs = requests, tokenizer, samples, logprobs
         self._head = {"id": f"{self._id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._told = [0] * len(requests)  # tokens of each
@@ -165,7 +167,7 @@ class CompletionReply(Reply):
         text, tokens, unscored, request = part.text, part.tokens, [], self.requests[index]
         if self._echoed and part.is_first:
             text = self._echoed[index // self._samples] + text
-            unscored, tokens = request.tokens[:1], request.prompt_scores + tokens
+            unscored, tokens = request.sequence.tokens[:1], request.prompt_scores + tokens
         # Harnesses ask for one new token and drop the last entry. Without this, they would drop one of the prompt's.
         if self._echoed and request.stop_choice and part.is_last:
             tokens = [*tokens, request.stop_choice]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...engine import Piece
-from ...engine.request import Request
+from ...engine.requests import GenerationRequest
 from ..problems import Problem
 from .bodies import Body, ChatBody
 from .replies import JSON
@@ -109,7 +109,7 @@ def _content(content: Any) -> Any:
 class ResponseReply:
     """Its output is any reasoning, a message, unless that would be empty beside calls, and an item for each call."""
 
-    def __init__(self, model: str, request: Request, body: ResponsesBody) -> None:
+    def __init__(self, model: str, request: GenerationRequest, body: ResponsesBody) -> None:
         self._request, self._key, self._numbers = request, uuid.uuid4().hex, itertools.count()
         echoed = body.model_dump(include=_ECHOED)
         self._head = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time()), "model": model}

@@ -13,7 +13,20 @@ from gemma3n.api.lm import CallOptions
 from gemma3n.engine import Options
 from gemma3n.text.framing import ChatOptions
 
-SOURCES = ["api", "cache", "convert", "engine", "errors", "kernels", "lab", "media", "model", "serve", "text"]
+SOURCES = [
+    "api",
+    "cache",
+    "convert",
+    "engine",
+    "errors",
+    "kernels",
+    "lab",
+    "media",
+    "model",
+    "scheduling",
+    "serve",
+    "text",
+]
 CHAT = '[{"role": "user", "content": "a"}]'
 RETURNS = {
     'generate("a", max_tokens=1)': "Generation",

@@ -29,7 +29,7 @@ from gemma3n import kernels
 from gemma3n.cache import KVCache, Layout, PoolSpec, pool
 from gemma3n.cache.attend import PagedAttend
 from gemma3n.cache.state import export_state, import_state
-from gemma3n.cache.step import admit, run_step
+from gemma3n.cache.step import admit, stepping
 
 DIM = 8
 KINDS = ("sliding", "full", "near") * 2  # layers 0 to 2 own their keys and values; 3 to 5 read them
@@ -172,8 +172,8 @@ class CacheMachine(RuleBasedStateMachine):
             return outputs
 
         try:
-            with interrupted_at(interrupt):
-                outputs = run_step(store, seqs, positions, keep, model, positions, False)
+            with interrupted_at(interrupt), stepping(store, seqs, positions, keep, positions, False) as plan:
+                outputs = model(plan)
         except KeyboardInterrupt:
             tally["(interrupted)"] += 1
             if sum(self.cache.pos_counts(int(seqs[0])).values()) > len(self.lists[seqs[0]]):

@@ -84,8 +84,8 @@ class Machine(RuleBasedStateMachine):
             self.lists[seq] = [*self.lists[seq], new[-1]]
         positions = self.cache.admit(np.array(seqs), None, may_repeat=False)
         assert positions.tolist() == [row.position for row in new]
-        run = lambda plan: self.check_step(self.cache.attend(plan), seqs, new)  # noqa: E731
-        self.cache.step(np.array(seqs), positions, np.arange(len(seqs)), run, is_source=is_source)
+        with self.cache.step(np.array(seqs), positions, np.arange(len(seqs)), is_source=is_source) as plan:
+            self.check_step(self.cache.attend(plan), seqs, new)
 
     def edit(self, name, arguments, seq, rows):
         rows = sorted(rows, key=lambda row: row.position)

@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from hypothesis import strategies as st
 
 import gemma3n
 from gemma3n.engine import Context, Options
-from gemma3n.engine.drafts import ngram_draft
-from gemma3n.engine.scheduling import scheduler
+from gemma3n.engine.drafting.ngram import ngram_draft
+from gemma3n.scheduling import scheduler
 from gemma3n.text import TextStream
 from gemma3n.text.prompt import Prompt
 
@@ -29,8 +30,12 @@ def solo(lm, prompt, count):
     return tokens[len(prompt) :]
 
 
+def drafter(guess):
+    return SimpleNamespace(needs_hidden_state=False, guess=guess)
+
+
 def assert_nothing_leaked(lm):
-    cache = lm._engine().scheduler.cache
+    cache = lm._engine().cache
     cache.check()
     lm.clear_cache()
     assert cache.seqs() == [] and cache.usage().full.pages == cache.usage().sliding.pages == 0
@@ -122,7 +127,7 @@ def test_a_branch_behind_released_cells_is_recomputed_once_and_then_kept(fresh, 
     lm, system = fresh(), random_ids(5 * W)
     prompts = [[*system, 6 + i, *random_ids(300, i)] for i in range(5)]
     lm.generate(prompts[0], max_tokens=1)
-    lm._engine().scheduler.index.shrink_windows(limit=2 * W, slack=W)
+    lm._engine().scheduler.prefixes.shrink_windows(limit=2 * W)
     results = [lm.generate(prompt, max_tokens=3, **GREEDY) for prompt in prompts[1:]]
     assert [out.reused_tokens for out in results] == [0] + [len(system)] * 3
     assert [out.tokens for out in results] == [solo(exact, prompt, 3) for prompt in prompts[1:]]
@@ -145,7 +150,7 @@ def test_the_engines_sliding_cells_stay_bounded(fresh, monkeypatch):
     lm = fresh()
     for seed in range(12):
         lm.generate(random_ids(500, seed), max_tokens=2)
-    usage = lm._engine().scheduler.cache.usage()
+    usage = lm._engine().cache.usage()
     assert usage.full.cells > 6000 and usage.sliding.cells < 700
 
 
@@ -210,7 +215,7 @@ def test_a_context_shift_is_the_documented_cache_edit(fresh, exact, prompt_lengt
     lm, prompts = fresh(capacity=40), [[BOS, *random_ids(prompt_length - 1, seed)] for seed in range(2)]
     results = lm.generate(prompts, max_tokens=70, context_shift=True, keep=3, **GREEDY)
     assert [out.tokens for out in results] == [shifted_solo(exact, prompt, 70, 40, 3) for prompt in prompts]
-    for entry in lm._engine().scheduler.index.entries:  # nothing edited was indexed
+    for entry in lm._engine().scheduler.prefixes.entries:  # nothing edited was indexed
         assert any(
             entry.tokens.tolist() == (p + out.tokens)[: len(entry.tokens)]
             for p, out in zip(prompts, results, strict=True)
@@ -224,7 +229,8 @@ def test_a_shifted_stream_is_swapped_out_not_recomputed(fresh, exact):
     tokens = [piece.token for piece in islice(stream, 30)]
     lm.generate(random_ids(20, 1), max_tokens=20, **GREEDY)
     (request,) = lm._engine().scheduler.waiting
-    assert request.swapped and request.tokens[0] == BOS and request.tokens.count(BOS) == 1
+    sequence = request.sequence
+    assert sequence.swapped and sequence.tokens[0] == BOS and sequence.tokens.count(BOS) == 1
     assert (tokens + [piece.token for piece in stream])[:-1] == shifted_solo(exact, prompt, 90, 40, 4)
 
 
@@ -242,10 +248,10 @@ def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted,
     truth = prompt + solo(exact, prompt, 3 * W + 6)
     for right in range(drafted + 1):
 
-        def draft(tokens, count, right=right):
-            return [(token + (i >= right)) % PIECES for i, token in enumerate(truth[len(tokens) :][:count])]
+        def guess(given, count, right=right):
+            return [(token + (i >= right)) % PIECES for i, token in enumerate(truth[len(given.ids) :][:count])]
 
-        options = Options(max_tokens=3 * W + 6, draft=draft, draft_tokens=drafted, **GREEDY)
+        options = Options(max_tokens=3 * W + 6, draft=drafter(guess), draft_tokens=drafted, **GREEDY)
         for start in range(1, right + 2):  # so that a step begins at every length
             (out,) = lm._engine().generate(
                 [gemma3n.Prompt(truth[:start])], options.updated({"max_tokens": len(truth) - start})
@@ -271,7 +277,9 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
     lm, prompt = fresh(), random_ids(3)
     likeliest = solo(lm, prompt, 1)
     expected = reference_logits("gemma3n", prompt)[-1, :PIECES].topk(3)
-    options = Options(max_tokens=2, top_k=3, top_p=1, n=600, seed=0, ignore_eos=True, draft=lambda *_: likeliest)
+    options = Options(
+        max_tokens=2, top_k=3, top_p=1, n=600, seed=0, ignore_eos=True, draft=drafter(lambda *_: likeliest)
+    )
     results = lm._engine().generate([gemma3n.Prompt(prompt)], options)
     shares = [np.mean([out.tokens[0] == token for out in results]) for token in expected.indices]
     assert sum(out.drafted_tokens for out in results) > 500
@@ -280,7 +288,7 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
 
 @pytest.mark.parametrize("read", range(1, 4))
 def test_a_rejected_draft_never_becomes_a_prefix(fresh, exact, monkeypatch, read):
-    monkeypatch.setattr("gemma3n.engine.drafts.ngram_draft", lambda tokens, count: [7] * count)
+    monkeypatch.setattr("gemma3n.engine.drafting.ngram.ngram_draft", lambda tokens, count: [7] * count)
     lm, prompt = fresh(), random_ids(2 * W)
     tokens = [piece.token for piece in islice(lm.stream(prompt, draft="ngram", **GREEDY), read)]
     after = lm.generate([*prompt, *tokens, 9], max_tokens=1, **GREEDY)
@@ -370,9 +378,9 @@ def test_a_short_request_passes_long_prompts_and_those_still_advance(fresh):
     assert short.done and not medium.done
     engine.serve_step([])
     assert medium.done
-    before = engine.scheduler.cache.length(long[0].seq)
+    before = engine.cache.length(long[0].sequence.id)
     engine.serve_step(requests(100, range(6, 30)))
-    assert engine.scheduler.cache.length(long[0].seq) == before + 64
+    assert engine.cache.length(long[0].sequence.id) == before + 64
 
 
 def test_penalties_and_biases_follow_openais_formula_with_drafts_too(demo):

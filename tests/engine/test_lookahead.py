@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 import gemma3n
 from gemma3n.engine import Context
-from gemma3n.engine.request import Request
+from gemma3n.engine.requests import GenerationRequest
 from gemma3n.text.prompt import Prompt
 
 SEEDED = {"seed": 1, "ignore_eos": True}
 
 
 def leading(lm):
-    lm._engine().scheduler.looks_ahead = True
+    lm._engine().executor.looks_ahead = True
     return lm
 
 
@@ -24,7 +24,7 @@ def outcomes(results):
 
 
 def assert_nothing_leaked(lm):
-    cache = lm._engine().scheduler.cache
+    cache = lm._engine().cache
     cache.check()
     lm.clear_cache()
     assert cache.seqs() == []
@@ -108,7 +108,7 @@ def test_logits_from_before_a_change_are_dropped(fresh):
 
 
 def test_ctrl_c_after_the_early_start_costs_another_request_nothing(fresh, exact, monkeypatch):
-    lm, advance, calls = leading(fresh()), Request.advance, []
+    lm, take, calls = leading(fresh()), GenerationRequest.take, []
     engine = lm._engine()
     (other,) = engine.requests([Prompt(random_ids(5))], gemma3n.engine.Options(max_tokens=12, **SEEDED))
     engine.serve_step([other])
@@ -117,9 +117,9 @@ def test_ctrl_c_after_the_early_start_costs_another_request_nothing(fresh, exact
         calls.append(self)
         if self is other and calls.count(other) == 4:
             raise KeyboardInterrupt
-        advance(self, *args)
+        take(self, *args)
 
-    monkeypatch.setattr(Request, "advance", interrupted)
+    monkeypatch.setattr(GenerationRequest, "take", interrupted)
     with pytest.raises(KeyboardInterrupt):
         lm.generate(random_ids(3, 1), max_tokens=20, **SEEDED)
     lm.generate(random_ids(3, 1), max_tokens=20, **SEEDED)

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemma3n.engine import Options
-from gemma3n.engine.device_sampling import answers, as_choices
-from gemma3n.engine.sampling import Draws, TokenRule, choose, distribution, highest
+from gemma3n.engine.sampling.cpu import choose, distribution, highest
+from gemma3n.engine.sampling.gpu import read_choices, start_choosing
+from gemma3n.engine.sampling.rules import TokenRule
+from gemma3n.engine.sampling.sampler import Draws
 
 
 @given(
@@ -72,7 +74,7 @@ QUESTIONS = st.builds(
 
 
 def choose_all(logits, rules, vocabulary):
-    return as_choices(answers(logits, rules, vocabulary), rules)
+    return read_choices(start_choosing(logits, rules, vocabulary), rules)
 
 
 @given(st.lists(QUESTIONS, min_size=1, max_size=5), st.integers(0, 100))

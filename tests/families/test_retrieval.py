@@ -44,8 +44,8 @@ def test_every_pooling_alone_and_in_ragged_batches(member, name):
     mask = torch.tensor([[1] * 40, [1] * 17 + [0] * 23])
     padded = lm.model(torch.tensor([texts[0], texts[4] + [0] * 23]), attention_mask=mask)
     assert relative_error(padded[mask == 1], torch.cat([expected[0], expected[4]])) < 1e-4
-    usage = lm._engine().scheduler.cache.usage()
-    assert usage.full.cells == 0 and len(lm._engine().scheduler.cache.addresses()) == 2 * len(usage.pools)
+    usage = lm._engine().cache.usage()
+    assert usage.full.cells == 0 and len(lm._engine().cache.addresses()) == 2 * len(usage.pools)
 
 
 @pytest.mark.parametrize("name", ["bert", "reranker", "embedding-gemma"])

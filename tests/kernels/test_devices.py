@@ -21,9 +21,10 @@ from gemma3n.api.cli import main
 from gemma3n.api.loading import open_source
 from gemma3n.cache import EngineCache
 from gemma3n.convert.build import Placement, build_model
-from gemma3n.engine import Options, device_sampling, runner
-from gemma3n.engine.context import cache_layout
-from gemma3n.engine.sampling import TokenRule
+from gemma3n.engine import Options, runner
+from gemma3n.engine.cache_layout import cache_layout
+from gemma3n.engine.sampling import gpu as gpu_sampling
+from gemma3n.engine.sampling.rules import TokenRule
 from gemma3n.engine.step_inputs import StepInputs
 from gemma3n.kernels import devices, staging, unpack
 from gemma3n.kernels.cpu import extension, native
@@ -113,7 +114,8 @@ def planned_step(lm, tokens, keep):
     context = lm.context()
     context.decode(IDS)
     arrays = np.array(random_ids(tokens)), np.arange(tokens) + len(IDS), np.array(keep, np.int64)
-    plan = context.cache.step(np.zeros(tokens, np.int64), *arrays[1:], lambda plan: plan)
+    with context.cache.step(np.zeros(tokens, np.int64), *arrays[1:]) as plan:
+        pass
     return StepInputs(*map(torch.from_numpy, arrays), plan)
 
 
@@ -168,11 +170,11 @@ def test_unpacking_and_sampling_stay_on_their_device(device, mps_lacks, monkeypa
         def upload(tensors, device):
             return [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in tensors]
 
-        monkeypatch.setattr(device_sampling, "upload", upload)
+        monkeypatch.setattr(gpu_sampling, "upload", upload)
         monkeypatch.setattr(torch, "tensor", lambda rows, **_: torch.empty(np.shape(rows), device=device))
         monkeypatch.setattr(torch, "from_numpy", lambda mask: torch.empty(mask.shape, dtype=bool, device=device))
-        assert watched(device_sampling.answers, x, rules, 90).shape == (2, 8)
-        assert watched(device_sampling.answers, x[:1], rules[1:], 90).shape == (1, 2)
+        assert watched(gpu_sampling.start_choosing, x, rules, 90).shape == (2, 8)
+        assert watched(gpu_sampling.start_choosing, x[:1], rules[1:], 90).shape == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -294,10 +296,7 @@ def test_generation_is_the_same_with_sampling_on_the_device(fresh, monkeypatch):
     options = {"max_tokens": 20, "seed": 3, "n": 3, "repetition_penalty": 1.1, "draft": "ngram", "top_logprobs": 2}
     expected = fresh().generate(IDS * 2, **options)
 
-    def on_device(self, logits, rules):
-        return lambda: device_sampling.as_choices(device_sampling.answers(logits, rules, self._vocabulary), rules)
-
-    monkeypatch.setattr(gemma3n.engine.scheduling.scheduler.Scheduler, "_choose", on_device)
+    monkeypatch.setattr("gemma3n.engine.sampling.choices.samples_on_device", lambda logits: True)
     found = fresh().generate(IDS * 2, **options)
     assert [result.tokens for result in found] == [result.tokens for result in expected]
     assert found[2].logprobs == pytest.approx(expected[2].logprobs, abs=1e-5)

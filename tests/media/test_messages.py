@@ -12,8 +12,8 @@ from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.engine.scheduling.shifts import longest_unbroken, plan_shift
 from gemma3n.media import senses
+from gemma3n.scheduling.shifts import longest_span, plan_shift, shift
 
 GREEDY = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
 CLIP, OTHER_CLIP = (audio((sound(seed=seed), 16_000)) for seed in (0, 1))
@@ -135,17 +135,20 @@ def test_finetuning_scores_the_replies_after_the_media(lm, runs):
 )
 def test_a_shift_never_parts_a_span_from_itself_or_from_its_begin_token(spans, keep, full, window):
     tokens = [token for length in spans for token in [1] + [-1] * length * (length % 2)]
-    kept, dropped, is_afresh = plan_shift(tokens, keep, full, [window], 2)
-    assert longest_unbroken(tokens) <= 10 and kept <= keep and 0 < dropped <= full - kept
+    kept, dropped, recomputes = plan_shift(tokens, keep, full, [window], 2)
+    assert longest_span(tokens) <= 10 and kept <= keep and 0 < dropped <= full - kept
     assert tokens[kept] >= 0 and tokens[kept + dropped] >= 0
-    assert is_afresh or not kept or full <= window + 2 or full - kept - dropped >= window - 1
+    assert recomputes or not kept or full <= window + 2 or full - kept - dropped >= window - 1
 
 
 def test_generation_shifts_whole_spans_out(folder, monkeypatch):
     lm, held = gemma3n.load(folder, capacity=400), set()
-    scheduler = lm._engine().scheduler
-    shift = scheduler._shift
-    monkeypatch.setattr(scheduler, "_shift", lambda r, n: (shift(r, n), held.add(sum(t < 0 for t in r.tokens)))[0])
+
+    def counting(cache, sequence, length):
+        shift(cache, sequence, length)
+        held.add(sum(token < 0 for token in sequence.tokens))
+
+    monkeypatch.setattr("gemma3n.scheduling.scheduler.shift", counting)
     lm.chat(asking(CLIP, OTHER_CLIP, CLIP), **GREEDY | {"max_tokens": 250}, context_shift=True, keep=30)
     assert held == {378, 189, 0}
     with pytest.raises(gemma3n.PromptTooLong, match="cannot part a span of 190 tokens"):

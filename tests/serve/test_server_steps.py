@@ -13,8 +13,8 @@ import torch
 import uvicorn
 
 import gemma3n
-from gemma3n.engine.scheduling import scheduler
-from gemma3n.engine.scheduling.scheduler import Scheduler
+from gemma3n.engine.executor import Executor
+from gemma3n.scheduling import scheduler
 from gemma3n.serve import Served, jobs
 from gemma3n.serve.app import Settings, create_app
 from gemma3n.serve.listening import listen
@@ -34,19 +34,20 @@ def until(condition):
 def stepped(monkeypatch):
     lm, gate = gemma3n.load("demo", capacity=1000), threading.Semaphore(0)
     state = SimpleNamespace(lm=lm, scheduler=lm._engine().scheduler, allow=gate.release, started=0)
-    decode = Scheduler._decode
+    executor, run = lm._engine().executor, Executor.run
 
-    def gated(self, work):
-        state.started += self is state.scheduler
-        assert self is not state.scheduler or gate.acquire(timeout=60)
-        decode(self, work)
+    def gated(self, plan, *args):
+        if self is executor and plan.work:
+            state.started += 1
+            assert gate.acquire(timeout=60)
+        return run(self, plan, *args)
 
     def post(body, route="completions"):
         connection = http.client.HTTPConnection("127.0.0.1", listener.getsockname()[1], timeout=60)
         connection.request("POST", f"/v1/{route}", json.dumps(body))
         return connection
 
-    monkeypatch.setattr(Scheduler, "_decode", gated)
+    monkeypatch.setattr(Executor, "run", gated)
     served, state.post = Served("demo", lm._engine(), lm._reader, lm._options), post
     app = create_app(served, Settings(None, 10**6, MAX_QUEUE, "mean"))
     state.worker = app.state.worker
@@ -98,7 +99,7 @@ def test_a_client_that_leaves_the_queue_costs_nothing(stepped, stream):
     second.close()
     until(lambda: request.cancelled)
     stepped.allow(100)
-    assert answer(first)[0] == 200 and not request.started and stepped.started == 12
+    assert answer(first)[0] == 200 and not request.sequence.started and stepped.started == 12
     assert_only_prefixes_remain(stepped.scheduler)
 
 

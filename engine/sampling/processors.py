@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InvalidArgument
+from ...errors import InvalidArgument
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 """processor(ids [1, tokens], scores [1, vocab]) -> scores. The ids are the prompt's and those generated so far."""

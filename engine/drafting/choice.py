@@ -1,0 +1,22 @@
+"""From the `draft` option to a drafter."""
+
+from ...errors import InvalidArgument
+from ...model.families.gemma4_assistant import Assistant
+from ..engine import Engine
+from .assistant import AssistantDrafter
+from .draft_model import ModelDrafter
+from .drafter import Drafter
+from .ngram import NgramDrafter
+
+
+def choose_drafter(source: object, main: Engine) -> Drafter | None:
+    """source: None, "ngram", Gemma 4's drafter, or the engine of another model."""
+    if source is None:
+        return None
+    if source == "ngram":
+        return NgramDrafter()
+    if isinstance(source, Assistant):
+        return AssistantDrafter(source, main.model, main.vocabulary)
+    if isinstance(source, Engine):
+        return ModelDrafter(source, main)
+    raise InvalidArgument(f'draft must be "ngram" or a loaded model, not {source!r}')

@@ -1,0 +1,134 @@
+"""Runs a planned step: builds a batch for each lane, decodes it, and samples from the logits."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.devices import works_in_background
+from ..scheduling import Lane, Plan, Results, Work
+from .batch import Inputs
+from .context import Context
+from .requests import EngineRequest, Needs, StepOutput
+from .sampling.choices import PendingChoices
+
+Outputs = dict[EngineRequest, StepOutput]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A request in a batch."""
+
+    request: EngineRequest
+    tokens: list[int]  # to decode, drafts included
+    needs: Needs
+
+
+@dataclass(frozen=True)
+class _EarlyStep:
+    requests: list[EngineRequest]
+    logits: Tensor  # [requests, vocab], which the device may still be computing
+
+
+class Executor:
+    """On a GPU it looks ahead: the next step starts as soon as its tokens are chosen, while the host makes their text.
+
+    Like a draft, such a step only adds a row beyond the tokens of its request. If its logits are dropped, the scheduler
+    removes that row.
+    """
+
+    def __init__(self, context: Context, vocabulary: int) -> None:
+        """vocabulary: how many ids may be sampled."""
+        self.looks_ahead = works_in_background(context.device)
+        self._context = context
+        self._vocabulary = vocabulary
+        self._early: _EarlyStep | None = None
+
+    def run(self, plan: Plan[EngineRequest], is_model_fixed: bool = False) -> Results[EngineRequest, StepOutput]:
+        """is_model_fixed: whether even the reader of a stream cannot edit the model before the next step."""
+        early = self._early
+        self._early = None
+        entries = [self._entry(work) for work in plan.work]
+        may_be_edited = not is_model_fixed and any(entry.request.streamed for entry in entries)
+        has_failure = any(entry.request.error for entry in entries)
+        looks_ahead = self.looks_ahead and plan.is_steady and not may_be_edited and not has_failure
+
+        outputs: Outputs = {}
+        for lane in Lane:
+            batch = [entry for entry in entries if entry.request.lane is lane and not entry.request.error]
+            if not batch:
+                continue
+            if plan.is_started:
+                assert early is not None
+                logits, states = _rows_of(early, batch), None
+            else:
+                logits, states = self._decode(batch, needs_logits=lane is Lane.TEXT)
+            outputs |= self._sample(batch, logits, states, looks_ahead)
+        return Results(outputs, started_next=self._early is not None)
+
+    def _entry(self, work: Work[EngineRequest]) -> _Entry:
+        request = work.request
+        needs = request.needs(work, self._context.cache)
+        return _Entry(request, request.sequence.tokens[work.start : work.stop] + needs.drafts, needs)
+
+    def _decode(self, batch: list[_Entry], needs_logits: bool) -> tuple[Tensor | None, Tensor | None]:
+        """The logits [rows, vocab] and the hidden states [rows, hidden], as far as they are needed."""
+        context = self._context
+        inputs = _inputs(batch)
+        if not needs_logits:
+            return None, context.decode_checked(inputs, hidden=True)
+        # Making the logits from the states would pass by a hook on the whole model.
+        if any(entry.needs.hidden_states for entry in batch) and context.watch.is_replayable:
+            return context.decode_with_states(inputs)
+        return context.decode_checked(inputs), None
+
+    def _sample(self, batch: list[_Entry], logits: Tensor | None, states: Tensor | None, looks_ahead: bool) -> Outputs:
+        choices = []
+        if logits is not None:
+            asked = [(entry.request, rule) for entry in batch for rule in entry.needs.rules]
+            vocabulary = self._vocabulary
+            rules = [request.processed(rule, logits[row], vocabulary) for row, (request, rule) in enumerate(asked)]
+            pending = PendingChoices(logits, rules, vocabulary)
+            if looks_ahead:
+                self._start_next_step([entry.request for entry in batch], pending)
+            choices = pending.choices
+
+        outputs = {}
+        first_row = 0
+        for entry in batch:
+            rows = slice(first_row, first_row + len(entry.needs.rows))
+            own_states = None if states is None else states[rows]
+            outputs[entry.request] = StepOutput(choices[rows], own_states, entry.needs.drafts)
+            first_row = rows.stop
+        return outputs
+
+    def _start_next_step(self, requests: list[EngineRequest], pending: PendingChoices) -> None:
+        seqs = [request.sequence.id for request in requests]
+        if self._context.cache.has_room(len(seqs), seqs):
+            logits = self._context.decode_next(np.array(seqs), lambda: [choice.token for choice in pending.choices])
+            self._early = _EarlyStep(requests, logits)
+
+
+def _rows_of(early: _EarlyStep, batch: list[_Entry]) -> Tensor:
+    """The logits of the requests that have not ended or paused since the step began."""
+    if len(batch) == len(early.requests):
+        return early.logits
+    return early.logits[[early.requests.index(entry.request) for entry in batch]]
+
+
+def _inputs(batch: list[_Entry]) -> Inputs:
+    inputs = Inputs(
+        tokens=np.array([token for entry in batch for token in entry.request.ids(entry.tokens)], np.int64),
+        seqs=np.repeat([entry.request.sequence.id for entry in batch], [len(entry.tokens) for entry in batch]),
+        embeddings=None,
+        positions=None,
+        wanted=np.array([row in entry.needs.rows for entry in batch for row in range(len(entry.tokens))]),
+    )
+    given = [entry.request.embedding(token) for entry in batch for token in entry.tokens if token < 0]
+    if not given:
+        return inputs
+    is_embedded = np.array([token < 0 for entry in batch for token in entry.tokens])
+    embeddings = given[0].new_zeros(len(is_embedded), len(given[0]))
+    embeddings[torch.from_numpy(is_embedded)] = torch.stack(given)
+    return replace(inputs, embeddings=embeddings, is_embedded=is_embedded)

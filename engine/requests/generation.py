@@ -1,0 +1,203 @@
+"""A request that scores some of its prompt's tokens, generates more, or both."""
+
+import math
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ...cache import EngineCache
+from ...errors import Error, NumericalError
+from ...model.segments import Segments
+from ...scheduling import Sequence, Work
+from ...text import Tokenizer
+from ...text.prompt import Prompt
+from ..drafting.drafter import DraftInput
+from ..options import Options
+from ..sampling.rules import Choice, TokenRule
+from ..sampling.sampler import Sampler
+from .base import EngineRequest, Needs, StepOutput
+from .reply import Reply
+
+_MAX_UNREAD_PIECES = 16
+
+
+class _Prediction(NamedTuple):
+    """The hidden state [hidden] from which the last of a sequence's `length` tokens was chosen."""
+
+    length: int
+    hidden_state: Tensor
+
+
+class GenerationRequest(EngineRequest):
+    def __init__(
+        self,
+        seq: int,
+        prompt: Prompt,
+        segments: Segments,
+        options: Options,
+        tokenizer: Tokenizer,
+        sampler: Sampler,
+        streamed: bool = False,
+        scored_from: int | None = None,
+    ) -> None:
+        """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
+        # A grammar and a logits processor have state, which could not take back a wrong guess.
+        is_stateful = options.schema is not None or options.toolbox is not None or options.logits_processor
+        self._drafter = None if is_stateful else options.draft
+        sequence = Sequence(
+            seq,
+            prompt.identities(),
+            prompt_length=len(prompt),
+            continuation_start=len(prompt) if scored_from is None else scored_from,
+            keep=options.keep if options.context_shift else None,
+            max_drafts=options.draft_tokens if self._drafter else 0,
+            checkpoints={len(prompt)},
+        )
+        super().__init__(sequence, prompt, segments)
+        self.options = options
+        self.streamed = streamed
+        self.prompt_scores: list[Choice] = []
+        self.stop_choice: Choice | None = None  # the stop token that ended it
+        self._sampler = sampler
+        self._prediction: _Prediction | None = None
+        self._source_length = segments.source_length(np.array(prompt.ids))
+
+        only_start_token_follows = 0 < self._source_length == len(prompt) - 1
+        self._reply = Reply(tokenizer, prompt.ids, options, streamed, is_new=only_start_token_follows)
+        self.result = self._reply.result
+        self.pieces = self._reply.pieces
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.result.tokens)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return len(self.result.tokens) - len(self._reply.thought.answer)
+
+    # For the scheduler
+
+    @property
+    def finished(self) -> bool:
+        return self.result.finish_reason is not None
+
+    @property
+    def paused(self) -> bool:
+        return len(self.pieces) >= _MAX_UNREAD_PIECES
+
+    @property
+    def tokens_left(self) -> float:
+        if self.options.max_tokens is None:
+            return math.inf
+        return self.options.max_tokens - len(self.result.tokens)
+
+    @property
+    def first_awaited(self) -> int | None:
+        unscored = self._unscored
+        return unscored.start - 1 if unscored else None  # a token's score is in its predecessor's logits
+
+    def stop_at_limit(self) -> None:
+        self._reply.finish("length")
+
+    # Before a step
+
+    def needs(self, work: Work, cache: EngineCache) -> Needs:
+        tokens = self.sequence.tokens
+        unscored = self._unscored
+        scored = tokens[unscored.start : min(work.stop + 1, unscored.stop)]
+        rules = [TokenRule(self.options, token=token) for token in self.ids(scored)]
+
+        drafts = []
+        if work.stop == len(tokens):
+            drafts = self._guess(work.max_drafts, cache)
+            history = self.ids(tokens[self._source_length :]) if self._sampler.needs_history else []
+            try:
+                rules += self._sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
+            except Error as error:  # from its grammar. It ends this request alone
+                self.error = error
+
+        count = work.stop - work.start + len(drafts)
+        wants_states = self._drafter is not None and self._drafter.needs_hidden_state
+        return Needs(range(count - len(rules), count), rules, wants_states, drafts)
+
+    def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
+        if not self.tokens_left:
+            return rule
+        try:
+            return self._sampler.processed(rule, logits, vocabulary)
+        except Exception as error:  # from a user's logits processor. It ends this request alone
+            self.error = error
+            return rule
+
+    @property
+    def _unscored(self) -> range:
+        """The places in the prompt whose tokens still await their score."""
+        return range(self.sequence.continuation_start + len(self.prompt_scores), self.sequence.prompt_length)
+
+    def _guess(self, count: int, cache: EngineCache) -> list[int]:
+        if not count or self._drafter is None:
+            return []
+        sequence = self.sequence
+        hidden_state = None
+        if self._prediction and self._prediction.length == len(sequence.tokens):
+            hidden_state = self._prediction.hidden_state
+        guesses = self._drafter.guess(DraftInput(self.ids(sequence.tokens), cache, sequence.id, hidden_state), count)
+        return list(takewhile(self._segments.stands_alone, guesses))
+
+    # After a step
+
+    def take(self, output: StepOutput) -> None:
+        self.result.reused_tokens = self.reused_tokens
+        self.result.drafted_tokens += len(output.drafts)
+        guesses = iter(output.drafts)
+        for row, choice in enumerate(output.choices):
+            if self.done:
+                return
+            if math.isnan(choice.logprob):
+                self.error = NumericalError(
+                    "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "
+                    "overflowed float16; dtype=float32 rules out the second"
+                )
+                return
+            if self._unscored:
+                self.prompt_scores.append(choice)
+                continue
+            if not self._accept(choice):
+                return
+            if output.hidden_states is not None:
+                self._prediction = _Prediction(len(self.sequence.tokens), output.hidden_states[row])
+            # A draft stands only where it is the very token that was sampled, so drafts cannot change the output.
+            if choice.token != next(guesses, None):
+                return
+            self.result.accepted_tokens += 1
+
+    def _accept(self, choice: Choice) -> bool:
+        """Appends the token, or ends the request in its place. Returns whether it was appended."""
+        self._reply.note_prompt_done()
+        length = len(self.sequence.tokens)
+        mark = self._reply.mark()
+        try:
+            return self._append_or_finish(choice)
+        except BaseException:  # Ctrl-C in another request's call: this one goes on, and samples the token again
+            del self.sequence.tokens[length:]
+            self._reply.roll_back(mark)
+            raise
+
+    def _append_or_finish(self, choice: Choice) -> bool:
+        reply = self._reply
+        if not self.tokens_left:
+            reply.finish("length")
+            return False
+        if choice.token in self._sampler.stop_ids:
+            self.stop_choice = choice
+            reply.finish("stop")
+            return False
+        self.sequence.tokens.append(choice.token)
+        reply.append(choice)
+        if reply.has_stop_string or self._sampler.is_complete(reply.thought):
+            reply.finish("stop")
+        elif not self.tokens_left:
+            reply.finish("length")
+        return True

@@ -1,0 +1,102 @@
+"""A request's text: turns its tokens into an answer, reasoning, tool calls and streamed pieces."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from ...text import TextStream, Tokenizer
+from ...text.thinking import Thought
+from ...text.tools.reply import CallingStream
+from ..options import Options
+from ..results import FinishReason, Generation, Piece
+from ..sampling.rules import Choice
+
+
+class Mark(NamedTuple):
+    """How many of each a reply had at some moment."""
+
+    tokens: int
+    tool_calls: int
+    pieces: int
+
+
+class Reply:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: Options, streamed: bool, is_new: bool) -> None:
+        """is_new: whether it is a text of its own, and no continuation of the prompt."""
+        self.result = Generation(prompt_tokens=len(prompt))
+        self.pieces: deque[Piece] = deque()  # those of a stream that have not been read
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._options = options
+        self._streamed = streamed
+        self._is_new = is_new
+        self._submitted = time.perf_counter()
+        self._reset_parsers()
+
+    @property
+    def has_stop_string(self) -> bool:
+        return self._text.stopped
+
+    def note_prompt_done(self) -> None:
+        if not self.result.prompt_seconds:
+            self.result.prompt_seconds = time.perf_counter() - self._submitted
+
+    def append(self, choice: Choice) -> None:
+        result = self.result
+        result.tokens.append(choice.token)
+        result.logprobs.append(choice.logprob)
+        if self._options.top_logprobs:
+            result.top_logprobs.append(choice.top_logprobs)
+        text, reasoning = self._parse(choice.token)
+        new_calls = self._text.calls[len(result.tool_calls) :]
+        result.tool_calls += new_calls
+        self._emit(Piece(text, choice.token, choice.logprob, tool_calls=new_calls or (), reasoning=reasoning))
+
+    def finish(self, reason: FinishReason) -> None:
+        result = self.result
+        self._emit(Piece(self._text.finish(), result=result, reasoning=self.thought.finish()))
+        result.generation_seconds = time.perf_counter() - self._submitted - result.prompt_seconds
+        if self.has_stop_string:
+            reason = "stop"
+        if reason == "stop" and result.tool_calls:
+            reason = "tool_calls"
+        result.finish_reason = reason
+
+    def mark(self) -> Mark:
+        return Mark(len(self.result.tokens), len(self.result.tool_calls), len(self.pieces))
+
+    def roll_back(self, mark: Mark) -> None:
+        """Makes the reply what it was at the mark."""
+        result = self.result
+        for each in (result.tokens, result.logprobs, result.top_logprobs):
+            del each[mark.tokens :]
+        del result.tool_calls[mark.tool_calls :]
+        while len(self.pieces) > mark.pieces:
+            self.pieces.pop()
+        result.finish_reason = None
+        self._reset_parsers()
+        parts = [self._parse(token) for token in result.tokens]
+        result.text = "".join(text for text, _ in parts)
+        result.reasoning = "".join(reasoning for _, reasoning in parts)
+
+    def _reset_parsers(self) -> None:
+        options = self._options
+        self.thought = Thought(self._tokenizer, self._prompt, is_chat=options.thinks is not None)
+        if options.toolbox is None:
+            self._text = TextStream(self._tokenizer, options.stop, is_new=self._is_new)
+        else:
+            is_json = options.schema is not None
+            self._text = CallingStream(self._tokenizer, options.stop, options.toolbox, is_json=is_json)
+
+    def _parse(self, token: int) -> tuple[str, str]:
+        """The text and the reasoning that this token makes final."""
+        reasoning = self.thought.push(token)
+        if reasoning is None:
+            return self._text.push(token), ""
+        return "", reasoning
+
+    def _emit(self, piece: Piece) -> None:
+        self.result.text += piece.text
+        self.result.reasoning += piece.reasoning
+        if self._streamed:
+            self.pieces.append(piece)

@@ -1,0 +1,33 @@
+"""The tokens of one step, wherever its logits are."""
+
+from functools import cached_property
+
+from torch import Tensor
+
+from ...kernels.devices import explaining_memory
+from . import cpu, gpu
+from .rules import Choice, TokenRule
+
+
+class PendingChoices:
+    """A GPU starts choosing at once, and the host waits for it only when it reads `choices`."""
+
+    def __init__(self, logits: Tensor, rules: list[TokenRule], vocabulary: int) -> None:
+        """logits: [rules, vocab], of which the first `vocabulary` can be drawn."""
+        self._logits = logits
+        self._rules = rules
+        self._vocabulary = vocabulary
+        self._on_device: Tensor | None = None
+        if rules and samples_on_device(logits):
+            with explaining_memory(logits.device, f"sampling {len(rules)} tokens", "Set top_k, or use fewer sequences"):
+                self._on_device = gpu.start_choosing(logits, rules, vocabulary)
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        if self._on_device is not None:
+            return gpu.read_choices(self._on_device, self._rules)
+        return [cpu.choose(row, rule, self._vocabulary) for row, rule in zip(self._logits, self._rules, strict=True)]
+
+
+def samples_on_device(logits: Tensor) -> bool:
+    return not logits.is_cpu

@@ -1,0 +1,123 @@
+"""Sampling for all rows of a step at once, on their device. Only the choices travel back, in one copy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.staging import upload
+from .rules import Choice, TokenRule
+
+
+class _Settings(NamedTuple):
+    """Each is float32 [rules, 1]."""
+
+    top_k: Tensor
+    temperature: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    draw: Tensor
+    given_token: Tensor  # -1 where one is to be drawn
+
+
+def start_choosing(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) -> Tensor:
+    """Queues the work for logits [rules, vocab], of which the first `vocabulary` can be drawn. It does not wait.
+
+    Returns float32 [rules, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs.
+    """
+    rows = [_settings_row(rule, vocabulary) for rule in rules]
+    (table,) = upload([torch.tensor(rows, dtype=torch.float32, device="cpu")], logits.device)
+    settings = _Settings(*table.split(1, 1))
+
+    scores = _drawn_from(logits, rules)[:, :vocabulary]
+    scores = _penalised(scores, rules, settings.repetition_penalty)
+    scores = _restricted(_biased(scores, rules), rules)
+    widest_top_k = max(_top_k(rule, vocabulary) for rule in rules)
+    drawn = scores.argmax(1, keepdim=True) if widest_top_k == 1 else _draw(scores, settings, widest_top_k)
+    token = torch.where(settings.given_token < 0, drawn, settings.given_token.long())
+
+    normaliser = logits.logsumexp(1, keepdim=True)
+    logprob = logits.gather(1, token) - normaliser
+    columns = [token.float(), logprob + normaliser * 0]  # the product is NaN unless the normaliser is finite
+    top_count = min(vocabulary, max(rule.options.top_logprobs for rule in rules))
+    if top_count:
+        best, ids = logits[:, :vocabulary].topk(top_count)
+        columns += [ids.float(), best - normaliser]
+    return torch.cat(columns, 1)
+
+
+def read_choices(table: Tensor, rules: Sequence[TokenRule]) -> list[Choice]:
+    """Waits for what `start_choosing` returned."""
+    choices = []
+    for rule, (token, logprob, *top) in zip(rules, table.tolist(), strict=True):
+        count = len(top) // 2
+        pairs = list(zip(map(int, top[:count]), top[count:], strict=True))
+        choices.append(Choice(int(token), logprob, dict(pairs[: rule.options.top_logprobs])))
+    return choices
+
+
+def _draw(scores: Tensor, settings: _Settings, width: int) -> Tensor:
+    """[rules, vocabulary] -> tokens [rules, 1], each among the `width` highest of its row."""
+    scores, tokens = scores.topk(width)
+    rank = torch.arange(width, device=scores.device)
+    weights = ((scores - scores[:, :1]) / settings.temperature).exp() * (rank < settings.top_k)
+
+    sums = weights.cumsum(1)
+    within_top_p = (sums - weights < settings.top_p * sums[:, -1:]) | (rank == 0)
+    weights *= within_top_p & (weights >= settings.min_p)
+
+    sums = weights.cumsum(1)
+    place = (sums <= settings.draw * sums[:, -1:]).sum(1, keepdim=True)
+    last_possible = (weights > 0).sum(1, keepdim=True) - 1  # rounding may put the draw beyond it
+    return tokens.gather(1, place.minimum(last_possible).clamp_min(0))
+
+
+def _top_k(rule: TokenRule, vocabulary: int) -> int:
+    if rule.token is not None or rule.options.temperature == 0:
+        return 1
+    return min(rule.options.top_k or vocabulary, vocabulary)
+
+
+def _settings_row(rule: TokenRule, vocabulary: int) -> list[float]:
+    options = rule.options
+    temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
+    given = -1 if rule.token is None else rule.token
+    top_k = _top_k(rule, vocabulary)
+    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, rule.draw, given]
+
+
+def _drawn_from(logits: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    if all(rule.scores is None for rule in rules):
+        return logits
+    return torch.stack([row if rule.scores is None else rule.scores for row, rule in zip(logits, rules, strict=True)])
+
+
+def _penalised(scores: Tensor, rules: Sequence[TokenRule], penalty: Tensor) -> Tensor:
+    if all(rule.options.repetition_penalty == 1 for rule in rules):
+        return scores
+    seen = np.zeros(scores.shape, bool)
+    for row, rule in zip(seen, rules, strict=True):
+        row[[token for token in set(rule.history) if token < len(row)]] = True
+    (mask,) = upload([torch.from_numpy(seen)], scores.device)
+    return torch.where(mask, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+
+
+def _biased(scores: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    places = [row * scores.shape[1] + token for row, rule in enumerate(rules) for token in rule.biases]
+    if not places:
+        return scores
+    biases = np.array([bias for rule in rules for bias in rule.biases.values()], np.float32)
+    given = upload([torch.from_numpy(np.array(places, np.int64)), torch.from_numpy(biases)], scores.device)
+    return scores.flatten().index_add(0, *given).view(scores.shape)
+
+
+def _restricted(scores: Tensor, rules: Sequence[TokenRule]) -> Tensor:
+    if all(rule.allowed is None for rule in rules):
+        return scores
+    anything = np.ones(scores.shape[1], bool)
+    allowed = np.stack([anything if rule.allowed is None else rule.allowed for rule in rules])
+    (mask,) = upload([torch.from_numpy(allowed)], scores.device)
+    return torch.where(mask, scores, -torch.inf)

@@ -1,0 +1,96 @@
+"""A request's sampling state: its random numbers, its penalties and its place in a grammar."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from ...text.thinking import Thought
+from ..options import Options
+from ..schema import Constraint
+from .processors import processed
+from .rules import TokenRule
+
+
+class Draws:
+    """One random number for each new token, so a seed gives the same text however the steps are batched or drafted."""
+
+    def __init__(self, seed: int | None, sample: int) -> None:
+        self._seed = None if seed is None else [int(seed) % 2**64, sample]
+        self._drawn: list[float] = []
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
+
+    def __getitem__(self, index: int) -> float:
+        while len(self._drawn) <= index:
+            self._drawn.append(self._random.random())
+        return self._drawn[index]
+
+
+class Sampler:
+    def __init__(self, options: Options, sample: int, stop_ids: frozenset[int], constraint: Constraint | None) -> None:
+        """sample: which of the prompt's `n` samples this is."""
+        self.stop_ids = frozenset() if options.ignore_eos else stop_ids
+        self._options = options
+        self._draws = Draws(options.seed, sample)
+        self._constraint = constraint
+
+    @property
+    def needs_history(self) -> bool:
+        return self._options.repetition_penalty != 1 or bool(self._options.logits_processor)
+
+    def rules(self, history: list[int], generated: list[int], drafts: list[int], thought: Thought) -> list[TokenRule]:
+        """One for the next token, and one for the token after each draft.
+
+        history: the ids of the prompt and the reply, if it `needs_history`. generated: those of the reply.
+        """
+        allowed = self._allowed(thought)
+        rules = []
+        for count in range(len(drafts) + 1):
+            guessed = drafts[:count]
+            draw = self._draws[len(generated) + count]
+            biases = self._biases(generated, guessed)
+            rules.append(TokenRule(self._options, history + guessed, draw, allowed, biases=biases))
+        return rules
+
+    def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
+        """The rule, with the scores that the user's logits processors make of the logits [vocab]."""
+        if rule.token is not None or not self._options.logits_processor:
+            return rule
+        drawable = slice(vocabulary) if rule.allowed is None else np.flatnonzero(rule.allowed)
+        return rule._replace(scores=processed(logits, rule.history, self._options.logits_processor, drawable))
+
+    def is_complete(self, thought: Thought) -> bool:
+        """Whether a grammar allows nothing more."""
+        return self._constraint is not None and self._constraint.is_complete(thought.answer)
+
+    def _biases(self, generated: list[int], guessed: list[int]) -> Mapping[int, float]:
+        """As OpenAI defines them, the two penalties count only the tokens of the reply."""
+        options = self._options
+        if not (options.frequency_penalty or options.presence_penalty):
+            return options.logit_bias
+        biases = dict(options.logit_bias)
+        for token, count in Counter(generated + guessed).items():
+            biases[token] = biases.get(token, 0) - count * options.frequency_penalty - options.presence_penalty
+        return biases
+
+    def _allowed(self, thought: Thought) -> np.ndarray | None:
+        """bool [vocabulary]. A schema or a grammar of calls governs only the answer, and not the reasoning."""
+        if self._constraint is None:
+            return None
+        in_answer = self._constraint.allowed(thought.answer)
+        if thought.is_open:
+            # Reasoning is free, except for the tokens that end it and so begin the answer.
+            ends = [token for token in (*self.stop_ids, thought.call) if token is not None and token < len(in_answer)]
+            allowed = np.ones_like(in_answer)
+            allowed[ends] = in_answer[ends]
+            return allowed
+        if thought.opening is not None and not thought.answer:
+            options = self._options
+            is_free = options.schema is None and options.toolbox is not None and options.toolbox.choice == "auto"
+            in_answer[thought.opening] = is_free or options.thinks
+        return in_answer

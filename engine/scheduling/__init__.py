@@ -1,1 +1,0 @@
-"""Who runs in each step, and what the cache keeps for them. Start at scheduler.py."""

@@ -1,0 +1,10 @@
+"""Decides which requests run in each step, and what the cache keeps for them. Start at scheduler.py.
+
+This is bookkeeping only. It knows no tensor and no model, and sees the cache through `SequenceCache`.
+"""
+
+from .plan import Observers, Plan, Results, Work
+from .request import Lane, Request, Sequence
+from .scheduler import MAX_RUNNING, Scheduler
+
+__all__ = ["MAX_RUNNING", "Lane", "Observers", "Plan", "Request", "Results", "Scheduler", "Sequence", "Work"]

@@ -1,0 +1,102 @@
+"""A request, as the scheduler sees it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from .sequence_cache import SequenceCache, SwappedRows
+
+Output = TypeVar("Output")  # what a step gives a request. The scheduler only passes it on
+
+
+class Lane(Enum):
+    """Requests wait only for those in their own lane, and each lane has a batch of its own in a step."""
+
+    TEXT = auto()
+    BRIEF_EMBEDDING = auto()
+    LONG_EMBEDDING = auto()
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A request's scheduling state."""
+
+    id: int  # in the cache
+    # The prompt and the output, less what context shifts have removed. A token with a given embedding is negative.
+    tokens: list[int]
+    prompt_length: int
+    continuation_start: int  # the first token that is scored or generated
+    keep: int | None = None  # the first tokens, which a context shift keeps. None ends the request at the limit
+    max_drafts: int = 0  # guessed tokens in one step
+
+    started: bool = False
+    shifted: bool = False  # its keys and values then carry removed text, and cannot be recomputed
+    shareable: bool = True  # whether its keys and values are what the present model gives for `tokens`
+    swapped: SwappedRows | None = None  # a shifted sequence, while it is preempted
+    checkpoints: set[int] = field(default_factory=set)  # the lengths at which it is remembered as a prefix
+
+
+class Request(ABC, Generic[Output]):
+    lane = Lane.TEXT
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self.reused_tokens = 0  # of the prompt, found in the cache
+        self.error: Exception | None = None
+        self.cancelled = False
+
+    @property
+    def done(self) -> bool:
+        return self.finished or self.cancelled or self.error is not None
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool:
+        """Whether it has its whole result."""
+
+    @abstractmethod
+    def take(self, output: Output) -> None:
+        """Takes what a step has computed for it, and appends any new tokens to its sequence."""
+
+    @property
+    def paused(self) -> bool:
+        """A paused request keeps its cells while there is room, and is not advanced."""
+        return False
+
+    @property
+    def tokens_left(self) -> float:
+        """How many more it may generate."""
+        return 0
+
+    @property
+    def first_awaited(self) -> int | None:
+        """The first token whose output it still needs. None if it needs only that of its last token."""
+        return None
+
+    def segment_around(self, cut: int) -> range:
+        """Tokens that see later ones must share a step with them.
+
+        Returns the segment of such tokens that a cut before token `cut` would split, or else an empty range there.
+        """
+        return range(cut, cut)
+
+    def stop_at_limit(self) -> None:
+        """Called when it has generated more than a sequence can hold."""
+        raise NotImplementedError
+
+    def computed(self, cache: SequenceCache) -> int:
+        """How many of its tokens need no more computing.
+
+        That is always read from the cache, so a step can break off anywhere and the next is still right.
+        """
+        sequence = self.sequence
+        confirmed = len(sequence.tokens)
+        if sequence.max_drafts:
+            confirmed -= 1  # the cache may hold a rejected guess in the newest token's place
+        if self.first_awaited is not None:
+            confirmed = min(confirmed, self.first_awaited)
+        return min(cache.length(sequence.id), confirmed)
+
+
+R = TypeVar("R", bound=Request)

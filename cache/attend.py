@@ -15,10 +15,11 @@ _Edit = Callable[[Tensor], Tensor | None]
 
 
 class PagedAttend:
-    """The model's `attend`, for a batch of one row that holds the step's tokens."""
+    """The `Attend` of model/attend.py, for a batch of one row that holds the step's tokens."""
 
     def __init__(self, store: Store, plan: Plan) -> None:
-        self._store, self._plan = store, plan
+        self._store = store
+        self._plan = plan
         self._written: set[int] = set()  # layers
 
     def __call__(

@@ -42,7 +42,9 @@ class _Canvas:
         self._parts: list[str] = []
 
     def text(self, x: float, text: str, bold: bool = False, anchor: str = "start") -> None:
-        style = f'text-anchor="{anchor}"' + ' font-weight="bold"' * bold
+        style = f'text-anchor="{anchor}"'
+        if bold:
+            style += ' font-weight="bold"'
         self._parts.append(f'<text x="{x:.1f}" y="{self.y + 10:.1f}" {style}>{text}</text>')
 
     def box(self, x: float, width: float, fill: str, height: float = 12, outline: str = "#c9ced6") -> None:
@@ -67,10 +69,11 @@ def _draw_sequences(canvas: _Canvas, store: Store, seqs: list[int], colours: dic
     if not seqs:
         return
     end = max(store.get(seq).last_position for seq in seqs) + 1
-    unit, windows = _SPAN / end, {pool: pool.window for pool in store.pools if pool.window}
+    unit = _SPAN / end
+    windows = {pool: pool.window for pool in store.pools if pool.window}
     canvas.text(10, "position")
     canvas.text(_LEFT, "0")
-    canvas.text(_LEFT + _SPAN / 2, "a line marks the next token's window" * bool(windows), anchor="middle")
+    canvas.text(_LEFT + _SPAN / 2, "a line marks the next token's window" if windows else "", anchor="middle")
     canvas.text(_LEFT + _SPAN, str(end - 1), anchor="end")
     canvas.y += _LINE
     for seq in seqs:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from .attend import PagedAttend
-from .kinds.attend import PartialAttend
+from .kinds.attend import PagedRecurrentAttend, PagedSeq2SeqAttend
 from .kv_cache import KVCache
 from .plan import Plan
 from .rotation import copies_needed
@@ -68,7 +68,8 @@ class EngineCache(KVCache):
 
     def resumable_length(self, seq: int, length: int) -> int:
         """The longest prefix, up to `length`, whose last windows are still there. Positions must count from 0."""
-        store, longer = self._store, None
+        store = self._store
+        longer = None
         while length != longer:  # stepping back for one window can lead into a hole of another
             longer = length
             for pool in store.pools:
@@ -110,7 +111,10 @@ class EngineCache(KVCache):
 
     def attend(self, plan: Plan) -> PagedAttend:
         """The model's `attend`, within `step`."""
-        return (PagedAttend if self.is_plain else PartialAttend)(self._unrepaired_store, plan)
+        store = self._unrepaired_store
+        if self.is_plain:
+            return PagedAttend(store, plan)
+        return PagedSeq2SeqAttend(store, plan) if self.can_rewind else PagedRecurrentAttend(store, plan)
 
     def addresses(self) -> list[int]:
         """Of its memory, which moves when it grows."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .pool import PAGE, Pool
+from .pool import PAGE, Pool, pages_for
 from .rows import RELEASED
 from .store import Store, live_cells
 
@@ -34,9 +34,13 @@ class Usage:
 
 
 def pool_usage(pool: Pool) -> PoolUsage:
-    pages, shared = int(np.count_nonzero(pool.page_use)), int(np.count_nonzero(pool.references > 1))
+    pages = int(np.count_nonzero(pool.page_use))
     return PoolUsage(
-        pool.used, shared, pages, min(pages * PAGE, pool.size) * pool.cell_bytes, pool.size * pool.cell_bytes
+        cells=pool.used,
+        shared_cells=int(np.count_nonzero(pool.references > 1)),
+        pages=pages,
+        bytes=min(pages * PAGE, pool.size) * pool.cell_bytes,
+        reserved_bytes=pool.size * pool.cell_bytes,
     )
 
 
@@ -54,7 +58,7 @@ def integrity_problems(store: Store) -> list[str]:
         in_use = np.unique(cells)
         if not np.array_equal(pool.references, np.bincount(cells, minlength=pool.size)):
             problems.append(f"the {name} pool's reference counts differ from the rows")
-        pages = np.bincount(in_use // PAGE, minlength=-(-pool.size // PAGE))
+        pages = np.bincount(in_use // PAGE, minlength=pages_for(pool.size))
         if pool.used != len(in_use) or not np.array_equal(pool.page_use, pages):
             problems.append(f"the {name} pool's page counts differ from the rows")
         for key, rows in store.rows.items():

@@ -12,7 +12,7 @@ from ..errors.checks import whole
 from .drawing import draw
 from .inspection import Usage, integrity_problems, pool_usage
 from .layout import Layout
-from .pool import PAGE
+from .pool import PAGE, pages_for
 from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .step import MAX_POSITION
 from .store import Store
@@ -44,7 +44,8 @@ class KVCache:
 
     def __repr__(self) -> str:
         count = len(self.seqs())
-        return f"KVCache({count} sequence{'s' * (count != 1)}, {self._store.pools[0].used} of {self.capacity} cells)"
+        sequences = "1 sequence" if count == 1 else f"{count} sequences"
+        return f"KVCache({sequences}, {self._store.pools[0].used} of {self.capacity} cells)"
 
     def to_svg(self) -> str:
         """A drawing of the sequences and the pages, which a notebook shows by itself."""
@@ -63,7 +64,8 @@ class KVCache:
 
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position, or -1 for an empty sequence."""
-        return int(rows.positions[0]) if len(rows := self._rows(seq)) else -1
+        rows = self._rows(seq)
+        return int(rows.positions[0]) if len(rows) else -1
 
     def seq_pos_max(self, seq: int) -> int:
         """The highest position, or -1 for an empty sequence."""
@@ -112,15 +114,16 @@ class KVCache:
         """Moves cells into the holes of lower pages, so that each pool uses as few pages as it can."""
         store = self._store
         with store.changing():
-            packed = {key: rows.select(slice(None)) for key, rows in store.rows.items()}
+            packed = {key: rows.copy() for key, rows in store.rows.items()}
             reserved = {}
             for pool in store.pools:
                 in_use = np.flatnonzero(pool.references)
-                strays = in_use[in_use >= -(-pool.used // PAGE) * PAGE]
-                reserved[pool] = holes = np.flatnonzero(pool.references == 0)[: len(strays)]
+                strays = in_use[in_use >= pages_for(pool.used) * PAGE]
+                holes = np.flatnonzero(pool.references == 0)[: len(strays)]
+                reserved[pool] = holes
                 pool.take(holes)
                 pool.copy(strays, holes)
-                new_place = np.append(np.arange(pool.size), RELEASED)
+                new_place = np.append(np.arange(pool.size), RELEASED)  # so that RELEASED, as an index, maps to itself
                 new_place[strays] = holes
                 for rows in packed.values():
                     rows.cells(pool)[:] = new_place[rows.cells(pool)]
@@ -130,12 +133,18 @@ class KVCache:
 
     def release_window(self, seq: int, slack: int = 0) -> None:
         """Frees the sliding cells that the next token cannot see, except `slack` positions for a rewind."""
-        store, rows, slack = self._store, self._rows(seq), whole("slack", slack, least=0)
+        store = self._store
+        rows = self._rows(seq)
+        slack = whole("slack", slack, least=0)
         for pool in store.pools:
-            if not pool.window or (oldest := rows.last_position + 1 - pool.window - slack) <= 0:
+            if not pool.window:
                 continue
-            behind = rows.cells(pool)[: rows.first_at(oldest)]
-            if len(cells := behind[behind != RELEASED]):
+            oldest_kept = rows.last_position + 1 - pool.window - slack
+            if oldest_kept <= 0:
+                continue
+            behind = rows.cells(pool)[: rows.first_at(oldest_kept)]
+            cells = behind[behind != RELEASED]
+            if len(cells):
                 with store.changing():
                     behind[:] = RELEASED
                     pool.release(cells)
@@ -144,7 +153,7 @@ class KVCache:
         """Remembers every sequence for `rollback`. Like a fork, it copies no key or value."""
         snapshot = Snapshot(next(self._snapshot_numbers))
         weakref.finalize(snapshot, self._abandoned.append, snapshot._number)
-        self._store.edit({(snapshot._number, seq): self._rows(seq).select(slice(None)) for seq in self.seqs()})
+        self._store.edit({(snapshot._number, seq): self._rows(seq).copy() for seq in self.seqs()})
         self._snapshots.add(snapshot)
         return snapshot
 
@@ -153,7 +162,7 @@ class KVCache:
         if not isinstance(snapshot, Snapshot) or snapshot not in self._snapshots:
             raise InvalidArgument("rollback needs a snapshot of this cache")
         store = self._store
-        restored = {key[1]: store.get(key).select(slice(None)) for key in self._snapshot_keys(snapshot._number)}
+        restored = {key[1]: store.get(key).copy() for key in self._snapshot_keys(snapshot._number)}
         store.edit({seq: restored.get(seq, store.blank_rows()) for seq in [*self.seqs(), *restored]})
 
     def usage(self) -> Usage:
@@ -178,7 +187,7 @@ class KVCache:
         store.edit(changes)
 
     def _move(self, name: str, seq: int, p0: int, p1: int, operation: np.ufunc, operand: int) -> None:
-        rows = self._rows(seq).select(slice(None))
+        rows = self._rows(seq).copy()
         moving = rows.positions[_span(rows, p0, p1)]
         operation(moving, operand, out=moving)
         if len(moving) and moving[-1] > MAX_POSITION:
@@ -192,4 +201,7 @@ def sequence_id(seq: int) -> int:
 
 
 def _span(rows: Rows, p0: int, p1: int) -> slice:
-    return rows.span(*(max(-1, min(whole(n, p), MAX_POSITION + 1)) for n, p in (("p0", p0), ("p1", p1))))
+    def bound(name: str, position: int) -> int:
+        return max(-1, min(whole(name, position), MAX_POSITION + 1))
+
+    return rows.span(bound("p0", p0), bound("p1", p1))

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .pool import Pool
-    from .rows import Rows
+from .rows import NumberedPool, Rows
 
 
 class PoolPlan(NamedTuple):
@@ -33,20 +31,25 @@ Plan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the s
 
 @dataclass
 class Step:
-    """Here the tokens of a sequence stand together."""
+    """The new tokens of one step, ordered so that those of each sequence stand together."""
 
-    old: list["Rows"]  # of each sequence
+    old: list[Rows]  # of each sequence
     counts: list[int]  # of its new tokens
-    new: "Rows"  # of all those
+    new: Rows  # of all those
     places: np.ndarray  # where in `new` each token of the batch is
     keep: np.ndarray  # the tokens of the batch that need logits
     horizons: np.ndarray  # for each new token, the last position that it may see in a pool that looks ahead
     is_source: bool  # whether they are what an encoder reads
-    grown: list["Rows"] = field(default_factory=list)  # each sequence with its new rows, once those have cells
+    grown: list[Rows] = field(default_factory=list)  # each sequence with its new rows, once those have cells
 
     @cached_property
     def firsts(self) -> np.ndarray:
+        """Where in `new` each sequence's tokens begin."""
         return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def lasts(self) -> np.ndarray:
+        return np.cumsum(self.counts) - 1
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -58,10 +61,14 @@ class Step:
         each = zip(self.grown, self.firsts.tolist(), self.counts, strict=True)
         return np.concatenate([rows.first_at(positions[first : first + count]) for rows, first, count in each])
 
-    def seeing(self, pool: "Pool", starts: np.ndarray, ends: np.ndarray) -> PoolPlan:
+    def seeing(self, pool: NumberedPool, starts: np.ndarray, ends: np.ndarray) -> PoolPlan:
         """The plan in which each new token sees the rows of its sequence from its start to its end."""
-        lowest, highest = starts[self.firsts], ends[self.firsts + self.counts - 1]
+        lowest = starts[self.firsts]
+        highest = ends[self.lasts]
         visible = [rows.cells(pool)[lo:hi] for rows, lo, hi in zip(self.grown, lowest, highest, strict=True)]
-        offsets = np.repeat(np.cumsum([0, *map(len, visible[:-1])]) - lowest, self.counts)
-        lo, hi = (starts + offsets)[self.places], (ends + offsets)[self.places]
+        # The slots are those lists one after another. An offset turns a row of a sequence into its place among them.
+        first_slots = np.cumsum([0, *map(len, visible[:-1])])
+        offsets = np.repeat(first_slots - lowest, self.counts)
+        lo = (starts + offsets)[self.places]
+        hi = (ends + offsets)[self.places]
         return PoolPlan.of(self.new.cells(pool)[self.places], np.concatenate(visible), lo, hi, self.keep)

@@ -15,15 +15,25 @@ PAGE = 16  # cells
 _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capacity
 
 
+def pages_for(cells: int) -> int:
+    return (cells + PAGE - 1) // PAGE
+
+
 class Pool:
     is_partial = False  # whether it is for only some of a sequence's rows
     is_sparse = False  # whether a row may lack a cell in it
     can_rewind = True  # whether a sequence can go on from an earlier row
 
     def __init__(self, spec: PoolSpec, number: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.name, self.window, self._frequencies = spec.name, spec.window, spec.frequencies
-        self.number, self.capacity, self.device = number, capacity, device
-        self._reach, self.is_sparse = spec.reach, self.is_sparse or bool(spec.window)
+        self.name = spec.name
+        self.number = number
+        self.capacity = capacity
+        self.device = device
+        self.window = spec.window
+        if spec.window:
+            self.is_sparse = True
+        self._reach = spec.reach
+        self._frequencies = spec.frequencies
         self.layers = {layer: Storage(spec, dtype, device) for layer in spec.layers}
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
         self.written_at = np.zeros(0, np.int64)  # and the one that it had when it was computed
@@ -61,7 +71,9 @@ class Pool:
     def plan(self, step: Step) -> PoolPlan:
         positions = step.new.positions
         starts = step.rows_below(positions - self.window + 1) if self.window else np.zeros_like(positions)
-        ends = step.rows_below(np.minimum(step.horizons, positions + self._reach) + 1) if self._reach else step.ends
+        ends = step.ends
+        if self._reach:
+            ends = step.rows_below(np.minimum(step.horizons, positions + self._reach) + 1)
         return step.seeing(self, starts, ends)
 
     def finish(self, step: Step) -> None:
@@ -72,7 +84,9 @@ class Pool:
         if not self.window:
             return length
         holes = np.flatnonzero(rows.cells(self)[:length] == RELEASED)
-        run_ends, hole_before = np.append(holes, length), np.append(-self.window, holes)
+        # A prefix can go on if a whole window of cells comes before its end, or all cells from the start.
+        run_ends = np.append(holes, length)
+        hole_before = np.append(-self.window, holes)
         return int(run_ends[run_ends - hole_before >= self.window][-1])
 
     def mend(self, rows: Rows, held: Iterable[Rows], operation: str) -> None:
@@ -86,15 +100,15 @@ class Pool:
 
     def allocate(self, count: int, after: int = -1) -> np.ndarray:
         """Takes `count` free cells: those that follow cell `after` in its page, then empty pages, then any hole."""
-        cell = after + 1
-        while cell % PAGE and cell < self.size and cell - after <= count and not self.references[cell]:
-            cell += 1
-        cells = np.arange(after + 1, cell)
-        if missing := count - len(cells):
-            cells = np.concatenate([cells, self._empty_page_cells(missing)])
-        if missing := count - len(cells):
+        following = 0
+        while following < count and self._continues_page(after + 1 + following):
+            following += 1
+        cells = np.arange(after + 1, after + 1 + following)
+        if len(cells) < count:
+            cells = np.concatenate([cells, self._empty_page_cells(count - len(cells))])
+        if len(cells) < count:
             holes = np.setdiff1d(np.flatnonzero(self.references == 0), cells, assume_unique=True)
-            cells = np.concatenate([cells, holes[:missing]])
+            cells = np.concatenate([cells, holes[: count - len(cells)]])
         self.take(cells)
         return cells
 
@@ -102,7 +116,8 @@ class Pool:
         """`allocate` for several sequences. Most want only the cell after their last, which needs no arrays."""
         cells = []
         for last, count in zip(last_cells, counts, strict=True):
-            if count == 1 and (cell := last + 1) % PAGE and cell < self.size and not self.references[cell]:
+            cell = last + 1
+            if count == 1 and self._continues_page(cell):
                 self.references[cell] = 1
                 self.page_use[cell // PAGE] += 1
                 self.used += 1
@@ -130,7 +145,7 @@ class Pool:
         """Rebuilds the counts from every reference that exists."""
         self.references = np.bincount(cells, minlength=self.size).astype(np.int32)
         pages = np.flatnonzero(self.references) // PAGE
-        self.page_use = np.bincount(pages, minlength=-(-self.size // PAGE)).astype(np.int32)
+        self.page_use = np.bincount(pages, minlength=pages_for(self.size)).astype(np.int32)
         self.used = int(self.page_use.sum())
 
     def index(self, cells: np.ndarray) -> Tensor:
@@ -187,10 +202,14 @@ class Pool:
         index, is_moved = self.index(cells), self._is_moved(cells)
         return [change for layer in self.layers.values() for change in layer.rotation(index, is_moved, cos, sin)]
 
+    def _continues_page(self, cell: int) -> bool:
+        """Whether the cell is free, and in one page with the cell before it."""
+        return cell % PAGE != 0 and cell < self.size and not self.references[cell]
+
     def _empty_page_cells(self, count: int) -> np.ndarray:
         """Up to `count` cells of empty pages, lowest first, which keeps the memory in use compact."""
         while True:
-            pages = np.flatnonzero(self.page_use == 0)[: -(-count // PAGE)]
+            pages = np.flatnonzero(self.page_use == 0)[: pages_for(count)]
             cells = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()
             cells = cells[cells < self.size][:count]
             if len(cells) == count or self.size == self.capacity:
@@ -203,7 +222,7 @@ class Pool:
             layer.grow(self.size, size)
         self.rotated_to = np.pad(self.rotated_to[: self.size], (0, size - self.size))
         self.written_at = np.pad(self.written_at[: self.size], (0, size - self.size))
-        self.page_use = np.pad(self.page_use, (0, -(-size // PAGE) - len(self.page_use)))
+        self.page_use = np.pad(self.page_use, (0, pages_for(size) - len(self.page_use)))
         self.references = np.pad(self.references, (0, size - self.size))
 
 

@@ -10,7 +10,7 @@ from .store import Store
 
 
 def _moved(store: Store, seqs: Iterable[int]) -> dict[int, Rows]:
-    return {seq: rows for seq in seqs if (rows := store.get(seq)).moved}
+    return {seq: store.get(seq) for seq in seqs if store.get(seq).moved}
 
 
 def _stale(table: Rows, pool: Pool) -> tuple[np.ndarray, np.ndarray]:

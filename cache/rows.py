@@ -1,15 +1,16 @@
 """A sequence: rows sorted by position, each naming its cell in each pool."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from .pool import Pool
 
 # A row's fields. Its origin is a serial number that its copies inherit. Its cell in each pool follows.
 POSITION, ORIGIN, FIRST_CELL = range(3)
 RELEASED = -1  # in place of a cell, as behind the window
+
+
+class NumberedPool(Protocol):
+    number: int  # which of a row's cells is in this pool
 
 
 class Rows:
@@ -31,18 +32,18 @@ class Rows:
     def last_position(self) -> int:
         return self.table.item(POSITION, -1) if self.table.size else -1
 
-    def last_cell(self, pool: "Pool") -> int:
+    def last_cell(self, pool: NumberedPool) -> int:
         return self.table.item(FIRST_CELL + pool.number, -1) if self.table.size else RELEASED
 
     def first_at(self, position: Any) -> Any:
         """The first row with that position or a later one. An array gives an array."""
         return self.table[POSITION].searchsorted(position)
 
-    def cells(self, pool: "Pool") -> np.ndarray:
+    def cells(self, pool: NumberedPool) -> np.ndarray:
         """A view, which can be written to."""
         return self.table[FIRST_CELL + pool.number]
 
-    def live_cells(self, pool: "Pool") -> np.ndarray:
+    def live_cells(self, pool: NumberedPool) -> np.ndarray:
         cells = self.cells(pool)
         return cells[cells != RELEASED]
 
@@ -54,12 +55,16 @@ class Rows:
     def select(self, which: slice | np.ndarray) -> Self:
         return type(self)(self.table[:, which].copy(), self.moved)
 
+    def copy(self) -> Self:
+        return self.select(slice(None))
+
     def sorted(self) -> Self:
         return self.select(np.argsort(self.positions, kind="stable"))
 
     def extended(self, new: np.ndarray) -> Self:
         """These rows and then `new` [field, row], in amortised constant time. The result takes over the spare room."""
-        old, room = len(self), self._room
+        old = len(self)
+        room = self._room
         length = old + new.shape[1]
         if length > room.shape[1]:
             room = np.empty((len(new), 2 * length), np.int64)

@@ -116,7 +116,8 @@ def _integers(state: State, name: str, rank: int) -> np.ndarray:
 def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
     seqs, lengths, table = saved_sequence_ids(state), _integers(state, "lengths", 1), _integers(state, "rows", 2)
     _require(len(set(seqs)) == len(seqs) == len(lengths) and min(seqs, default=0) >= 0, "the sequence ids are wrong")
-    table = table[: (fields := FIRST_CELL + len(store.pools))]  # version 1 has a sliding field even without that pool
+    fields = FIRST_CELL + len(store.pools)
+    table = table[:fields]  # version 1 has a sliding field even without that pool
     _require((lengths >= 0).all() and table.shape == (fields, sum(lengths.tolist())), "the row counts are wrong")
     _require(
         (table[[POSITION, ORIGIN]] >= 0).all() and (table[POSITION] <= MAX_POSITION).all(), "a row is out of range"
@@ -129,6 +130,6 @@ def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
             _require(fits, f"{name} is missing or misshapen")
     saved = dict(zip(seqs, np.split(table, np.cumsum(lengths), axis=1), strict=False))
     _require(all((np.diff(rows[POSITION]) >= 0).all() for rows in saved.values()), "rows are not sorted")
-    whole = (pool.is_whole(Rows(rows)) for pool in store.pools for rows in saved.values() if rows.size)
-    _require(all(whole), "a cell is missing")
+    are_whole = (pool.is_whole(Rows(rows)) for pool in store.pools for rows in saved.values() if rows.size)
+    _require(all(are_whole), "a cell is missing")
     return saved

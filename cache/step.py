@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def _by_sequence(seqs: np.ndarray) -> tuple[np.ndarray, dict[int, slice]]:
     order = np.argsort(seqs, kind="stable")
     ordered = seqs[order]
     bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(seqs)]
-    return order, dict(zip(ordered[bounds[:-1]].tolist(), map(slice, bounds, bounds[1:]), strict=True))
+    return order, {ordered.item(start): slice(start, stop) for start, stop in pairwise(bounds)}
 
 
 def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
@@ -34,16 +35,23 @@ def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repe
             _require_continuation(seq, rows, ordered[tokens], may_repeat)
         if ordered.item(tokens.stop - 1) > MAX_POSITION:
             raise InvalidBatch(f"sequence {seq} would pass the largest position, {MAX_POSITION}")
-        first = ordered.item(tokens.start)
-        for pool in store.pools:
-            if pool.window and np.count_nonzero(rows.cells(pool)[rows.first_at(first - pool.window + 1) :] == RELEASED):
-                raise WindowLost(
-                    f"position {first} of sequence {seq} needs sliding cells that were released. "
-                    "Decode the sequence again from its start, or use keep_window=True"
-                )
+        _require_windows(store, seq, first_position=ordered.item(tokens.start))
     for pool in store.pools:
         store.require_free(pool, len(seqs) + copies_needed(store, groups, pool))
     return ordered[order.argsort()]
+
+
+def _require_windows(store: Store, seq: int, first_position: int) -> None:
+    rows = store.get(seq)
+    for pool in store.pools:
+        if not pool.window:
+            continue
+        in_window = rows.cells(pool)[rows.first_at(first_position - pool.window + 1) :]
+        if np.count_nonzero(in_window == RELEASED):
+            raise WindowLost(
+                f"position {first_position} of sequence {seq} needs sliding cells that were released. "
+                "Decode the sequence again from its start, or use keep_window=True"
+            )
 
 
 def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repeat: bool) -> None:
@@ -53,7 +61,9 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
         )
     previous = np.append(rows.last_position if len(rows) else positions[0] - 1, positions[:-1])
     gaps = positions - previous
-    if len(wrong := np.flatnonzero((gaps > 1) | (gaps < (0 if may_repeat else 1)))):
+    least_gap = 0 if may_repeat else 1
+    wrong = np.flatnonzero((gaps < least_gap) | (gaps > 1))
+    if len(wrong):
         last, given = previous[wrong[0]], positions[wrong[0]]
         expected = f"{last} or {last + 1}" if may_repeat else last + 1
         raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}")
@@ -85,8 +95,11 @@ def stepping(
 
 def reading_plan(store: Store, seq: int) -> Plan:
     settle(store, [seq])
-    rows, plan, first = store.get(seq), [], np.zeros(1, np.int64)
+    rows = store.get(seq)
+    plan = []
     for pool in store.pools:
-        slots = rows.cells(pool)[rows.first_at(rows.last_position + 2 - pool.window) if pool.window else 0 :]
-        plan.append(PoolPlan.of(first[:0], slots, first, first + len(slots), first))
+        first_row = rows.first_at(rows.last_position + 2 - pool.window) if pool.window else 0
+        slots = rows.cells(pool)[first_row:]
+        write = np.zeros(0, np.int64)
+        plan.append(PoolPlan.of(write, slots, lo=np.array([0]), hi=np.array([len(slots)]), keep=np.array([0])))
     return plan

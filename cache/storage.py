@@ -18,11 +18,13 @@ class Storage:
     """Keys and values in a floating-point type, or in blocks of Q8_0."""
 
     def __init__(self, spec: PoolSpec, dtype: torch.dtype, device: torch.device) -> None:
-        sizes, self._value_size = {"keys": spec.key_size, "values": spec.value_size}, spec.value_size
+        self._value_size = spec.value_size
+        sizes = {"keys": spec.key_size, "values": spec.value_size}
         if spec.memory == "latent":
             del sizes["values"]
-        if spec.memory == "state":  # whose errors would add up
-            sizes, dtype = {"state": spec.key_size}, torch.float32
+        if spec.memory == "state":
+            sizes = {"state": spec.key_size}
+            dtype = torch.float32  # rounding errors would add up from token to token
         require_support(dtype, device, *sizes.values())
         # Each has a row for each cell.
         self.tensors = {
@@ -44,9 +46,11 @@ class Storage:
 
     def attend(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """Query t of q [queries, heads, key size] sees the cells slots[lo[t]:hi[t]]. -> [queries, heads, value size]"""
-        keys, values = self.tensors["keys"], self.tensors.get("values")
-        out = kernels.attention(q, keys, keys if values is None else values, slots, lo, hi)
-        return out[..., : self._value_size] if values is None else out
+        keys = self.tensors["keys"]
+        if "values" in self.tensors:
+            return kernels.attention(q, keys, self.tensors["values"], slots, lo, hi)
+        # A latent's first values are its value.
+        return kernels.attention(q, keys, keys, slots, lo, hi)[..., : self._value_size]
 
     def attend_edited(
         self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
@@ -101,7 +105,8 @@ def require_support(dtype: torch.dtype, device: torch.device, *sizes: int) -> No
     """sizes: of a head's key and value."""
     if dtype == BLOCKS and device.type != "cpu":
         raise InvalidArgument(f'the cache type q8_0 has no kernels for {device}. Leave it out, or use the device "cpu"')
-    if dtype == BLOCKS and (odd := [size for size in sizes if size % _BLOCK_VALUES]):
+    odd = [size for size in sizes if size % _BLOCK_VALUES]
+    if dtype == BLOCKS and odd:
         raise InvalidArgument(f"the cache type q8_0 needs heads a multiple of 32 wide, and this model's are {odd[0]}")
 
 

@@ -25,9 +25,8 @@ _KINDS: dict[str, type[Pool]] = {"source": SourcePool, "target": TargetPool, "st
 class Store:
     def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         specs = sorted(layout.pools, key=lambda spec: spec.window is not None)
-        if (
-            specs[0].window is not None or specs[0].memory in _KINDS
-        ):  # the first pool has a cell for every row, if only to count them
+        # The first pool has a cell for every row, if only to count them.
+        if specs[0].window is not None or specs[0].memory in _KINDS:
             specs.insert(0, replace(specs[0], name="full", layers=(), window=None, memory="keys and values"))
         self.pools = [_KINDS.get(spec.memory, Pool)(spec, i, capacity, dtype, device) for i, spec in enumerate(specs)]
         self.sources = layout.sources

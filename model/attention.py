@@ -1,15 +1,14 @@
 """Grouped-query attention with RoPE. Where keys and values are kept is the business of `attend`."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import kernels
 from ..errors import InvalidArgument
+from .attend import Attend, WeightsEdit
 from .base import Block
 from .blocks import RMSNorm, Tap
 from .config import Config
@@ -17,16 +16,6 @@ from .specs import AttentionSpec
 from .weights import Linear
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, key size / 2]
-
-WeightsEdit = Callable[[Tensor], Tensor | None]  # [batch, heads, queries, keys] -> new ones, or None to keep them
-
-Attend = Callable[..., Tensor]
-"""attend(layer, q, k, v) -> [batch, queries, heads, value size]
-
-q is [batch, queries, heads, key size], rotated and scaled. k and v are [batch, tokens, kv heads, size], or None
-in a layer that shares KV. With fewer queries than tokens, the queries are those that the model's `keep` names.
-While a layer's attention weights are traced or edited, the call also has `edit_weights=`.
-"""
 
 
 @dataclass(frozen=True)
@@ -54,8 +43,9 @@ class Attending(Block):
         self._weights_hooks: OrderedDict[int, WeightsEdit] = OrderedDict()
 
     def attended(self, tokens: LayerTokens, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
-        attend = partial(tokens.attend, edit_weights=self._edit_weights) if self._weights_hooks else tokens.attend
-        return attend(tokens.layer, q, k, v)
+        if self._weights_hooks:
+            return tokens.attend(tokens.layer, q, k, v, edit_weights=self._edit_weights)
+        return tokens.attend(tokens.layer, q, k, v)
 
     def register_weights_hook(self, hook: WeightsEdit) -> RemovableHandle:
         """The weights are no module's output, because they exist only while somebody asks for them."""
@@ -66,7 +56,8 @@ class Attending(Block):
     def _edit_weights(self, weights: Tensor) -> Tensor | None:
         edited = None
         for hook in list(self._weights_hooks.values()):
-            if (result := hook(weights)) is not None:
+            result = hook(weights)
+            if result is not None:
                 weights = edited = result
         return edited
 
@@ -77,8 +68,11 @@ class Attention(Attending):
     ) -> None:
         """has_kv: false in a model that only reads another's keys and values."""
         super().__init__()
-        spec, hidden, eps = config.layer_specs[layer].attention, config.hidden_size, config.norm_eps
-        self.head_dim, self.value_size, self.scale = spec.key_size, spec.value_size, spec.scale
+        spec = config.layer_specs[layer].attention
+        hidden, eps = config.hidden_size, config.norm_eps
+        self.head_dim = spec.key_size
+        self.value_size = spec.value_size
+        self.scale = spec.scale
         self.has_kv = has_kv
         self.owns_kv = has_kv and spec.kv_source == layer
         self.q_proj = Linear(hidden, spec.heads * spec.key_size)

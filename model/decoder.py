@@ -12,7 +12,8 @@ from .. import kernels
 from ..errors import InvalidArgument
 from ..kernels.memory import require_intact
 from .arguments import check_inputs, check_labels, refuse_closed, refuse_unknown
-from .attention import Angles, Attend, LayerTokens
+from .attend import Attend
+from .attention import Angles, LayerTokens
 from .base import Block
 from .blocks import RMSNorm
 from .config import Config

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from .attention import WeightsEdit
+from .attend import WeightsEdit
 from .config import Config
 from .specs import AttentionSpec
 from .transforms import has_values, recomputed
@@ -39,15 +39,21 @@ class DenseAttend:
         mask: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> None:
-        self.config, self.positions, self.keep, self.allows_ties = config, positions, keep, allows_ties
+        self.config = config
+        self.positions = positions
+        self.keep = keep
+        self.allows_ties = allows_ties
         self.places = torch.arange(positions.shape[-1], device=positions.device)
         # A position below its predecessor starts a new document, and documents do not see each other.
         starts = positions.diff(prepend=positions[..., :1]) < 0
-        starts = starts if allows_ties else starts | (positions == 0)
+        if not allows_ties:
+            starts = starts | (positions == 0)
         self.documents = starts.cumsum(-1)
         if mask is not None:  # each padding token is a document of its own
             self.documents = torch.where(mask, (starts & mask).cumsum(-1), -1 - self.places)
-        self.images = None if ids is None or config.two_way_id is None else _numbered_runs(ids == config.two_way_id)
+        self.images = None  # [batch, tokens]: a number for each image, and 0 for text
+        if ids is not None and config.two_way_id is not None:
+            self.images = _numbered_runs(ids == config.two_way_id)
         self.donors = {config.kv_source(layer) for layer in range(config.layers) if config.kv_source(layer) != layer}
         self.donated: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -58,7 +64,8 @@ class DenseAttend:
             k, v = self.donated[self.config.kv_source(layer)]
         elif layer in self.donors:
             self.donated.setdefault(layer, (k, v))  # a checkpointed layer comes here twice
-        spec, queries = self.config.attention_specs[layer], self._queries(q)
+        spec = self.config.attention_specs[layer]
+        queries = self._queries(q)
         if edit_weights:
             edited = kernels.edited_attention(q, k, v, self._visible(queries, k.shape[1], spec), edit_weights)
             if edited is not None:  # an edit may well divide by zero where padding sees only itself
@@ -70,8 +77,9 @@ class DenseAttend:
 
     def _queries(self, q: Tensor) -> Tensor:
         """Their places among the tokens: the kept ones, or else the last."""
-        is_kept = self.keep is not None and q.shape[1] == len(self.keep)
-        return self.keep if self.keep is not None and is_kept else self.places[-q.shape[1] :]
+        if self.keep is not None and q.shape[1] == len(self.keep):
+            return self.keep
+        return self.places[-q.shape[1] :]
 
     def _block(self, queries: Tensor, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         visible = self._visible(queries, k.shape[1], spec)
@@ -81,15 +89,22 @@ class DenseAttend:
 
     def _visible(self, queries: Tensor, keys: int, spec: AttentionSpec) -> Tensor:
         """bool [batch, queries, keys], for keys that are the last tokens."""
-        at, key_positions = self.positions[:, queries, None], self.positions[:, None, -keys:]
-        together = self.documents[:, queries, None] == self.documents[:, None, -keys:]
-        is_past = key_positions <= at if self.allows_ties else self.places[-keys:] <= queries[:, None]
+        query_positions = self.positions[:, queries, None]
+        key_positions = self.positions[:, None, -keys:]
+        visible = self.documents[:, queries, None] == self.documents[:, None, -keys:]
         if spec.direction == "both ways":
-            return together if spec.window is None else together & ((key_positions - at).abs() < spec.window)
+            if spec.window is not None:
+                visible = visible & ((key_positions - query_positions).abs() < spec.window)
+            return visible
+
+        is_past = key_positions <= query_positions if self.allows_ties else self.places[-keys:] <= queries[:, None]
         if spec.direction == "images both ways" and self.images is not None:
-            own = self.images[:, queries, None]
-            is_past = is_past | ((own > 0) & (own == self.images[:, None, -keys:]))
-        return together & is_past if spec.window is None else together & is_past & (key_positions > at - spec.window)
+            image = self.images[:, queries, None]
+            is_past = is_past | ((image > 0) & (image == self.images[:, None, -keys:]))
+        visible = visible & is_past
+        if spec.window is not None:
+            visible = visible & (key_positions > query_positions - spec.window)
+        return visible
 
 
 def _numbered_runs(flags: Tensor) -> Tensor:

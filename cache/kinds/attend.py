@@ -1,4 +1,4 @@
-"""What the layers over such pools may ask, beyond attention."""
+"""The paged implementations of the protocols in model/attend.py that go beyond plain attention."""
 
 import torch
 from torch import Tensor
@@ -7,40 +7,49 @@ from ...kernels.ops.attention import visible_slots
 from ..attend import PagedAttend
 from ..rows import RELEASED
 
+_FIRST_TARGET_LAYER = 0
 
-class PartialAttend(PagedAttend):
+
+class _WithDocuments(PagedAttend):
     @property
     def documents(self) -> Tensor:
-        """[1, tokens]: a number for each token's sequence. They rise in the order of `recall`'s rows."""
+        """[1, tokens]. In the first pool, the tokens of one sequence all see from the same slot on."""
         return self._plan[0].lo[None]
 
-    def takes(self, layer: int) -> bool:
-        """Whether that layer keeps keys and values for this step's tokens."""
-        return bool(self._of(layer)[1].write[0] != RELEASED)
+
+class PagedSeq2SeqAttend(_WithDocuments):
+    @property
+    def has_target(self) -> bool:
+        _, plan = self._of(_FIRST_TARGET_LAYER)
+        return bool(plan.write[0] != RELEASED)
+
+    @property
+    def has_source(self) -> bool:
+        return not self.has_target
 
     @property
     def is_source(self) -> Tensor:
-        """bool [1, tokens]. All of a step's tokens are, or none."""
-        return torch.full_like(self.documents, not self.takes(0), dtype=torch.bool)
+        return torch.full_like(self.documents, self.has_source, dtype=torch.bool)
 
-    def layout(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Which of the keys that `held` gives each token sees [1, tokens, keys], and their positions [1, keys]."""
-        plan = self._of(layer)[1]
-        positions = torch.from_numpy(self._store.pool_of[layer].rotated_to[plan.slots.cpu().numpy()])
-        return visible_slots(plan.slots, plan.lo, plan.hi)[None], positions.to(plan.slots.device)[None]
-
-    def held(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Writes k and v, and returns all keys and values of the step's sequences."""
+    def with_earlier(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         self.write(layer, k, v)
         storage, plan = self._of(layer)
-        keys, values = (each[None] for each in storage.read(plan.slots, k.dtype))
-        return keys, values
+        keys, values = storage.read(plan.slots, k.dtype)
+        return keys[None], values[None]
 
-    def recall(self, layer: int) -> Tensor:
-        """The state [sequences, size] before this step; zeros for a new sequence."""
+    def target_layout(self) -> tuple[Tensor, Tensor]:
+        _, plan = self._of(_FIRST_TARGET_LAYER)
+        pool = self._store.pool_of[_FIRST_TARGET_LAYER]
+        positions = torch.from_numpy(pool.rotated_to[plan.slots.cpu().numpy()]).to(plan.slots.device)
+        return visible_slots(plan.slots, plan.lo, plan.hi)[None], positions[None]
+
+
+class PagedRecurrentAttend(_WithDocuments):
+    def read_state(self, layer: int) -> Tensor:
         storage, plan = self._of(layer)
-        return storage.tensors["state"][plan.slots, 0].masked_fill_(plan.slots[:, None] == RELEASED, 0)
+        is_new = plan.slots[:, None] == RELEASED
+        return storage.tensors["state"][plan.slots, 0].masked_fill_(is_new, 0)
 
-    def remember(self, layer: int, state: Tensor) -> None:
+    def write_state(self, layer: int, state: Tensor) -> None:
         storage, plan = self._of(layer)
         storage.tensors["state"][plan.write, 0] = state

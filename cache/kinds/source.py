@@ -21,7 +21,8 @@ class TargetPool(Pool):
 
     def plan(self, step: Step) -> PoolPlan:
         sources = [np.count_nonzero(rows.cells(self) == RELEASED) for rows in step.grown]
-        return step.seeing(self, starts := np.repeat(sources, step.counts), np.maximum(step.ends, starts))
+        starts = np.repeat(sources, step.counts)
+        return step.seeing(self, starts, np.maximum(step.ends, starts))
 
 
 class SourcePool(Pool):

@@ -18,22 +18,27 @@ class StatePool(Pool):
         """The lowest free cells, and not whole pages: one state takes megabytes."""
         if self.used + count > self.size:
             self._grow(min(self.capacity, 2 * (self.used + count)))
-        self.take(cells := np.flatnonzero(self.references == 0)[:count])
+        cells = np.flatnonzero(self.references == 0)[:count]
+        self.take(cells)
         return cells
 
     def place(self, step: Step) -> None:
         """The old states stay as they are, for the forks that share them and in case the step fails."""
-        step.new.cells(self)[step.firsts + step.counts - 1] = cells = self.allocate(len(step.counts))
-        self.set_positions(cells, step.new.positions[step.firsts + step.counts - 1])
+        cells = self.allocate(len(step.counts))
+        step.new.cells(self)[step.lasts] = cells
+        self.set_positions(cells, step.new.positions[step.lasts])
 
     def plan(self, step: Step) -> PoolPlan:
         """For each sequence: `write` is its new state's cell, and `slots` its old one's, if it has any."""
-        new, old = (np.array([rows.last_cell(self) for rows in each]) for each in (step.grown, step.old))
-        return PoolPlan.of(new, old, *[np.zeros(0, np.int64)] * 3)
+        new = np.array([rows.last_cell(self) for rows in step.grown])
+        old = np.array([rows.last_cell(self) for rows in step.old])
+        unused = np.zeros(0, np.int64)
+        return PoolPlan.of(write=new, slots=old, lo=unused, hi=unused, keep=unused)
 
     def finish(self, step: Step) -> None:
         for rows, old in zip(step.grown, step.old, strict=True):
-            if (cell := old.last_cell(self)) != RELEASED:
+            cell = old.last_cell(self)
+            if cell != RELEASED:
                 rows.cells(self)[len(old) - 1] = RELEASED
                 self.release(np.array([cell]))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InvalidArgument
-from ..attention import Attend
+from ..attend import Attend
 from ..decoder import Decoder
 from ..gemma4 import Gemma4Config, Gemma4Layer
 from ..specs import Purpose

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..attend import RecurrentAttend
 from ..attention import LayerTokens
 from ..base import Block
 from ..blocks import LayerNorm, Steer, Tap
@@ -16,7 +17,7 @@ from ..decoder import Decoder
 from ..specs import AttentionSpec
 from ..weights import Linear
 from .plain import PlainMLP
-from .recurrence import Scan, Stateless
+from .recurrence import DenseRecurrentAttend, Scan
 
 _STRONGEST_DECAY = math.exp(-0.5)
 
@@ -48,7 +49,7 @@ class Carried:
     """What one call's layers share."""
 
     scan: Scan
-    attend: Any
+    attend: RecurrentAttend
     first_values: Tensor | None = None
 
 
@@ -64,11 +65,9 @@ class Bottleneck(Block):
 class HeadNorm(Block):
     def __init__(self, heads: int, size: int, eps: float) -> None:
         super().__init__()
-        self.eps, self.weight, self.bias = (
-            eps,
-            nn.Parameter(torch.ones(heads * size)),
-            nn.Parameter(torch.zeros(heads * size)),
-        )
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(heads * size))
+        self.bias = nn.Parameter(torch.zeros(heads * size))
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., heads, size] -> [..., heads * size]"""
@@ -95,20 +94,24 @@ class TimeMix(Block):
         previous, state[0] = carried.scan.shifted(state[0], x)
         for_r, for_w, for_k, for_v, for_a, for_g = x + (previous - x) * self.x_x
         r, k, v = self.r_proj(for_r), self.k_proj(for_k), self.v_proj(for_v)
-        decay, rate = (-_STRONGEST_DECAY * self.w_lora(for_w).sigmoid()).exp(), self.a_lora(for_a).sigmoid()
+        decay = (-_STRONGEST_DECAY * self.w_lora(for_w).sigmoid()).exp()
+        rate = self.a_lora(for_a).sigmoid()
         if self.v_lora is not None:
             v = v + (carried.first_values - v) * self.v_lora(for_v).sigmoid()
         elif carried.first_values is None:  # a checkpointed layer comes here twice
             carried.first_values = v
-        by_head = (
-            each.unflatten(-1, (-1, self.head_dim))
-            for each in (r, decay, rate, v, k * self.k_k, k + k * self.k_a * (rate - 1), self.r_k)
-        )
-        r, decay, rate, v, erased, k, bonus = by_head
-        erased, matrices = F.normalize(erased, dim=-1), state[2].unflatten(-1, (-1, self.head_dim, self.head_dim))
+
+        def by_head(values: Tensor) -> Tensor:
+            return values.unflatten(-1, (-1, self.head_dim))
+
+        erased = F.normalize(by_head(k * self.k_k), dim=-1)
+        k = by_head(k + k * self.k_a * (rate - 1))
+        r, v, decay, rate = map(by_head, (r, v, decay, rate))
+        matrices = state[2].unflatten(-1, (-1, self.head_dim, self.head_dim))
         read, matrices = carried.scan.run(_update, matrices, r, decay, k, v, erased, erased * rate)
-        state[2], direct = matrices.flatten(1), ((r * k * bonus).sum(-1, keepdim=True) * v).flatten(-2)
-        return self.o_proj((self.g_norm(self.heads(read)) + direct) * self.g_lora(for_g))
+        state[2] = matrices.flatten(1)
+        bonus = ((r * k * by_head(self.r_k)).sum(-1, keepdim=True) * v).flatten(-2)  # from the token itself
+        return self.o_proj((self.g_norm(self.heads(read)) + bonus) * self.g_lora(for_g))
 
 
 def _update(
@@ -143,18 +146,19 @@ class RWKV7Layer(Block):
 
     def forward(self, x: Tensor, carried: Carried, place: int) -> Tensor:
         """[batch, tokens, hidden], likewise. place: of this layer in the model."""
-        held = carried.attend.recall(place)
-        state = list(
-            (x.new_zeros(carried.scan.sequences, sum(self.sizes)) if held is None else held).split(self.sizes, -1)
-        )
+        held = carried.attend.read_state(place)
+        if held is None:
+            held = x.new_zeros(carried.scan.sequences, sum(self.sizes))
+        state = list(held.split(self.sizes, -1))  # the last input of the time mix, that of the FFN, and the matrices
         x = x + self.attn(self.attn_norm(x), carried, state)
-        previous, state[1] = carried.scan.shifted(state[1], normed := self.ffn_norm(x))
-        carried.attend.remember(place, torch.cat(state, -1))
+        normed = self.ffn_norm(x)
+        previous, state[1] = carried.scan.shifted(state[1], normed)
+        carried.attend.write_state(place, torch.cat(state, -1))
         return self.steer(x + self.mlp(normed + (previous - normed) * self.x_k))
 
 
 class RWKV7(Decoder):
-    dense_attend = Stateless
+    dense_attend = DenseRecurrentAttend
 
     def __init__(self, config: RWKV7Config) -> None:
         super().__init__(config, RWKV7Layer, embedding_scale=1.0)
@@ -164,8 +168,9 @@ class RWKV7(Decoder):
     def transform(
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
-        attend: Any = by_layer[0].attend
-        x, carried = self.embed_norm(x), Carried(Scan(attend.documents), attend)
+        attend = cast(RecurrentAttend, by_layer[0].attend)
+        x = self.embed_norm(x)
+        carried = Carried(Scan(attend.documents), attend)
         for place, layer in enumerate(self.layers):
             x = self.run_layer(layer, x, carried, place)
         return by_layer[-1].kept(x)

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from ..attend import Seq2SeqAttend
 from ..attention import LayerTokens
 from ..base import Block
 from ..blocks import GELU, GatedMLP, RMSNorm, Steer
 from ..config import Config, require
 from ..decoder import Decoder
 from ..specs import AttentionSpec, FFNSpec, Purpose
-from .cross_attention import BiasedAttend, PositionBias, SourceAttend
+from .cross_attention import BiasedAttend, DenseSeq2SeqAttend, PositionBias
 from .many_rows import expect_many_rows
 from .plain import PlainAttention, PlainMLP
 from .scaled_head import scale_head
@@ -82,7 +83,8 @@ class T5Layer(Block):
         self, x: Tensor, own: LayerTokens, across: LayerTokens | None = None, source: Tensor | None = None
     ) -> Tensor:
         """[batch, tokens, hidden], likewise. across: for cross-attention to the source, or to the cache's."""
-        x = x + self.self_attn(normed := self.input_layernorm(x), own, normed)
+        normed = self.input_layernorm(x)
+        x = x + self.self_attn(normed, own, normed)
         if across is not None:
             x = x + self.cross_attn(self.cross_layernorm(x), across, source)
         return self.steer(x + self.mlp(self.pre_feedforward_layernorm(x)))
@@ -107,7 +109,7 @@ class T5Encoder(Block):
 class T5(Decoder):
     """It takes the source with its end marker, the start token, and the target. The source's own logits are zeros."""
 
-    dense_attend = SourceAttend
+    dense_attend = DenseSeq2SeqAttend
 
     def __init__(self, config: T5Config) -> None:
         super().__init__(config, T5Layer, embedding_scale=1.0)
@@ -120,20 +122,20 @@ class T5(Decoder):
     def transform(
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
-        """Over a cache, a step has only sources or only targets."""
         tokens = replace(by_layer[0], keep=None)
-        attend: Any = tokens.attend
+        attend = cast(Seq2SeqAttend, tokens.attend)
         first_cross = self.config.layers  # cross-attention's numbers follow those of self-attention
         source = None
-        if attend.takes(first_cross):
-            source = self.encoder(x, tokens, 2 * attend.documents + attend.is_source)
-        if not attend.takes(0):
+        if attend.has_source:
+            parts = 2 * attend.documents + attend.is_source  # a number for each document's source, and for its target
+            source = self.encoder(x, tokens, parts)
+        if not attend.has_target:
             for place, layer in enumerate(self.layers):
                 attend.write(first_cross + place, *layer.cross_attn.keys_and_values(source))  # type: ignore[operator, union-attr]
             return by_layer[-1].kept(torch.zeros_like(x))
-        visible, key_positions = attend.layout(0)
+        visible, key_positions = attend.target_layout()
         bias = self.position_bias(key_positions[:, None] - tokens.positions[..., None])
-        self_attend = BiasedAttend(bias, visible, attend.held)
+        self_attend = BiasedAttend(bias, visible, attend)
         for place, layer in enumerate(self.layers):
             own = replace(tokens, attend=self_attend, layer=place)
             across = replace(tokens, layer=first_cross + place)

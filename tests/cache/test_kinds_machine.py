@@ -171,10 +171,10 @@ class States(Machine):
         return tokens(rows) in map(tokens, self.held())
 
     def check_step(self, attend, seqs, new):
-        states, places = attend.recall(0), attend.documents[0].unique(return_inverse=True)[1]
+        states, places = attend.read_state(0), attend.documents[0].unique(return_inverse=True)[1]
         for place, row in zip(places, new, strict=True):
             states[place] = 0.9 * states[place] + row.x
-        attend.remember(0, states)
+        attend.write_state(0, states)
         for state, seq in zip(states, sorted(set(seqs)), strict=True):
             torch.testing.assert_close(state, sum(0.9**age * row.x for age, row in enumerate(self.lists[seq][::-1])))
 
@@ -199,10 +199,11 @@ class Sources(Machine):
 
     def check_step(self, attend, seqs, new):
         x = torch.stack([row.x for row in new])[None, :, None]
-        assert (attend.takes(1), attend.takes(0)) == (new[0].is_source, not new[0].is_source)
+        assert (attend.has_source, attend.has_target) == (new[0].is_source, not new[0].is_source)
         if new[0].is_source:
             return attend.write(1, x, -x)
-        across, (visible, positions), (keys, _) = attend(1, x, None, None), attend.layout(0), attend.held(0, x, x)
+        across, (visible, positions) = attend(1, x, None, None), attend.target_layout()
+        keys, _ = attend.with_earlier(0, x, x)
         for t, (seq, row) in enumerate(zip(seqs, new, strict=True)):
             source = [each.x for each in self.lists[seq] if each.is_source]
             torch.testing.assert_close(across[0, t, 0], -attention(row.x, source, source))

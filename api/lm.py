@@ -28,7 +28,6 @@ from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..kernels.memory import require_intact
 from ..lab import Session
-from ..model.specs import Purpose
 from ..text import Messages
 from ..text.framing import THINKING, ChatOptions, Framing
 from ..text.prompt import Prompt
@@ -170,7 +169,7 @@ class LM(Retrieval, Experiments, Adapting):
 
     def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int | None = None) -> Context:
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
-        self.model.config.require_purpose("decode", Purpose.GENERATE, Purpose.REWRITE)
+        self.model.config.require_generation("decode")
         return Context(self.model, capacity, self._engines.cache_dtype, keep_window, micro_batch)
 
     def save_cache(self, path: Source, notes: Mapping[str, Any] | None = None) -> None:
@@ -238,14 +237,14 @@ class LM(Retrieval, Experiments, Adapting):
 
     def _options(self, given: Mapping[str, Any], framing: Framing | None = None) -> Options:
         """framing: for a chat."""
-        self.model.config.require_purpose(
-            "chat" if framing else "generate", Purpose.GENERATE, *[Purpose.REWRITE] * (not framing)
-        )
+        if framing:
+            self.model.config.require_causal_lm("chat")
+        self.model.config.require_generation("generate")
         if not framing and (misplaced := [name for name in ChatOptions.__annotations__ if given.get(name)]):
             raise InvalidArgument(f"{misplaced[0]} goes with messages, and not with a plain prompt")
         draft = given.get("draft")
         if isinstance(draft, LM):
-            draft = draft.model if draft.model.config.purpose is Purpose.DRAFT else draft._engine("draft")
+            draft = draft.model if draft.model.config.is_drafter else draft._engine("draft")
         own = {name: value for name, value in given.items() if name not in (*ChatOptions.__annotations__, "special")}
         options = self._defaults.updated(own | {"draft": choose_drafter(draft, engine := self._engine())})
         options = options.without(token for token in self._origin.suppressed if token < engine.vocabulary)

@@ -23,7 +23,7 @@ from ..lab.closing import free
 from ..lab.display import labelled_rows, model_facts
 from ..lab.lora import AdaptersInUse
 from ..media import Senses
-from ..model import Decoder
+from ..model import Backbone
 from ..model.arguments import refuse_closed
 from ..model.towers import Sense
 from ..text import ChatTemplate, Tokenizer
@@ -34,7 +34,7 @@ Prompts = Sequence[PromptLike] | Iterator[PromptLike]  # a str is one too, so th
 _DEFAULT_CAPACITY = 32_768
 
 
-def _load_sense(towers: TowerSource, model: Decoder, dtype: torch.dtype | None, kind: str) -> Sense:
+def _load_sense(towers: TowerSource, model: Backbone, dtype: torch.dtype | None, kind: str) -> Sense:
     device = model.device  # which a closed model refuses
     return build_sense(towers.open(kind), device, dtype)
 
@@ -47,7 +47,7 @@ class Loaded:
         capacity: int | None,
         template: ChatTemplate | None = None,
         cache_dtype: torch.dtype | None = None,
-        model: Decoder | None = None,
+        model: Backbone | None = None,
         towers: TowerSource | None = None,
     ) -> None:
         config, name = checkpoint.config, model_name(checkpoint.path)
@@ -70,7 +70,7 @@ class Loaded:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
 
     @cached_property
-    def model(self) -> Decoder:
+    def model(self) -> Backbone:
         refuse_closed()  # the instance's own attribute hides this, until `close` deletes it
 
     @property

@@ -11,7 +11,7 @@ from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, checked_
 from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices
-from ..model import Decoder
+from ..model import Backbone
 from ..text import ChatTemplate, Tokenizer
 from .lm import LM
 from .loaded import Source
@@ -74,7 +74,7 @@ def load(
 
 
 def from_model(
-    model: Decoder,
+    model: Backbone,
     tokenizer: Tokenizer | None = None,
     *,
     chat_template: Source | None = None,
@@ -85,7 +85,7 @@ def from_model(
     tokenizer: another `LM`'s. Without one, the model takes no text.
     chat_template, capacity: as in `load`.
     """
-    if not isinstance(model, Decoder):
+    if not isinstance(model, Backbone):
         raise InvalidArgument(f"model must be one of gemma3n.model's, such as Gemma3n, not {type(model).__name__}")
     if not isinstance(tokenizer, Tokenizer | None):
         raise InvalidArgument(f"tokenizer must be another LM's, as in lm.tokenizer, not {type(tokenizer).__name__}")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..engine import Batch
 from ..errors import InvalidArgument, NumericalError
-from ..model.specs import Purpose
 from .lm import LM
 
 _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
@@ -18,7 +17,7 @@ _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
 
 def chunks(lm: LM, text: str, length: int) -> list[list[int]]:
     """The text in consecutive runs of at most `length` tokens, each starting with BOS if the model uses one."""
-    lm.model.config.require_purpose("predict a plain text", Purpose.GENERATE)
+    lm.model.config.require_causal_lm("predict a plain text")
     if not 2 <= length <= lm.model.config.context_length:
         raise InvalidArgument(f"the context must be from 2 to {lm.model.config.context_length} tokens, not {length}")
     start, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(text, bos=False)
@@ -63,7 +62,7 @@ def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
 
 def speed(lm: LM, prompt_tokens: int, new_tokens: int, sequences: int = 1) -> tuple[float, float]:
     """Tokens a second: prefilling one random prompt, then decoding on `sequences` forks of it. Nothing is sampled."""
-    lm.model.config.require_purpose("continue a plain text", Purpose.GENERATE)
+    lm.model.config.require_causal_lm("continue a plain text")
     vocabulary = lm.model.config.vocab_size
     context = lm.context(prompt_tokens + new_tokens * sequences, keep_window=False)
     started = time.perf_counter()

@@ -13,7 +13,7 @@ from ..kernels.cpu import extension, native
 from ..kernels.memory import mapped_copy, require_intact
 from ..kernels.ops.products import row_tiles
 from ..kernels.unpack import TORCH_UNPACKERS
-from ..model import Decoder
+from ..model import Backbone, Decoder
 from ..model.weights import Linear, Matrix, Routed
 from .architectures import architecture_of
 from .checkpoint import Checkpoint, Stored
@@ -81,7 +81,7 @@ class Placement:
         return f'{leave_out} a smaller quantization, a slice of the model or the device "cpu"'
 
 
-def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
+def build_model(checkpoint: Checkpoint, placement: Placement) -> Backbone:
     """On the CPU, matrices stay mapped from the file."""
     device, unpack = placement.device, placement.unpacks(checkpoint)
     devices.require_memory(device, placement.device_bytes(checkpoint, unpack), "the model", placement.advice())
@@ -101,7 +101,7 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Decoder:
             else:
                 module.set_weight(stored.data)
     require_intact(stored.data for stored in checkpoint.tensors.values())
-    if checkpoint.config.tied_head:
+    if isinstance(model, Decoder) and checkpoint.config.tied_head:
         model.tie_head()
     for module in model.modules():
         if isinstance(module, Linear | Routed) and placement.dtype is not None:
@@ -123,7 +123,7 @@ def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tens
     return dense
 
 
-def _warn_if_slow(model: Decoder, device: torch.device) -> None:
+def _warn_if_slow(model: Backbone, device: torch.device) -> None:
     if device.type == "cpu":
         extension.warn_once_if_slow()
     packings = {module.packing for module in model.modules() if isinstance(module, Matrix) and module.packing}

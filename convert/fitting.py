@@ -9,13 +9,13 @@ import torch
 
 from ..errors import BadCheckpoint
 from ..kernels.ops.products import row_tiles
-from ..model import Config, Decoder
+from ..model import Backbone, Config
 from ..model.weights import Routed
 from .architectures import Architecture, architecture_of
 from .checkpoint import HEAD, TABLE, Stored, some
 
 
-def skeleton(config: Config) -> Decoder:
+def skeleton(config: Config) -> Backbone:
     """The model without memory for its weights."""
     with torch.device("meta"):
         return architecture_of(config).model_class(config)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
-from ..model import Decoder
+from ..model import Backbone
 from ..model.blocks import Steer
-from ..model.specs import Purpose
 from ..model.weights import Matrix
 from .adapters.lora import with_updates
 from .architectures import architecture_of
@@ -22,7 +21,7 @@ from .selection import select_all
 from .structure import require_as_built, stored_weights
 
 
-def snapshot(model: Decoder, origin: Checkpoint) -> Checkpoint:
+def snapshot(model: Backbone, origin: Checkpoint) -> Checkpoint:
     """`origin` with the model's present config and weights, which are not copied. Writing it merges the adapters."""
     if any(isinstance(module, Steer) and module.direction is not None for module in model.modules()):
         raise InvalidArgument("a model file has no place for a control vector. Call set_control_vector(None) first")
@@ -42,12 +41,12 @@ def snapshot(model: Decoder, origin: Checkpoint) -> Checkpoint:
     return with_updates(checkpoint, _adapter_updates(model))
 
 
-def _is_tied(model: Decoder) -> bool:
+def _is_tied(model: Backbone) -> bool:
     weights = model.state_dict(keep_vars=True)
     return HEAD in weights and weights[HEAD] is weights.get(TABLE)
 
 
-def _adapter_updates(model: Decoder) -> Iterator[tuple[str, Factors]]:
+def _adapter_updates(model: Backbone) -> Iterator[tuple[str, Factors]]:
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Matrix):
             for adapter in module.adapters:
@@ -62,9 +61,9 @@ def _transformers(method: str) -> Any:
     return transformers
 
 
-def as_transformers(model: Decoder, origin: Checkpoint) -> Any:
+def as_transformers(model: Backbone, origin: Checkpoint) -> Any:
     _transformers("as_transformers")
-    model.config.require_purpose("be one of transformers' causal language models", Purpose.GENERATE)
+    model.config.require_causal_lm("be one of transformers' causal language models")
     if any(spec.memory == "state" for spec in model.config.attention_specs):
         raise InvalidArgument("as_transformers needs keys and values, and transformers' caches hold no recurrent state")
     from .live.model import LiveForCausalLM

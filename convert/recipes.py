@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..errors import BadCheckpoint, UnsupportedModel
-from ..model.specs import Purpose
 from ..text.embedding import ACTIVATIONS, Recipe
 from .checkpoint import Checkpoint
 from .fields import Fields
@@ -27,10 +26,10 @@ def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
 
 def has_recipe(checkpoint: Checkpoint) -> bool:
     """Whether a conversion must store it. A chat model has none, but a decoder that was trained to embed does."""
-    purpose, tokenizer = checkpoint.config.purpose, checkpoint.tokenizer
-    if purpose is Purpose.GENERATE and tokenizer and tokenizer.adds_eos:
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    if config.is_causal_lm and tokenizer and tokenizer.adds_eos:
         return True
-    return purpose is Purpose.EMBED or checkpoint.recipe != Recipe()
+    return config.is_embedder or checkpoint.recipe != Recipe()
 
 
 def recipe_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def recipe_keys(checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     recipe = checkpoint.recipe
     own = {OWN_KEY: json.dumps(asdict(recipe))}
-    if checkpoint.config.purpose is Purpose.RANK:  # which has a pooling type of its own
+    if checkpoint.config.is_reranker:  # which has a pooling type of its own
         return own
     number = next(number for number, pooling in _GGUF_POOLINGS.items() if pooling == recipe.pooling)
     return {"pooling_type": number} | own

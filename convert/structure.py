@@ -22,7 +22,7 @@ _TOLERANCE = 2e-5  # files hold float32, and some settings as the parameters of 
 # These say how weights are stored or how fast a module runs. The weights and the config are saved in their own right.
 _NOT_CONSTANTS = {
     *("training", "packing", "compute_dtype", "by_columns", "gradient_checkpointing", "active_edits"),
-    *("adapters", "config"),
+    *("adapters", "config", "expects_many_rows"),
 }
 # These fields act only through the modules and the attention specs, so some models have no use for them:
 # without a sliding layer, any window gives the same model. Every other field is taken to matter.

@@ -6,11 +6,11 @@ from functools import partial
 from torch import Tensor
 
 from ..cache import Layout, PoolSpec
-from ..model import Config, Decoder
+from ..model import Backbone, Config
 from ..model.specs import AttentionSpec
 
 
-def cache_layout(model: Decoder) -> Layout:
+def cache_layout(model: Backbone) -> Layout:
     """A pool for each kind of attention."""
     config = model.config
     sources = [_source_layer(config, spec) for spec in config.attention_specs]
@@ -56,5 +56,5 @@ def _reach(spec: AttentionSpec) -> int:
     return sys.maxsize // 2
 
 
-def _present_frequencies(model: Decoder, kind: str) -> Tensor:
+def _present_frequencies(model: Backbone, kind: str) -> Tensor:
     return model.frequencies[kind]

@@ -13,7 +13,7 @@ from ..cache import EngineCache, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import whole
 from ..kernels.devices import explaining_memory, tokens_per_pass
-from ..model import Decoder
+from ..model import Backbone
 from .batch import Batch, Inputs, Integers, validate
 from .cache_layout import cache_layout, have_same_layout
 from .micro_batches import in_batch_order, locate_segments, micro_batches
@@ -27,7 +27,7 @@ _MEMORY_ADVICE = "Lower the capacity, the number of sequences, micro_batch, or t
 class Context:
     def __init__(
         self,
-        model: Decoder,
+        model: Backbone,
         capacity: int,
         cache_dtype: torch.dtype,
         keep_window: bool = True,

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BadSavedState, Error, InvalidArgument, PromptTooLong
-from ..model import Decoder
-from ..model.specs import Purpose
+from ..model import Backbone
 from ..scheduling import Lane, Observers, Scheduler
 from ..scheduling.shifts import longest_span
 from ..text import Tokenizer
@@ -33,7 +32,7 @@ _ONLY_SCORING = Options(temperature=0, max_tokens=0)
 
 
 class Engine:
-    def __init__(self, model: Decoder, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
+    def __init__(self, model: Backbone, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
         config = model.config
         self.model = model
         self.config = config
@@ -43,7 +42,7 @@ class Engine:
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
         self.vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
 
-        is_cpu_encoder = config.purpose in (Purpose.EMBED, Purpose.RANK) and self.device.type == "cpu"
+        is_cpu_encoder = config.is_encoder and self.device.type == "cpu"
         self.context = Context(model, capacity, cache_dtype, micro_batch=_ENCODER_BUDGET if is_cpu_encoder else None)
         self.cache = self.context.cache
         self.scheduler = Scheduler[EngineRequest](self.cache, self.limit, self.context.micro_batch)
@@ -198,7 +197,7 @@ class Engine:
         return [EmbeddingRequest(next(self.scheduler.ids), prompt, segments, pooling, lane) for prompt in prompts]
 
     def _check_options(self, options: Options) -> None:
-        self.config.require_purpose("write or score text", Purpose.GENERATE, Purpose.REWRITE)
+        self.config.require_generation("write or score text")
         if options.context_shift and not self.cache.is_plain:
             raise InvalidArgument("context_shift cannot take tokens out of this model's recurrent state or source")
         if options.context_shift and options.keep >= self.limit:

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from ..model import Decoder
+from ..model import Backbone
 from ..text import Tokenizer
 from .engine import Engine
 
@@ -21,7 +21,7 @@ class Engines:
     def unused_copy(self) -> "Engines":
         return Engines(self._capacity, self.cache_dtype)
 
-    def get(self, role: str, model: Decoder, tokenizer: Tokenizer) -> Engine:
+    def get(self, role: str, model: Backbone, tokenizer: Tokenizer) -> Engine:
         with self._lock:
             engine = self._by_role.get(role)
             is_stale = engine and (engine.model, engine.config, engine.device) != (model, model.config, model.device)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..model.specs import Purpose
 from ..text.embedding import Recipe, are_parts, fitted, read_input, read_pairs
 from ..text.prompt import Prompt
 from ..text.reader import PromptReader
@@ -21,7 +20,7 @@ def embedding_prompts(
     numbers: Sequence[int] = (),
 ) -> list[Prompt]:
     """numbers: by which an error names the inputs; by default, their indices."""
-    engine.model.config.require_purpose("embed", Purpose.EMBED, Purpose.GENERATE)
+    engine.model.config.require_embedding("embed")
     prefix = recipe.prefix(task)
     limit = min(engine.limit, recipe.limit or engine.limit)
     room = None if truncate else limit
@@ -40,6 +39,6 @@ def ranking_prompts(
     truncate: bool,
     numbers: Sequence[int] = (),
 ) -> list[Prompt]:
-    engine.model.config.require_purpose("rank documents", Purpose.RANK)
+    engine.model.config.require_ranking("rank documents")
     room = min(engine.limit, recipe.limit or engine.limit)
     return fitted(read_pairs(reader, recipe, query, documents, room), room, truncate, engine.tokenizer, numbers)

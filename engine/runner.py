@@ -12,15 +12,14 @@ from ..cache import EngineCache, Plan
 from ..kernels import devices
 from ..kernels.jit.cache import StepCache
 from ..kernels.staging import upload
-from ..model import Decoder
-from ..model.specs import Purpose
+from ..model import Backbone
 from ..model.watch import ModelWatch
 from .batch import Inputs
 from .step_inputs import StepInputs
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: EngineCache) -> None:
+    def __init__(self, model: Backbone, cache: EngineCache) -> None:
         self._model = model
         self._cache = cache
         self._device = model.device
@@ -33,7 +32,7 @@ class Runner:
         # Hidden states are mostly asked for whole texts, which have many lengths. Unless the back end pads them to a
         # few, only an encoder is small enough to record them all.
         pads_tokens = self._hidden_steps is not None and self._hidden_steps.lowering.pads_tokens
-        if model.config.purpose is Purpose.GENERATE and not pads_tokens:
+        if model.config.is_causal_lm and not pads_tokens:
             self._hidden_steps = None
 
     def replay_states(self) -> None:
@@ -83,7 +82,7 @@ class Runner:
             return None
         model = self._model
         packings = (getattr(module, "packing", None) for module in model.modules())
-        is_encoder = model.config.purpose is not Purpose.GENERATE
+        is_encoder = not model.config.is_causal_lm
         lowering = devices.lowering_for(model.device, packings, is_encoder)
         if lowering is None:
             return None
@@ -100,7 +99,7 @@ class Runner:
 
 
 def _forward(
-    model: Decoder, cache: EngineCache, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
+    model: Backbone, cache: EngineCache, step: StepInputs, embeddings: Tensor | None = None, hidden: bool = False
 ) -> Tensor:
     """Calls the model on the step's tokens, as a batch of one."""
     function = model.hidden_states if hidden else model

@@ -19,7 +19,7 @@ class StepInputs(NamedTuple):
     positions: Tensor  # [tokens]
     keep: Tensor  # [outputs]: the indices of the tokens that need logits
     plan: Plan
-    table_rows: Tensor | None = None  # [tokens, ...]; see Decoder.host_rows
+    table_rows: Tensor | None = None  # [tokens, ...]; see Backbone.host_rows
 
     @property
     def shape(self) -> StepShape:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..engine import Piece
-from ..model import Config, Decoder
+from ..model import Backbone, Config
 from ..model.weights import Matrix
 from ..text import Tokenizer
 
@@ -72,7 +72,7 @@ def sliding_facts(config: Config) -> list[str]:
     return [f"{count} slide over {window} tokens" for window, count in windows.items()]
 
 
-def model_facts(model: Decoder, adapters: Mapping[Any, float]) -> list[tuple[str, str]]:
+def model_facts(model: Backbone, adapters: Mapping[Any, float]) -> list[tuple[str, str]]:
     config, sizes = model.config, Counter[str]()
     for module in {id(m.weight): m for m in model.modules() if isinstance(m, Matrix)}.values():
         sizes[module.packing or str(module.weight.dtype).removeprefix("torch.")] += module.weight.nbytes

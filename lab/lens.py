@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..model import Decoder
+from ..model import Backbone
 from ..model.loss import rows_at_once
 from . import plots
 from .display import lens_table
@@ -37,12 +37,12 @@ class Lens:
 
 
 @torch.no_grad()
-def layer_logits(model: Decoder, output: Tensor) -> Tensor:
+def layer_logits(model: Backbone, output: Tensor) -> Tensor:
     """[tokens, hidden], or AltUp's [streams, tokens, hidden] -> [tokens, vocab]"""
     return model.logits(model.norm(model.from_streams(output)))
 
 
-def top_predictions(model: Decoder, outputs: list[Tensor], top: int) -> tuple[Tensor, Tensor]:
+def top_predictions(model: Backbone, outputs: list[Tensor], top: int) -> tuple[Tensor, Tensor]:
     """Ids and probabilities, each [layers, tokens, top] on the CPU. Only a slice of the logits exists at a time."""
     slices = torch.cat(outputs, -2).split(rows_at_once(model.config), -2)
     best = [layer_logits(model, rows).softmax(-1).topk(top) for rows in slices]

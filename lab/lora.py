@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..convert import Adapter, Checkpoint, Factors, FilePath, adaptable, check_fit, read_adapter, template_under
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
-from ..model import Config, Decoder
+from ..model import Backbone, Config
 from ..model.weights import LowRank, Matrix
 from ..text.reader import PromptReader
 from .paths import select
@@ -28,7 +28,7 @@ class AdaptersInUse:
         self.scales: dict[Adapter, float] = {}
         self._whole = WholeWeights()
 
-    def use(self, model: Decoder, scales: dict[Adapter, float]) -> None:
+    def use(self, model: Backbone, scales: dict[Adapter, float]) -> None:
         updates = _updates(model, scales)
         weights = self._whole.wanted(model, scales)
         template = None if self._reader.chosen_template else template_under(scales, self._reader.own_template)
@@ -43,7 +43,7 @@ class AdaptersInUse:
         return replace(self._reader, adapter_template=adapter.chat_template if adapter else None)
 
     def new(
-        self, model: Decoder, rank: int, alpha: float | None, targets: Patterns, seed: int, train: Patterns = ()
+        self, model: Backbone, rank: int, alpha: float | None, targets: Patterns, seed: int, train: Patterns = ()
     ) -> Adapter:
         """It changes nothing until it is trained. train: the modules whose weights it holds whole."""
         config = model.config
@@ -60,15 +60,15 @@ class AdaptersInUse:
         weights = {name: self._whole.original(model, name) for name in names}
         return Adapter(factors, alpha, self._base_of(model), model.device, weights)
 
-    def read(self, model: Decoder, path: FilePath, text_only: bool = False) -> Adapter:
+    def read(self, model: Backbone, path: FilePath, text_only: bool = False) -> Adapter:
         """text_only: whether the user has chosen to leave the towers out."""
         base = replace(self._base_of(model), tensors=self._whole.own_weights(model))
         return read_adapter(path, base, model.device, text_only)
 
-    def _base_of(self, model: Decoder) -> Checkpoint:
+    def _base_of(self, model: Backbone) -> Checkpoint:
         return replace(self._base, config=model.config)
 
-    def copy(self, model: Decoder, adapter: Adapter) -> Adapter:
+    def copy(self, model: Backbone, adapter: Adapter) -> Adapter:
         copy = Adapter(adapter.factors, adapter.alpha, self._base_of(model), model.device, adapter.weights)
         copy.chat_template = adapter.chat_template
         return copy
@@ -88,7 +88,7 @@ def _new_factors(config: Config, rank: int, targets: list[str], seed: int) -> di
     return factors
 
 
-def _updates(model: Decoder, scales: Mapping[Adapter, float]) -> dict[Matrix, list[LowRank]]:
+def _updates(model: Backbone, scales: Mapping[Adapter, float]) -> dict[Matrix, list[LowRank]]:
     """For every matrix. On their own device the factors are not copied, so training them shows at once."""
     matrices = {path: module for path, module in model.named_modules() if isinstance(module, Matrix)}
     updates: dict[str, list[LowRank]] = {path: [] for path in matrices}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidArgument
-from ..model import Decoder
+from ..model import Backbone
 from ..text.prompt import Prompt
 from . import plots
 from .paths import batch_axis, hook_output
@@ -51,7 +51,7 @@ def answer_metric(answer: int, against: int | None) -> Metric:
 
 
 @torch.no_grad()
-def patch(model: Decoder, source: Prompt, target: Prompt, metric: Metric, pattern: str, tokens: list[str]) -> Patching:
+def patch(model: Backbone, source: Prompt, target: Prompt, metric: Metric, pattern: str, tokens: list[str]) -> Patching:
     if len(source) != len(target):
         raise InvalidArgument(f"the source has {len(source)} tokens and the target {len(target)}; they must be as long")
     donors = record(model, source, [pattern], logits=False)
@@ -71,7 +71,7 @@ def patch(model: Decoder, source: Prompt, target: Prompt, metric: Metric, patter
     return Patching(list(donors), tokens, torch.tensor(scores).view(-1, *shape), source_score, target_score, part)
 
 
-def _by_part(path: str, model: Decoder, output: Tensor) -> Tensor:
+def _by_part(path: str, model: Backbone, output: Tensor) -> Tensor:
     """A view of it as [batch, streams or heads, tokens, width]"""
     if model.has_streams(path):
         return output.transpose(0, 1)
@@ -82,14 +82,14 @@ def _by_part(path: str, model: Decoder, output: Tensor) -> Tensor:
     return output.unsqueeze(1)
 
 
-def _patched(path: str, model: Decoder, donor: Tensor, cells: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _patched(path: str, model: Backbone, donor: Tensor, cells: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """Each row of the batch gets one cell, a part at a token, from the donor [parts, tokens, width]."""
     output = output.clone()
     _by_part(path, model, output)[torch.arange(len(cells[0])), *cells] = donor[cells]
     return output
 
 
-def _scores(model: Decoder, prompt: Prompt, rows: int, metric: Metric) -> list[float]:
+def _scores(model: Backbone, prompt: Prompt, rows: int, metric: Metric) -> list[float]:
     ids = torch.tensor([prompt.ids] * rows, device=model.device)
     hidden = model.hidden_states(ids, model.embed(ids, [prompt.embedded()] * rows))
     return [float(metric(logits)) for logits in model.logits(hidden[:, -1])]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import InvalidArgument
-from ..model import Decoder
+from ..model import Backbone
 from ..model.attention import Attending
 
 _WEIGHTS = ".weights"
@@ -37,7 +37,7 @@ def is_attention_weights(path: str) -> bool:
 
 def batch_axis(path: str, model: nn.Module) -> int:
     """1 in an output that has residual streams first, and otherwise 0. The tokens' axis follows it."""
-    return int(isinstance(model, Decoder) and model.has_streams(path))
+    return int(isinstance(model, Backbone) and model.has_streams(path))
 
 
 def select(patterns: Iterable[str], paths: Collection[str], among: str = "module", anywhere: bool = False) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidArgument, PromptTooLong
-from ..model import Decoder
+from ..model import Backbone
 from ..text.prompt import Prompt
 from .freezing import frozen
 from .paths import addressable, batch_axis, hook_output, select
@@ -53,7 +53,7 @@ class Keeper:
 
 
 def record(
-    model: Decoder,
+    model: Backbone,
     prompt: Prompt,
     patterns: Iterable[str],
     logits: bool,
@@ -71,7 +71,7 @@ def record(
     return outputs | {"logits": final} if logits and final is not None else outputs
 
 
-def _check_length(model: Decoder, prompt: Prompt) -> None:
+def _check_length(model: Backbone, prompt: Prompt) -> None:
     if not prompt.ids:
         raise InvalidArgument("the prompt is empty")
     if len(prompt) > (limit := model.config.context_length):

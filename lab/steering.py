@@ -9,7 +9,7 @@ from torch import Tensor
 from ..convert import ControlVector
 from ..errors import InvalidArgument, NumericalError
 from ..errors.checks import whole
-from ..model import Decoder
+from ..model import Backbone
 from ..text import Messages
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike
@@ -19,7 +19,7 @@ Group = PromptLike | Messages | Sequence[PromptLike | Messages]  # one prompt or
 
 
 def derive(
-    model: Decoder, read: Callable[[Any], Prompt], positive: Group, negative: Group, pooling: str
+    model: Backbone, read: Callable[[Any], Prompt], positive: Group, negative: Group, pooling: str
 ) -> ControlVector:
     """The difference between the two groups' mean outputs, in every layer but the first, which GGUF cannot hold."""
     if pooling not in ("last", "mean"):
@@ -39,7 +39,7 @@ def _members(group: Any) -> Sequence[Any]:
     return group if several else [group]
 
 
-def _pooled(model: Decoder, prompt: Prompt, pooling: str) -> Tensor:
+def _pooled(model: Backbone, prompt: Prompt, pooling: str) -> Tensor:
     """[layers, hidden]. One direction is added to all of AltUp's streams, so they are averaged."""
     outputs = torch.stack(list(record(model, prompt, ["layers.*"], logits=False).values()))
     # The first token draws attention by its size alone, and would outweigh the rest.
@@ -47,7 +47,7 @@ def _pooled(model: Decoder, prompt: Prompt, pooling: str) -> Tensor:
     return tokens.flatten(1, -2).mean(1)
 
 
-def steer(model: Decoder, strengths: Mapping[ControlVector, float], layers: Iterable[int] | None) -> None:
+def steer(model: Backbone, strengths: Mapping[ControlVector, float], layers: Iterable[int] | None) -> None:
     """Replaces the model's directions with the sum of these."""
     config, total = model.config, dict[int, Tensor]()
     if layers is not None and hasattr(layers, "tolist"):
@@ -66,7 +66,7 @@ def steer(model: Decoder, strengths: Mapping[ControlVector, float], layers: Iter
         module.get_submodule("steer").register_buffer("direction", total.get(index))
 
 
-def _check(vector: object, model: Decoder) -> None:
+def _check(vector: object, model: Backbone) -> None:
     config = model.config
     if not isinstance(vector, ControlVector):
         raise InvalidArgument(f"{vector!r:.80} is not a ControlVector; load_control_vector reads one from a file")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..convert import kind_of
 from ..media import Senses
-from ..model import Decoder
+from ..model import Backbone
 from ..text.prompt import Prompt, Span
 from .edit import Edit, editing
 from .recording import Keeper
@@ -24,7 +24,7 @@ def by_tower(patterns: Iterable[Any]) -> dict[str | None, list[Any]]:
 
 
 @contextmanager
-def editing_all(model: Decoder, senses: Senses, edits: Mapping[str, Edit]) -> Iterator[None]:
+def editing_all(model: Backbone, senses: Senses, edits: Mapping[str, Edit]) -> Iterator[None]:
     groups = by_tower(edits) if isinstance(edits, Mapping) else {}
     with ExitStack() as stack:
         for kind in filter(None, groups):

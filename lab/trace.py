@@ -10,7 +10,7 @@ from ..errors import InvalidArgument, NotTraced
 from ..errors.checks import whole
 from ..kernels.devices import explaining_memory
 from ..media import Senses
-from ..model import Decoder
+from ..model import Backbone
 from ..text.prompt import Prompt
 from . import plots
 from .display import token_strip
@@ -27,7 +27,7 @@ _ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
 
 
 def trace(
-    model: Callable[[], Decoder],
+    model: Callable[[], Backbone],
     senses: Senses,
     read: Callable[[], Prompt],
     patterns: Iterable[str | Sequence[str]],
@@ -50,7 +50,7 @@ class Trace(Mapping[str, Tensor]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping's would compare tensors
 
     def __init__(
-        self, outputs: dict[str, Tensor], ids: list[int], spell: Callable[[int], str], model: Callable[[], Decoder]
+        self, outputs: dict[str, Tensor], ids: list[int], spell: Callable[[int], str], model: Callable[[], Backbone]
     ) -> None:
         self.ids, self.tokens = ids, list(map(spell, ids))
         self.logits = outputs.get("logits")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .. import kernels
 from ..convert import Adapter, Stored, check_weights, replaceable, stored_weights
 from ..errors import InvalidArgument
-from ..model import Config, Decoder
+from ..model import Backbone, Config
 from ..model.weights import Matrix
 from .paths import select
 
@@ -28,16 +28,16 @@ class WholeWeights:
     def __init__(self) -> None:
         self._displaced: dict[str, _Held] = {}
 
-    def original(self, model: Decoder, name: str) -> Tensor:
+    def original(self, model: Backbone, name: str) -> Tensor:
         """The model's own values, as float32."""
         return kernels.dequantize(*(self._displaced.get(name) or _held(model, name)))
 
-    def own_weights(self, model: Decoder) -> dict[str, Stored]:
+    def own_weights(self, model: Backbone) -> dict[str, Stored]:
         """All of them, as the model holds them."""
         displaced = {name: Stored(weight.detach(), packing) for name, (weight, packing) in self._displaced.items()}
         return stored_weights(model) | displaced
 
-    def wanted(self, model: Decoder, scales: Mapping[Adapter, float]) -> dict[str, Tensor]:
+    def wanted(self, model: Backbone, scales: Mapping[Adapter, float]) -> dict[str, Tensor]:
         """As in PEFT, a scale other than 0 does not apply to them."""
         weights: dict[str, Tensor] = {}
         for adapter in filter(scales.__getitem__, scales):
@@ -49,7 +49,7 @@ class WholeWeights:
             _held(model, name)
         return weights
 
-    def put(self, model: Decoder, weights: Mapping[str, Tensor]) -> None:
+    def put(self, model: Backbone, weights: Mapping[str, Tensor]) -> None:
         for name, held in self._displaced.items():
             _set(model, name, *held)
         self._displaced = {name: _held(model, name) for name in weights}
@@ -57,7 +57,7 @@ class WholeWeights:
             _set(model, name, weight, None)
 
 
-def _held(model: Decoder, name: str) -> _Held:
+def _held(model: Backbone, name: str) -> _Held:
     owner, _, attribute = name.rpartition(".")
     try:
         module = model.get_submodule(owner)
@@ -66,7 +66,7 @@ def _held(model: Decoder, name: str) -> _Held:
         raise InvalidArgument(f"{owner} was replaced by another kind of module, and cannot be adapted") from None
 
 
-def _set(model: Decoder, name: str, weight: Tensor, packing: str | None) -> None:
+def _set(model: Backbone, name: str, weight: Tensor, packing: str | None) -> None:
     owner, _, attribute = name.rpartition(".")
     module, weight = model.get_submodule(owner), weight.to(model.device)
     if isinstance(module, Matrix) and attribute == "weight":

@@ -1,5 +1,6 @@
 """The mathematics, as stateless modules. Start at gemma3n.py."""
 
+from .backbone import Backbone
 from .base import Block
 from .config import Config
 from .decoder import Decoder
@@ -11,6 +12,7 @@ from .llama import Llama, LlamaConfig
 __all__ = [
     "AltUp",
     "AltUpConfig",
+    "Backbone",
     "Block",
     "Config",
     "Decoder",

@@ -86,7 +86,8 @@ class Config:
     def attention_spec(self, layer: int) -> AttentionSpec:
         """An architecture whose layers differ in more ways overrides this."""
         slides = self.sliding[layer]
-        donors = (i for i in reversed(range(self.layers - self.shared_kv_layers)) if self.sliding[i] == slides)
+        owners = self.layers - self.shared_kv_layers
+        alike_owners = [other for other in range(owners) if self.sliding[other] == slides]
         return AttentionSpec(
             kind="sliding" if slides else "full",
             heads=self.heads,
@@ -96,7 +97,7 @@ class Config:
             window=self.window if slides else None,
             rope=Rope(self.rope_base_sliding) if slides else Rope(self.rope_base, self.rope_stretch),
             scale=self.attention_scale,
-            kv_source=layer if layer < self.layers - self.shared_kv_layers else next(donors, -1),
+            kv_source=layer if layer < owners else max(alike_owners, default=-1),
         )
 
     def ffn_spec(self, layer: int) -> FFNSpec:
@@ -130,21 +131,66 @@ class Config:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if isinstance(value := getattr(self, field.name), list):  # a config must be hashable
+            value = getattr(self, field.name)
+            if isinstance(value, list):  # a config must be hashable
                 object.__setattr__(self, field.name, tuple(value))
         self.require_sizes("layers", "vocab_size", "hidden_size", "heads", "kv_heads", "head_dim", "context_length")
-        self.require_sizes(*["window"] * any(self.sliding))
+        if any(self.sliding):
+            self.require_sizes("window")
         for name in ("norm_eps", "attention_scale", "rope_base", "rope_base_sliding"):
             require(0 < getattr(self, name) < math.inf, f"{name} is {getattr(self, name)}; it must be positive")
         require(self.logit_cap is None or 0 < self.logit_cap < math.inf, f"the logit cap is {self.logit_cap}")
         require(0 <= self.shared_kv_layers < self.layers, f"{self.shared_kv_layers} of {self.layers} layers share KV")
-        self.require_one_per_layer("sliding", *["sparsity_quantiles"] * bool(self.sparsity_quantiles))
+        self.require_one_per_layer("sliding")
+        if self.sparsity_quantiles:
+            self.require_one_per_layer("sparsity_quantiles")
         for layer, spec in enumerate(self.layer_specs):
             _check_ffn(spec.ffn)
             self._check_attention(layer, spec.attention)
 
-    def require_purpose(self, task: str, *purposes: Purpose) -> None:
-        require(self.purpose in purposes, f"this model cannot {task}. It {self.purpose.value}")
+    # What the model can do
+
+    @property
+    def is_causal_lm(self) -> bool:
+        """Whether it continues a text."""
+        return self.purpose is Purpose.GENERATE
+
+    @property
+    def is_seq2seq(self) -> bool:
+        return self.purpose is Purpose.SEQ2SEQ
+
+    @property
+    def is_embedder(self) -> bool:
+        return self.purpose is Purpose.EMBED
+
+    @property
+    def is_reranker(self) -> bool:
+        return self.purpose is Purpose.RANK
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.is_embedder or self.is_reranker
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.purpose is Purpose.DRAFT
+
+    def require_causal_lm(self, task: str) -> None:
+        self._require_ability(self.is_causal_lm, task)
+
+    def require_generation(self, task: str) -> None:
+        self._require_ability(self.is_causal_lm or self.is_seq2seq, task)
+
+    def require_embedding(self, task: str) -> None:
+        self._require_ability(self.is_causal_lm or self.is_embedder, task)
+
+    def require_ranking(self, task: str) -> None:
+        self._require_ability(self.is_reranker, task)
+
+    def _require_ability(self, is_able: bool, task: str) -> None:
+        require(is_able, f"this model cannot {task}. It {self.purpose.value}")
+
+    # Checks of the fields
 
     def require_sizes(self, *names: str) -> None:
         for name in names:
@@ -178,7 +224,8 @@ class Config:
 def _check_ffn(spec: FFNSpec) -> None:
     require(0 < spec.width <= _DEFAULT_LIMIT, "an FFN width is out of range")
     require(spec.sparsity_quantile is None or math.isfinite(spec.sparsity_quantile), "a sparsity is not finite")
-    if experts := spec.experts:
+    experts = spec.experts
+    if experts:
         require(0 < experts.used <= experts.count <= 1 << 12, f"a token uses {experts.used} of {experts.count} experts")
         require(0 < experts.width <= _DEFAULT_LIMIT, "the experts' width is out of range")
 

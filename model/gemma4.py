@@ -35,7 +35,8 @@ class Gemma4Config(Config):
 
     def __post_init__(self) -> None:
         self.require_sizes("full_head_dim", "full_kv_heads")
-        self.require_sizes(*["per_layer_size"] * bool(self.per_layer_size))
+        if self.per_layer_size:
+            self.require_sizes("per_layer_size")
         require(self.per_layer_vocab_size >= 0, "the per-layer table has a negative length")
         super().__post_init__()
 

@@ -12,7 +12,7 @@ class Purpose(Enum):
     """What a model is for. Each value can follow "it"."""
 
     GENERATE = "writes text: use generate or chat"
-    REWRITE = "writes one text from another, which an encoder reads: use generate, stream or score"
+    SEQ2SEQ = "writes one text from another, which an encoder reads: use generate, stream or score"
     EMBED = "makes embeddings: use embed"
     RANK = "ranks documents for a query: use rerank"
     DRAFT = "guesses tokens for another model: pass it as draft"

@@ -14,6 +14,8 @@ from ..kernels.unpack import packings_for
 from .base import Block, is_observed
 from .transforms import has_values
 
+_MANY_ROWS = 96  # from which on a product in 16-bit integers beats one in floats
+
 
 class LowRank(Block):
     """LoRA (Hu et al., 2021): a matrix W acts as W + scale B A, with A [rank, columns] and B [rows, rank]."""
@@ -109,6 +111,7 @@ class Linear(Matrix, nn.Linear):
 
     compute_dtype: torch.dtype | None = None  # None is the fastest; see kernels.linear
     by_columns: kernels.ColumnCopy | None = None
+    expects_many_rows = False
 
     def __init__(
         self, in_features: int, out_features: int, sparse_input: bool = False, gain: float = 1.0, bias: bool = False
@@ -133,7 +136,9 @@ class Linear(Matrix, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out]"""
-        if self.packing and self.trains_through(x):
+        if self.expects_many_rows and not self.packing and not self.adapters and x.shape[:-1].numel() >= _MANY_ROWS:
+            y = kernels.bulk_linear(x, self.weight, None, self.compute_dtype)
+        elif self.packing and self.trains_through(x):
             y = kernels.training_linear(x, self.weight, self.packing)
         elif self.by_columns is not None:
             y = kernels.sparse_linear(x, self.weight, self.packing, self.compute_dtype, self.by_columns)
@@ -202,11 +207,18 @@ class Embedding(Matrix, nn.Embedding):
         return kernels.dequantize(rows, self.packing) * self.scale
 
 
+def expect_many_rows(module: nn.Module) -> None:
+    """For an encoder, which multiplies all of a text's tokens at once."""
+    for each in module.modules():
+        if isinstance(each, Linear):
+            each.expects_many_rows = True
+
+
 def gated(linear: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     """gate * linear(x). Unless someone is watching `linear`, units whose gate is zero are not computed."""
     if type(linear) is not Linear or linear.bias is not None or torch.compiler.is_compiling():
         return gate * linear(x)
-    if linear.trains_through(x) or is_observed(linear):
+    if linear.expects_many_rows or linear.trains_through(x) or is_observed(linear):
         return gate * linear(x)
     y = kernels.linear(x, linear.weight, linear.packing, linear.compute_dtype, gate)
     for adapter in linear.adapters:

@@ -8,7 +8,6 @@ from ...kernels.cpu import extension, native
 from ...kernels.devices import readable_size as _size
 from ...lab.display import sliding_facts
 from ...model import Config
-from ...model.specs import Purpose
 from ..loading import open_source
 
 
@@ -53,9 +52,7 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
 
 def _cache_bytes(config: Config, context: int) -> int:
     """In 16 bits, but for a recurrent state. An encoder holds one layer of each kind."""
-    specs = (
-        config.attention_kinds.values() if config.purpose in (Purpose.EMBED, Purpose.RANK) else config.attention_specs
-    )
+    specs = config.attention_kinds.values() if config.is_encoder else config.attention_specs
     owners = {spec.kv_source: spec for spec in specs}.values()
     values = (s.kv_heads * (s.key_size + s.value_size * (s.memory != "latent")) for s in owners)
     return sum(
@@ -77,7 +74,7 @@ def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
         "Vocabulary": f"{config.vocab_size:,}" + ("" if checkpoint.tokenizer else " (no tokenizer)"),
         "Chat template": "yes" if facts["chat_template"] else "no",
     }
-    rows |= config.highlights() | ({} if config.purpose is Purpose.GENERATE else {"Use": f"it {config.purpose.value}"})
+    rows |= config.highlights() | ({} if config.is_causal_lm else {"Use": f"it {config.purpose.value}"})
     if config.attention_specs[0].memory == "state":
         rows["Attention"] = f"none; a state with {config.heads} heads of {config.head_dim}"
         held = "state for each sequence and kept prefix"

@@ -5,7 +5,7 @@ import warnings
 from argparse import Namespace
 
 from ...errors import InvalidArgument
-from ...model.specs import Purpose
+from ...model import Config
 from .common import note, require_extra
 from .serving import open_beside, open_served
 
@@ -23,8 +23,8 @@ def run(args: Namespace) -> None:
         if key is None and not is_loopback(listener):
             warnings.warn("anyone who can reach this machine can use the server; set --api-key", stacklevel=1)
         served = open_served(args)
-        embedder = open_beside(args.embedder, args, "embed", Purpose.EMBED, Purpose.GENERATE)
-        reranker = open_beside(args.reranker, args, "rank documents", Purpose.RANK)
+        embedder = open_beside(args.embedder, args, Config.require_embedding, "embed")
+        reranker = open_beside(args.reranker, args, Config.require_ranking, "rank documents")
         settings = Settings(
             api_key=key,
             max_body=args.max_body_size or _MAX_BODY,

@@ -2,10 +2,11 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from ...convert import model_name
-from ...model.specs import Purpose
+from ...model import Config
 from ...serve import Served
 from ..lm import LM
 from ..loading import load
@@ -20,12 +21,14 @@ def open_served(args: Namespace) -> Served:
     return _served(served_name(args), load_model(args))
 
 
-def open_beside(source: str | None, args: Namespace, task: str, *purposes: Purpose) -> Served | None:
+def open_beside(
+    source: str | None, args: Namespace, require: Callable[[Config, str], None], task: str
+) -> Served | None:
     """Another model on the same device. The other flags are only for the first."""
     if source is None:
         return None
     lm = load(source, args.device, args.dtype)
-    lm.model.config.require_purpose(f"{task} ({short_name(source)})", *purposes)
+    require(lm.model.config, f"{task} ({short_name(source)})")
     return _served(short_name(source), lm)
 
 

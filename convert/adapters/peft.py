@@ -28,7 +28,7 @@ SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER_SETTINGS = "tokenizer_config.json"
 _TEMPLATE_FILES = (TEMPLATE_FILE, "chat_template.json")
 _WRAPPER = "base_model.model."
-_TASKS = {Purpose.GENERATE: "CAUSAL_LM", Purpose.REWRITE: "SEQ_2_SEQ_LM", Purpose.EMBED: "FEATURE_EXTRACTION"}
+_TASKS = {Purpose.GENERATE: "CAUSAL_LM", Purpose.SEQ2SEQ: "SEQ_2_SEQ_LM", Purpose.EMBED: "FEATURE_EXTRACTION"}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?")  # left in a whole weight's name by some trainers
 # Each makes the adapter compute something other than W + scale B A.

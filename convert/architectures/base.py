@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
-from ...model import Config, Decoder
+from ...model import Backbone, Config
 from ...text.embedding import Recipe
 from ..checkpoint import Checkpoint, Stored
 from ..fields import Fields
@@ -33,7 +33,7 @@ class Architecture:
     """
 
     config_class: ClassVar[type[Config]]
-    model_class: ClassVar[Callable[..., Decoder]]  # takes the config
+    model_class: ClassVar[Callable[..., Backbone]]  # takes the config
     hf_model_types: ClassVar[tuple[str, ...]]  # a text-only folder gets the first
     hf_class: ClassVar[str]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import BadCheckpoint, NumericalError
-from ...model import Config, Decoder
+from ...model import Backbone, Config
 from ...model.weights import Linear, Routed
 from ..architectures import architecture_of
 from ..diagnose import diagnose
@@ -30,7 +30,7 @@ class Collector:
         self._counts: dict[str, Tensor] = {}
 
     @contextmanager
-    def watching(self, model: Decoder) -> Iterator[None]:
+    def watching(self, model: Backbone) -> Iterator[None]:
         """Records the inputs of every matrix in the layers."""
         with ExitStack() as hooks:
             for name, module in model.layers.named_modules(prefix="layers"):

@@ -10,7 +10,6 @@ from typing import Any
 
 from ...errors import BadCheckpoint, UnsupportedModel
 from ...model import Config
-from ...model.specs import Purpose
 from ...text import ChatTemplate
 from ...text.embedding import ACTIVATIONS, Recipe
 from ...text.files import read_text
@@ -35,13 +34,13 @@ _RERANKER_OUTPUT = ("sequence-classification", "logits", "scores")
 
 def folder_recipe(folder: Path, outer: Fields, config: Config, template: ChatTemplate | None, usual: Recipe) -> Recipe:
     """outer: config.json. usual: what holds where the folder says nothing."""
-    ranks = config.purpose is Purpose.RANK
+    ranks = config.is_reranker
     has_modules = (folder / MODULES).exists()
-    if config.purpose is Purpose.GENERATE:  # with this key, transformers lets a decoder attend both ways
+    if config.is_causal_lm:  # with this key, transformers lets a decoder attend both ways
         _require(outer, "is_causal", True)
     recipe = usual
     is_converted = OWN_KEY in outer or OWN_KEY in outer.section("text_config")  # then `usual` has the limit
-    if has_modules or (config.purpose in (Purpose.EMBED, Purpose.RANK) and not is_converted):
+    if has_modules or (config.is_encoder and not is_converted):
         recipe = _with_tokenizer_settings(recipe, Fields.from_json(folder / "tokenizer_config.json", optional=True))
     activation = outer.section("sentence_transformers").get("activation_fn", str, None)
     activation = activation or outer.get("sbert_ce_default_activation_function", str, None)
@@ -70,7 +69,7 @@ def recipe_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     }
     documents: dict[str, Any] = {_ABOUT: about, _TRANSFORMER_FILES[0]: transformer}
     places = {"Transformer": ""}
-    if config.purpose is Purpose.RANK:
+    if config.is_reranker:
         about |= {"model_type": "CrossEncoder", "activation_fn": recipe.activation and f"torch.nn.{recipe.activation}"}
         transformer["transformer_task"] = _RERANKER_OUTPUT[0]
     else:
@@ -144,7 +143,7 @@ def _pooling(settings: Fields, has_prompts: bool) -> str:
 
 
 def _with_about(recipe: Recipe, about: Fields, config: Config) -> Recipe:
-    _require(about, "model_type", "CrossEncoder" if config.purpose is Purpose.RANK else "SentenceTransformer")
+    _require(about, "model_type", "CrossEncoder" if config.is_reranker else "SentenceTransformer")
     prompts = prompt_texts(about.section("prompts")) or recipe.prompts
     usual_task = about.get("default_prompt_name", str, None)
     if usual_task not in (None, "query", "document", *prompts):

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
-from ...model.specs import Purpose
 from ..fields import Fields
 from ..hf.config import read_config
 from ..hf.read import CONFIG
@@ -110,7 +109,7 @@ def _may_lack_recipe(name: HubName, commit: str, model: Path) -> bool:
     known_absent = repo_folder(name.repo) / ".no_exist" / commit / name.folder / MODULES
     if model.is_file() or (model / MODULES).exists() or known_absent.exists():
         return False
-    return read_config(Fields.from_json(model / CONFIG), tensor_count=sys.maxsize).purpose is Purpose.EMBED
+    return read_config(Fields.from_json(model / CONFIG), tensor_count=sys.maxsize).is_embedder
 
 
 def _preference(model: Path) -> tuple[bool, int]:

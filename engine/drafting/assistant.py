@@ -1,11 +1,13 @@
 """Guesses by Gemma 4's drafter, which has no cache of its own, and reads the main model's."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from ...cache import PoolPlan
 from ...errors import InvalidArgument
-from ...model import Decoder
+from ...model import Backbone
 from ...model.families.gemma4_assistant import Assistant
 from ...model.specs import AttentionSpec
 from .drafter import DraftInput
@@ -14,8 +16,9 @@ from .drafter import DraftInput
 class AssistantDrafter:
     needs_hidden_state = True
 
-    def __init__(self, assistant: Assistant, main: Decoder, vocabulary: int) -> None:
+    def __init__(self, model: Backbone, main: Backbone, vocabulary: int) -> None:
         """vocabulary: how many ids the main model may write."""
+        assistant = cast(Assistant, model)
         own = assistant.config
         last_donors = {_cell_shape(spec): spec.kv_source for spec in main.config.attention_specs}
         shapes = [_cell_shape(spec) for spec in own.attention_specs]

@@ -1,7 +1,7 @@
 """From the `draft` option to a drafter."""
 
 from ...errors import InvalidArgument
-from ...model.families.gemma4_assistant import Assistant
+from ...model import Backbone
 from ..engine import Engine
 from .assistant import AssistantDrafter
 from .draft_model import ModelDrafter
@@ -15,7 +15,7 @@ def choose_drafter(source: object, main: Engine) -> Drafter | None:
         return None
     if source == "ngram":
         return NgramDrafter()
-    if isinstance(source, Assistant):
+    if isinstance(source, Backbone):
         return AssistantDrafter(source, main.model, main.vocabulary)
     if isinstance(source, Engine):
         return ModelDrafter(source, main)

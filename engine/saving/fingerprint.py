@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor, nn
 
 from ...kernels.memory import require_intact
-from ...model import Decoder
+from ...model import Backbone
 from .file_digests import PIECE, MappedRegion, mapped_regions
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
@@ -38,7 +38,7 @@ _V1_SIZES = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "wi
 _V1_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
 
 
-def fingerprint(model: Decoder) -> str:
+def fingerprint(model: Backbone) -> str:
     """32 hexadecimal digits, which are the same whatever dtype and device the model was loaded with."""
     description = {
         "config": {name: _plain(getattr(model.config, name)) for name in _CONFIG_SETTINGS},
@@ -49,14 +49,14 @@ def fingerprint(model: Decoder) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(description, sort_keys=True).encode())
 
 
-def fingerprint_v1(model: Decoder) -> str:
+def fingerprint_v1(model: Backbone) -> str:
     """What files of format version 1 carry. It knows only some settings, and samples of the weights."""
     sizes = [getattr(model.config, name) for name in _V1_SIZES]
     constants = [f"{getattr(model.config, name):.5g}" for name in _V1_CONSTANTS]
     return hashlib.sha256(json.dumps([sizes, constants]).encode() + _weight_samples(model)).hexdigest()
 
 
-def _weight_samples(model: Decoder) -> bytes:
+def _weight_samples(model: Backbone) -> bytes:
     """Four runs of 64 values from each weight, and all of a control vector."""
     samples = []
     for name, weight in sorted(chain(model.named_parameters(), model.named_buffers()), key=lambda item: item[0]):
@@ -67,7 +67,7 @@ def _weight_samples(model: Decoder) -> bytes:
     return torch.cat(samples).numpy().tobytes()
 
 
-def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
+def _attention_settings(model: Backbone, layer: int) -> dict[str, Any]:
     spec = model.config.layer_specs[layer].attention
     # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
     recipe = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
@@ -83,7 +83,7 @@ def _attention_settings(model: Decoder, layer: int) -> dict[str, Any]:
     return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else recipe}
 
 
-def _module_settings(model: Decoder) -> dict[str, Any]:
+def _module_settings(model: Backbone) -> dict[str, Any]:
     """By path, as the modules have them now."""
     settings: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
@@ -104,7 +104,7 @@ def _plain(value: Any) -> Any:
     return float(np.float32(float(value))).hex() if isinstance(value, numbers.Real) else value
 
 
-def _weight_digests(model: Decoder) -> dict[str, tuple[list[int], str]]:
+def _weight_digests(model: Backbone) -> dict[str, tuple[list[int], str]]:
     """The shape and the digest of each weight. A tied one counts as an equal copy would."""
     named = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
     distinct = {id(weight): weight.detach() for weight in named.values()}

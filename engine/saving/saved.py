@@ -10,7 +10,7 @@ from typing import Any
 
 from ...cache import State
 from ...errors import BadSavedState, InvalidArgument
-from ...model import Decoder
+from ...model import Backbone
 from ...text.files import check_replaceable, read_bytes, user_path
 from .container import Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
@@ -29,7 +29,7 @@ def _checksum_v1(state: Tensors, fields: Fields) -> str:
 _CACHE = Container("gemma3n-cache", "saved cache", _checksum_v1)
 
 
-def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str, Any] | None = None) -> None:
+def write_state(path: FilePath, model: Backbone, state: State, notes: Mapping[str, Any] | None = None) -> None:
     try:
         written_notes = json.dumps(dict(notes or {}))
     except (TypeError, ValueError, RecursionError) as error:
@@ -43,7 +43,7 @@ def write_state(path: FilePath, model: Decoder, state: State, notes: Mapping[str
     _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes})
 
 
-def read_state(path: FilePath, model: Decoder) -> tuple[State, dict[str, Any]]:
+def read_state(path: FilePath, model: Backbone) -> tuple[State, dict[str, Any]]:
     """The tensors and the notes, once the file is known to be whole and to be this model's."""
     version, fields, state = _CACHE.read(path := user_path(path))
     if fields.get("model") != (fingerprint_v1 if version == 1 else fingerprint)(model):

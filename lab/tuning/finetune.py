@@ -8,8 +8,7 @@ from ...convert import Adapter, FilePath, adapter_destination
 from ...errors import InvalidArgument
 from ...errors.checks import whole
 from ...kernels.devices import explaining_memory
-from ...model import Decoder
-from ...model.specs import Purpose
+from ...model import Backbone
 from ...text.files import make_folder
 from ..lora import RANK, TARGETS, AdaptersInUse, Patterns
 from .data import Data, read_records
@@ -23,12 +22,12 @@ _ADVICE = "Set a lower max_length or rank, and keep gradient checkpointing on"
 
 @dataclass(frozen=True)
 class Finetuning:
-    model: Decoder
+    model: Backbone
     adapters: AdaptersInUse
     distributed: bool = True
 
     def __post_init__(self) -> None:
-        self.model.config.require_purpose("learn to predict tokens", Purpose.GENERATE, Purpose.REWRITE)
+        self.model.config.require_generation("learn to predict tokens")
 
     def first_adapter(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model import Decoder
+from ...model import Backbone
 from ...model.loss import IGNORED
 from .examples import Example
 from .memory import trimming_heap
@@ -19,7 +19,7 @@ def scored_tokens(examples: Sequence[Example]) -> int:
     return sum(int(example.scored[1:].sum()) for example in examples)
 
 
-def mean_loss(model: Decoder, examples: Sequence[Example], backward: bool) -> float:
+def mean_loss(model: Backbone, examples: Sequence[Example], backward: bool) -> float:
     """The mean over all scored tokens. With `backward`, its gradient is added to the trainable parameters'."""
     count, total = scored_tokens(examples), 0.0
     with torch.set_grad_enabled(backward):

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ...model import Decoder
+from ...model import Backbone
 
 _WORTH_TRIMMING = 1 << 17  # values in one hidden state
 _TRIMMED_AT_ONCE = 1 << 21  # in those of the layers between two trims
 
 
 @contextmanager
-def trimming_heap(model: Decoder, tokens: int) -> Iterator[None]:
+def trimming_heap(model: Backbone, tokens: int) -> Iterator[None]:
     """Hands free pages back to the system before some layers run, or run again for the backward pass.
 
     Autograd's small nodes stay between a layer's freed activations, and glibc then does not reuse those holes for

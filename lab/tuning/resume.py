@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...engine.saving.container import VERSION, Container, Fields, Tensors, tensor_bytes
 from ...engine.saving.fingerprint import fingerprint, fingerprint_v1
-from ...model import Decoder
+from ...model import Backbone
 
 
 def _checksum_v1(tensors: Tensors, _: Fields) -> str:
@@ -24,7 +24,7 @@ _ADVICE = "To start afresh, delete it or pass --force (in Python, force=True)"
 _CHECKPOINT = Container("gemma3n-training", "training checkpoint", _checksum_v1, _ADVICE)
 
 
-def model_identity(model: Decoder) -> dict[str, str]:
+def model_identity(model: Backbone) -> dict[str, str]:
     """The part of a run's description that names the model, for a checkpoint of either version."""
     return {"model": fingerprint(model), "model_v1": fingerprint_v1(model)}
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...convert import Adapter
 from ...errors import BadSavedState, InvalidArgument, NumericalError
 from ...errors.checks import finite, whole
-from ...model import Decoder
+from ...model import Backbone
 from ...model.base import is_ours
 from ...text.plural import counted
 from .. import plots
@@ -92,7 +92,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Backbone,
         adapter: Adapter,
         examples: list[Example],
         held_out: list[Example],
@@ -239,7 +239,7 @@ class Trainer:
 
 
 @contextmanager
-def _training(model: Decoder, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
+def _training(model: Backbone, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
     """Freezes everything else: a dense matrix that wants a gradient would get one of its own size."""
     trained, checkpointed = set(trained), model.gradient_checkpointing
     resting = [module for module in model.modules() if is_ours(type(module)) and not module.training]

@@ -14,8 +14,8 @@ from ..blocks import GELU, GatedMLP, RMSNorm, Steer
 from ..config import Config, require
 from ..decoder import Decoder
 from ..specs import AttentionSpec, FFNSpec, Purpose
+from ..weights import expect_many_rows
 from .cross_attention import BiasedAttend, DenseSeq2SeqAttend, PositionBias
-from .many_rows import expect_many_rows
 from .plain import PlainAttention, PlainMLP
 from .scaled_head import scale_head
 
@@ -24,7 +24,7 @@ from .scaled_head import scale_head
 class T5Config(Config):
     """The layers are the decoder's."""
 
-    architecture, purpose = "t5", Purpose.REWRITE
+    architecture, purpose = "t5", Purpose.SEQ2SEQ
 
     encoder_layers: int
     encoder_width: int  # of its FFNs

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..convert import Conversion, Destination, Media, Slice, TowerSource, WriteOptions, checked_media, export, merged
 from ..lab.weighting import weighted
-from .loaded import Source
+from .arguments import Source
 from .loading import open_source
 
 

@@ -1,14 +1,18 @@
-"""`LM`, the object that `load` returns. Each method hands its work to a folder below."""
+"""`LM`, the object that `load` returns. It is a facade: each method hands its work to a folder below."""
 
+import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, Unpack, overload
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Literal, Self, Unpack, overload
 
 import torch
+from torch import Tensor
 
 from ..convert import (
-    Checkpoint,
     Conversion,
     Destination,
     Media,
@@ -17,25 +21,33 @@ from ..convert import (
     as_transformers,
     checked_media,
     export,
-    snapshot,
+    read_control_vector,
     to_transformers,
     tower_of,
 )
 from ..engine import Context, Generation, Options, Piece
-from ..engine.drafting.choice import choose_drafter
 from ..engine.options import GenerationOptions
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
-from ..kernels.memory import require_intact
-from ..lab import Session
-from ..text import Messages
-from ..text.framing import THINKING, ChatOptions, Framing
+from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
+from ..lab.display import labelled_rows, model_facts, spell
+from ..lab.edit import Edit
+from ..lab.patching import Metric, answer_metric, patch
+from ..lab.towers import editing_all
+from ..lab.trace import trace
+from ..lab.tuning.data import Data
+from ..lab.tuning.finetune import Finetuning
+from ..lab.tuning.training import Callback, Schedule
+from ..lab.weighting import weighted
+from ..model import Backbone
+from ..model.towers import Sense
+from ..runtime import Runtime, retrieval
+from ..runtime.adapters import RANK, TARGETS, Patterns
+from ..text import Messages, Tokenizer
+from ..text.framing import ChatOptions
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, as_list, is_chat
-from .adapting import Adapting
-from .experiments import Experiments
-from .loaded import Prompts, Source
-from .retrieval import Retrieval
+from .arguments import Adapters, ControlVectors, Embeddable, Embeddables, EmbeddingOptions, Pooling, Prompts, Source
 
 
 class CallOptions(GenerationOptions, ChatOptions, total=False):
@@ -45,8 +57,59 @@ class CallOptions(GenerationOptions, ChatOptions, total=False):
     draft: "Literal['ngram'] | LM | None"
 
 
-class LM(Retrieval, Experiments, Adapting):
+class LM:
     """A model with its tokenizer and a cache."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime  # holds all the state. It is not part of the stable interface
+
+    @property
+    def model(self) -> Backbone:
+        return self.runtime.model
+
+    @model.setter
+    def model(self, model: Backbone) -> None:
+        self.runtime.model = model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.runtime.tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return self.model.device
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.runtime.reader.template is not None
+
+    def tower(self, kind: Literal["image", "audio"]) -> Sense:
+        """The modules that embed images or sound. They are loaded at the first use."""
+        return self.runtime.senses[kind]
+
+    def close(self) -> None:
+        """Frees the weights, the mapped files and the cache. Running the model is an error from then on."""
+        self.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __copy__(self) -> "LM":
+        """It shares the model, and has a cache of its own."""
+        return LM(copy.copy(self.runtime))
+
+    def __repr__(self) -> str:
+        runtime = self.runtime
+        state = "closed" if runtime.is_closed else f"{self.model.config.layers} layers"
+        return f"LM({runtime.reader.model_name!r}, {runtime.origin.config.architecture}, {state})"
+
+    def _repr_html_(self) -> str:
+        facts = [] if self.runtime.is_closed else model_facts(self.model, self.runtime.adapters.scales)
+        return labelled_rows(repr(self), facts)
 
     # Generating
 
@@ -60,8 +123,9 @@ class LM(Retrieval, Experiments, Adapting):
     def generate(self, prompt: Prompts, *, n: int, **options: Unpack[CallOptions]) -> list[list[Generation]]: ...
     def generate(self, prompt: PromptLike | Prompts, **options: Any) -> object:
         """Completes text, ids or a `Prompt`. A list of prompts gives a list, and so does `n`."""
-        (prompts, several), special = as_list(prompt), options.pop("special", None)
-        return self._generate([self._reader.plain(each, special) for each in prompts], self._options(options), several)
+        given, several = as_list(prompt)
+        prompts = [self.runtime.reader.plain(each, options.get("special")) for each in given]
+        return self._generate(prompts, self.runtime.options(options), several)
 
     @overload
     def chat(self, messages: Messages, *, n: None = None, **options: Unpack[CallOptions]) -> Generation: ...
@@ -78,36 +142,36 @@ class LM(Retrieval, Experiments, Adapting):
     def chat(self, messages: Any, **options: Any) -> object:
         """The reply to a conversation. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        checked = self._options(options, framing := self._reader.framing(options))
-        prompts = [
-            self._reader.chat(chat, framing, self._room(checked)) for chat in (messages if several else [messages])
-        ]
+        prompts, checked = self.runtime.prepare_chats(messages if several else [messages], options)
         return self._generate(prompts, checked, several)
 
     def stream(self, prompt: PromptLike | Messages, **options: Unpack[CallOptions]) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
-        given: Any = prompt
-        if not is_chat(prompt):
-            return self._engine().stream(self._reader.plain(given, options.get("special")), self._options(options))
-        checked = self._options(options, framing := self._reader.framing(options))
-        return self._engine().stream(self._reader.chat(given, framing, self._room(checked)), checked)
+        return self.runtime.stream(prompt, options)
+
+    def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
+        results = self.runtime.engine().generate(prompts, options)
+        n = options.n
+        by_prompt = [results[start : start + n] for start in range(0, len(results), n)] if n else results
+        return by_prompt if several else by_prompt[0]
 
     def session(self, system: str | None = None, **options: Unpack[CallOptions]) -> Session:
         """A new conversation. The options hold for every reply."""
-        return Session.start(self, system, options)
+        return Session.start(self.runtime, system, options)
 
     def load_session(self, path: Source, **options: Unpack[CallOptions]) -> Session:
         """Resumes a file from `Session.save` or from `gemma3n chat --session`."""
-        return Session.load(self, path, options)
+        return Session.load(self.runtime, path, options)
 
     def encode_chat(
         self, messages: Messages, *, special: bool | None = None, **options: Unpack[ChatOptions]
     ) -> list[int]:
         """The ids that `chat` generates from. Those of an image or a sound only hold its place."""
-        if unknown := options.keys() - ChatOptions.__annotations__.keys():
+        unknown = options.keys() - ChatOptions.__annotations__.keys()
+        if unknown:
             raise TypeError(f"encode_chat has no option {min(unknown)!r}")
-        framing = self._reader.framing({**options, "special": special})
-        return self._reader.plain(self._reader.outline(messages, framing).ids).ids
+        framing = self.runtime.reader.framing({**options, "special": special})
+        return self.runtime.reader.plain(self.runtime.reader.outline(messages, framing).ids).ids
 
     # Scoring
 
@@ -160,30 +224,261 @@ class LM(Retrieval, Experiments, Adapting):
         per_token: gives each token's log-probability, in place of their sum.
         """
         continuations, several = as_list(continuation)
-        read = [self._reader.continuation(each, special) for each in continuations]
-        logprobs = self._engine().score(self._reader.read(prompt, special, self._room()), read)
+        read = [self.runtime.reader.continuation(each, special) for each in continuations]
+        logprobs = self.runtime.engine().score(
+            self.runtime.reader.read(prompt, special, self.runtime.engine().limit), read
+        )
         scores = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
+
+    # Embedding and ranking
+
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self, texts: Embeddable, pooling: Pooling | Literal["none"] | None = ..., **options: Unpack[EmbeddingOptions]
+    ) -> Tensor: ...
+    @overload
+    def embed(
+        self, texts: Embeddables, pooling: Pooling | None = ..., **options: Unpack[EmbeddingOptions]
+    ) -> Tensor: ...
+    @overload
+    def embed(
+        self, texts: Embeddables, pooling: Literal["none"], **options: Unpack[EmbeddingOptions]
+    ) -> list[Tensor]: ...
+    def embed(
+        self,
+        texts: Any,
+        pooling: str | None = None,
+        *,
+        normalize: bool | None = None,
+        task: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        special: bool | None = None,
+    ) -> Tensor | list[Tensor]:
+        """The final hidden states, pooled: float32 [size] on the CPU, or [texts, size] for a list.
+
+        texts: each is a text, ids, a part as in a message, or within a list, a list of parts.
+        pooling: "mean", "last", "cls" for the first token, or "none" for [tokens, size], and a list of those.
+        normalize: scales each vector to length 1. By default an embedder does both as its makers meant.
+        task: "query", "document" or another of the model's, whose prompt then goes before each text.
+        dimensions: keeps only the first so many, before it normalizes.
+        truncate: drops the end of a text that is too long, which is otherwise an error.
+        """
+        inputs, several = as_list(texts)
+        size = retrieval.vector_size(self.runtime, dimensions)
+        prompts = retrieval.embedding_prompts(self.runtime, inputs, task, truncate, special)
+        pooling = self.runtime.origin.recipe.pooling if pooling is None else pooling
+        vectors = retrieval.embed(self.runtime, prompts, pooling, normalize, dimensions)
+        if not several:
+            return vectors[0]
+        if pooling == "none":
+            return vectors
+        return torch.stack(vectors) if vectors else torch.empty(0, size)
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[float]:
+        """A reranker's score for each document, in the order given. The higher, the better it answers the query."""
+        return retrieval.rerank(self.runtime, query, documents, truncate)
+
+    # Looking inside and steering
+
+    @overload
+    def trace(  # type: ignore[overload-overlap]
+        self,
+        prompt: PromptLike | Messages,
+        *patterns: str | Sequence[str],
+        logits: bool = ...,
+        grad: bool = ...,
+        special: bool | None = ...,
+    ) -> Trace: ...
+    @overload
+    def trace(
+        self,
+        prompt: Prompts | Sequence[Messages],
+        *patterns: str | Sequence[str],
+        logits: bool = ...,
+        grad: bool = ...,
+        special: bool | None = ...,
+    ) -> list[Trace]: ...
+    def trace(
+        self,
+        prompt: Any,
+        *patterns: str | Sequence[str],
+        logits: bool = True,
+        grad: bool = False,
+        special: bool | None = None,
+    ) -> object:
+        """Runs a prompt or messages, and keeps the outputs of the modules that match; by default, of the layers.
+
+        A list of prompts gives a list. With `grad`, a backward pass from the logits fills each output's `grad`.
+        """
+        prompts, several = ([prompt], False) if is_chat(prompt) else as_list(prompt)
+        reads = [partial(self.runtime.reader.read, each, special) for each in prompts or [prompt]]
+        traces = [
+            trace(lambda: self.model, self.runtime.senses, each, patterns, logits, grad, self._spelling())
+            for each in reads
+        ]
+        return traces if several else traces[0]
+
+    def patch(
+        self,
+        source: PromptLike | Messages,
+        target: PromptLike | Messages,
+        answer: str | int | Metric,
+        against: str | int | None = None,
+        *,
+        pattern: str = "layers.*",
+        special: bool | None = None,
+    ) -> Patching:
+        """Runs the target with one activation from the source at a time, for every layer, stream and token.
+
+        answer: the next token whose log-probability is measured, or its logit's lead `against` another; or a function
+            of the last token's logits [vocab].
+        """
+        if callable(answer) and against is not None:
+            raise InvalidArgument("against goes with an answer that is a token, and not with a function")
+        rival = None if against is None else self.runtime.reader.one_token("against", against)
+        metric = answer if callable(answer) else answer_metric(self.runtime.reader.one_token("answer", answer), rival)
+        first, second = (self.runtime.reader.read(each, special) for each in (source, target))
+        return patch(self.model, first, second, metric, pattern, list(map(self._spelling(), first.ids)))
+
+    @contextmanager
+    def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
+        """Within the block, the output of each module that matches a pattern passes through its function."""
+        try:
+            with editing_all(self.model, self.runtime.senses, edits):
+                yield
+        finally:
+            self.runtime.engines.forget()  # a stream that began earlier may have stepped within the block
+
+    def derive_control_vector(
+        self,
+        positive: steering.Group,
+        negative: steering.Group,
+        *,
+        pooling: Literal["last", "mean"] = "last",
+        special: bool | None = None,
+    ) -> ControlVector:
+        """The way from the negative prompts to the positive ones, at their "last" token or their "mean"."""
+        return steering.derive(
+            self.model, lambda given: self.runtime.reader.read(given, special), positive, negative, pooling
+        )
+
+    def load_control_vector(
+        self, path: Source, strength: float = 1.0, layers: Iterable[int] | None = None
+    ) -> ControlVector:
+        """Reads llama.cpp's form, and applies it as `set_control_vector` does."""
+        vector = read_control_vector(path)
+        self.set_control_vector(vector, strength, layers)
+        return vector
+
+    def set_control_vector(
+        self, vector: ControlVectors, strength: float = 1.0, layers: Iterable[int] | None = None
+    ) -> None:
+        """Steers with one vector, with {vector: strength} or with None, in place of any earlier one."""
+        steering.steer(self.model, weighted(vector, strength, "strength"), layers)
+
+    def _spelling(self) -> Callable[[int], str]:
+        return partial(spell, self.runtime.origin.tokenizer) if self.runtime.origin.tokenizer else str
+
+    # Adapters
+
+    @property
+    def lora(self) -> Mapping[Adapter, float]:
+        """The adapters in use, with their scales."""
+        return MappingProxyType(self.runtime.adapters.scales)
+
+    def load_lora(self, path: Source, scale: float = 1.0) -> Adapter:
+        """Reads a PEFT or MLX folder or a GGUF adapter, and applies it as `set_lora` does."""
+        adapter = self.runtime.adapters.read(self.model, path, text_only=self.runtime.tower_source.given is False)
+        self.set_lora(adapter, scale)
+        return adapter
+
+    def new_lora(
+        self,
+        rank: int = RANK,
+        *,
+        alpha: float | None = None,
+        targets: Patterns = TARGETS,
+        train: Patterns = (),
+        seed: int = 0,
+    ) -> Adapter:
+        """Applies an adapter that changes nothing yet, for a training loop of your own. Alpha is twice the rank."""
+        adapter = self.runtime.adapters.new(self.model, rank, alpha, targets, seed, train)
+        self.set_lora(adapter)
+        return adapter
+
+    def set_lora(self, adapter: Adapters, scale: float = 1.0) -> None:
+        """Uses one adapter, {adapter: scale} or None, in place of any earlier one."""
+        self.runtime.adapters.use(self.model, weighted(adapter, scale, "scale"))
+
+    def finetune(
+        self,
+        data: Data,
+        output: Source | None = None,
+        *,
+        eval_data: Data | None = None,
+        special: bool | None = None,
+        rank: int | None = None,
+        alpha: float | None = None,
+        targets: Patterns | None = None,
+        train: Patterns | None = None,
+        start: Adapter | Source | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        batch_size: int = 4,
+        learning_rate: float = 2e-4,
+        max_length: int | None = None,
+        seed: int = 0,
+        eval_every: int | None = None,
+        gradient_checkpointing: bool = True,
+        checkpoint_seconds: float = 60,
+        progress: bool = True,
+        force: bool = False,
+        callback: Callback | None = None,
+        distributed: bool = True,
+    ) -> Training:
+        """Trains an adapter on files, a table or a list of records, and leaves it in use.
+
+        With `output`, it saves the adapter there, and the same call resumes a run that was cut off.
+        """
+        schedule = Schedule(
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+            eval_every=eval_every,
+            checkpoint_seconds=checkpoint_seconds,
+            gradient_checkpointing=gradient_checkpointing,
+        )
+        if eval_every and eval_data is None:
+            raise InvalidArgument("eval_every needs eval_data")
+        tuning = Finetuning(self.model, self.runtime.adapters, distributed)
+        adapter = tuning.first_adapter(start, rank, alpha, targets, train, seed)
+        examples = tuning.examples(data, max_length, special, adapter)
+        held_out = [] if eval_data is None else tuning.examples(eval_data, max_length, special, adapter)
+        return tuning.run(adapter, start is None, examples, held_out, schedule, output, force, progress, callback)
 
     # Caches
 
     def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int | None = None) -> Context:
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
         self.model.config.require_generation("decode")
-        return Context(self.model, capacity, self._engines.cache_dtype, keep_window, micro_batch)
+        return Context(self.model, capacity, self.runtime.engines.cache_dtype, keep_window, micro_batch)
 
     def save_cache(self, path: Source, notes: Mapping[str, Any] | None = None) -> None:
         """Writes the keys and values of the latest generation, and any JSON `notes`."""
-        self._engine().save(path, notes)
+        self.runtime.engine().save(path, notes)
 
     def load_cache(self, path: Source) -> dict[str, Any]:
         """Lets later prompts reuse what they have in common with a saved cache. Returns its notes."""
-        return self._engine().load(path)
+        return self.runtime.engine().load(path)
 
     def clear_cache(self) -> None:
         """Forgets every computed prefix, and the embeddings of images and sound."""
-        self._senses.forget()
-        self._engine().forget()
+        self.runtime.senses.forget()
+        self.runtime.engine().forget()
 
     # Saving
 
@@ -203,52 +498,20 @@ class LM(Retrieval, Experiments, Adapting):
         """Writes the model with its present weights, to a .gguf file or a folder. See `convert_model`."""
         destination = Destination(dest, force)
         options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
-        checkpoint = self._snapshot()
-        if (given := checked_media(media)) is None:
-            towers = self._towers.all_to_convert(
-                {kind: tower_of(kind, each) for kind, each in self._senses.loaded.items()}
+        checkpoint = self.runtime.snapshot()
+        given = checked_media(media)
+        if given is None:
+            towers = self.runtime.tower_source.all_to_convert(
+                {kind: tower_of(kind, each) for kind, each in self.runtime.senses.loaded.items()}
             )
         else:
-            towers = replace(self._towers, given=given).all_to_convert({})
+            towers = replace(self.runtime.tower_source, given=given).all_to_convert({})
         return export(checkpoint, towers, destination, options, Slice(), dry_run)
 
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
         """A transformers model with a copy of the present weights: in their type, or float32 if they are quantized."""
-        return to_transformers(self._snapshot(), checked_dtype(dtype))
+        return to_transformers(self.runtime.snapshot(), checked_dtype(dtype))
 
     def as_transformers(self) -> Any:
         """A `PreTrainedModel` over these very modules, which stay packed. Its `tokenizer` is transformers' too."""
-        return as_transformers(self.model, self._present_origin())
-
-    def _snapshot(self) -> Checkpoint:
-        require_intact(self.model.state_dict().values())
-        return snapshot(self.model, self._present_origin())
-
-    def _present_origin(self) -> Checkpoint:
-        return replace(self._origin, chat_template=self._reader.template)
-
-    def _room(self, options: Options | None = None) -> int | None:
-        return None if options and options.context_shift else self._engine().limit
-
-    def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
-        flat, n = self._engine().generate(prompts, options), options.n
-        results = [flat[start : start + n] for start in range(0, len(flat), n)] if n else flat
-        return results if several else results[0]
-
-    def _options(self, given: Mapping[str, Any], framing: Framing | None = None) -> Options:
-        """framing: for a chat."""
-        if framing:
-            self.model.config.require_causal_lm("chat")
-        self.model.config.require_generation("generate")
-        if not framing and (misplaced := [name for name in ChatOptions.__annotations__ if given.get(name)]):
-            raise InvalidArgument(f"{misplaced[0]} goes with messages, and not with a plain prompt")
-        draft = given.get("draft")
-        if isinstance(draft, LM):
-            draft = draft.model if draft.model.config.is_drafter else draft._engine("draft")
-        own = {name: value for name, value in given.items() if name not in (*ChatOptions.__annotations__, "special")}
-        options = self._defaults.updated(own | {"draft": choose_drafter(draft, engine := self._engine())})
-        options = options.without(token for token in self._origin.suppressed if token < engine.vocabulary)
-        if not framing:
-            return options
-        stop = options.stop + self._reader.required_template().stop_strings(self.tokenizer)
-        return replace(options, stop=stop, toolbox=framing.toolbox, thinks=bool(framing.variables.get(THINKING)))
+        return as_transformers(self.model, self.runtime.present_origin())

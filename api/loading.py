@@ -12,9 +12,10 @@ from ..errors import InvalidArgument
 from ..errors.checks import whole
 from ..kernels import devices
 from ..model import Backbone
+from ..runtime import Runtime
 from ..text import ChatTemplate, Tokenizer
+from .arguments import Source
 from .lm import LM
-from .loaded import Source
 from .race import faster_placement
 
 
@@ -68,9 +69,7 @@ def load(
         heads = checkpoint.config.attention_kinds.values()
         require_support(cache_dtype, placement.device, *(n for head in heads for n in (head.key_size, head.value_size)))
     placement = faster_placement(checkpoint, placement).settled(checkpoint)
-    lm = LM(checkpoint, placement, capacity, template, cache_dtype, towers=towers)
-    lm._defaults = lm._defaults.updated(checkpoint.options)
-    return lm
+    return LM(Runtime(checkpoint, placement, capacity, template, cache_dtype, tower_source=towers))
 
 
 def from_model(
@@ -95,9 +94,8 @@ def from_model(
     capacity = _checked_capacity(capacity)
     origin = Checkpoint(Path(type(model).__name__), "memory", model.config, {}, tokenizer, template, sampling={})
     is_exact = all(weight.dtype == torch.float32 for weight in model.state_dict().values())
-    return LM(
-        origin, Placement(devices.choose(model.device), torch.float32 if is_exact else None), capacity, model=model
-    )
+    placement = Placement(devices.choose(model.device), torch.float32 if is_exact else None)
+    return LM(Runtime(origin, placement, capacity, model=model))
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:

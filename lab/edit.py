@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidArgument
-from .paths import addressable, batch_axis, hook_output, is_attention_weights, select
+from ..model.paths import addressable, batch_axis, hook_output, is_attention_weights, select
 
 Edit = Callable[[Tensor], Tensor | None]
 """edit(output) -> the new output, or None after changing it in place. It gets one sequence, as in a trace."""

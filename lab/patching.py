@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..errors import InvalidArgument
 from ..model import Backbone
+from ..model.paths import batch_axis, hook_output
 from ..text.prompt import Prompt
 from . import plots
-from .paths import batch_axis, hook_output
 from .recording import record
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import InvalidArgument, PromptTooLong
 from ..model import Backbone
+from ..model.paths import addressable, batch_axis, hook_output, select
 from ..text.prompt import Prompt
 from .freezing import frozen
-from .paths import addressable, batch_axis, hook_output, select
 
 
 class Keeper:

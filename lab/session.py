@@ -1,40 +1,26 @@
 """A conversation. It holds only messages: their keys and values are in the engine's prefix cache, shared by forks."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from ..engine import Engine, Generation, Piece
+from ..engine import Generation
 from ..engine.saving.saved import FilePath, holds_weights, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole
-from ..media import Senses
+from ..runtime import Runtime
 from ..text import Messages
 from ..text.files import sole_writer, user_path
 from ..text.messages import Content
 from ..text.parts import is_medium, medium_of
 from ..text.plural import counted
-from ..text.prompt import Prompt
-from ..text.reader import PromptReader
 from .display import Printer, labelled_rows
 
 Message = dict[str, Any]
 # Shares of the room for earlier turns. Dropping many at once lets the next ones find their prefix in the cache.
 _LEFT_FOR_REPLY, _KEPT_AFTER_DROP = 0.25, 0.5
-
-
-class Speaker(Protocol):
-    """What a session needs from an `LM`."""
-
-    _reader: PromptReader
-    _senses: Senses
-
-    def stream(self, prompt: Messages, *args: Any, **options: Any) -> Iterator[Piece]: ...
-    def generate(self, prompt: Prompt, *, max_tokens: int) -> Generation: ...
-    def load_cache(self, path: FilePath) -> dict[str, Any]: ...
-    def _engine(self, role: str = "main") -> Engine: ...
 
 
 class PrintedGeneration(Generation):
@@ -44,24 +30,25 @@ class PrintedGeneration(Generation):
 
 
 class Session:
-    def __init__(self, lm: Speaker, messages: Messages, options: Mapping[str, Any], dropped: int = 0) -> None:
+    def __init__(self, runtime: Runtime, messages: Messages, options: Mapping[str, Any], dropped: int = 0) -> None:
         self.messages: list[Message] = [dict(message) for message in messages]
-        self._lm, self._options = lm, dict(options)
+        self._runtime = runtime
+        self._options = dict(options)
         self.dropped_turns = dropped  # leading turns that `context_shift` has left out of the prompt
         self._seen_in: dict[Path, object] = {}  # each file's messages, when this session last loaded or saved it
         # A missing template or a mistyped option fails now, and not at the first message. No stream starts unread.
-        lm.stream([_user("")], **options)
+        runtime.stream([_user("")], options)
 
     @classmethod
-    def start(cls, lm: Speaker, system: str | None, options: Mapping[str, Any]) -> "Session":
+    def start(cls, runtime: Runtime, system: str | None, options: Mapping[str, Any]) -> "Session":
         if system is not None and not isinstance(system, str):
             raise InvalidArgument(f"the system message must be text, not {system!r:.80}")
-        return cls(lm, [] if system is None else [{"role": "system", "content": system}], options)
+        return cls(runtime, [] if system is None else [{"role": "system", "content": system}], options)
 
     @classmethod
-    def load(cls, lm: Speaker, path: FilePath, options: Mapping[str, Any]) -> "Session":
-        messages, dropped = _checked_notes(lm.load_cache(path), path)
-        session = cls(lm, messages, options, dropped)
+    def load(cls, runtime: Runtime, path: FilePath, options: Mapping[str, Any]) -> "Session":
+        messages, dropped = _checked_notes(runtime.engine().load(path), path)
+        session = cls(runtime, messages, options, dropped)
         session._seen_in[user_path(path).resolve()] = messages
         return session
 
@@ -81,7 +68,7 @@ class Session:
         if not (isinstance(text, str) or (isinstance(text, list) and all(isinstance(each, Mapping) for each in text))):
             raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
         options = self._options | options
-        room = None if options.get("context_shift") else self._lm._engine().limit
+        room = None if options.get("context_shift") else self._runtime.engine().limit
         text = self._inline(text, room)
         if options.get("tools"):
             raise InvalidArgument("a session holds only the user's turns and the replies. For tools, use chat")
@@ -89,7 +76,7 @@ class Session:
         if options.get("context_shift"):
             dropped = self._turns_to_drop(text, options.get("max_tokens"))
         written, result, show = "", Generation(), Printer().show
-        stream: Any = self._lm.stream(self._prompt(text, dropped), **options)
+        stream: Any = self._runtime.stream(self._prompt(text, dropped), options)
         try:
             with closing(stream):  # a notebook keeps the traceback, and with it the stream's place in the engine
                 for piece in stream:
@@ -105,7 +92,7 @@ class Session:
 
     def fork(self) -> "Session":
         """A conversation that goes its own way from here. No key or value is copied."""
-        fork = Session(self._lm, self.messages, self._options, self.dropped_turns)
+        fork = Session(self._runtime, self.messages, self._options, self.dropped_turns)
         fork._seen_in = dict(self._seen_in)
         return fork
 
@@ -125,14 +112,14 @@ class Session:
 
         force: replaces the file even if it holds another conversation, or is no session at all.
         """
-        file, engine, reader = user_path(path).resolve(), self._lm._engine(), self._lm._reader
+        file, engine, reader = user_path(path).resolve(), self._runtime.engine(), self._runtime.reader
         with reserved(path):
             if not force:
                 self._check_replaceable(file)
             self.messages[:] = [each | {"content": self._inline(each["content"])} for each in self.messages]
             prompt = reader.chat(self._prompt("", self.dropped_turns), reader.framing(self._options)).cut(engine.limit)
             if self.messages:
-                self._lm.generate(prompt, max_tokens=0)  # in case they were evicted
+                engine.generate([prompt], self._runtime.options({"max_tokens": 0}))  # in case they were evicted
             dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
             engine.save(path, {"messages": self.messages} | dropped, prompt.identities() if self.messages else [])
             self._seen_in[file] = peek_notes(file).get("messages")
@@ -155,7 +142,7 @@ class Session:
     def _inline(self, content: Any, room: int | None = None) -> Any:
         def inline(part: dict[str, Any]) -> dict[str, Any]:
             medium = medium_of(part, "the message")
-            return {"type": medium.kind, medium.kind: self._lm._senses.inline(medium, room)}
+            return {"type": medium.kind, medium.kind: self._runtime.senses.inline(medium, room)}
 
         return [inline(part) if is_medium(part) else part for part in content] if isinstance(content, list) else content
 
@@ -173,10 +160,10 @@ class Session:
 
     def _turns_to_drop(self, text: Content, max_tokens: int | None) -> int:
         def length(dropped: int) -> int:
-            reader = self._lm._reader
+            reader = self._runtime.reader
             return len(reader.outline(self._prompt(text, dropped), reader.framing(self._options)).ids)
 
-        limit, turns = self._lm._engine().limit, len(self._questions())
+        limit, turns = self._runtime.engine().limit, len(self._questions())
         room = limit - (least := length(turns))
         reply_limit = limit if max_tokens in (None, -1) else whole("max_tokens", max_tokens, 0)
         for_reply = min(_LEFT_FOR_REPLY * room, reply_limit)

@@ -11,11 +11,11 @@ from ..errors.checks import whole
 from ..kernels.devices import explaining_memory
 from ..media import Senses
 from ..model import Backbone
+from ..model.paths import attention_weights_path, neighbours, select
 from ..text.prompt import Prompt
 from . import plots
 from .display import token_strip
 from .lens import Lens, layer_logits, top_predictions
-from .paths import attention_weights_path, neighbours, select
 from .recording import record
 from .towers import by_tower, record_towers
 

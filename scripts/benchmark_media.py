@@ -83,7 +83,7 @@ def theirs(lm: gemma3n.LM, kind: Any, file: Path) -> Callable[[], torch.Tensor]:
 def compared(lm: gemma3n.LM, kind: str, file: Path, rounds: int) -> str:
     def ours() -> torch.Tensor:
         lm.clear_cache()
-        return lm._senses.slots(Medium(kind, file, kind)).embed()[0][:-1]
+        return lm.runtime.senses.slots(Medium(kind, file, kind)).embed()[0][:-1]
 
     runs = [ours, theirs(lm, kind, file)]
     found, expected = (run() for run in runs)

@@ -45,7 +45,7 @@ def create_app(
     endpoints = Endpoints(served, settings.max_queue, settings.max_body)
     retrieval = Retrieval(embedder or served, reranker or served, settings.pooling, settings.max_body)
     media = MediaLane(settings.max_body_with_media)
-    has_tower = cache(served.has_tower)
+    has_tower = cache(served.runtime.tower_source.may_have)
     card = {"object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
     cards = [{"id": each.name, **card, "max_model_len": each.engine.limit} for each in everyone]
 

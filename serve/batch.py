@@ -14,7 +14,9 @@ _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished one
 
 def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
     """A bad flag is no line's fault, so it should stop the job."""
-    served.engine.requests([served.reader.plain([0])], served.options(defaults | FOR_PLAIN_PROMPTS, None))
+    served.engine.requests(
+        [served.runtime.reader.plain([0])], served.runtime.options(defaults | FOR_PLAIN_PROMPTS, None)
+    )
 
 
 def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:

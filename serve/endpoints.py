@@ -60,8 +60,8 @@ class Endpoints:
         body, served, tokenizer = CompletionBody.parse(data), self.served, self.served.engine.tokenizer
         prompts = text_list(body.prompt, "prompt", self.max_queue)
         self._require_places(len(prompts) * body.n)
-        options, logprobs = served.options(body.options(), None), body.logprobs is not None
-        read = list(map(served.reader.plain, prompts))
+        options, logprobs = served.runtime.options(body.options(), None), body.logprobs is not None
+        read = list(map(served.runtime.reader.plain, prompts))
         if body.echo and (echoed := sum(map(len, read)) * body.n) > MAX_ECHOED_TOKENS:
             raise Problem(400, f"echo would repeat {echoed} tokens, and the most is {MAX_ECHOED_TOKENS}", "echo")
         requests = served.engine.requests(read, options, body.stream, 1 if body.echo and logprobs else None)

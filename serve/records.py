@@ -91,8 +91,8 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
     refuse_media_columns(columns)
     if misplaced := [name for name in CHAT_OPTIONS if own.get(name)]:
         raise InvalidArgument(f'{misplaced[0]} goes with "messages", and not with a plain prompt')
-    options = served.options(given | FOR_PLAIN_PROMPTS, None)
-    return served.engine.requests([served.reader.plain(prompt)], options)[0]
+    options = served.runtime.options(given | FOR_PLAIN_PROMPTS, None)
+    return served.engine.requests([served.runtime.reader.plain(prompt)], options)[0]
 
 
 def _own_options(record: dict[str, Any]) -> dict[str, Any]:

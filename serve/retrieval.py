@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from torch import Tensor
 
-from ..engine.retrieval import embedding_prompts, ranking_prompts
+from ..runtime.retrieval import embedding_prompts, ranking_prompts
 from ..text.parts import KINDS, media_in
 from .endpoints import Answer
 from .jobs import Job
@@ -52,21 +52,23 @@ class Retrieval:
     def embed(self, data: bytes) -> Answer:
         body, served, engine = EmbeddingBody.parse(data), self.embedder, self.embedder.engine
         width, inputs = engine.model.config.vector_size, self._inputs(body.input, len(data))
-        prompts = embedding_prompts(engine, served.reader, served.recipe, inputs, body.task, body.truncate)
+        prompts = embedding_prompts(served.runtime, inputs, body.task, body.truncate)
         self._refuse_foreign_ids(body, inputs)
         if body.dimensions is not None and not 0 < body.dimensions <= width:
             raise Problem(
                 400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
             )
-        requests = engine.embedding_requests(prompts, self.pooling or served.recipe.pooling)
+        requests = engine.embedding_requests(prompts, self.pooling or served.runtime.origin.recipe.pooling)
 
         def encoded(vector: Tensor) -> str | list[float]:
             packed = body.encoding_format == "base64"
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
 
         def whole() -> JSON:
-            dimensions = body.dimensions or served.recipe.dimensions
-            vectors = enumerate(request.vector(served.recipe.ignores_length, dimensions) for request in requests)
+            dimensions = body.dimensions or served.runtime.origin.recipe.dimensions
+            vectors = enumerate(
+                request.vector(served.runtime.origin.recipe.ignores_length, dimensions) for request in requests
+            )
             rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
             return _listing(served, sum(map(len, prompts))) | {"data": rows}
 
@@ -75,11 +77,11 @@ class Retrieval:
     def rerank(self, data: bytes) -> Answer:
         body, served = RerankBody.parse(data), self.reranker
         texts = list(map(_document_text, body.documents))
-        prompts = ranking_prompts(served.engine, served.reader, served.recipe, body.query, texts, body.truncate)
+        prompts = ranking_prompts(served.runtime, body.query, texts, body.truncate)
         requests = served.engine.embedding_requests(prompts, "cls")
 
         def whole() -> JSON:
-            scores = [served.recipe.score(request.vector(False).item()) for request in requests]
+            scores = [served.runtime.origin.recipe.score(request.vector(False).item()) for request in requests]
             rows = []
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]:
                 document = {"document": {"text": texts[index]}} if body.return_documents else {}

@@ -2,7 +2,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from ...engine.retrieval import embedding_prompts
+from ...runtime.retrieval import embedding_prompts
 from .common import load_model, note_unread_stdin, numbered_texts, require_readable
 
 _TEXTS_AT_ONCE = 64
@@ -16,9 +16,8 @@ def run(args: Namespace) -> None:
     labels: list[dict[str, Any]] = [{"line": number, "text": text} for number, text in numbered]
     labels += [{part["type"]: part[part["type"]]} for part in args.parts]
     inputs, numbers = [text for _, text in numbered] + args.parts, [number for number, _ in numbered]
-    prompts = embedding_prompts(  # all are checked before any output
-        lm._engine(), lm._reader, lm._origin.recipe, inputs, args.task, args.truncate, args.special, numbers
-    )
+    # All are checked before any output.
+    prompts = embedding_prompts(lm.runtime, inputs, args.task, args.truncate, args.special, numbers)
     for start in range(0, len(prompts), _TEXTS_AT_ONCE):
         some = prompts[start : start + _TEXTS_AT_ONCE]
         vectors = lm.embed(some, args.pooling, normalize=args.normalize, dimensions=args.dimensions)

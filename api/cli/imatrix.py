@@ -16,12 +16,12 @@ def run(args: Namespace) -> None:
     destination.check([destination.path.name])
     text = read_input(args.files, "text").rstrip("\n")
     lm = load_model(args)
-    destination.check([destination.path.name], lm._origin.files)
+    destination.check([destination.path.name], lm.runtime.origin.files)
     runs = measure.chunks(lm, text, args.context)[: args.chunks]
     collector = Collector()
     with collector.watching(lm.model):
         perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
     source = ", ".join(Path(file).name for file in args.files) or "-"
     file = collector.file(destination.path.name, source, len(runs), args.context)
-    destination.write([file], lm._origin.files)
+    destination.write([file], lm.runtime.origin.files)
     print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

@@ -1,15 +1,14 @@
 import json
 from argparse import Namespace
 
-from ...engine.retrieval import ranking_prompts
+from ...runtime.retrieval import rerank
 from .common import load_model, note_unread_stdin, numbered_texts
 
 
 def run(args: Namespace) -> None:
     numbers, texts = zip(*numbered_texts(args, "document to score"), strict=True)
     lm = load_model(args)
-    prompts = ranking_prompts(lm._engine(), lm._reader, lm._origin.recipe, args.query, texts, args.truncate, numbers)
-    scores = [lm._origin.recipe.score(logit.item()) for logit in lm._engine().embed(prompts, "cls", normalize=False)]
+    scores = rerank(lm.runtime, args.query, texts, args.truncate, numbers)
     scored = zip(numbers, texts, scores, strict=True)
     for number, text, score in sorted(scored, key=lambda each: -each[2])[: args.top]:
         print(json.dumps({"line": number, "text": text, "score": score}))

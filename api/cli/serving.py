@@ -8,7 +8,6 @@ from pathlib import Path
 from ...convert import model_name
 from ...model import Config
 from ...serve import Served
-from ..lm import LM
 from ..loading import load
 from .common import load_model
 
@@ -18,7 +17,7 @@ def served_name(args: Namespace) -> str:
 
 
 def open_served(args: Namespace) -> Served:
-    return _served(served_name(args), load_model(args))
+    return Served(served_name(args), load_model(args).runtime)
 
 
 def open_beside(
@@ -29,11 +28,7 @@ def open_beside(
         return None
     lm = load(source, args.device, args.dtype)
     require(lm.model.config, f"{task} ({short_name(source)})")
-    return _served(short_name(source), lm)
-
-
-def _served(name: str, lm: LM) -> Served:
-    return Served(name, lm._engine(), lm._reader, lm._options, lm._towers.may_have, lm._origin.recipe)
+    return Served(short_name(source), lm.runtime)
 
 
 def short_name(source: str) -> str:

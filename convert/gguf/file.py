@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from ...errors import BadCheckpoint, UnsupportedModel
+from ...kernels.memory import MappedFile
 from ...kernels.unpack import block_size, can_unpack
 from ...text.files import read_bytes
 from ..checkpoint import DENSE_TYPES, Stored
 from ..diagnose import cut_short, diagnose
 from ..fields import Fields
-from ..mapped import MappedFile
 
 MAGIC = b"GGUF"
 STRING, ARRAY = 8, 9

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
+from ...kernels.memory import MappedFile
 from ..architectures import hf_architecture
 from ..checkpoint import (
     DENSE_TYPES,
@@ -18,7 +19,6 @@ from ..checkpoint import (
 from ..diagnose import PICKLE_ADVICE, diagnose
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
-from ..mapped import MappedFile
 from ..norm_shift import shifted
 from ..recipes import stored_recipe
 from .config import check_plain_weights, read_config

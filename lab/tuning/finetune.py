@@ -9,8 +9,8 @@ from ...errors import InvalidArgument
 from ...errors.checks import whole
 from ...kernels.devices import explaining_memory
 from ...model import Backbone
+from ...runtime.adapters import RANK, TARGETS, AdaptersInUse, Patterns
 from ...text.files import make_folder
-from ..lora import RANK, TARGETS, AdaptersInUse, Patterns
 from .data import Data, read_records
 from .examples import Example, tokenize
 from .processes import Processes

@@ -86,7 +86,7 @@ def add_to_ollama(store, tag):
 
 def test_short_names_come_from_ollama_if_it_has_them_and_else_from_the_hub(hub, tmp_path, monkeypatch):
     def source(name):
-        return gemma3n.load(name)._reader.model_name
+        return gemma3n.load(name).runtime.reader.model_name
 
     names = ["e2b", "E4B:q8_0", "gemma3n:e2b", "gemma3n:e2b-it-q8_0", "gemma3n"]
     assert list(map(source, names)) == [

@@ -21,9 +21,9 @@ import gemma3n
 from gemma3n import convert_model
 from gemma3n.api.cli import main
 from gemma3n.convert.checkpoint import Stored
-from gemma3n.convert.mapped import MappedFile
 from gemma3n.convert.output import OutputTensor
 from gemma3n.convert.selection import Selection
+from gemma3n.kernels.memory import MappedFile
 from gemma3n.text.files import replacing
 
 pytestmark = ignore_caveats

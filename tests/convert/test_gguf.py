@@ -261,7 +261,7 @@ def test_a_file_larger_than_memory_opens(tmp_path):
 
 def test_a_model_with_unused_tensors_can_be_copied(sound):
     lm = gemma3n.load(sound)
-    assert lm._origin.unused and lm.encode_chat([{"role": "user", "content": "Hi"}])
+    assert lm.runtime.origin.unused and lm.encode_chat([{"role": "user", "content": "Hi"}])
     assert copy.deepcopy(lm).generate(IDS, max_tokens=4, seed=1).tokens == lm.generate(IDS, max_tokens=4, seed=1).tokens
 
 

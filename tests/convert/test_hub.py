@@ -154,7 +154,7 @@ def test_a_revision_given_beside_the_name(hub, model, tmp_path, capsys):
     hub.commit({Q4: tagged.read_bytes()}, "v1")
     hub.commit({Q4: model()})
     copy = gemma3n.convert_model("owner/repo", tmp_path / "copy.gguf", revision="v1").path
-    path = gemma3n.load("owner/repo", revision="v1")._origin.path
+    path = gemma3n.load("owner/repo", revision="v1").runtime.origin.path
     assert path.read_bytes() == tagged.read_bytes()
     assert main(["inspect", "owner/repo", "--revision", "v1"]) == 0 and str(path) in capsys.readouterr().out
     assert gguf_metadata(copy)["general.version"][0] == "1"

@@ -87,7 +87,7 @@ def test_any_model_that_can_be_built_generates_as_its_dense_forward(exact, model
 def test_the_other_families_take_a_repeated_layer_too(member, name):
     lm = member(name)
     lm.model.layers[-1] = lm.model.layers[-2]
-    assert_generates_as_dense(lm, lm._reader.plain([20, 21, 22, 23]).ids)
+    assert_generates_as_dense(lm, lm.runtime.reader.plain([20, 21, 22, 23]).ids)
 
 
 def test_a_layer_that_does_not_fit_its_place_is_refused(fresh):

@@ -35,7 +35,7 @@ def drafter(guess):
 
 
 def assert_nothing_leaked(lm):
-    cache = lm._engine().cache
+    cache = lm.runtime.engine().cache
     cache.check()
     lm.clear_cache()
     assert cache.seqs() == [] and cache.usage().full.pages == cache.usage().sliding.pages == 0
@@ -127,7 +127,7 @@ def test_a_branch_behind_released_cells_is_recomputed_once_and_then_kept(fresh, 
     lm, system = fresh(), random_ids(5 * W)
     prompts = [[*system, 6 + i, *random_ids(300, i)] for i in range(5)]
     lm.generate(prompts[0], max_tokens=1)
-    lm._engine().scheduler.prefixes.shrink_windows(limit=2 * W)
+    lm.runtime.engine().scheduler.prefixes.shrink_windows(limit=2 * W)
     results = [lm.generate(prompt, max_tokens=3, **GREEDY) for prompt in prompts[1:]]
     assert [out.reused_tokens for out in results] == [0] + [len(system)] * 3
     assert [out.tokens for out in results] == [solo(exact, prompt, 3) for prompt in prompts[1:]]
@@ -150,7 +150,7 @@ def test_the_engines_sliding_cells_stay_bounded(fresh, monkeypatch):
     lm = fresh()
     for seed in range(12):
         lm.generate(random_ids(500, seed), max_tokens=2)
-    usage = lm._engine().cache.usage()
+    usage = lm.runtime.engine().cache.usage()
     assert usage.full.cells > 6000 and usage.sliding.cells < 700
 
 
@@ -215,7 +215,7 @@ def test_a_context_shift_is_the_documented_cache_edit(fresh, exact, prompt_lengt
     lm, prompts = fresh(capacity=40), [[BOS, *random_ids(prompt_length - 1, seed)] for seed in range(2)]
     results = lm.generate(prompts, max_tokens=70, context_shift=True, keep=3, **GREEDY)
     assert [out.tokens for out in results] == [shifted_solo(exact, prompt, 70, 40, 3) for prompt in prompts]
-    for entry in lm._engine().scheduler.prefixes.entries:  # nothing edited was indexed
+    for entry in lm.runtime.engine().scheduler.prefixes.entries:  # nothing edited was indexed
         assert any(
             entry.tokens.tolist() == (p + out.tokens)[: len(entry.tokens)]
             for p, out in zip(prompts, results, strict=True)
@@ -228,7 +228,7 @@ def test_a_shifted_stream_is_swapped_out_not_recomputed(fresh, exact):
     stream = lm.stream(prompt, max_tokens=90, context_shift=True, **GREEDY)
     tokens = [piece.token for piece in islice(stream, 30)]
     lm.generate(random_ids(20, 1), max_tokens=20, **GREEDY)
-    (request,) = lm._engine().scheduler.waiting
+    (request,) = lm.runtime.engine().scheduler.waiting
     sequence = request.sequence
     assert sequence.swapped and sequence.tokens[0] == BOS and sequence.tokens.count(BOS) == 1
     assert (tokens + [piece.token for piece in stream])[:-1] == shifted_solo(exact, prompt, 90, 40, 4)
@@ -253,7 +253,7 @@ def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted,
 
         options = Options(max_tokens=3 * W + 6, draft=drafter(guess), draft_tokens=drafted, **GREEDY)
         for start in range(1, right + 2):  # so that a step begins at every length
-            (out,) = lm._engine().generate(
+            (out,) = lm.runtime.engine().generate(
                 [gemma3n.Prompt(truth[:start])], options.updated({"max_tokens": len(truth) - start})
             )
             assert out.tokens == truth[start:]
@@ -280,7 +280,7 @@ def test_drafted_sampling_keeps_the_targets_distribution(fresh):
     options = Options(
         max_tokens=2, top_k=3, top_p=1, n=600, seed=0, ignore_eos=True, draft=drafter(lambda *_: likeliest)
     )
-    results = lm._engine().generate([gemma3n.Prompt(prompt)], options)
+    results = lm.runtime.engine().generate([gemma3n.Prompt(prompt)], options)
     shares = [np.mean([out.tokens[0] == token for out in results]) for token in expected.indices]
     assert sum(out.drafted_tokens for out in results) > 500
     assert shares == pytest.approx(expected.values.softmax(0).tolist(), abs=0.06)
@@ -367,7 +367,7 @@ def test_any_mix_of_requests_gives_solo_results(exact, folders, capacity, calls)
 
 
 def test_a_short_request_passes_long_prompts_and_those_still_advance(fresh):
-    engine = fresh()._engine()
+    engine = fresh().runtime.engine()
 
     def requests(length, seeds):
         return engine.requests([Prompt(random_ids(length, seed)) for seed in seeds], Options(max_tokens=1))

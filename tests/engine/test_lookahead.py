@@ -15,7 +15,7 @@ SEEDED = {"seed": 1, "ignore_eos": True}
 
 
 def leading(lm):
-    lm._engine().executor.looks_ahead = True
+    lm.runtime.engine().executor.looks_ahead = True
     return lm
 
 
@@ -24,7 +24,7 @@ def outcomes(results):
 
 
 def assert_nothing_leaked(lm):
-    cache = lm._engine().cache
+    cache = lm.runtime.engine().cache
     cache.check()
     lm.clear_cache()
     assert cache.seqs() == []
@@ -83,7 +83,7 @@ def test_nothing_starts_early_where_an_edit_or_a_hook_would_notice(fresh, early)
 
 
 def test_a_servers_streams_start_early_and_a_newcomer_waits_one_step(fresh, exact, early):
-    engine, options = leading(fresh())._engine(), gemma3n.engine.Options(max_tokens=12, **SEEDED)
+    engine, options = leading(fresh()).runtime.engine(), gemma3n.engine.Options(max_tokens=12, **SEEDED)
     first, second = engine.requests([Prompt(random_ids(5)), Prompt(random_ids(7, 1))], options, streamed=True)
     for arrivals in ([first], [], [second], []):
         engine.serve_step(arrivals)
@@ -97,7 +97,7 @@ def test_a_servers_streams_start_early_and_a_newcomer_waits_one_step(fresh, exac
 def test_logits_from_before_a_change_are_dropped(fresh):
     found = []
     for lm in (fresh(), leading(fresh())):
-        engine = lm._engine()
+        engine = lm.runtime.engine()
         (request,) = engine.requests([Prompt(random_ids(5))], gemma3n.engine.Options(max_tokens=6, **SEEDED))
         engine.serve_step([request])
         with torch.no_grad():
@@ -109,7 +109,7 @@ def test_logits_from_before_a_change_are_dropped(fresh):
 
 def test_ctrl_c_after_the_early_start_costs_another_request_nothing(fresh, exact, monkeypatch):
     lm, take, calls = leading(fresh()), GenerationRequest.take, []
-    engine = lm._engine()
+    engine = lm.runtime.engine()
     (other,) = engine.requests([Prompt(random_ids(5))], gemma3n.engine.Options(max_tokens=12, **SEEDED))
     engine.serve_step([other])
 

@@ -217,7 +217,7 @@ def test_conversations_as_frameworks_build_them(demo, turns, same_as):
             for role, colon, content in (each.partition(":") for each in text.split(" "))
         ]
 
-    assert demo.encode_chat(messages(turns)) == demo._reader.template.encode(messages(same_as), demo.tokenizer)
+    assert demo.encode_chat(messages(turns)) == demo.runtime.reader.template.encode(messages(same_as), demo.tokenizer)
 
 
 @pytest.mark.download

@@ -175,7 +175,7 @@ def test_results_without_ids_are_named_by_their_order(lm):
 @pytest.mark.parametrize("reasoning", ["", "so"])
 def test_a_reply_is_learnt_after_the_prompt_of_a_chat_and_with_its_reasoning(member, reasoning):
     lm, reply = member("31b", chat_template="gemma4-large"), {"role": "assistant", "content": "Yes"}
-    (example,) = tokenize([Record("record", [*ASK, reply | {"reasoning_content": reasoning}])], lm._reader, 512)
+    (example,) = tokenize([Record("record", [*ASK, reply | {"reasoning_content": reasoning}])], lm.runtime.reader, 512)
     assert example.ids[~example.scored].tolist() == lm.encode_chat(ASK, thinking=bool(reasoning))
     thought = "<|channel>thought\nso\n<channel|>" * bool(reasoning)
     assert lm.tokenizer.decode(example.ids[example.scored].tolist(), special=True) == f"{thought}Yes<turn|>"

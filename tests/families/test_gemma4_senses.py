@@ -66,7 +66,7 @@ def test_from_either_format_whole_and_in_chunks_that_would_end_inside_an_image(w
     assert relative_error(expected(again, name != "26b")[1], logits) < 1e-4
     wanted = logits[-1].log_softmax(-1)[9].item()
     for size in (7, 100):
-        lm._engine().scheduler.budget = lm._engine().context.micro_batch = size
+        lm.runtime.engine().scheduler.budget = lm.runtime.engine().context.micro_batch = size
         lm.clear_cache()
         assert lm.score(messages, [9]) == pytest.approx(wanted, abs=3e-4)
     assert lm.chat(messages, max_tokens=1).reused_tokens == len(ids) - 1

@@ -98,7 +98,7 @@ def prompt(family):
     templates |= {f"edited/{name}": ChatTemplate("{# edited #}" + googles(name)) for name in REVISIONS["gemma4"]}
 
     def rendered(template, messages, **options):
-        lm._reader.chosen_template = templates[template]
+        lm.runtime.reader.chosen_template = templates[template]
         return lm.tokenizer.decode(lm.encode_chat(messages, **options), special=True)
 
     return rendered

@@ -44,8 +44,8 @@ def test_every_pooling_alone_and_in_ragged_batches(member, name):
     mask = torch.tensor([[1] * 40, [1] * 17 + [0] * 23])
     padded = lm.model(torch.tensor([texts[0], texts[4] + [0] * 23]), attention_mask=mask)
     assert relative_error(padded[mask == 1], torch.cat([expected[0], expected[4]])) < 1e-4
-    usage = lm._engine().cache.usage()
-    assert usage.full.cells == 0 and len(lm._engine().cache.addresses()) == 2 * len(usage.pools)
+    usage = lm.runtime.engine().cache.usage()
+    assert usage.full.cells == 0 and len(lm.runtime.engine().cache.addresses()) == 2 * len(usage.pools)
 
 
 @pytest.mark.parametrize("name", ["bert", "reranker", "embedding-gemma"])
@@ -53,7 +53,7 @@ def test_short_texts_are_replayed(member, name, replays):
     lm = member(name)
     for seed in range(5):
         ids = [2, *random_ids(3 + seed, seed), 3, *random_ids(8 - seed, seed), 3]
-        (found,) = lm._engine().embed([gemma3n.Prompt(ids)], "cls", normalize=False)
+        (found,) = lm.runtime.engine().embed([gemma3n.Prompt(ids)], "cls", normalize=False)
         assert relative_error(found, lm.model(torch.tensor([ids]))[0, 0]) < 1e-4
     assert len(replays) == 3 * (extension.active != extension.REFERENCE)
 

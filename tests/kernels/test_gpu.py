@@ -97,7 +97,9 @@ def test_the_towers_run_there_and_do_not_overflow(device, tmp_path, dtype, toler
     name = "model.vision_tower.timm_model.msfa.ffn.pw_proj.conv.weight"  # in Google's weights, it reaches 98
     folder = save_multimodal(tmp_path, {name: tower_tensors()[name] * 400})
     lm, messages = gemma3n.load(folder, device, dtype), asking(image(picture()), audio((sound(), 16_000)))
-    found, expected = (each._reader.chat(messages).spans for each in (lm, gemma3n.load(folder, "cpu", torch.float32)))
+    found, expected = (
+        each.runtime.reader.chat(messages).spans for each in (lm, gemma3n.load(folder, "cpu", torch.float32))
+    )
     assert all(relative_error(a.embeddings, b.embeddings) < tolerance for a, b in zip(found, expected, strict=True))
     assert all(weight.device == lm.device for kind in ("image", "audio") for weight in lm.tower(kind).parameters())
     assert logits(lm, messages).isfinite().all()

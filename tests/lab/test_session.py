@@ -32,7 +32,7 @@ def test_a_session_streams_what_chat_would_answer(demo, capsys):
 
 def test_a_fork_shares_cells_and_a_rewind_repeats_the_past(demo):
     session = demo.session(**GREEDY)
-    first, cache = session.send(LONG), demo._engine().cache
+    first, cache = session.send(LONG), demo.runtime.engine().cache
     cells, fork = cache.usage().full.cells, session.fork()
     assert cache.usage().full.cells == cells
     branched = fork.send("Peace!")
@@ -211,7 +211,7 @@ def test_an_interrupt_leaves_it_usable(demo, steps, kept):
     assert len(session.messages) == kept
     reply = session.send("Speak!")
     assert reply.logprobs == gemma3n.load("demo").chat(session.messages[:-1], **GREEDY).logprobs
-    demo._engine().cache.check()
+    demo.runtime.engine().cache.check()
 
 
 def test_an_interrupt_while_printing_frees_the_request(demo, monkeypatch):
@@ -222,7 +222,7 @@ def test_an_interrupt_while_printing_frees_the_request(demo, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept_by_the_notebook:
         patch.setattr(sys, "stdout", Interrupting())
         demo.session(**GREEDY).send("Who comes?")
-    assert kept_by_the_notebook.traceback and not demo._engine().scheduler.running
+    assert kept_by_the_notebook.traceback and not demo.runtime.engine().scheduler.running
 
 
 def test_a_context_and_a_stream_stop_when_their_model_is_closed(demo):
@@ -257,7 +257,7 @@ def test_closing_frees_the_model_and_leaves_another_alone(folders, demo, tmp_pat
     with gemma3n.load(source) as lm:
         adapter, session, run, layer = randomise(lm.new_lora()), lm.session(**GREEDY), lm.trace("a"), lm.model.layers[0]
         session.send("the dog")
-        pool = weakref.ref(lm._engine().cache._store.pools[0])
+        pool = weakref.ref(lm.runtime.engine().cache._store.pools[0])
         assert str(source) in Path("/proc/self/maps").read_text()
     assert str(source) not in Path("/proc/self/maps").read_text() and pool() is None
     uses = [

@@ -173,15 +173,15 @@ def test_every_form_of_a_part_gives_the_same_prompt(seeing, tmp_path):
     sounds += [{"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}]
     sounds += [{"type": "input_audio", "input_audio": {"data": encoded.replace("+", "-").replace("/", "_")}}]
     for parts in (images, sounds):
-        assert len({tuple(seeing._reader.chat(asking(part)).identities()) for part in parts}) == 1
+        assert len({tuple(seeing.runtime.reader.chat(asking(part)).identities()) for part in parts}) == 1
 
 
 def test_a_long_recording_is_split_and_the_user_is_told(seeing):
     samples = sound(60.1)
     with pytest.warns(UserWarning, match="lasts 60.1 s, so the model hears it as 3 clips"):
-        found = seeing._reader.chat(asking(audio((samples, 16_000))))
+        found = seeing.runtime.reader.chat(asking(audio((samples, 16_000))))
     clips = [samples[:480_000], samples[480_000:960_000], samples[960_000:]]
-    assert found.identities() == seeing._reader.chat(asking(*(audio((c, 16_000)) for c in clips))).identities()
+    assert found.identities() == seeing.runtime.reader.chat(asking(*(audio((c, 16_000)) for c in clips))).identities()
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_ids_and_logits_at_every_position(seeing, folder, parts, case):
 
 @pytest.mark.timm
 def test_a_prefill_in_chunks_that_end_inside_spans(lm, folder, parts):
-    lm._engine().scheduler.budget = lm._engine().context.micro_batch = 100
+    lm.runtime.engine().scheduler.budget = lm.runtime.engine().context.micro_batch = 100
     messages = CASES["both"](*parts)
     expected = oracle_logits(folder, messages)[1][-1].log_softmax(0)
     (found,) = lm.chat(messages, max_tokens=1, top_logprobs=20, ignore_eos=True).top_logprobs

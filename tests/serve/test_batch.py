@@ -241,7 +241,7 @@ def test_lines_are_read_no_faster_than_they_are_answered(demo):
     read = []
     slow, quick = (json.dumps({"prompt": "A", "max_tokens": count, "ignore_eos": True}) for count in (30, 1))
     endless = (read.append(number) or Line(number, quick if number else slow) for number in range(10**9))
-    served = Served("demo", demo._engine(), demo._reader, demo._options)
+    served = Served("demo", demo.runtime)
     assert len(json.loads(next(batch.results(endless, served, {})))["tokens"]) == 30 and len(read) == 256
 
 

@@ -33,8 +33,8 @@ def until(condition):
 @pytest.fixture
 def stepped(monkeypatch):
     lm, gate = gemma3n.load("demo", capacity=1000), threading.Semaphore(0)
-    state = SimpleNamespace(lm=lm, scheduler=lm._engine().scheduler, allow=gate.release, started=0)
-    executor, run = lm._engine().executor, Executor.run
+    state = SimpleNamespace(lm=lm, scheduler=lm.runtime.engine().scheduler, allow=gate.release, started=0)
+    executor, run = lm.runtime.engine().executor, Executor.run
 
     def gated(self, plan, *args):
         if self is executor and plan.work:
@@ -48,7 +48,7 @@ def stepped(monkeypatch):
         return connection
 
     monkeypatch.setattr(Executor, "run", gated)
-    served, state.post = Served("demo", lm._engine(), lm._reader, lm._options), post
+    served, state.post = Served("demo", lm.runtime), post
     app = create_app(served, Settings(None, 10**6, MAX_QUEUE, "mean"))
     state.worker = app.state.worker
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))

@@ -31,13 +31,13 @@ class Caller:
         self.lm, self.tokenizer = lm, lm.tokenizer
         self.compiler = SchemaCompiler(lm.tokenizer, len(lm.tokenizer))
         self.syntax = self.toolbox([tool({})]).syntax
-        assert bool(self.syntax.quote) == ("<|tool_call>" in lm._reader.template.source)
+        assert bool(self.syntax.quote) == ("<|tool_call>" in lm.runtime.reader.template.source)
         self.pieces = [lm.tokenizer.token_bytes(token, special=True) for token in range(len(lm.tokenizer))]
         self.longest_first = sorted(range(len(self.pieces)), key=lambda token: -len(self.pieces[token]))
 
     def toolbox(self, tools):
         options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-        return self.lm._reader.framing(options).toolbox
+        return self.lm.runtime.reader.framing(options).toolbox
 
     def spelled(self, arguments):
         return bare(arguments) if self.syntax.quote else json.dumps(arguments, ensure_ascii=False)

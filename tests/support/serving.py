@@ -1,5 +1,6 @@
 """A server in this process, on loopback, and a model that writes what a test dictates."""
 
+import copy
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ from typing import NamedTuple
 import torch
 import uvicorn
 
-from gemma3n.api.cli.serving import _served
 from gemma3n.serve import Served
 from gemma3n.serve.app import Settings, create_app
 from gemma3n.serve.listening import listen
@@ -36,13 +36,13 @@ class Running(NamedTuple):
 def running(lm, script=None, beside=(), **settings):
     """script: a list of texts. Each reply takes the first that is left. beside: an embedder and a reranker."""
 
-    def options(given, framing):
-        return lm._options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, framing)
+    def options(given, framing=None):
+        return own_options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, framing)
 
-    served = Served("model", lm._engine(), lm._reader, options, lm._towers.may_have, lm._origin.recipe)
-    app = create_app(
-        served, replace(Settings(None, 10**6, 64, None), **settings), *map(_served, ("embedder", "reranker"), beside)
-    )
+    runtime, own_options = copy.copy(lm.runtime), lm.runtime.options
+    runtime.options, runtime.engines = options, lm.runtime.engines
+    others = [each and Served(name, each.runtime) for name, each in zip(("embedder", "reranker"), beside, strict=False)]
+    app = create_app(Served("model", runtime), replace(Settings(None, 10**6, 64, None), **settings), *others)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
         pool.submit(server.run, [listener])

@@ -20,7 +20,7 @@ from gguf import GGUFReader
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import gemma3n
-from gemma3n.engine import engines
+from gemma3n.runtime import engines
 from gemma3n.text import ChatTemplate, TextStream, Tokenizer
 from gemma3n.text.backends.interchange import tokenizer_files
 from gemma3n.text.backends.sentencepiece_backend import SentencePieceBackend
@@ -74,7 +74,7 @@ def test_messages_and_a_servers_prompts_stay_text_in_silence(exact):
     assert exact.encode_chat(messages).count(END_OF_TURN) == 1
     asked = exact.encode_chat(messages, special=True)
     assert asked.count(END_OF_TURN) == 2 and exact.chat(messages, special=True, **GREEDY).prompt_tokens == len(asked)
-    assert START_OF_TURN not in exact._reader.plain(RENDERED).ids
+    assert START_OF_TURN not in exact.runtime.reader.plain(RENDERED).ids
 
 
 SPARE = PIECES - 1
@@ -252,4 +252,6 @@ def test_two_threads_share_one_engine(demo, monkeypatch):
         replies = list(pool.map(lambda _: demo.generate("Hi", **GREEDY).tokens, range(2)))
     assert len(made) == 1
     for other in (copy.copy(demo), copy.deepcopy(demo), pickle.loads(pickle.dumps(demo))):
-        assert other.generate("Hi", **GREEDY).tokens == replies[0] == replies[1] and other._engine() is not made[0]
+        assert (
+            other.generate("Hi", **GREEDY).tokens == replies[0] == replies[1] and other.runtime.engine() is not made[0]
+        )

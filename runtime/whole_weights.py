@@ -8,8 +8,8 @@ from .. import kernels
 from ..convert import Adapter, Stored, check_weights, replaceable, stored_weights
 from ..errors import InvalidArgument
 from ..model import Backbone, Config
+from ..model.paths import select
 from ..model.weights import Matrix
-from .paths import select
 
 _Held = tuple[Tensor, str | None]  # a weight as a module has it, and its packing
 

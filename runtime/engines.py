@@ -4,30 +4,33 @@ import threading
 
 import torch
 
+from ..engine import Engine
 from ..model import Backbone
 from ..text import Tokenizer
-from .engine import Engine
 
 
 class Engines:
+    """One for each role, because an engine cannot serve a call from within its own step, as a draft or a hook makes."""
+
     def __init__(self, capacity: int, cache_dtype: torch.dtype) -> None:
-        self._capacity, self.cache_dtype = capacity, cache_dtype
-        self._by_role: dict[str, Engine] = {}  # a model that drafts for itself needs a second one
+        self._capacity = capacity
+        self.cache_dtype = cache_dtype
+        self._by_role: dict[str, Engine] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple:
         return Engines, (self._capacity, self.cache_dtype)
 
-    def unused_copy(self) -> "Engines":
-        return Engines(self._capacity, self.cache_dtype)
-
     def get(self, role: str, model: Backbone, tokenizer: Tokenizer) -> Engine:
         with self._lock:
             engine = self._by_role.get(role)
-            is_stale = engine and (engine.model, engine.config, engine.device) != (model, model.config, model.device)
-            if engine is None or is_stale:
-                engine = self._by_role[role] = Engine(model, tokenizer, self._capacity, self.cache_dtype)
+            if engine is None or (engine.model, engine.config, engine.device) != (model, model.config, model.device):
+                engine = Engine(model, tokenizer, self._capacity, self.cache_dtype)
+                self._by_role[role] = engine
             return engine
+
+    def unused_copy(self) -> "Engines":
+        return Engines(self._capacity, self.cache_dtype)
 
     def forget(self) -> None:
         """Drops every computed prefix."""

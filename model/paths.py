@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import InvalidArgument
-from ..model import Backbone
-from ..model.attention import Attending
+from .attention import Attending
+from .backbone import Backbone
 
 _WEIGHTS = ".weights"
 

@@ -10,9 +10,9 @@ from ..convert import Adapter, Checkpoint, Factors, FilePath, adaptable, check_f
 from ..errors import InvalidArgument
 from ..errors.checks import finite, whole
 from ..model import Backbone, Config
+from ..model.paths import select
 from ..model.weights import LowRank, Matrix
 from ..text.reader import PromptReader
-from .paths import select
 from .whole_weights import WholeWeights, chosen_weights
 
 Patterns = str | Iterable[str]

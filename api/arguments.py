@@ -1,0 +1,24 @@
+"""The types of the arguments that `LM`'s methods take, for editors and type checkers."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from ..lab import Adapter, ControlVector
+from ..text.reader import PromptLike
+
+Source = str | os.PathLike[str]
+Prompts = Sequence[PromptLike] | Iterator[PromptLike]  # a str is one too, so the overloads for one prompt come first
+Adapters = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
+ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector, float] | None
+Pooling = Literal["mean", "last", "cls"]
+Embeddable = PromptLike | Mapping[str, Any]
+Embeddables = Sequence[Embeddable | Sequence[Mapping[str, Any]]] | Iterator[Embeddable]
+
+
+class EmbeddingOptions(TypedDict, total=False):
+    normalize: bool | None
+    task: str | None
+    dimensions: int | None
+    truncate: bool
+    special: bool | None

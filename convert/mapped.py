@@ -1,1 +1,0 @@
-from ..kernels.memory import MappedFile as MappedFile

@@ -1,0 +1,163 @@
+"""The owner of a loaded model, its tokenizer, its towers, its adapters and its engines."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..convert import Checkpoint, Placement, TowerSource, build_model, build_sense, model_name, snapshot
+from ..engine import Engine, Options, Piece
+from ..engine.drafting.choice import choose_drafter
+from ..engine.drafting.drafter import Drafter
+from ..errors import BadCheckpoint, InvalidArgument
+from ..kernels.memory import require_intact
+from ..media import Senses
+from ..model import Backbone
+from ..model.arguments import refuse_closed
+from ..model.towers import Sense
+from ..text import ChatTemplate, Messages, Tokenizer
+from ..text.framing import THINKING, ChatOptions, Framing
+from ..text.prompt import Prompt
+from ..text.reader import PromptReader, is_chat
+from .adapters import AdaptersInUse
+from .closing import free
+from .engines import Engines
+
+_LEAST_CAPACITY = 32_768  # by default
+_CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
+
+
+class Runtime:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        capacity: int | None,
+        template: ChatTemplate | None = None,
+        cache_dtype: torch.dtype | None = None,
+        model: Backbone | None = None,
+        tower_source: TowerSource | None = None,
+    ) -> None:
+        """template: the user's, in place of the checkpoint's. model: one that exists, in place of the checkpoint's."""
+        config = checkpoint.config
+        self._model: Backbone | None = build_model(checkpoint, placement) if model is None else model
+        self.origin = _without_weights(checkpoint)
+        self.tower_source = tower_source or TowerSource.of(checkpoint, None)
+        self.senses = Senses(partial(_load_sense, self.tower_source, self.model, placement.dtype), config.vocab_size)
+        self.reader = PromptReader(
+            model_name(checkpoint.path),
+            config.vocab_size,
+            config.hidden_size,
+            checkpoint.tokenizer,
+            checkpoint.chat_template,
+            chosen_template=template,
+            slots_of=self.senses.slots,
+            source_ending=config.source_ending,
+        )
+        self.adapters = AdaptersInUse(self.origin, self.reader)
+        self.engines = Engines(
+            capacity or max(_LEAST_CAPACITY, config.context_length), cache_dtype or placement.dtype or torch.float16
+        )
+        try:
+            self._defaults = Options().updated(checkpoint.sampling)
+        except InvalidArgument as error:
+            raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
+        self._defaults = self._defaults.updated(checkpoint.options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"engines": self.engines.unused_copy()}
+
+    @property
+    def model(self) -> Backbone:
+        return refuse_closed() if self._model is None else self._model
+
+    @model.setter
+    def model(self, model: Backbone) -> None:
+        self._model = model
+
+    @property
+    def is_closed(self) -> bool:
+        return self._model is None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.reader.tokenizer
+
+    def engine(self, role: str = "main") -> Engine:
+        return self.engines.get(role, self.model, self.tokenizer)
+
+    def close(self) -> None:
+        if self._model is None:
+            return
+        modules = [*self.senses.close(), self._model]
+        self._model = None
+        self.origin = replace(self.origin, unused={}, unshifted_norms={}, gguf_values={})
+        self.adapters = AdaptersInUse(self.origin, self.reader)
+        self.engines.clear()
+        for module in modules:
+            free(module)
+
+    # From a caller's arguments to the engine's
+
+    def options(self, given: Mapping[str, Any], framing: Framing | None = None) -> Options:
+        """Checked, and completed with the model's defaults. framing: for a chat."""
+        config = self.model.config
+        if framing:
+            config.require_causal_lm("chat")
+        else:
+            config.require_generation("generate")
+            for name in _CHAT_OPTIONS:
+                if given.get(name):
+                    raise InvalidArgument(f"{name} goes with messages, and not with a plain prompt")
+
+        own = {name: value for name, value in given.items() if name not in (*_CHAT_OPTIONS, "special")}
+        options = self._defaults.updated(own | {"draft": self._drafter(given.get("draft"))})
+        vocabulary = self.engine().vocabulary
+        options = options.without(token for token in self.origin.suppressed if token < vocabulary)
+        if not framing:
+            return options
+        stop = options.stop + self.reader.required_template().stop_strings(self.tokenizer)
+        return replace(options, stop=stop, toolbox=framing.toolbox, thinks=bool(framing.variables.get(THINKING)))
+
+    def prepare_chats(self, chats: list[Messages], given: Mapping[str, Any]) -> tuple[list[Prompt], Options]:
+        framing = self.reader.framing(given)
+        options = self.options(given, framing)
+        room = None if options.context_shift else self.engine().limit
+        return [self.reader.chat(messages, framing, room) for messages in chats], options
+
+    def stream(self, prompt: Any, given: Mapping[str, Any]) -> Iterator[Piece]:
+        """prompt: messages, or anything that `reader.plain` takes."""
+        if not is_chat(prompt):
+            return self.engine().stream(self.reader.plain(prompt, given.get("special")), self.options(given))
+        (read,), options = self.prepare_chats([prompt], given)
+        return self.engine().stream(read, options)
+
+    def _drafter(self, draft: object) -> Drafter | None:
+        other = getattr(draft, "runtime", None)  # that of an LM
+        if isinstance(other, Runtime):
+            draft = other.model if other.model.config.is_drafter else other.engine("draft")
+        return choose_drafter(draft, self.engine())
+
+    # For saving
+
+    def present_origin(self) -> Checkpoint:
+        """What the model came with, but for its weights, and with the chat template that is in use."""
+        return replace(self.origin, chat_template=self.reader.template)
+
+    def snapshot(self) -> Checkpoint:
+        """The model as it is now. Its weights are not copied."""
+        require_intact(self.model.state_dict().values())
+        return snapshot(self.model, self.present_origin())
+
+
+def _without_weights(checkpoint: Checkpoint) -> Checkpoint:
+    # Unused tensors forget their file. It cannot be copied, and a conversion would release it, with any edits.
+    unused = {name: replace(tensor, file=None) for name, tensor in checkpoint.unused.items()}
+    return replace(checkpoint, tensors={}, unused=unused)
+
+
+def _load_sense(source: TowerSource, model: Backbone, dtype: torch.dtype | None, kind: str) -> Sense:
+    device = model.device  # first, because a closed model refuses this before anything is downloaded
+    return build_sense(source.open(kind), device, dtype)

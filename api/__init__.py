@@ -25,7 +25,9 @@ from ..errors import (
 )
 
 if TYPE_CHECKING:
-    from ..engine import Batch, Context, Generation, Piece
+    from ..engine.batch import Batch
+    from ..engine.context import Context
+    from ..engine.results import Generation, Piece
     from ..lab import Adapter, ControlVector, Lens, Patching, Session, Trace, Training, TrainingStep
     from ..text.prompt import Prompt, Span
     from .conversion import Conversion, convert_model
@@ -40,7 +42,9 @@ _LAZY = {
     **dict.fromkeys(("from_model", "load"), ".loading"),
     **dict.fromkeys(("Prompt", "Span"), "..text.prompt"),
     **dict.fromkeys(("Conversion", "convert_model"), ".conversion"),
-    **dict.fromkeys(("Batch", "Context", "Generation", "Piece"), "..engine"),
+    "Batch": "..engine.batch",
+    "Context": "..engine.context",
+    **dict.fromkeys(("Generation", "Piece"), "..engine.results"),
     **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Patching", "Session", "Trace"), "..lab"),
     **dict.fromkeys(("Training", "TrainingStep"), "..lab"),
 }

@@ -25,8 +25,10 @@ from ..convert import (
     to_transformers,
     tower_of,
 )
-from ..engine import Context, Generation, Options, Piece
-from ..engine.options import GenerationOptions
+from ..engine.context import Context
+from ..engine.option_parsing import GenerationOptions
+from ..engine.options import Options
+from ..engine.results import Generation, Piece
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering

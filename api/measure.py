@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine import Batch
+from ..engine.batch import Batch
 from ..errors import InvalidArgument, NumericalError
 from .lm import LM
 

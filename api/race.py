@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..convert import Checkpoint, Placement, build_model
-from ..engine import Context
+from ..engine.context import Context
 from ..kernels.cpu import extension
 from ..kernels.gpu.guard import reason
 from ..kernels.gpu.tuning_cache import cached_choice

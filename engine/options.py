@@ -1,136 +1,104 @@
-"""The options of one generation, checked."""
+"""The options of one generation. Each is declared here once, with its default, its range and its help.
 
-import difflib
+The command line's flags and the fields of the server and of batch jobs follow from these declarations. This file imports
+no torch, so that `--help` need not wait for it.
+"""
+
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidArgument
 from ..errors.checks import real, whole
-from ..text.framing import ChatOptions
-from ..text.tools.toolbox import Toolbox
-from .drafting.drafter import Drafter
-from .sampling.processors import LogitsProcessor, as_processors
-from .schema import schema_text
 
-MAX_DRAFT_TOKENS, MAX_SAMPLES = 8, 1024
-_RANGES: dict[str, tuple[Callable[..., float], float, float]] = {
-    "max_tokens": (whole, 0, math.inf),
-    "temperature": (real, 0, math.inf),
-    "top_k": (whole, 0, math.inf),
-    "top_p": (real, 0, 1),
-    "min_p": (real, 0, 1),
-    "repetition_penalty": (real, 1e-3, 1e3),
-    "frequency_penalty": (real, -100, 100),
-    "presence_penalty": (real, -100, 100),
-    "seed": (whole, -math.inf, math.inf),
-    "top_logprobs": (whole, 0, 100),
-    "n": (whole, 1, MAX_SAMPLES),
-    "keep": (whole, 0, math.inf),
-    "draft_tokens": (whole, 1, MAX_DRAFT_TOKENS),
-}
-_MAX_BIAS = 1_000_000
-_OPTIONAL = ("max_tokens", "seed", "n")
+if TYPE_CHECKING:
+    from ..text.tools.toolbox import Toolbox
+    from .drafting.drafter import Drafter
+    from .sampling.processors import LogitsProcessor
+
+MAX_SAMPLES = 1024
+MAX_BIAS = 1_000_000
 
 
-class GenerationOptions(TypedDict, total=False):
-    """`Options` as a caller gives them, for editors. `n` and `draft` are typed where they are taken."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    repeat_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    top_logprobs: int | None
-    context_shift: bool | None
-    keep: int | None
-    draft_tokens: int | None
-    schema: Mapping[str, Any] | str | type | None
-    logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
+@dataclass(frozen=True)
+class Declaration:
+    help: str
+    kind: type | None = None  # int, float or bool. Other values are converted by option_parsing.py
+    least: float = -math.inf
+    most: float = math.inf
+    has_flag: bool = True  # whether its flag is made from this declaration, and not written out in api/cli/flags/
+    per_request: bool = True  # whether a client of the server or a batch job's line may set it
 
 
-_PUBLIC_OPTIONS = [*GenerationOptions.__annotations__, "n", "draft", "special", *ChatOptions.__annotations__]
+def _option(default: object, help: str, kind: type | None = None, *limits: float, **traits: bool) -> Any:
+    return field(default=default, metadata={"declaration": Declaration(help, kind, *limits, **traits)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    max_tokens: int | None = 1024
-    temperature: float = 1.0
-    top_k: int = 64
-    top_p: float = 0.95
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    top_logprobs: int = 0
-    n: int | None = None
-    context_shift: bool = False
-    keep: int = 4
-    draft: Drafter | None = None
-    draft_tokens: int = 4
-    schema: str | None = None  # as JSON text
-    logits_processor: tuple[LogitsProcessor, ...] = ()
-    toolbox: Toolbox | None = None
-    thinks: bool | None = None  # in a chat: whether the model was asked to reason first
+    max_tokens: int | None = _option(1024, "the most tokens to write; -1 for no limit", int, 0, has_flag=False)
+    temperature: float = _option(1.0, "divides the logits; 0 is greedy", float, 0)
+    top_k: int = _option(64, "sample among this many tokens; 0 is off", int, 0)
+    top_p: float = _option(0.95, "sample among the tokens that together have this probability; 1 is off", float, 0, 1)
+    min_p: float = _option(
+        0.0, "drop tokens below this share of the likeliest one's probability; 0 is off", float, 0, 1
+    )
+    repetition_penalty: float = _option(1.0, "discourages tokens that have occurred; 1 is off", float, 1e-3, 1e3)
+    frequency_penalty: float = _option(0.0, "is taken off a token's logit for each use; 0 is off", float, -100, 100)
+    presence_penalty: float = _option(0.0, "is taken off a token's logit for any use; 0 is off", float, -100, 100)
+    logit_bias: dict[int, float] = field(
+        default_factory=dict, metadata={"declaration": Declaration("add to a token's logit", has_flag=False)}
+    )
+    seed: int | None = _option(None, "the same seed gives the same text", int)
+    stop: tuple[str, ...] = _option((), "stop before this text", has_flag=False)
+    ignore_eos: bool = _option(False, "go on past the model's stop tokens", bool)
+    top_logprobs: int = _option(0, "report this many of the likeliest ids at each token", int, 0, 100, has_flag=False)
+    schema: str | None = _option(None, "write only JSON that matches this schema", has_flag=False)  # as JSON text
+
+    n: int | None = _option(None, "samples of each prompt", int, 1, MAX_SAMPLES, has_flag=False, per_request=False)
+    context_shift: bool = _option(False, "when the context is full, drop old tokens and go on", bool, per_request=False)
+    keep: int = _option(4, "first tokens that a context shift keeps", int, 0, per_request=False)
+    draft: "Drafter | None" = _option(
+        None, "speculative decoding; the output does not change", has_flag=False, per_request=False
+    )
+    draft_tokens: int = _option(4, "guesses per step, 1 to 8", int, 1, 8, per_request=False)
+    logits_processor: "tuple[LogitsProcessor, ...]" = _option(
+        (), "functions that change the logits", has_flag=False, per_request=False
+    )
+
+    # These two follow from the options of a chat.
+    toolbox: "Toolbox | None" = None
+    thinks: bool | None = None  # whether the model was asked to reason first. None outside a chat
 
     def __post_init__(self) -> None:
-        for name, (check, least, most) in _RANGES.items():
-            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
-                object.__setattr__(self, name, check(name, value, least, most))
+        for name, declaration in DECLARATIONS.items():
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, _checked(name, value, declaration))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
-        for name in ("ignore_eos", "context_shift"):
-            if getattr(self, name) not in (True, False):
-                raise InvalidArgument(f"{name} must be true or false, not {getattr(self, name)!r}")
         if (self.schema is not None or self.toolbox) and self.ignore_eos:
             raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
 
     def without(self, tokens: Iterable[int]) -> "Options":
         """With these never sampled."""
-        banned = dict.fromkeys(tokens, -_MAX_BIAS)
+        banned = dict.fromkeys(tokens, -MAX_BIAS)
         return replace(self, logit_bias=self.logit_bias | banned) if banned else self
 
-    def updated(self, given: Mapping[str, Any]) -> "Options":
-        """These options with the given ones in their place. None means the default, but no limit for `max_tokens`."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
-        for spelling, value in given.items():
-            name = "repetition_penalty" if spelling == "repeat_penalty" else spelling  # which is llama.cpp's
-            if name not in values or name not in _PUBLIC_OPTIONS:
-                close = difflib.get_close_matches(name, _PUBLIC_OPTIONS, n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_PUBLIC_OPTIONS)}"
-                raise InvalidArgument(f"there is no option {name!r}; {hint}")
-            if value is not None or name == "max_tokens":
-                values[name] = schema_text(value) if name == "schema" else value
-        stop = values["stop"]
-        values["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
-        values["logits_processor"] = as_processors(values["logits_processor"])
-        values["logit_bias"] = _biases(values["logit_bias"])
-        is_unlimited = isinstance(values["max_tokens"], int) and values["max_tokens"] == -1
-        return Options(**values | {"max_tokens": None} if is_unlimited else values)
+
+DECLARATIONS: dict[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
+}
+ALIASES = {"repeat_penalty": "repetition_penalty"}  # llama.cpp's name
+PER_REQUEST = [*(name for name, declaration in DECLARATIONS.items() if declaration.per_request), *ALIASES]
 
 
-def _biases(given: Any) -> dict[int, float]:
-    """JSON has ids as text. llama.cpp's clients send pairs, and False to forbid a token."""
-    try:
-        pairs = [(int(token) if isinstance(token, str) else token, bias) for token, bias in dict(given).items()]
-    except (TypeError, ValueError):
-        raise InvalidArgument(f"logit_bias must map token ids to numbers, not {given!r:.80}") from None
-    return {
-        whole("a token id in logit_bias", token, 0): (
-            -_MAX_BIAS if bias is False or bias == -math.inf else real("a logit bias", bias, -_MAX_BIAS, _MAX_BIAS)
-        )
-        for token, bias in pairs
-    }
+def _checked(name: str, value: object, declaration: Declaration) -> object:
+    if declaration.kind is int:
+        return whole(name, value, declaration.least, declaration.most)
+    if declaration.kind is float:
+        return real(name, value, declaration.least, declaration.most)
+    if declaration.kind is bool and value not in (True, False):
+        raise InvalidArgument(f"{name} must be true or false, not {value!r}")
+    return value

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..engine import Piece
+from ..engine.results import Piece
 from ..model import Backbone, Config
 from ..model.weights import Matrix
 from ..text import Tokenizer

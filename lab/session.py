@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
-from ..engine import Generation
+from ..engine.results import Generation
 from ..engine.saving.saved import FilePath, holds_weights, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
 from ..errors.checks import whole

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..model import Backbone
 from ..text import Tokenizer
 

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from ..convert import Checkpoint, Placement, TowerSource, build_model, build_sense, model_name, snapshot
-from ..engine import Engine, Options, Piece
 from ..engine.drafting.choice import choose_drafter
 from ..engine.drafting.drafter import Drafter
+from ..engine.engine import Engine
+from ..engine.option_parsing import updated
+from ..engine.options import Options
+from ..engine.results import Piece
 from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.memory import require_intact
 from ..media import Senses
@@ -61,10 +64,10 @@ class Runtime:
             capacity or max(_LEAST_CAPACITY, config.context_length), cache_dtype or placement.dtype or torch.float16
         )
         try:
-            self._defaults = Options().updated(checkpoint.sampling)
+            self._defaults = updated(Options(), checkpoint.sampling)
         except InvalidArgument as error:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
-        self._defaults = self._defaults.updated(checkpoint.options)
+        self._defaults = updated(self._defaults, checkpoint.options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"engines": self.engines.unused_copy()}
@@ -113,7 +116,7 @@ class Runtime:
                     raise InvalidArgument(f"{name} goes with messages, and not with a plain prompt")
 
         own = {name: value for name, value in given.items() if name not in (*_CHAT_OPTIONS, "special")}
-        options = self._defaults.updated(own | {"draft": self._drafter(given.get("draft"))})
+        options = updated(self._defaults, own | {"draft": self._drafter(given.get("draft"))})
         vocabulary = self.engine().vocabulary
         options = options.without(token for token in self.origin.suppressed if token < vocabulary)
         if not framing:

@@ -21,7 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gemma3n.convert.checkpoint import DENSE_TYPES
 from gemma3n.convert.fitting import skeleton, tensor_shapes
 from gemma3n.convert.gguf.config import gguf_layout
-from gemma3n.engine import Batch, Context
+from gemma3n.engine.batch import Batch
+from gemma3n.engine.context import Context
 from gemma3n.kernels.nested import tensors_in
 from gemma3n.kernels.unpack import block_size
 from gemma3n.model import Decoder

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from ..engine import Engine, Piece
+from ..engine.engine import Engine
 from ..engine.requests import EngineRequest
+from ..engine.results import Piece
 from ..scheduling import MAX_RUNNING
 
 _MAX_SHARE = MAX_RUNNING // 2  # of one job's requests in the engine, so that others still get a turn

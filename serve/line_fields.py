@@ -4,35 +4,13 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+from ..engine.options import PER_REQUEST
 from ..errors import InvalidArgument
+from ..text.framing import ChatOptions
 from ..text.media_columns import is_blank
 
-CHAT_OPTIONS = (
-    "chat_template_kwargs",
-    "thinking",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "continue_final_message",
-)
-OPTIONS = (
-    "max_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "repeat_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "seed",
-    "stop",
-    "ignore_eos",
-    "top_logprobs",
-    "schema",
-    *CHAT_OPTIONS,
-)
+CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
+OPTIONS = (*PER_REQUEST, *CHAT_OPTIONS)
 
 # Other interfaces' names for an option. As with the options, a near miss counts too.
 _OTHER_SPELLINGS = (

@@ -5,7 +5,7 @@ from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from .jobs import Job
 
 _RATE_SECONDS = 10

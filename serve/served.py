@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..engine.requests import GenerationRequest
 from ..engine.saving.fingerprint import fingerprint, fingerprint_v1
 from ..runtime import Runtime

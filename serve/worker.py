@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from .jobs import Job, Pieces
 from .metrics import Metrics
 from .problems import Problem

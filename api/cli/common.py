@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from ...engine import Generation, Options
+from ...engine.option_parsing import updated
+from ...engine.options import DECLARATIONS, Options
+from ...engine.results import Generation
 from ...errors import InvalidArgument, MissingExtra
 from ...media import require_libraries
 from ...text.files import decode_text, read_bytes, read_text, user_path
@@ -17,22 +19,7 @@ from ..lm import LM
 from ..loading import load
 from .adapters import apply_adapters
 
-_OPTIONS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "seed",
-    "stop",
-    "ignore_eos",
-    "context_shift",
-    "keep",
-    "draft_tokens",
-)
+_OPTIONS = [name for name, declaration in DECLARATIONS.items() if declaration.has_flag] + ["logit_bias", "stop"]
 _MAX_THREADS = 1024
 _STDIN_NAMES = {"-", "/dev/stdin", "/dev/fd/0"}
 
@@ -119,7 +106,7 @@ def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     options["max_tokens"] = args.max_tokens
     if (schema := args.json_schema) is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
-    Options().updated(options)  # a mistyped value should not have to wait for a download
+    updated(Options(), options)  # a mistyped value should not have to wait for a download
     for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}
     return options | {name: value for name, value in for_chats.items() if value is not None}
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ...engine.options import PER_REQUEST
 from ...engine.schema import lenient
 from ...text.files import decode_text
 from ...text.framing import THINKING, ChatOptions
@@ -16,18 +17,8 @@ from .fields import known_fields
 
 MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
 
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "repeat_penalty",
-    "seed",
-    "ignore_eos",
-    "n",
-)
-_PENALTIES = ("frequency_penalty", "presence_penalty", "logit_bias")
+# The options that a body has under their own name, and passes on as they are.
+_PLAIN_OPTIONS = [name for name in (*PER_REQUEST, "n") if name not in ("max_tokens", "stop", "schema", "top_logprobs")]
 _NO_LIMIT = -1
 _Limit = Annotated[int, Field(ge=_NO_LIMIT)] | None
 
@@ -119,7 +110,7 @@ class _Generating(Body):
         if len(penalties) > 1:
             message = "repeat_penalty is another name for repetition_penalty, but their values differ"
             raise Problem(400, message, "repeat_penalty")
-        options = {name: getattr(self, name) for name in _SAMPLING + _PENALTIES}
+        options = {name: getattr(self, name) for name in _PLAIN_OPTIONS}
         if self.top_k == -1:  # other servers' way to say "off"
             options["top_k"] = 0
         return options | {

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ...engine import Piece
 from ...engine.requests import GenerationRequest
+from ...engine.results import Piece
 from ...engine.sampling.rules import Choice
 from ...text import Tokenizer
 from ..problems import Problem

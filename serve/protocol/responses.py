@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ...engine import Piece
 from ...engine.requests import GenerationRequest
+from ...engine.results import Piece
 from ..problems import Problem
 from .bodies import Body, ChatBody
 from .replies import JSON

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,8 @@ from places import ROOT
 
 import gemma3n
 from gemma3n.api.lm import CallOptions
-from gemma3n.engine import Options
+from gemma3n.engine.options import ALIASES, DECLARATIONS, PER_REQUEST
+from gemma3n.serve.protocol.bodies import ChatBody
 from gemma3n.text.framing import ChatOptions
 
 SOURCES = [
@@ -43,12 +43,12 @@ RETURNS = {
 }
 
 
-def test_every_option_is_typed():
-    checked = {field.name for field in fields(Options)} - {
-        "toolbox",
-        "thinks",
-    }  # which follow from the options of a chat
-    assert {*CallOptions.__annotations__, "n"} == checked | {*ChatOptions.__annotations__, "special", "repeat_penalty"}
+def test_every_option_is_typed_served_and_documented():
+    others = {*ChatOptions.__annotations__, "special"}
+    assert {*CallOptions.__annotations__, "n"} == {*DECLARATIONS, *ALIASES, *others}
+    assert set(PER_REQUEST) - set(ChatBody.model_fields) == {"schema"}  # which comes as response_format
+    manual = "".join(path.read_text() for path in (ROOT / "docs").rglob("python.md"))
+    assert [name for name in DECLARATIONS if f"| `{name}` |" not in manual] == []
 
 
 def test_every_relative_import_resolves_in_the_checkout():

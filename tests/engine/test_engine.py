@@ -13,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemma3n
-from gemma3n.engine import Context, Options
+from gemma3n.engine.context import Context
 from gemma3n.engine.drafting.ngram import ngram_draft
+from gemma3n.engine.option_parsing import updated
+from gemma3n.engine.options import Options
 from gemma3n.scheduling import scheduler
 from gemma3n.text import TextStream
 from gemma3n.text.prompt import Prompt
@@ -254,7 +256,7 @@ def test_any_number_of_accepted_drafts_gives_plain_greedy(fresh, exact, drafted,
         options = Options(max_tokens=3 * W + 6, draft=drafter(guess), draft_tokens=drafted, **GREEDY)
         for start in range(1, right + 2):  # so that a step begins at every length
             (out,) = lm.runtime.engine().generate(
-                [gemma3n.Prompt(truth[:start])], options.updated({"max_tokens": len(truth) - start})
+                [gemma3n.Prompt(truth[:start])], updated(options, {"max_tokens": len(truth) - start})
             )
             assert out.tokens == truth[start:]
             assert (out.accepted_tokens > 0, out.accepted_tokens == out.drafted_tokens) == (right > 0, right == drafted)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemma3n
-from gemma3n.engine import Context
+from gemma3n.engine.context import Context
+from gemma3n.engine.options import Options
 from gemma3n.engine.requests import GenerationRequest
 from gemma3n.text.prompt import Prompt
 
@@ -83,7 +84,7 @@ def test_nothing_starts_early_where_an_edit_or_a_hook_would_notice(fresh, early)
 
 
 def test_a_servers_streams_start_early_and_a_newcomer_waits_one_step(fresh, exact, early):
-    engine, options = leading(fresh()).runtime.engine(), gemma3n.engine.Options(max_tokens=12, **SEEDED)
+    engine, options = leading(fresh()).runtime.engine(), Options(max_tokens=12, **SEEDED)
     first, second = engine.requests([Prompt(random_ids(5)), Prompt(random_ids(7, 1))], options, streamed=True)
     for arrivals in ([first], [], [second], []):
         engine.serve_step(arrivals)
@@ -98,7 +99,7 @@ def test_logits_from_before_a_change_are_dropped(fresh):
     found = []
     for lm in (fresh(), leading(fresh())):
         engine = lm.runtime.engine()
-        (request,) = engine.requests([Prompt(random_ids(5))], gemma3n.engine.Options(max_tokens=6, **SEEDED))
+        (request,) = engine.requests([Prompt(random_ids(5))], Options(max_tokens=6, **SEEDED))
         engine.serve_step([request])
         with torch.no_grad():
             lm.model.norm.weight.mul_(-3)
@@ -110,7 +111,7 @@ def test_logits_from_before_a_change_are_dropped(fresh):
 def test_ctrl_c_after_the_early_start_costs_another_request_nothing(fresh, exact, monkeypatch):
     lm, take, calls = leading(fresh()), GenerationRequest.take, []
     engine = lm.runtime.engine()
-    (other,) = engine.requests([Prompt(random_ids(5))], gemma3n.engine.Options(max_tokens=12, **SEEDED))
+    (other,) = engine.requests([Prompt(random_ids(5))], Options(max_tokens=12, **SEEDED))
     engine.serve_step([other])
 
     def interrupted(self, *args):

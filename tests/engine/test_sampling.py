@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemma3n.engine import Options
+from gemma3n.engine.options import Options
 from gemma3n.engine.sampling.cpu import choose, distribution, highest
 from gemma3n.engine.sampling.gpu import read_choices, start_choosing
 from gemma3n.engine.sampling.rules import TokenRule

@@ -21,8 +21,9 @@ from gemma3n.api.cli import main
 from gemma3n.api.loading import open_source
 from gemma3n.cache import EngineCache
 from gemma3n.convert.build import Placement, build_model
-from gemma3n.engine import Options, runner
+from gemma3n.engine import runner
 from gemma3n.engine.cache_layout import cache_layout
+from gemma3n.engine.options import Options
 from gemma3n.engine.sampling import gpu as gpu_sampling
 from gemma3n.engine.sampling.rules import TokenRule
 from gemma3n.engine.step_inputs import StepInputs

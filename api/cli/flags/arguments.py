@@ -8,12 +8,14 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from ....engine.options import ALIASES, DECLARATIONS, Options
 from . import adapters as adapter_flags
 from .repeats import Pairs, Parser, Switch
 from .values import json_object, key_and_value, medium, numbers, pattern_and_type, positive, token_and_bias
 
 DEFAULT_MODEL = "unsloth/gemma-3n-E2B-it-GGUF:Q4_K_M"
 _SOURCES = 'a GGUF file, a Hugging Face folder, "owner/repo[:QUANT]", "e2b", "e4b" or "demo"'
+_DEFAULTS = Options()
 _MODEL_HELP = f"{_SOURCES} (default: Gemma 3n E2B, a 3.0 GB download)"
 
 
@@ -313,30 +315,48 @@ def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 def _add_sampling(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("sampling (the defaults are the model's)")
+    limit = _DEFAULTS.max_tokens
     group.add_argument(
-        "-n", "--max-tokens", type=int, default=1024, metavar="N", help="-1 for no limit (default: 1024)"
+        "-n", "--max-tokens", type=int, default=limit, metavar="N", help=f"{_help('max_tokens')} (default: {limit})"
     )
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
-    group.add_argument("--top-k", type=int, metavar="K", help="0 is off")
-    group.add_argument("--top-p", type=float, metavar="P", help="1 is off")
-    group.add_argument("--min-p", type=float, metavar="P", help="0 is off")
-    group.add_argument("--repetition-penalty", "--repeat-penalty", type=float, metavar="R", help="1 is off")
-    group.add_argument("--frequency-penalty", type=float, metavar="F", help="for each use of a token; 0 is off")
-    group.add_argument("--presence-penalty", type=float, metavar="P", help="for any use of a token; 0 is off")
-    group.add_argument("--logit-bias", type=token_and_bias, action=Pairs, metavar="ID=BIAS", help="may be repeated")
+    _add_declared(group, per_request=True)
+    group.add_argument(
+        "--logit-bias",
+        type=token_and_bias,
+        action=Pairs,
+        metavar="ID=BIAS",
+        help=f"{_help('logit_bias')}; may be repeated",
+    )
+    group.add_argument("--stop", action="append", metavar="TEXT", help=f"{_help('stop')}; may be repeated")
+    group.add_argument("--json-schema", metavar="FILE|JSON", help=_help("schema"))
     group.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
     group.add_argument("--think", action=Switch, help="reason before answering, if the model can")
-    group.add_argument("--seed", type=int)
-    group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
-    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
-    group.add_argument("--json-schema", metavar="FILE|JSON", help="write only JSON that matches this schema")
 
 
 def _add_generation(command: argparse.ArgumentParser) -> None:
     _add_engine(command).add_argument("--system", metavar="TEXT", help="a system message")
     _add_sampling(command)
     group = command.add_argument_group("context and drafts")
-    group.add_argument("--context-shift", action="store_true", help="when full, drop old tokens and go on")
-    group.add_argument("--keep", type=int, metavar="N", help="first tokens that a shift keeps (default: 4)")
-    group.add_argument("--draft", metavar="ngram|MODEL", help="speculative decoding; the output does not change")
-    group.add_argument("--draft-tokens", type=int, metavar="N", help="guesses per step, 1 to 8 (default: 4)")
+    _add_declared(group, per_request=False)
+    group.add_argument("--draft", metavar="ngram|MODEL", help=_help("draft"))
+
+
+def _add_declared(group: argparse._ArgumentGroup, per_request: bool) -> None:
+    """The flags that follow from engine/options.py."""
+    for name, declaration in DECLARATIONS.items():
+        if not declaration.has_flag or declaration.per_request != per_request:
+            continue
+        spellings = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
+        flags = [f"--{spelling.replace('_', '-')}" for spelling in spellings]
+        if declaration.kind is bool:
+            group.add_argument(*flags, action="store_true", help=declaration.help)
+        elif declaration.kind is int:
+            # A model may bring its own defaults, but only for the options of a request.
+            default = "" if per_request else f" (default: {getattr(_DEFAULTS, name)})"
+            group.add_argument(*flags, type=int, metavar="N", help=declaration.help + default)
+        else:
+            group.add_argument(*flags, type=float, metavar="X", help=declaration.help)
+
+
+def _help(option: str) -> str:
+    return DECLARATIONS[option].help

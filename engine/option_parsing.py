@@ -1,0 +1,89 @@
+"""From the options as a caller gives them to `Options`."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict
+
+from ..errors import InvalidArgument
+from ..errors.checks import real, whole
+from ..text.framing import ChatOptions
+from .options import ALIASES, DECLARATIONS, MAX_BIAS, Options
+from .sampling.processors import LogitsProcessor, as_processors
+from .schema import schema_text
+
+
+class GenerationOptions(TypedDict, total=False):
+    """`Options` as a caller gives them, for editors. A test keeps it complete. `LM` adds `n` and `draft`."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    repeat_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    context_shift: bool | None
+    keep: int | None
+    draft_tokens: int | None
+    schema: Mapping[str, Any] | str | type | None
+    logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
+
+
+def updated(options: Options, given: Mapping[str, Any]) -> Options:
+    """`options` with the given ones in their place. None changes nothing, but for `max_tokens` it means no limit."""
+    changes = {}
+    for spelling, value in given.items():
+        name = ALIASES.get(spelling, spelling)
+        if name not in DECLARATIONS:
+            raise _unknown_option(name)
+        if value is not None or name == "max_tokens":
+            changes[name] = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+    return replace(options, **changes)
+
+
+def _unknown_option(name: str) -> InvalidArgument:
+    known = [*DECLARATIONS, *ALIASES, "special", *ChatOptions.__annotations__]
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+    return InvalidArgument(f"there is no option {name!r}; {hint}")
+
+
+def _token_limit(given: object) -> object:
+    is_unlimited = isinstance(given, int) and given == -1
+    return None if is_unlimited else given
+
+
+def _stop_strings(given: object) -> tuple:
+    return tuple(given) if isinstance(given, list | tuple | set) else (given,)
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """JSON has ids as text. llama.cpp's clients send pairs, and False to forbid a token."""
+    try:
+        pairs = [(int(token) if isinstance(token, str) else token, bias) for token, bias in dict(given).items()]
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"logit_bias must map token ids to numbers, not {given!r:.80}") from None
+    biases = {}
+    for token, bias in pairs:
+        if bias is False or bias == -math.inf:
+            bias = -MAX_BIAS
+        biases[whole("a token id in logit_bias", token, 0)] = real("a logit bias", bias, -MAX_BIAS, MAX_BIAS)
+    return biases
+
+
+_CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    "max_tokens": _token_limit,
+    "stop": _stop_strings,
+    "logit_bias": _biases,
+    "schema": schema_text,
+    "logits_processor": as_processors,
+}

@@ -42,11 +42,11 @@ from ..lab.tuning.finetune import Finetuning
 from ..lab.tuning.training import Callback, Schedule
 from ..lab.weighting import weighted
 from ..model import Backbone
-from ..model.towers import Sense
+from ..model.towers import Tower
 from ..runtime import Runtime, retrieval
 from ..runtime.adapters import RANK, TARGETS, Patterns
 from ..text import Messages, Tokenizer
-from ..text.framing import ChatOptions
+from ..text.chat_options import ChatOptions
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, as_list, is_chat
 from .arguments import Adapters, ControlVectors, Embeddable, Embeddables, EmbeddingOptions, Pooling, Prompts, Source
@@ -86,9 +86,9 @@ class LM:
     def has_chat_template(self) -> bool:
         return self.runtime.reader.template is not None
 
-    def tower(self, kind: Literal["image", "audio"]) -> Sense:
+    def tower(self, kind: Literal["image", "audio"]) -> Tower:
         """The modules that embed images or sound. They are loaded at the first use."""
-        return self.runtime.senses[kind]
+        return self.runtime.towers[kind]
 
     def close(self) -> None:
         """Frees the weights, the mapped files and the cache. Running the model is an error from then on."""
@@ -172,8 +172,8 @@ class LM:
         unknown = options.keys() - ChatOptions.__annotations__.keys()
         if unknown:
             raise TypeError(f"encode_chat has no option {min(unknown)!r}")
-        framing = self.runtime.reader.framing({**options, "special": special})
-        return self.runtime.reader.plain(self.runtime.reader.outline(messages, framing).ids).ids
+        chat_settings = self.runtime.reader.chat_settings({**options, "special": special})
+        return self.runtime.reader.plain(self.runtime.reader.layout(messages, chat_settings).ids).ids
 
     # Scoring
 
@@ -270,7 +270,7 @@ class LM:
         inputs, several = as_list(texts)
         size = retrieval.vector_size(self.runtime, dimensions)
         prompts = retrieval.embedding_prompts(self.runtime, inputs, task, truncate, special)
-        pooling = self.runtime.origin.recipe.pooling if pooling is None else pooling
+        pooling = self.runtime.origin.pooling_config.pooling if pooling is None else pooling
         vectors = retrieval.embed(self.runtime, prompts, pooling, normalize, dimensions)
         if not several:
             return vectors[0]
@@ -317,7 +317,7 @@ class LM:
         prompts, several = ([prompt], False) if is_chat(prompt) else as_list(prompt)
         reads = [partial(self.runtime.reader.read, each, special) for each in prompts or [prompt]]
         traces = [
-            trace(lambda: self.model, self.runtime.senses, each, patterns, logits, grad, self._spelling())
+            trace(lambda: self.model, self.runtime.towers, each, patterns, logits, grad, self._spelling())
             for each in reads
         ]
         return traces if several else traces[0]
@@ -348,7 +348,7 @@ class LM:
     def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
         """Within the block, the output of each module that matches a pattern passes through its function."""
         try:
-            with editing_all(self.model, self.runtime.senses, edits):
+            with editing_all(self.model, self.runtime.towers, edits):
                 yield
         finally:
             self.runtime.engines.forget()  # a stream that began earlier may have stepped within the block
@@ -479,7 +479,7 @@ class LM:
 
     def clear_cache(self) -> None:
         """Forgets every computed prefix, and the embeddings of images and sound."""
-        self.runtime.senses.forget()
+        self.runtime.towers.forget()
         self.runtime.engine().forget()
 
     # Saving
@@ -504,7 +504,7 @@ class LM:
         given = checked_media(media)
         if given is None:
             towers = self.runtime.tower_source.all_to_convert(
-                {kind: tower_of(kind, each) for kind, each in self.runtime.senses.loaded.items()}
+                {kind: tower_of(kind, each) for kind, each in self.runtime.towers.loaded.items()}
             )
         else:
             towers = replace(self.runtime.tower_source, given=given).all_to_convert({})

@@ -9,14 +9,14 @@ import torch
 from ..cache import CACHE_TYPES, require_support
 from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, checked_media, open_checkpoint
 from ..errors import InvalidArgument
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..kernels import devices
 from ..model import Backbone
 from ..runtime import Runtime
 from ..text import ChatTemplate, Tokenizer
 from .arguments import Source
+from .device_choice import faster_placement
 from .lm import LM
-from .race import faster_placement
 
 
 def load(
@@ -105,4 +105,4 @@ def open_source(source: Source, revision: str | None = None) -> Checkpoint:
 
 
 def _checked_capacity(capacity: int | None) -> int | None:
-    return None if capacity is None else whole("capacity", capacity, 1, 2**31 - 1)
+    return None if capacity is None else check_int("capacity", capacity, 1, 2**31 - 1)

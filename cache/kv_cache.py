@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import InvalidArgument
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from .drawing import draw
 from .inspection import Usage, integrity_problems, pool_usage
 from .layout import Layout
@@ -27,7 +27,7 @@ class Snapshot:
 
 class KVCache:
     def __init__(self, layout: Layout, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.capacity = whole("capacity", capacity, least=1, most=MAX_POSITION)
+        self.capacity = check_int("capacity", capacity, least=1, most=MAX_POSITION)
         self._unrepaired_store = Store(layout, self.capacity, dtype, device)
         self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self._snapshot_numbers = itertools.count()
@@ -74,7 +74,7 @@ class KVCache:
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> None:
         """Drops the rows in the range; from every sequence if `seq` is negative."""
         changes: dict[Hashable, Rows] = {}
-        for each in self.seqs() if whole("seq", seq) < 0 else [sequence_id(seq)]:
+        for each in self.seqs() if check_int("seq", seq) < 0 else [sequence_id(seq)]:
             rows = self._rows(each)
             span = _span(rows, p0, p1)
             if span.start < span.stop:
@@ -100,11 +100,11 @@ class KVCache:
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Adds `delta` to the positions in the range. Rows that fall below 0 are dropped."""
-        self._move("seq_add", seq, p0, p1, np.add, whole("delta", delta, least=-(2**62), most=2**62))
+        self._move("seq_add", seq, p0, p1, np.add, check_int("delta", delta, least=-(2**62), most=2**62))
 
     def seq_div(self, seq: int, p0: int, p1: int, d: int) -> None:
         """Divides the positions in the range by `d`, rounding down."""
-        self._move("seq_div", seq, p0, p1, np.floor_divide, whole("d", d, least=1, most=2**62))
+        self._move("seq_div", seq, p0, p1, np.floor_divide, check_int("d", d, least=1, most=2**62))
 
     def clear(self) -> None:
         """Drops every sequence."""
@@ -135,7 +135,7 @@ class KVCache:
         """Frees the sliding cells that the next token cannot see, except `slack` positions for a rewind."""
         store = self._store
         rows = self._rows(seq)
-        slack = whole("slack", slack, least=0)
+        slack = check_int("slack", slack, least=0)
         for pool in store.pools:
             if not pool.window:
                 continue
@@ -197,11 +197,11 @@ class KVCache:
 
 
 def sequence_id(seq: int) -> int:
-    return whole("a sequence id", seq, least=0, most=2**63 - 1)
+    return check_int("a sequence id", seq, least=0, most=2**63 - 1)
 
 
 def _span(rows: Rows, p0: int, p1: int) -> slice:
     def bound(name: str, position: int) -> int:
-        return max(-1, min(whole(name, position), MAX_POSITION + 1))
+        return max(-1, min(check_int(name, position), MAX_POSITION + 1))
 
     return rows.span(bound("p0", p0), bound("p1", p1))

@@ -20,8 +20,8 @@ from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
 from .structure import stored_weights
+from .towers.checkpoint import build_tower, kind_of, tower_of
 from .towers.source import Media, TowerSource, checked_media
-from .towers.tower import build_sense, kind_of, tower_of
 
 __all__ = [
     "Adapter",
@@ -48,7 +48,7 @@ __all__ = [
     "architecture_of",
     "as_transformers",
     "build_model",
-    "build_sense",
+    "build_tower",
     "check_fit",
     "check_weights",
     "checked_media",

@@ -15,7 +15,7 @@ from ..errors import BadCheckpoint, Error
 from ..kernels.memory import MappedFile, require_intact
 from ..model import Config
 from ..text import ChatTemplate, Tokenizer
-from ..text.embedding import Recipe
+from ..text.embedding import PoolingConfig
 from .fields import Fields
 
 HEAD, TABLE = "lm_head.weight", "embed_tokens.weight"
@@ -84,7 +84,7 @@ class Checkpoint:
     updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
 
     suppressed: list[int] = field(default_factory=list)  # ids that are never sampled
-    recipe: Recipe = field(default_factory=Recipe)  # for embeddings
+    pooling_config: PoolingConfig = field(default_factory=PoolingConfig)  # for embeddings
 
     # What only Ollama's manifests say
     options: dict[str, Any] = field(default_factory=dict)  # defaults beyond `sampling`, such as stop strings

@@ -14,9 +14,9 @@ from .gguf.export import plan_gguf
 from .hf.export import FolderPlan, closed_to_transformers, folder_files, plan_folder
 from .options import WriteOptions
 from .slicing import Slice
+from .towers.checkpoint import TowerCheckpoint
 from .towers.folder import SECTIONS, with_towers
 from .towers.projector import plan_projector, projector_name
-from .towers.tower import Tower
 
 
 class ConvertedTensor(NamedTuple):
@@ -38,7 +38,7 @@ class Conversion:
 
 def export(
     checkpoint: Checkpoint,
-    towers: list[Tower],
+    towers: list[TowerCheckpoint],
     destination: Destination,
     options: WriteOptions,
     cut: Slice,

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import Error, FileAccessError, InvalidArgument
-from ..text.files import check_replaceable, explaining_write, needs_force, require_folder_name, user_path
-from ..text.stages import stage_path
+from ..files.atomic_writes import stage_path
+from ..files.reading import user_path
+from ..files.writing import check_replaceable, explaining_write, needs_force, require_folder_name
 from .fields import Fields
 from .hf.read import CONFIG
 from .hf.sentence_transformers import SETTINGS_FILES

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..errors import BadCheckpoint, UnsupportedModel
-from ..text.files import read_bytes
+from ..files.reading import read_bytes
 
 PICKLE_ADVICE = "which is never loaded because it can run code. Use a safetensors or GGUF copy of the model"
 

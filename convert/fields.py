@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import BadCheckpoint, InvalidArgument, UnsupportedModel
-from ..text.files import read_text
+from ..files.reading import read_text
 from .diagnose import diagnose
 
 _T = TypeVar("_T")

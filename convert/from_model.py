@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import BadCheckpoint, InvalidArgument, MissingExtra
-from ..model import Backbone
+from ..model import Backbone, Decoder
 from ..model.blocks import Steer
 from ..model.weights import Matrix
 from .adapters.lora import with_updates
@@ -66,8 +66,9 @@ def as_transformers(model: Backbone, origin: Checkpoint) -> Any:
     model.config.require_causal_lm("be one of transformers' causal language models")
     if any(spec.memory == "state" for spec in model.config.attention_specs):
         raise InvalidArgument("as_transformers needs keys and values, and transformers' caches hold no recurrent state")
-    from .live.model import LiveForCausalLM
+    from .transformers_wrapper.model import LiveForCausalLM
 
+    assert isinstance(model, Decoder)
     return LiveForCausalLM.of(model, origin)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidArgument
-from ..text.files import user_path
+from ..files.reading import user_path
 from .checkpoint import DENSE_TYPES
 from .quantize.mixes import MIXES, WRITABLE_TYPES
 

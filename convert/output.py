@@ -14,9 +14,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..files.atomic_writes import staged
+from ..files.writing import explaining_write
 from ..kernels.unpack import block_size
-from ..text.files import explaining_write
-from ..text.stages import staged
 from .checkpoint import Stored
 from .quantize.encode import encode
 from .selection import Selection

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgument
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..model import Config
 from .architectures import NamedSlice, architecture_of, registered
 from .checkpoint import Checkpoint
@@ -100,7 +100,7 @@ def _integers(option: str, value: object) -> tuple[int, ...]:
     if value is None:
         return ()
     values: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-    return tuple(whole(f"each of {option}", item) for item in values)
+    return tuple(check_int(f"each of {option}", item) for item in values)
 
 
 def _named_slices() -> dict[str, NamedSlice]:

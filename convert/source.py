@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BadCheckpoint, FileAccessError, InvalidArgument, ModelNotFound
-from ..text.files import user_path
+from ..files.reading import user_path
 from .checkpoint import Checkpoint
 from .diagnose import diagnose
 from .gguf.file import GGUFFile, is_gguf

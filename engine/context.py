@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..cache import EngineCache, saved_sequence_ids, sequence_id
 from ..errors import InvalidArgument, InvalidBatch
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..kernels.devices import explaining_memory, tokens_per_pass
 from ..model import Backbone
 from .batch import Batch, Inputs, Integers, validate
@@ -37,7 +37,7 @@ class Context:
         self.config = model.config
         if micro_batch is None:
             micro_batch = tokens_per_pass(self.device)
-        self.micro_batch = whole("micro_batch", micro_batch, 1)
+        self.micro_batch = check_int("micro_batch", micro_batch, 1)
         self._model = model
         self._keep_window = keep_window
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)

@@ -167,7 +167,7 @@ class Engine:
         self._check_options(options)
         for prompt in prompts:
             self._check_prompt(prompt, options, scored_from)
-        constraint = self._schemas.compile(options.schema, options.toolbox)
+        constraint = self._schemas.compile(options.schema, options.tool_config)
         segments = self.config.segments
         requests = []
         for prompt in prompts:

@@ -59,6 +59,7 @@ class Executor:
             batch = [entry for entry in entries if entry.request.lane is lane and not entry.request.error]
             if not batch:
                 continue
+            logits: Tensor | None
             if plan.is_started:
                 assert early is not None
                 logits, states = _rows_of(early, batch), None

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
-from ..errors.checks import real, whole
-from ..text.framing import ChatOptions
+from ..errors.checks import check_float, check_int
+from ..text.chat_options import ChatOptions
 from .options import ALIASES, DECLARATIONS, MAX_BIAS, Options
 from .sampling.processors import LogitsProcessor, as_processors
 from .schema import schema_text
@@ -40,7 +40,7 @@ class GenerationOptions(TypedDict, total=False):
 
 def updated(options: Options, given: Mapping[str, Any]) -> Options:
     """`options` with the given ones in their place. None changes nothing, but for `max_tokens` it means no limit."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for spelling, value in given.items():
         name = ALIASES.get(spelling, spelling)
         if name not in DECLARATIONS:
@@ -76,7 +76,7 @@ def _biases(given: Any) -> dict[int, float]:
     for token, bias in pairs:
         if bias is False or bias == -math.inf:
             bias = -MAX_BIAS
-        biases[whole("a token id in logit_bias", token, 0)] = real("a logit bias", bias, -MAX_BIAS, MAX_BIAS)
+        biases[check_int("a token id in logit_bias", token, 0)] = check_float("a logit bias", bias, -MAX_BIAS, MAX_BIAS)
     return biases
 
 

@@ -1,7 +1,7 @@
 """The options of one generation. Each is declared here once, with its default, its range and its help.
 
-The command line's flags and the fields of the server and of batch jobs follow from these declarations. This file imports
-no torch, so that `--help` need not wait for it.
+The command line's flags and the fields of the server and of batch jobs follow from these declarations. This file
+imports no torch, so that `--help` need not wait for it.
 """
 
 import math
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidArgument
-from ..errors.checks import real, whole
+from ..errors.checks import check_float, check_int
 
 if TYPE_CHECKING:
-    from ..text.tools.toolbox import Toolbox
+    from ..text.tools.config import ToolConfig
     from .drafting.drafter import Drafter
     from .sampling.processors import LogitsProcessor
 
@@ -68,7 +68,7 @@ class Options:
     )
 
     # These two follow from the options of a chat.
-    toolbox: "Toolbox | None" = None
+    tool_config: "ToolConfig | None" = None
     thinks: bool | None = None  # whether the model was asked to reason first. None outside a chat
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class Options:
                 object.__setattr__(self, name, _checked(name, value, declaration))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
-        if (self.schema is not None or self.toolbox) and self.ignore_eos:
+        if (self.schema is not None or self.tool_config) and self.ignore_eos:
             raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
 
     def without(self, tokens: Iterable[int]) -> "Options":
@@ -96,9 +96,9 @@ PER_REQUEST = [*(name for name, declaration in DECLARATIONS.items() if declarati
 
 def _checked(name: str, value: object, declaration: Declaration) -> object:
     if declaration.kind is int:
-        return whole(name, value, declaration.least, declaration.most)
+        return check_int(name, value, declaration.least, declaration.most)
     if declaration.kind is float:
-        return real(name, value, declaration.least, declaration.most)
+        return check_float(name, value, declaration.least, declaration.most)
     if declaration.kind is bool and value not in (True, False):
         raise InvalidArgument(f"{name} must be true or false, not {value!r}")
     return value

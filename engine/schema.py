@@ -11,9 +11,9 @@ import numpy as np
 
 from ..errors import InvalidArgument
 from ..text import Tokenizer
+from ..text.tools.config import ToolConfig
 from ..text.tools.reply import CallReader, quote_token, shown_markers
 from ..text.tools.schemas import enforceable
-from ..text.tools.toolbox import Toolbox
 from .grammar_tokens import GrammarTokens
 from .sets import SetGuard
 
@@ -127,10 +127,10 @@ class SchemaCompiler:
         self._tokenizer, self._size = tokenizer, vocabulary
         self._vocabularies: dict[tuple[frozenset[int], int | None], GrammarTokens] = {}
 
-    def compile(self, schema: str | None, toolbox: Toolbox | None) -> Constraint | None:
+    def compile(self, schema: str | None, tool_config: ToolConfig | None) -> Constraint | None:
         """With tools, the schema is that of a reply without calls."""
-        if toolbox:
-            return self._for_tools(toolbox, schema)
+        if tool_config:
+            return self._for_tools(tool_config, schema)
         return None if schema is None else self._for_schema(schema)
 
     def _for_schema(self, schema: str) -> Constraint:
@@ -147,14 +147,14 @@ class SchemaCompiler:
             raise InvalidArgument(f"the schema cannot be used: {_reason(matcher)}")
         return Constraint(matcher, vocabulary)
 
-    def _for_tools(self, toolbox: Toolbox, schema: str | None) -> Constraint:
-        quote = quote_token(self._tokenizer, toolbox.syntax)
-        vocabulary = self._vocabulary(shown_markers(self._tokenizer, toolbox.syntax), quote)
-        grammar = toolbox.grammar(_as_rule, json.loads(schema or "null"), has_quote_token=quote is not None)
+    def _for_tools(self, tool_config: ToolConfig, schema: str | None) -> Constraint:
+        quote = quote_token(self._tokenizer, tool_config.syntax)
+        vocabulary = self._vocabulary(shown_markers(self._tokenizer, tool_config.syntax), quote)
+        grammar = tool_config.grammar(_as_rule, json.loads(schema or "null"), has_quote_token=quote is not None)
         matcher = _call_matcher(vocabulary.tokens, grammar.lark)
         if matcher.is_error():
-            for name in toolbox.allowed:  # llguidance's message does not say which tool is at fault
-                alone = replace(toolbox, allowed=(name,)).grammar(_as_rule, None, has_quote_token=quote is not None)
+            for name in tool_config.allowed:  # llguidance's message does not say which tool is at fault
+                alone = replace(tool_config, allowed=(name,)).grammar(_as_rule, None, has_quote_token=quote is not None)
                 trial = _call_matcher(vocabulary.tokens, alone.lark)
                 if trial.is_error():
                     raise InvalidArgument(f"the tools cannot be used: in the parameters of {name}, {_reason(trial)}")
@@ -162,8 +162,8 @@ class SchemaCompiler:
         if not grammar.has_sets:
             return Constraint(matcher, vocabulary)
         by_bytes = _call_matcher(vocabulary.single_bytes, grammar.lark)
-        new_reader = partial(CallReader, self._tokenizer, toolbox, is_json=schema is not None)
-        return Constraint(matcher, vocabulary, SetGuard(toolbox, vocabulary.sorted, by_bytes, new_reader))
+        new_reader = partial(CallReader, self._tokenizer, tool_config, is_json=schema is not None)
+        return Constraint(matcher, vocabulary, SetGuard(tool_config, vocabulary.sorted, by_bytes, new_reader))
 
     def _vocabulary(self, shown: frozenset[int], quote: int | None) -> GrammarTokens:
         if (shown, quote) not in self._vocabularies:

@@ -12,9 +12,9 @@ import numpy as np
 
 from ..errors import InvalidArgument
 from ..text.tools.arguments import QUOTE_BYTE, Container
+from ..text.tools.config import ToolConfig
 from ..text.tools.reply import CallReader
 from ..text.tools.schemas import alternatives_at, has_distinct_items
-from ..text.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -74,16 +74,25 @@ class SetGuard:
     """Forbids the tokens after which an item could only end as a repeat of an earlier one."""
 
     def __init__(
-        self, toolbox: Toolbox, vocabulary: SortedVocabulary, matcher: "LLMatcher", new_reader: Callable[[], CallReader]
+        self,
+        tool_config: ToolConfig,
+        vocabulary: SortedVocabulary,
+        matcher: "LLMatcher",
+        new_reader: Callable[[], CallReader],
     ) -> None:
         """matcher: for the same grammar, over a vocabulary of single bytes. It stays at the start."""
-        self._toolbox, self._vocabulary, self._start, self._new_reader = toolbox, vocabulary, matcher, new_reader
+        self._tool_config, self._vocabulary, self._start, self._new_reader = (
+            tool_config,
+            vocabulary,
+            matcher,
+            new_reader,
+        )
         self._matcher, self._reader = matcher.deep_copy(), new_reader()
         self._sets: dict[Container, _Repeats | None] = {}  # for the open ones; None if repeats are allowed
 
     def copy(self) -> "SetGuard":
         """Another one, at the start."""
-        return SetGuard(self._toolbox, self._vocabulary, self._start, self._new_reader)
+        return SetGuard(self._tool_config, self._vocabulary, self._start, self._new_reader)
 
     def consume(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -142,10 +151,10 @@ class SetGuard:
 
     def _new_repeats(self, container: Container, parents: list[Container]) -> _Repeats | None:
         kind = "array" if container.is_array else "object"
-        choices = alternatives_at(self._toolbox.parameters(self._reader.name), [parent.step for parent in parents])
+        choices = alternatives_at(self._tool_config.parameters(self._reader.name), [parent.step for parent in parents])
         fitting = [choice for choice in choices if choice["type"] == kind]
         if fitting and all(map(has_distinct_items, fitting)):
-            return _Repeats(container.is_array, is_json=self._toolbox.syntax.quote is None)
+            return _Repeats(container.is_array, is_json=self._tool_config.syntax.quote is None)
         return None
 
     def _dead_ends(self, node: Trie, text: bytes) -> Iterator[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from . import InvalidArgument, InvalidBatch
 
 
-def whole(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
+def check_int(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
     """An integer of Python, NumPy or torch, as an `int`."""
     if type(value) is int and least <= value <= most:  # a step asks this for each sequence, several times
         return value
@@ -21,13 +21,13 @@ def whole(name: str, value: Any, least: float = -math.inf, most: float = math.in
     raise InvalidArgument(f"{name} must be a whole number{_span(least, most)}, not {value!r:.80}")
 
 
-def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def check_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
     if not _is_finite(value, math.inf) or not least <= value <= most:
         raise InvalidArgument(f"{name} must be a number{_span(least, most)}, not {value!r:.80}")
     return value
 
 
-def finite(name: str, value: Any, positive: bool = False) -> float:
+def check_finite(name: str, value: Any, positive: bool = False) -> float:
     """A number that float32 can compute with."""
     if not _is_finite(value, 1e30) or (positive and value <= 0):
         raise InvalidArgument(f"{name} must be a {'positive' if positive else 'finite'} number, not {value!r:.80}")

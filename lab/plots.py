@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..errors import MissingExtra
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from .display import visible
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def sparsity(layers: list[int], shares: Tensor) -> "Figure":
 
 def lens(layers: list[int], tokens: list[str], best: list[list[str]], probabilities: Tensor, last: int) -> "Figure":
     """best and probabilities: [layers, tokens]"""
-    shown = slice(-whole("last", last, 1), None)
+    shown = slice(-check_int("last", last, 1), None)
     tokens, values = tokens[shown], probabilities[:, shown].numpy()
     figure = _figure(max(5.0, 0.72 * len(tokens) + 1.6), 0.32 * len(layers) + 1.4)
     axes = figure.subplots()

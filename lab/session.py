@@ -9,10 +9,11 @@ from typing import Any
 from ..engine.results import Generation
 from ..engine.saving.saved import FilePath, holds_weights, peek_notes
 from ..errors import BadSavedState, FileAccessError, InvalidArgument
-from ..errors.checks import whole
+from ..errors.checks import check_int
+from ..files.reading import user_path
+from ..files.writing import sole_writer
 from ..runtime import Runtime
 from ..text import Messages
-from ..text.files import sole_writer, user_path
 from ..text.messages import Content
 from ..text.parts import is_medium, medium_of
 from ..text.plural import counted
@@ -99,7 +100,7 @@ class Session:
     def rewind(self, turns: int = 1) -> None:
         """Takes back the last messages of the user, with their replies."""
         questions = self._questions()
-        if whole("turns", turns, 0, len(questions)):
+        if check_int("turns", turns, 0, len(questions)):
             del self.messages[questions[-turns] :]
             self.dropped_turns = min(self.dropped_turns, len(questions) - turns)
 
@@ -117,7 +118,9 @@ class Session:
             if not force:
                 self._check_replaceable(file)
             self.messages[:] = [each | {"content": self._inline(each["content"])} for each in self.messages]
-            prompt = reader.chat(self._prompt("", self.dropped_turns), reader.framing(self._options)).cut(engine.limit)
+            prompt = reader.chat(self._prompt("", self.dropped_turns), reader.chat_settings(self._options)).cut(
+                engine.limit
+            )
             if self.messages:
                 engine.generate([prompt], self._runtime.options({"max_tokens": 0}))  # in case they were evicted
             dropped = {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
@@ -142,7 +145,7 @@ class Session:
     def _inline(self, content: Any, room: int | None = None) -> Any:
         def inline(part: dict[str, Any]) -> dict[str, Any]:
             medium = medium_of(part, "the message")
-            return {"type": medium.kind, medium.kind: self._runtime.senses.inline(medium, room)}
+            return {"type": medium.kind, medium.kind: self._runtime.towers.inline(medium, room)}
 
         return [inline(part) if is_medium(part) else part for part in content] if isinstance(content, list) else content
 
@@ -161,11 +164,11 @@ class Session:
     def _turns_to_drop(self, text: Content, max_tokens: int | None) -> int:
         def length(dropped: int) -> int:
             reader = self._runtime.reader
-            return len(reader.outline(self._prompt(text, dropped), reader.framing(self._options)).ids)
+            return len(reader.layout(self._prompt(text, dropped), reader.chat_settings(self._options)).ids)
 
         limit, turns = self._runtime.engine().limit, len(self._questions())
         room = limit - (least := length(turns))
-        reply_limit = limit if max_tokens in (None, -1) else whole("max_tokens", max_tokens, 0)
+        reply_limit = limit if max_tokens in (None, -1) else check_int("max_tokens", max_tokens, 0)
         for_reply = min(_LEFT_FOR_REPLY * room, reply_limit)
         if turns == self.dropped_turns or length(self.dropped_turns) + for_reply <= limit:
             return self.dropped_turns
@@ -187,7 +190,7 @@ def _checked_notes(notes: Mapping[str, Any], path: FilePath) -> tuple[list[Messa
     if not isinstance(messages, list) or not all(map(_is_message, messages)):
         raise BadSavedState(f'{path} is not a chat session: its "messages" do not each have a role and a content')
     try:
-        return messages, min(whole('"dropped_turns"', dropped, 0), sum(each["role"] == "user" for each in messages))
+        return messages, min(check_int('"dropped_turns"', dropped, 0), sum(each["role"] == "user" for each in messages))
     except InvalidArgument as error:
         raise BadSavedState(f"{path} is not a chat session: its {error}") from None
 

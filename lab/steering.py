@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..convert import ControlVector
 from ..errors import InvalidArgument, NumericalError
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..model import Backbone
 from ..text import Messages
 from ..text.prompt import Prompt
@@ -54,7 +54,7 @@ def steer(model: Backbone, strengths: Mapping[ControlVector, float], layers: Ite
         layers = layers.tolist()
     if layers is not None and not isinstance(layers, Iterable):
         layers = [layers]
-    chosen = range(config.layers) if layers is None else [whole("a layer", n, 0, config.layers - 1) for n in layers]
+    chosen = range(config.layers) if layers is None else [check_int("a layer", n, 0, config.layers - 1) for n in layers]
     for vector, strength in strengths.items():
         _check(vector, model)
         if not (used := [layer for layer in vector.directions if layer in chosen]):

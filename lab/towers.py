@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..convert import kind_of
-from ..media import Senses
+from ..media import Towers
 from ..model import Backbone
 from ..text.prompt import Prompt, Span
 from .edit import Edit, editing
@@ -24,11 +24,11 @@ def by_tower(patterns: Iterable[Any]) -> dict[str | None, list[Any]]:
 
 
 @contextmanager
-def editing_all(model: Backbone, senses: Senses, edits: Mapping[str, Edit]) -> Iterator[None]:
+def editing_all(model: Backbone, towers: Towers, edits: Mapping[str, Edit]) -> Iterator[None]:
     groups = by_tower(edits) if isinstance(edits, Mapping) else {}
     with ExitStack() as stack:
         for kind in filter(None, groups):
-            stack.enter_context(editing(senses[kind], {pattern: edits[pattern] for pattern in groups[kind]}))
+            stack.enter_context(editing(towers[kind], {pattern: edits[pattern] for pattern in groups[kind]}))
         stack.enter_context(editing(model, {each: edits[each] for each in groups.get(None, ())} if groups else edits))
         stack.enter_context(model.without_checkpointing())
         model.active_edits += 1
@@ -39,10 +39,10 @@ def editing_all(model: Backbone, senses: Senses, edits: Mapping[str, Edit]) -> I
 
 
 def record_towers(
-    senses: Senses, read: Callable[[], Prompt], patterns: Mapping[str, list[str]], grad: bool
+    towers: Towers, read: Callable[[], Prompt], patterns: Mapping[str, list[str]], grad: bool
 ) -> tuple[Prompt, dict[str, Tensor], dict[int, Tensor]]:
     """The prompt, the outputs by path, and `Prompt.embedded` with its way back into the towers."""
-    keepers = [Keeper(senses[kind], each, grad) for kind, each in patterns.items()]
+    keepers = [Keeper(towers[kind], each, grad) for kind, each in patterns.items()]
     made: dict[str, list[Tensor]] = {}
 
     def note(module: object, args: object, output: Tensor) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidArgument, NotTraced
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..kernels.devices import explaining_memory
-from ..media import Senses
+from ..media import Towers
 from ..model import Backbone
 from ..model.paths import attention_weights_path, neighbours, select
 from ..text.prompt import Prompt
@@ -28,7 +28,7 @@ _ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
 
 def trace(
     model: Callable[[], Backbone],
-    senses: Senses,
+    towers: Towers,
     read: Callable[[], Prompt],
     patterns: Iterable[str | Sequence[str]],
     logits: bool,
@@ -38,7 +38,7 @@ def trace(
     """model: gives the model as it is at that moment, since the lens may come after it was changed or closed."""
     flat: list[Any] = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
     groups = by_tower(flat or ["layers.*"])
-    prompt, outputs, embedded = record_towers(senses, read, {kind: groups[kind] for kind in groups if kind}, grad)
+    prompt, outputs, embedded = record_towers(towers, read, {kind: groups[kind] for kind in groups if kind}, grad)
     with explaining_memory(model().device, f"tracing {len(prompt)} tokens", _ADVICE):
         outputs |= record(model(), prompt, groups.get(None, []), logits, grad, embedded)
     return Trace(outputs, prompt.ids, spell, model)
@@ -89,7 +89,7 @@ class Trace(Mapping[str, Tensor]):
 
     def lens(self, top: int = 5) -> Lens:
         """What the model would predict if it ended after each traced layer."""
-        top = whole("top", top, 1, self._config.vocab_size)
+        top = check_int("top", top, 1, self._config.vocab_size)
         outputs = self._by_layer("layers.*")
         ids, probabilities = top_predictions(self._model(), list(outputs.values()), top)
         texts = [[list(map(self._spell, choices)) for choices in layer] for layer in ids.tolist()]
@@ -101,8 +101,8 @@ class Trace(Mapping[str, Tensor]):
 
     def plot_attention(self, layer: int, head: int | None = None) -> "Figure":
         """Every head of a layer, or one."""
-        weights = self[attention_weights_path(whole("layer", layer, 0, self._config.layers - 1))]
-        heads = range(len(weights)) if head is None else [whole("head", head, 0, len(weights) - 1)]
+        weights = self[attention_weights_path(check_int("layer", layer, 0, self._config.layers - 1))]
+        heads = range(len(weights)) if head is None else [check_int("head", head, 0, len(weights) - 1)]
         kind = self._config.layer_specs[layer].attention.kind
         return plots.attention(
             {head: weights[head].detach() for head in heads}, self.tokens, f"Layer {layer}, {kind} attention"

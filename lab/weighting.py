@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..errors import InvalidArgument
-from ..errors.checks import finite
+from ..errors.checks import check_finite
 
 
 def weighted(given: Any, weight: float, name: str) -> dict[Any, float]:
@@ -14,6 +14,6 @@ def weighted(given: Any, weight: float, name: str) -> dict[Any, float]:
     for thing in things:
         if not isinstance(thing, Hashable):
             raise InvalidArgument(f"{thing!r:.80} cannot be given a {name}")
-        own = finite(name, given[thing]) if isinstance(given, Mapping) else 1
-        weights[thing] = weights.get(thing, 0) + own * finite(name, weight)
+        own = check_finite(name, given[thing]) if isinstance(given, Mapping) else 1
+        weights[thing] = weights.get(thing, 0) + own * check_finite(name, weight)
     return weights

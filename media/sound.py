@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..errors import InvalidArgument, PromptTooLong
-from ..errors.checks import real
+from ..errors.checks import check_float
 
 RATE = 16_000
 MAX_SECONDS = 2 * 3600
@@ -40,7 +40,7 @@ class Samples(NamedTuple):
             found = f"{array.dtype} {list(array.shape)}"
             raise InvalidArgument(f"{name} must be floats, uint8, int16 or int32 on one or two axes, not {found}")
         array = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
-        _check_length(len(array), real(f"the rate of {name}", rate), name)
+        _check_length(len(array), check_float(f"the rate of {name}", rate), name)
         return cls(array, rate)
 
     def as_floats(self) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from ..errors import InvalidArgument, MissingExtra
-from ..text.files import read_bytes, user_path
+from ..files.reading import read_bytes, user_path
 from ..text.parts import Medium, is_inline
 from .sound import Samples
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from .attention import Attention, LayerTokens
 from .base import Block
 from .blocks import GELU, GatedMLP, RMSNorm, Steer, Tap
@@ -52,8 +52,8 @@ class AltUpConfig:
     norm_eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        whole("hidden_size", self.hidden_size, 1)
-        whole("active_stream", self.active_stream, 0, whole("streams", self.streams, 1) - 1)
+        check_int("hidden_size", self.hidden_size, 1)
+        check_int("active_stream", self.active_stream, 0, check_int("streams", self.streams, 1) - 1)
 
 
 class AltUp(Block):
@@ -102,8 +102,8 @@ class LaurelConfig:
     norm_eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        whole("hidden_size", self.hidden_size, 1)
-        whole("laurel_rank", self.laurel_rank, 1)
+        check_int("hidden_size", self.hidden_size, 1)
+        check_int("laurel_rank", self.laurel_rank, 1)
 
 
 class Laurel(Block):

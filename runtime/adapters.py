@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..convert import Adapter, Checkpoint, Factors, FilePath, adaptable, check_fit, read_adapter, template_under
 from ..errors import InvalidArgument
-from ..errors.checks import finite, whole
+from ..errors.checks import check_finite, check_int
 from ..model import Backbone, Config
 from ..model.paths import select
 from ..model.weights import LowRank, Matrix
@@ -48,11 +48,11 @@ class AdaptersInUse:
         """It changes nothing until it is trained. train: the modules whose weights it holds whole."""
         config = model.config
         names = chosen_weights(config, _listed(train))
-        rank = whole("rank", rank, 0 if names else 1, MAX_RANK)
-        alpha = 2.0 * max(rank, 1) if alpha is None else finite("alpha", alpha, positive=True)
+        rank = check_int("rank", rank, 0 if names else 1, MAX_RANK)
+        alpha = 2.0 * max(rank, 1) if alpha is None else check_finite("alpha", alpha, positive=True)
         if targets is TARGETS:  # of which a model with experts may lack some
             targets = [each for each in TARGETS if any(path.endswith(each) for path in adaptable(config))]
-        factors = _new_factors(config, rank, _listed(targets) if rank else [], whole("seed", seed, 0, 2**32 - 1))
+        factors = _new_factors(config, rank, _listed(targets) if rank else [], check_int("seed", seed, 0, 2**32 - 1))
         if not (factors or names):
             raise InvalidArgument("targets is empty")
         if both := [path for path in factors if f"{path}.weight" in names]:

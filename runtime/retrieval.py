@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from ..text.embedding import are_parts, fitted, read_input, read_pairs
 from ..text.prompt import Prompt
 from .runtime import Runtime
@@ -21,8 +21,8 @@ def embedding_prompts(
 ) -> list[Prompt]:
     """numbers: by which an error names the inputs; by default, their indices."""
     runtime.model.config.require_embedding("embed")
-    recipe = runtime.origin.recipe
-    prefix = recipe.prefix(task)
+    pooling_config = runtime.origin.pooling_config
+    prefix = pooling_config.prefix(task)
     limit = _token_limit(runtime)
     room = None if truncate else limit
     prompts = []
@@ -30,7 +30,7 @@ def embedding_prompts(
         # Ids and prompts are final, and so get no prefix unasked.
         takes_prefix = task or isinstance(given, str) or are_parts(given)
         prompts.append(
-            read_input(runtime.reader, given, prefix if takes_prefix else "", recipe.lowercases, special, room)
+            read_input(runtime.reader, given, prefix if takes_prefix else "", pooling_config.lowercases, special, room)
         )
     return fitted(prompts, limit, truncate, runtime.tokenizer, numbers)
 
@@ -38,20 +38,20 @@ def embedding_prompts(
 def vector_size(runtime: Runtime, dimensions: int | None) -> int:
     width = runtime.model.config.vector_size
     if dimensions is None:
-        return runtime.origin.recipe.dimensions or width
-    return whole("dimensions", dimensions, 1, width)
+        return runtime.origin.pooling_config.dimensions or width
+    return check_int("dimensions", dimensions, 1, width)
 
 
 def embed(
     runtime: Runtime, prompts: list[Prompt], pooling: str, normalize: bool | None, dimensions: int | None
 ) -> list[Tensor]:
     """For each prompt: [size], or [tokens, size] without pooling."""
-    recipe = runtime.origin.recipe
+    pooling_config = runtime.origin.pooling_config
     size = vector_size(runtime, dimensions)
     engine = runtime.engine("in a hook" if runtime.engine().is_in_step else "main")
     if normalize is None and dimensions is None:  # sentence-transformers cuts the vector after it has normalized it
-        return [vector[..., :size] for vector in engine.embed(prompts, pooling, recipe.normalize)]
-    return engine.embed(prompts, pooling, recipe.normalize if normalize is None else normalize, size)
+        return [vector[..., :size] for vector in engine.embed(prompts, pooling, pooling_config.normalize)]
+    return engine.embed(prompts, pooling, pooling_config.normalize if normalize is None else normalize, size)
 
 
 def ranking_prompts(
@@ -59,16 +59,16 @@ def ranking_prompts(
 ) -> list[Prompt]:
     runtime.model.config.require_ranking("rank documents")
     limit = _token_limit(runtime)
-    pairs = read_pairs(runtime.reader, runtime.origin.recipe, query, documents, limit)
+    pairs = read_pairs(runtime.reader, runtime.origin.pooling_config, query, documents, limit)
     return fitted(pairs, limit, truncate, runtime.tokenizer, numbers)
 
 
 def rerank(runtime: Runtime, query: Any, documents: Any, truncate: bool, numbers: Sequence[int] = ()) -> list[float]:
     prompts = ranking_prompts(runtime, query, documents, truncate, numbers)
     logits = runtime.engine().embed(prompts, "cls", normalize=False)
-    return [runtime.origin.recipe.score(logit.item()) for logit in logits]
+    return [runtime.origin.pooling_config.score(logit.item()) for logit in logits]
 
 
 def _token_limit(runtime: Runtime) -> int:
     limit = runtime.engine().limit
-    return min(limit, runtime.origin.recipe.limit or limit)
+    return min(limit, runtime.origin.pooling_config.limit or limit)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..convert import Checkpoint, Placement, TowerSource, build_model, build_sense, model_name, snapshot
+from ..convert import Checkpoint, Placement, TowerSource, build_model, build_tower, model_name, snapshot
 from ..engine.drafting.choice import choose_drafter
 from ..engine.drafting.drafter import Drafter
 from ..engine.engine import Engine
@@ -16,12 +16,12 @@ from ..engine.options import Options
 from ..engine.results import Piece
 from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.memory import require_intact
-from ..media import Senses
+from ..media import Towers
 from ..model import Backbone
 from ..model.arguments import refuse_closed
-from ..model.towers import Sense
+from ..model.towers import Tower
 from ..text import ChatTemplate, Messages, Tokenizer
-from ..text.framing import THINKING, ChatOptions, Framing
+from ..text.chat_options import THINKING, ChatOptions, ChatSettings
 from ..text.prompt import Prompt
 from ..text.reader import PromptReader, is_chat
 from .adapters import AdaptersInUse
@@ -48,7 +48,7 @@ class Runtime:
         self._model: Backbone | None = build_model(checkpoint, placement) if model is None else model
         self.origin = _without_weights(checkpoint)
         self.tower_source = tower_source or TowerSource.of(checkpoint, None)
-        self.senses = Senses(partial(_load_sense, self.tower_source, self.model, placement.dtype), config.vocab_size)
+        self.towers = Towers(partial(_load_tower, self.tower_source, self.model, placement.dtype), config.vocab_size)
         self.reader = PromptReader(
             model_name(checkpoint.path),
             config.vocab_size,
@@ -56,7 +56,7 @@ class Runtime:
             checkpoint.tokenizer,
             checkpoint.chat_template,
             chosen_template=template,
-            slots_of=self.senses.slots,
+            slots_of=self.towers.slots,
             source_ending=config.source_ending,
         )
         self.adapters = AdaptersInUse(self.origin, self.reader)
@@ -94,7 +94,7 @@ class Runtime:
     def close(self) -> None:
         if self._model is None:
             return
-        modules = [*self.senses.close(), self._model]
+        modules = [*self.towers.close(), self._model]
         self._model = None
         self.origin = replace(self.origin, unused={}, unshifted_norms={}, gguf_values={})
         self.adapters = AdaptersInUse(self.origin, self.reader)
@@ -104,10 +104,10 @@ class Runtime:
 
     # From a caller's arguments to the engine's
 
-    def options(self, given: Mapping[str, Any], framing: Framing | None = None) -> Options:
+    def options(self, given: Mapping[str, Any], chat_settings: ChatSettings | None = None) -> Options:
         """Checked, and completed with the model's defaults. framing: for a chat."""
         config = self.model.config
-        if framing:
+        if chat_settings:
             config.require_causal_lm("chat")
         else:
             config.require_generation("generate")
@@ -119,16 +119,21 @@ class Runtime:
         options = updated(self._defaults, own | {"draft": self._drafter(given.get("draft"))})
         vocabulary = self.engine().vocabulary
         options = options.without(token for token in self.origin.suppressed if token < vocabulary)
-        if not framing:
+        if not chat_settings:
             return options
         stop = options.stop + self.reader.required_template().stop_strings(self.tokenizer)
-        return replace(options, stop=stop, toolbox=framing.toolbox, thinks=bool(framing.variables.get(THINKING)))
+        return replace(
+            options,
+            stop=stop,
+            tool_config=chat_settings.tool_config,
+            thinks=bool(chat_settings.variables.get(THINKING)),
+        )
 
     def prepare_chats(self, chats: list[Messages], given: Mapping[str, Any]) -> tuple[list[Prompt], Options]:
-        framing = self.reader.framing(given)
-        options = self.options(given, framing)
+        chat_settings = self.reader.chat_settings(given)
+        options = self.options(given, chat_settings)
         room = None if options.context_shift else self.engine().limit
-        return [self.reader.chat(messages, framing, room) for messages in chats], options
+        return [self.reader.chat(messages, chat_settings, room) for messages in chats], options
 
     def stream(self, prompt: Any, given: Mapping[str, Any]) -> Iterator[Piece]:
         """prompt: messages, or anything that `reader.plain` takes."""
@@ -161,6 +166,6 @@ def _without_weights(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors={}, unused=unused)
 
 
-def _load_sense(source: TowerSource, model: Backbone, dtype: torch.dtype | None, kind: str) -> Sense:
+def _load_tower(source: TowerSource, model: Backbone, dtype: torch.dtype | None, kind: str) -> Tower:
     device = model.device  # first, because a closed model refuses this before anything is downloaded
-    return build_sense(source.open(kind), device, dtype)
+    return build_tower(source.open(kind), device, dtype)

@@ -1,5 +1,6 @@
 """Whether a waiting request can start now, and from which computed prefix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +45,7 @@ def best_match(cache: SequenceCache, request: Request, prompt: np.ndarray, prefi
     return match
 
 
-def wait_for_sibling(cache: SequenceCache, prompt: np.ndarray, reused: int, active: list[Request]) -> bool:
+def wait_for_sibling(cache: SequenceCache, prompt: np.ndarray, reused: int, active: Sequence[Request]) -> bool:
     """Whether an active request is about to compute more of this prompt. If so, it will keep that part as a prefix."""
     for other in active:
         sequence = other.sequence
@@ -60,7 +61,7 @@ def wait_for_sibling(cache: SequenceCache, prompt: np.ndarray, reused: int, acti
     return False
 
 
-def fits(cache: SequenceCache, request: Request, match: Match, active: list[Request], limit: int) -> bool:
+def fits(cache: SequenceCache, request: Request, match: Match, active: Sequence[Request], limit: int) -> bool:
     """Whether this request and the active ones fit in the cache, after evicting idle prefixes and paused streams."""
     needed = min(len(request.sequence.tokens), limit) - match.usable
     for other in active:

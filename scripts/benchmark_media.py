@@ -26,7 +26,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import gemma3n
-from gemma3n.model.towers import Hearing, HearingConfig, Sight, SightConfig
+from gemma3n.model.towers import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
 from gemma3n.text.parts import Medium
 
 _ASK = """
@@ -41,8 +41,8 @@ def write_towers(folder: Path) -> None:
     """In bfloat16, as Google's are."""
     torch.manual_seed(0)
     tensors = {}
-    for sense in (Sight(SightConfig()), Hearing(HearingConfig())):
-        for name, weight in sense.state_dict().items():
+    for tower in (Gemma3nVision(Gemma3nVisionConfig()), Gemma3nAudio(Gemma3nAudioConfig())):
+        for name, weight in tower.state_dict().items():
             tensors[f"model.{name}"] = (weight * 0.3 if name.endswith("gamma") else weight).bfloat16()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3n", "vision_config": {}, "audio_config": {}}))
@@ -83,7 +83,7 @@ def theirs(lm: gemma3n.LM, kind: Any, file: Path) -> Callable[[], torch.Tensor]:
 def compared(lm: gemma3n.LM, kind: str, file: Path, rounds: int) -> str:
     def ours() -> torch.Tensor:
         lm.clear_cache()
-        return lm.runtime.senses.slots(Medium(kind, file, kind)).embed()[0][:-1]
+        return lm.runtime.towers.slots(Medium(kind, file, kind)).embed()[0][:-1]
 
     runs = [ours, theirs(lm, kind, file)]
     found, expected = (run() for run in runs)

@@ -24,10 +24,10 @@ from gemma3n.convert.gguf.config import config_metadata, gguf_layout
 from gemma3n.convert.gguf.tokenizer import gemma_vocabulary_metadata
 from gemma3n.convert.gguf.write import write_gguf
 from gemma3n.convert.output import OutputTensor
+from gemma3n.files.reading import read_text
 from gemma3n.model import Gemma3n, Gemma3nConfig
 from gemma3n.text import ChatTemplate, Tokenizer
 from gemma3n.text.backends.sentencepiece_backend import SentencePieceBackend, read_vocabulary
-from gemma3n.text.files import read_text
 from gemma3n.text.vocabulary import Vocabulary
 
 CONFIG = Gemma3nConfig(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import InvalidArgument, NumericalError
-from ..text.files import explaining_write, sole_writer
+from ..files.writing import explaining_write, sole_writer
 from .records import VERSION, Line
 
 _START = b'{"line": '

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..engine.options import PER_REQUEST
 from ..errors import InvalidArgument
-from ..text.framing import ChatOptions
+from ..text.chat_options import ChatOptions
 from ..text.media_columns import is_blank
 
 CHAT_OPTIONS = tuple(ChatOptions.__annotations__)

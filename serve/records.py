@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ..engine.requests import GenerationRequest
 from ..errors import Error, InvalidArgument
-from ..text.framing import THINKING
-from ..text.lines import parse_json_line, whole_numbers
+from ..files.json_lines import parse_json_line, whole_numbers
+from ..text.chat_options import THINKING
 from ..text.media_columns import is_blank, refuse_media_columns, with_media
 from ..text.reader import is_chat
 from .line_fields import CHAT_OPTIONS, OPTIONS, check_keys

@@ -58,16 +58,16 @@ class Retrieval:
             raise Problem(
                 400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
             )
-        requests = engine.embedding_requests(prompts, self.pooling or served.runtime.origin.recipe.pooling)
+        requests = engine.embedding_requests(prompts, self.pooling or served.runtime.origin.pooling_config.pooling)
 
         def encoded(vector: Tensor) -> str | list[float]:
             packed = body.encoding_format == "base64"
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
 
         def whole() -> JSON:
-            dimensions = body.dimensions or served.runtime.origin.recipe.dimensions
+            dimensions = body.dimensions or served.runtime.origin.pooling_config.dimensions
             vectors = enumerate(
-                request.vector(served.runtime.origin.recipe.ignores_length, dimensions) for request in requests
+                request.vector(served.runtime.origin.pooling_config.ignores_length, dimensions) for request in requests
             )
             rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
             return _listing(served, sum(map(len, prompts))) | {"data": rows}
@@ -81,7 +81,7 @@ class Retrieval:
         requests = served.engine.embedding_requests(prompts, "cls")
 
         def whole() -> JSON:
-            scores = [served.runtime.origin.recipe.score(request.vector(False).item()) for request in requests]
+            scores = [served.runtime.origin.pooling_config.score(request.vector(False).item()) for request in requests]
             rows = []
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]:
                 document = {"document": {"text": texts[index]}} if body.return_documents else {}
@@ -116,7 +116,7 @@ class Retrieval:
         if size - sum(len(medium.source) for medium in require_inline(media, "input")) > self.max_text:
             raise too_large(self.max_text)
         token = max((max(ids) for ids in texts if isinstance(ids, list)), default=0)
-        if token >= self.embedder.reader.vocab_size:
+        if token >= self.embedder.runtime.reader.vocab_size:
             raise Problem(400, f"token id {token} is outside the vocabulary. {_FOREIGN_IDS}", "input")
         return entries
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
-from .files import read_text, user_path
-from .framing import Framing
+from ..files.reading import read_text, user_path
+from .chat_options import ChatSettings
 from .messages import (
     Content,
     Message,
@@ -22,7 +22,7 @@ from .messages import (
     text_of,
     with_one_system_message,
 )
-from .parts import Medium, Outline, Slots, refuse_media
+from .parts import Medium, PromptLayout, Slots, refuse_media
 from .templates.builtin import BUILTIN_TEMPLATES
 from .templates.gemma4 import corrected, is_gemma4
 from .templates.jinja import JinjaTemplate, Rejection
@@ -70,28 +70,31 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tokenizer: Tokenizer, ask: bool = True, special: bool = False) -> list[int]:
         """The messages and, with `ask`, the opening of the next reply. special: markers in them are tokens too."""
-        return self.outline(messages, tokenizer, Framing(ask, special), refuse_media).ids
+        return self.layout(messages, tokenizer, ChatSettings(ask, special), refuse_media).ids
 
-    def outline(
-        self, messages: Messages, tokenizer: Tokenizer, framing: Framing, slots_of: Callable[[Medium], Slots]
-    ) -> Outline:
+    def layout(
+        self, messages: Messages, tokenizer: Tokenizer, chat_settings: ChatSettings, slots_of: Callable[[Medium], Slots]
+    ) -> PromptLayout:
         """`encode`, for messages that may have images and sound. To the template, each is a short text."""
-        checked, media = checked_messages(messages, self._roles, framing.mends)
-        checked, tools = with_parsed_calls(checked), framing.toolbox.declarations() if framing.toolbox else None
-        given = json.dumps([checked, tools, framing.variables], ensure_ascii=False, default=str)
+        checked, media = checked_messages(messages, self._roles, chat_settings.mends)
+        checked, tools = (
+            with_parsed_calls(checked),
+            chat_settings.tool_config.declarations() if chat_settings.tool_config else None,
+        )
+        given = json.dumps([checked, tools, chat_settings.variables], ensure_ascii=False, default=str)
         guard, mark = _unused_characters(self.source + given)
 
         def defused(value: Any, always: bool = False) -> Any:
-            is_kept = framing.special and not always
+            is_kept = chat_settings.special and not always
             return value if is_kept else map_strings(value, lambda text: tokenizer.markers.defuse(text, guard))
 
         marked = [message | {"content": _marked(message["content"], mark)} for message in checked]
         turns = [defused(message, always=message["role"] == "tool") for message in marked]
         bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
-        begun = _begun_reply(turns) if framing.continues else ""
-        variables = defused(framing.variables) | {"bos_token": bos, "eos_token": eos}
+        begun = _begun_reply(turns) if chat_settings.continues else ""
+        variables = defused(chat_settings.variables) | {"bos_token": bos, "eos_token": eos}
         try:
-            text = self._written(turns, defused(tools), variables, framing, tokenizer)
+            text = self._written(turns, defused(tools), variables, chat_settings, tokenizer)
         except Rejection as rejection:  # which is mostly about the roles, but seldom names them
             raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
         if begun:  # it is a part of the answer, and not of a thought that the template opened
@@ -104,7 +107,7 @@ class ChatTemplate:
             [part.replace(guard, "") if isinstance(part, str) else part for part in tokenizer.markers.split(stretch)]
             for stretch in stretches[::2]
         ]
-        return Outline.of(texts, [slots_of(media[int(number)]) for number in written], tokenizer)
+        return PromptLayout.of(texts, [slots_of(media[int(number)]) for number in written], tokenizer)
 
     def render(
         self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True, **variables: Any
@@ -125,23 +128,28 @@ class ChatTemplate:
         )
 
     def _written(
-        self, turns: list[Message], tools: Any, variables: dict[str, Any], framing: Framing, tokenizer: Tokenizer
+        self,
+        turns: list[Message],
+        tools: Any,
+        variables: dict[str, Any],
+        chat_settings: ChatSettings,
+        tokenizer: Tokenizer,
     ) -> str:
         def render(turns: list[Message], tools: Any) -> str:
             shaped = [message | {"content": self._shaped(message["content"])} for message in turns]
-            given = variables | {"messages": shaped, "add_generation_prompt": framing.ask}
+            given = variables | {"messages": shaped, "add_generation_prompt": chat_settings.ask}
             return self._jinja.render(**given | {"tools": tools} if tools else given)
 
         has_calls = tools or any("tool_calls" in message for message in turns)
         if has_calls and not self.call_syntax(tokenizer):
             turns, tools = in_plain_turns(turns, tools), None
         elif is_gemma4(self.source):
-            turns = as_gemma4_turns(turns, framing.ask, keeps_thoughts=bool(variables.get("preserve_thinking")))
+            turns = as_gemma4_turns(turns, chat_settings.ask, keeps_thoughts=bool(variables.get("preserve_thinking")))
             if "tool_call_id" not in self._jinja.strings | self._jinja.fields:
                 turns = with_embedded_results(turns)
         turns = with_one_system_message(turns, keep_later=self._takes_later_system_messages)
         if (
-            framing.mends
+            chat_settings.mends
             and [each["role"] for each in turns] == ["system"]
             and not self._shows_probe(("system", _PROBE))
         ):
@@ -149,7 +157,7 @@ class ChatTemplate:
         try:
             return render(turns, tools)
         except Rejection:
-            if not framing.mends:
+            if not chat_settings.mends:
                 raise
         return render(alternating(turns if tools else in_plain_turns(turns, None)), tools)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InvalidArgument, PromptTooLong
 from .messages import checked_messages
-from .parts import Outline, is_medium
+from .parts import PromptLayout, is_medium
 from .prompt import Prompt
 from .reader import PromptReader
 from .tokenizer import Tokenizer
@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[float], float]] = {  # by the names of torch's 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     pooling: str = "mean"
     normalize: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # what goes before a text, by the name of a task
@@ -68,16 +68,18 @@ def read_input(
     return reader.plain(given, special)
 
 
-def read_pairs(reader: PromptReader, recipe: Recipe, query: Any, documents: Any, room: int) -> list[Prompt]:
+def read_pairs(
+    reader: PromptReader, pooling_config: PoolingConfig, query: Any, documents: Any, room: int
+) -> list[Prompt]:
     """For a reranker: the query, and then each document."""
     documents = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
     if not isinstance(query, str) or not all(isinstance(each, str) for each in documents):
         raise InvalidArgument("rerank takes a text as its query, and a list of texts as its documents")
-    asked = reader.plain(_cased(recipe.prefix(None) + query, recipe.lowercases))
+    asked = reader.plain(_cased(pooling_config.prefix(None) + query, pooling_config.lowercases))
     if len(asked) + 1 >= room:
         raise PromptTooLong(f"the query has {len(asked)} tokens, which leaves no room in the model's {room}")
     ending = Prompt(asked.ids[-1:] if reader.tokenizer.adds_eos else [])
-    return [asked + reader.continuation(_cased(each, recipe.lowercases)) + ending for each in documents]
+    return [asked + reader.continuation(_cased(each, pooling_config.lowercases)) + ending for each in documents]
 
 
 def fitted(
@@ -109,4 +111,4 @@ def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: b
         else:
             texts.append([])
     slots = [reader.slots_of(medium, room) for medium in media]
-    return reader.plain(Outline.of(texts, slots, reader.tokenizer).prompt())
+    return reader.plain(PromptLayout.of(texts, slots, reader.tokenizer).prompt())

@@ -33,14 +33,14 @@ class Slots(NamedTuple):
 
 
 @dataclass
-class Outline:
+class PromptLayout:
     """A prompt whose towers have yet to run."""
 
     ids: list[int]
     media: list[tuple[Slots, list[int]]] = field(default_factory=list)  # each with the starts of its spans
 
     @classmethod
-    def of(cls, texts: list[list[str | int]], media: list[Slots], tokenizer: Tokenizer) -> "Outline":
+    def of(cls, texts: list[list[str | int]], media: list[Slots], tokenizer: Tokenizer) -> "PromptLayout":
         """texts: the text and the markers before, between and after the media."""
         parts = list(texts[0])
         for number, (slots, text) in enumerate(zip(media, texts[1:], strict=True)):
@@ -48,13 +48,13 @@ class Outline:
             parts += place * len(slots.runs) + text
         # Text is joined first, since newlines that meet are one token.
         joined = (["".join(run)] if kind is str else run for kind, run in groupby(parts, type))  # type: ignore[arg-type]
-        outline = cls([], [(slots, []) for slots in media])
+        layout = cls([], [(slots, []) for slots in media])
         for token in tokenizer.encode_parts(chain.from_iterable(joined), bos=True):
             if token < 0:
-                slots, starts = outline.media[-1 - token]
-                starts.append(len(outline.ids) + 1)
-            outline.ids += slots.runs[len(starts) - 1] if token < 0 else [token]
-        return outline
+                slots, starts = layout.media[-1 - token]
+                starts.append(len(layout.ids) + 1)
+            layout.ids += slots.runs[len(starts) - 1] if token < 0 else [token]
+        return layout
 
     def spans(self, before: float = float("inf")) -> Iterator[tuple[int, Tensor]]:
         """The start and the embeddings of each span, for the media that begin before that token."""

@@ -9,14 +9,14 @@ import xxhash
 from torch import Tensor
 
 from ..errors import InvalidArgument
-from ..errors.checks import integers, whole
+from ..errors.checks import check_int, integers
 
 
 class Span:
     """Embeddings [tokens, hidden] that take the place of a prompt's own, from the token `start` on."""
 
     def __init__(self, start: int, embeddings: Tensor) -> None:
-        self.start = whole("a span's start", start, 0)
+        self.start = check_int("a span's start", start, 0)
         if not isinstance(embeddings, Tensor) or embeddings.ndim != 2 or not embeddings.numel():
             raise InvalidArgument(f"a span's embeddings are a tensor [tokens, hidden], not {embeddings!r:.60}")
         # A copy, or a later edit would leave the digest standing for other values.

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import ChatTemplateError, InvalidArgument, ModelNotFound, PromptTooLong
-from ..errors.checks import token_ids, whole
+from ..errors.checks import check_int, token_ids
 from .chat import ChatTemplate
-from .framing import THINKING, Framing
+from .chat_options import THINKING, ChatSettings
 from .messages import Messages
-from .parts import Medium, Outline, Slots, refuse_media
+from .parts import Medium, PromptLayout, Slots, refuse_media
 from .prompt import Prompt
 from .special import encode_continuation, encode_prompt, reads_markers
 from .templates.builtin import BUILTIN_TEMPLATES
@@ -65,7 +65,9 @@ class PromptReader:
     def read(self, given: PromptLike | Messages, special: bool | None = False, room: int | None = None) -> Prompt:
         chat: Any = given
         return (
-            self.chat(chat, self.framing({"special": special}), room) if is_chat(given) else self.plain(chat, special)
+            self.chat(chat, self.chat_settings({"special": special}), room)
+            if is_chat(given)
+            else self.plain(chat, special)
         )
 
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
@@ -91,20 +93,20 @@ class PromptReader:
                 raise InvalidArgument(f"{span} has embeddings of width {width}, but the model's are {self.hidden_size}")
         return Prompt(token_ids(given.ids, self.vocab_size), given.spans)
 
-    def framing(self, given: Mapping[str, Any]) -> Framing:
+    def chat_settings(self, given: Mapping[str, Any]) -> ChatSettings:
         """From `special` and the `ChatOptions` among a call's options."""
         if given.get("thinking") is True and THINKING not in self.required_template().source:
             raise InvalidArgument(f"{self.model_name} cannot be asked to think: its chat template has no {THINKING}")
-        return Framing.checked(
+        return ChatSettings.checked(
             given,
             reads_markers(given.get("special")),
             lambda: self.required_template().call_syntax(self.tokenizer) or COMMON,
         )
 
-    def chat(self, messages: Messages, framing: Framing | None = None, room: int | None = None) -> Prompt:
-        return self.plain(self.outline(messages, framing or self.framing({}), room).prompt())
+    def chat(self, messages: Messages, chat_settings: ChatSettings | None = None, room: int | None = None) -> Prompt:
+        return self.plain(self.layout(messages, chat_settings or self.chat_settings({}), room).prompt())
 
-    def outline(self, messages: Messages, framing: Framing, room: int | None = None) -> Outline:
+    def layout(self, messages: Messages, chat_settings: ChatSettings, room: int | None = None) -> PromptLayout:
         """room: if media make it longer than this, it is refused before any tower has run."""
         taken = 0
 
@@ -121,9 +123,9 @@ class PromptReader:
             require_room(taken)
             return slots
 
-        outline = self.required_template().outline(messages, self.tokenizer, framing, slots_of)
-        require_room(len(outline.ids) if outline.media else 0)
-        return outline
+        layout = self.required_template().layout(messages, self.tokenizer, chat_settings, slots_of)
+        require_room(len(layout.ids) if layout.media else 0)
+        return layout
 
     def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
         """Text gets no BOS and no leading space, unless it is the reply to a source."""
@@ -134,7 +136,7 @@ class PromptReader:
     def one_token(self, name: str, given: str | int) -> int:
         """An id, or a text that is a single token where it follows other text."""
         if not isinstance(given, str):
-            return whole(name, given, 0, self.vocab_size - 1)
+            return check_int(name, given, 0, self.vocab_size - 1)
         if len(ids := self.continuation(given, special=True).ids) != 1:
             raise InvalidArgument(f"{name} must be one token, but {given!r:.80} is {len(ids)}: {ids!s:.80}")
         return ids[0]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from ..errors import InvalidArgument
-from ..errors.checks import whole
+from ..errors.checks import check_int
 from .markers import Markers
 from .vocabulary import END_MARKERS, SPARE_PIECE
 
@@ -139,7 +139,7 @@ class Tokenizer:
         return None
 
     def _checked(self, token: int) -> int:
-        token = whole("a token id", token)
+        token = check_int("a token id", token)
         if not 0 <= token < len(self):
             raise InvalidArgument(f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
         return token

@@ -8,11 +8,11 @@ from typing import Any
 from tqdm import tqdm
 
 from ...errors import InvalidArgument, NumericalError
+from ...files.json_lines import numbered_lines
+from ...files.reading import user_path
 from ...serve import Served, batch
 from ...serve.journal import Journal, open_journal
 from ...serve.records import VERSION, Line
-from ...text.files import user_path
-from ...text.lines import numbered_lines
 from ...text.plural import counted
 from .common import note, require_extra, sampling_options
 from .serving import open_served, served_name, short_name

@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 from ...errors import Error, InvalidArgument, PromptTooLong
+from ...files.reading import user_path
 from ...lab.session import Session, reserved
-from ...text.files import user_path
 from ...text.messages import Content
 from ..lm import LM
 from .common import load_with_options, note, report

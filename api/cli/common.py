@@ -13,8 +13,8 @@ from ...engine.option_parsing import updated
 from ...engine.options import DECLARATIONS, Options
 from ...engine.results import Generation
 from ...errors import InvalidArgument, MissingExtra
+from ...files.reading import decode_text, read_bytes, read_text, user_path
 from ...media import require_libraries
-from ...text.files import decode_text, read_bytes, read_text, user_path
 from ..lm import LM
 from ..loading import load
 from .adapters import apply_adapters

@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ...files.reading import decode_text
 from ...kernels.gpu.tuning_cache import cache_folder
-from ...text.files import decode_text
 from .common import note
 
 _COMMAND = re.compile(r"/([A-Za-z?][\w-]*)(?:\s+(.*))?", re.S)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import FileAccessError, InvalidArgument, UnsupportedModel
+from ...files.reading import user_path
+from ...files.writing import check_replaceable, needs_force, require_folder_name
 from ...model import Config
 from ...text import ChatTemplate
-from ...text.files import check_replaceable, needs_force, require_folder_name, user_path
 from ..architectures import architecture_of
 from ..checkpoint import Checkpoint, Factors, Stored, some
 from ..destination import is_gguf_name

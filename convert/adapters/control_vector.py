@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...errors import BadCheckpoint, InvalidArgument
-from ...errors.checks import whole
-from ...text.files import user_path
+from ...errors.checks import check_int
+from ...files.reading import user_path
 from ..gguf.side_files import CONTROL_VECTOR, check_side_file, open_side_file, write_side_file
 
 
@@ -22,7 +22,7 @@ class ControlVector:
     def __post_init__(self) -> None:
         try:
             self.directions = {
-                whole("a layer", layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
+                check_int("a layer", layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
             }
             is_sound = all(direction.ndim == 1 for direction in self.directions.values())
         except (AttributeError, TypeError, ValueError, RuntimeError):

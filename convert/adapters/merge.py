@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...errors import BadCheckpoint, InvalidArgument
+from ...files.reading import user_path
 from ...model import Config
-from ...text.files import user_path
 from ..architectures import architecture_of
 from ..checkpoint import HEAD, TABLE, Checkpoint, Factors, Stored
 from ..fitting import fit_to_model, tensor_shapes

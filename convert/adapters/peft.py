@@ -11,9 +11,9 @@ from pathlib import Path
 from torch import Tensor
 
 from ...errors import BadCheckpoint, ModelNotFound, UnsupportedModel
+from ...files.writing import make_folder
 from ...model import Config
 from ...model.specs import Purpose
-from ...text.files import make_folder
 from ..architectures import architecture_of
 from ..checkpoint import HEAD, TABLE, Factors, Stored
 from ..diagnose import PICKLE_ADVICE

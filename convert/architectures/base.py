@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ...errors import BadCheckpoint, InvalidArgument, UnsupportedModel
 from ...model import Backbone, Config
-from ...text.embedding import Recipe
+from ...text.embedding import PoolingConfig
 from ..checkpoint import Checkpoint, Stored
 from ..fields import Fields
 from ..selection import Selection
 from . import gguf_keys, hf_keys
 from .assumed import Assumed
-from .spelling import Spelling
+from .name_map import NameMap
 
 
 class NamedSlice(NamedTuple):
@@ -92,7 +92,7 @@ class Architecture:
 
     # Tensors
 
-    hf_spelling: ClassVar[Spelling] = Spelling()  # where a folder's names are not ours
+    hf_names: ClassVar[NameMap] = NameMap()  # where a folder's names are not ours
     hf_outside: ClassVar[tuple[str, ...]] = ("lm_head.",)  # how the names begin that do not get `hf_prefix`
     hf_wrapper: ClassVar[str] = ""  # before the names in a model with a head, unless that is "model."
     gguf_modules: ClassVar[dict[str, str]] = {  # by module path, less "layers.N." and any index in a list
@@ -123,11 +123,11 @@ class Architecture:
 
     def hf_name(self, name: str, config: Any) -> str:
         """In a text-only folder."""
-        return ("" if name.startswith(self.hf_outside) else self.hf_prefix(config)) + self.hf_spelling.theirs(name)
+        return ("" if name.startswith(self.hf_outside) else self.hf_prefix(config)) + self.hf_names.theirs(name)
 
     def our_spelling(self, name: str) -> str:
         """For a tensor's name in a folder. Its prefix stays."""
-        return self.hf_spelling.ours(name.removeprefix(self.hf_wrapper))
+        return self.hf_names.ours(name.removeprefix(self.hf_wrapper))
 
     def gguf_name(self, name: str) -> str:
         """GGUF's name for a tensor, or for a module's weight."""
@@ -216,7 +216,7 @@ class Architecture:
         """The built-in template for a tuned model whose file has none."""
         return "gemma"
 
-    usual_recipe: ClassVar[Recipe] = Recipe()  # for embeddings, where a file says nothing
+    usual_pooling_config: ClassVar[PoolingConfig] = PoolingConfig()  # for embeddings, where a file says nothing
 
     # Quantizing
 

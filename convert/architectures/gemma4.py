@@ -15,7 +15,7 @@ from .assumed import Assumed
 from .gemma import PER_LAYER_MODULES, PER_LAYER_TABLE, GemmaFiles, per_layer_with_layers
 from .gguf_keys import ROPE_FACTORS, has_rope_factors, matrix_rows
 from .hf_keys import short
-from .spelling import Spelling
+from .name_map import NameMap
 
 _STILL = 1.0000000150474662e30  # llama.cpp's divisor for a pair that RoPE does not turn, as a float32
 _FULL, _DIRECTION = "full_attention", "use_bidirectional_attention"
@@ -43,7 +43,7 @@ class Gemma4Files(GemmaFiles):
         "rope_parameters": _ROPE,
     }
     hf_outer_keys: ClassVar[Any] = ("model_type", *_IDS)
-    hf_spelling = Spelling({f"experts.{name}.weight": f"experts.{name}" for name in ("gate_up_proj", "down_proj")})
+    hf_names = NameMap({f"experts.{name}.weight": f"experts.{name}" for name in ("gate_up_proj", "down_proj")})
     gguf_modules = {
         **GemmaFiles.gguf_modules,
         **PER_LAYER_MODULES,

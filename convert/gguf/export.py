@@ -22,9 +22,9 @@ from ..norm_shift import unshifted_metadata
 from ..options import WriteOptions
 from ..output import OutputFile, OutputTensor, shards
 from ..overrides import check_same_tensors
+from ..pooling_config import pooling_keys
 from ..quantize.encode import has_libgguf, needs_libgguf, uses_importance
 from ..quantize.mixes import MIXES, WRITABLE_TYPES, fitted, matrix_type, needs_float32
-from ..recipes import recipe_keys
 from ..selection import Selection
 from ..structure import describe_lost, lost_settings
 from .config import EXTRA_SETTINGS, config_metadata, extra_settings, gguf_layout, prefixed, read_config
@@ -156,7 +156,7 @@ def _metadata(
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
     metadata |= {SUPPRESSED: checkpoint.suppressed} if checkpoint.suppressed else {}
-    metadata |= prefixed(config, recipe_keys(checkpoint))
+    metadata |= prefixed(config, pooling_keys(checkpoint))
     if checkpoint.chat_template:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template.source
     return metadata

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from ...errors import BadCheckpoint, UnsupportedModel
+from ...files.reading import read_bytes
 from ...kernels.memory import MappedFile
 from ...kernels.unpack import block_size, can_unpack
-from ...text.files import read_bytes
 from ..checkpoint import DENSE_TYPES, Stored
 from ..diagnose import cut_short, diagnose
 from ..fields import Fields

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...errors import BadCheckpoint
-from ...text.files import read_bytes
+from ...files.reading import read_bytes
 from ..diagnose import cut_short
 
 _MAX_NAME_BYTES = 256

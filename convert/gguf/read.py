@@ -14,7 +14,7 @@ from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_default
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..norm_shift import read_unshifted
-from ..recipes import gguf_recipe
+from ..pooling_config import gguf_pooling_config
 from .config import own_keys, read_config, widest_layout
 from .file import GGUFFile
 from .tokenizer import read_tokenizer, suits_llama_cpp
@@ -82,7 +82,7 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     files = tuple(shard.path for shard in shards)
     checkpoint = Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
     checkpoint.files, checkpoint.suppressed = files, special_tokens(path, fields, SUPPRESSED, config.vocab_size)
-    checkpoint.recipe = gguf_recipe(own_keys(architecture, fields), architecture.usual_recipe)
+    checkpoint.pooling_config = gguf_pooling_config(own_keys(architecture, fields), architecture.usual_pooling_config)
     return architecture.completed(checkpoint)
 
 

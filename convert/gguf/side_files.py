@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound
-from ...text.files import check_replaceable
+from ...files.writing import check_replaceable
 from ..diagnose import diagnose
 from ..output import OutputTensor
 from .file import GGUFFile, is_gguf

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...text.files import check_replaceable
+from ...files.writing import check_replaceable
 from ..output import OutputFile, OutputTensor, write_files
 from .file import ARRAY, MAGIC, SCALARS, STRING
 

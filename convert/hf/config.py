@@ -10,7 +10,7 @@ from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
 from ..fields import Fields
 from ..fitting import check_layer_count
-from ..recipes import OWN_KEY, has_recipe
+from ..pooling_config import OWN_KEY, has_pooling_config
 from .names import text_tensor_names
 
 # Other spellings of what is written here, and what would describe the source or refer to its files.
@@ -52,8 +52,8 @@ def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, 
         "model_type": architecture.hf_model_types[0],
         "dtype": str(DENSE_TYPES[kind]).removeprefix("torch."),
     }
-    if has_recipe(checkpoint):
-        values[OWN_KEY] = asdict(checkpoint.recipe)
+    if has_pooling_config(checkpoint):
+        values[OWN_KEY] = asdict(checkpoint.pooling_config)
     return architecture.hf_document(values | architecture.write_hf_config(config), config)
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import BadCheckpoint, InvalidArgument
+from ...files.reading import read_bytes, read_text
 from ...model import Config
 from ...text.backends.interchange import tokenizer_files
-from ...text.files import read_bytes, read_text
 from ..architectures import ONLY_HERE, architecture_of
 from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, checked_token
@@ -30,7 +30,7 @@ from ..selection import Selection
 from ..structure import describe_lost, is_same, lost_settings
 from .config import config_json, generation_json, read_config
 from .read import CONFIG
-from .sentence_transformers import recipe_files
+from .sentence_transformers import pooling_files
 from .shards import INDEX, WEIGHTS
 from .tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, side_file_stamps
 
@@ -58,7 +58,7 @@ def plan_folder(
         config = _overridden(config, settings, len(outputs))
     files = {CONFIG: settings, "generation_config.json": generation_json(checkpoint)}
     unmet = architecture_of(config).transformers_assumes(config)
-    return FolderPlan(files, text_files(checkpoint, config) | recipe_files(checkpoint, config), outputs, unmet)
+    return FolderPlan(files, text_files(checkpoint, config) | pooling_files(checkpoint, config), outputs, unmet)
 
 
 def arranged_for_folder(

@@ -20,10 +20,10 @@ from ..diagnose import PICKLE_ADVICE, diagnose
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..norm_shift import shifted
-from ..recipes import stored_recipe
+from ..pooling_config import stored_pooling_config
 from .config import check_plain_weights, read_config
 from .names import text_tensor_names
-from .sentence_transformers import folder_recipe
+from .sentence_transformers import folder_pooling_config
 from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
 from .tokenizer import read_chat_template, read_tokenizer, side_file_stamps
 
@@ -56,8 +56,8 @@ def read_folder(folder: Path) -> Checkpoint:
     checkpoint.hf_generation = dict(generation.values)
     checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
     checkpoint.suppressed = special_tokens(folder, generation, "suppress_tokens", config.vocab_size)
-    stored = stored_recipe(Fields(checkpoint.hf_config, outer.origin), architecture.usual_recipe)
-    checkpoint.recipe = folder_recipe(folder, outer, config, template, stored)
+    stored = stored_pooling_config(Fields(checkpoint.hf_config, outer.origin), architecture.usual_pooling_config)
+    checkpoint.pooling_config = folder_pooling_config(folder, outer, config, template, stored)
     return architecture.completed(checkpoint)
 
 

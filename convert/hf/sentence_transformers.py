@@ -1,4 +1,4 @@
-"""An embedder's or a reranker's `Recipe` from sentence-transformers' files, and back.
+"""An embedder's or a reranker's `PoolingConfig` from sentence-transformers' files, and back.
 
 Each setting that would change what sentence-transformers computes is used or refused.
 """
@@ -9,13 +9,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ...errors import BadCheckpoint, UnsupportedModel
+from ...files.reading import read_text
 from ...model import Config
 from ...text import ChatTemplate
-from ...text.embedding import ACTIVATIONS, Recipe
-from ...text.files import read_text
+from ...text.embedding import ACTIVATIONS, PoolingConfig
 from ..checkpoint import Checkpoint
 from ..fields import Fields
-from ..recipes import OWN_KEY, checked_limit, has_recipe, prompt_texts
+from ..pooling_config import OWN_KEY, checked_limit, has_pooling_config, prompt_texts
 
 MODULES = "modules.json"
 _ABOUT = "config_sentence_transformers.json"
@@ -32,52 +32,59 @@ _EMBEDDER_OUTPUT = ("feature-extraction", "last_hidden_state", "token_embeddings
 _RERANKER_OUTPUT = ("sequence-classification", "logits", "scores")
 
 
-def folder_recipe(folder: Path, outer: Fields, config: Config, template: ChatTemplate | None, usual: Recipe) -> Recipe:
+def folder_pooling_config(
+    folder: Path, outer: Fields, config: Config, template: ChatTemplate | None, usual: PoolingConfig
+) -> PoolingConfig:
     """outer: config.json. usual: what holds where the folder says nothing."""
     ranks = config.is_reranker
     has_modules = (folder / MODULES).exists()
     if config.is_causal_lm:  # with this key, transformers lets a decoder attend both ways
         _require(outer, "is_causal", True)
-    recipe = usual
+    pooling_config = usual
     is_converted = OWN_KEY in outer or OWN_KEY in outer.section("text_config")  # then `usual` has the limit
     if has_modules or (config.is_encoder and not is_converted):
-        recipe = _with_tokenizer_settings(recipe, Fields.from_json(folder / "tokenizer_config.json", optional=True))
+        pooling_config = _with_tokenizer_settings(
+            pooling_config, Fields.from_json(folder / "tokenizer_config.json", optional=True)
+        )
     activation = outer.section("sentence_transformers").get("activation_fn", str, None)
     activation = activation or outer.get("sbert_ce_default_activation_function", str, None)
     if has_modules:
         about = Fields.from_json(folder / _ABOUT, optional=True)
-        recipe = _with_about(recipe, about, config)
-        recipe = _with_transformer_settings(recipe, _transformer_settings(folder), ranks, template)
-        recipe = _with_modules(recipe, folder, ranks)
+        pooling_config = _with_about(pooling_config, about, config)
+        pooling_config = _with_transformer_settings(pooling_config, _transformer_settings(folder), ranks, template)
+        pooling_config = _with_modules(pooling_config, folder, ranks)
         activation = about.get("activation_fn", str, activation)
     if ranks and activation:
-        recipe = replace(recipe, activation=_activation(folder, activation))
-    if recipe.limit and recipe.limit >= config.context_length:
-        recipe = replace(recipe, limit=None)
-    return recipe
+        pooling_config = replace(pooling_config, activation=_activation(folder, activation))
+    if pooling_config.limit and pooling_config.limit >= config.context_length:
+        pooling_config = replace(pooling_config, limit=None)
+    return pooling_config
 
 
-def recipe_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+def pooling_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     """By their paths in the folder. Without them, sentence-transformers would take the mean and use no prompt."""
-    if not has_recipe(checkpoint):
+    if not has_pooling_config(checkpoint):
         return {}
-    recipe = checkpoint.recipe
-    about: dict[str, Any] = {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.usual_task}
+    pooling_config = checkpoint.pooling_config
+    about: dict[str, Any] = {"prompts": dict(pooling_config.prompts), "default_prompt_name": pooling_config.usual_task}
     transformer: dict[str, Any] = {
-        "max_seq_length": recipe.limit or config.context_length,
-        "do_lower_case": recipe.lowercases,
+        "max_seq_length": pooling_config.limit or config.context_length,
+        "do_lower_case": pooling_config.lowercases,
     }
     documents: dict[str, Any] = {_ABOUT: about, _TRANSFORMER_FILES[0]: transformer}
     places = {"Transformer": ""}
     if config.is_reranker:
-        about |= {"model_type": "CrossEncoder", "activation_fn": recipe.activation and f"torch.nn.{recipe.activation}"}
+        about |= {
+            "model_type": "CrossEncoder",
+            "activation_fn": pooling_config.activation and f"torch.nn.{pooling_config.activation}",
+        }
         transformer["transformer_task"] = _RERANKER_OUTPUT[0]
     else:
-        about |= {"similarity_fn_name": recipe.similarity, "truncate_dim": recipe.dimensions}
-        mode = next(theirs for theirs, ours in _POOLINGS.items() if ours == recipe.pooling)
+        about |= {"similarity_fn_name": pooling_config.similarity, "truncate_dim": pooling_config.dimensions}
+        mode = next(theirs for theirs, ours in _POOLINGS.items() if ours == pooling_config.pooling)
         documents["1_Pooling/config.json"] = {"word_embedding_dimension": config.vector_size, "pooling_mode": mode}
         places["Pooling"] = "1_Pooling"
-        if recipe.normalize:
+        if pooling_config.normalize:
             places["Normalize"] = "2_Normalize"
     documents[MODULES] = [
         {"idx": index, "name": str(index), "path": place, "type": f"sentence_transformers.models.{kind}"}
@@ -110,7 +117,7 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     return modules
 
 
-def _with_modules(recipe: Recipe, folder: Path, ranks: bool) -> Recipe:
+def _with_modules(pooling_config: PoolingConfig, folder: Path, ranks: bool) -> PoolingConfig:
     modules = _modules(folder / MODULES)
     supported = ["Transformer"] if ranks else ["Transformer", "Pooling", "Normalize"]
     kinds = [kind for kind, _ in modules]
@@ -121,12 +128,14 @@ def _with_modules(recipe: Recipe, folder: Path, ranks: bool) -> Recipe:
         raise UnsupportedModel(f"{folder / MODULES} names the model in {places['Transformer']}, not this folder's")
     if "Pooling" in places:
         pooling = Fields.from_json(folder / places["Pooling"] / "config.json")
-        recipe = replace(recipe, pooling=_pooling(pooling, has_prompts=any(recipe.prompts.values())))
+        pooling_config = replace(
+            pooling_config, pooling=_pooling(pooling, has_prompts=any(pooling_config.prompts.values()))
+        )
     if "Normalize" in places:
         normalize = Fields.from_json(folder / places["Normalize"] / "config.json", optional=True)
         for key in ("module_input_name", "module_output_name"):
             _require(normalize, key, "sentence_embedding")
-    return replace(recipe, normalize="Normalize" in places)
+    return replace(pooling_config, normalize="Normalize" in places)
 
 
 def _pooling(settings: Fields, has_prompts: bool) -> str:
@@ -142,9 +151,9 @@ def _pooling(settings: Fields, has_prompts: bool) -> str:
     return _POOLINGS[modes[0]]
 
 
-def _with_about(recipe: Recipe, about: Fields, config: Config) -> Recipe:
+def _with_about(pooling_config: PoolingConfig, about: Fields, config: Config) -> PoolingConfig:
     _require(about, "model_type", "CrossEncoder" if config.is_reranker else "SentenceTransformer")
-    prompts = prompt_texts(about.section("prompts")) or recipe.prompts
+    prompts = prompt_texts(about.section("prompts")) or pooling_config.prompts
     usual_task = about.get("default_prompt_name", str, None)
     if usual_task not in (None, "query", "document", *prompts):
         raise BadCheckpoint(f"{about.origin}: default_prompt_name is {usual_task!r:.40}, which is none of its prompts")
@@ -152,7 +161,7 @@ def _with_about(recipe: Recipe, about: Fields, config: Config) -> Recipe:
     if dimensions is not None and dimensions < 1:
         raise BadCheckpoint(f"{about.origin}: truncate_dim is {dimensions}, which leaves no vector")
     return replace(
-        recipe,
+        pooling_config,
         prompts=prompts,
         usual_task=usual_task,
         dimensions=dimensions if dimensions and dimensions < config.vector_size else None,
@@ -160,13 +169,13 @@ def _with_about(recipe: Recipe, about: Fields, config: Config) -> Recipe:
     )
 
 
-def _with_tokenizer_settings(recipe: Recipe, settings: Fields) -> Recipe:
+def _with_tokenizer_settings(pooling_config: PoolingConfig, settings: Fields) -> PoolingConfig:
     """sentence-transformers now saves the longest text there alone. Without a limit, the number is 1e30."""
     _require(settings, "truncation_side", "right")
     limit = settings.raw("model_max_length")
     if isinstance(limit, int | float) and limit < 2**31:
-        return replace(recipe, limit=checked_limit(settings, "model_max_length"))
-    return recipe
+        return replace(pooling_config, limit=checked_limit(settings, "model_max_length"))
+    return pooling_config
 
 
 def _transformer_settings(folder: Path) -> Fields:
@@ -174,7 +183,9 @@ def _transformer_settings(folder: Path) -> Fields:
     return next((settings for settings in found if settings.values), Fields({}, folder))
 
 
-def _with_transformer_settings(recipe: Recipe, settings: Fields, ranks: bool, template: ChatTemplate | None) -> Recipe:
+def _with_transformer_settings(
+    pooling_config: PoolingConfig, settings: Fields, ranks: bool, template: ChatTemplate | None
+) -> PoolingConfig:
     task, output, passed_on = _RERANKER_OUTPUT if ranks else _EMBEDDER_OUTPUT
     _require(settings, "transformer_task", task)
     _require(settings, "module_output_name", passed_on)
@@ -185,14 +196,14 @@ def _with_transformer_settings(recipe: Recipe, settings: Fields, ranks: bool, te
     if "message" in modalities and (ranks or not _passes_text_through(template)):
         raise UnsupportedModel(f"{settings.origin} has each text formatted by a chat template, which is not supported")
 
-    limit = checked_limit(settings, "max_seq_length") or recipe.limit
+    limit = checked_limit(settings, "max_seq_length") or pooling_config.limit
     for key in _NESTED:
         nested = settings.section(key)
         limit = checked_limit(nested, "model_max_length") or limit
         _refuse_others(nested, {"model_max_length"})
     read = {"transformer_task", "module_output_name", "modality_config", "max_seq_length", "do_lower_case", *_NESTED}
     _refuse_others(settings, read)
-    return replace(recipe, limit=limit, lowercases=settings.get("do_lower_case", bool, False))
+    return replace(pooling_config, limit=limit, lowercases=settings.get("do_lower_case", bool, False))
 
 
 def _passes_text_through(template: ChatTemplate | None) -> bool:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UnsupportedModel
+from ...files.reading import read_bytes, read_text
 from ...text import ChatTemplate, Tokenizer
 from ...text.backends.sentencepiece_backend import SentencePieceBackend
 from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.backends.world_backend import WORLD_FILE, WorldBackend
-from ...text.files import read_bytes, read_text
 from ..architectures import Architecture
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose

@@ -31,7 +31,7 @@ def cached_model(name: HubName) -> Path | None:
     for commit in _commits(name, loaded_commits):
         with suppress(ModelNotFound, BadCheckpoint):
             model = _whole_model(name, snapshots / commit / name.folder)
-            if commit in loaded_commits or not _may_lack_recipe(name, commit, model):
+            if commit in loaded_commits or not _may_lack_pooling_config(name, commit, model):
                 models.append(model)
     if snapshots / last_place in models:
         return snapshots / last_place
@@ -104,7 +104,7 @@ def _whole_model(name: HubName, folder: Path) -> Path:
     return folder
 
 
-def _may_lack_recipe(name: HubName, commit: str, model: Path) -> bool:
+def _may_lack_pooling_config(name: HubName, commit: str, model: Path) -> bool:
     """transformers fetches an embedder without the files that say how to pool, and the vectors would be wrong."""
     known_absent = repo_folder(name.repo) / ".no_exist" / commit / name.folder / MODULES
     if model.is_file() or (model / MODULES).exists() or known_absent.exists():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import BadCheckpoint, DownloadFailed, ModelNotFound
-from ...text.files import explaining_write
+from ...files.writing import explaining_write
 from ..architectures import hf_architecture
 from ..fields import Fields
 from ..hf.config import check_plain_weights, claims_quantization

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from ...errors import BadCheckpoint, DownloadFailed
+from ...files.writing import explaining_write
 from ...kernels.devices import readable_size
-from ...text.files import explaining_write
 from ..gguf.file import GGUFFile
 from ..gguf.write import ALIGNMENT, header
 from ..output import OutputTensor

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InvalidArgument, ModelNotFound
-from ...text.files import explaining_write
+from ...files.writing import explaining_write
 from ..ollama.store import has_model
 from .choice import gguf_models, matching
 from .downloads import unfinished

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import BadCheckpoint, ChatTemplateError, Error
+from ...files.reading import read_text
 from ...text import ChatTemplate, Tokenizer
-from ...text.files import read_text
 from ...text.messages import Message, standard_role
-from ...text.parts import Outline
+from ...text.parts import PromptLayout
 from ..architectures import architecture_of
 from ..checkpoint import Checkpoint, fallback_template
 from ..fields import Fields
@@ -67,11 +67,11 @@ class _WithSystem(ChatTemplate):
     def __reduce__(self) -> tuple:
         return _WithSystem, (self.source, self.end_of_turn, self._system)
 
-    def outline(self, messages: Any, *args: Any, **options: Any) -> Outline:
+    def layout(self, messages: Any, *args: Any, **options: Any) -> PromptLayout:
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         if isinstance(first, Mapping) and standard_role(str(first.get("role"))) != "system":
             messages = [*self._system, *messages]
-        return super().outline(messages, *args, **options)
+        return super().layout(messages, *args, **options)
 
 
 def _format(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:

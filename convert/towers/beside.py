@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import Error, InvalidArgument
-from ...text.files import read_bytes
+from ...files.reading import read_bytes
 from ..architectures import gguf_architecture
 from ..gguf.file import MAGIC, GGUFFile
 from ..gguf.read import side_file_kind
 from ..gguf.write import encoded
-from .projector import choose_projector, family, has_sense
+from .projector import choose_projector, family, has_tower
 
 _PROJECTOR_MARK = b"general.architecture" + encoded("clip")
 
@@ -74,5 +74,5 @@ def _may_hold(path: Path, kind: str) -> bool:
     with suppress(Error):
         start = read_bytes(path, 1024) if path.is_file() else b""
         if start.startswith(MAGIC):
-            return (is_named or _PROJECTOR_MARK in start) and has_sense(GGUFFile(path), kind)
+            return (is_named or _PROJECTOR_MARK in start) and has_tower(GGUFFile(path), kind)
     return is_named

@@ -1,4 +1,4 @@
-"""Gemma 3n's senses in files."""
+"""Gemma 3n's towers in files."""
 
 import math
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...model.towers import Hearing, HearingConfig, Sight, SightConfig
-from ..architectures.spelling import Spelling
+from ...model.towers import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
+from ..architectures.name_map import NameMap
 from ..caveats import warn
 from ..checkpoint import Stored
 from ..fields import Fields
-from .design import JSON, Design, Shapes
+from .format import JSON, Shapes, TowerFormat
 
 ENCODER = "vision_tower.timm_model"
 STEM_BIAS = f"{ENCODER}.conv_stem.conv.bias"
@@ -59,17 +59,17 @@ def _embedder_sizes(shapes: Shapes, embedder: str) -> JSON:
     }
 
 
-class _Gemma3nDesign(Design):
+class _Gemma3nFormat(TowerFormat):
     wholes = {"gemma3n": "Gemma3nForConditionalGeneration"}
     needs_both_towers = True
 
-    def transformers_assumes(self, senses: list[Any], text: Any) -> str | None:
-        is_whole = max(each.first_hard_id + each.hard_ids for each in senses) == text.vocab_size
+    def transformers_assumes(self, towers: list[Any], text: Any) -> str | None:
+        is_whole = max(each.first_hard_id + each.hard_ids for each in towers) == text.vocab_size
         return None if is_whole else "a vocabulary with the towers' tokens"
 
 
-class SightDesign(_Gemma3nDesign):
-    kind, type, config_class, sense_class = "image", "gemma3nv", SightConfig, Sight
+class Gemma3nVisionFormat(_Gemma3nFormat):
+    kind, type, config_class, tower_class = "image", "gemma3nv", Gemma3nVisionConfig, Gemma3nVision
     outer_keys = {
         "vision_soft_tokens_per_image": "soft_tokens",
         "boi_token_id": "begin_id",
@@ -78,7 +78,7 @@ class SightDesign(_Gemma3nDesign):
     }
     section_keys = _SHARED_KEYS
     fixed = {"model_type": "gemma3n_vision", "architecture": "mobilenetv5_300m_enc"}
-    spelling = Spelling(
+    spelling = NameMap(
         {f"embed_vision.{ours}": f"mm.{theirs}" for ours, theirs in _EMBEDDER.items()}
         | {f"{ENCODER}.blocks": "v.blk", ENCODER: "v"}
     )
@@ -99,12 +99,14 @@ class SightDesign(_Gemma3nDesign):
         return tensors | turned | {STEM_BIAS: Stored(torch.zeros(tensors[f"{ENCODER}.conv_stem.bn.weight"].shape))}
 
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
-        return {"image_size": processor.section("size").get("height", int, SightConfig.image_size)}
+        return {"image_size": processor.section("size").get("height", int, Gemma3nVisionConfig.image_size)}
 
     def write_section(self, config: Any) -> JSON:
         section = {"hidden_size": config.width, "vocab_size": config.hard_ids}
-        if config.stage_widths != SightConfig.stage_widths:
-            section["model_args"] = {"channel_multiplier": config.stage_widths[-1] / SightConfig.stage_widths[-1]}
+        if config.stage_widths != Gemma3nVisionConfig.stage_widths:
+            section["model_args"] = {
+                "channel_multiplier": config.stage_widths[-1] / Gemma3nVisionConfig.stage_widths[-1]
+            }
         return section
 
     def write_processor(self, config: Any) -> tuple[JSON, JSON]:
@@ -126,8 +128,8 @@ class SightDesign(_Gemma3nDesign):
         return {"block_count": 128, "attention.head_count": 8, "patch_size": config.image_size // config.soft_tokens}
 
 
-class HearingDesign(_Gemma3nDesign):
-    kind, type, config_class, sense_class = "audio", "gemma3na", HearingConfig, Hearing
+class Gemma3nAudioFormat(_Gemma3nFormat):
+    kind, type, config_class, tower_class = "audio", "gemma3na", Gemma3nAudioConfig, Gemma3nAudio
     outer_keys = {
         "audio_soft_tokens_per_image": "soft_tokens",
         "boa_token_id": "begin_id",
@@ -148,7 +150,7 @@ class HearingDesign(_Gemma3nDesign):
         "conf_attention_context_right": 0,
         "sscp_conv_stride_size": [[2, 2], [2, 2]],
     }
-    spelling = Spelling(
+    spelling = NameMap(
         {
             **{f"embed_audio.{ours}": f"mm.a.{theirs}" for ours, theirs in _EMBEDDER.items()},
             **{f"audio_tower.conformer.#.{ours}": f"a.blk.#.{theirs}" for ours, theirs in _LAYER.items()},
@@ -166,7 +168,7 @@ class HearingDesign(_Gemma3nDesign):
         }
 
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
-        return {"history": section.get(_LEFT_CONTEXT, int, HearingConfig.history + 1) - 1}
+        return {"history": section.get(_LEFT_CONTEXT, int, Gemma3nAudioConfig.history + 1) - 1}
 
     def write_section(self, config: Any) -> JSON:
         return {

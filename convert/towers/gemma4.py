@@ -1,4 +1,4 @@
-"""Gemma 4's senses in files. GGUF has a patch's values by channel, and Ollama has names of its own for some."""
+"""Gemma 4's towers in files. GGUF has a patch's values by channel, and Ollama has names of its own for some."""
 
 import math
 import re
@@ -19,10 +19,10 @@ from ...model.towers.gemma4 import (
     Vision,
     VisionConfig,
 )
-from ..architectures.spelling import Spelling
+from ..architectures.name_map import NameMap
 from ..checkpoint import Stored
 from ..fields import Fields
-from .design import JSON, Design, Shapes
+from .format import JSON, Shapes, TowerFormat
 from .gemma3n import FEED_FORWARD, LIGHT_CONVOLUTION
 
 _WITH_TOWERS = {
@@ -53,7 +53,7 @@ _AUDIO_LAYER = {
     "norm_out": "ln2",
 }
 _CLIPPED = re.compile(r"attn_([qkv]|out)|ffn_(gate|up|down)(_1)?|conv_pw\d")  # by GGUF's names
-_OLLAMAS = Spelling(
+_OLLAMAS = NameMap(
     {
         "attn_k_rel": "linear_pos",
         "attn_pre_norm": "ln1",
@@ -90,17 +90,17 @@ def _require_usual(settings: Fields, usual: JSON) -> None:
         raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.60}, which is not supported")
 
 
-class PatchesDesign(Design):
+class PatchesFormat(TowerFormat):
     kind, wholes = "image", _UNIFIED
     type = "gemma4uv"
     config_class: ClassVar[Any] = PatchesConfig
-    sense_class: ClassVar[Any] = Patches
+    tower_class: ClassVar[Any] = Patches
     outer_keys = {"boi_token_id": "begin_id", "image_token_id": "soft_id", "eoi_token_id": "end_id"}
     section_keys = {"rms_norm_eps": "norm_eps", "patch_size": "patch_size", "pooling_kernel_size": "pooling"}
     fixed: ClassVar[Any] = {"model_type": "gemma4_unified_vision"}
     processor_type = "Gemma4UnifiedImageProcessor"
     more_markers = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
-    spelling = Spelling(
+    spelling = NameMap(
         {
             "embed_vision.embedding_projection": "mm.input_projection",
             "vision_embedder.patch_dense": "v.patch_embd",
@@ -145,11 +145,11 @@ class PatchesDesign(Design):
         return {"block_count": 0, "attention.head_count": 0, "feed_forward_length": 0, "image_size": 224}
 
 
-class VisionDesign(PatchesDesign):
-    type, config_class, sense_class, wholes = "gemma4v", VisionConfig, Vision, _WITH_TOWERS
+class Gemma4VisionFormat(PatchesFormat):
+    type, config_class, tower_class, wholes = "gemma4v", VisionConfig, Vision, _WITH_TOWERS
     fixed = {"model_type": "gemma4_vision", "hidden_activation": "gelu_pytorch_tanh", "attention_bias": False}
     processor_type = "Gemma4ImageProcessor"
-    spelling = Spelling(
+    spelling = NameMap(
         {
             **_layers("vision_tower.encoder.layers", "v.blk", _PATCH_LAYER),
             "embed_vision.embedding_projection": "mm.input_projection",
@@ -210,15 +210,15 @@ class VisionDesign(PatchesDesign):
         return super().write_clip(config) | sizes | {"feed_forward_length": config.ffn_width}
 
 
-class FramesDesign(Design):
+class FramesFormat(TowerFormat):
     kind, wholes = "audio", _UNIFIED
     type = "gemma4ua"
     config_class: ClassVar[Any] = FramesConfig
-    sense_class: ClassVar[Any] = Frames
+    tower_class: ClassVar[Any] = Frames
     outer_keys = {"boa_token_id": "begin_id", "audio_token_id": "soft_id", "eoa_token_index": "end_id"}
     section_keys = {"rms_norm_eps": "norm_eps"}
     fixed: ClassVar[Any] = {"model_type": "gemma4_unified_audio"}
-    spelling = Spelling({"embed_audio.embedding_projection": "mm.a.input_projection"})
+    spelling = NameMap({"embed_audio.embedding_projection": "mm.a.input_projection"})
 
     def sizes(self, shapes: Shapes) -> JSON:
         hidden, width = (shapes.size("embed_audio.embedding_projection.weight", axis) for axis in (0, 1))
@@ -235,15 +235,15 @@ class FramesDesign(Design):
         return {"block_count": 0, "attention.head_count": 0, "feed_forward_length": 0, "num_mel_bins": 128}
 
 
-class AudioDesign(FramesDesign):
-    type, config_class, sense_class, wholes = "gemma4a", AudioConfig, Audio, _WITH_TOWERS
-    section_keys = FramesDesign.section_keys | {
+class Gemma4AudioFormat(FramesFormat):
+    type, config_class, tower_class, wholes = "gemma4a", AudioConfig, Audio, _WITH_TOWERS
+    section_keys = FramesFormat.section_keys | {
         "attention_logit_cap": "logit_cap",
         "residual_weight": "residual_weight",
     }
     fixed = {"model_type": "gemma4_audio", "hidden_act": "silu", "attention_context_right": 0}
     fixed |= {"attention_context_left": 13, "attention_chunk_size": 12}
-    spelling = Spelling(
+    spelling = NameMap(
         {
             **_layers("audio_tower.layers", "a.blk", _AUDIO_LAYER),
             "embed_audio.embedding_projection": "mm.a.input_projection",

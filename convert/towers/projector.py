@@ -14,23 +14,30 @@ from ..gguf.file import GGUFFile
 from ..gguf.read import SHARD_NAME, TOWER_PREFIXES
 from ..gguf.write import gguf_file
 from ..output import OutputFile, OutputTensor
-from .design import Design, Shapes
-from .tower import DESIGNS, Tower, as_rows, checked_tower
+from .checkpoint import FORMATS, TowerCheckpoint, as_rows, checked_tower
+from .format import Shapes, TowerFormat
 
 _SECTIONS = {"image": "vision", "audio": "audio"}
 
 
-def design_in(file: GGUFFile, kind: str) -> Design | None:
+def format_in(file: GGUFFile, kind: str) -> TowerFormat | None:
     """Of its tower of that kind. The file may also be one of Ollama's, which has the towers after the text model."""
     fields, names = file.fields, own_tensors(file, kind)
     types = [fields.raw(f"clip.{_SECTIONS[kind]}.projector_type"), fields.raw("clip.projector_type")]
     if f"{(architecture := fields.raw('general.architecture'))}.{_SECTIONS[kind]}.block_count" in fields:
         types.append(f"{architecture}{_SECTIONS[kind][0]}")
-    return next((design for design in DESIGNS if design.kind == kind and design.type in types and names), None)
+    return next(
+        (
+            tower_format
+            for tower_format in FORMATS
+            if tower_format.kind == kind and tower_format.type in types and names
+        ),
+        None,
+    )
 
 
-def has_sense(file: GGUFFile, kind: str) -> bool:
-    return design_in(file, kind) is not None
+def has_tower(file: GGUFFile, kind: str) -> bool:
+    return format_in(file, kind) is not None
 
 
 def own_tensors(file: GGUFFile, kind: str) -> list[str]:
@@ -38,30 +45,30 @@ def own_tensors(file: GGUFFile, kind: str) -> list[str]:
     return [name for name in names if name.startswith(("a.", "mm.a.")) == (kind == "audio")]
 
 
-def read_projector(path: Path, kind: str) -> Tower | None:
+def read_projector(path: Path, kind: str) -> TowerCheckpoint | None:
     file = GGUFFile(path)
-    if file.fields.raw("general.architecture") != "clip" and not any(has_sense(file, each) for each in _SECTIONS):
+    if file.fields.raw("general.architecture") != "clip" and not any(has_tower(file, each) for each in _SECTIONS):
         raise BadCheckpoint(f"{path} is not a projector, which is a GGUF with mmproj in its name")
-    if (design := design_in(file, kind)) is None:
+    if (tower_format := format_in(file, kind)) is None:
         return None
-    tensors = design.from_projector({name: file.tensor(name) for name in own_tensors(file, kind)})
+    tensors = tower_format.from_projector({name: file.tensor(name) for name in own_tensors(file, kind)})
     settings = {
-        field: file.fields.get(key, type(getattr(design.config_class, field)))
-        for key, field in _keys(design, Shapes(path, tensors)).items()
+        field: file.fields.get(key, type(getattr(tower_format.config_class, field)))
+        for key, field in _keys(tower_format, Shapes(path, tensors)).items()
         if key in file.fields
     }
-    return checked_tower(path, design, settings, tensors, (path,))
+    return checked_tower(path, tower_format, settings, tensors, (path,))
 
 
-def plan_projector(name: str, towers: Sequence[Tower], mix: str | None) -> OutputFile:
+def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None) -> OutputFile:
     """The towers are not quantized: a mix that is not a dense type leaves their values as they are."""
     metadata: dict[str, Any] = {"general.architecture": "clip", "general.type": "mmproj"}
     tensors = {}
     for tower in towers:
         metadata |= _metadata(tower)
         for ours, tensor in tower.tensors.items():
-            stored, theirs = tower.design.for_projector(ours, tensor), tower.design.spelling.theirs(ours)
-            kind = tower.design.required_type(stored, mix) or _type(theirs, stored, mix)
+            stored, theirs = tower.format.for_projector(ours, tensor), tower.format.spelling.theirs(ours)
+            kind = tower.format.required_type(stored, mix) or _type(theirs, stored, mix)
             tensors[theirs] = OutputTensor(stored.shape or (1,), kind, [as_rows(ours, stored)])
     return gguf_file(name, metadata | {"general.quantization_version": 2}, tensors)
 
@@ -71,30 +78,30 @@ def _type(name: str, stored: Stored, mix: str | None) -> str:
     return "F32" if not is_matrix else mix.upper() if mix and mix.upper() in DENSE_TYPES else stored.type
 
 
-def _keys(design: Design, shapes: Shapes) -> dict[str, str]:
+def _keys(tower_format: TowerFormat, shapes: Shapes) -> dict[str, str]:
     """The fields that the tensors do not show, by llama.cpp's keys or else by keys of our own."""
-    theirs = {f"clip.{_SECTIONS[design.kind]}.{key}": field for key, field in design.clip_keys.items()}
-    covered = {*theirs.values(), *design.sizes(shapes)}
-    others = (each.name for each in fields(design.config_class) if each.name not in covered)
-    return theirs | {f"gemma3n.{design.kind}.{field}": field for field in others}
+    theirs = {f"clip.{_SECTIONS[tower_format.kind]}.{key}": field for key, field in tower_format.clip_keys.items()}
+    covered = {*theirs.values(), *tower_format.sizes(shapes)}
+    others = (each.name for each in fields(tower_format.config_class) if each.name not in covered)
+    return theirs | {f"gemma3n.{tower_format.kind}.{field}": field for field in others}
 
 
-def _metadata(tower: Tower) -> dict[str, Any]:
-    config, design, section = tower.config, tower.design, _SECTIONS[tower.kind]
+def _metadata(tower: TowerCheckpoint) -> dict[str, Any]:
+    config, tower_format, section = tower.config, tower.format, _SECTIONS[tower.kind]
     theirs: dict[str, Any] = {
-        "projector_type": design.type,
+        "projector_type": tower_format.type,
         "projection_dim": config.hidden_size,
         "embedding_length": config.width,
         "feed_forward_length": 4 * config.width,
         "attention.layer_norm_epsilon": config.norm_eps,
     }
-    theirs |= design.write_clip(config)
+    theirs |= tower_format.write_clip(config)
     metadata: dict[str, Any] = {f"clip.has_{section}_encoder": True}
     if tower.kind == "image":
         theirs |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
         metadata["clip.use_gelu"] = True
     metadata |= {f"clip.{section}.{key}": value for key, value in theirs.items()}
-    for key, field in _keys(design, Shapes("the tower", tower.tensors)).items():
+    for key, field in _keys(tower_format, Shapes("the tower", tower.tensors)).items():
         if (value := getattr(config, field)) != getattr(type(config), field) or key.startswith("clip."):
             metadata[key] = np.float64(value) if isinstance(value, float) else value
     return metadata

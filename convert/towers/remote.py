@@ -15,14 +15,14 @@ from ..hub.download import Listing, download, remote_files
 from ..hub.layout import own_folder
 from ..hub.names import HubName
 from ..hub.ranges import Excerpt, RemoteFile, fetch_excerpts, gguf_excerpt, safetensors_excerpt
+from .checkpoint import TowerCheckpoint
 from .folder import PREPROCESSOR, PROCESSOR, has_section, own_names, read_tower, weight_files
-from .projector import choose_projector, has_sense, own_tensors, read_projector
-from .tower import Tower
+from .projector import choose_projector, has_tower, own_tensors, read_projector
 
 _log = logging.getLogger("gemma3n.hub")
 
 
-def fetch_tower(name: HubName, kind: str, beside: str = "") -> Tower | None:
+def fetch_tower(name: HubName, kind: str, beside: str = "") -> TowerCheckpoint | None:
     """beside: the name of the model's GGUF, if that is in the same repository."""
     note = note_path(name, f"{kind} {beside}")
     earlier = _noted(note)
@@ -82,7 +82,7 @@ def _projector(name: HubName, files: list[str], beside: str) -> str | None:
 
 def _excerpt(source: RemoteFile, kind: str) -> Excerpt:
     def tensors_of(file: GGUFFile) -> list[str]:
-        return own_tensors(file, kind) if has_sense(file, kind) else []
+        return own_tensors(file, kind) if has_tower(file, kind) else []
 
     if source.file.endswith(".gguf"):
         return gguf_excerpt(source, tensors_of)

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Literal
 
 from ...errors import BadCheckpoint, DownloadFailed, Error, InvalidArgument, MissingTower, ModelNotFound
+from ...files.reading import user_path
 from ...model import Config
-from ...text.files import user_path
 from ..architectures import architecture_of
 from ..checkpoint import Checkpoint, model_name
 from ..gguf.file import GGUFFile
 from ..hf.read import CONFIG
 from ..hub.names import HubName, parse_hub_name
 from .beside import projector_beside, projectors_in
+from .checkpoint import MODULES, TowerCheckpoint
 from .folder import has_section, local_weight_files, read_tower
-from .projector import choose_projector, has_sense, own_tensors, read_projector
+from .projector import choose_projector, has_tower, own_tensors, read_projector
 from .remote import fetch_tower
-from .tower import MODULES, Tower
 
 Media = str | os.PathLike[str] | Literal[False] | None
 _NOUNS = {"image": "images", "audio": "audio"}
@@ -58,7 +58,7 @@ class TowerSource:
         name = parse_hub_name(checkpoint.repository) if checkpoint.repository else None
         return cls(path, checkpoint.config, model_name(checkpoint.path), name, given)
 
-    def open(self, kind: str) -> Tower:
+    def open(self, kind: str) -> TowerCheckpoint:
         """For a known text-only copy of a published model, that may be the original's."""
         architecture, problem = architecture_of(self.config), f"{self.name} cannot take {_NOUNS[kind]}"
         if not architecture.tower_types:
@@ -79,7 +79,7 @@ class TowerSource:
             f"Say where one is with --media (in Python, media=). {architecture.tower_hint}"
         )
 
-    def find(self, kind: str) -> Tower | None:
+    def find(self, kind: str) -> TowerCheckpoint | None:
         if self.given is False or not architecture_of(self.config).tower_types:
             return None
         if isinstance(self.given, HubName):
@@ -99,7 +99,7 @@ class TowerSource:
             return self.find(kind) is not None
         return False
 
-    def to_convert(self, kind: str) -> Tower | None:
+    def to_convert(self, kind: str) -> TowerCheckpoint | None:
         try:
             return self.find(kind)
         except Error as error:
@@ -110,7 +110,7 @@ class TowerSource:
                 "(in Python, media=False)"
             ) from None
 
-    def all_to_convert(self, loaded: dict[str, Tower]) -> list[Tower]:
+    def all_to_convert(self, loaded: dict[str, TowerCheckpoint]) -> list[TowerCheckpoint]:
         if self.given is None and self._has_unsupported_tower():
             raise MissingTower(
                 f"{self.name} has a tower for images or sound, which is not supported for {self.config.architecture} "
@@ -129,7 +129,7 @@ class TowerSource:
         file = GGUFFile(self.model)
         return any(own_tensors(file, kind) for kind in MODULES)
 
-    def _own(self, model: Path, kind: str) -> Tower | None:
+    def _own(self, model: Path, kind: str) -> TowerCheckpoint | None:
         if model.is_dir():
             try:
                 if self.repository and has_section(model, kind):  # of which only the text model was fetched
@@ -141,13 +141,13 @@ class TowerSource:
         local = None
         if projector := projector_beside(model, kind):
             local = read_projector(projector, kind)
-        elif has_sense(GGUFFile(model), kind):
+        elif has_tower(GGUFFile(model), kind):
             local = read_projector(model, kind)
         if local or not self.repository:
             return local
         return fetch_tower(replace(self.repository, quant=None), kind, model.name)
 
-    def _in(self, place: Path, kind: str) -> Tower | None:
+    def _in(self, place: Path, kind: str) -> TowerCheckpoint | None:
         if place.is_file():
             return read_projector(place, kind)
         if not (place / CONFIG).exists() or not has_section(place, kind):
@@ -157,13 +157,13 @@ class TowerSource:
             raise ModelNotFound(f"the shard {missing[0]} is missing, which holds a part of the {kind} tower")
         return read_tower(place, paths, kind) or self._in_projector(place, kind)
 
-    def _in_projector(self, folder: Path, kind: str) -> Tower | None:
+    def _in_projector(self, folder: Path, kind: str) -> TowerCheckpoint | None:
         chosen = choose_projector(self.name, projectors_in(folder, kind))
         return read_projector(folder / chosen, kind) if chosen else None
 
-    def _fitting(self, tower: Tower | None) -> Tower | None:
-        if tower and tower.design.type not in architecture_of(self.config).tower_types:
-            raise BadCheckpoint(f"{tower.files[0].name} has a {tower.design.type} tower, which is not for {self.name}")
+    def _fitting(self, tower: TowerCheckpoint | None) -> TowerCheckpoint | None:
+        if tower and tower.format.type not in architecture_of(self.config).tower_types:
+            raise BadCheckpoint(f"{tower.files[0].name} has a {tower.format.type} tower, which is not for {self.name}")
         if tower and (width := tower.config.hidden_size) != self.config.hidden_size:
             widths = f"of width {width}, and {self.name} has {self.config.hidden_size}"
             raise BadCheckpoint(f"the {tower.kind} tower in {tower.files[0].name} is for a model {widths}")

@@ -44,7 +44,7 @@ class GenerationRequest(EngineRequest):
     ) -> None:
         """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
         # A grammar and a logits processor have state, which could not take back a wrong guess.
-        is_stateful = options.schema is not None or options.toolbox is not None or options.logits_processor
+        is_stateful = options.schema is not None or options.tool_config is not None or options.logits_processor
         self._drafter = None if is_stateful else options.draft
         sequence = Sequence(
             seq,

@@ -82,11 +82,11 @@ class Reply:
     def _reset_parsers(self) -> None:
         options = self._options
         self.thought = Thought(self._tokenizer, self._prompt, is_chat=options.thinks is not None)
-        if options.toolbox is None:
+        if options.tool_config is None:
             self._text = TextStream(self._tokenizer, options.stop, is_new=self._is_new)
         else:
             is_json = options.schema is not None
-            self._text = CallingStream(self._tokenizer, options.stop, options.toolbox, is_json=is_json)
+            self._text = CallingStream(self._tokenizer, options.stop, options.tool_config, is_json=is_json)
 
     def _parse(self, token: int) -> tuple[str, str]:
         """The text and the reasoning that this token makes final."""

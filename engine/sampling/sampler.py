@@ -91,6 +91,8 @@ class Sampler:
             return allowed
         if thought.opening is not None and not thought.answer:
             options = self._options
-            is_free = options.schema is None and options.toolbox is not None and options.toolbox.choice == "auto"
+            is_free = (
+                options.schema is None and options.tool_config is not None and options.tool_config.choice == "auto"
+            )
             in_answer[thought.opening] = is_free or options.thinks
         return in_answer

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import BadSavedState, FileAccessError
-from ...text.files import replacing
+from ...files.writing import replacing
 
 VERSION = 2
 Tensors = Mapping[str, Tensor]

@@ -17,9 +17,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ...files.writing import replacing
 from ...kernels.gpu.remembered import cache_folder
 from ...kernels.memory import Mapping, mapping_of
-from ...text.files import replacing
 
 PIECE = 1 << 20  # values that are hashed at a time
 _LEAST_FILE_SIZE = 1 << 26  # a smaller file is hashed in a few milliseconds

@@ -70,7 +70,7 @@ def _weight_samples(model: Backbone) -> bytes:
 def _attention_settings(model: Backbone, layer: int) -> dict[str, Any]:
     spec = model.config.layer_specs[layer].attention
     # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
-    recipe = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
+    pooling_config = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
     frequencies = model.frequencies[spec.kind].detach().float().cpu()
     is_edited = not torch.equal(frequencies, spec.frequencies())
     settings: dict[str, Any] = {"window": spec.window, "kv_source": spec.kv_source}
@@ -80,7 +80,7 @@ def _attention_settings(model: Backbone, layer: int) -> dict[str, Any]:
         settings |= {"direction": spec.direction, "two_way_id": model.config.two_way_id}
     if spec.temperature:
         settings["temperature"] = list(map(_plain, astuple(spec.temperature)))
-    return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else recipe}
+    return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else pooling_config}
 
 
 def _module_settings(model: Backbone) -> dict[str, Any]:

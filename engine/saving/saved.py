@@ -10,8 +10,9 @@ from typing import Any
 
 from ...cache import State
 from ...errors import BadSavedState, InvalidArgument
+from ...files.reading import read_bytes, user_path
+from ...files.writing import check_replaceable
 from ...model import Backbone
-from ...text.files import check_replaceable, read_bytes, user_path
 from .container import Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
 

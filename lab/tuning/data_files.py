@@ -9,8 +9,8 @@ from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from ...errors import FileAccessError, InvalidArgument, MissingExtra
-from ...text.files import decode_text, user_path
-from ...text.lines import json_values
+from ...files.json_lines import json_values
+from ...files.reading import decode_text, user_path
 from .file_names import JSON_SUFFIXES, OTHER_SUFFIXES, PACKED_SUFFIXES, TABLE_SUFFIXES, may_name_file
 from .records import LAYOUTS, Record, field_name, find_layout, is_conversation, is_meaningful, record_of
 

@@ -14,7 +14,7 @@ from ...convert import warn
 from ...errors import ChatTemplateError, FileAccessError, InvalidArgument
 from ...scheduling.prefixes import common_length
 from ...text import Tokenizer
-from ...text.framing import THINKING, Framing
+from ...text.chat_options import THINKING, ChatSettings
 from ...text.messages import standard_role, text_of
 from ...text.prompt import Prompt
 from ...text.reader import PromptReader
@@ -93,8 +93,8 @@ def _examples_of(record: Record, reader: PromptReader, length: int, text_length:
     if special and _is_rendered(content, tokenizer):
         return [_rendered_example(content[0]["content"], content[1]["content"], tokenizer)]
     # A history that the template rejects is the data's fault, and is not mended as a client's would be.
-    framing = replace(reader.framing({**record.settings, "special": special}), mends=False)
-    return _chat_examples(content, reader, length, framing)
+    chat_settings = replace(reader.chat_settings({**record.settings, "special": special}), mends=False)
+    return _chat_examples(content, reader, length, chat_settings)
 
 
 def _all_text(record: Record) -> str:
@@ -148,53 +148,55 @@ def _rendered_example(prompt: str, completion: str, tokenizer: Tokenizer) -> Exa
     return _scored_from(len(asked), asked + reply)
 
 
-def _chat_examples(messages: list[Any], reader: PromptReader, length: int, framing: Framing) -> list[Example]:
+def _chat_examples(
+    messages: list[Any], reader: PromptReader, length: int, chat_settings: ChatSettings
+) -> list[Example]:
     """Each reply is scored after the prompt that `chat` would give it.
 
     That makes one example, unless the template writes a turn differently once another follows it.
     """
-    whole_turns = replace(framing, ask=False)
-    outline = reader.outline(messages, whole_turns)  # and this checks every message
+    whole_turns = replace(chat_settings, ask=False)
+    layout = reader.layout(messages, whole_turns)  # and this checks every message
     ends = [index + 1 for index, message in enumerate(messages) if index and is_learnt(message)]
     if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')
-    if _has_several_speakers(messages) and reader.outline(_without(messages, "name"), whole_turns).ids == outline.ids:
+    if _has_several_speakers(messages) and reader.layout(_without(messages, "name"), whole_turns).ids == layout.ids:
         raise InvalidArgument('the chat template does not show "name", so write who speaks into each "content"')
-    last_reply = partial(_last_reply, reader=reader, framing=framing, length=length)
-    whole = None if outline.media else _turn_by_turn(messages, ends, last_reply, length)
+    last_reply = partial(_last_reply, reader=reader, chat_settings=chat_settings, length=length)
+    whole = None if layout.media else _turn_by_turn(messages, ends, last_reply, length)
     return [whole] if whole else _from_every_prefix(messages, ends, last_reply, length)
 
 
-def _last_reply(turns: list[Any], reader: PromptReader, framing: Framing, length: int) -> Example:
+def _last_reply(turns: list[Any], reader: PromptReader, chat_settings: ChatSettings, length: int) -> Example:
     """See `_LastReply`. The towers run only for the media that begin within `length` tokens."""
     *earlier, reply = turns
     tokenizer = reader.tokenizer
     reasoning = str(reply.get("reasoning_content") or reply.get("reasoning") or "")
     has_channel = knows_thoughts(tokenizer) and THINKING in reader.required_template().source
     if reasoning and has_channel:
-        if not framing.variables.get(THINKING, True):
+        if not chat_settings.variables.get(THINKING, True):
             raise InvalidArgument(f"a reply has reasoning, but chat_template_kwargs turns {THINKING} off")
-        framing = replace(framing, variables=framing.variables | {THINKING: True})
-    whole_turns = replace(framing, ask=False)
-    outline = reader.outline(turns, whole_turns)
+        chat_settings = replace(chat_settings, variables=chat_settings.variables | {THINKING: True})
+    whole_turns = replace(chat_settings, ask=False)
+    layout = reader.layout(turns, whole_turns)
     if (
         reasoning
         and not has_channel
-        and reader.outline(earlier + _without([reply], *_REASONING), whole_turns).ids == outline.ids
+        and reader.layout(earlier + _without([reply], *_REASONING), whole_turns).ids == layout.ids
     ):
         raise InvalidArgument(
             'the chat template leaves out a reply\'s reasoning. Remove it, or write it into "content"'
         )
-    if framing.special and _goes_on_after_stop(text_of(reply.get("content") or ""), tokenizer):
+    if chat_settings.special and _goes_on_after_stop(text_of(reply.get("content") or ""), tokenizer):
         raise InvalidArgument("a reply goes on after a marker that ends its turn. Write each turn as a message")
 
-    ids, asked = outline.ids, reader.outline(earlier, framing).ids
+    ids, asked = layout.ids, reader.layout(earlier, chat_settings).ids
     start = common_length(np.array(asked), np.array(ids))
     if has_channel:
         ids = asked + as_written(asked, ids[start:], reasoning, tokenizer)
         start = len(asked)
     end = next((i + 1 for i in range(start, len(ids)) if ids[i] in tokenizer.stop_ids), len(ids))
-    rows = {place: row for at, span in outline.spans(length) for place, row in enumerate(span.cpu(), at)}
+    rows = {place: row for at, span in layout.spans(length) for place, row in enumerate(span.cpu(), at)}
     return _given(_scored_from(start, ids[:end]), rows)
 
 

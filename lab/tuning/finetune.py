@@ -6,11 +6,11 @@ import torch
 
 from ...convert import Adapter, FilePath, adapter_destination
 from ...errors import InvalidArgument
-from ...errors.checks import whole
+from ...errors.checks import check_int
+from ...files.writing import make_folder
 from ...kernels.devices import explaining_memory
 from ...model import Backbone
 from ...runtime.adapters import RANK, TARGETS, AdaptersInUse, Patterns
-from ...text.files import make_folder
 from .data import Data, read_records
 from .examples import Example, tokenize
 from .processes import Processes
@@ -56,7 +56,7 @@ class Finetuning:
     ) -> list[Example]:
         """In the chat template that will be in use with the adapter."""
         if max_length is not None:
-            max_length = whole("max_length", max_length, 2)
+            max_length = check_int("max_length", max_length, 2)
         reader = self.adapters.reader_with(adapter)
         return tokenize(read_records(data), reader, max_length, special, self.model.config.context_length)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...convert import Adapter
 from ...errors import BadSavedState, InvalidArgument, NumericalError
-from ...errors.checks import finite, whole
+from ...errors.checks import check_finite, check_int
 from ...model import Backbone
 from ...model.base import is_ours
 from ...text.plural import counted
@@ -80,11 +80,11 @@ class Schedule:
             raise InvalidArgument("give epochs or steps, not both")
         for name in ("epochs", "steps", "eval_every"):
             if getattr(self, name) is not None:
-                whole(name, getattr(self, name), 1)
-        whole("batch_size", self.batch_size, 1)
-        whole("seed", self.seed, 0, 2**32 - 1)
-        finite("learning_rate", self.learning_rate, positive=True)
-        finite("checkpoint_seconds", self.checkpoint_seconds)
+                check_int(name, getattr(self, name), 1)
+        check_int("batch_size", self.batch_size, 1)
+        check_int("seed", self.seed, 0, 2**32 - 1)
+        check_finite("learning_rate", self.learning_rate, positive=True)
+        check_finite("checkpoint_seconds", self.checkpoint_seconds)
 
 
 class Trainer:

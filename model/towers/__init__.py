@@ -1,6 +1,15 @@
-"""What turns an image or a sound into embeddings for the text model. Start at sense.py, and then gemma3n.py."""
+"""What turns an image or a sound into embeddings for the text model. Start at tower.py, and then gemma3n.py."""
 
-from .gemma3n import Hearing, HearingConfig, Sight, SightConfig
-from .sense import ImageConfig, Sense, SenseConfig, SoundConfig
+from .gemma3n import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
+from .tower import ImageConfig, SoundConfig, Tower, TowerConfig
 
-__all__ = ["Hearing", "HearingConfig", "ImageConfig", "Sense", "SenseConfig", "Sight", "SightConfig", "SoundConfig"]
+__all__ = [
+    "Gemma3nAudio",
+    "Gemma3nAudioConfig",
+    "Gemma3nVision",
+    "Gemma3nVisionConfig",
+    "ImageConfig",
+    "SoundConfig",
+    "Tower",
+    "TowerConfig",
+]

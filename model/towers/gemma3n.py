@@ -1,4 +1,4 @@
-"""Gemma 3n's two senses. Their embedders also hold the rows of the end tokens."""
+"""Gemma 3n's two towers. Their embedders also hold the rows of the end tokens."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from ..config import require
 from ..weights import BulkLinear, Embedding
 from .conformer import Conformer, ConformerConfig
 from .mobilenet import GRID, MobileNetV5
-from .sense import ImageConfig, Sense, SenseConfig, SoundConfig
+from .tower import ImageConfig, SoundConfig, Tower, TowerConfig
 
 _MEL_FRAMES_IN_A_CLIP = 2997
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableConfig(SenseConfig):
+class TableConfig(TowerConfig):
     margin, embeds_end = "\n\n", True
 
     soft_tokens: int
@@ -39,7 +39,7 @@ class TableConfig(SenseConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SightConfig(TableConfig, ImageConfig):
+class Gemma3nVisionConfig(TableConfig, ImageConfig):
     resampling = "bilinear"
 
     width: int = 2048
@@ -61,7 +61,7 @@ class SightConfig(TableConfig, ImageConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HearingConfig(TableConfig, SoundConfig, ConformerConfig):
+class Gemma3nAudioConfig(TableConfig, SoundConfig, ConformerConfig):
     features = "emphasised mel"
 
     width: int = 1536
@@ -103,7 +103,7 @@ class Embedder(Block):
 class VisionTower(Block):
     """Only gives the encoder the path that it has in Hugging Face's files."""
 
-    def __init__(self, config: SightConfig) -> None:
+    def __init__(self, config: Gemma3nVisionConfig) -> None:
         super().__init__()
         self.timm_model = MobileNetV5(config.stage_widths, config.width)
 
@@ -111,10 +111,10 @@ class VisionTower(Block):
         return self.timm_model(pixels)
 
 
-class Sight(Sense):
-    config: SightConfig
+class Gemma3nVision(Tower):
+    config: Gemma3nVisionConfig
 
-    def __init__(self, config: SightConfig) -> None:
+    def __init__(self, config: Gemma3nVisionConfig) -> None:
         super().__init__(config)
         self.vision_tower, self.embed_vision = VisionTower(config), Embedder(config)
 
@@ -124,10 +124,10 @@ class Sight(Sense):
         return self.embed_vision(soft, [self.config.end_row])
 
 
-class Hearing(Sense):
-    config: HearingConfig
+class Gemma3nAudio(Tower):
+    config: Gemma3nAudioConfig
 
-    def __init__(self, config: HearingConfig) -> None:
+    def __init__(self, config: Gemma3nAudioConfig) -> None:
         super().__init__(config)
         self.audio_tower, self.embed_audio = Conformer(config), Embedder(config)
 

@@ -1,4 +1,4 @@
-"""Gemma 4's senses. The 12B has no towers: it only projects patches of pixels and frames of samples."""
+"""Gemma 4's towers. Those of the 12B have no encoder: it only projects patches of pixels and frames of samples."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ..config import require
 from ..weights import BulkLinear
 from .clipped_conformer import ClippedConformer
 from .conformer import ConformerConfig
-from .sense import ImageConfig, Sense, SoundConfig
+from .tower import ImageConfig, SoundConfig, Tower
 from .vision_transformer import VisionTransformer, VisionTransformerConfig, patches
 
 
@@ -105,7 +105,7 @@ class Embedder(Block):
         return self.embedding_projection(self.embedding_pre_projection_norm(soft))
 
 
-class Vision(Sense):
+class Vision(Tower):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__(config)
         self.vision_tower = VisionTransformer(config)
@@ -116,7 +116,7 @@ class Vision(Sense):
         return self.embed_vision(self.vision_tower(pixels))
 
 
-class Audio(Sense):
+class Audio(Tower):
     def __init__(self, config: AudioConfig) -> None:
         super().__init__(config)
         self.audio_tower = ClippedConformer(config, config.output_width, config.is_clipped)
@@ -144,7 +144,7 @@ class PatchProjection(Block):
         return self.pos_norm(x + self.pos_embedding[:columns, 0] + self.pos_embedding[:rows, 1, None]).flatten(1, 2)
 
 
-class Patches(Sense):
+class Patches(Tower):
     def __init__(self, config: PatchesConfig) -> None:
         super().__init__(config)
         require(config.budget <= config.positions, f"it has too few positions for {config.budget} tokens")
@@ -156,7 +156,7 @@ class Patches(Sense):
         return self.embed_vision(self.vision_embedder(pixels))
 
 
-class Frames(Sense):
+class Frames(Tower):
     def __init__(self, config: FramesConfig) -> None:
         super().__init__(config)
         self.embed_audio = Embedder(config.width, config.hidden_size, config.norm_eps)

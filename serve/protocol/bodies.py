@@ -7,9 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...engine.options import PER_REQUEST
 from ...engine.schema import lenient
-from ...text.files import decode_text
-from ...text.framing import THINKING, ChatOptions
-from ...text.lines import whole_numbers
+from ...files.json_lines import whole_numbers
+from ...files.reading import decode_text
+from ...text.chat_options import THINKING, ChatOptions
 from ...text.messages import standard_role
 from ...text.parts import Medium, is_inline, media_in
 from ..problems import Problem

@@ -17,7 +17,7 @@ from places import ROOT
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.text.files import replacing, sole_writer
+from gemma3n.files.writing import replacing, sole_writer
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_the_next_write_clears_a_dead_writers_leftovers_and_not_a_live_ones(tmp_path):
     target = tmp_path / "a[1].bin"
     program = (
-        "import sys; from gemma3n.text.files import replacing\n"
+        "import sys; from gemma3n.files.writing import replacing\n"
         "with replacing(sys.argv[1]) as partial:\n"
         "    partial.write_text('slow'); partial.with_name('.tmp1').touch(); print(flush=True); input()"
     )

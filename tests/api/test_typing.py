@@ -11,7 +11,7 @@ import gemma3n
 from gemma3n.api.lm import CallOptions
 from gemma3n.engine.options import ALIASES, DECLARATIONS, PER_REQUEST
 from gemma3n.serve.protocol.bodies import ChatBody
-from gemma3n.text.framing import ChatOptions
+from gemma3n.text.chat_options import ChatOptions
 
 SOURCES = [
     "api",

@@ -23,8 +23,8 @@ from gemma3n.api.cli import main
 from gemma3n.convert.checkpoint import Stored
 from gemma3n.convert.output import OutputTensor
 from gemma3n.convert.selection import Selection
+from gemma3n.files.writing import replacing
 from gemma3n.kernels.memory import MappedFile
-from gemma3n.text.files import replacing
 
 pytestmark = ignore_caveats
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")

@@ -284,14 +284,14 @@ def test_a_recursive_model_can_be_the_parameters(caller):
 
 def test_a_string_may_spell_the_quote_marker_in_ordinary_tokens(gemma4):
     caller = Caller(gemma4)
-    toolbox = caller.toolbox([tool(one({"type": "string"}))])
+    tool_config = caller.tool_config([tool(one({"type": "string"}))])
     quote = gemma4.tokenizer.markers.ids[Q]
     encode = gemma4.tokenizer.encode_continuation
     tokens = [*encode("<|tool_call>call:f{a:", True), quote, *encode(Q, False), quote, *encode("}<tool_call|>", True)]
-    stream = CallingStream(gemma4.tokenizer, (), toolbox, is_json=False)
+    stream = CallingStream(gemma4.tokenizer, (), tool_config, is_json=False)
     for token in tokens:
         stream.push(token)
-    assert caller.compiler.compile(None, toolbox).is_complete(tokens)
+    assert caller.compiler.compile(None, tool_config).is_complete(tokens)
     assert json.loads(stream.calls[0]["function"]["arguments"]) == {"a": Q}
 
 
@@ -313,13 +313,13 @@ def test_one_name_may_begin_another(caller, names):
 
 
 def test_reading_a_call_takes_time_in_proportion_to_its_length(caller):
-    toolbox, syntax = caller.toolbox([tool({"type": "object"})]), caller.syntax
+    tool_config, syntax = caller.tool_config([tool({"type": "object"})]), caller.syntax
 
     def seconds(count):
         text = syntax.opening + "f" + syntax.middle + caller.spelled({"a": {}, "b": [{"c": "}"}] * count})
         tokens, stream = (
             caller.tokenizer.encode_continuation(text, True),
-            CallingStream(caller.tokenizer, (), toolbox, False),
+            CallingStream(caller.tokenizer, (), tool_config, False),
         )
         start = time.process_time()
         for token in tokens:
@@ -366,7 +366,7 @@ def test_what_is_raised_in_llguidances_callback_reaches_the_caller(demo, monkeyp
 def test_a_signal_at_any_moment_interrupts(demo):
     caller = Caller(demo)
     constant = one({"const": "word " * 20}) | {"additionalProperties": False}
-    requests = [(json.dumps(constant), None), (None, caller.toolbox([tool(constant)]))]
+    requests = [(json.dumps(constant), None), (None, caller.tool_config([tool(constant)]))]
     for request in requests:
         caller.compiler.compile(*request)  # which prepares the vocabulary
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

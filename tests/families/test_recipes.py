@@ -70,7 +70,7 @@ def test_the_files_that_sentence_transformers_writes_today(family, tmp_path):
         assert relative_error(lm.embed(TEXT, task="document", truncate=True), (last / last.norm())[:16]) < 1e-4
         found = lm.embed(TEXT, task="document", truncate=True, dimensions=32)
         assert relative_error(found, last[:32] / last[:32].norm()) < 1e-4
-        assert lm.runtime.origin.recipe.similarity == "dot"
+        assert lm.runtime.origin.pooling_config.similarity == "dot"
 
 
 @ignore_caveats

@@ -9,7 +9,8 @@ from checkpoints import references, relative_error
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.api import loading, race
+from gemma3n.api import device_choice as race
+from gemma3n.api import loading
 from gemma3n.kernels import devices, timing
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.gpu import guard

@@ -254,7 +254,7 @@ def test_a_recording_that_cannot_fit_is_refused_before_it_is_decoded(folder, tmp
     decoded, read = [], soundfile.SoundFile.read
     monkeypatch.setattr(soundfile.SoundFile, "read", lambda *a, **k: decoded.append(1) or read(*a, **k))
     if form == "stream":
-        monkeypatch.setattr("gemma3n.media.senses.stated_seconds", lambda source: 0)
+        monkeypatch.setattr("gemma3n.media.towers.stated_seconds", lambda source: 0)
     part = audio({"path": path, "samples": (samples, 16_000)}.get(form, path.read_bytes()))
     calls = {"chat": lambda: lm.chat(asking(part)), "session": lambda: lm.session().send([part])}
     with pytest.raises(gemma3n.PromptTooLong, match="lasts over"):

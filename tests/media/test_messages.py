@@ -12,7 +12,7 @@ from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.api.cli import main
-from gemma3n.media import senses
+from gemma3n.media import towers as towers
 from gemma3n.scheduling.shifts import longest_span, plan_shift, shift
 
 GREEDY = {"temperature": 0, "max_tokens": 5, "ignore_eos": True}
@@ -23,8 +23,8 @@ LAYER = "audio_tower.conformer.0"
 @pytest.fixture
 def runs(monkeypatch):
     """A name for each time that a tower ran."""
-    names, run = [], senses._run
-    monkeypatch.setattr(senses, "_run", lambda *args: names.append(args[2]) or run(*args))
+    names, run = [], towers._run
+    monkeypatch.setattr(towers, "_run", lambda *args: names.append(args[2]) or run(*args))
     return names
 
 

@@ -19,7 +19,7 @@ from senses import (
 
 import gemma3n
 from gemma3n.media.features import emphasised_log_mel
-from gemma3n.model.towers import Hearing, HearingConfig, Sight, SightConfig
+from gemma3n.model.towers import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
 
 CASES = {
     "an image": lambda a, b, x, y: asking(a, " What is this? "),
@@ -79,10 +79,10 @@ def test_the_spectrogram(samples):
     torch.testing.assert_close(torch.from_numpy(emphasised_log_mel(clip, 128)), expected, atol=1e-3, rtol=0)
 
 
-def loaded(sense, config):
+def loaded(tower, config):
     with torch.device("meta"):
-        module = sense(config)
-    module.load_state_dict(random_tensors(sense, config), assign=True)
+        module = tower(config)
+    module.load_state_dict(random_tensors(tower, config), assign=True)
     for each in module.modules():
         each.compute_dtype = torch.float32  # as `dtype="float32"` does
     return module
@@ -97,7 +97,7 @@ def their_conformer(ours, **settings):
 @pytest.mark.parametrize("frames", [1, 16, 17, 48, 49, 205])
 def test_the_conformer_and_its_gradient_with_other_settings(frames):
     shape = {"width": 24, "layers": 2, "heads": 3, "mel_bins": 10, "channels": (5, 3), "history": 4, "conv_size": 3}
-    ours = loaded(Hearing, HearingConfig(**shape, logit_cap=2.0, residual_weight=0.7)).audio_tower
+    ours = loaded(Gemma3nAudio, Gemma3nAudioConfig(**shape, logit_cap=2.0, residual_weight=0.7)).audio_tower
     theirs = their_conformer(
         ours,
         hidden_size=24,
@@ -121,7 +121,7 @@ def test_the_conformer_and_its_gradient_with_other_settings(frames):
 def test_both_towers_at_their_real_sizes():
     import timm
 
-    ours = loaded(Sight, SightConfig()).vision_tower.timm_model
+    ours = loaded(Gemma3nVision, Gemma3nVisionConfig()).vision_tower.timm_model
     with torch.device("meta"):
         theirs = timm.create_model("mobilenetv5_300m_enc").eval()
     theirs.load_state_dict(ours.state_dict(), assign=True)
@@ -129,7 +129,7 @@ def test_both_towers_at_their_real_sizes():
     assert sum(map(torch.numel, ours.parameters())) == 294_126_912
     assert relative_error(ours(pixels.movedim(1, -1)), theirs.forward_features(pixels).movedim(1, -1)) < 1e-4
 
-    ours = theirs = loaded(Hearing, HearingConfig()).audio_tower
+    ours = theirs = loaded(Gemma3nAudio, Gemma3nAudioConfig()).audio_tower
     mel = torch.from_numpy(emphasised_log_mel(sound(30), 128))[None]
     assert sum(map(torch.numel, ours.parameters())) == 681_348_640
     assert relative_error(ours(mel), their_conformer(ours)(mel)) < 1e-4

@@ -16,8 +16,8 @@ import gemma3n
 from gemma3n.convert.architectures import gguf_architecture
 from gemma3n.convert.gguf.file import GGUFFile
 from gemma3n.convert.gguf.tokenizer import read_tokenizer
+from gemma3n.convert.towers.checkpoint import build_tower
 from gemma3n.convert.towers.projector import read_projector
-from gemma3n.convert.towers.tower import build_sense
 
 pytestmark = pytest.mark.llama_cpp
 IDS = random_ids(40)
@@ -105,7 +105,7 @@ def test_projectors_in_both_directions(name, tmp_path):
     )
     inputs = {"image": torch.rand(1, 96, 144, 3), "audio": torch.randn(1, 50, 640 if name == "12b" else 128)}
     for kind in list(inputs)[: 1 if name == "26b" else 2]:
-        found = build_sense(read_projector(theirs, kind), torch.device("cpu"), torch.float32)(inputs[kind])
+        found = build_tower(read_projector(theirs, kind), torch.device("cpu"), torch.float32)(inputs[kind])
         assert relative_error(found, lm.tower(kind)(inputs[kind])) < 1e-4
     first, second = ({n: GGUFFile(path).tensor(n).shape for n in GGUFFile(path).infos} for path in (projector, theirs))
     assert first == second

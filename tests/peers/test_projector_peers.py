@@ -15,8 +15,8 @@ from conversions import LIKE_E2B, save_model
 from senses import picture, save_multimodal, save_tokenizer, tower_tensors
 
 import gemma3n
+from gemma3n.convert.towers.checkpoint import build_tower
 from gemma3n.convert.towers.projector import read_projector
-from gemma3n.convert.towers.tower import build_sense
 
 pytestmark = pytest.mark.llama_cpp
 
@@ -40,7 +40,7 @@ def test_a_projector_from_its_converter_agrees_and_has_the_tensors_of_ours(folde
         tower = read_projector(theirs, name)
         if name == "audio":  # their file has no place for the cap, which is not the usual one here
             tower = replace(tower, config=replace(tower.config, logit_cap=lm.tower(name).config.logit_cap))
-        found = build_sense(tower, torch.device("cpu"), torch.float32)(given)
+        found = build_tower(tower, torch.device("cpu"), torch.float32)(given)
         assert relative_error(found, lm.tower(name)(given)) < tolerance
     ours = gemma3n.convert_model(folder, tmp_path / "ours.gguf").files[1]
     first, second = ({t.name: t.shape.tolist() for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs))

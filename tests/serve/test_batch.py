@@ -11,9 +11,9 @@ from filelock import FileLock
 from places import DATA
 
 from gemma3n.api.cli import main
+from gemma3n.files import json_lines as lines
 from gemma3n.serve import Served, batch
 from gemma3n.serve.records import Line
-from gemma3n.text import lines
 
 FLAGS = ["-m", "demo", "--temperature", "0", "-n", "8"]
 RECORDS = [

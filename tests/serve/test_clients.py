@@ -185,6 +185,6 @@ def test_the_page_takes_images_and_sound_when_the_model_does(page, tmp_path):
         say(page, "What?")
         expect(page.locator("article")).to_have_text(["What?", "Both"], timeout=60_000)
         assert (
-            lm.runtime.senses.loaded.keys() == {"image", "audio"}
+            lm.runtime.towers.loaded.keys() == {"image", "audio"}
             and page.locator("article :is(img, audio)").count() == 2
         )

@@ -30,14 +30,14 @@ class Caller:
     def __init__(self, lm):
         self.lm, self.tokenizer = lm, lm.tokenizer
         self.compiler = SchemaCompiler(lm.tokenizer, len(lm.tokenizer))
-        self.syntax = self.toolbox([tool({})]).syntax
+        self.syntax = self.tool_config([tool({})]).syntax
         assert bool(self.syntax.quote) == ("<|tool_call>" in lm.runtime.reader.template.source)
         self.pieces = [lm.tokenizer.token_bytes(token, special=True) for token in range(len(lm.tokenizer))]
         self.longest_first = sorted(range(len(self.pieces)), key=lambda token: -len(self.pieces[token]))
 
-    def toolbox(self, tools):
+    def tool_config(self, tools):
         options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-        return self.lm.runtime.reader.framing(options).toolbox
+        return self.lm.runtime.reader.chat_settings(options).tool_config
 
     def spelled(self, arguments):
         return bare(arguments) if self.syntax.quote else json.dumps(arguments, ensure_ascii=False)
@@ -72,9 +72,9 @@ class Caller:
         return self._call(schema, choose)
 
     def _call(self, schema, choose):
-        toolbox = self.toolbox([tool(schema)])
-        constraint, tokens = self.compiler.compile(None, toolbox), []
-        stream = CallingStream(self.tokenizer, (), toolbox, is_json=False)
+        tool_config = self.tool_config([tool(schema)])
+        constraint, tokens = self.compiler.compile(None, tool_config), []
+        stream = CallingStream(self.tokenizer, (), tool_config, is_json=False)
         while not constraint.is_complete(tokens):
             token = choose(constraint.allowed(tokens))
             if token is None:

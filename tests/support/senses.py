@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from sentencepiece import sentencepiece_model_pb2
 
-from gemma3n.model.towers import Hearing, HearingConfig, Sight, SightConfig
+from gemma3n.model.towers import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
 
 SIZE, HARD_IDS = 256, 8
 IDS = {"boi": PIECES - 2, "boa": PIECES - 1, "eoi": PIECES, "image": PIECES + 1, "eoa": PIECES + 8, "audio": PIECES + 9}
@@ -36,16 +36,16 @@ AUDIO = {"vocab_offset": PIECES + HARD_IDS, "vocab_size": HARD_IDS, "hidden_size
 AUDIO |= {"conf_num_attention_heads": 2, "sscp_conv_channel_size": [8, 4], "conf_attention_logit_cap": 3.0}
 AUDIO |= {"input_feat_size": 128}
 SMALL = (
-    (Sight, SightConfig(hidden_size=64, hard_ids=HARD_IDS, stage_widths=(64, 8, 16, 32, 64))),
-    (Hearing, HearingConfig(hidden_size=64, hard_ids=HARD_IDS, width=32, layers=2, heads=2, channels=(8, 4))),
+    (Gemma3nVision, Gemma3nVisionConfig(hidden_size=64, hard_ids=HARD_IDS, stage_widths=(64, 8, 16, 32, 64))),
+    (Gemma3nAudio, Gemma3nAudioConfig(hidden_size=64, hard_ids=HARD_IDS, width=32, layers=2, heads=2, channels=(8, 4))),
 )
 
 
-def random_tensors(sense, config):
+def random_tensors(tower, config):
     """Every tensor matters: transformers would start the layer scales at 1e-5, which hides 78 blocks."""
     generator, tensors = torch.Generator().manual_seed(0), {}
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in sense(config).named_parameters()}
+        shapes = {name: weight.shape for name, weight in tower(config).named_parameters()}
     for name, shape in shapes.items():
         values = torch.randn(shape, generator=generator)
         centre = 0 if name.endswith(("bias", "per_dim_scale")) else 0.3 if name.endswith("gamma") else 1

@@ -36,8 +36,8 @@ class Running(NamedTuple):
 def running(lm, script=None, beside=(), **settings):
     """script: a list of texts. Each reply takes the first that is left. beside: an embedder and a reranker."""
 
-    def options(given, framing=None):
-        return own_options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, framing)
+    def options(given, chat_settings=None):
+        return own_options(given | {"logits_processor": writing(lm, script.pop(0))} if script else given, chat_settings)
 
     runtime, own_options = copy.copy(lm.runtime), lm.runtime.options
     runtime.options, runtime.engines = options, lm.runtime.engines

@@ -5,8 +5,8 @@ import gzip
 import pytest
 
 import gemma3n
-from gemma3n.text.files import read_text
-from gemma3n.text.lines import numbered_lines
+from gemma3n.files.json_lines import numbered_lines
+from gemma3n.files.reading import read_text
 
 
 @pytest.mark.parametrize("read", [read_text, lambda path: list(numbered_lines(path))])

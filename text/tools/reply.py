@@ -7,8 +7,8 @@ from typing import Any
 from ..stream import TextStream
 from ..tokenizer import Tokenizer
 from .arguments import QUOTE_BYTE, ArgumentReader
+from .config import MAX_CALLS, ToolConfig
 from .syntax import CallSyntax
-from .toolbox import MAX_CALLS, Toolbox
 
 _MOST_SPACE = 16  # bytes between two calls
 
@@ -28,16 +28,16 @@ def quote_token(tokenizer: Tokenizer, syntax: CallSyntax) -> int | None:
 class CallReader:
     """Finds the calls in a reply's tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, toolbox: Toolbox, is_json: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, tool_config: ToolConfig, is_json: bool) -> None:
         """is_json: whether a reply without calls is JSON, whose strings may hold anything."""
-        syntax = toolbox.syntax
+        syntax = tool_config.syntax
         self.calls: list[dict[str, Any]] = []  # the whole ones
         self.is_calling = False  # whether the text has ended
         self.is_over = False  # whether what follows the calls is no further call
         self.name = ""  # of the call that is being written
         self.arguments: ArgumentReader | None = None  # of that call
 
-        self._tokenizer, self._syntax, self._names = tokenizer, syntax, toolbox.allowed
+        self._tokenizer, self._syntax, self._names = tokenizer, syntax, tool_config.allowed
         self._shown, self._quote_token = shown_markers(tokenizer, syntax), quote_token(tokenizer, syntax)
         self._trigger = syntax.trigger.encode()
         self._only_at_start = is_json or not syntax.may_follow_text
@@ -126,9 +126,9 @@ class CallReader:
 class CallingStream(TextStream):
     """Releases only the text before the first call. A call appears in `calls` once it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], toolbox: Toolbox, is_json: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], tool_config: ToolConfig, is_json: bool) -> None:
         super().__init__(tokenizer, stop)
-        self._reader = CallReader(tokenizer, toolbox, is_json)
+        self._reader = CallReader(tokenizer, tool_config, is_json)
         self.calls = self._reader.calls
 
     def push(self, token: int) -> str:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....model.families.embedding_gemma import EmbeddingGemma, EmbeddingGemmaConfig
-from ....text.embedding import Recipe
+from ....text.embedding import PoolingConfig
 from ...checkpoint import Stored
 from ...fields import Fields
 from ..base import Architecture
 from ..gemma4 import Gemma4Files
-from ..spelling import Spelling
+from ..name_map import NameMap
 
 _CONTEXT = 8192  # what it was trained for; its files claim Gemma 4's
 _TASKS = {
@@ -30,14 +30,14 @@ class EmbeddingGemmaFiles(Gemma4Files):
     config_class, model_class = EmbeddingGemmaConfig, EmbeddingGemma
     hf_model_types, hf_class = ("embedding_gemma2_text", "embedding_gemma2"), "EmbeddingGemma2TextModel"
     hf_defaults = Gemma4Files.hf_defaults | {"rope_parameters": {}}
-    hf_spelling = Spelling(
+    hf_names = NameMap(
         {name: f"ple_block.{name}" for name in _IN_A_LAYER} | {name: f"ple.{name}" for name in _BEFORE_THE_LAYERS}
     )
     hf_multimodal_prefix = "language_model."
     gguf_modules = Gemma4Files.gguf_modules | {"embedding_projection": "output"}
     tower_types = ("gemma4v", "gemma4a")
     always_adds_eos = True
-    usual_recipe = Recipe("mean", True, _PROMPTS)
+    usual_pooling_config = PoolingConfig("mean", True, _PROMPTS)
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         values = super().read_hf_config(settings)

@@ -14,7 +14,7 @@ from ...selection import Selection
 from .. import experts
 from ..hf_keys import short
 from ..llama import LlamaFiles, assumes_no_logit_cap
-from ..spelling import Spelling
+from ..name_map import NameMap
 
 # Each factor's key in config.json, and in GGUF.
 _FACTORS = {
@@ -29,7 +29,7 @@ class GraniteFiles(LlamaFiles):
     config_class, model_class = GraniteConfig, Granite
     hf_model_types, hf_class = ("granitemoe",), "GraniteMoeForCausalLM"
     hf_needs_whole_heads = False
-    hf_spelling = Spelling(
+    hf_names = NameMap(
         {
             "router": "block_sparse_moe.router.layer",
             "experts.gate_up_proj": "block_sparse_moe.input_linear",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 
-class Spelling:
+class NameMap:
     """Each pair is a run of a name's parts, in ours and in theirs. # stands for a number. The first to fit counts."""
 
     def __init__(self, pairs: Mapping[str, str] | None = None) -> None:

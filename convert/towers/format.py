@@ -1,4 +1,4 @@
-"""What files can say about one design of sense. gemma3n.py and gemma4.py describe the designs."""
+"""What files can say about one kind of tower. gemma3n.py and gemma4.py describe the kinds."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from ...errors import BadCheckpoint
 from ...model import Config
-from ...model.towers import Sense
-from ..architectures.spelling import Spelling
+from ...model.towers import Tower
+from ..architectures.name_map import NameMap
 from ..checkpoint import Stored
 from ..fields import Fields
 
@@ -29,11 +29,11 @@ class Shapes:
         return sum(name.endswith(ending) for name in self.tensors)
 
 
-class Design:
+class TowerFormat:
     kind: ClassVar[str]  # "image" or "audio"
     type: ClassVar[str]  # llama.cpp's name
     config_class: ClassVar[Any]
-    sense_class: ClassVar[Callable[..., Sense]]
+    tower_class: ClassVar[Callable[..., Tower]]
 
     def sizes(self, shapes: Shapes) -> JSON:
         """The fields of its config that its tensors show."""
@@ -63,13 +63,13 @@ class Design:
         """Its keys in processor_config.json and in preprocessor_config.json."""
         raise NotImplementedError
 
-    def transformers_assumes(self, senses: list[Any], text: Config) -> str | None:
-        """What a folder with these configs lacks, if anything, for transformers to run the senses."""
+    def transformers_assumes(self, towers: list[Any], text: Config) -> str | None:
+        """What a folder with these configs lacks, if anything, for transformers to run the towers."""
         return None
 
     # In a projector
 
-    spelling: ClassVar[Spelling]
+    spelling: ClassVar[NameMap]
     clip_keys: ClassVar[dict[str, str]] = {}  # fields, by llama.cpp's keys. The others get keys of our own
 
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:

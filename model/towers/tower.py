@@ -1,6 +1,6 @@
-"""What all senses share. A sense is a tower, and an embedder that brings the tower's output to the text model's width.
+"""What all towers share. A tower is an encoder, and an embedder that brings its output to the text model's width.
 
-In a prompt, an image or a clip is a begin token, the soft tokens that a sense gives, and an end token.
+In a prompt, an image or a clip is a begin token, the soft tokens that a tower gives, and an end token.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from ..config import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class SenseConfig:
+class TowerConfig:
     margin: ClassVar[str] = ""  # the text before the begin token, and after the end token
-    embeds_end: ClassVar[bool] = False  # whether the sense's last embedding is the end token's
+    embeds_end: ClassVar[bool] = False  # whether the tower's last embedding is the end token's
 
     hidden_size: int = 2048  # the text model's
     width: int  # the tower's
@@ -30,7 +30,7 @@ class SenseConfig:
         raise NotImplementedError
 
 
-class ImageConfig(SenseConfig):
+class ImageConfig(TowerConfig):
     resampling: ClassVar[Literal["bilinear", "bicubic"]]
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
@@ -38,7 +38,7 @@ class ImageConfig(SenseConfig):
         raise NotImplementedError
 
 
-class SoundConfig(SenseConfig):
+class SoundConfig(TowerConfig):
     features: ClassVar[Literal["emphasised mel", "mel", "samples"]]
 
     @property
@@ -47,7 +47,7 @@ class SoundConfig(SenseConfig):
         raise NotImplementedError
 
 
-class Sense(Block):
-    def __init__(self, config: SenseConfig) -> None:
+class Tower(Block):
+    def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.config = config

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import InvalidArgument, NumericalError
 from ..kernels.devices import explaining_memory
 from ..kernels.memory import require_intact
-from ..model.towers import ImageConfig, Sense, SenseConfig, SoundConfig
+from ..model.towers import ImageConfig, SoundConfig, Tower, TowerConfig
 from ..model.watch import ModelWatch
 from ..text.parts import KINDS, Medium, Slots, data_url
 from .features import CLIP_SAMPLES, FEATURES, FRAME
@@ -30,10 +30,10 @@ _watching = threading.Lock()
 _loading = {kind: threading.Lock() for kind in KINDS}
 
 
-class Senses:
-    def __init__(self, load: Callable[[str], Sense], vocab_size: int) -> None:
+class Towers:
+    def __init__(self, load: Callable[[str], Tower], vocab_size: int) -> None:
         self._load, self._vocab_size = load, vocab_size
-        self.loaded: dict[str, Sense] = {}
+        self.loaded: dict[str, Tower] = {}
         self._watches: dict[str, ModelWatch] = {}
         self._remembered: dict[tuple, list[Tensor]] = {}  # least recently used first
 
@@ -41,7 +41,7 @@ class Senses:
         """A watch knows its tower by addresses, which a copy does not share."""
         return vars(self) | {"_watches": {}, "_remembered": {}}
 
-    def __getitem__(self, kind: str) -> Sense:
+    def __getitem__(self, kind: str) -> Tower:
         if kind not in KINDS:
             raise InvalidArgument(f'a tower is for "image" or "audio", not {kind!r:.40}')
         if kind not in self.loaded:
@@ -55,11 +55,11 @@ class Senses:
 
         room: a sound that is plainly longer than this many tokens is refused before it is decoded.
         """
-        content, sense, sound_room = self._open(medium, room)
-        config, key = sense.config, None
+        content, tower, sound_room = self._open(medium, room)
+        config, key = tower.config, None
         with _watching:
             if medium.kind not in self._watches:
-                self._watches[medium.kind] = ModelWatch(sense)
+                self._watches[medium.kind] = ModelWatch(tower)
             watch = self._watches[medium.kind]
             watch.refresh_values()
             epoch = watch.epoch if watch.is_replayable else None
@@ -71,14 +71,14 @@ class Senses:
         inputs = _inputs(content, config, sound_room)
         embed = partial(self._embed, key) if key else _run
         counts = [config.tokens_for(each.shape) for each in inputs]
-        return self._slots(config, counts, partial(embed, sense, inputs, content.name))
+        return self._slots(config, counts, partial(embed, tower, inputs, content.name))
 
     def inline(self, medium: Medium, room: int | None = None) -> str:
         """A data URL that gives the same embeddings, whatever becomes of a file. A large one is kept decoded."""
         if isinstance(medium.source, str) and medium.source.startswith(data_url(b"")):  # it is one of ours
             return medium.source
-        content, sense, sound_room = self._open(medium, room)
-        data, name, config = content.data, content.name, sense.config
+        content, tower, sound_room = self._open(medium, room)
+        data, name, config = content.data, content.name, tower.config
         decoded = _decoded(content, config, sound_room)  # now, so that an error names the file
         if isinstance(config, ImageConfig) and config.size_for(*decoded.shape[:2]) != decoded.shape[:2]:
             # The resized image would shrink again, so the original is kept.
@@ -90,7 +90,7 @@ class Senses:
     def forget(self) -> None:
         self._remembered = {}
 
-    def close(self) -> list[Sense]:
+    def close(self) -> list[Tower]:
         """Lets go of everything. Returns the towers that were loaded."""
         towers = list(self.loaded.values())
         self.loaded = {}
@@ -98,24 +98,24 @@ class Senses:
         self.forget()
         return towers
 
-    def _open(self, medium: Medium, room: int | None) -> tuple[Content, Sense, Room | None]:
+    def _open(self, medium: Medium, room: int | None) -> tuple[Content, Tower, Room | None]:
         content = content_of(medium)  # first, since a mistyped path should not have to wait for a download
-        sense = self[medium.kind]
+        tower = self[medium.kind]
         sound_room = None
-        if room is not None and isinstance(sense.config, SoundConfig):
-            sound_room = _sound_room(sense.config, room)
+        if room is not None and isinstance(tower.config, SoundConfig):
+            sound_room = _sound_room(tower.config, room)
             sound_room.require(stated_seconds(content.data), content.name)
-        return content.read(), sense, sound_room
+        return content.read(), tower, sound_room
 
-    def _slots(self, config: SenseConfig, counts: list[int], embed: Callable[[], list[Tensor]]) -> Slots:
+    def _slots(self, config: TowerConfig, counts: list[int], embed: Callable[[], list[Tensor]]) -> Slots:
         # Early GGUFs' vocabularies end before these ids. In a span, they and 0 choose the same per-layer row.
         soft, end = (token if token < self._vocab_size else 0 for token in (config.soft_id, config.end_id))
         return Slots([[config.begin_id, *[soft] * count, end] for count in counts], config.margin, embed)
 
-    def _embed(self, key: tuple, sense: Sense, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
+    def _embed(self, key: tuple, tower: Tower, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
         with _running:
             known = self._remembered.get(key)  # another thread may have been asked about the same
-            return self._remember(key, known or [span.cpu() for span in _run(sense, inputs, name)])
+            return self._remember(key, known or [span.cpu() for span in _run(tower, inputs, name)])
 
     def _remember(self, key: tuple, spans: list[Tensor]) -> list[Tensor]:
         kept = {other: each for other, each in self._remembered.items() if other != key} | {key: spans}
@@ -141,14 +141,14 @@ def _clip_shape(features: str, frame_width: int) -> tuple[int, ...]:
     return FEATURES[features](np.zeros(CLIP_SAMPLES, np.float32), frame_width).shape
 
 
-def _decoded(content: Content, config: SenseConfig, room: Room | None) -> Any:
+def _decoded(content: Content, config: TowerConfig, room: Room | None) -> Any:
     with _decoding:
         if isinstance(config, ImageConfig):
             return read_pixels(content.data, content.name, config)
         return read_sound(content.data, content.name, room)
 
 
-def _inputs(content: Content, config: SenseConfig, room: Room | None) -> list[Tensor]:
+def _inputs(content: Content, config: TowerConfig, room: Room | None) -> list[Tensor]:
     """An image's uint8 pixels, or the features of each clip."""
     if not isinstance(config, SoundConfig):
         return [_decoded(content, config, room)]
@@ -163,15 +163,15 @@ def _inputs(content: Content, config: SenseConfig, room: Room | None) -> list[Te
     return [torch.from_numpy(FEATURES[config.features](clip, config.frame_width)) for clip in clips]
 
 
-def _run(sense: Sense, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
+def _run(tower: Tower, inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """[tokens, hidden] for each."""
-    device = next(sense.parameters()).device
-    wants_gradient = torch.is_grad_enabled() and not any(weight.requires_grad for weight in sense.parameters())
+    device = next(tower.parameters()).device
+    wants_gradient = torch.is_grad_enabled() and not any(weight.requires_grad for weight in tower.parameters())
     # A trace freezes the weights. Nobody else can use a gradient that comes through a prompt.
     with torch.set_grad_enabled(wants_gradient), explaining_memory(device, f"the tower for {name}", _ADVICE):
         batches = (x.to(device)[None] for x in inputs)
-        embeddings = [sense(x if x.is_floating_point() else x / 255)[0] for x in batches]
-    require_intact(chain(sense.parameters(), sense.buffers()))
+        embeddings = [tower(x if x.is_floating_point() else x / 255)[0] for x in batches]
+    require_intact(chain(tower.parameters(), tower.buffers()))
     if not all(each.isfinite().all() for each in embeddings):
         raise NumericalError(f"the tower produced NaN or infinity for {name}, so its weights are probably damaged")
     return embeddings

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import FileAccessError, InvalidArgument
-from .files import refuse_binary, user_path
+from .reading import refuse_binary, user_path
 
 MAX_LINE = 1 << 24  # characters
 _SPACE = re.compile(r"[\s\ufeff]+")  # joining files leaves their BOMs inside

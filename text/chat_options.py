@@ -6,15 +6,15 @@ from typing import Any, TypedDict
 
 from ..errors import InvalidArgument
 from .messages import map_strings
+from .tools.config import ToolConfig
 from .tools.syntax import CallSyntax
-from .tools.toolbox import Toolbox
 
 THINKING = "enable_thinking"  # the variable by which templates know
 _RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token", "tools")
 
 
 class ChatOptions(TypedDict, total=False):
-    """A `Framing` as a caller gives it."""
+    """A `ChatSettings` as a caller gives it."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -25,16 +25,16 @@ class ChatOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Framing:
+class ChatSettings:
     ask: bool = True  # whether the prompt opens the next reply
     special: bool = False  # whether markers in the messages are tokens
     mends: bool = False  # whether to rearrange turns that the template would reject or lose
     continues: bool = False  # whether the model goes on with the last message, which is its own
-    toolbox: Toolbox | None = None
+    tool_config: ToolConfig | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], special: bool, syntax: Callable[[], CallSyntax]) -> "Framing":
+    def checked(cls, given: Mapping[str, Any], special: bool, syntax: Callable[[], CallSyntax]) -> "ChatSettings":
         """given: `ChatOptions`, among others."""
         variables, continues = given.get("chat_template_kwargs") or {}, given.get("continue_final_message")
         if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
@@ -48,7 +48,7 @@ class Framing:
         if (thinking := given.get("thinking")) not in (None, True, False):
             raise InvalidArgument(f"thinking must be true or false, not {thinking!r:.40}")
         variables = {**variables} if thinking is None else {**variables, THINKING: bool(thinking)}
-        toolbox = Toolbox.checked(
+        tool_config = ToolConfig.checked(
             given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls"), syntax
         )
-        return cls(True, special, True, bool(continues), toolbox, map_strings(variables, str))
+        return cls(True, special, True, bool(continues), tool_config, map_strings(variables, str))

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..errors import BadCheckpoint, UnsupportedModel
-from ..text.embedding import ACTIVATIONS, Recipe
+from ..text.embedding import ACTIVATIONS, PoolingConfig
 from .checkpoint import Checkpoint
 from .fields import Fields
 
@@ -13,7 +13,7 @@ OWN_KEY = "gemma3n_embedding"  # for what the formats' own keys cannot say
 _GGUF_POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 
 
-def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
+def gguf_pooling_config(keys: Fields, usual: PoolingConfig) -> PoolingConfig:
     """keys: the architecture's own. A pooled vector has length 1, as llama.cpp's has."""
     if pooling := _GGUF_POOLINGS.get(keys.get("pooling_type", int, 0)):
         usual = replace(usual, pooling=pooling, normalize=True)
@@ -21,34 +21,34 @@ def gguf_recipe(keys: Fields, usual: Recipe) -> Recipe:
         stored = json.loads(keys.get(OWN_KEY, str, "null"))
     except json.JSONDecodeError:
         raise BadCheckpoint(f"{keys.origin}: {OWN_KEY} is not JSON") from None
-    return stored_recipe(Fields({OWN_KEY: stored}, keys.origin), usual)
+    return stored_pooling_config(Fields({OWN_KEY: stored}, keys.origin), usual)
 
 
-def has_recipe(checkpoint: Checkpoint) -> bool:
+def has_pooling_config(checkpoint: Checkpoint) -> bool:
     """Whether a conversion must store it. A chat model has none, but a decoder that was trained to embed does."""
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     if config.is_causal_lm and tokenizer and tokenizer.adds_eos:
         return True
-    return config.is_embedder or checkpoint.recipe != Recipe()
+    return config.is_embedder or checkpoint.pooling_config != PoolingConfig()
 
 
-def recipe_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+def pooling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     """For GGUF, without the architecture's prefix."""
-    if not has_recipe(checkpoint):
+    if not has_pooling_config(checkpoint):
         return {}
-    recipe = checkpoint.recipe
-    own = {OWN_KEY: json.dumps(asdict(recipe))}
+    pooling_config = checkpoint.pooling_config
+    own = {OWN_KEY: json.dumps(asdict(pooling_config))}
     if checkpoint.config.is_reranker:  # which has a pooling type of its own
         return own
-    number = next(number for number, pooling in _GGUF_POOLINGS.items() if pooling == recipe.pooling)
+    number = next(number for number, pooling in _GGUF_POOLINGS.items() if pooling == pooling_config.pooling)
     return {"pooling_type": number} | own
 
 
-def stored_recipe(settings: Fields, usual: Recipe) -> Recipe:
+def stored_pooling_config(settings: Fields, usual: PoolingConfig) -> PoolingConfig:
     if OWN_KEY not in settings:
         return usual
     own = settings.section(OWN_KEY)
-    recipe = Recipe(
+    pooling_config = PoolingConfig(
         pooling=own.get("pooling", str),
         normalize=own.get("normalize", bool),
         prompts=prompt_texts(own.section("prompts")),
@@ -59,13 +59,13 @@ def stored_recipe(settings: Fields, usual: Recipe) -> Recipe:
         similarity=own.get("similarity", str, "cosine"),
         activation=own.get("activation", str, None),
     )
-    if recipe.pooling not in _GGUF_POOLINGS.values():
-        raise UnsupportedModel(f"{own.origin} asks for the pooling {recipe.pooling!r:.40}")
-    if recipe.activation not in (None, *ACTIVATIONS):
-        raise UnsupportedModel(f"{own.origin} asks for the activation {recipe.activation!r:.40}")
-    if recipe.dimensions is not None and recipe.dimensions < 1:
-        raise BadCheckpoint(f"{own.origin} asks for {recipe.dimensions} dimensions")
-    return recipe
+    if pooling_config.pooling not in _GGUF_POOLINGS.values():
+        raise UnsupportedModel(f"{own.origin} asks for the pooling {pooling_config.pooling!r:.40}")
+    if pooling_config.activation not in (None, *ACTIVATIONS):
+        raise UnsupportedModel(f"{own.origin} asks for the activation {pooling_config.activation!r:.40}")
+    if pooling_config.dimensions is not None and pooling_config.dimensions < 1:
+        raise BadCheckpoint(f"{own.origin} asks for {pooling_config.dimensions} dimensions")
+    return pooling_config
 
 
 def checked_limit(fields: Fields, key: str) -> int | None:

@@ -24,7 +24,7 @@ class Grammar(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Toolbox:
+class ToolConfig:
     tools: list[dict[str, Any]]  # in OpenAI's shape
     syntax: CallSyntax
     choice: str  # "auto", "required", or "named"
@@ -32,7 +32,7 @@ class Toolbox:
     is_parallel: bool
 
     @classmethod
-    def checked(cls, tools: Any, choice: Any, parallel: Any, syntax: Callable[[], CallSyntax]) -> "Toolbox | None":
+    def checked(cls, tools: Any, choice: Any, parallel: Any, syntax: Callable[[], CallSyntax]) -> "ToolConfig | None":
         """None if no tool may be called."""
         if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
             raise InvalidArgument(f"tools must be a list of up to {MAX_TOOLS} tools")

@@ -53,7 +53,7 @@ from .arguments import Adapters, ControlVectors, Embeddable, Embeddables, Embedd
 
 
 class CallOptions(GenerationOptions, ChatOptions, total=False):
-    """The options of `generate`, `chat`, `stream` and a session. docs/python.md explains them."""
+    """The options of `generate`, `chat`, `stream` and a session. docs/reference/python.md explains them."""
 
     special: bool | None
     draft: "Literal['ngram'] | LM | None"

@@ -1,4 +1,4 @@
-"""The paged KV cache: allocated in pages, shared in cells. docs/cache.md has the drawing.
+"""The paged KV cache: allocated in pages, shared in cells. docs/guides/cache.md has the drawing.
 
 Other folders use only these names.
 """

@@ -1,4 +1,4 @@
-"""What /metrics reports. docs/server.md lists it."""
+"""What /metrics reports. docs/reference/server.md lists it."""
 
 import time
 from collections import deque

@@ -1,4 +1,4 @@
-"""Gemma 4 and the other families against llama.cpp, in both directions. docs/development.md says what this needs."""
+"""Gemma 4 and the other families against llama.cpp, in both directions. CONTRIBUTING.md says what this needs."""
 
 import shutil
 import subprocess

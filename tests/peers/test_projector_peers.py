@@ -1,4 +1,4 @@
-"""Projectors against llama.cpp. docs/development.md says what they need."""
+"""Projectors against llama.cpp. CONTRIBUTING.md says what they need."""
 
 import os
 import shutil

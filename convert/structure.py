@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidArgument
+from ..kernels.torch_internals import child_table
 from ..model import Config
 from ..model.base import forward_hooks, is_patched
 from ..model.specs import Rope
@@ -140,7 +141,7 @@ def _differences(module: nn.Module | None, built: nn.Module | None, path: str) -
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, it lists a module at each of its places."""
-    return {name: child for name, child in module._modules.items() if child is not None}
+    return {name: child for name, child in child_table(module).items() if child is not None}
 
 
 def _adapter_differences(matrix: Matrix, path: str) -> Iterator[str]:

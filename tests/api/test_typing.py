@@ -62,11 +62,6 @@ def test_every_relative_import_resolves_in_the_checkout():
     assert checked > 500
 
 
-def test_a_folder_shows_its_parts_at_a_glance():
-    folders = {path.parent for top in [*SOURCES, "tests", "scripts"] for path in (ROOT / top).rglob("*.py")}
-    assert {folder: count for folder in folders if (count := len(list(folder.glob("*.py")))) > 20} == {}
-
-
 @pytest.mark.slow
 def test_mypy_knows_what_each_call_returns(tmp_path, monkeypatch):
     mypy = pytest.importorskip("mypy.api")

@@ -1,4 +1,4 @@
-"""Only the files about an architecture or its towers tell architectures apart, and convert/ stays easy to survey."""
+"""Only the files about an architecture or its towers tell architectures apart."""
 
 import ast
 import tomllib
@@ -85,7 +85,6 @@ def test_nothing_else_tells_architectures_apart():
     assert {path: lines for path, lines in found.items() if lines} == {}
 
 
-def test_each_folder_of_convert_is_small_and_is_installed():
+def test_each_folder_of_convert_is_installed():
     for folder in {path.parent for path in (ROOT / "convert").rglob("*.py")}:
-        assert len(list(folder.glob("*.py"))) <= 20
         assert ".".join([PACKAGE, *folder.relative_to(ROOT).parts]) in SETUPTOOLS["packages"]

@@ -172,7 +172,8 @@ def test_int16_products_are_as_exact_as_bfloat16_beside_outliers(isa, side, fact
     found, in_bfloat16 = native.bulk_linear(x, weight, None, None), x.bfloat16().double() @ weight.double().T
     assert (found - exact).abs().median() < (in_bfloat16 - exact).abs().median()
     assert float(found[3, 5]) == pytest.approx(float(exact[3, 5]), rel=1e-3, abs=0.1)
-    assert torch.equal(native.bulk_linear(x[4:9], weight, None, None), found[4:9])
+    if extension.active.startswith("avx"):  # elsewhere the product is torch's, whose last bits depend on the batch
+        assert torch.equal(native.bulk_linear(x[4:9], weight, None, None), found[4:9])
 
 
 def test_int16_sums_hold_at_the_extremes_and_hide_no_nan(isa):

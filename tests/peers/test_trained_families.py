@@ -120,7 +120,9 @@ def test_the_files_of_both_converters_give_the_same_results(name, tmp_path):
 
 
 def test_the_recipe_answers_from_a_folder_of_texts(tmp_path, monkeypatch, capsys):
-    section = (ROOT / "docs/guides/recipes.md").read_text(encoding="utf-8").partition("## Answer from a folder of texts")[2]
+    section = (
+        (ROOT / "docs/guides/recipes.md").read_text(encoding="utf-8").partition("## Answer from a folder of texts")[2]
+    )
     shell, python = section.split("```")[1].removeprefix("sh"), section.split("```")[3].removeprefix("python")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="nothing to answer from"):

@@ -10,11 +10,20 @@ from .rows import RELEASED
 from .store import Store
 
 _COLOURS = ("#2a78d6", "#e8702a", "#1a9e77", "#c2519b", "#c9a800", "#7a5fd0", "#23a9c4", "#a3623b")
-_SHARED, _SNAPSHOT, _RELEASED, _HOLE, _INK = "#4a4f57", "#a9afb8", "#f6d9d5", "#ffffff", "#222222"
+_SHARED = "#4a4f57"
+_SNAPSHOT = "#a9afb8"
+_RELEASED = "#f6d9d5"
+_HOLE = "#ffffff"
+_INK = "#222222"
 _LEGEND = {"shared": _SHARED, "hole": _HOLE, "released from the window": _RELEASED, "held by a snapshot": _SNAPSHOT}
-_LEFT, _CELL, _GAP, _LINE, _PAGES_IN_LINE = 96, 9, 8, 16, 4
+_LEFT = 96
+_CELL = 9
+_GAP = 8
+_LINE = 16
+_PAGES_IN_LINE = 4
 _SPAN = _PAGES_IN_LINE * (PAGE * _CELL + _GAP) - _GAP
-_MOST_SEQUENCES, _MOST_PAGES = 16, 48
+_MOST_SEQUENCES = 16
+_MOST_PAGES = 48
 
 
 def draw(store: Store, seqs: list[int], title: str) -> str:
@@ -57,7 +66,8 @@ class _Canvas:
             self.y += _LINE
 
     def svg(self) -> str:
-        width, height = _LEFT + _SPAN + 12, round(self.y + _LINE + 6)
+        width = _LEFT + _SPAN + 12
+        height = round(self.y + _LINE + 6)
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
             f'font-family="sans-serif" font-size="11" fill="{_INK}">'

@@ -51,7 +51,8 @@ def integrity_problems(store: Store) -> list[str]:
             problems.append(f"sequence {key} is empty, unsorted or below position 0")
         problems += [f"sequence {key} has a row without a {p.name} cell" for p in store.pools if not p.is_whole(rows)]
     for pool in store.pools:
-        name, cells = pool.name, live_cells(store.rows.values(), pool)
+        name = pool.name
+        cells = live_cells(store.rows.values(), pool)
         if len(cells) and not 0 <= cells.min() <= cells.max() < pool.size <= pool.capacity:
             problems.append(f"a row names a cell outside the {name} pool")
             continue

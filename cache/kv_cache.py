@@ -35,7 +35,7 @@ class KVCache:
 
     @property
     def _store(self) -> Store:
-        """The state beneath these operations, with sound counts."""
+        """The store, after dropping collected snapshots and recounting what an interrupt left half done."""
         while self._abandoned:
             self._unrepaired_store.remove(self._snapshot_keys(self._abandoned[0]))
             del self._abandoned[0]
@@ -84,7 +84,8 @@ class KVCache:
 
     def seq_cp(self, src: int, dst: int, p0: int = -1, p1: int = -1) -> None:
         """Gives `dst` the rows of `src` in the range, unless it has them already. No key or value is copied."""
-        source, target = self._rows(src), self._rows(dst)
+        source = self._rows(src)
+        target = self._rows(dst)
         rows = source.select(_span(source, p0, p1))
         if len(target):
             held = set(zip(*target.table[[POSITION, ORIGIN]].tolist(), strict=True))
@@ -170,7 +171,8 @@ class KVCache:
 
     def check(self) -> None:
         """Raises AssertionError if the bookkeeping contradicts itself, which would be a fault in this package."""
-        if problems := integrity_problems(self._store):
+        problems = integrity_problems(self._store)
+        if problems:
             raise AssertionError("; ".join(problems))
 
     def _rows(self, seq: int) -> Rows:

@@ -152,7 +152,8 @@ class Pool:
         return torch.from_numpy(cells).to(self.device)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        source, target = self.index(sources), self.index(targets)
+        source = self.index(sources)
+        target = self.index(targets)
         for layer in self.layers.values():
             layer.copy(source, target)
         self.rotated_to[targets] = self.rotated_to[sources]
@@ -167,7 +168,8 @@ class Pool:
         """Moves the keys of these cells to those positions. An interrupt leaves all of them moved, or none."""
         if not len(cells):
             return
-        changes, index = self._rotation(cells, positions), self.index(cells)
+        changes = self._rotation(cells, positions)
+        index = self.index(cells)
 
         def write() -> None:
             for tensor, rows in changes:
@@ -178,7 +180,8 @@ class Pool:
 
     def unmoved_tensors(self, cells: np.ndarray) -> dict[str, Tensor]:
         """The rows of `tensors` for these cells, with each key at the position in `written_at`."""
-        index, is_moved = self.index(cells), self._is_moved(cells)
+        index = self.index(cells)
+        is_moved = self._is_moved(cells)
         rows = {}
         for number, layer in self.layers.items():
             for name, tensor in layer.tensors.items():
@@ -199,7 +202,8 @@ class Pool:
         new = torch.from_numpy(positions)[:, None] * frequencies
         angles = new.double() - old.double()
         cos, sin = angles.cos().float().to(self.device), angles.sin().float().to(self.device)
-        index, is_moved = self.index(cells), self._is_moved(cells)
+        index = self.index(cells)
+        is_moved = self._is_moved(cells)
         return [change for layer in self.layers.values() for change in layer.rotation(index, is_moved, cos, sin)]
 
     def _continues_page(self, cell: int) -> bool:

@@ -40,7 +40,8 @@ def settle(store: Store, seqs: Iterable[int]) -> None:
     joined = _joined(moved)
     ends = np.cumsum([len(rows) for rows in moved.values()])[:-1]
     with store.changing():
-        stale, fresh = {}, {}
+        stale = {}
+        fresh = {}
         for pool in store.pools:
             stale[pool], shared = _stale(joined, pool)
             fresh[pool] = pool.allocate(len(shared))

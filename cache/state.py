@@ -77,7 +77,7 @@ def import_state(
 
 
 def _rotate_to_rows(pool: Pool, rows: Rows) -> None:
-    """Now, while each cell is still one: left until they are read, moved forks would each need a copy."""
+    """Rotates loaded keys to their rows' positions at once. Done lazily, each moved fork would need its own copy."""
     live = rows.select(rows.cells(pool) != RELEASED)
     claims, counts = np.unique(np.stack([live.cells(pool), live.positions]), axis=1, return_counts=True)
     # A cell that forks have at different positions goes to the one that most of them have.
@@ -88,7 +88,7 @@ def _rotate_to_rows(pool: Pool, rows: Rows) -> None:
 
 
 def _cut(store: Store, table: np.ndarray, length: int | None) -> np.ndarray:
-    """Its first rows: so many, or none if they could not stand alone."""
+    """The first `length` rows, or fewer where a recurrent state or a source could not go on from there."""
     rows = Rows(table)
     if length is not None and length < len(rows):
         length = min([length, *(pool.resumable(rows, length, ()) for pool in store.pools if pool.is_partial)])
@@ -114,7 +114,9 @@ def _integers(state: State, name: str, rank: int) -> np.ndarray:
 
 
 def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
-    seqs, lengths, table = saved_sequence_ids(state), _integers(state, "lengths", 1), _integers(state, "rows", 2)
+    seqs = saved_sequence_ids(state)
+    lengths = _integers(state, "lengths", 1)
+    table = _integers(state, "rows", 2)
     _require(len(set(seqs)) == len(seqs) == len(lengths) and min(seqs, default=0) >= 0, "the sequence ids are wrong")
     fields = FIRST_CELL + len(store.pools)
     table = table[:fields]  # version 1 has a sliding field even without that pool
@@ -123,7 +125,8 @@ def _checked_sequences(store: Store, state: State) -> dict[int, np.ndarray]:
         (table[[POSITION, ORIGIN]] >= 0).all() and (table[POSITION] <= MAX_POSITION).all(), "a row is out of range"
     )
     for pool in store.pools:
-        count, cells = saved_cell_count(state, pool), Rows(table).cells(pool)
+        count = saved_cell_count(state, pool)
+        cells = Rows(table).cells(pool)
         _require(((RELEASED if pool.is_sparse else 0) <= cells).all() and (cells < count).all(), "a cell is missing")
         for name, tensor in pool.tensors.items():
             fits = name in state and can_hold(tensor, state[name]) and len(state[name]) == count

@@ -64,7 +64,8 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
     least_gap = 0 if may_repeat else 1
     wrong = np.flatnonzero((gaps < least_gap) | (gaps > 1))
     if len(wrong):
-        last, given = previous[wrong[0]], positions[wrong[0]]
+        last = previous[wrong[0]]
+        given = positions[wrong[0]]
         expected = f"{last} or {last + 1}" if may_repeat else last + 1
         raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}")
 

@@ -11,7 +11,8 @@ from ..kernels.ops.attention import BLOCKS, cell_values, encode_cells, head_size
 from .layout import PoolSpec
 
 CACHE_TYPES = {"q8_0": BLOCKS, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
-_BLOCK_VALUES, _BLOCK_BYTES = 32, 34
+_BLOCK_VALUES = 32
+_BLOCK_BYTES = 34
 
 
 class Storage:
@@ -74,7 +75,8 @@ class Storage:
         Returns each tensor that changes, with its new rows for those cells.
         """
         first = self.unmoved_keys(cells, is_moved)
-        keys, size = cell_values(first), 2 * cos.shape[-1]
+        keys = cell_values(first)
+        size = 2 * cos.shape[-1]
         rotated = torch.cat([keys[..., :-size], kernels.rotate(keys[..., -size:], cos, sin)], -1)
         if self.first_keys is None:
             with torch.inference_mode(False):  # or it could never be edited outside that mode

@@ -35,7 +35,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A batch whose fields are known to be sound."""
+    """A validated batch."""
 
     tokens: np.ndarray
     seqs: np.ndarray
@@ -54,14 +54,16 @@ def validate(batch: Batch, config: Config) -> Inputs:
         tokens = token_ids(batch.tokens, config.vocab_size, None if embeddings is None else len(embeddings))
     else:
         tokens = np.zeros(0 if embeddings is None else len(embeddings), np.int64)
-    if not (count := len(tokens)):
+    count = len(tokens)
+    if not count:
         raise InvalidBatch("the batch has no tokens and no embeddings")
     seqs = integers("seqs", [batch.seqs] * count if isinstance(batch.seqs, int | np.integer) else batch.seqs, count)
     if seqs.min() < 0:
         raise InvalidBatch(f"sequence ids cannot be negative, like {seqs.min()}")
     if batch.logits is None:
         wanted = np.zeros(count, bool)
-        wanted[count - 1 - np.unique(seqs[::-1], return_index=True)[1]] = True
+        _, last_from_end = np.unique(seqs[::-1], return_index=True)  # of each sequence
+        wanted[count - 1 - last_from_end] = True
     else:
         wanted = integers("logits", batch.logits, count, booleans=True) != 0
     positions = None if batch.positions is None else integers("positions", batch.positions, count)

@@ -62,7 +62,8 @@ class Executor:
             logits: Tensor | None
             if plan.is_started:
                 assert early is not None
-                logits, states = _rows_of(early, batch), None
+                logits = _rows_of(early, batch)
+                states = None
             else:
                 logits, states = self._decode(batch, needs_logits=lane is Lane.TEXT)
             outputs |= self._sample(batch, logits, states, looks_ahead)

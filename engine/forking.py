@@ -14,10 +14,11 @@ _locks: weakref.WeakSet["EngineLock"] = weakref.WeakSet()
 
 
 class EngineLock:
-    """One thread's turn at an engine."""
+    """Lets one thread at a time run an engine."""
 
     def __init__(self) -> None:
-        self._lock, self._holder = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._holder = 0
         _locks.add(self)
 
     @property
@@ -40,9 +41,10 @@ class EngineLock:
                 self._holder = 0
 
     def forget_other_threads(self) -> None:
-        """To the engine, their step has broken off, which it recovers from as from Ctrl-C."""
+        """Frees the lock of a thread that is gone. The engine recovers from its unfinished step as from Ctrl-C."""
         if not self.is_held_here:
-            self._lock, self._holder = threading.Lock(), 0
+            self._lock = threading.Lock()
+            self._holder = 0
 
 
 def _after_fork() -> None:

@@ -71,7 +71,8 @@ def _described(pieces: list[bytes], quote: int | None, encode: Encode, errors: l
     from llguidance import LLTokenizer
 
     end = len(pieces)
-    tokens, special = [*pieces, b"<end>"], [end]
+    tokens = [*pieces, b"<end>"]
+    special = [end]
     if quote is not None:
         tokens[quote] = QUOTE_TOKEN.encode()
         special.append(quote)

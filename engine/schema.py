@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 # With free white space, a small model can write it until the tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows references by recursion, and a few thousand levels would overflow the stack and end the process.
-MAX_DEPTH, MAX_VALUES = 1000, 10_000
+MAX_DEPTH = 1000
+MAX_VALUES = 10_000
 _GUIDANCE = "x-guidance"  # under this key, a schema has llguidance's settings
 _ANNOTATIONS = {_GUIDANCE, "$schema", "$id", "$comment", "$defs", "title", "description", "default", "examples"}
 _TOP_KEYWORDS = {"type", "$ref", "enum", "const", "anyOf", "oneOf", "allOf", "not", "properties", "required", "items"}
@@ -49,24 +50,31 @@ def schema_text(schema: object) -> str:
 
 def _check(schema: dict[str, Any]) -> None:
     """Refuses what llguidance would take, and then crash on or get wrong."""
-    if not schema.keys() & _TOP_KEYWORDS and (others := schema.keys() - _ANNOTATIONS):
+    others = schema.keys() - _ANNOTATIONS
+    if others and not schema.keys() & _TOP_KEYWORDS:
         hint = 'Pass only the value of "schema"' if "schema" in schema else 'Give it a "type"'
         raise InvalidArgument(f"the schema has only {sorted(others)!s:.100}, and would allow any JSON. {hint}")
-    depths: dict[str | None, int] = {}  # of each reference, and under None of anything; no chain exceeds their sum
-    pending: list[tuple[Any, int, bool]] = [(schema, 1, False)]
+    deepest = 0
+    reference_depths: dict[str, int] = {}  # the deepest place at which each reference stands
+    pending: list[tuple[object, int, bool]] = [(schema, 1, False)]  # a value, its depth, and whether it is a literal
     count = 0
     while pending:
         value, depth, is_literal = pending.pop()
         count += 1
-        for name in (None, str(value["$ref"])) if isinstance(value, dict) and "$ref" in value else (None,):
-            depths[name] = max(depths.get(name, 0), depth)
-        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        pending += [(item, depth + 1, is_literal or key in ("enum", "const")) for key, item in items]
+        deepest = max(deepest, depth)
+        if isinstance(value, list):
+            pending += [(item, depth + 1, is_literal) for item in value]
+        if isinstance(value, dict):
+            pending += [(item, depth + 1, is_literal or key in ("enum", "const")) for key, item in value.items()]
+            if "$ref" in value:
+                reference = str(value["$ref"])
+                reference_depths[reference] = max(reference_depths.get(reference, 0), depth)
         if count + len(pending) > MAX_VALUES:
             raise InvalidArgument(f"the schema has more than {MAX_VALUES} values")
         if is_literal and isinstance(value, int) and abs(value) > 2**53:
             raise InvalidArgument(f"the schema names {value}, but integers are exact only up to 2**53")
-    if (total := sum(depths.values())) > MAX_DEPTH:
+    total = deepest + sum(reference_depths.values())  # no chain of references is deeper than this
+    if total > MAX_DEPTH:
         raise InvalidArgument(f"the depths of the schema's references add up to {total}, and the most is {MAX_DEPTH}")
 
 
@@ -75,7 +83,9 @@ class Constraint:
 
     def __init__(self, start: "LLMatcher", vocabulary: GrammarTokens, guard: SetGuard | None = None) -> None:
         """start: a matcher that stays at the start."""
-        self._start, self._vocabulary, self._guard = start, vocabulary, guard
+        self._start = start
+        self._vocabulary = vocabulary
+        self._guard = guard
         self._matcher = start
         self._output: list[int] | None = None  # the list that is followed; None if the matcher must start afresh
         self._consumed = 0
@@ -124,7 +134,8 @@ class Constraint:
 
 class SchemaCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._size = tokenizer, vocabulary
+        self._tokenizer = tokenizer
+        self._size = vocabulary
         self._vocabularies: dict[tuple[frozenset[int], int | None], GrammarTokens] = {}
 
     def compile(self, schema: str | None, tool_config: ToolConfig | None) -> Constraint | None:
@@ -180,7 +191,7 @@ def _call_matcher(tokens: "LLTokenizer", lark: str) -> "LLMatcher":
 
 
 def lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema, with leave to pass over the keywords that cannot be enforced."""
+    """The schema, marked so that llguidance ignores the keywords that it cannot enforce."""
     return enforceable(json.loads(schema_text(schema))) | {_GUIDANCE: _SPACING | {"lenient": True}}
 
 

@@ -41,7 +41,8 @@ class _Repeats:
 
     def __init__(self, is_array: bool, is_json: bool) -> None:
         self.trie: Trie = {}
-        self._is_array, self._is_json = is_array, is_json
+        self._is_array = is_array
+        self._is_json = is_json
         self._count = 0
 
     def update(self, items: list[bytes]) -> None:
@@ -81,13 +82,12 @@ class SetGuard:
         new_reader: Callable[[], CallReader],
     ) -> None:
         """matcher: for the same grammar, over a vocabulary of single bytes. It stays at the start."""
-        self._tool_config, self._vocabulary, self._start, self._new_reader = (
-            tool_config,
-            vocabulary,
-            matcher,
-            new_reader,
-        )
-        self._matcher, self._reader = matcher.deep_copy(), new_reader()
+        self._tool_config = tool_config
+        self._vocabulary = vocabulary
+        self._start = matcher
+        self._new_reader = new_reader
+        self._matcher = matcher.deep_copy()
+        self._reader = new_reader()
         self._sets: dict[Container, _Repeats | None] = {}  # for the open ones; None if repeats are allowed
 
     def copy(self) -> "SetGuard":
@@ -115,7 +115,8 @@ class SetGuard:
                 )
 
     def _open_sets(self, containers: list[Container]) -> list[tuple[Container, _Repeats]]:
-        known, self._sets = self._sets, {}
+        known = self._sets
+        self._sets = {}
         sets = []
         for depth, container in enumerate(containers):
             repeats = known[container] if container in known else self._new_repeats(container, containers[:depth])

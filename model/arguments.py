@@ -48,22 +48,28 @@ def check_inputs(
 def check_mask(mask: object, batch: int, tokens: int) -> None:
     if not isinstance(mask, Tensor) or mask.shape != (batch, tokens):
         raise InvalidArgument(f"attention_mask must be a tensor of shape [{batch}, {tokens}], not {_described(mask)}")
-    if has_values(mask) and len(wrong := mask[(mask != 0) & (mask != 1)]):
-        raise InvalidArgument(f"attention_mask must hold 1 for a token and 0 for padding, not {wrong[0].item()}")
+    if has_values(mask):
+        wrong = mask[(mask != 0) & (mask != 1)]
+        if len(wrong):
+            raise InvalidArgument(f"attention_mask must hold 1 for a token and 0 for padding, not {wrong[0].item()}")
 
 
 def check_labels(labels: object, batch: int, tokens: int, vocab: int) -> None:
     if not isinstance(labels, Tensor) or labels.shape != (batch, tokens) or labels.dtype not in _INDEX_TYPES:
         raise InvalidArgument(f"labels must be an integer tensor [{batch}, {tokens}], not {_described(labels)}")
-    if has_values(labels) and len(wrong := labels[((labels < 0) & (labels != IGNORED)) | (labels >= vocab)]):
-        raise InvalidArgument(f"labels must be {IGNORED} or from 0 to {vocab - 1}, not {int(wrong[0])}")
+    if has_values(labels):
+        wrong = labels[((labels < 0) & (labels != IGNORED)) | (labels >= vocab)]
+        if len(wrong):
+            raise InvalidArgument(f"labels must be {IGNORED} or from 0 to {vocab - 1}, not {int(wrong[0])}")
 
 
 def _ids_shape(ids: object, vocab: int) -> list[int]:
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in _INDEX_TYPES:
         raise InvalidArgument(f"ids must be an integer tensor of shape [batch, tokens], not {_described(ids)}")
-    if has_values(ids) and len(outside := ids[(ids < 0) | (ids >= vocab)]):
-        raise InvalidArgument(f"token id {int(outside[0])} is outside the vocabulary, 0 to {vocab - 1}")
+    if has_values(ids):
+        outside = ids[(ids < 0) | (ids >= vocab)]
+        if len(outside):
+            raise InvalidArgument(f"token id {int(outside[0])} is outside the vocabulary, 0 to {vocab - 1}")
     return list(ids.shape)
 
 
@@ -85,8 +91,10 @@ def _check_positions(positions: object, batch: int, tokens: int, mask: Tensor | 
             f"positions must be a tensor of numbers, [{tokens}] or [{batch}, {tokens}], not {_described(positions)}"
         )
     counted = positions if mask is None else positions * mask.to(positions.device)  # padding often has -1
-    if has_values(counted) and len(wrong := counted[(counted < 0) | ~counted.isfinite()]):
-        raise InvalidArgument(f"positions must be finite and count from 0, unlike {wrong[0].item()}")
+    if has_values(counted):
+        wrong = counted[(counted < 0) | ~counted.isfinite()]
+        if len(wrong):
+            raise InvalidArgument(f"positions must be finite and count from 0, unlike {wrong[0].item()}")
 
 
 def _check_keep(keep: object, tokens: int) -> None:

@@ -69,7 +69,8 @@ class Attention(Attending):
         """has_kv: false in a model that only reads another's keys and values."""
         super().__init__()
         spec = config.layer_specs[layer].attention
-        hidden, eps = config.hidden_size, config.norm_eps
+        hidden = config.hidden_size
+        eps = config.norm_eps
         self.head_dim = spec.key_size
         self.value_size = spec.value_size
         self.scale = spec.scale
@@ -101,7 +102,8 @@ class Attention(Attending):
 
     def _check_place(self, tokens: LayerTokens) -> None:
         """A user may have moved this module to another layer."""
-        layer, spec = tokens.layer, tokens.spec
+        layer = tokens.layer
+        spec = tokens.spec
         if self.has_kv and self.owns_kv != (spec.kv_source == layer):
             needed = f"reads the keys and values of layer {spec.kv_source}" if self.owns_kv else "has k_proj and v_proj"
             raise InvalidArgument(f"by the config, layer {layer} {needed}, but the module at that place does not")

@@ -120,7 +120,9 @@ class Backbone(Block):
             if table_rows is not None:
                 raise InvalidArgument("table_rows goes only with attend; without a cache, the model looks them up")
             ids, embeddings, dense = self.checked_inputs(ids, embeddings, positions, keep, attention_mask)
-            attend, positions, keep = dense, dense.positions, dense.keep
+            attend = dense
+            positions = dense.positions
+            keep = dense.keep
         elif attention_mask is not None:
             raise InvalidArgument("attention_mask cannot go with attend, which decides what each token sees")
         elif not callable(attend):
@@ -206,7 +208,9 @@ class Backbone(Block):
         check_inputs(self.config, ids, embeddings, positions, keep, mask)
         given = (ids, embeddings, positions, keep, mask)
         ids, embeddings, positions, keep, mask = (x if x is None else x.to(self.device) for x in given)
-        batch, tokens = next(x for x in (ids, embeddings) if x is not None).shape[:2]
+        inputs = embeddings if ids is None else ids
+        assert inputs is not None
+        batch, tokens = inputs.shape[:2]
         if positions is not None and positions.is_floating_point():
             positions = positions.float()
         if mask is not None:
@@ -226,7 +230,8 @@ class Backbone(Block):
                 "Assign a config that fits, or load the model with prune_layers="
             )
         all_angles = self._angles(positions)
-        kept_positions, kept_angles = positions, all_angles
+        kept_positions = positions
+        kept_angles = all_angles
         if keep is not None:
             kept_positions = positions[:, keep]
             kept_angles = self._angles(kept_positions)

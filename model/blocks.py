@@ -42,7 +42,8 @@ class RMSNorm(Block):
 class LayerNorm(Block):
     def __init__(self, width: int, eps: float, bias: bool = True) -> None:
         super().__init__()
-        self.eps, self.weight = eps, nn.Parameter(torch.ones(width))
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,7 +83,8 @@ class GatedMLP(Block):
 
     def __init__(self, hidden: int, spec: FFNSpec, activation: nn.Module) -> None:
         super().__init__()
-        width, quantile = spec.width, spec.sparsity_quantile
+        width = spec.width
+        quantile = spec.sparsity_quantile
         self.gate_proj = Linear(hidden, width)
         self.sparsity = None if quantile is None else GaussianTopK(quantile)
         self.act_fn = activation

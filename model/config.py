@@ -41,8 +41,12 @@ class Config:
     sparsity_quantiles: tuple[float | None, ...] = ()  # none, or one per layer with None on dense layers
 
     # Not fields here, but readable on every config. These values mean no AltUp, LAuReL or per-layer embeddings.
-    streams, active_stream, scale_corrected_output = 1, 0, True
-    laurel_rank = per_layer_size = per_layer_vocab_size = 0
+    streams = 1
+    active_stream = 0
+    scale_corrected_output = True
+    laurel_rank = 0
+    per_layer_size = 0
+    per_layer_vocab_size = 0
 
     @property
     def layers(self) -> int:
@@ -194,7 +198,8 @@ class Config:
 
     def require_sizes(self, *names: str) -> None:
         for name in names:
-            size, limit = getattr(self, name), _LIMITS.get(name, _DEFAULT_LIMIT)
+            size = getattr(self, name)
+            limit = _LIMITS.get(name, _DEFAULT_LIMIT)
             require(0 < size <= limit, f"{name} is {size}; it must be from 1 to {limit}")
 
     def require_one_per_layer(self, *names: str) -> None:

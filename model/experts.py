@@ -15,8 +15,11 @@ class Experts(Block):
     def __init__(self, hidden: int, spec: ExpertsSpec, activation: nn.Module, among_all: bool = False) -> None:
         """among_all: whether the shares of all experts add up to 1, and not only those of the chosen."""
         super().__init__()
-        self.used, self.among_all, self.joined = spec.used, among_all, spec.joined
-        self.chosen, self.shares = Tap(), Tap()
+        self.used = spec.used
+        self.among_all = among_all
+        self.joined = spec.joined
+        self.chosen = Tap()
+        self.shares = Tap()
         if spec.joined:
             self.gate_up_proj = Routed(spec.count, hidden, 2 * spec.width)
         else:

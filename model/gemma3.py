@@ -18,7 +18,8 @@ class Gemma3Config(Config):
 class Gemma3Layer(Block):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
-        hidden, eps = config.hidden_size, config.norm_eps
+        hidden = config.hidden_size
+        eps = config.norm_eps
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = Attention(config, layer, qk_norm=True)
         self.post_attention_layernorm = RMSNorm(hidden, eps)

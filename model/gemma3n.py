@@ -65,14 +65,17 @@ class AltUp(Block):
 
     def __init__(self, config: AltUpConfig | Gemma3nConfig) -> None:
         super().__init__()
-        hidden, streams = config.hidden_size, config.streams
+        hidden = config.hidden_size
+        streams = config.streams
         self.active = config.active_stream
         self.router_norm = RMSNorm(hidden, config.norm_eps)
         self.modality_router = Linear(hidden, streams)
         self.prediction_coefs = Linear(streams, streams * streams, gain=0.1)
         self.correction_coefs = Linear(streams, streams, gain=0.1)
         self.correct_output_scale = nn.Parameter(torch.ones(hidden))
-        self.router, self.predictions, self.corrections = Tap(), Tap(), Tap()
+        self.router = Tap()
+        self.predictions = Tap()
+        self.corrections = Tap()
 
     def route(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., streams], in (-1, 1)"""
@@ -122,8 +125,10 @@ class Laurel(Block):
 class Gemma3nLayer(Block):
     def __init__(self, config: Gemma3nConfig, layer: int) -> None:
         super().__init__()
-        hidden, eps = config.hidden_size, config.norm_eps
-        self.active, self.scale_corrected_output = config.active_stream, config.scale_corrected_output
+        hidden = config.hidden_size
+        eps = config.norm_eps
+        self.active = config.active_stream
+        self.scale_corrected_output = config.scale_corrected_output
         self.altup = AltUp(config)
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = Attention(config, layer, qk_norm=True, v_norm=True)
@@ -144,7 +149,8 @@ class Gemma3nLayer(Block):
         predictions = self.altup.predict(streams)
         normed = self.input_layernorm(predictions[self.active])
         attended = self.post_attention_layernorm(self.self_attn(normed, tokens))
-        predictions, normed = tokens.kept(predictions), tokens.kept(normed)
+        predictions = tokens.kept(predictions)
+        normed = tokens.kept(normed)
 
         x = (predictions[self.active] + attended + self.laurel(normed)) * SQRT_HALF
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))

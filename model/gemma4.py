@@ -28,7 +28,7 @@ class Gemma4Config(Config):
     per_layer_vocab_size: int = 0
     experts: ExpertsSpec | None = None  # beside each layer's dense FFN
     two_way_images: bool = False  # on the sliding layers
-    # These only hold the places of embeddings.
+    # Placeholder tokens, whose embeddings come from a tower.
     image_id: int = 258_880
     audio_id: int = 258_881
     video_id: int = 258_884
@@ -45,7 +45,8 @@ class Gemma4Config(Config):
         return self.image_id if self.two_way_images else None
 
     def attention_spec(self, layer: int) -> AttentionSpec:
-        spec, size = super().attention_spec(layer), self.full_head_dim
+        spec = super().attention_spec(layer)
+        size = self.full_head_dim
         if self.sliding[layer]:
             return replace(spec, direction="images both ways") if self.two_way_images else spec
         return replace(spec, kv_heads=self.full_kv_heads, key_size=size, value_size=size, k_as_v=self.k_as_v)
@@ -60,7 +61,8 @@ class Gemma4Config(Config):
             "keys serve as values on full layers": self.k_as_v,
             "images are seen both ways": self.two_way_images,
         }
-        return super().highlights() | {"Gemma 4": ", ".join(filter(facts.get, facts)) or "no options"}
+        present = [fact for fact, holds in facts.items() if holds]
+        return super().highlights() | {"Gemma 4": ", ".join(present) or "no options"}
 
 
 class Router(Block):
@@ -79,7 +81,9 @@ class Router(Block):
 class Gemma4Layer(Block):
     def __init__(self, config: Gemma4Config, layer: int, has_kv: bool = True) -> None:
         super().__init__()
-        hidden, eps, ffn = config.hidden_size, config.norm_eps, config.layer_specs[layer].ffn
+        hidden = config.hidden_size
+        eps = config.norm_eps
+        ffn = config.layer_specs[layer].ffn
         self.has_experts = ffn.experts is not None
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = Attention(config, layer, qk_norm=True, v_norm=True, has_kv=has_kv)
@@ -136,4 +140,4 @@ class Gemma4(PerLayerDecoder):
     def table_ids(self, ids: Tensor) -> Tensor:
         config = self.config
         is_text = (ids != config.image_id) & (ids != config.audio_id) & (ids != config.video_id)
-        return super().table_ids(ids * is_text)
+        return super().table_ids(torch.where(is_text, ids, 0))

@@ -32,9 +32,11 @@ def mean_cross_entropy(head: Callable[[Tensor], Tensor], config: Config, hidden:
             return _SummedLoss.apply(head(part), wanted, config.logit_cap)
         return F.cross_entropy(capped(head(part), config.logit_cap), wanted, ignore_index=IGNORED, reduction="sum")
 
-    scored, rows = targets != IGNORED, rows_at_once(config)
+    scored = targets != IGNORED
+    rows = rows_at_once(config)
     if has_values(targets):
-        hidden, targets = hidden[scored], targets[scored]
+        hidden = hidden[scored]
+        targets = targets[scored]
     sums = [recomputed(summed, *each) for each in zip(hidden.split(rows), targets.split(rows), strict=True)]
     return torch.stack(sums).sum() / scored.sum().clamp_min(1)
 
@@ -45,7 +47,8 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float | None) -> Tensor:
         ctx.save_for_backward(logits, targets)
-        ctx.cap, total = cap, logits.new_zeros(())
+        ctx.cap = cap
+        total = logits.new_zeros(())
         for rows in _few_rows(logits):
             part = capped(logits[rows], cap)
             total += (kernels.log_sum_exp(part) - part.gather(1, targets[rows, None])[:, 0]).sum()
@@ -56,7 +59,8 @@ class _SummedLoss(torch.autograd.Function):
         logits, targets = ctx.saved_tensors
         result = torch.empty_like(logits)
         for rows in _few_rows(logits):
-            part, wanted = capped(logits[rows], ctx.cap), targets[rows, None]
+            part = capped(logits[rows], ctx.cap)
+            wanted = targets[rows, None]
             errors = part.softmax(-1).scatter_add(1, wanted, -part.new_ones(wanted.shape))
             slopes = 1 if ctx.cap is None else 1 - (part / ctx.cap).square()
             result[rows] = errors * (slopes * gradient)

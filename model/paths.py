@@ -22,8 +22,10 @@ def addressable(model: nn.Module) -> list[str]:
 
 def hook_output(model: nn.Module, path: str, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """The hook gets what the path names, with its batch axis, and may return something in its place."""
-    if is_attention_weights(path) and isinstance(owner := model.get_submodule(path.removesuffix(_WEIGHTS)), Attending):
-        return owner.register_weights_hook(hook)
+    if is_attention_weights(path):
+        owner = model.get_submodule(path.removesuffix(_WEIGHTS))
+        if isinstance(owner, Attending):
+            return owner.register_weights_hook(hook)
     return model.get_submodule(path).register_forward_hook(lambda module, args, output: hook(output))
 
 
@@ -37,7 +39,7 @@ def is_attention_weights(path: str) -> bool:
 
 def batch_axis(path: str, model: nn.Module) -> int:
     """1 in an output that has residual streams first, and otherwise 0. The tokens' axis follows it."""
-    return int(isinstance(model, Backbone) and model.has_streams(path))
+    return 1 if isinstance(model, Backbone) and model.has_streams(path) else 0
 
 
 def select(patterns: Iterable[str], paths: Collection[str], among: str = "module", anywhere: bool = False) -> list[str]:
@@ -46,8 +48,11 @@ def select(patterns: Iterable[str], paths: Collection[str], among: str = "module
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise InvalidArgument(f'a pattern is text such as "layers.*.mlp", not {pattern!r:.80}')
-        parts = ["**"] * anywhere + pattern.split(".")
-        if not (found := [path for path in paths if _matches(parts, path.split("."))]):
+        parts = pattern.split(".")
+        if anywhere:
+            parts.insert(0, "**")
+        found = [path for path in paths if _matches(parts, path.split("."))]
+        if not found:
             raise InvalidArgument(f"{pattern!r} matches no {among}. Nearby: {', '.join(neighbours(pattern, paths))}")
         chosen.update(found)
     return [path for path in paths if path in chosen]
@@ -59,8 +64,9 @@ def neighbours(pattern: str, paths: Collection[str]) -> list[str]:
         paths = dict.fromkeys(".".join("*" if p.isdecimal() else p for p in path.split(".")) for path in paths)
 
     def likeness(path: str) -> float:
-        pairs = (pattern, path), (pattern.rpartition(".")[2], path.rpartition(".")[2])
-        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        whole = difflib.SequenceMatcher(None, pattern, path)
+        last_part = difflib.SequenceMatcher(None, pattern.rpartition(".")[2], path.rpartition(".")[2])
+        return whole.ratio() + last_part.ratio()
 
     return sorted(paths, key=likeness, reverse=True)[:4]
 

@@ -17,7 +17,8 @@ SQRT_HALF = math.sqrt(0.5)
 
 class PerLayerDecoder(Decoder):
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module]) -> None:
-        hidden, size = config.hidden_size, config.per_layer_size
+        hidden = config.hidden_size
+        size = config.per_layer_size
         super().__init__(config, make_layer, embedding_scale=math.sqrt(hidden))
         if size:
             self.embed_tokens_per_layer = Embedding(config.per_layer_vocab_size, config.layers * size, math.sqrt(size))
@@ -37,9 +38,10 @@ class PerLayerDecoder(Decoder):
         return ((self.per_layer_projection_norm(projected) + looked_up) * SQRT_HALF).movedim(-2, 0)
 
     def host_rows(self, ids: Tensor) -> Tensor | None:
-        if not self.config.per_layer_size or not (table := self.embed_tokens_per_layer.weight).is_cpu:
+        if not self.config.per_layer_size:
             return None
-        return nn.functional.embedding(self.table_ids(ids), table)
+        table = self.embed_tokens_per_layer.weight
+        return nn.functional.embedding(self.table_ids(ids), table) if table.is_cpu else None
 
     def table_ids(self, ids: Tensor) -> Tensor:
         return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row

@@ -20,7 +20,8 @@ def apply_config(model: nn.Module, old: Config, new: object) -> None:
     if not isinstance(new, Config) or type(new) is not type(old):
         raise InvalidArgument(f"this model's config must be a {type(old).__name__}, not a {type(new).__name__}")
     with torch.device("meta"):
-        before, after = type(model)(old), type(model)(new)
+        before = type(model)(old)
+        after = type(model)(new)
     _require_structure(model, _structure(before), _structure(after))
 
     old_modules = dict(before.named_modules())

@@ -24,7 +24,8 @@ class LowRank(Block):
 
     def __init__(self, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
         super().__init__()
-        self.a, self.b = a, b
+        self.a = a
+        self.b = b
         self.register_buffer("scale", torch.full([len(a)], scale, dtype=torch.float32, device=a.device))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -86,7 +87,8 @@ class Matrix(Block):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *results: Any) -> None:
         """The matrix takes the form that the state has, packed or dense."""
-        if isinstance(given := state.get(f"{prefix}weight"), Tensor) and given.ndim == 2:
+        given = state.get(f"{prefix}weight")
+        if isinstance(given, Tensor) and given.ndim == 2:
             packing = metadata.get("packing") or self._packing_of(given, f"{prefix}weight")
             if packing != self.packing and (len(given), kernels.row_width(given, packing)) == self.shape:
                 self.set_weight(torch.empty_like(given, device=self.weight.device), packing)
@@ -98,7 +100,8 @@ class Matrix(Block):
             return None
         if self.packing and given.shape == self.weight.shape:
             return self.packing
-        if len(fitting := packings_for(self.shape[1], given.shape[1])) != 1:
+        fitting = packings_for(self.shape[1], given.shape[1])
+        if len(fitting) != 1:
             raise InvalidArgument(
                 f"{name} is packed as {' or '.join(fitting) or 'no type that fits'}, and the state does not say how. "
                 "Pass what state_dict() returned, or load it into a model from the same file"
@@ -176,7 +179,11 @@ class Routed(Matrix):
 
 
 class Embedding(Matrix, nn.Embedding):
-    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
+    padding_idx = None
+    max_norm = None
+    norm_type = 2.0
+    scale_grad_by_freq = False
+    sparse = False
 
     def __init__(self, rows: int, columns: int, scale: float = 1.0) -> None:
         super().__init__(rows, columns, gain=0.5)  # as a tied head, it then starts with nearly even logits

@@ -16,7 +16,8 @@ from ..text.reader import PromptReader
 from .whole_weights import WholeWeights, chosen_weights
 
 Patterns = str | Iterable[str]
-RANK, MAX_RANK = 8, 1024
+RANK = 8
+MAX_RANK = 1024
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -24,7 +25,8 @@ class AdaptersInUse:
     """Those of one loaded model. Their chat template goes to its reader for as long as they are in use."""
 
     def __init__(self, base: Checkpoint, reader: PromptReader) -> None:
-        self._base, self._reader = base, reader
+        self._base = base
+        self._reader = reader
         self.scales: dict[Adapter, float] = {}
         self._whole = WholeWeights()
 
@@ -55,7 +57,8 @@ class AdaptersInUse:
         factors = _new_factors(config, rank, _listed(targets) if rank else [], check_int("seed", seed, 0, 2**32 - 1))
         if not (factors or names):
             raise InvalidArgument("targets is empty")
-        if both := [path for path in factors if f"{path}.weight" in names]:
+        both = [path for path in factors if f"{path}.weight" in names]
+        if both:
             raise InvalidArgument(f"{both[0]} is among both the targets and what train names. Leave it out of one")
         weights = {name: self._whole.original(model, name) for name in names}
         return Adapter(factors, alpha, self._base_of(model), model.device, weights)
@@ -80,7 +83,9 @@ def _listed(patterns: Patterns) -> list[str]:
 
 def _new_factors(config: Config, rank: int, targets: list[str], seed: int) -> dict[str, Factors]:
     """A is random and B is zero."""
-    shapes, generator, factors = adaptable(config), torch.Generator().manual_seed(seed), {}
+    shapes = adaptable(config)
+    generator = torch.Generator().manual_seed(seed)
+    factors = {}
     for path in select(targets, shapes, "matrix that can be adapted", anywhere=True):
         rows, columns = shapes[path]
         a = torch.empty(rank, columns).uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
@@ -102,9 +107,12 @@ def _updates(model: Backbone, scales: Mapping[Adapter, float]) -> dict[Matrix, l
         if not isinstance(adapter, Adapter):
             raise InvalidArgument(f"{adapter!r:.80} is not an Adapter; load_lora reads one from a file or a folder")
         check_fit("the adapter", model.config, adapter.factors)
-        if replaced := [path for path in adapter.factors if path not in matrices]:
+        replaced = [path for path in adapter.factors if path not in matrices]
+        if replaced:
             raise InvalidArgument(f"{replaced[0]} was replaced by another kind of module, and cannot be adapted")
-        for path, (a, b) in adapter.factors.items() if scale else ():
+        if not scale:
+            continue
+        for path, (a, b) in adapter.factors.items():
             with torch.inference_mode(False):
                 updates[path].append(LowRank(placed(a), placed(b), scale * adapter.alpha / len(a)))
     return {matrix: updates[path] for path, matrix in matrices.items()}

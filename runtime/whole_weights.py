@@ -38,11 +38,14 @@ class WholeWeights:
         return stored_weights(model) | displaced
 
     def wanted(self, model: Backbone, scales: Mapping[Adapter, float]) -> dict[str, Tensor]:
-        """As in PEFT, a scale other than 0 does not apply to them."""
+        """The whole weights of the adapters in use, by name. As in PEFT, they are not scaled."""
         weights: dict[str, Tensor] = {}
-        for adapter in filter(scales.__getitem__, scales):
+        for adapter, scale in scales.items():
+            if not scale:
+                continue
             check_weights("the adapter", model.config, adapter.weights)
-            if shared := sorted(weights.keys() & adapter.weights.keys()):
+            shared = sorted(weights.keys() & adapter.weights.keys())
+            if shared:
                 raise InvalidArgument(f"two of the adapters replace {shared[0]}. Use only one of them")
             weights |= adapter.weights
         for name in weights:
@@ -61,14 +64,16 @@ def _held(model: Backbone, name: str) -> _Held:
     owner, _, attribute = name.rpartition(".")
     try:
         module = model.get_submodule(owner)
-        return getattr(module, attribute), getattr(module, "packing", None) if attribute == "weight" else None
+        packing = getattr(module, "packing", None) if attribute == "weight" else None
+        return getattr(module, attribute), packing
     except AttributeError:
         raise InvalidArgument(f"{owner} was replaced by another kind of module, and cannot be adapted") from None
 
 
 def _set(model: Backbone, name: str, weight: Tensor, packing: str | None) -> None:
     owner, _, attribute = name.rpartition(".")
-    module, weight = model.get_submodule(owner), weight.to(model.device)
+    module = model.get_submodule(owner)
+    weight = weight.to(model.device)
     if isinstance(module, Matrix) and attribute == "weight":
         module.set_weight(weight, packing)
     else:

@@ -180,7 +180,8 @@ class Scheduler(Generic[R]):
         if not work or len(work) < len(self._active()) or self.observers.needs_every_token:
             return False
         for each in work:
-            request, sequence = each.request, each.request.sequence
+            request = each.request
+            sequence = each.request.sequence
             chooses_one_token = each.stop == len(sequence.tokens) and request.first_awaited is None
             goes_on = request.tokens_left > 1 and len(sequence.tokens) < self.limit
             if not (chooses_one_token and goes_on) or sequence.max_drafts:

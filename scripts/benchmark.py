@@ -22,10 +22,16 @@ from statistics import median
 
 import numpy as np
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 128
-SEQUENCES, SHORT_PROMPT, LONG_PROMPT = 16, 16, 4096
-PREFILL, DECODE, MEMORY = "Prefill, 512 tokens (tokens/s)", "Decode (tokens/s)", "Peak RSS (GB)"
-BATCHED, DRAFTS = "Decode, 16 sequences (tokens/s)", "A step of 4 tokens, as for drafts (steps of one)"
+PROMPT_TOKENS = 512
+NEW_TOKENS = 128
+SEQUENCES = 16
+SHORT_PROMPT = 16
+LONG_PROMPT = 4096
+PREFILL = "Prefill, 512 tokens (tokens/s)"
+DECODE = "Decode (tokens/s)"
+MEMORY = "Peak RSS (GB)"
+BATCHED = "Decode, 16 sequences (tokens/s)"
+DRAFTS = "A step of 4 tokens, as for drafts (steps of one)"
 CROWDED = "Decode beside a busy process (share of idle)"
 FIRST_TOKEN = "First token from process start (s)"
 GOALS = {  # each in Q4_K_M
@@ -79,7 +85,8 @@ def open_llama_cpp(path: str, threads: int) -> tuple[NewContext, int]:
             lib.llama_free(contexts.pop())
         settings = lib.llama_context_default_params()
         settings.n_ctx = settings.n_batch = cells * sequences
-        settings.n_seq_max, settings.swa_full = sequences, False
+        settings.n_seq_max = sequences
+        settings.swa_full = False
         settings.n_threads = settings.n_threads_batch = threads
         contexts.append(lib.llama_init_from_model(model, settings))
         batch = lib.llama_batch_init(cells * sequences, 0, 1)
@@ -87,9 +94,13 @@ def open_llama_cpp(path: str, threads: int) -> tuple[NewContext, int]:
         def decode(tokens: list[int], seqs: list[int], positions: list[int], wanted: list[bool]) -> object:
             batch.n_tokens = len(tokens)
             for i, (token, seq, position) in enumerate(zip(tokens, seqs, positions, strict=True)):
-                batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, position, 1, seq
+                batch.token[i] = token
+                batch.pos[i] = position
+                batch.n_seq_id[i] = 1
+                batch.seq_id[i][0] = seq
                 batch.logits[i] = wanted[i]
-            if status := lib.llama_decode(contexts[0], batch):
+            status = lib.llama_decode(contexts[0], batch)
+            if status:
                 sys.exit(f"llama_decode failed with status {status}")
             return lib.llama_get_logits(contexts[0])
 
@@ -134,7 +145,8 @@ def measure(runtime: str, path: str, threads: int, long: bool, brief: bool) -> d
 
     def stepper(cells: int, sequences: int = 1) -> Callable[..., float]:
         """A function that appends tokens to each sequence of a new context, and returns the seconds that took."""
-        decode, positions = new_context(cells, sequences), count()
+        decode = new_context(cells, sequences)
+        positions = count()
 
         def step(length: int, every_logit: bool = False) -> float:
             seqs = [seq for seq in range(sequences) for _ in range(length)]

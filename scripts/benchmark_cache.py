@@ -22,7 +22,10 @@ from gemma3n.cache import EngineCache
 from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.devices import tokens_per_pass
 
-LONG_SEQUENCE, SEQUENCES, REPEATED_PROMPT, LONG_CONTEXT = 32_768, 64, 2000, 4096
+LONG_SEQUENCE = 32_768
+SEQUENCES = 64
+REPEATED_PROMPT = 2000
+LONG_CONTEXT = 4096
 EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.
 
 def summarise(orders, tax_rate):
@@ -67,7 +70,8 @@ def long_sequence(lm: gemma3n.LM) -> None:
 
 
 def bookkeeping(lm: gemma3n.LM) -> None:
-    vocabulary, seqs = lm.model.config.vocab_size, np.arange(SEQUENCES)
+    vocabulary = lm.model.config.vocab_size
+    seqs = np.arange(SEQUENCES)
     context = lm.context(keep_window=False)
     context.decode(random_tokens(vocabulary, 640))  # past the window, so that cells are released
     for seq in seqs[1:]:
@@ -82,7 +86,8 @@ def bookkeeping(lm: gemma3n.LM) -> None:
 
 def repeated_prompt(lm: gemma3n.LM) -> None:
     generate = partial(lm.generate, random_tokens(lm.model.config.vocab_size, REPEATED_PROMPT, 1), max_tokens=1)
-    first, again = seconds(generate), seconds(generate)
+    first = seconds(generate)
+    again = seconds(generate)
     outcome = f"{again:.2f} s, not {first:.1f} s: {first / again:.0f}x sooner"
     print(f"| First token of a repeated {REPEATED_PROMPT:,}-token prompt | {outcome} |")
 

@@ -20,7 +20,8 @@ import gemma3n
 
 WORDS = re.findall(r"[A-Za-z]+[.,]?", " ".join(topics[name] for name in ("objects", "execmodel", "types")))
 PASSAGES = [" ".join(WORDS[70 * i : 70 * i + 20 + 37 * i % 100]) for i in range(64)]  # of 20 to 120 words
-QUERY, NEW_TOKENS = "When is an object garbage-collected?", 32
+QUERY = "When is an object garbage-collected?"
+NEW_TOKENS = 32
 Pairs = dict[str, tuple[Callable[[], object], Callable[[], object]]]
 
 
@@ -75,7 +76,8 @@ def rewriting() -> Pairs:
 
 def seconds(run: Callable[[], object]) -> float:
     """The mean over at least a quarter of a second."""
-    started, count = time.perf_counter(), 0
+    started = time.perf_counter()
+    count = 0
     while (elapsed := time.perf_counter() - started) < 0.25:
         run()
         count += 1

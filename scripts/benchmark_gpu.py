@@ -23,7 +23,8 @@ import gemma3n
 from gemma3n.api.measure import random_tokens
 from gemma3n.kernels import devices, timing
 
-SHORT_PROMPT, SEQUENCES = 128, 64
+SHORT_PROMPT = 128
+SEQUENCES = 64
 PEER_TOKENS = 32  # a rate needs no more, and each of them is slow
 SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
 
@@ -55,7 +56,8 @@ def peak_memory(device: torch.device) -> str:
 def ours(lm: gemma3n.LM, args: argparse.Namespace) -> tuple[list[float], str]:
     """The three rates, and the peak memory of one sequence's prefill and decoding."""
     peak_memory(args.device)
-    prompt, context = random_tokens(lm.model.config.vocab_size, args.prompt_tokens), lm.context(args.prompt_tokens)
+    prompt = random_tokens(lm.model.config.vocab_size, args.prompt_tokens)
+    context = lm.context(args.prompt_tokens)
 
     def decode_rate(sequences: int) -> float:
         options = {"max_tokens": 1 + args.new_tokens, "n": sequences, "ignore_eos": True, **SAMPLING}
@@ -78,7 +80,9 @@ def theirs(model: Any, args: argparse.Namespace) -> list[float]:
     prompt = torch.tensor([random_tokens(model.config.vocab_size, args.prompt_tokens)], device=args.device)
 
     def decode_rate(sequences: int) -> float:
-        ids, count, times = prompt[:, :SHORT_PROMPT].expand(sequences, -1), 1 + min(PEER_TOKENS, args.new_tokens), []
+        ids = prompt[:, :SHORT_PROMPT].expand(sequences, -1)
+        count = 1 + min(PEER_TOKENS, args.new_tokens)
+        times = []
         clock = SimpleNamespace(put=lambda tokens: times.append(time.perf_counter()), end=lambda: None)
         lengths = {"min_new_tokens": count, "max_new_tokens": count, "attention_mask": torch.ones_like(ids)}
         model.generate(ids, do_sample=True, streamer=clock, **SAMPLING, **lengths)

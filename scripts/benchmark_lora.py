@@ -22,7 +22,8 @@ from gemma3n.lab import ControlVector
 def step(lm: gemma3n.LM, rank: int, tokens: int) -> None:
     text = lm.tokenizer.decode(measure.random_tokens(len(lm.tokenizer), 4 * tokens))
     text = lm.tokenizer.decode(lm.tokenizer.encode(text)[:tokens])
-    length, times = len(lm.tokenizer.encode(text)), [time.perf_counter()]
+    length = len(lm.tokenizer.encode(text))
+    times = [time.perf_counter()]
     result = lm.finetune(
         [text],
         rank=rank,
@@ -38,7 +39,8 @@ def step(lm: gemma3n.LM, rank: int, tokens: int) -> None:
 
 
 def decode(lm: gemma3n.LM, rank: int, repeats: int) -> None:
-    config, adapter = lm.model.config, lm.new_lora(rank)
+    config = lm.model.config
+    adapter = lm.new_lora(rank)
     for _, b in adapter.factors.values():
         torch.nn.init.normal_(b, std=1e-3)
     vector = ControlVector({layer: torch.randn(config.hidden_size) * 1e-3 for layer in range(1, config.layers)})

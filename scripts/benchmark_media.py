@@ -49,7 +49,8 @@ def write_towers(folder: Path) -> None:
 
 
 def write_media(folder: Path) -> dict[str, Path]:
-    random, files = np.random.default_rng(0), {"image": folder / "photo.jpg", "audio": folder / "speech.wav"}
+    random = np.random.default_rng(0)
+    files = {"image": folder / "photo.jpg", "audio": folder / "speech.wav"}
     Image.fromarray(random.integers(0, 256, (96, 128, 3), np.uint8)).resize((1024, 768)).save(files["image"])
     soundfile.write(files["audio"], random.normal(0, 0.1, 480_000), 16_000)
     return files
@@ -106,7 +107,8 @@ def main() -> None:
         if not args.model:
             write(folder / "e2b.gguf", real_config("e2b"), "q4_k_m")
         write_towers(folder)
-        model, files = args.model or folder / "e2b.gguf", write_media(folder)
+        model = args.model or folder / "e2b.gguf"
+        files = write_media(folder)
         if sys.platform == "linux":
             peak = subprocess.check_output([sys.executable, "-P", "-c", _ASK, model, folder, *files.values()])
             print(f"Peak memory of a reply to both: {int(peak) * 1024 / 1e9:.2f} GB\n")

@@ -22,8 +22,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-LEAVING_SHARE, MEMORY_GROWTH = 10, 1.05  # one client in ten hangs up; the most that the second half may add
-PREFIXES, PREFIX_TOKENS, OWN_TOKENS, NEW_TOKENS = 4, 64, (8, 64), (8, 48)
+LEAVING_SHARE = 10  # one client in this many hangs up
+MEMORY_GROWTH = 1.05  # the most that the second half of the requests may add
+PREFIXES = 4
+PREFIX_TOKENS = 64
+OWN_TOKENS = (8, 64)
+NEW_TOKENS = (8, 48)
 
 
 class Answered(NamedTuple):
@@ -39,10 +43,13 @@ def server(*flags: str) -> Iterator[tuple[subprocess.Popen, int]]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor() as reader:
         assert process.stderr is not None
         try:
-            while not (ready := re.search(r"Serving .*:(\d+)/v1", line := process.stderr.readline())):
-                if not line:
-                    raise RuntimeError("the server did not start")
+            for line in process.stderr:
+                ready = re.search(r"Serving .*:(\d+)/v1", line)
+                if ready:
+                    break
                 sys.stderr.write(line)
+            else:
+                raise RuntimeError("the server did not start")
             reader.submit(sys.stderr.writelines, process.stderr)
             yield process, int(ready[1])
         finally:
@@ -62,7 +69,8 @@ def ask(port: int, prompt: list[int], tokens: int, leave_after: int | None = Non
     """Streams a completion. With `leave_after`, it hangs up after that many chunks."""
     body: dict[str, Any] = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
     chunks: list[bytes] = []
-    started, times = time.perf_counter(), []
+    started = time.perf_counter()
+    times = []
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body | {"stream_options": {"include_usage": True}}))
         with connection.getresponse() as response:
@@ -78,7 +86,8 @@ def ask(port: int, prompt: list[int], tokens: int, leave_after: int | None = Non
 
 
 def client_request(port: int, number: int) -> Answered | None:
-    shared, own = random.Random(number % PREFIXES), random.Random(PREFIXES + number)
+    shared = random.Random(number % PREFIXES)
+    own = random.Random(PREFIXES + number)
     prompt = shared.choices(range(10, 300), k=PREFIX_TOKENS) + own.choices(range(10, 300), k=own.randint(*OWN_TOKENS))
     return ask(port, prompt, own.randint(*NEW_TOKENS), None if number % LEAVING_SHARE else own.choice([0, 0, 1, 4]))
 
@@ -91,13 +100,16 @@ def lost_cells(port: int, capacity: int) -> float:
 
 
 def run(port: int, clients: int, requests: int, capacity: int) -> dict[str, float]:
-    answers, memory, started = [], [], time.perf_counter()
+    answers = []
+    memory = []
+    started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         for number, answer in enumerate(pool.map(client_request, [port] * requests, range(requests)), 1):
             answers += [answer] if answer else []
             if number in (requests // 2, requests):
                 memory.append(metrics(port).get("process_resident_memory_bytes", np.nan))  # only Linux reports it
-    elapsed, counted = time.perf_counter() - started, metrics(port)
+    elapsed = time.perf_counter() - started
+    counted = metrics(port)
     first_tokens, seconds, tokens = zip(*answers, strict=True)
     figures = {
         "Answered": len(answers),

@@ -37,15 +37,19 @@ def main() -> None:
     parser.add_argument("output", type=Path, metavar="OUTDIR")
     parser.add_argument("--platform", action="append", choices=TARGETS, help="only this one; may be repeated")
     args = parser.parse_args()
-    if missing := [name for name in ("ziglang", "wheel") if importlib.util.find_spec(name) is None]:
+    missing = [name for name in ("ziglang", "wheel") if importlib.util.find_spec(name) is None]
+    if missing:
         parser.error(f"this needs more packages: pip install {' '.join(missing)}")
     args.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        tree = unpacked_without_kernels(folder := Path(name))
+        folder = Path(name)
+        tree = unpacked_without_kernels(folder)
         for platform in args.platform or TARGETS:
             print(f"Compiling for {platform}", file=sys.stderr, flush=True)
-            compile_extension(platform, extension := tree / "gemma3n/kernels/cpu" / file_name(platform))
-            (packed := folder / platform).mkdir(exist_ok=True)
+            extension = tree / "gemma3n/kernels/cpu" / file_name(platform)
+            compile_extension(platform, extension)
+            packed = folder / platform
+            packed.mkdir(exist_ok=True)
             run("wheel", "pack", "-d", packed, tree)
             wheel = packed / run("wheel", "tags", "--remove", "--platform-tag", platform, *packed.iterdir()).strip()
             print(shutil.copy(wheel, args.output))

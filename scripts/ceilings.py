@@ -29,9 +29,11 @@ def seconds(action: Callable[[], object]) -> float:
 
 def machine() -> dict[str, float]:
     memory = torch.ones(1 << 28)
-    x, weight = torch.randint(128, (512, 2048), dtype=torch.uint8), torch.randint(128, (8192, 2048), dtype=torch.int8)
+    x = torch.randint(128, (512, 2048), dtype=torch.uint8)
+    weight = torch.randint(128, (8192, 2048), dtype=torch.int8)
     packed = torch.ops.onednn.qlinear_prepack(weight, x.shape)
-    scales, zeros = torch.ones(1), torch.zeros(1).long()
+    scales = torch.ones(1)
+    zeros = torch.zeros(1).long()
     arguments: tuple = x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     gemm = seconds(lambda: torch.ops.onednn.qlinear_pointwise(*arguments))
     return {"GB/s": memory.nbytes / seconds(memory.sum) / 1e9, "GOP/s": 2 * len(x) * weight.numel() / gemm / 1e9}
@@ -39,13 +41,17 @@ def machine() -> dict[str, float]:
 
 def work(model: Decoder) -> dict[str, float]:
     """Of matrix products only. Inactive units and experts don't count, nor what a prefill can skip."""
-    config, read, operations = model.config, 0.0, 0.0
+    config = model.config
+    read = 0.0
+    operations = 0.0
     for name, module in model.named_modules():
         if not isinstance(module, Linear | Routed):
             continue
-        share, prefilled = 1.0, not name.startswith(("lm_head", "altup_unembed"))
+        share = 1.0
+        prefilled = not name.startswith(("lm_head", "altup_unembed"))
         if name.startswith("layers."):
-            layer, last_owner = int(name.split(".")[1]), config.owning_layers - 1
+            layer = int(name.split(".")[1])
+            last_owner = config.owning_layers - 1
             prefilled = layer < last_owner or (layer == last_owner and name.endswith(("k_proj", "v_proj")))
             quantile = config.sparsity_quantiles[layer] if config.sparsity_quantiles else None
             if quantile is not None and name.endswith(("mlp.up_proj", "mlp.down_proj")):

@@ -45,7 +45,8 @@ def compile_extension(platform: str, output: Path) -> None:
         (headers / "pyconfig.h").write_text("".join(f"#define {name} {value}\n" for name, value in facts.items()))
         linking: list[object] = [_import_library(headers)] if is_windows else []
         linking += ["-undefined", "dynamic_lookup"] * platform.startswith("macosx")
-        built, sources = Path(folder, output.name), sorted(SOURCES.glob("*.c"))
+        built = Path(folder, output.name)
+        sources = sorted(SOURCES.glob("*.c"))
         _zig(
             "cc", "-target", TARGETS[platform], "-shared", "-s", *FLAGS, "-I", headers, *sources, *linking, "-o", built
         )
@@ -57,8 +58,10 @@ def _import_library(headers: Path) -> Path:
     """For python3.dll. It lists all that the headers declare, and the linker takes what is used."""
     text = "".join(header.read_text(encoding="utf-8") for header in headers.glob("*.h"))
     names = sorted(set(re.findall(r"PyAPI_(?:FUNC|DATA)\([^)]*\)\s*(?:_Py_NO_RETURN\s+)?(\w+)", text)))
-    (definition := headers / "python3.def").write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *names, ""]))
-    _zig("dlltool", "-m", "i386:x86-64", "-d", definition, "-l", library := headers / "python3.lib")
+    definition = headers / "python3.def"
+    library = headers / "python3.lib"
+    definition.write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *names, ""]))
+    _zig("dlltool", "-m", "i386:x86-64", "-d", definition, "-l", library)
     return library
 
 

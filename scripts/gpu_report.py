@@ -24,7 +24,10 @@ import torch
 SCRIPTS = Path(__file__).resolve().parent
 _KEPT_LINES = 150  # of a part's output
 # The second by which each stage must have ended. What one does not use is left for the next.
-_CHECKS_END, _QUANTIZED_END, _PROFILE_END, _DENSE_END = 190, 280, 320, 465
+_CHECKS_END = 190
+_QUANTIZED_END = 280
+_PROFILE_END = 320
+_DENSE_END = 465
 
 
 class Outcome(NamedTuple):
@@ -35,7 +38,8 @@ class Outcome(NamedTuple):
 
 
 def run_part(title: str, arguments: list[object], deadline: float, **variables: str) -> Outcome:
-    started, command = time.monotonic(), [sys.executable, "-u", *map(str, arguments)]
+    started = time.monotonic()
+    command = [sys.executable, "-u", *map(str, arguments)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"} | variables
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
@@ -63,9 +67,11 @@ def as_report(outcomes: list[Outcome]) -> str:
 
 
 def run_all(device: str, folder: Path, output: Path, models: list[Path]) -> list[Outcome]:
-    started, outcomes = time.monotonic(), list[Outcome]()
+    started = time.monotonic()
+    outcomes = list[Outcome]()
     quantized, dense = models or (folder / "e2b-q4_k_m.gguf", folder / "e2b-bf16.gguf")
-    on_device, workers = ["--device", device], max(1, min(8, (os.cpu_count() or 1) // 2))
+    on_device = ["--device", device]
+    workers = max(1, min(8, (os.cpu_count() or 1) // 2))
     checks: dict[str, list[object]] = {
         "doctor": ["-P", "-m", "gemma3n", "doctor", "--quick", *on_device],
         "Tests": [
@@ -106,9 +112,9 @@ def main() -> None:
     parser.add_argument("--device", help="default: cuda or mps, whichever there is")
     parser.add_argument("--models", nargs=2, type=Path, default=[], metavar=("QUANTIZED", "DENSE"), help="your own")
     args = parser.parse_args()
-    if not (
-        device := args.device or next((name for name in ("cuda", "mps") if getattr(torch, name).is_available()), None)
-    ):
+    available = [name for name in ("cuda", "mps") if getattr(torch, name).is_available()]
+    device = args.device or next(iter(available), None)
+    if not device:
         parser.error("torch finds no CUDA or Apple GPU. To try the report without one, pass --device cpu")
     try:
         args.output.touch()

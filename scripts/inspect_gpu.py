@@ -37,7 +37,8 @@ class TorchLaunches(TorchDispatchMode):
         self.counts: Counter[str] = Counter()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
+        result = function(*args, **kwargs or {})
+        name = function.overloadpacket.__name__
         if any(x.is_meta for x in tensors_in(result)) and not (
             function.is_view or "empty" in name or name == "_unsafe_view"
         ):
@@ -50,7 +51,8 @@ def weightless_model(mix: str) -> Decoder:
     model = skeleton(config)
     file_names = {name: file_name for file_name, (_, names) in gguf_layout(config).items() for name in names}
     for name, shape in tensor_shapes(config).items():
-        if isinstance(module := model.get_submodule(name.rpartition(".")[0]), Matrix):
+        module = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(module, Matrix):
             kind = tensor_type(file_names[name], shape, mix, config.layers)
             values, size = (1, 1) if kind in DENSE_TYPES else block_size(kind)
             row = torch.zeros(shape[1] // values * size, dtype=DENSE_TYPES.get(kind, torch.uint8))

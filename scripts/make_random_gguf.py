@@ -118,7 +118,8 @@ def block_pool(kind: str, std: float, rng: np.random.Generator) -> np.ndarray:
 
 class RandomTensor(OutputTensor):
     def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
-        rng, shape = np.random.default_rng(zlib.crc32(name.encode())), self.shape
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        shape = self.shape
         if self.type == "F32":
             mean = 0 if len(shape) > 1 else shape[0] ** -0.5 if "attn_q_norm" in name else 1
             yield partial(Stored, torch.from_numpy(rng.normal(mean, 0.1 * (mean or 1), shape).astype(np.float32)))

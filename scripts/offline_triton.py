@@ -94,7 +94,8 @@ def _opcodes_and_inner_loops(listing: str) -> tuple[list[str], list[list[str]]]:
     code: list[tuple[str, str, str]] = []  # the predicate, the opcode and the operands
     labels: dict[str, int] = {}
     for line in listing.splitlines():
-        if instruction := _INSTRUCTION.search(line):
+        instruction = _INSTRUCTION.search(line)
+        if instruction:
             code.append((instruction[1], instruction[2], instruction[3]))
         elif line.endswith(":"):
             labels[line[:-1].strip()] = len(code)

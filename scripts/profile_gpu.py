@@ -26,7 +26,9 @@ CONTEXT = 128
 
 
 def calls_of_a_step(lm: gemma3n.LM, sequences: int) -> list[tuple[Operation, tuple]]:
-    context, calls, run = lm.context(), [], Operation.run
+    context = lm.context()
+    calls = []
+    run = Operation.run
     context.decode(gemma3n.Batch([0] * CONTEXT * sequences, sorted([*range(sequences)] * CONTEXT)))
     with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
         for _ in range(3):
@@ -70,7 +72,8 @@ def main() -> None:
     print(f"| On {lm.device}, with the rows of each matrix | Calls | Microseconds each | Share | GB/s of weights |")
     print("|---|---|---|---|---|")
     for name, size in sorted(kinds, key=totals.__getitem__, reverse=True):
-        each, share = seconds[name, size], totals[name, size] / sum(totals.values())
+        each = seconds[name, size]
+        share = totals[name, size] / sum(totals.values())
         rate = f"{size / each / 1e9:,.0f}" if size else ""
         print(f"| {name} | {len(kinds[name, size])} | {each * 1e6:,.1f} | {share:.1%} | {rate} |")
     print(f"\nTogether {sum(totals.values()) * 1e3:.2f} ms, without torch's own operations and sampling.")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-if (_found := find_spec("torchvision")) and _found.origin:
+_found = find_spec("torchvision")
+if _found and _found.origin:
     for _compiled in Path(_found.origin).parent.glob("_C.*"):
         with suppress(OSError):
             torch.ops.load_library(str(_compiled))

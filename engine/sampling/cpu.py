@@ -71,7 +71,8 @@ def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndar
             tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
             weights = weights[tokens]
         count = np.cumsum(weights).searchsorted(wanted) + 1
-        tokens, weights = tokens[:count], weights[:count]
+        tokens = tokens[:count]
+        weights = weights[:count]
     likely = (weights >= options.min_p) & (weights > 0)
     return tokens[likely], weights[likely] / weights[likely].sum()
 

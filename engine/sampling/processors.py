@@ -25,7 +25,8 @@ def processed(
     logits: Tensor, ids: Sequence[int], processors: Iterable[LogitsProcessor], drawable: np.ndarray | slice
 ) -> Tensor:
     """[vocab] -> [vocab]. drawable: picks the tokens that sampling may choose among."""
-    history, scores = torch.tensor([ids], device=logits.device), logits[None].clone()
+    history = torch.tensor([ids], device=logits.device)
+    scores = logits[None].clone()
     for processor in processors:
         scores = processor(history, scores)
         if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):

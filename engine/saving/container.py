@@ -45,13 +45,15 @@ class Container:
                 raise OSError(str(error)) from None
 
     def read(self, path: Path) -> Contents:
-        """Only a file that is whole, and of this format."""
+        """Refuses a file that is damaged, or of another format."""
         with self._opened(path) as file:
             fields = dict(file.metadata() or {})
             version = self._version(path, fields)
             # Copies, which outlast a change of the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if fields.pop("checksum", None) != (self.checksum_v1 if version == 1 else _checksum)(tensors, fields):
+        stated = fields.pop("checksum", None)
+        actual = self.checksum_v1(tensors, fields) if version == 1 else _checksum(tensors, fields)
+        if stated != actual:
             raise self.refusal(f"{path} is damaged: its checksum does not match")
         return Contents(version, fields, tensors)
 
@@ -77,7 +79,7 @@ class Container:
         from safetensors import SafetensorError, safe_open
 
         try:
-            path.open("rb").close()  # for the system's own word on what is wrong
+            path.open("rb").close()  # safetensors would not say why a file cannot be opened
             with safe_open(path, "pt") as file:
                 yield file
         except SafetensorError as error:
@@ -88,7 +90,8 @@ class Container:
     def _version(self, path: Path, fields: Fields) -> int:
         if fields.get("format") != self.format:
             raise self.refusal(f"{path} is not a {self.noun}")
-        if (version := fields.get("version")) not in ("1", str(VERSION)):
+        version = fields.get("version")
+        if version not in ("1", str(VERSION)):
             raise BadSavedState(f"{path} has format version {version}, newer than {VERSION}. Upgrade gemma3n")
         return int(str(version))
 

@@ -18,7 +18,7 @@ import xxhash
 from torch import Tensor
 
 from ...files.writing import replacing
-from ...kernels.gpu.remembered import cache_folder
+from ...kernels.gpu.tuning_cache import cache_folder
 from ...kernels.memory import Mapping, mapping_of
 
 PIECE = 1 << 20  # values that are hashed at a time
@@ -33,7 +33,7 @@ class MappedRegion:
 
     mapping: Mapping
     status: os.stat_result
-    has_news: bool = False
+    has_new_digests: bool = False
 
     def holds_unedited(self, tensor: Tensor) -> bool:
         if mapping_of(tensor) is not self.mapping or not tensor.is_contiguous() or not tensor.numel():
@@ -46,11 +46,12 @@ class MappedRegion:
         offset = tensor.data_ptr() - self.mapping.start
         key = f"{offset} {tensor.numel()} {tensor.dtype}"
         if key not in self._known:
-            self._known[key], self.has_news = digest(self._pieces(offset, tensor)), True
+            self._known[key] = digest(self._pieces(offset, tensor))
+            self.has_new_digests = True
         return self._known[key]
 
     def remember(self) -> None:
-        if self.has_news and time.time() - self.status.st_ctime > _SETTLING_SECONDS:
+        if self.has_new_digests and time.time() - self.status.st_ctime > _SETTLING_SECONDS:
             with suppress(OSError):  # a read-only home only costs the next run some time
                 self._record.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(self._record) as partial:

@@ -24,7 +24,7 @@ from .file_digests import PIECE, MappedRegion, mapped_regions
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
 _CONFIG_SETTINGS = ("architecture", "heads", "kv_heads", "head_dim", "logit_cap")
-_MODULE_SETTINGS: tuple[str, ...] = (
+_MODULE_SETTINGS = (
     "eps",
     "quantile",
     "scale",
@@ -32,8 +32,9 @@ _MODULE_SETTINGS: tuple[str, ...] = (
     "scale_corrected_output",
     "function",
     "packing",
+    "used",
+    "among_all",
 )
-_MODULE_SETTINGS += ("used", "among_all")
 _V1_SIZES = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
 _V1_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
 
@@ -69,8 +70,8 @@ def _weight_samples(model: Backbone) -> bytes:
 
 def _attention_settings(model: Backbone, layer: int) -> dict[str, Any]:
     spec = model.config.layer_specs[layer].attention
-    # The last bit of a computed frequency depends on the processor. So they count by their recipe, unless edited.
-    pooling_config = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
+    # The last bit of a computed frequency depends on the processor. So they count by their settings, unless edited.
+    rope = [_plain(number) for number in (spec.rope.base, *spec.rope.stretch)]
     frequencies = model.frequencies[spec.kind].detach().float().cpu()
     is_edited = not torch.equal(frequencies, spec.frequencies())
     settings: dict[str, Any] = {"window": spec.window, "kv_source": spec.kv_source}
@@ -80,7 +81,7 @@ def _attention_settings(model: Backbone, layer: int) -> dict[str, Any]:
         settings |= {"direction": spec.direction, "two_way_id": model.config.two_way_id}
     if spec.temperature:
         settings["temperature"] = list(map(_plain, astuple(spec.temperature)))
-    return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else pooling_config}
+    return settings | {"rope": {"frequencies": _digest([frequencies])} if is_edited else rope}
 
 
 def _module_settings(model: Backbone) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from ...model.watch import ModelWatch
 
 class Provenance:
     def __init__(self, cache: EngineCache, watch: ModelWatch) -> None:
-        self._cache, self._watch = cache, watch
+        self._cache = cache
+        self._watch = watch
         self._epoch = watch.epoch
         # Rows have rising serial numbers. From each of these on, they are from the state beside it.
         self._first_serials: list[int] = []

@@ -46,8 +46,10 @@ def write_state(path: FilePath, model: Backbone, state: State, notes: Mapping[st
 
 def read_state(path: FilePath, model: Backbone) -> tuple[State, dict[str, Any]]:
     """The tensors and the notes, once the file is known to be whole and to be this model's."""
-    version, fields, state = _CACHE.read(path := user_path(path))
-    if fields.get("model") != (fingerprint_v1 if version == 1 else fingerprint)(model):
+    path = user_path(path)
+    version, fields, state = _CACHE.read(path)
+    expected = fingerprint_v1(model) if version == 1 else fingerprint(model)
+    if fields.get("model") != expected:
         raise BadSavedState(
             f"{path} was saved with another model, or with other weights, settings, adapters or control vectors"
         )

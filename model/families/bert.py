@@ -60,7 +60,8 @@ class BertLayer(Block):
 class RankHead(Block):
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.pooler, self.classifier = Linear(hidden, hidden, bias=True), Linear(hidden, 1, bias=True)
+        self.pooler = Linear(hidden, hidden, bias=True)
+        self.classifier = Linear(hidden, 1, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., 1]. The score of a text is that of its first token."""
@@ -81,12 +82,16 @@ class Bert(Encoder):
     def transform(
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
-        config, positions = self.config, by_layer[0].positions.long()
-        is_checked = not isinstance(by_layer[0].attend, DenseAttend) or not has_values(x)  # as the engine's are
-        if not is_checked and (last := int(positions.max())) >= config.context_length:
-            raise InvalidArgument(f"this model has learned {config.context_length} positions, and none for {last}")
-        has_two = config.ranks and config.token_types > 1
-        types = follows(config.separator_id, ids, positions).long() if has_two and ids is not None else positions * 0
+        config = self.config
+        positions = by_layer[0].positions.long()
+        if isinstance(by_layer[0].attend, DenseAttend) and has_values(x):  # with a cache, the engine has checked them
+            last = int(positions.max())
+            if last >= config.context_length:
+                raise InvalidArgument(f"this model has learned {config.context_length} positions, and none for {last}")
+        if config.ranks and config.token_types > 1 and ids is not None:
+            types = follows(config.separator_id, ids, positions).long()
+        else:
+            types = positions * 0
         x = self.embed_norm(x + self.embed_types(types) + self.embed_positions(positions))
         return super().transform(x, ids, by_layer, table_rows)
 

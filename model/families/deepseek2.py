@@ -20,7 +20,7 @@ from .yarn import Yarn
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSeek2Config(Config):
-    """`head_dim` is a query's, of which `rotated_size` turn."""
+    """`head_dim` is the size of a query. RoPE rotates its last `rotated_size` values."""
 
     architecture = "deepseek2"
 
@@ -36,15 +36,16 @@ class DeepSeek2Config(Config):
     groups: tuple[int, int] = (1, 1)  # of experts, and from how many of them a token may choose
 
     def __post_init__(self) -> None:
-        self.require_sizes(
-            "latent_size", "rotated_size", "value_size", "shared_experts", *["query_rank"] * bool(self.query_rank)
-        )
+        self.require_sizes("latent_size", "rotated_size", "value_size", "shared_experts")
+        if self.query_rank:
+            self.require_sizes("query_rank")
         require(self.rotated_size < self.head_dim, f"{self.rotated_size} of a head's {self.head_dim} values turn")
         require(
             0 < self.expert_scale < math.inf and self.dense_layers >= 0,
             "the experts' scale or first layer is impossible",
         )
-        (groups, used), experts = self.groups, self.experts
+        groups, used = self.groups
+        experts = self.experts
         is_even = 0 < used <= groups and experts.count % groups == 0
         require(
             is_even and experts.used <= experts.count // groups * used,
@@ -53,11 +54,13 @@ class DeepSeek2Config(Config):
         super().__post_init__()
 
     def attention_spec(self, layer: int) -> AttentionSpec:
-        spec, size = super().attention_spec(layer), self.latent_size
+        spec = super().attention_spec(layer)
+        size = self.latent_size
         spec = replace(
             spec, key_size=size + self.rotated_size, value_size=size, rotated=self.rotated_size, memory="latent"
         )
-        if (yarn := self.yarn) is None:
+        yarn = self.yarn
+        if yarn is None:
             return spec
         return replace(
             spec,
@@ -74,8 +77,12 @@ class DeepSeek2Config(Config):
 class DeepSeek2Layer(Block):
     def __init__(self, config: DeepSeek2Config, layer: int) -> None:
         super().__init__()
-        hidden, ffn, plain = config.hidden_size, config.layer_specs[layer].ffn, config.head_dim - config.rotated_size
-        self.has_experts, self.scale, self.groups = ffn.experts is not None, config.expert_scale, config.groups
+        hidden = config.hidden_size
+        ffn = config.layer_specs[layer].ffn
+        plain = config.head_dim - config.rotated_size
+        self.has_experts = ffn.experts is not None
+        self.scale = config.expert_scale
+        self.groups = config.groups
         self.input_layernorm = RMSNorm(hidden, config.norm_eps)
         gain = config.yarn.rotated_sharpening if config.yarn else 1.0
         self.self_attn = LatentAttention(config, layer, plain, config.value_size, config.query_rank, gain)

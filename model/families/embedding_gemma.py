@@ -15,7 +15,8 @@ from .encoder import Encoder
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingGemmaConfig(Gemma4Config):
-    architecture, purpose = "gemma-embedding2", Purpose.EMBED
+    architecture = "gemma-embedding2"
+    purpose = Purpose.EMBED
 
     embedding_size: int = 768
     tied_head: bool = False
@@ -34,7 +35,8 @@ class EmbeddingGemmaConfig(Gemma4Config):
 
 class EmbeddingGemma(Encoder):
     def __init__(self, config: EmbeddingGemmaConfig) -> None:
-        hidden, size = config.hidden_size, config.per_layer_size
+        hidden = config.hidden_size
+        size = config.per_layer_size
         super().__init__(config, Gemma4Layer, embedding_scale=math.sqrt(hidden))
         self.per_layer_model_projection = Linear(hidden, config.layers * size)
         self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)

@@ -17,7 +17,8 @@ from ..weights import Linear
 
 @dataclass(frozen=True, kw_only=True)
 class AssistantConfig(Gemma4Config):
-    architecture, purpose = "gemma4-assistant", Purpose.DRAFT
+    architecture = "gemma4-assistant"
+    purpose = Purpose.DRAFT
 
     main_hidden_size: int
 

@@ -16,8 +16,10 @@ class Ministral3Config(Config):
     temperature: Temperature | None = None
 
     def __post_init__(self) -> None:
-        if heat := self.temperature:
-            require(math.isfinite(heat.strength) and heat.interval > 0 <= heat.offset, f"{heat} is impossible")
+        temperature = self.temperature
+        if temperature:
+            is_possible = math.isfinite(temperature.strength) and temperature.interval > 0 and temperature.offset >= 0
+            require(is_possible, f"{temperature} is impossible")
         super().__post_init__()
 
     def attention_spec(self, layer: int) -> AttentionSpec:

@@ -14,8 +14,11 @@ class PlainAttention(Attending):
     def __init__(self, config: Config, layer: int, bias: bool = False) -> None:
         """layer: its number in `config.attention_specs`."""
         super().__init__()
-        spec, hidden = config.attention_specs[layer], config.hidden_size
-        self.head_dim, self.scale, width = spec.key_size, spec.scale, spec.heads * spec.key_size
+        spec = config.attention_specs[layer]
+        hidden = config.hidden_size
+        self.head_dim = spec.key_size
+        self.scale = spec.scale
+        width = spec.heads * spec.key_size
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, width, bias=bias) for _ in range(3))
         self.heads = Tap()
         self.o_proj = Linear(width, hidden, bias=bias)
@@ -24,14 +27,15 @@ class PlainAttention(Attending):
         """x and source [batch, tokens, hidden] -> [batch, kept tokens, hidden]. None: the source is cached."""
         k, v = (None, None) if source is None else self.keys_and_values(source)
         q = self.q_proj(tokens.kept(x)).unflatten(-1, (-1, self.head_dim))
-        return self.o_proj(
-            self.heads(self.attended(tokens, q if self.scale == 1 else q * self.scale, k, v)).flatten(-2)
-        )
+        if self.scale != 1:
+            q = q * self.scale
+        return self.o_proj(self.heads(self.attended(tokens, q, k, v)).flatten(-2))
 
     def keys_and_values(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        return self.k_proj(source).unflatten(-1, (-1, self.head_dim)), self.v_proj(source).unflatten(
-            -1, (-1, self.head_dim)
-        )
+        """[batch, tokens, hidden] -> each [batch, tokens, heads, head size]"""
+        k = self.k_proj(source).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(source).unflatten(-1, (-1, self.head_dim))
+        return k, v
 
 
 class PlainMLP(Block):

@@ -40,8 +40,9 @@ class RWKV7Config(Config):
 
     def attention_spec(self, layer: int) -> AttentionSpec:
         """A state has the last token's input to both blocks, and the heads' matrices."""
-        cell = {"kv_heads": 1, "key_size": self.hidden_size * (2 + self.head_dim), "value_size": 0}
-        return replace(super().attention_spec(layer), kind="state", memory="state", rotated=0, **cell)  # type: ignore[arg-type]
+        size = self.hidden_size * (2 + self.head_dim)
+        spec = super().attention_spec(layer)
+        return replace(spec, kind="state", memory="state", rotated=0, kv_heads=1, key_size=size, value_size=0)
 
 
 @dataclass
@@ -56,7 +57,9 @@ class Carried:
 class Bottleneck(Block):
     def __init__(self, hidden: int, rank: int, activation: nn.Module, bias: bool = True) -> None:
         super().__init__()
-        self.inward, self.act_fn, self.outward = Linear(hidden, rank), activation, Linear(rank, hidden, bias=bias)
+        self.inward = Linear(hidden, rank)
+        self.act_fn = activation
+        self.outward = Linear(rank, hidden, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.outward(self.act_fn(self.inward(x)))
@@ -77,7 +80,8 @@ class HeadNorm(Block):
 class TimeMix(Block):
     def __init__(self, config: RWKV7Config, layer: int) -> None:
         super().__init__()
-        hidden, self.head_dim = config.hidden_size, config.head_dim
+        hidden = config.hidden_size
+        self.head_dim = config.head_dim
         self.x_x = nn.Parameter(torch.full([6, 1, 1, hidden], 0.5))  # how much each input takes from the last token
         self.k_k, self.k_a, self.r_k = (nn.Parameter(torch.ones(hidden)) for _ in range(3))
         self.r_proj, self.k_proj, self.v_proj = (Linear(hidden, hidden) for _ in range(3))

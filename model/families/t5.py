@@ -24,7 +24,8 @@ from .scaled_head import scale_head
 class T5Config(Config):
     """The layers are the decoder's."""
 
-    architecture, purpose = "t5", Purpose.SEQ2SEQ
+    architecture = "t5"
+    purpose = Purpose.SEQ2SEQ
 
     encoder_layers: int
     encoder_width: int  # of its FFNs
@@ -56,10 +57,10 @@ class T5Config(Config):
 
     @cached_property
     def attention_specs(self) -> tuple[AttentionSpec, ...]:
+        """Each layer's self-attention, and then each layer's cross-attention."""
         own = [spec.attention for spec in self.layer_specs]
-        return *own, *(
-            replace(spec, kind="source", memory="source", kv_source=spec.kv_source + len(own)) for spec in own
-        )
+        cross = [replace(spec, kind="source", memory="source", kv_source=spec.kv_source + len(own)) for spec in own]
+        return (*own, *cross)
 
     def highlights(self) -> dict[str, str]:
         return {"Encoder": f"{self.encoder_layers} layers"}
@@ -68,7 +69,8 @@ class T5Config(Config):
 class T5Layer(Block):
     def __init__(self, config: T5Config, layer: int, in_encoder: bool = False) -> None:
         super().__init__()
-        hidden, eps = config.hidden_size, config.norm_eps
+        hidden = config.hidden_size
+        eps = config.norm_eps
         width = config.encoder_width if in_encoder else config.ffn_widths[layer]
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = PlainAttention(config, 0 if in_encoder else layer)

@@ -29,7 +29,8 @@ class Yarn:
             size * math.log(self.original_context / (turns * math.tau), base) / 2
             for turns in (self.beta_fast, self.beta_slow)
         )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+        first = max(math.floor(fast), 0)
+        last = min(math.ceil(slow), size - 1)
         shares = (min(max((pair - first) / (last - first or 0.001), 0), 1) for pair in range(size // 2))
         return Rope(base, tuple(1 / (share / self.factor + 1 - share) for share in shares))
 

@@ -10,7 +10,8 @@ from ..weights import BulkLinear
 class ClippedLinear(Block):
     def __init__(self, in_features: int, out_features: int, is_clipped: bool) -> None:
         super().__init__()
-        self.linear, self.is_clipped = BulkLinear(in_features, out_features), is_clipped
+        self.linear = BulkLinear(in_features, out_features)
+        self.is_clipped = is_clipped
         if is_clipped:
             self.input_min, self.output_min = (nn.Parameter(torch.tensor(-1e30)) for _ in range(2))
             self.input_max, self.output_max = (nn.Parameter(torch.tensor(1e30)) for _ in range(2))

@@ -29,7 +29,8 @@ class Subsampling(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         first, second = config.channels
-        self.layer0, self.layer1 = _halving(1, first, config.norm_eps), _halving(first, second, config.norm_eps)
+        self.layer0 = _halving(1, first, config.norm_eps)
+        self.layer1 = _halving(first, second, config.norm_eps)
         self.input_proj_linear = BulkLinear(math.ceil(config.mel_bins / 4) * second, config.width)
 
     def forward(self, mel: Tensor) -> Tensor:
@@ -40,7 +41,8 @@ class Subsampling(Block):
 class LocalAttention(Block):
     def __init__(self, config: ConformerConfig, linear: MakeLinear) -> None:
         super().__init__()
-        self.history, self.logit_cap = config.history, config.logit_cap
+        self.history = config.history
+        self.logit_cap = config.logit_cap
         self.q_proj, self.k_proj, self.v_proj, self.post = (linear(config.width, config.width) for _ in range(4))
         self.relative_k_proj = BulkLinear(config.width, config.width)
         self.per_dim_scale = nn.Parameter(torch.zeros(config.width // config.heads))

@@ -38,7 +38,8 @@ class CumulativeNorm(Block):
 
     def __init__(self, channels: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(channels)), eps
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, frames, bins, channels]. A frame adds to the variance its distance from the mean at that frame."""
@@ -56,7 +57,8 @@ class FrameConvolution(Convolution):
 class Halving(Block):
     def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
-        self.conv, self.norm = conv, norm
+        self.conv = conv
+        self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, frames, bins, inputs] -> [batch, frames / 2, bins / 2, outputs]"""
@@ -66,7 +68,8 @@ class Halving(Block):
 class Subsampling(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        (first, second), eps = config.channels, config.cumulative_norm_eps
+        first, second = config.channels
+        eps = config.cumulative_norm_eps
         self.conv_0 = Halving(FrameConvolution(1, first, 3, stride=2), CumulativeNorm(first, eps))
         self.conv_1 = Halving(FrameConvolution(first, second, 3, stride=2), CumulativeNorm(second, eps))
         self.input_proj_linear = BulkLinear(math.ceil(config.mel_bins / 4) * second, config.width)
@@ -79,9 +82,11 @@ class Subsampling(Block):
 class FeedForward(Block):
     def __init__(self, config: ConformerConfig, linear: MakeLinear = BulkLinear) -> None:
         super().__init__()
-        width, self.residual_weight = config.width, config.residual_weight
+        width = config.width
+        self.residual_weight = config.residual_weight
         self.pre_layer_norm = RMSNorm(width, config.norm_eps)
-        self.ffw_layer_1, self.ffw_layer_2 = linear(width, 4 * width), linear(4 * width, width)
+        self.ffw_layer_1 = linear(width, 4 * width)
+        self.ffw_layer_2 = linear(4 * width, width)
         self.post_layer_norm = RMSNorm(width, config.norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,7 +106,9 @@ def local_attention(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor, per_di
 
     by_distance: [history + 1, width]: what a key gains by lying so many frames behind its query.
     """
-    frames, chunk, size = q.shape[1], len(by_distance) - 1, len(per_dim_scale)
+    frames = q.shape[1]
+    chunk = len(by_distance) - 1
+    size = len(per_dim_scale)
 
     def chunks(x: Tensor, before: int) -> Tensor:
         """-> [batch, heads, chunks, before + chunk, size]"""
@@ -125,7 +132,8 @@ def local_attention(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor, per_di
 class Distances(Block):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pos_proj, self.width = BulkLinear(width, width), width
+        self.pos_proj = BulkLinear(width, width)
+        self.width = width
 
     def forward(self, distances: Tensor) -> Tensor:
         """[...] -> [..., width]"""
@@ -135,7 +143,8 @@ class Distances(Block):
 class LocalAttention(Block):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        self.history, self.logit_cap = config.history, config.logit_cap
+        self.history = config.history
+        self.logit_cap = config.logit_cap
         self.q_proj, self.k_proj, self.v_proj = (BulkLinear(config.width, config.width) for _ in range(3))
         self.relative_position_embedding = Distances(config.width)
         self.per_dim_scale = nn.Parameter(torch.zeros(config.width // config.heads))
@@ -168,7 +177,10 @@ class CausalConvolution(Block):
     def forward(self, x: Tensor) -> Tensor:
         taps = self.weight[:, 0].T.to(x).contiguous()
         padded = F.pad(x, (0, 0, len(taps) - 1, 0))
-        return sum((padded[:, i : i + x.shape[1]] * tap for i, tap in enumerate(taps[:-1])), x * taps[-1])
+        y = x * taps[-1]
+        for i, tap in enumerate(taps[:-1]):
+            y = y + padded[:, i : i + x.shape[1]] * tap
+        return y
 
 
 class LightConvolution(Block):

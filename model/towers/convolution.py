@@ -17,7 +17,9 @@ class Convolution(Block):
         self, inputs: int, outputs: int, size: int = 1, stride: int = 1, depthwise: bool = False, bias: bool = False
     ) -> None:
         super().__init__()
-        self.size, self.stride, self.depthwise = size, stride, depthwise
+        self.size = size
+        self.stride = stride
+        self.depthwise = depthwise
         weight = torch.empty(outputs, 1 if depthwise else inputs, size, size)
         self.weight = nn.Parameter(weight if weight.is_meta else weight.normal_(std=weight[0].numel() ** -0.5))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None

@@ -19,7 +19,8 @@ _MEL_FRAMES_IN_A_CLIP = 2997
 
 @dataclass(frozen=True, kw_only=True)
 class TableConfig(TowerConfig):
-    margin, embeds_end = "\n\n", True
+    margin = "\n\n"
+    embeds_end = True
 
     soft_tokens: int
     first_hard_id: int  # from here on, `hard_ids` ids have their rows in the embedder, and not in the text model
@@ -116,7 +117,8 @@ class Gemma3nVision(Tower):
 
     def __init__(self, config: Gemma3nVisionConfig) -> None:
         super().__init__(config)
-        self.vision_tower, self.embed_vision = VisionTower(config), Embedder(config)
+        self.vision_tower = VisionTower(config)
+        self.embed_vision = Embedder(config)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[batch, size, size, 3] in [0, 1] -> [batch, soft tokens + 1, hidden]"""
@@ -129,7 +131,8 @@ class Gemma3nAudio(Tower):
 
     def __init__(self, config: Gemma3nAudioConfig) -> None:
         super().__init__(config)
-        self.audio_tower, self.embed_audio = Conformer(config), Embedder(config)
+        self.audio_tower = Conformer(config)
+        self.embed_audio = Embedder(config)
 
     def forward(self, mel: Tensor) -> Tensor:
         """Up to 30 s as [batch, frames, bins] -> [batch, soft tokens + 1, hidden]. The table's last row fills up."""

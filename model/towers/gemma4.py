@@ -130,7 +130,8 @@ class Audio(Tower):
 class PatchProjection(Block):
     def __init__(self, config: PatchesConfig) -> None:
         super().__init__()
-        self.size, values = config.token_size, 3 * config.token_size**2
+        self.size = config.token_size
+        values = 3 * config.token_size**2
         self.patch_ln1 = LayerNorm(values, 1e-5)
         self.patch_dense = BulkLinear(values, config.width, bias=True)
         self.patch_ln2 = LayerNorm(config.width, 1e-5)

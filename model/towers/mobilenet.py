@@ -18,7 +18,8 @@ _EPS = 1e-6
 class NormedConvolution(Block):
     def __init__(self, conv: Convolution) -> None:
         super().__init__()
-        self.conv, self.bn = conv, RMSNorm(len(conv.weight), _EPS)
+        self.conv = conv
+        self.bn = RMSNorm(len(conv.weight), _EPS)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bn(self.conv(x))
@@ -38,8 +39,10 @@ class EdgeBlock(Block):
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv_exp, self.bn1 = Convolution(inputs, 4 * inputs, 3, stride), RMSNorm(4 * inputs, _EPS)
-        self.conv_pwl, self.bn2 = Convolution(4 * inputs, outputs), RMSNorm(outputs, _EPS)
+        self.conv_exp = Convolution(inputs, 4 * inputs, 3, stride)
+        self.bn1 = RMSNorm(4 * inputs, _EPS)
+        self.conv_pwl = Convolution(4 * inputs, outputs)
+        self.bn2 = RMSNorm(outputs, _EPS)
         self.is_residual = stride == 1
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,7 +99,8 @@ class MultiQueryAttention(Block):
     def __init__(self, width: int, heads: int, size: int, halves_keys: bool) -> None:
         super().__init__()
         self.query = Projection(width, heads * size)
-        self.key, self.value = Projection(width, size, halves_keys), Projection(width, size, halves_keys)
+        self.key = Projection(width, size, halves_keys)
+        self.value = Projection(width, size, halves_keys)
         self.output = Projection(heads * size, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -162,5 +166,6 @@ class MobileNetV5(Block):
         """[batch, size, size, 3] in [0, 1], where size is a multiple of 256 -> [batch, GRID, GRID, outputs]"""
         x = kernels.gelu(self.conv_stem(pixels))
         for stage in self.blocks:
-            fine, x = x, stage(x)
-        return self.msfa(fine, x)
+            previous = x
+            x = stage(x)
+        return self.msfa(previous, x)

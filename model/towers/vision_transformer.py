@@ -55,10 +55,13 @@ class PatchEmbedder(Block):
 class PatchAttention(Block):
     def __init__(self, config: VisionTransformerConfig) -> None:
         super().__init__()
-        width, size, self.head_dim = config.width, config.head_dim, config.head_dim
+        width = config.width
+        size = config.head_dim
+        self.head_dim = config.head_dim
         self.q_proj = ClippedLinear(width, config.heads * size, config.is_clipped)
         self.k_proj, self.v_proj = (ClippedLinear(width, config.kv_heads * size, config.is_clipped) for _ in range(2))
-        self.q_norm, self.k_norm = RMSNorm(size, config.norm_eps), RMSNorm(size, config.norm_eps)
+        self.q_norm = RMSNorm(size, config.norm_eps)
+        self.k_norm = RMSNorm(size, config.norm_eps)
         self.v_norm = RMSNorm(size, config.norm_eps, learned=False)
         self.o_proj = ClippedLinear(config.heads * size, width, config.is_clipped)
 
@@ -111,7 +114,8 @@ class PatchEncoder(Block):
 
     def forward(self, grid: Tensor) -> Tensor:
         """[batch, rows, columns, width] -> the same"""
-        x, (rows, columns) = grid.flatten(1, 2), grid.shape[1:3]
+        x = grid.flatten(1, 2)
+        rows, columns = grid.shape[1:3]
         index = torch.arange(rows * columns, device=x.device)
         radians = torch.stack([index % columns, index // columns], 1)[..., None] * self.frequencies.to(x.device)
         angles = radians.cos(), radians.sin()
@@ -123,8 +127,10 @@ class PatchEncoder(Block):
 class VisionTransformer(Block):
     def __init__(self, config: VisionTransformerConfig) -> None:
         super().__init__()
-        self.pooling, self.is_standardized = config.pooling, config.is_standardized
-        self.patch_embedder, self.encoder = PatchEmbedder(config), PatchEncoder(config)
+        self.pooling = config.pooling
+        self.is_standardized = config.is_standardized
+        self.patch_embedder = PatchEmbedder(config)
+        self.encoder = PatchEncoder(config)
         if config.is_standardized:
             self.std_bias = nn.Parameter(torch.zeros(config.width))
             self.std_scale = nn.Parameter(torch.ones(config.width))

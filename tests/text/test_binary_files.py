@@ -16,7 +16,7 @@ from gemma3n.files.reading import read_text
         (b"%PDF-1.4\nall in ASCII\n", "a PDF"),
         (b"%PDF-1.7\n%\xe2\xe3\n", "a PDF"),
         (b"PK\3\4\x14\0\xff", "a zip archive"),
-        (gzip.compress(b"text"), "gzip"),
+        (gzip.compress(b"text", mtime=0), "gzip"),
     ],
 )
 def test_the_error_names_what_the_file_is(tmp_path, read, data, kind):

@@ -4,7 +4,7 @@ from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapt
 from .adapters.control_vector import ControlVector, read_control_vector
 from .adapters.lora import adaptable, check_fit, check_weights, replaceable
 from .adapters.merge import merged
-from .architectures import Architecture, Assumed, NamedSlice, architecture_of, register
+from .architectures import Architecture, Assumed, NamedSlice, NameMap, architecture_of, register
 from .build import Placement, build_model
 from .caveats import warn
 from .checkpoint import Checkpoint, Factors, Stored, model_name
@@ -36,6 +36,7 @@ __all__ = [
     "Fields",
     "FilePath",
     "Media",
+    "NameMap",
     "NamedSlice",
     "Placement",
     "Selection",

@@ -1,4 +1,4 @@
-"""All that files say about each architecture, in a file of its own. Start at base.py."""
+"""How each architecture is stored in GGUF files and Hugging Face folders, one file each. Start at base.py."""
 
 from .assumed import Assumed
 from .base import Architecture, NamedSlice
@@ -13,17 +13,34 @@ from .families.t5 import T5Files
 from .gemma3 import Gemma3Files
 from .gemma3n import Gemma3nFiles
 from .gemma4 import Gemma4Files
+from .gguf_format import GGUFFormat
+from .hf_format import HFFormat
 from .llama import LlamaFiles
-from .registry import ONLY_HERE, architecture_of, gguf_architecture, hf_architecture, register, registered
+from .name_map import NameMap
+from .registry import (
+    ONLY_HERE,
+    architecture_of,
+    gguf_architecture,
+    gguf_format_of,
+    hf_architecture,
+    hf_format_of,
+    register,
+    registered,
+)
 
 __all__ = [
     "ONLY_HERE",
     "Architecture",
     "Assumed",
+    "GGUFFormat",
+    "HFFormat",
+    "NameMap",
     "NamedSlice",
     "architecture_of",
     "gguf_architecture",
+    "gguf_format_of",
     "hf_architecture",
+    "hf_format_of",
     "register",
     "registered",
 ]

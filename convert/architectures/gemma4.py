@@ -43,7 +43,7 @@ class Gemma4Files(GemmaFiles):
         "rope_parameters": _ROPE,
     }
     hf_outer_keys: ClassVar[Any] = ("model_type", *_IDS)
-    hf_names = NameMap({f"experts.{name}.weight": f"experts.{name}" for name in ("gate_up_proj", "down_proj")})
+    hf_spelling = NameMap({f"experts.{name}.weight": f"experts.{name}" for name in ("gate_up_proj", "down_proj")})
     gguf_modules = {
         **GemmaFiles.gguf_modules,
         **PER_LAYER_MODULES,

@@ -4,6 +4,8 @@ from ...errors import InvalidArgument, UnsupportedModel
 from ...model import Config
 from ..fields import Fields
 from .base import Architecture
+from .gguf_format import GGUFFormat
+from .hf_format import HFFormat
 
 _BY_NAME: dict[str, Architecture] = {}
 _REQUIRED = ("config_class", "model_class", "hf_model_types", "hf_class")
@@ -32,11 +34,21 @@ def architecture_of(config: Config) -> Architecture:
     return _named("the model", config.architecture)
 
 
-def gguf_architecture(metadata: Fields) -> Architecture:
+def gguf_format_of(config: Config) -> GGUFFormat:
+    """`architecture_of` for GGUF's code. The narrower type keeps that code from using the other format's members."""
+    return architecture_of(config)
+
+
+def hf_format_of(config: Config) -> HFFormat:
+    """`architecture_of` for the code that reads and writes folders."""
+    return architecture_of(config)
+
+
+def gguf_architecture(metadata: Fields) -> GGUFFormat:
     return _named(metadata.origin, metadata.get("general.architecture", str).removesuffix(ONLY_HERE))
 
 
-def hf_architecture(settings: Fields) -> Architecture:
+def hf_architecture(settings: Fields) -> HFFormat:
     """`settings` is the whole of config.json."""
     model_type = settings.get("model_type", str).removesuffix(ONLY_HERE)
     for architecture in registered():

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import BadCheckpoint
 from ...model import Config
-from ..architectures import Architecture, architecture_of
+from ..architectures import GGUFFormat, gguf_format_of
 from ..checkpoint import Stored
 from ..fields import Fields
 from ..fitting import check_layer_count, stacked_shapes, tensor_shapes
@@ -16,7 +16,7 @@ from ..fitting import check_layer_count, stacked_shapes, tensor_shapes
 EXTRA_SETTINGS = "gemma3n_only."
 
 
-def own_keys(architecture: Architecture, metadata: Fields) -> Fields:
+def own_keys(architecture: GGUFFormat, metadata: Fields) -> Fields:
     return Fields(metadata.values, metadata.origin, f"{architecture.name}.")
 
 
@@ -24,7 +24,7 @@ def prefixed(config: Config, keys: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{config.architecture}.{key}": value for key, value in keys.items()}
 
 
-def read_config(architecture: Architecture, metadata: Fields, tensors: Mapping[str, Stored]) -> Config:
+def read_config(architecture: GGUFFormat, metadata: Fields, tensors: Mapping[str, Stored]) -> Config:
     keys = own_keys(architecture, metadata)
     check_layer_count(keys.origin, keys.get("block_count", int), len(tensors))
     values = architecture.read_gguf_config(keys, tensors)
@@ -48,13 +48,13 @@ def extra_settings(config: Config, names: list[str]) -> dict[str, str]:
 
 
 def config_metadata(config: Config) -> dict[str, Any]:
-    keys = architecture_of(config).write_gguf_config(config)
+    keys = gguf_format_of(config).write_gguf_config(config)
     return {"general.architecture": config.architecture} | prefixed(config, keys)
 
 
 def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
     """Each tensor that a GGUF of this model needs: its shape, and the names of our tensors in it."""
-    architecture = architecture_of(config)
+    architecture = gguf_format_of(config)
     layout: dict[str, tuple[tuple[int, ...], list[str]]] = {}
     for name, shape in {**tensor_shapes(config), **stacked_shapes(config)}.items():
         stored = architecture.gguf_name(name)
@@ -65,4 +65,4 @@ def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
 
 def widest_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
     """Every tensor that a file for this model may name."""
-    return gguf_layout(replace(architecture_of(config).with_unused(config), tied_head=False))
+    return gguf_layout(replace(gguf_format_of(config).with_unused(config), tied_head=False))

@@ -13,7 +13,7 @@ import torch
 
 from ...errors import BadCheckpoint, InvalidArgument, MissingExtra
 from ...model import Config
-from ..architectures import ONLY_HERE, architecture_of
+from ..architectures import ONLY_HERE, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
 from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, model_name, sampling_defaults
@@ -42,7 +42,7 @@ def plan_gguf(
     name: str, checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
 ) -> list[OutputFile]:
     """`config` and `tensors` are the checkpoint's, or a slice's."""
-    config, tensors = architecture_of(config).for_gguf(config, tensors)
+    config, tensors = gguf_format_of(config).for_gguf(config, tensors)
     imatrix = options.imatrix and ImportanceMatrix(options.imatrix, checkpoint.config, config)
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
@@ -71,7 +71,7 @@ def plan_gguf(
 def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, OutputTensor]:
     """The tensors that llama.cpp requires, in its names and shapes, and in the source's types."""
     # It wants K and V in every layer. What the source lacks is written as zeros.
-    architecture = architecture_of(config)
+    architecture = gguf_format_of(config)
     outputs: dict[str, OutputTensor] = {}
     for name, (shape, sources) in gguf_layout(architecture.with_unused(architecture.padded(config))).items():
         parts = [architecture.tensor_for_gguf(tensors[source], config) for source in sources if source in tensors]
@@ -148,7 +148,7 @@ def _metadata(
         "general.file_type": MIXES[mix][1] if mix else commonest[0],
         "general.quantization_version": 2,
     }
-    metadata |= prefixed(config, architecture_of(config).padding_keys(config))
+    metadata |= prefixed(config, gguf_format_of(config).padding_keys(config))
     for key, option in SAMPLING_KEYS.items():
         if (value := checkpoint.sampling.get(option)) is not None:
             metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
@@ -166,7 +166,7 @@ def _missing_settings(
     checkpoint: Checkpoint, config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]
 ) -> dict[str, str]:
     """Reads the planned file back, and returns keys of our own for what the architecture's keys leave out."""
-    architecture = architecture_of(config)
+    architecture = gguf_format_of(config)
     without_vocabulary = {key: value for key, value in metadata.items() if key not in _VOCABULARY_KEYS}
 
     def lost_with(more: dict[str, str]) -> list[str]:
@@ -188,7 +188,7 @@ def _missing_settings(
 
 
 def _llama_cpp_assumes(config: Config, metadata: dict[str, Any]) -> list[str]:
-    broken = architecture_of(config).llama_cpp_assumes(config)
+    broken = gguf_format_of(config).llama_cpp_assumes(config)
     extra = [key.removeprefix(EXTRA_SETTINGS) for key in metadata if key.startswith(EXTRA_SETTINGS)]
     return broken + [f"the usual {name}" for name in extra]
 
@@ -210,7 +210,7 @@ def _shapes(outputs: dict[str, OutputTensor]) -> dict[str, Stored]:
 
 def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
     """The config that a reader will find, if it can load the file."""
-    origin, architecture = Path("the overridden metadata"), architecture_of(config)
+    origin, architecture = Path("the overridden metadata"), gguf_format_of(config)
     fields = _as_read(metadata, origin)
     try:
         found = read_config(architecture, fields, _shapes(outputs))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...errors import BadCheckpoint, NumericalError
 from ...model import Backbone, Config
 from ...model.weights import Linear, Routed
-from ..architectures import architecture_of
+from ..architectures import gguf_format_of
 from ..diagnose import diagnose
 from ..output import OutputFile, OutputTensor
 from ..selection import Selection
@@ -35,7 +35,7 @@ class Collector:
         with ExitStack() as hooks:
             for name, module in model.layers.named_modules(prefix="layers"):
                 if isinstance(module, Linear | Routed):
-                    record = partial(self._record, architecture_of(model.config).gguf_name(name))
+                    record = partial(self._record, gguf_format_of(model.config).gguf_name(name))
                     hooks.enter_context(module.register_forward_pre_hook(record))
             yield
 
@@ -69,7 +69,7 @@ class ImportanceMatrix:
     """A file that was collected on the `source` model, or on the `result` of slicing it."""
 
     def __init__(self, path: Path, source: Config, result: Config) -> None:
-        self._path, self._architecture = path, architecture_of(source)
+        self._path, self._architecture = path, gguf_format_of(source)
         self._measured = _read(path)
         numbers = (re.match(r"blk\.(\d{1,9})\.", name) for name in self._measured.sums)
         layers = 1 + max((int(number[1]) for number in numbers if number), default=-1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...errors import BadCheckpoint, ModelNotFound
 from ...model import Config
 from ...text import ChatTemplate
-from ..architectures import architecture_of, gguf_architecture
+from ..architectures import gguf_architecture, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS
 from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults, special_tokens
 from ..fields import Fields
@@ -142,7 +142,7 @@ def _with_qkv_apart(path: Path, stored: dict[str, Stored]) -> dict[str, Stored]:
 
 def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors under our names, with stacks taken apart, and the file's name for each."""
-    layout, stacks = widest_layout(config), architecture_of(config).gguf_stacks
+    layout, stacks = widest_layout(config), gguf_format_of(config).gguf_stacks
     tensors = {}
     for name, tensor in stored.items():
         if name not in layout:
@@ -161,5 +161,5 @@ def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict
 
 def _in_our_row_order(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Whole rows move, still packed."""
-    orders = {name: architecture_of(config).gguf_row_order(name, t.shape[0], config) for name, t in tensors.items()}
+    orders = {name: gguf_format_of(config).gguf_row_order(name, t.shape[0], config) for name, t in tensors.items()}
     return tensors | {name: tensors[name][order.argsort()] for name, order in orders.items() if order is not None}

@@ -14,7 +14,7 @@ from ...text.backends.sentencepiece_backend import SentencePieceBackend, scores_
 from ...text.backends.tokenizers_backend import SPLITTERS, TokenizersBackend
 from ...text.backends.world_backend import WorldBackend
 from ...text.vocabulary import END_MARKERS, SPACE, Kind, Vocabulary
-from ..architectures import Architecture, architecture_of
+from ..architectures import GGUFFormat, gguf_format_of
 from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import refuse_unread_tokenizer
@@ -27,7 +27,7 @@ _SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # lla
 _USUAL_MARKERS = ("<bos>", "<s>", "[CLS]"), ("<eos>", "</s>", "[SEP]")  # for a file that names no BOS, or no EOS
 
 
-def read_tokenizer(path: Path, architecture: Architecture, metadata: Fields) -> Tokenizer | None:
+def read_tokenizer(path: Path, architecture: GGUFFormat, metadata: Fields) -> Tokenizer | None:
     fields = Fields(metadata.values, path, _PREFIX)
     if "tokens" not in fields:
         return None
@@ -126,7 +126,7 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
             "scores": vocabulary.scores or None,
         }
         keys = {key: value for key, value in keys.items() if value is not None}
-    elif vocabulary.scores and vocabulary.merges and architecture_of(config).gguf_tokenizer == "gemma4":
+    elif vocabulary.scores and vocabulary.merges and gguf_format_of(config).gguf_tokenizer == "gemma4":
         keys = _merged_keys(vocabulary)
     elif vocabulary.scores:
         keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
@@ -148,7 +148,7 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     }
     keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
     keys |= {"add_eos_token": True} if tokenizer.adds_eos else {}
-    keys |= architecture_of(config).tokenizer_keys(config)
+    keys |= gguf_format_of(config).tokenizer_keys(config)
     return _with_same_ids(origin, tokenizer, config, {_PREFIX + key: value for key, value in keys.items()})
 
 
@@ -158,7 +158,7 @@ def _with_same_ids(origin: Path, tokenizer: Tokenizer, config: Config, metadata:
     A tokenizer.json that was made from a SentencePiece model often differs from that model at odd spaces, as Llama 2's
     and T5's do. GGUF's own keys then describe the original model, and the tokenizer.json is kept beside them.
     """
-    again = read_tokenizer(origin, architecture_of(config), Fields(metadata, origin))
+    again = read_tokenizer(origin, gguf_format_of(config), Fields(metadata, origin))
     assert again is not None
     text = differing_text(tokenizer, again)
     if text is None:

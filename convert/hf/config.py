@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import UnsupportedModel
 from ...model import Config
-from ..architectures import ONLY_HERE, architecture_of, hf_architecture
+from ..architectures import ONLY_HERE, hf_architecture, hf_format_of
 from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
 from ..fields import Fields
@@ -44,7 +44,7 @@ def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
 
 
 def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, Any]:
-    architecture = architecture_of(config)
+    architecture = hf_format_of(config)
     values = {key: value for key, value in checkpoint.hf_config.items() if not key.startswith(_SUPERSEDED)}
     values |= {key: token for key, token in _token_ids(checkpoint).items() if values.get(key) is None}
     values |= {
@@ -62,7 +62,7 @@ def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.hf_generation:
         return _token_ids(checkpoint) | values
     sampling = {key: value if key == "top_k" else short(value) for key, value in checkpoint.sampling.items()}
-    sampling = {**architecture_of(checkpoint.config).hf_sampling, **sampling}
+    sampling = {**hf_format_of(checkpoint.config).hf_sampling, **sampling}
     penalty = {key: sampling.pop(key) for key in ["repetition_penalty"] if key in sampling}
     if sampling:  # transformers rejects sampling options beside greedy decoding
         sampling = {"do_sample": False} if sampling.get("temperature") == 0 else sampling | {"do_sample": True}

@@ -15,7 +15,7 @@ from ...errors import BadCheckpoint, InvalidArgument
 from ...files.reading import read_bytes, read_text
 from ...model import Config
 from ...text.backends.interchange import tokenizer_files
-from ..architectures import ONLY_HERE, architecture_of
+from ..architectures import ONLY_HERE, hf_format_of
 from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, checked_token
 from ..diagnose import refuse_unread_tokenizer
@@ -57,7 +57,7 @@ def plan_folder(
     if options.overrides:
         config = _overridden(config, settings, len(outputs))
     files = {CONFIG: settings, "generation_config.json": generation_json(checkpoint)}
-    unmet = architecture_of(config).transformers_assumes(config)
+    unmet = hf_format_of(config).transformers_assumes(config)
     return FolderPlan(files, text_files(checkpoint, config) | pooling_files(checkpoint, config), outputs, unmet)
 
 
@@ -65,7 +65,7 @@ def arranged_for_folder(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection]
 ) -> tuple[Config, dict[str, Selection]]:
     """The same model as a folder holds it. Refuses one whose config.json would be read as another model's."""
-    architecture = architecture_of(config)
+    architecture = hf_format_of(config)
     way_on = "Write a GGUF instead, by ending the destination in .gguf"
     config, tensors = architecture.for_folder(config, tensors)
     try:
@@ -125,7 +125,7 @@ def folder_tensors(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], kind: str, keep_values: bool
 ) -> dict[str, OutputTensor]:
     """The tensors under transformers' names, as `kind`. With `keep_values`, those that it would round keep theirs."""
-    outputs, architecture, stacked = {}, architecture_of(config), stacked_shapes(config)
+    outputs, architecture, stacked = {}, hf_format_of(config), stacked_shapes(config)
     for name, tensor in tensors.items():
         if architecture.is_shifted(name):
             tensor = replace(tensor, stored=unshifted(tensor, checkpoint))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ..architectures import Architecture
+from ..architectures import HFFormat
 from ..checkpoint import TABLE
 
 # Outer models, PEFT and DistributedDataParallel add prefixes. Some versions of transformers repeat them.
@@ -28,7 +28,7 @@ def without_towers(names: Iterable[str]) -> list[str]:
     return [name for name in names if not is_tower(name)]
 
 
-def text_tensor_names(names: Iterable[str], architecture: Architecture) -> dict[str, str]:
+def text_tensor_names(names: Iterable[str], architecture: HFFormat) -> dict[str, str]:
     """The file's names for the tensors of the text model, mapped to ours."""
     wanted = (name for name in without_towers(names) if not name.endswith(_COMPUTED))
     split = {name: _split(architecture.our_spelling(_WRAPPER.sub("", name))) for name in wanted}

@@ -10,7 +10,7 @@ from ...text import ChatTemplate, Tokenizer
 from ...text.backends.sentencepiece_backend import SentencePieceBackend
 from ...text.backends.tokenizers_backend import TokenizersBackend
 from ...text.backends.world_backend import WORLD_FILE, WorldBackend
-from ..architectures import Architecture
+from ..architectures import HFFormat
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import diagnose
 from ..fields import Fields
@@ -35,9 +35,7 @@ TOKENIZER_SIDE_FILES = (
 _MARKER_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens", "extra_special_tokens")
 
 
-def read_tokenizer(
-    folder: Path, architecture: Architecture, settings: Fields, configs: list[Fields]
-) -> Tokenizer | None:
+def read_tokenizer(folder: Path, architecture: HFFormat, settings: Fields, configs: list[Fields]) -> Tokenizer | None:
     """`settings` is tokenizer_config.json. `configs` are the other files that may name BOS and EOS ids."""
     path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
     if path is None:

@@ -12,7 +12,7 @@ from toy.files import ToyFiles
 import gemma3n
 from gemma3n import convert_model
 from gemma3n.api.cli import main
-from gemma3n.convert import Architecture, register
+from gemma3n.convert import Architecture, NameMap, register
 from gemma3n.convert.architectures import registry
 
 HIDDEN, FFN, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, FULL_KEY_SIZE, ROPE_BASE = 64, 96, 496, 4, 2, 16, 32, 100.0
@@ -212,3 +212,16 @@ def test_mistakes_in_an_architecture_are_named(folder, tmp_path):
     register(Nameless())
     with pytest.raises(gemma3n.UnsupportedModel, match="gguf_modules lacks 'shared_norm'"):
         convert_model(folder, tmp_path / "toy.gguf")
+
+
+def test_hf_spelling_gives_a_folder_other_tensor_names(folder, tmp_path):
+    class Respelled(ToyFiles):
+        hf_spelling = NameMap({"mlp": "feed_forward"})
+
+    lm = gemma3n.load(folder)
+    register(Respelled())
+    lm.save(tmp_path / "respelled")
+    weights = load_file(tmp_path / "respelled" / "model.safetensors")
+    original = lm.model.layers[0].mlp.up_proj.weight
+    assert torch.equal(weights["model.layers.0.feed_forward.up_proj.weight"], original)
+    assert torch.equal(gemma3n.load(tmp_path / "respelled").model.layers[0].mlp.up_proj.weight, original)

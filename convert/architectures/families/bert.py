@@ -40,7 +40,7 @@ class BertFiles(Architecture):
     config_class, model_class = BertConfig, Bert
     hf_model_types, hf_class = ("bert",), "BertModel"
     hf_defaults = {"max_position_embeddings": 512, "layer_norm_eps": 1e-12, "type_vocab_size": 2}
-    hf_names = NameMap(
+    hf_spelling = NameMap(
         {f"layers.#.{ours}": f"encoder.layer.#.{theirs}" for ours, (theirs, _) in _IN_A_LAYER.items()}
         | {ours: theirs for ours, (theirs, _) in _OUTSIDE.items()}
     )

@@ -38,7 +38,7 @@ _LITE_LAYERS = (26, 27)
 class DeepSeek2Files(LlamaFiles):
     config_class, model_class = DeepSeek2Config, DeepSeek2
     hf_model_types, hf_class = ("deepseek_v2",), "DeepseekV2ForCausalLM"
-    hf_names = NameMap({"router": "mlp.gate", "experts": "mlp.experts", "shared_experts": "mlp.shared_experts"})
+    hf_spelling = NameMap({"router": "mlp.gate", "experts": "mlp.experts", "shared_experts": "mlp.shared_experts"})
     gguf_modules = {
         **Architecture.gguf_modules,
         **experts.GGUF_MODULES,

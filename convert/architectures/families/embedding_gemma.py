@@ -30,7 +30,7 @@ class EmbeddingGemmaFiles(Gemma4Files):
     config_class, model_class = EmbeddingGemmaConfig, EmbeddingGemma
     hf_model_types, hf_class = ("embedding_gemma2_text", "embedding_gemma2"), "EmbeddingGemma2TextModel"
     hf_defaults = Gemma4Files.hf_defaults | {"rope_parameters": {}}
-    hf_names = NameMap(
+    hf_spelling = NameMap(
         {name: f"ple_block.{name}" for name in _IN_A_LAYER} | {name: f"ple.{name}" for name in _BEFORE_THE_LAYERS}
     )
     hf_multimodal_prefix = "language_model."

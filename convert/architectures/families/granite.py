@@ -29,7 +29,7 @@ class GraniteFiles(LlamaFiles):
     config_class, model_class = GraniteConfig, Granite
     hf_model_types, hf_class = ("granitemoe",), "GraniteMoeForCausalLM"
     hf_needs_whole_heads = False
-    hf_names = NameMap(
+    hf_spelling = NameMap(
         {
             "router": "block_sparse_moe.router.layer",
             "experts.gate_up_proj": "block_sparse_moe.input_linear",

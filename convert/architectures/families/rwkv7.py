@@ -35,7 +35,7 @@ class RWKV7Files(Architecture):
     config_class, model_class = RWKV7Config, RWKV7
     hf_model_types, hf_class = ("rwkv7",), "RWKV7ForCausalLM"
     hf_defaults = {"head_dim": 64, "norm_eps": 1e-5, "tie_word_embeddings": False}
-    hf_names = NameMap(
+    hf_spelling = NameMap(
         {"embed_tokens": "embeddings", "embed_norm": "layers.0.pre_norm", "inward": "lora.0", "outward": "lora.2"}
         | {"mlp.up_proj": "ffn.key", "mlp.down_proj": "ffn.value", "layers.#.x_k": "layers.#.ffn.x_k"}
     )

@@ -38,7 +38,7 @@ class T5Files(Architecture):
     config_class, model_class = T5Config, T5
     hf_model_types, hf_class, hf_layers_key = ("t5",), "T5ForConditionalGeneration", "num_layers"
     hf_defaults = {"feed_forward_proj": "relu", "tie_word_embeddings": True, "layer_norm_epsilon": 1e-6}
-    hf_names = NameMap(
+    hf_spelling = NameMap(
         _stack("encoder.", "encoder", _SELF | _MLP)
         | _stack("", "decoder", _SELF | _CROSS | _MLP)
         | {"embed_tokens.weight": "shared.weight"}
@@ -128,7 +128,7 @@ class T5Files(Architecture):
 
     def hf_name(self, name: str, config: Any) -> str:
         """An FFN without a gate has a name of its own for its first matrix."""
-        theirs = self.hf_names.theirs(name)
+        theirs = self.hf_spelling.theirs(name)
         return theirs if config.is_gated else theirs.replace(".wi_1.", ".wi.")
 
     def our_spelling(self, name: str) -> str:

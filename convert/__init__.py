@@ -5,7 +5,7 @@ from .adapters.control_vector import ControlVector, read_control_vector
 from .adapters.lora import adaptable, check_fit, check_weights, replaceable
 from .adapters.merge import merged
 from .architectures import Architecture, Assumed, NamedSlice, NameMap, architecture_of, register
-from .build import Placement, build_model
+from .build import Placement, build_model, build_tower
 from .caveats import warn
 from .checkpoint import Checkpoint, Factors, Stored, model_name
 from .conversion import Conversion, export
@@ -20,7 +20,7 @@ from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
 from .structure import stored_weights
-from .towers.checkpoint import build_tower, kind_of, tower_of
+from .towers.checkpoint import kind_of, tower_of
 from .towers.source import Media, TowerSource, checked_media
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The tensors that a config calls for, and checking a file's against them."""
+"""Checks the names and shapes of a file's tensors against a model or a tower."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from ..errors import BadCheckpoint
 from ..kernels.ops.products import row_tiles
@@ -14,33 +15,43 @@ from ..model.weights import Routed
 from .architectures import Architecture, architecture_of
 from .checkpoint import HEAD, TABLE, Stored, some
 
+Shape = tuple[int, ...]
+
 
 def skeleton(config: Config) -> Backbone:
-    """The model without memory for its weights."""
+    """The model on the meta device, where its weights take no memory."""
     with torch.device("meta"):
         return architecture_of(config).model_class(config)
 
 
-def tensor_shapes(config: Config) -> Mapping[str, tuple[int, ...]]:
+def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+
+
+def tensor_shapes(config: Config) -> Mapping[str, Shape]:
     """Every tensor that the model needs. A tied head is not listed."""
     return _shapes(architecture_of(config), config)
 
 
 @lru_cache(maxsize=32)  # loading, converting and switching adapters each ask several times
-def _shapes(architecture: Architecture, config: Config) -> Mapping[str, tuple[int, ...]]:
+def _shapes(architecture: Architecture, config: Config) -> Mapping[str, Shape]:
     """The architecture is part of the key, since `register` can replace it."""
-    return {name: tuple(weight.shape) for name, weight in skeleton(config).named_parameters()}
+    return parameter_shapes(skeleton(config))
 
 
-def stacked_shapes(config: Config) -> Mapping[str, tuple[int, ...]]:
-    """Files give the matrices of experts an axis for the expert."""
+def stacked_shapes(config: Config) -> Mapping[str, Shape]:
+    """The experts' matrices as files have them: [experts, rows, columns]. The model has [experts * rows, columns]."""
     return _stacked_shapes(architecture_of(config), config)
 
 
 @lru_cache(maxsize=32)
-def _stacked_shapes(architecture: Architecture, config: Config) -> Mapping[str, tuple[int, ...]]:
-    routed = {path: module for path, module in skeleton(config).named_modules() if isinstance(module, Routed)}
-    return {f"{path}.weight": (m.count, m.shape[0] // m.count, m.shape[1]) for path, m in routed.items()}
+def _stacked_shapes(architecture: Architecture, config: Config) -> Mapping[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    for path, module in skeleton(config).named_modules():
+        if isinstance(module, Routed):
+            rows, columns = module.shape
+            shapes[f"{path}.weight"] = (module.count, rows // module.count, columns)
+    return shapes
 
 
 def check_layer_count(origin: object, layers: int, tensors: int) -> None:
@@ -48,27 +59,57 @@ def check_layer_count(origin: object, layers: int, tensors: int) -> None:
         raise BadCheckpoint(f"{origin} claims {layers} layers but has {tensors} tensors")
 
 
+def fit_tensors(
+    origin: object,
+    tensors: Mapping[str, Stored],
+    shapes: Mapping[str, Shape],
+    *,
+    reshaped: Callable[[str, Stored], Stored],
+    owner: str,
+    file_name: Callable[[str], str] = str,
+) -> dict[str, Stored]:
+    """The tensors in the given shapes. Raises if one is missing, is unknown or has another shape.
+
+    reshaped: is tried on a tensor of another shape. It returns the tensor unchanged if it cannot help.
+    owner, file_name: what error messages call the model, and each tensor.
+    """
+    missing = [file_name(name) for name in shapes if name not in tensors]
+    if missing:
+        raise BadCheckpoint(f"{origin} lacks the tensor {some(missing)}")
+    unknown = [file_name(name) for name in tensors if name not in shapes]
+    if unknown:
+        raise BadCheckpoint(f"{origin} has a tensor that its {owner} has no place for: {some(unknown)}")
+    fitted = dict(tensors)
+    for name, shape in shapes.items():
+        if fitted[name].shape != shape:
+            fitted[name] = reshaped(name, fitted[name])
+        found = fitted[name].shape
+        if found != shape:
+            raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
+    return fitted
+
+
 def fit_to_model(
     origin: Path, config: Config, tensors: dict[str, Stored], file_name: Callable[[str], str]
 ) -> tuple[Config, dict[str, Stored]]:
-    """Checks each tensor against the model, drops the unused ones, and settles whether the head is tied."""
+    """`fit_tensors` for a text model. It also drops the unused tensors, and decides whether the head is tied."""
     unused = unused_tensors(config, tensors)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
     if HEAD in tensors:
         config = replace(config, tied_head=config.tied_head and _equal(tensors[HEAD], tensors.get(TABLE)))
         if config.tied_head:
             del tensors[HEAD]
+
+    def without_expert_axis(name: str, tensor: Stored) -> Stored:
+        if tensor.shape != stacked_shapes(config).get(name):
+            return tensor
+        return replace(tensor, data=tensor.data.flatten(0, 1))
+
     shapes = tensor_shapes(config)
-    if missing := [file_name(name) for name in shapes if name not in tensors]:
-        raise BadCheckpoint(f"{origin} lacks the tensor {some(missing)}")
-    if unknown := [file_name(name) for name in tensors if name not in shapes]:
-        raise BadCheckpoint(f"{origin} has a tensor that its configuration has no place for: {some(unknown)}")
-    for name, shape in shapes.items():
-        if len(tensors[name].shape) == 3 and tensors[name].shape == stacked_shapes(config).get(name):
-            tensors[name] = replace(tensors[name], data=tensors[name].data.flatten(0, 1))
-        if (found := tensors[name].shape) != shape:
-            raise BadCheckpoint(f"{origin}: tensor {file_name(name)} has shape {list(found)}, not {list(shape)}")
-    return config, tensors
+    fitted = fit_tensors(
+        origin, tensors, shapes, reshaped=without_expert_axis, owner="configuration", file_name=file_name
+    )
+    return config, fitted
 
 
 def unused_tensors(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -76,7 +117,10 @@ def unused_tensors(config: Config, tensors: dict[str, Stored]) -> dict[str, Stor
 
 
 def _equal(a: Stored, b: Stored | None) -> bool:
-    if b is None or (a.type, a.shape) != (b.type, b.shape) or a.data.ndim != 2 or not a.data.numel():
+    """Whether two matrices have the same type and values. They are compared in tiles, to keep memory low."""
+    if b is None or a.type != b.type or a.shape != b.shape:
+        return False
+    if a.data.ndim != 2 or not a.data.numel():
         return False
     for rows in row_tiles(a.data, a.packing):
         if not torch.equal(a.data[rows].cpu(), b.data[rows].cpu()):

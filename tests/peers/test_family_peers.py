@@ -13,10 +13,10 @@ from senses import picture, sound, sound_file
 from trained import llama_cpp_logits, llama_cpp_source, their_converter
 
 import gemma3n
+from gemma3n.convert import build_tower
 from gemma3n.convert.architectures import gguf_architecture
 from gemma3n.convert.gguf.file import GGUFFile
 from gemma3n.convert.gguf.tokenizer import read_tokenizer
-from gemma3n.convert.towers.checkpoint import build_tower
 from gemma3n.convert.towers.projector import read_projector
 
 pytestmark = pytest.mark.llama_cpp

@@ -15,7 +15,7 @@ from conversions import LIKE_E2B, save_model
 from senses import picture, save_multimodal, save_tokenizer, tower_tensors
 
 import gemma3n
-from gemma3n.convert.towers.checkpoint import build_tower
+from gemma3n.convert import build_tower
 from gemma3n.convert.towers.projector import read_projector
 
 pytestmark = pytest.mark.llama_cpp

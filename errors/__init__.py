@@ -26,7 +26,7 @@ class BadCheckpoint(Error, ValueError):
 
 
 class UnsupportedModel(BadCheckpoint):
-    """A sound checkpoint uses an architecture or a feature that is not implemented."""
+    """An undamaged checkpoint uses an architecture or a feature that is not implemented."""
 
 
 class ChatTemplateError(Error, ValueError):

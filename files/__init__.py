@@ -1,1 +1,1 @@
-"""Reading the files that people give us, and writing so that nothing is lost."""
+"""File handling: reading users' text and JSON Lines, atomic writes, and locks between processes."""

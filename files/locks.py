@@ -1,4 +1,4 @@
-"""Locks between processes. The system frees one when its holder dies, and no file stays once it is released."""
+"""File locks between processes. The system frees a lock when its holder dies, and releasing one deletes its file."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def locked(path: Path) -> Iterator[None]:
     """Holds the lock file `path`.
 
     The last holder may unlink the file between our opening and our locking it, and a newcomer then locks a new one.
-    So a lock counts only if the name led to one and the same file before and after it was taken.
+    So a lock counts only if `path` names the same file before and after it was taken. Raises `Busy` if it is held.
     """
     from filelock import FileLock, Timeout
 
@@ -32,8 +32,8 @@ def locked(path: Path) -> Iterator[None]:
                     yield
                     return
                 finally:
-                    before.close()  # Windows removes no file that is open
-                    with suppress(OSError):  # before the release, so the name can only be this very file's
+                    before.close()  # Windows cannot delete an open file
+                    with suppress(OSError):  # done while locked, so that it cannot delete a newcomer's file
                         path.unlink()
 
 

@@ -1,5 +1,6 @@
-"""Reading text as people really save it."""
+"""Reading users' text files, with errors that name the cause."""
 
+import io
 import json
 import os
 from pathlib import Path
@@ -25,21 +26,20 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def decode_text(data: bytes, name: str, first_line: int = 1) -> str:
     """UTF-8, UTF-16 or UTF-32, with every line ending turned into a newline."""
     refuse_binary(data, name)
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        if encoding == "utf-8" and b"\0" in data:
+        if error.encoding == "utf-8" and b"\0" in data:
             raise InvalidArgument(f"{name} has NUL bytes, so it is not text") from None
         line = data.count(b"\n", 0, error.start) + first_line
         raise InvalidArgument(f"{name} is not {error.encoding.upper()} text (line {line}); save it as UTF-8") from None
     if "\0" in text:
         raise InvalidArgument(f"{name} has NUL bytes, so it is not text")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff")  # some programs add a BOM to a text that already has one
 
 
 def refuse_binary(start: bytes, name: str) -> None:
-    """Names the files that people often give in place of a text, by their first bytes."""
+    """Raises if these first bytes are those of a format that people often mistake for plain text."""
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
             raise InvalidArgument(f"{name} is {kind}")

@@ -1,4 +1,4 @@
-"""The rules by which every output is written."""
+"""Writing output files: when one may be overwritten, replacing one atomically, and one writer at a time."""
 
 import os
 import threading
@@ -17,16 +17,19 @@ _sole_writers: set[tuple[int, int, Path]] = set()  # process, thread and file
 def check_replaceable(
     paths: Iterable[Path], force: bool, objection: Callable[[Path], Exception | None] | None = None
 ) -> None:
-    """The overwrite rule: only a file is replaced, only with `force`, and never one that `objection` has an error for.
+    """Raises unless each path is free or may be overwritten. Only a file may be, and only with `force`.
 
-    That is for a slip of the name, which must not put an output in the place of its source, or of a model.
+    objection: returns an error for a file that even `force` must not replace, such as the output's own source.
     """
     existing = [path for path in paths if os.path.lexists(path)]
     for path in existing:
         with explaining_write(path):
-            if path.exists() and not path.is_file():
+            if not path.exists():  # a dangling link
+                continue
+            if not path.is_file():
                 raise OSError("it is a folder or a device")
-            if objection and path.exists() and (refusal := objection(path)):
+            refusal = objection(path) if objection else None
+            if refusal:
                 raise refusal
     if existing and not force:
         raise needs_force(f"{existing[0]} exists")
@@ -65,8 +68,9 @@ def sole_writer(path: str | os.PathLike[str], rival: str) -> Iterator[None]:
     """Refuses other threads and processes that ask for the same file, until the block ends. `rival` names them."""
     check_replaceable([user_path(path)], force=True)
     target = user_path(path).resolve()
+    claim = (os.getpid(), threading.get_ident(), target)
     with ExitStack() as held:
-        if (claim := (os.getpid(), threading.get_ident(), target)) not in _sole_writers:
+        if claim not in _sole_writers:  # the thread that holds the lock may enter again
             try:
                 with explaining_write(path):
                     held.enter_context(locked(target.with_name(f".{target.name[:200]}.lock")))
@@ -79,6 +83,7 @@ def sole_writer(path: str | os.PathLike[str], rival: str) -> Iterator[None]:
 
 @contextmanager
 def explaining_write(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns an `OSError` into a `FileAccessError` that names the path."""
     try:
         yield
     except Error:

@@ -1,4 +1,4 @@
-"""From images and sound to a prompt's embeddings. Pillow, soundfile and soxr are imported when they are needed."""
+"""Images and audio: decoding them, and embedding them with a tower. Pillow, soundfile and soxr load lazily."""
 
 from .sources import require_libraries
 from .towers import Towers

@@ -1,4 +1,4 @@
-"""A recording as the clips that a tower takes: log-mel spectrograms, or frames of plain samples."""
+"""Audio features for a tower: log-mel spectrograms, or frames of raw samples."""
 
 from collections.abc import Callable
 
@@ -7,24 +7,29 @@ import numpy as np
 from .sound import RATE
 
 CLIP_SAMPLES = 30 * RATE
-FRAME, _HOP = 512, 160
+FRAME = 512  # samples
+_HOP = 160  # samples between the starts of two frames: 10 ms
 _PRE_EMPHASIS = 0.97
 
 
 def emphasised_log_mel(samples: np.ndarray, bins: int) -> np.ndarray:
-    """Gemma 3n's. float32 [samples] -> [frames, bins], with a frame every 10 ms. It needs more than FRAME samples."""
-    frames = _frames(np.pad(samples, (0, -len(samples) % 128)), FRAME)
+    """Gemma 3n's features. float32 [samples] -> [frames, bins]. It needs more than FRAME samples."""
+    padded = np.pad(samples, (0, -len(samples) % 128))
+    frames = _frames(padded, FRAME)
     emphasised = np.hstack([frames[:, :1] * (1 - _PRE_EMPHASIS), frames[:, 1:] - _PRE_EMPHASIS * frames[:, :-1]])
-    return np.log(np.maximum(_mel(emphasised, 1024, bins, 125, 7600), 1e-5)).astype(np.float32)
+    mel = _mel(emphasised, fft_size=1024, bins=bins, lowest_hz=125, highest_hz=7600)
+    return np.log(np.maximum(mel, 1e-5)).astype(np.float32)
 
 
 def log_mel(samples: np.ndarray, bins: int) -> np.ndarray:
-    """Gemma 4's, likewise."""
-    return np.log(_mel(_frames(np.pad(samples, (_HOP, 0)), 2 * _HOP), 512, bins, 0, 8000) + 1e-3).astype(np.float32)
+    """Gemma 4's features. float32 [samples] -> [frames, bins]"""
+    padded = np.pad(samples, (_HOP, 0))
+    mel = _mel(_frames(padded, 2 * _HOP), fft_size=512, bins=bins, lowest_hz=0, highest_hz=8000)
+    return np.log(mel + 1e-3).astype(np.float32)
 
 
 def plain_frames(samples: np.ndarray, width: int) -> np.ndarray:
-    """[samples] -> [frames, width]. Silence fills the last."""
+    """[samples] -> [frames, width]. The last frame is padded with silence."""
     return np.pad(samples, (0, -len(samples) % width)).reshape(-1, width)
 
 
@@ -39,9 +44,14 @@ def _frames(samples: np.ndarray, length: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(samples[:-1], length)[::_HOP]
 
 
-def _mel(frames: np.ndarray, points: int, bins: int, lowest_hz: float, highest_hz: float) -> np.ndarray:
-    """Magnitudes under triangles whose corners are evenly spaced in mel, and which each peak at 1."""
-    magnitudes = np.abs(np.fft.rfft(frames * np.hanning(frames.shape[1] + 1)[:-1], points))
+def _mel(frames: np.ndarray, fft_size: int, bins: int, lowest_hz: float, highest_hz: float) -> np.ndarray:
+    """A mel spectrogram of magnitudes. [frames, length] -> [frames, bins]
+
+    The filters are triangles that peak at 1, with their corners evenly spaced in mel.
+    """
+    window = np.hanning(frames.shape[1] + 1)[:-1]  # periodic
+    magnitudes = np.abs(np.fft.rfft(frames * window, fft_size))
     corners = np.geomspace(700 + lowest_hz, 700 + highest_hz, bins + 2) - 700
-    hertz = np.fft.rfftfreq(points, 1 / RATE)
-    return magnitudes @ np.stack([np.interp(hertz, corners[i : i + 3], [0, 1, 0]) for i in range(bins)], 1)
+    hertz = np.fft.rfftfreq(fft_size, 1 / RATE)
+    filters = [np.interp(hertz, corners[i : i + 3], [0, 1, 0]) for i in range(bins)]
+    return magnitudes @ np.stack(filters, 1)

@@ -1,4 +1,4 @@
-"""An image, as people save it, to the pixels that a tower takes."""
+"""Decoding and resizing images, into the pixels that a vision tower takes."""
 
 import io
 from collections.abc import Iterator
@@ -29,17 +29,19 @@ _UPRIGHT = {
     7: ("TRANSVERSE", "right"),
     8: ("ROTATE_90", "right"),
 }
-_STRIP_PIXELS = 1 << 20  # that are converted at a time, so that a large image is held only once
+_STRIP_PIXELS = 1 << 20  # an image is converted in strips of this size, so that a large one is never copied whole
 
 
 def read_pixels(source: "bytes | Image", name: str, config: ImageConfig | None = None) -> Tensor:
-    """uint8 [height, width, 3]: upright, and on white. With a tower's config, at the size that it takes."""
+    """uint8 [height, width, 3]: upright, with transparency as white. With `config`, resized for that tower."""
     try:
         image = _opened(source, name) if isinstance(source, bytes) else source
         if not 0 < image.width * image.height <= MAX_PIXELS:
             raise InvalidArgument(f"{name} has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
         upright = _Upright(image)
-        return torch.cat(list(upright.strips())) if config is None else _resized(upright, config)
+        if config is None:
+            return torch.cat(list(upright.strips()))
+        return _resized(upright, config)
     except (InvalidArgument, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
@@ -47,23 +49,26 @@ def read_pixels(source: "bytes | Image", name: str, config: ImageConfig | None =
 
 
 class _Upright:
-    """An image as a person sees it."""
+    """An image with its EXIF orientation applied, read in horizontal strips."""
 
     def __init__(self, image: "Image") -> None:
         image.load()
         self._image = image
-        self._turn, self._top = None, "top"
-        with suppress(Exception):  # faulty EXIF is common, and spoils no pixel
-            self._turn, self._top = _UPRIGHT[image.getexif()[_ORIENTATION]]
-        self.width, self.height = image.size if self._top in ("top", "bottom") else image.size[::-1]
+        self._transpose: str | None = None
+        self._top = "top"
+        with suppress(Exception):  # faulty EXIF is common, and the pixels are still good
+            self._transpose, self._top = _UPRIGHT[image.getexif()[_ORIENTATION]]
+        is_sideways = self._top in ("left", "right")
+        self.width = image.height if is_sideways else image.width
+        self.height = image.width if is_sideways else image.height
 
     def strips(self) -> Iterator[Tensor]:
         """uint8 [rows, width, 3], from the top down."""
         white = self._white()
-        for strip in self._stored_strips():
+        for strip in self._upright_strips():
             yield torch.from_numpy(np.array(_on_white(strip, white)))
 
-    def _stored_strips(self) -> Iterator["Image"]:
+    def _upright_strips(self) -> Iterator["Image"]:
         from PIL import Image
 
         width, height = self._image.size
@@ -77,20 +82,24 @@ class _Upright:
                 "right": (width - stop, 0, width - start, height),
             }
             strip = self._image.crop(boxes[self._top])
-            yield strip.transpose(Image.Transpose[self._turn]) if self._turn else strip
+            yield strip.transpose(Image.Transpose[self._transpose]) if self._transpose else strip
 
     def _white(self) -> int | None:
         """The value of white in a grey image of 16 or 32 bits, which Pillow's `convert` would clip."""
-        if self._image.mode[0] not in "IF":
+        mode = self._image.mode
+        if not mode.startswith(("I", "F")):
             return None
-        if ";" in self._image.mode:
+        if ";" in mode:  # I;16 and its variants
             return 65535
-        brightest = max(_grey_values(strip).max() for strip in self._stored_strips())
-        return next((white for white in (1, 255) if brightest <= white), 65535)
+        # 32-bit images do not state their range.
+        brightest = max(_grey_values(strip).max() for strip in self._upright_strips())
+        if brightest <= 1:
+            return 1
+        return 255 if brightest <= 255 else 65535
 
 
 def _resized(image: _Upright, config: ImageConfig) -> Tensor:
-    """torch resizes the rows and then the columns, so narrowing each strip first changes no pixel."""
+    """Narrows each strip first, to save memory. torch also resizes the width first, so the pixels are the same."""
     height, width = config.size_for(image.height, image.width)
 
     def resize(pixels: Tensor, *size: int) -> Tensor:
@@ -107,16 +116,18 @@ def _resized(image: _Upright, config: ImageConfig) -> Tensor:
 def as_png(pixels: Tensor) -> bytes:
     from PIL import Image
 
-    Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(pixels.numpy()).save(file, "PNG")
     return file.getvalue()
 
 
 def _opened(data: bytes, name: str) -> "Image":
-    """Only its header is read. `Image.open` would apply its own limit, which is below what some phones take."""
+    """Reads only the header. It avoids `Image.open`, whose pixel limit is below the size of some phones' photos."""
     from PIL import Image
 
     Image.init()
-    for open_as, recognises in map(Image.OPEN.__getitem__, _FORMATS):
+    for image_format in _FORMATS:
+        open_as, recognises = Image.OPEN[image_format]
         if recognises and recognises(data[:16]) is True:
             return open_as(io.BytesIO(data), "")
     raise InvalidArgument(f"{name} is not an image in one of these formats: {', '.join(_FORMATS)}")
@@ -127,7 +138,7 @@ def _grey_values(image: "Image") -> np.ndarray:
 
 
 def _on_white(image: "Image", white: int | None) -> "Image":
-    """As 8-bit RGB. white: its value, in a grey image of more bits."""
+    """As 8-bit RGB, over a white background. white: the value of white, for a grey image of more than 8 bits."""
     from PIL import Image
 
     if white is not None:

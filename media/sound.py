@@ -1,4 +1,4 @@
-"""A recording, at any rate and with any channels, to mono samples at 16 kHz."""
+"""Decoding and resampling audio, into mono samples at 16 kHz."""
 
 import io
 import re
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,16 @@ import torch
 from ..errors import InvalidArgument, PromptTooLong
 from ..errors.checks import check_float
 
+if TYPE_CHECKING:
+    from soundfile import SoundFile
+
 RATE = 16_000
 MAX_SECONDS = 2 * 3600
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
-_BLOCK_VALUES, _LOUDEST = 1 << 20, 100
-_UNKNOWN_LENGTH = 2**63 - 1  # what libsndfile says of a file that was written as a stream
-_STREAMED_WAV_BYTES = 0x7FFF0000  # the least that such a WAV claims
+_BLOCK_VALUES = 1 << 20  # decoded at a time
+_MAX_AMPLITUDE = 100
+_UNKNOWN_LENGTH = 2**63 - 1  # the frame count that libsndfile reports for a file that was written as a stream
+_STREAMED_WAV_BYTES = 0x7FFF0000  # a WAV that was written as a stream claims at least this size
 
 
 class Samples(NamedTuple):
@@ -31,15 +35,21 @@ class Samples(NamedTuple):
     def of(cls, values: Any, rate: Any, name: str) -> "Samples":
         """values: floats or PCM integers, as [frames], [frames, channels] or [channels, frames]."""
         if isinstance(values, torch.Tensor):
-            values = (values.float() if values.is_floating_point() else values).numpy(force=True)
+            if values.is_floating_point():
+                values = values.float()  # NumPy has no bfloat16
+            values = values.numpy(force=True)
         try:
             array = np.asarray(values)
         except ValueError:  # rows of different lengths
             array = np.asarray(None)
-        if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype in (np.uint8, np.int16, np.int32)):
+        is_audio_type = array.dtype.kind == "f" or array.dtype in (np.uint8, np.int16, np.int32)
+        if array.ndim not in (1, 2) or not is_audio_type:
             found = f"{array.dtype} {list(array.shape)}"
             raise InvalidArgument(f"{name} must be floats, uint8, int16 or int32 on one or two axes, not {found}")
-        array = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
+        if array.ndim == 1:
+            array = array[:, None]
+        elif len(array) < array.shape[1]:  # [channels, frames]
+            array = array.T
         _check_length(len(array), check_float(f"the rate of {name}", rate), name)
         return cls(array, rate)
 
@@ -68,32 +78,34 @@ class Room(NamedTuple):
 
 
 def stated_seconds(source: Path | bytes | Samples) -> float:
-    """From a file's header alone. 0 if that does not tell, or cannot be read, which `read_sound` reports."""
+    """The duration in a file's header. 0 if it has none, or if it is unreadable, which `read_sound` reports."""
     import soundfile
 
     if isinstance(source, Samples):
         return len(source.values) / source.rate
     try:
-        with _holding_interrupts():
+        with _deferring_interrupts():
             header = soundfile.info(io.BytesIO(source) if isinstance(source, bytes) else source)
     except soundfile.LibsndfileError:
         return 0
-    # An MP3's length may be an estimate.
-    return 0 if header.frames == _UNKNOWN_LENGTH or header.format == "MP3" else header.duration
+    if header.frames == _UNKNOWN_LENGTH or header.format == "MP3":  # an MP3's length may be an estimate
+        return 0
+    return header.duration
 
 
 def read_sound(source: bytes | Samples, name: str, room: Room | None = None) -> np.ndarray:
-    """float32 [samples]. Decoding stops with an error as soon as it has passed the room."""
+    """float32 [samples]. Decoding stops with an error as soon as the sound is too long for `room`."""
     import soundfile
 
     if isinstance(source, Samples):
         return _resampled([source.as_floats()], source.rate, name, room)
     try:
         stream = io.BytesIO(source)
-        with _holding_interrupts():
+        with _deferring_interrupts():
             file = soundfile.SoundFile(stream)
         with file:
-            _check_length(0 if file.frames == _UNKNOWN_LENGTH else file.frames, file.samplerate, name)
+            stated_frames = 0 if file.frames == _UNKNOWN_LENGTH else file.frames
+            _check_length(stated_frames, file.samplerate, name)
             samples = _resampled(_blocks(file), file.samplerate, name, room)
             _require_whole(file, len(samples) / RATE, source, stream.tell(), name)
             return samples
@@ -105,15 +117,15 @@ def as_wav(samples: np.ndarray) -> bytes:
     import soundfile
 
     file = io.BytesIO()
-    with _holding_interrupts():
+    with _deferring_interrupts():
         soundfile.write(file, samples, RATE, "FLOAT", format="WAV")
     return file.getvalue()
 
 
-def _blocks(file: Any) -> Iterable[np.ndarray]:
+def _blocks(file: "SoundFile") -> Iterable[np.ndarray]:
     file.seekable = lambda: False  # or soundfile seeks after each block, which fails where the length is unknown
     while True:
-        with _holding_interrupts():
+        with _deferring_interrupts():
             block = file.read(_BLOCK_VALUES // file.channels, "float32", always_2d=True)
         if not len(block):
             return
@@ -121,7 +133,7 @@ def _blocks(file: Any) -> Iterable[np.ndarray]:
 
 
 @contextmanager
-def _holding_interrupts() -> Iterator[None]:
+def _deferring_interrupts() -> Iterator[None]:
     """Delivers a Ctrl-C after the block. libsndfile's callbacks would swallow it, and take it for the file's end."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
@@ -137,23 +149,31 @@ def _holding_interrupts() -> Iterator[None]:
             handler(*held[0])
 
 
-def _require_whole(file: Any, seconds: float, data: bytes, bytes_read: int, name: str) -> None:
-    """libsndfile stops without a word where a file is cut, and where its header promises less than it has."""
+def _require_whole(file: "SoundFile", seconds: float, data: bytes, bytes_read: int, name: str) -> None:
+    """Raises if only a part was decoded. libsndfile stops silently at a cut, and at the length that a header states."""
     if _is_cut(file, seconds, data):
         raise InvalidArgument(f"{name} is damaged or cut short: only {seconds:.1f} s of it can be read")
-    is_followed = file.format in ("MP3", "OGG") or not seconds  # in other formats, much may follow that is not sound
-    if is_followed and len(data) - bytes_read > max(len(data) // 20, 1 << 14):
+    # In other formats, a long tail may be metadata.
+    tail_may_be_sound = file.format in ("MP3", "OGG") or not seconds
+    unread_bytes = len(data) - bytes_read
+    if tail_may_be_sound and unread_bytes > max(len(data) // 20, 1 << 14):
         problem = f"only the first {seconds:.1f} s of {name} can be read: it is joined from several or lacks its length"
         raise InvalidArgument(f"{problem}. Save it anew, as WAV or FLAC")
 
 
-def _is_cut(file: Any, seconds: float, data: bytes) -> bool:
-    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.M):  # as it logs of a WAV
-        return int(sizes[2]) < int(sizes[1]) < _STREAMED_WAV_BYTES
-    if re.search("Junk after the last page.*ended unexpectedly", file.extra_info, re.S):  # and of an Ogg
+def _is_cut(file: "SoundFile", seconds: float, data: bytes) -> bool:
+    log = file.extra_info
+    wav_sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.M)
+    if wav_sizes:
+        stated, actual = map(int, wav_sizes.groups())
+        return actual < stated < _STREAMED_WAV_BYTES
+    if re.search("Junk after the last page.*ended unexpectedly", log, re.S):  # a cut Ogg
         return True
-    is_estimated = file.frames == _UNKNOWN_LENGTH or (file.format == "MP3" and not re.search(b"Xing|Info", data))
-    return not is_estimated and seconds < file.frames / file.samplerate - 0.1
+    if file.frames == _UNKNOWN_LENGTH:
+        return False
+    if file.format == "MP3" and not re.search(b"Xing|Info", data):  # without that tag, its length is an estimate
+        return False
+    return seconds < file.frames / file.samplerate - 0.1
 
 
 def _check_length(frames: int, rate: float, name: str) -> None:
@@ -166,14 +186,18 @@ def _check_length(frames: int, rate: float, name: str) -> None:
 def _resampled(blocks: Iterable[np.ndarray], rate: float, name: str, room: Room | None) -> np.ndarray:
     import soxr
 
-    resampler, parts, frames = soxr.ResampleStream(rate, RATE, 1), [], 0
+    resampler = soxr.ResampleStream(rate, RATE, 1)
+    parts = []
+    frames = 0
     for block in blocks:
         frames += len(block)
         _check_length(frames, rate, name)
         if room:
             room.require(frames / rate, name)
-        if not (np.abs(block) < _LOUDEST).all():
+        if not (np.abs(block) < _MAX_AMPLITUDE).all():
             raise InvalidArgument(f"{name} contains NaN or infinity, or values far outside [-1, 1]")
         if block.size:
-            parts.append(block.mean(1) if rate == RATE else resampler.resample_chunk(block.mean(1)))
-    return np.concatenate([*parts, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])
+            mono = block.mean(1)
+            parts.append(mono if rate == RATE else resampler.resample_chunk(mono))
+    parts.append(resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+    return np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""The forms in which a message can hold an image or a sound."""
+"""Sources of images and audio in a message: paths, bytes, data URLs, PIL images and arrays of samples."""
 
 import base64
 import os
@@ -16,14 +16,15 @@ from ..files.reading import read_bytes, user_path
 from ..text.parts import Medium, is_inline
 from .sound import Samples
 
-MAX_FILE_BYTES, _LONGEST_PATH = 2 << 30, 4096
+MAX_FILE_BYTES = 2 << 30
+_LONGEST_PATH = 4096
 _LIBRARIES = {"image": ("PIL",), "audio": ("soundfile", "soxr")}
 _FORMS = {"image": "a PIL image", "audio": "(samples, rate)"}
 
 
 class Content(NamedTuple):
     data: Any  # a file's path or bytes, a PIL image or `Samples`
-    name: str  # for messages
+    name: str  # for error messages
 
     def read(self) -> "Content":
         """With a file's bytes in place of its path."""
@@ -31,7 +32,7 @@ class Content(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Empty for a PIL image, which only its pixels identify."""
+        """A hash of the bytes or samples. Empty for a PIL image, which has to be decoded first."""
         if isinstance(self.data, Samples):
             values = np.ascontiguousarray(self.data.values)
             return f"{xxhash.xxh3_128_hexdigest(values.data)} {values.dtype} {values.shape} {self.data.rate}"
@@ -46,7 +47,8 @@ def require_libraries(kind: str) -> None:
 def content_of(medium: Medium) -> Content:
     """Checks that a file can be opened, but neither reads nor decodes it."""
     require_libraries(medium.kind)
-    source, name = _unwrapped(medium.source), medium.name
+    source = _from_dataset_cell(medium.source)
+    name = medium.name
     if source is None:
         raise InvalidArgument(f'{name} is missing. A part is like {{"type": "{medium.kind}", "{medium.kind}": PATH}}')
     if isinstance(source, bytes | bytearray | memoryview):
@@ -59,7 +61,7 @@ def content_of(medium: Medium) -> Content:
         raise InvalidArgument(f'{name} is too long for a path. Base64 goes in a data URL, after "data:;base64,"')
     if isinstance(source, str | os.PathLike):
         return Content(_from_file(source), os.fspath(source))
-    if medium.kind == "audio" and isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) == 0:
+    if medium.kind == "audio" and _is_samples_and_rate(source):
         return Content(Samples.of(source[0], source[1], name), name)
     if medium.kind == "image" and hasattr(source, "getexif"):
         return Content(source, name)
@@ -67,8 +69,12 @@ def content_of(medium: Medium) -> Content:
     raise InvalidArgument(f"{name} must be {forms}, not {type(source).__name__}")
 
 
-def _unwrapped(source: Any) -> Any:
-    """A cell of Hugging Face's datasets."""
+def _is_samples_and_rate(source: object) -> bool:
+    return isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) == 0
+
+
+def _from_dataset_cell(source: Any) -> Any:
+    """Unwraps the dict in which Hugging Face's datasets hold a medium. Any other source is returned as it is."""
     if not isinstance(source, Mapping):
         return source
     if "array" in source:
@@ -82,12 +88,13 @@ def _from_file(path: str | os.PathLike[str]) -> Path | bytes:
         return read_bytes(path)
     if file.stat().st_size > MAX_FILE_BYTES:
         raise InvalidArgument(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    read_bytes(path, 0)
+    read_bytes(path, 0)  # raises if it cannot be opened
     return file
 
 
 def _from_data_url(url: str, name: str) -> bytes:
+    payload = url.partition(",")[2]
     try:
-        return base64.b64decode(url.partition(",")[2] + "==", altchars="-_")
+        return base64.b64decode(payload + "==", altchars="-_")  # also takes URL-safe base64, and missing padding
     except ValueError as error:
         raise InvalidArgument(f"{name} is not valid base64: {error}") from None

@@ -65,10 +65,10 @@ def test_a_running_tower_holds_up_only_other_media(post, lm, monkeypatch):
     layer = lm.tower("audio").audio_tower.conformer[0]
     layer.register_forward_pre_hook(lambda *_: has_started.set() or (may_end.wait(60) and None))
     with ThreadPoolExecutor() as pool:
-        hearing = pool.submit(post, asking(CLIP))
+        audio_reply = pool.submit(post, asking(CLIP))
         try:
             assert has_started.wait(60) and post(asking("Hi"))[0] == 200 and post(asking(CLIP))[0] == 429
-            assert not hearing.done()
+            assert not audio_reply.done()
         finally:
             may_end.set()
-        assert hearing.result()[0] == 200
+        assert audio_reply.result()[0] == 200

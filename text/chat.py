@@ -1,4 +1,4 @@
-"""From messages to ids, through a chat template. What a user wrote becomes a control token only on request."""
+"""Chat templates: from messages to token ids. A marker in a message becomes a control token only on request."""
 
 import json
 import os
@@ -59,8 +59,8 @@ class ChatTemplate:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ChatTemplate":
         source = read_text(path)
-        wrapped = str(path).endswith(".json") or re.match(r"\s*<(!doctype|html)", source, re.I)
-        if wrapped or not re.search(r"\{[{%][^}]*\bmessages\b", source):
+        is_json_or_html = str(path).endswith(".json") or re.match(r"\s*<(!doctype|html)", source, re.I)
+        if is_json_or_html or not re.search(r"\{[{%][^}]*\bmessages\b", source):
             raise ChatTemplateError(f"{path} is not a Jinja chat template, which renders `messages`")
         return cls(source)
 
@@ -73,41 +73,47 @@ class ChatTemplate:
         return self.layout(messages, tokenizer, ChatSettings(ask, special), refuse_media).ids
 
     def layout(
-        self, messages: Messages, tokenizer: Tokenizer, chat_settings: ChatSettings, slots_of: Callable[[Medium], Slots]
+        self, messages: Messages, tokenizer: Tokenizer, settings: ChatSettings, slots_of: Callable[[Medium], Slots]
     ) -> PromptLayout:
-        """`encode`, for messages that may have images and sound. To the template, each is a short text."""
-        checked, media = checked_messages(messages, self._roles, chat_settings.mends)
-        checked, tools = (
-            with_parsed_calls(checked),
-            chat_settings.tool_config.declarations() if chat_settings.tool_config else None,
-        )
-        given = json.dumps([checked, tools, chat_settings.variables], ensure_ascii=False, default=str)
-        guard, mark = _unused_characters(self.source + given)
+        """Like `encode`, for messages that may have images and sound.
 
-        def defused(value: Any, always: bool = False) -> Any:
-            is_kept = chat_settings.special and not always
-            return value if is_kept else map_strings(value, lambda text: tokenizer.markers.defuse(text, guard))
+        Two characters that occur nowhere else pass through the template. `guard` breaks up the markers in the messages,
+        so that only the template's own become control tokens. `fence` surrounds the number that stands for a medium.
+        """
+        checked, media = checked_messages(messages, self._roles, settings.mends)
+        checked = with_parsed_calls(checked)
+        tools = settings.tool_config.declarations() if settings.tool_config else None
+        all_input = json.dumps([checked, tools, settings.variables], ensure_ascii=False, default=str)
+        guard, fence = _two_unused_characters(self.source + all_input)
 
-        marked = [message | {"content": _marked(message["content"], mark)} for message in checked]
-        turns = [defused(message, always=message["role"] == "tool") for message in marked]
-        bos, eos = ("" if i is None else tokenizer.piece(i) for i in (tokenizer.bos_id, tokenizer.eos_id))
-        begun = _begun_reply(turns) if chat_settings.continues else ""
-        variables = defused(chat_settings.variables) | {"bos_token": bos, "eos_token": eos}
+        def escaped(value: Any, always: bool = False) -> Any:
+            if settings.special and not always:
+                return value
+            return map_strings(value, lambda text: tokenizer.markers.defuse(text, guard))
+
+        turns = []
+        for message in checked:
+            turn = message | {"content": _with_media_placeholders(message["content"], fence)}
+            turns.append(escaped(turn, always=message["role"] == "tool"))
+        bos = "" if tokenizer.bos_id is None else tokenizer.piece(tokenizer.bos_id)
+        eos = "" if tokenizer.eos_id is None else tokenizer.piece(tokenizer.eos_id)
+        partial_reply = _pop_partial_reply(turns) if settings.continues else ""
+        variables = escaped(settings.variables) | {"bos_token": bos, "eos_token": eos}
         try:
-            text = self._written(turns, defused(tools), variables, chat_settings, tokenizer)
-        except Rejection as rejection:  # which is mostly about the roles, but seldom names them
+            text = self._render_turns(turns, escaped(tools), variables, settings, tokenizer)
+        except Rejection as rejection:  # it is usually about the roles, but seldom names them
             raise ChatTemplateError(f"{rejection} ({_quoted_roles(messages)})") from None
-        if begun:  # it is a part of the answer, and not of a thought that the template opened
-            text = text.removesuffix(OPEN_THOUGHT) + begun
-        stretches = (text.lstrip() if bos and text.lstrip().startswith(bos) else text).split(mark)
-        written = [number.replace(guard, "") for number in stretches[1::2]]
-        if sorted(written) != sorted(map(str, range(len(media)))):
+        if partial_reply:  # it belongs to the answer, and not to a thought that the template opened
+            text = text.removesuffix(OPEN_THOUGHT) + partial_reply
+        if bos and text.lstrip().startswith(bos):
+            text = text.lstrip()
+
+        stretches = text.split(fence)  # text, a medium's number, text, and so on
+        numbers = [number.replace(guard, "") for number in stretches[1::2]]
+        if sorted(numbers) != sorted(map(str, range(len(media)))):
             raise ChatTemplateError("the chat template leaves out or repeats an image or a sound")
-        texts = [
-            [part.replace(guard, "") if isinstance(part, str) else part for part in tokenizer.markers.split(stretch)]
-            for stretch in stretches[::2]
-        ]
-        return PromptLayout.of(texts, [slots_of(media[int(number)]) for number in written], tokenizer)
+        texts = [_split_at_markers(stretch, tokenizer, guard) for stretch in stretches[::2]]
+        return PromptLayout.of(texts, [slots_of(media[int(number)]) for number in numbers], tokenizer)
 
     def render(
         self, messages: Messages, bos_token: str = "", eos_token: str = "", ask: bool = True, **variables: Any
@@ -117,49 +123,54 @@ class ChatTemplate:
         )
 
     def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax | None:
-        """Its own way to write a tool call, if it has one."""
+        """The template's own syntax for a tool call, if it has one."""
+        if "tool_calls" not in self.source:
+            return None
 
         def before_stop(text: str) -> str:
             stops = ["<eos>", *self.end_of_turn, *map(tokenizer.piece, tokenizer.stop_ids)]
             return re.split("|".join(map(re.escape, filter(None, stops))), text)[0]
 
-        return (
-            learn_syntax(partial(self.render, eos_token="<eos>"), before_stop) if "tool_calls" in self.source else None
-        )
+        return learn_syntax(partial(self.render, eos_token="<eos>"), before_stop)
 
-    def _written(
+    def _render_turns(
         self,
         turns: list[Message],
-        tools: Any,
+        tools: list[dict[str, Any]] | None,
         variables: dict[str, Any],
-        chat_settings: ChatSettings,
+        settings: ChatSettings,
         tokenizer: Tokenizer,
     ) -> str:
-        def render(turns: list[Message], tools: Any) -> str:
-            shaped = [message | {"content": self._shaped(message["content"])} for message in turns]
-            given = variables | {"messages": shaped, "add_generation_prompt": chat_settings.ask}
-            return self._jinja.render(**given | {"tools": tools} if tools else given)
+        """Rearranges the turns into a form that this template accepts, and renders them."""
 
-        has_calls = tools or any("tool_calls" in message for message in turns)
-        if has_calls and not self.call_syntax(tokenizer):
-            turns, tools = in_plain_turns(turns, tools), None
+        def render(turns: list[Message], tools: list[dict[str, Any]] | None) -> str:
+            shaped = [message | {"content": self._shaped(message["content"])} for message in turns]
+            context = variables | {"messages": shaped, "add_generation_prompt": settings.ask}
+            if tools:
+                context["tools"] = tools
+            return self._jinja.render(**context)
+
+        uses_tools = tools or any("tool_calls" in message for message in turns)
+        if uses_tools and not self.call_syntax(tokenizer):
+            turns = in_plain_turns(turns, tools)
+            tools = None
         elif is_gemma4(self.source):
-            turns = as_gemma4_turns(turns, chat_settings.ask, keeps_thoughts=bool(variables.get("preserve_thinking")))
+            turns = as_gemma4_turns(turns, settings.ask, keeps_thoughts=bool(variables.get("preserve_thinking")))
             if "tool_call_id" not in self._jinja.strings | self._jinja.fields:
                 turns = with_embedded_results(turns)
         turns = with_one_system_message(turns, keep_later=self._takes_later_system_messages)
-        if (
-            chat_settings.mends
-            and [each["role"] for each in turns] == ["system"]
-            and not self._shows_probe(("system", _PROBE))
-        ):
-            turns = [turns[0] | {"role": "user"}]
+        is_only_system = [turn["role"] for turn in turns] == ["system"]
+        if settings.mends and is_only_system and not self._shows_probe(("system", _PROBE)):
+            turns = [turns[0] | {"role": "user"}]  # the template would drop a system message that stands alone
         try:
             return render(turns, tools)
         except Rejection:
-            if not chat_settings.mends:
+            if not settings.mends:
                 raise
-        return render(alternating(turns if tools else in_plain_turns(turns, None)), tools)
+        # Most templates that reject a chat want user and assistant to alternate.
+        if not tools:
+            turns = in_plain_turns(turns, None)
+        return render(alternating(turns), tools)
 
     def _shaped(self, content: Content) -> Content:
         """The content in a form that this template reads."""
@@ -193,6 +204,7 @@ class ChatTemplate:
         return self._shows_probe(*((role, self._shaped(text)) for role, text in turns))
 
     def _shows_probe(self, *turns: tuple[str, Content]) -> bool:
+        """Whether the template accepts these (role, content) turns, and writes the probe text that one of them has."""
         messages: list[Message] = [{"role": role, "content": content} for role, content in turns]
         try:
             return _PROBE in self.render(messages)
@@ -213,30 +225,40 @@ class _Parts(list[dict[str, Any]]):
         return other + str(self) if isinstance(other, str) else [*other, *self]
 
 
-def _begun_reply(turns: list[Message]) -> str:
-    """Takes it off the turns."""
+def _pop_partial_reply(turns: list[Message]) -> str:
+    """Removes the assistant's last message from `turns`, and returns its text."""
     if len(turns) < 2 or standard_role(turns[-1]["role"]) != "assistant" or "tool_calls" in turns[-1]:
         raise InvalidArgument("only a last message of the assistant, without tool calls, can be continued")
     return text_of(turns.pop()["content"])
 
 
-def _marked(content: Content, mark: str) -> Content:
+def _with_media_placeholders(content: Content, fence: str) -> Content:
+    """Each medium becomes a text part: its number between two fences."""
     if isinstance(content, str):
         return content
-    return [part if "type" in part else {"type": "text", "text": f"{mark}{part['medium']}{mark}"} for part in content]
+    return [part if "type" in part else {"type": "text", "text": f"{fence}{part['medium']}{fence}"} for part in content]
 
 
-def _unused_characters(text: str) -> list[str]:
+def _split_at_markers(text: str, tokenizer: Tokenizer, guard: str) -> list[str | int]:
+    """The template's markers as ids, and the text between them without its guards."""
+    return [part.replace(guard, "") if isinstance(part, str) else part for part in tokenizer.markers.split(text)]
+
+
+def _two_unused_characters(text: str) -> list[str]:
     used = set(text)
-    if len(unused := list(islice((chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used), 2))) == 2:
-        return unused
-    raise InvalidArgument("the messages use every private-use character of Unicode")
+    candidates = (chr(code) for code in _PRIVATE_CHARACTERS if chr(code) not in used)
+    unused = list(islice(candidates, 2))
+    if len(unused) < 2:
+        raise InvalidArgument("the messages use every private-use character of Unicode")
+    return unused
 
 
 def _quoted_roles(messages: Messages) -> str:
-    """Enough of them to show the first that is out of turn."""
+    """For an error message: a few of the roles, which include the first that breaks the alternation."""
     roles = [message["role"] for message in messages]
-    odd = next((i for i in range(3, len(roles)) if roles[i] != roles[i - 2]), 0)
-    first = max(0, odd + 1 - _ROLES_QUOTED)
+    out_of_turn = next((i for i in range(3, len(roles)) if roles[i] != roles[i - 2]), 0)
+    first = max(0, out_of_turn + 1 - _ROLES_QUOTED)
     shown = ", ".join(f"{role!r:.40}" for role in roles[first : first + _ROLES_QUOTED])
-    return f"the roles from message {first} on are {shown}" + ", ..." * (len(roles) > first + _ROLES_QUOTED)
+    if len(roles) > first + _ROLES_QUOTED:
+        shown += ", ..."
+    return f"the roles from message {first} on are {shown}"

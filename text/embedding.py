@@ -1,4 +1,4 @@
-"""How a model's makers meant it to embed or to rank, and the prompts that follow from that."""
+"""Embedding and reranking: a model's pooling config, and the prompts that it calls for."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,15 +25,15 @@ class PoolingConfig:
     pooling: str = "mean"
     normalize: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # what goes before a text, by the name of a task
-    limit: int | None = None  # of a text's tokens, if that is below the model's context
-    usual_task: str | None = None
+    limit: int | None = None  # the most tokens in a text, if that is below the model's context
+    usual_task: str | None = None  # the task when the caller names none
     lowercases: bool = False
     dimensions: int | None = None  # how many of a vector's leading dimensions are kept, after it is normalized
     similarity: str = "cosine"  # how vectors are meant to be compared, in sentence-transformers' words
     activation: str | None = None  # what a reranker's logit goes through
 
     def prefix(self, task: str | None) -> str:
-        """Every model takes "query" and "document", even if it tells no difference."""
+        """The text that goes before an input. Every model accepts "query" and "document", if only as no prefix."""
         document = self.prompts.get("passage", self.prompts.get("corpus", ""))
         known = {"query": "", "document": document, **self.prompts}
         if task is not None and (not isinstance(task, str) or task not in known):
@@ -58,9 +58,14 @@ def are_parts(given: Any) -> bool:
 def read_input(
     reader: PromptReader, given: Any, prefix: str, lowercases: bool, special: bool | None, room: int | None
 ) -> Prompt:
-    """given: what `reader.plain` takes, a part as in a message, or a list of parts. room: as in `reader.outline`."""
+    """The prompt for one input to embed.
+
+    given: what `reader.plain` takes, a part as in a message, or a list of parts.
+    room: as in `reader.layout`.
+    """
     if are_parts(given):
-        return _of_parts(reader, [given] if isinstance(given, Mapping) else given, prefix, lowercases, room)
+        parts = [given] if isinstance(given, Mapping) else given
+        return _read_parts(reader, parts, prefix, lowercases, room)
     if isinstance(given, str):
         return reader.plain(_cased(prefix + given, lowercases), special)
     if prefix:
@@ -71,26 +76,31 @@ def read_input(
 def read_pairs(
     reader: PromptReader, pooling_config: PoolingConfig, query: Any, documents: Any, room: int
 ) -> list[Prompt]:
-    """For a reranker: the query, and then each document."""
+    """A reranker's prompts: for each document, the query followed by that document."""
     documents = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else [None]
     if not isinstance(query, str) or not all(isinstance(each, str) for each in documents):
         raise InvalidArgument("rerank takes a text as its query, and a list of texts as its documents")
-    asked = reader.plain(_cased(pooling_config.prefix(None) + query, pooling_config.lowercases))
-    if len(asked) + 1 >= room:
-        raise PromptTooLong(f"the query has {len(asked)} tokens, which leaves no room in the model's {room}")
-    ending = Prompt(asked.ids[-1:] if reader.tokenizer.adds_eos else [])
-    return [asked + reader.continuation(_cased(each, pooling_config.lowercases)) + ending for each in documents]
+    query_prompt = reader.plain(_cased(pooling_config.prefix(None) + query, pooling_config.lowercases))
+    if len(query_prompt) + 1 >= room:
+        raise PromptTooLong(f"the query has {len(query_prompt)} tokens, which leaves no room in the model's {room}")
+    ending = Prompt(query_prompt.ids[-1:] if reader.tokenizer.adds_eos else [])
+    return [query_prompt + reader.continuation(_cased(each, pooling_config.lowercases)) + ending for each in documents]
 
 
 def fitted(
     prompts: list[Prompt], room: int, truncate: bool, tokenizer: Tokenizer, numbers: Sequence[int]
 ) -> list[Prompt]:
-    """One that is cut keeps the marker at its end."""
+    """The prompts, each of at most `room` tokens. A truncated one keeps its final EOS.
+
+    numbers: what to call each prompt in an error message.
+    """
 
     def cut(index: int, prompt: Prompt) -> Prompt:
         if not truncate:
-            number, advice = numbers[index] if index < len(numbers) else index, "Split it, or set truncate"
-            raise PromptTooLong(f"text {number} has {len(prompt)} tokens, but the context holds {room}. {advice}")
+            number = numbers[index] if index < len(numbers) else index
+            raise PromptTooLong(
+                f"text {number} has {len(prompt)} tokens, but the context holds {room}. Split it, or set truncate"
+            )
         ending = prompt.ids[-1:] if prompt.ids[-1] == tokenizer.eos_id else []
         return prompt.cut(room - len(ending)) + Prompt(ending)
 
@@ -98,13 +108,14 @@ def fitted(
 
 
 def _cased(text: str, lowercases: bool) -> str:
-    """Letter by letter, as tokenizers does it. `str.lower` would give a word's last sigma another form."""
+    """Lowercases letter by letter, as tokenizers does. On a whole word, `str.lower` changes a final sigma's form."""
     return "".join(map(str.lower, text)) if lowercases else text
 
 
-def _of_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: bool, room: int | None) -> Prompt:
+def _read_parts(reader: PromptReader, parts: list[Any], prefix: str, lowercases: bool, room: int | None) -> Prompt:
     (message,), media = checked_messages([{"role": "user", "content": parts}], (), mends=False)
-    texts: list[list[str | int]] = [["" if all(map(is_medium, parts)) else _cased(prefix, lowercases)]]
+    has_text = not all(map(is_medium, parts))
+    texts: list[list[str | int]] = [[_cased(prefix, lowercases) if has_text else ""]]
     for part in message["content"]:
         if "text" in part:
             texts[-1].append(_cased(part["text"], lowercases))

@@ -1,4 +1,4 @@
-"""The images and sound that a data set keeps in columns beside its messages, as TRL and LLaMA-Factory do."""
+"""Image and audio columns of a data set, as TRL and LLaMA-Factory keep them, moved into the messages."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def refuse_media_columns(row: Mapping[str, Any]) -> None:
 
 
 def is_blank(cell: object) -> bool:
-    """Whether it says nothing, as the cell of a column that only other rows use."""
+    """Whether the cell is empty, as in a column that only other rows use."""
     if isinstance(cell, str):
         return cell.strip() in ("", "[]", "{}")
     return cell is None or (isinstance(cell, list | tuple | Mapping) and not cell)
@@ -48,7 +48,7 @@ def _refuse_video(row: Mapping[str, Any]) -> None:
 
 
 def _column(row: Mapping[str, Any], kind: str) -> str | None:
-    """The name of the one that has this kind of medium. A path or an address beside the medium only describes it."""
+    """The column with this kind of medium. A column such as "image" takes precedence over one such as "image_url"."""
     for pattern in (f"{kind}s?", f"{kind}s?_(url|path|file)s?"):
         names = [name for name, cell in row.items() if re.fullmatch(pattern, name) and not is_blank(cell)]
         if len(names) > 1:
@@ -69,14 +69,13 @@ def _entries(cell: Any, column: str) -> list[Any]:
 
 def _with_entries(messages: list[Any], kind: str, column: str, entries: list[Any]) -> list[Any]:
     messages = [_with_marks_as_parts(message, kind) for message in messages]
-    sources = [
-        medium.source for message in messages for medium in media_in(_content(message), "") if medium.kind == kind
-    ]
+    media = [medium for message in messages for medium in media_in(_content(message), "")]
+    sources = [medium.source for medium in media if medium.kind == kind]
     if not sources:
         return _before_first_question(messages, column, [{"type": kind, kind: entry} for entry in entries])
     if all(isinstance(source, str) for source in (*sources, *entries)) and sources == entries:
         return messages  # the column repeats what the messages have
-    places = sum(source is None for source in sources)
+    places = len([source for source in sources if source is None])
     if places != len(entries):
         raise InvalidArgument(
             f'"{column}" has {len(entries)} of them, but the messages have a place for {places}. '
@@ -91,16 +90,18 @@ def _with_entries(messages: list[Any], kind: str, column: str, entries: list[Any
                 return {"type": kind, kind: unplaced.popleft()}
         return part
 
-    return [
-        {**message, "content": list(map(filled, message["content"]))}
-        if isinstance(_content(message), list)
-        else message
-        for message in messages
-    ]
+    result = []
+    for message in messages:
+        if isinstance(_content(message), list):
+            message = {**message, "content": [filled(part) for part in message["content"]]}
+        result.append(message)
+    return result
 
 
 def _with_marks_as_parts(message: Any, kind: str) -> Any:
-    content, mark = _content(message), f"<{kind}>"
+    """Each <image> or <audio> in the message's text becomes an empty part of that kind."""
+    content = _content(message)
+    mark = f"<{kind}>"
     if isinstance(content, str) and mark in content:
         content = [_text_part(content)]
     if not isinstance(content, list):

@@ -1,4 +1,4 @@
-"""Chat messages as people and frameworks write them, checked and brought to one form."""
+"""Chat messages: checking them, and normalizing the forms that people and frameworks write."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
@@ -29,27 +29,32 @@ def standard_role(written: str) -> str | None:
 def checked_messages(
     messages: Messages, template_roles: Collection[str], mends: bool
 ) -> tuple[list[Message], list[Medium]]:
-    """A copy in plain lists and dicts, and its media. Each of those leaves a part {"medium": its index} behind.
+    """A copy of the messages in plain lists and dicts, and their media.
 
-    template_roles: those that the template names, which may be its own. mends: whether null content is empty.
+    In the copy, each image or audio part is replaced by {"medium": its index in the media}.
+    template_roles: the roles that the template names, which may be nonstandard.
+    mends: whether to read null content as empty.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgument('a chat is a non-empty list of messages such as {"role": "user", "content": "Hi"}')
-    checked, media = [], list[Medium]()
+    checked = []
+    media: list[Medium] = []
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidArgument(f'message {index} needs a "role" and a "content"')
-        if key := next((key for key in ("images", "audios") if message.get(key)), None):  # as in Ollama's interface
-            raise InvalidArgument(f'message {index} has "{key}", but they must be parts of its "content"')
+        for key in ("images", "audios"):  # as in Ollama's API
+            if message.get(key):
+                raise InvalidArgument(f'message {index} has "{key}", but they must be parts of its "content"')
         if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form of one call
             message = {**message, "tool_calls": [message["function_call"]]}
-        role = _role(message["role"], index, template_roles)
-        given = _given_content(message, role) if mends or message.get("tool_calls") else message.get("content")
-        checked.append({**message, "role": role, "content": _content(given, index, media)})
+        role = _checked_role(message["role"], index, template_roles)
+        allows_null = mends or message.get("tool_calls")
+        content = _nullable_content(message, role) if allows_null else message.get("content")
+        checked.append({**message, "role": role, "content": _checked_content(content, index, media)})
     return map_strings(checked, str), media
 
 
-def _role(written: str, index: int, template_roles: Collection[str]) -> str:
+def _checked_role(written: str, index: int, template_roles: Collection[str]) -> str:
     standard = standard_role(written)
     if written in template_roles and standard not in template_roles:
         return written
@@ -58,14 +63,15 @@ def _role(written: str, index: int, template_roles: Collection[str]) -> str:
     return standard
 
 
-def _given_content(message: Mapping[str, Any], role: str) -> object:
+def _nullable_content(message: Mapping[str, Any], role: str) -> object:
     """Clients write null for a reply that only calls tools or refuses, and for an empty message."""
     if message.get("content") is None and ("content" in message or role == "assistant"):
         return message.get("refusal") or ""
     return message.get("content")
 
 
-def _content(content: object, index: int, media: list[Medium]) -> object:
+def _checked_content(content: object, index: int, media: list[Medium]) -> Content:
+    """The content of message number `index`. Its images and sounds are appended to `media`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -76,10 +82,12 @@ def _content(content: object, index: int, media: list[Medium]) -> object:
             part = {"type": "text", "text": part.get("refusal")}
         if is_medium(part):
             media.append(medium_of(part, f"message {index}"))
-        elif not _is_text_part(part):
+            parts.append({"medium": len(media) - 1})
+        elif _is_text_part(part):
+            parts.append(part)
+        else:
             forms = 'a part is {"type": "text", "text": "Hi"}, an image or audio'
             raise InvalidArgument(f'the "content" of message {index} must be text; {forms}, not {part!r:.60}')
-        parts.append({"medium": len(media) - 1} if is_medium(part) else part)
     return parts
 
 
@@ -92,11 +100,16 @@ def text_of(content: Content) -> str:
 
 
 def joined(separator: str, *contents: Content) -> Content:
-    """Without the empty ones. Parts stay parts if they have keys of their own."""
+    """The non-empty contents as one text. If any part holds more than plain text, they become one list of parts."""
     given = [content for content in contents if content]
-    if all(part.keys() == {"type", "text"} for content in given if isinstance(content, list) for part in content):
+    parts = [part for content in given for part in _as_parts(content)]
+    if all(part.keys() == {"type", "text"} for part in parts):
         return separator.join(map(text_of, given))
-    return [part for each in given for part in (each if isinstance(each, list) else [{"type": "text", "text": each}])]
+    return parts
+
+
+def _as_parts(content: Content) -> list[dict[str, Any]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def alternating(messages: list[Message]) -> list[Message]:
@@ -106,14 +119,11 @@ def alternating(messages: list[Message]) -> list[Message]:
         first, *others = group
         if role == "assistant" and all(turn["role"] == "system" for turn in turns):
             turns.append({"role": "user", "content": ""})
-        if role == "tool" or any("tool_calls" in message for message in others):
+        if not others or role == "tool" or any("tool_calls" in message for message in others):
             turns += [first, *others]
         else:
-            turns.append(
-                first | {"content": joined("\n\n", *(each["content"] for each in (first, *others)))}
-                if others
-                else first
-            )
+            contents = [message["content"] for message in (first, *others)]
+            turns.append(first | {"content": joined("\n\n", *contents)})
     return turns
 
 
@@ -122,8 +132,11 @@ def with_one_system_message(messages: list[Message], keep_later: bool) -> list[M
     system: list[Message] = []
     others: list[Message] = []
     for message in messages:
-        moves = message["role"] == "system" and not (keep_later and others)
-        (system if moves else others).append(message)
+        stays_in_place = keep_later and len(others) > 0
+        if message["role"] == "system" and not stays_in_place:
+            system.append(message)
+        else:
+            others.append(message)
     if not system:
         return others
     content = system[0]["content"]
@@ -134,6 +147,7 @@ def with_one_system_message(messages: list[Message], keep_later: bool) -> list[M
 
 
 def map_strings(value: Any, change: Callable[[str], str], room: int = _MAX_NESTING) -> Any:
+    """A copy of nested lists and dicts with `change` applied to each string and key. room: the deepest nesting."""
     if not room:
         raise InvalidArgument(f"the messages are nested more than {_MAX_NESTING} deep")
     if isinstance(value, Mapping):

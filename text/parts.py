@@ -1,10 +1,10 @@
-"""The parts of a message that hold an image or a sound, and the places that they take in a prompt."""
+"""Image and audio parts of a message, and the layout of a prompt that has them."""
 
 import base64
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,20 +21,20 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.I)
 class Medium(NamedTuple):
     kind: str  # one of KINDS
     source: Any
-    name: str  # for messages
+    name: str  # for error messages
 
 
 class Slots(NamedTuple):
-    """What a medium becomes: a run of ids for an image, or for each clip of a sound."""
+    """A medium's place in a prompt: one run of token ids for an image, or one for each clip of a sound."""
 
-    runs: list[list[int]]  # in each, a span follows the first id
-    margin: str  # the text before and after each
+    runs: list[list[int]]  # each starts with a begin marker, and the span of embeddings starts right after that
+    margin: str  # the text before and after each run
     embed: Callable[[], Sequence[Tensor]]  # runs the tower: [tokens, hidden] for each span
 
 
 @dataclass
 class PromptLayout:
-    """A prompt whose towers have yet to run."""
+    """A prompt's ids and the places of its media, before the towers have computed any embeddings."""
 
     ids: list[int]
     media: list[tuple[Slots, list[int]]] = field(default_factory=list)  # each with the starts of its spans
@@ -44,16 +44,19 @@ class PromptLayout:
         """texts: the text and the markers before, between and after the media."""
         parts = list(texts[0])
         for number, (slots, text) in enumerate(zip(media, texts[1:], strict=True)):
-            place: list[str | int] = [slots.margin, -1 - number, slots.margin]
-            parts += place * len(slots.runs) + text
-        # Text is joined first, since newlines that meet are one token.
-        joined = (["".join(run)] if kind is str else run for kind, run in groupby(parts, type))  # type: ignore[arg-type]
+            placeholder = -1 - number  # negative, so that it is no token's id
+            for _ in slots.runs:
+                parts += [slots.margin, placeholder, slots.margin]
+            parts += text
         layout = cls([], [(slots, []) for slots in media])
-        for token in tokenizer.encode_parts(chain.from_iterable(joined), bos=True):
-            if token < 0:
-                slots, starts = layout.media[-1 - token]
-                starts.append(len(layout.ids) + 1)
-            layout.ids += slots.runs[len(starts) - 1] if token < 0 else [token]
+        for token in tokenizer.encode_parts(_join_adjacent_texts(parts), bos=True):
+            if token >= 0:
+                layout.ids.append(token)
+                continue
+            slots, starts = layout.media[-1 - token]
+            run = slots.runs[len(starts)]
+            starts.append(len(layout.ids) + 1)
+            layout.ids += run
         return layout
 
     def spans(self, before: float = float("inf")) -> Iterator[tuple[int, Tensor]]:
@@ -63,7 +66,16 @@ class PromptLayout:
                 yield from zip(starts, slots.embed(), strict=True)
 
     def prompt(self) -> Prompt:
-        return Prompt(self.ids, [Span(*each) for each in self.spans()])
+        return Prompt(self.ids, [Span(start, embeddings) for start, embeddings in self.spans()])
+
+
+def _join_adjacent_texts(parts: list[str | int]) -> Iterator[str | int]:
+    """Neighbouring texts must be encoded together, since newlines that meet are one token."""
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            yield "".join(map(str, group))
+        else:
+            yield from group
 
 
 def refuse_media(medium: Medium, room: int | None = None) -> Slots:
@@ -75,18 +87,27 @@ def is_medium(part: object) -> bool:
 
 
 def medium_of(part: Mapping[str, Any], where: str) -> Medium:
-    """Of a part as transformers or OpenAI's clients write it."""
+    """The medium of a content part, as transformers or OpenAI's clients write one."""
     kind = _TYPES[part["type"]]
-    name = f"the {kind} in {where}"
     source = next((part[key] for key in (part["type"], "path", "url") if part.get(key) is not None), None)
-    if isinstance(source, Mapping) and part["type"] != kind:
-        data = source.get("data")
-        source = f"data:;base64,{data}" if isinstance(data, str) and not is_inline(data) else data or source.get("url")
-    return Medium(kind, source, name)
+    is_openai_part = part["type"] != kind  # such as "image_url" or "input_audio"
+    if is_openai_part and isinstance(source, Mapping):
+        source = _from_openai_field(source)
+    return Medium(kind, source, f"the {kind} in {where}")
+
+
+def _from_openai_field(wrapper: Mapping[str, Any]) -> Any:
+    """The source in {"url": ...} or {"data": ...}, where the data may be bare base64."""
+    data = wrapper.get("data")
+    if isinstance(data, str) and not is_inline(data):
+        return f"data:;base64,{data}"
+    return data or wrapper.get("url")
 
 
 def media_in(content: object, where: str) -> list[Medium]:
-    return [medium_of(part, where) for part in content if is_medium(part)] if isinstance(content, list) else []
+    if not isinstance(content, list):
+        return []
+    return [medium_of(part, where) for part in content if is_medium(part)]
 
 
 def is_inline(source: object) -> bool:

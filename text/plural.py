@@ -1,4 +1,4 @@
-"""Counts in messages."""
+"""Plurals for error messages, such as "1 token" and "2 tokens"."""
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""What a model is given: token ids, and spans whose embeddings come from elsewhere, such as from an image."""
+"""`Prompt`: token ids, and spans of them whose embeddings come from elsewhere, such as from an image."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -19,7 +19,7 @@ class Span:
         self.start = check_int("a span's start", start, 0)
         if not isinstance(embeddings, Tensor) or embeddings.ndim != 2 or not embeddings.numel():
             raise InvalidArgument(f"a span's embeddings are a tensor [tokens, hidden], not {embeddings!r:.60}")
-        # A copy, or a later edit would leave the digest standing for other values.
+        # Copied, so that a later edit of the caller's tensor cannot make the digest stale.
         self.embeddings = embeddings.detach().to("cpu", torch.float32, copy=True).contiguous()
         if not self.embeddings.isfinite().all():
             raise InvalidArgument("a span's embeddings contain NaN or infinity")
@@ -34,7 +34,7 @@ class Span:
 
 
 class Prompt:
-    """There is an id for every token. Within a span it only chooses Gemma 3n's per-layer row."""
+    """Token ids and spans. A token in a span has an id too, which only selects Gemma 3n's per-layer embedding."""
 
     def __init__(self, ids: Sequence[int] | np.ndarray | Tensor, spans: Iterable[Span] = ()) -> None:
         self.ids: list[int] = integers("ids", ids).tolist()
@@ -52,7 +52,8 @@ class Prompt:
         return len(self.ids)
 
     def __repr__(self) -> str:
-        return f"Prompt({', '.join([f'{len(self)} tokens', *map(repr, self.spans)])})"
+        facts = [f"{len(self)} tokens", *map(repr, self.spans)]
+        return f"Prompt({', '.join(facts)})"
 
     def __add__(self, other: "Prompt") -> "Prompt":
         if not isinstance(other, Prompt):
@@ -61,8 +62,10 @@ class Prompt:
         return Prompt(self.ids + other.ids, [*self.spans, *moved])
 
     def cut(self, length: int) -> "Prompt":
-        """Its first tokens: so many, or fewer if that would part a span."""
-        length = next((span.start for span in self.spans if span.start < length < span.stop), length)
+        """The first `length` tokens, or fewer if that would split a span."""
+        for span in self.spans:
+            if span.start < length < span.stop:
+                length = span.start
         return Prompt(self.ids[:length], [span for span in self.spans if span.stop <= length])
 
     def embedded(self) -> dict[int, Tensor]:

@@ -1,8 +1,8 @@
-"""From what a user gives, in any of its forms, to a checked `Prompt`."""
+"""Reading a prompt: from text, token ids or chat messages to a checked `Prompt`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -24,7 +24,10 @@ PromptLike = str | Sequence[int] | np.ndarray | Tensor | Prompt
 
 @dataclass
 class PromptReader:
-    """For one model. `special` is False by default here, so that a server warns of nothing that its clients write."""
+    """Makes prompts for one model.
+
+    `special` defaults to False and not None, so that a server does not warn about markers in its clients' text.
+    """
 
     model_name: str
     vocab_size: int
@@ -34,7 +37,7 @@ class PromptReader:
     chosen_template: ChatTemplate | None = None  # the user's, which outranks any other
     adapter_template: ChatTemplate | None = None
     slots_of: Callable[[Medium, int | None], Slots] = refuse_media  # given the room in tokens, if that is limited
-    source_ending: tuple[int, int] | None = None  # see Config
+    source_ending: tuple[int, int] | None = None  # an encoder-decoder's ids that end the source and start the reply
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -51,7 +54,7 @@ class PromptReader:
 
     @property
     def other_template(self) -> ChatTemplate | None:
-        """The one in use, unless that is the checkpoint's own."""
+        """The template that overrides the checkpoint's own, if any."""
         return self.chosen_template or self.adapter_template
 
     def required_template(self) -> ChatTemplate:
@@ -63,33 +66,32 @@ class PromptReader:
         return self.template
 
     def read(self, given: PromptLike | Messages, special: bool | None = False, room: int | None = None) -> Prompt:
-        chat: Any = given
-        return (
-            self.chat(chat, self.chat_settings({"special": special}), room)
-            if is_chat(given)
-            else self.plain(chat, special)
-        )
+        if is_chat(given):
+            return self.chat(cast(Messages, given), self.chat_settings({"special": special}), room)
+        return self.plain(cast(PromptLike, given), special)
 
     def plain(self, given: PromptLike, special: bool | None = False) -> Prompt:
-        """Of text, ids or a `Prompt`. A source for an encoder gets what it lacks of its ending."""
+        """From text, ids or a `Prompt`. For an encoder-decoder, it appends what is missing of `source_ending`."""
         prompt = self._checked(given, special)
         if self.source_ending is None:
             return prompt
         end, start = self.source_ending
-        after = prompt.ids[prompt.ids.index(end) :] if end in prompt.ids else []
-        if after[1:2] not in ([], [start]):
+        given_ending = prompt.ids[prompt.ids.index(end) :] if end in prompt.ids else []
+        if len(given_ending) > 1 and given_ending[1] != start:
             raise InvalidArgument(f"the id {end} ends this model's source, and only the start token {start} may follow")
-        return prompt + Prompt(self.source_ending[len(after) :])
+        return prompt + Prompt(self.source_ending[len(given_ending) :])
 
     def _checked(self, given: PromptLike, special: bool | None = False) -> Prompt:
         first = given[0] if isinstance(given, list | tuple) and given else given
-        if first is None or isinstance(first, Mapping) or (isinstance(first, str) and first is not given):
+        is_list_of_texts = isinstance(first, str) and not isinstance(given, str)
+        if first is None or isinstance(first, Mapping) or is_list_of_texts:
             raise InvalidArgument("a prompt is one text or a list of token ids; for messages, use chat")
         if not isinstance(given, Prompt):
             ids = encode_prompt(self.tokenizer, given, special) if isinstance(given, str) else given
             return Prompt(token_ids(ids, self.vocab_size))
         for span in given.spans:
-            if (width := span.embeddings.shape[1]) != self.hidden_size:
+            width = span.embeddings.shape[1]
+            if width != self.hidden_size:
                 raise InvalidArgument(f"{span} has embeddings of width {width}, but the model's are {self.hidden_size}")
         return Prompt(token_ids(given.ids, self.vocab_size), given.spans)
 
@@ -104,10 +106,11 @@ class PromptReader:
         )
 
     def chat(self, messages: Messages, chat_settings: ChatSettings | None = None, room: int | None = None) -> Prompt:
-        return self.plain(self.layout(messages, chat_settings or self.chat_settings({}), room).prompt())
+        layout = self.layout(messages, chat_settings or self.chat_settings({}), room)
+        return self.plain(layout.prompt())
 
     def layout(self, messages: Messages, chat_settings: ChatSettings, room: int | None = None) -> PromptLayout:
-        """room: if media make it longer than this, it is refused before any tower has run."""
+        """room: a prompt with media that has more tokens than this is refused, before any tower runs."""
         taken = 0
 
         def require_room(tokens: int) -> None:
@@ -128,16 +131,19 @@ class PromptReader:
         return layout
 
     def continuation(self, given: PromptLike, special: bool | None = False) -> Prompt:
-        """Text gets no BOS and no leading space, unless it is the reply to a source."""
-        if self.source_ending and isinstance(given, str):
+        """A prompt that follows another. Text gets no BOS, and no leading space unless it is a decoder's reply."""
+        if not isinstance(given, str):
+            return self._checked(given)
+        if self.source_ending:
             return self._checked(self.tokenizer.encode(given, bos=False, special=reads_markers(special)))
-        return self._checked(encode_continuation(self.tokenizer, given, special) if isinstance(given, str) else given)
+        return self._checked(encode_continuation(self.tokenizer, given, special))
 
     def one_token(self, name: str, given: str | int) -> int:
         """An id, or a text that is a single token where it follows other text."""
         if not isinstance(given, str):
             return check_int(name, given, 0, self.vocab_size - 1)
-        if len(ids := self.continuation(given, special=True).ids) != 1:
+        ids = self.continuation(given, special=True).ids
+        if len(ids) != 1:
             raise InvalidArgument(f"{name} must be one token, but {given!r:.80} is {len(ids)}: {ids!s:.80}")
         return ids[0]
 
@@ -148,10 +154,14 @@ def is_chat(given: object) -> bool:
 
 def as_list(given: Any) -> tuple[Sequence[Any], bool]:
     """One prompt or several as a list, and whether they were several."""
-    if isinstance(given, Iterator) or (getattr(given, "ndim", 0) == 1 and isinstance(next(iter(given), 0), str)):
-        given = list(given)  # such as a generator, or a table's column
-    several = isinstance(given, list | tuple) and (not given or not _is_id(given[0]))
-    return given if several else [given], several
+    is_text_column = getattr(given, "ndim", 0) == 1 and isinstance(next(iter(given), None), str)  # as in pandas
+    if isinstance(given, Iterator) or is_text_column:
+        given = list(given)
+    if not isinstance(given, list | tuple):
+        return [given], False
+    if given and _is_id(given[0]):
+        return [given], False
+    return given, True
 
 
 def _is_id(item: object) -> bool:

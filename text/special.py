@@ -1,4 +1,4 @@
-"""What `special` means for a text that a user gives: True, False, or None for False with a warning."""
+"""The `special` option: True reads markers as control tokens, False as text, and None as text with a warning."""
 
 import warnings
 
@@ -15,8 +15,9 @@ def reads_markers(special: bool | None) -> bool:
 
 
 def warn_of_markers(tokenizer: Tokenizer, text: str, what: str, advice: str = _ADVICE) -> bool:
-    """Says that the markers in `text` stay text. Returns whether it has any."""
-    if marker := tokenizer.markers.first_in(text):
+    """Warns that the markers in `text` stay text. Returns whether it has any."""
+    marker = tokenizer.markers.first_in(text)
+    if marker:
         warnings.warn(f"{what} holds the marker {marker}, which stays text. {advice}", RuntimeWarning, stacklevel=2)
     return marker is not None
 

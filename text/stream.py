@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive."""
+"""Streaming detokenization: turns tokens into text as they arrive, and finds stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -11,16 +11,17 @@ class TextStream:
     """Releases only text that is final: whole characters that cannot be the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), is_new: bool = False) -> None:
-        """is_new: whether it continues no other text."""
+        """is_new: whether the text starts here, in which case the space that the tokenizer puts first is dropped."""
         self._added_space = b" " if is_new and tokenizer.backend.adds_space else b""
-        self._tokenizer, self._stop = tokenizer, stop
-        self.calls: list[dict[str, Any]] = []  # which only a `CallingStream` finds
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self.calls: list[dict[str, Any]] = []  # tool calls; only a `CallingStream` fills this
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token, False)
+        data = self._tokenizer.token_bytes(token, special=False)
         if data:
             data = data.removeprefix(self._added_space)
             self._added_space = b""
@@ -38,10 +39,18 @@ class TextStream:
         if not self._stop:
             return new
         text = self._held + new
-        if found := [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]:
+        matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stop if stop in text]
+        if matches:
             self.stopped = True
-            return text[: min(found)[1]]  # the first to end, so that token boundaries make no difference
-        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop))
-        safe = len(text) if final else next(undecided, len(text))
+            _, start = min(matches)  # the match that ends first, so that token boundaries make no difference
+            return text[:start]
+        safe = len(text) if final else self._partial_stop_start(text)
         self._held = text[safe:]
         return text[:safe]
+
+    def _partial_stop_start(self, text: str) -> int:
+        """Where the text's ending could begin a stop string. Its length, if nowhere."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop):
+                return start
+        return len(text)

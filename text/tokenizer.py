@@ -1,4 +1,4 @@
-"""Text to ids and back, over either tokenizer library."""
+"""The tokenizer: text to token ids and back, over one of the backends in backends/."""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -11,7 +11,7 @@ from .vocabulary import END_MARKERS, SPARE_PIECE
 
 class Backend(Protocol):
     size: int
-    controls: dict[str, int]
+    controls: dict[str, int]  # the id of each control marker, such as <end_of_turn>
     adds_space: bool  # whether encoding puts a space before the text
     adds_space_after_marker: bool  # whether the text after a marker gets one too
 
@@ -39,19 +39,22 @@ class Tokenizer:
         adds_eos: bool = False,
     ) -> None:
         self._backend = backend
-        self._spare_ids = {
+        self._spare_ids = {  # of pieces such as <unused0>, which count as text; see SPARE_PIECE
             piece: token
             for piece, token in backend.controls.items()
             if SPARE_PIECE.fullmatch(piece) and token not in (bos_id, pad_id, *eos_ids)
         }
-        self.markers = Markers({p: token for p, token in backend.controls.items() if p not in self._spare_ids})
+        markers = {piece: token for piece, token in backend.controls.items() if piece not in self._spare_ids}
+        self.markers = Markers(markers)
         self._control_ids = set(backend.controls.values()) - set(self._spare_ids.values())
-        self.bos_id, self.pad_id = bos_id, pad_id
+        self.bos_id = bos_id
+        self.pad_id = pad_id
         self.eos_id = eos_ids[0] if eos_ids else None
         self.adds_bos = adds_bos and bos_id is not None
         self.adds_eos = adds_eos and self.eos_id is not None
         # Files often name only one of the markers that end a reply.
-        self.stop_ids = frozenset([*eos_ids, *(backend.controls[m] for m in END_MARKERS if m in backend.controls)])
+        end_ids = [backend.controls[marker] for marker in END_MARKERS if marker in backend.controls]
+        self.stop_ids = frozenset([*eos_ids, *end_ids])
 
     @property
     def backend(self) -> Backend:
@@ -98,6 +101,7 @@ class Tokenizer:
         return ids
 
     def _with_spare_ids(self, parts: Iterable[str | int]) -> Iterator[str | int]:
+        """The parts, with each spare piece in their text replaced by its id."""
         for part in parts:
             if isinstance(part, int):
                 yield part
@@ -106,19 +110,24 @@ class Tokenizer:
             done = 0
             for found in SPARE_PIECE.finditer(part):
                 if found[0] in self._spare_ids:
-                    yield from (part[done : found.start()], self._spare_ids[found[0]])
+                    yield part[done : found.start()]
+                    yield self._spare_ids[found[0]]
                     done = found.end()
             yield part[done:]
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`. Control markers are left out unless `special`."""
         data = b"".join(self.token_bytes(token, special) for token in ids)
-        return (data.removeprefix(b" ") if self._backend.adds_space else data).decode(errors="replace")
+        if self._backend.adds_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
 
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """The bytes of one token, which may be part of a character."""
         token = self._checked(token)
-        return b"" if token in self._control_ids and not special else self._backend.spell(token)
+        if token in self._control_ids and not special:
+            return b""
+        return self._backend.spell(token)
 
     def piece(self, token: int) -> str:
         """The vocabulary's entry for a token, such as "▁the" or "<0x0A>"."""
@@ -129,9 +138,10 @@ class Tokenizer:
         size = min(len(self), len(other))
         longer = max(self, other, key=len)
         extra = set(range(size, len(longer))) - set(longer.backend.controls.values())
-        if sum(bool(longer.token_bytes(token)) for token in extra) > size // 100:
+        extra_with_text = [token for token in extra if longer.token_bytes(token)]
+        if len(extra_with_text) > size // 100:
             return f"{len(other)} pieces against {len(self)}"
-        spare = {*self._spare_ids.values(), *other._spare_ids.values()}  # which fine-tunes rename
+        spare = {*self._spare_ids.values(), *other._spare_ids.values()}  # fine-tunes rename these
         for token in range(0, size, max(1, size // 1000)):
             ours, theirs = self.token_bytes(token), other.token_bytes(token)
             if ours and theirs and ours != theirs and token not in spare:

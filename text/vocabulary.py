@@ -13,8 +13,9 @@ END_MARKERS: tuple[str, ...] = (
     "<|eot_id|>",
     "<|end_of_text|>",
     "<|endoftext|>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 opens a result's tag when it has made its calls
 )
-END_MARKERS += ("<turn|>", "<|tool_response>")  # Gemma 4 opens a result's tag when it has made its calls
 
 # Files disagree on the type of Gemma's markers. Typed as ordinary pieces, they could be forged by a user's text.
 GEMMA_MARKER = re.compile(

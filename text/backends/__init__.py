@@ -1,1 +1,1 @@
-"""The two tokenizer libraries, and converting between their files."""
+"""Tokenizer backends (sentencepiece, tokenizers and RWKV's World), and converting between their files."""

@@ -1,18 +1,22 @@
 """Tokenizing with sentencepiece, from a tokenizer.model or from a list of pieces."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 from ..vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
 
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-def _model_proto() -> Any:
+
+def _model_proto() -> "ModelProto":
     from sentencepiece import sentencepiece_model_pb2
 
     return sentencepiece_model_pb2.ModelProto()
 
 
-def _processor(proto: Any) -> Any:
+def _processor(proto: "ModelProto") -> "SentencePieceProcessor":
     import sentencepiece
 
     return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
@@ -25,14 +29,14 @@ def read_vocabulary(serialized: bytes) -> Vocabulary:
 
 
 class SentencePieceBackend:
-    def __init__(self, proto: Any, controls: dict[str, int]) -> None:
+    def __init__(self, proto: "ModelProto", controls: dict[str, int]) -> None:
         self._processor = _processor(proto)
         self.size = len(proto.pieces)
         self.controls = controls
         self.adds_space = self.adds_space_after_marker = proto.normalizer_spec.add_dummy_prefix
 
     @classmethod
-    def from_model(cls, serialized: bytes, added: dict[int, tuple[str, bool]], markers: set[str]) -> Any:
+    def from_model(cls, serialized: bytes, added: dict[int, tuple[str, bool]], markers: set[str]) -> Self:
         """From a tokenizer.model. `added` maps ids to (piece, is a marker), and may extend the vocabulary."""
         proto = _model_proto().FromString(serialized)
         if not proto.pieces:
@@ -40,7 +44,8 @@ class SentencePieceBackend:
         while len(proto.pieces) in added:
             proto.pieces.add(piece=added[len(proto.pieces)][0], type=Kind.USER_DEFINED)
         markers = markers | {piece for piece, is_marker in added.values() if is_marker}
-        if any(entry.piece == "<start_of_turn>" for entry in proto.pieces):
+        is_gemma = any(entry.piece == "<start_of_turn>" for entry in proto.pieces)
+        if is_gemma:
             markers = {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)}
         controls = {}
         for token, entry in enumerate(proto.pieces):
@@ -48,11 +53,12 @@ class SentencePieceBackend:
             if entry.type in (Kind.CONTROL, Kind.UNKNOWN):
                 controls[piece] = token
             elif piece in markers or GEMMA_MARKER.fullmatch(piece):
-                entry.type, controls[piece] = Kind.CONTROL, token
+                entry.type = Kind.CONTROL
+                controls[piece] = token
         return cls(proto, controls)
 
     @classmethod
-    def from_vocabulary(cls, vocabulary: Vocabulary, adds_space: bool) -> Any:
+    def from_vocabulary(cls, vocabulary: Vocabulary, adds_space: bool) -> Self:
         proto = _model_proto()
         proto.trainer_spec.model_type = proto.trainer_spec.BPE
         proto.normalizer_spec.add_dummy_prefix = adds_space
@@ -66,14 +72,17 @@ class SentencePieceBackend:
         return cls(proto, controls)
 
     @cached_property
-    def _continuing(self) -> Any:
+    def _continuing(self) -> "SentencePieceProcessor":
         """The processor for text that goes on from other text: it neither adds a leading space nor strips one."""
         proto = _model_proto().FromString(self.serialized())
-        proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+        proto.normalizer_spec.add_dummy_prefix = False
+        proto.normalizer_spec.remove_extra_whitespaces = False
         return _processor(proto)
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        return (self._processor if at_start or not self.adds_space else self._continuing).encode(text)
+        if self.adds_space and not at_start:
+            return self._continuing.encode(text)
+        return self._processor.encode(text)
 
     def serialized(self) -> bytes:
         return self._processor.serialized_model_proto()
@@ -85,25 +94,33 @@ class SentencePieceBackend:
         if self._processor.is_unused(token):
             return b""
         piece = self.piece(token)
-        return (self._processor.is_byte(token) and byte_of(piece)) or piece.replace(SPACE, " ").encode()
+        byte = byte_of(piece) if self._processor.is_byte(token) else None
+        return byte or piece.replace(SPACE, " ").encode()
 
 
 def _repair(pieces: list[str], stored_kinds: list[int]) -> tuple[list[int], dict[str, int]]:
-    """Types the pieces as sentencepiece insists, renaming empty and repeated ones. Also returns the markers."""
-    kinds, controls = list(stored_kinds), {}
+    """Makes a stored vocabulary acceptable to sentencepiece. Returns each piece's kind, and the control markers' ids.
+
+    Pieces that are empty, repeated or hold a NUL are renamed in place.
+    """
+    kinds = list(stored_kinds)
     if len(set(pieces)) < len(pieces) or not all(pieces) or "\0" in "".join(pieces):
         seen = {""}
         for token, piece in enumerate(pieces):
             if piece in seen or "\0" in piece:
-                pieces[token], kinds[token] = f"<unusable piece {token}>", Kind.UNUSED
+                pieces[token] = f"<unusable piece {token}>"
+                kinds[token] = Kind.UNUSED
             seen.add(piece)
-    normal = int(Kind.NORMAL)
-    for token in [i for i, piece in enumerate(pieces) if kinds[i] != normal or piece[0] == "<"]:
+    controls = {}
+    normal = int(Kind.NORMAL)  # a plain int is faster, and there may be 262,144 pieces
+    maybe_special = [token for token, piece in enumerate(pieces) if kinds[token] != normal or piece[0] == "<"]
+    for token in maybe_special:
         piece = pieces[token]
         if byte_of(piece):
             kinds[token] = Kind.BYTE
         elif kinds[token] in (Kind.CONTROL, Kind.UNKNOWN) or piece == "<unk>" or GEMMA_MARKER.fullmatch(piece):
-            kinds[token], controls[piece] = Kind.CONTROL, token
+            kinds[token] = Kind.CONTROL
+            controls[piece] = token
     if Kind.UNKNOWN in stored_kinds:
         kinds[stored_kinds.index(Kind.UNKNOWN)] = Kind.UNKNOWN
     elif "<unk>" in controls:

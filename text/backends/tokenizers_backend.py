@@ -1,17 +1,22 @@
 """Tokenizing with the tokenizers library, from a tokenizer.json or from byte-level pieces and merges."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from ...errors import UnsupportedModel
 from ..vocabulary import GEMMA_MARKER, GEMMA_TEXT, SPACE, Kind, Vocabulary, byte_of
+
+if TYPE_CHECKING:
+    import tokenizers
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN_WORDS = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -46,25 +51,37 @@ def _without_added_space(step: Any) -> Any:
         if step.get("type") == "Prepend":
             return {"type": "Sequence", "normalizers": []}
         return {key: _NO_ADDED_SPACE.get(key, _without_added_space(value)) for key, value in step.items()}
-    return list(map(_without_added_space, step)) if isinstance(step, list) else step
+    if isinstance(step, list):
+        return [_without_added_space(each) for each in step]
+    return step
 
 
 def _patterns(step: Any) -> list[str]:
+    """Every "pattern" in a normalizer or pre-tokenizer of a tokenizer.json, at any depth."""
+    if isinstance(step, dict) and "pattern" in step:
+        return list(step["pattern"].values())
     if isinstance(step, dict):
-        return list(step["pattern"].values()) if "pattern" in step else _patterns(list(step.values()))
-    return [pattern for each in step for pattern in _patterns(each)] if isinstance(step, list) else []
+        return _patterns(list(step.values()))
+    if isinstance(step, list):
+        return [pattern for each in step for pattern in _patterns(each)]
+    return []
 
 
 def _ids_and_merges(vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[str, str]]]:
     ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}
-    return ids, [merge.partition(" ")[::2] for merge in vocabulary.merges]
+    merges = []
+    for merge in vocabulary.merges:
+        left, _, right = merge.partition(" ")
+        merges.append((left, right))
+    return ids, merges
 
 
-def parse_tokenizer(text: str) -> Any:
+def parse_tokenizer(text: str) -> "tokenizers.Tokenizer":
     from tokenizers import Tokenizer, models
 
     tokenizer = Tokenizer.from_str(text)
-    # Its parser can miss a score's last bit, which decides between "-", "---" and "---", "-".
+    # The library's JSON parser can get the last bit of a score wrong. That bit decides whether "----" is split into
+    # "-" and "---" or the other way round, so the scores are read again with Python's parser.
     if isinstance(tokenizer.model, models.Unigram):
         model = json.loads(text)["model"]
         scored = [(piece, score) for piece, score in model["vocab"]]
@@ -73,48 +90,54 @@ def parse_tokenizer(text: str) -> Any:
 
 
 class TokenizersBackend:
-    def __init__(self, tokenizer: Any, markers: set[str]) -> None:
+    def __init__(self, tokenizer: "tokenizers.Tokenizer", markers: set[str]) -> None:
         from tokenizers import AddedToken
 
         added = tokenizer.get_added_tokens_decoder()
         markers = {piece for piece in markers if tokenizer.token_to_id(piece) is not None}
-        markers |= {e.content for e in added.values() if e.special or GEMMA_MARKER.fullmatch(e.content)}
-        unflagged = markers - {e.content for e in added.values() if e.special}
+        flagged = {entry.content for entry in added.values() if entry.special}
+        markers |= flagged
+        markers |= {entry.content for entry in added.values() if GEMMA_MARKER.fullmatch(entry.content)}
+        unflagged = markers - flagged
         tokenizer.add_special_tokens([AddedToken(piece, special=True, normalized=False) for piece in sorted(unflagged)])
         tokenizer.encode_special_tokens = True  # that is, encode them as ordinary text
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self.added = set(added)  # the ids that are matched before the text is cut into words
-        self._variants: dict[tuple[bool, bool], Any] = {}
+        self._variants: dict[tuple[bool, bool], tokenizers.Tokenizer] = {}
         self.kind = type(tokenizer.model).__name__  # "BPE", "WordPiece" or "Unigram"
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self.size = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
-        self.controls = {piece: tokenizer.token_to_id(piece) for piece in markers}
+        self.controls = {piece: cast(int, tokenizer.token_to_id(piece)) for piece in markers}
         self.adds_space = b"".join(map(self.spell, self.encode("a", at_start=True))) == b" a"
-        self.adds_space_after_marker = self.adds_space and "first" not in repr(tokenizer.pre_tokenizer).lower()
+        only_at_start = "first" in repr(tokenizer.pre_tokenizer).lower()  # Metaspace's prepend_scheme
+        self.adds_space_after_marker = self.adds_space and not only_at_start
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tokenizer": self.serialized(), "_variants": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _tokenizer=parse_tokenizer(state["_tokenizer"]))
-        self._tokenizer.encode_special_tokens = True  # which a copy of the library's tokenizer forgets
+        self._tokenizer.encode_special_tokens = True  # the library does not serialize this setting
 
     @classmethod
     def from_json(cls, text: str, markers: set[str]) -> Any:
         tokenizer = parse_tokenizer(text)
-        if tokenizer.token_to_id("<start_of_turn>") is None:
+        is_gemma = tokenizer.token_to_id("<start_of_turn>") is not None
+        if not is_gemma:
             return cls(tokenizer, markers)
-        if any(e.special and GEMMA_TEXT.fullmatch(e.content) for e in tokenizer.get_added_tokens_decoder().values()):
+        added = tokenizer.get_added_tokens_decoder().values()
+        if any(entry.special and GEMMA_TEXT.fullmatch(entry.content) for entry in added):
             settings = json.loads(text)
             for entry in settings["added_tokens"]:
-                entry["special"] &= not GEMMA_TEXT.fullmatch(entry["content"])
+                if GEMMA_TEXT.fullmatch(entry["content"]):
+                    entry["special"] = False
             tokenizer = parse_tokenizer(json.dumps(settings))
         return cls(tokenizer, {piece for piece in markers if not GEMMA_TEXT.fullmatch(piece)})
 
     @classmethod
-    def from_vocabulary(cls, vocabulary: Vocabulary, splitter: str) -> Any:
+    def from_vocabulary(cls, vocabulary: Vocabulary, splitter: str) -> Self:
         """`splitter` is llama.cpp's name for the rule that cuts text into words."""
         from tokenizers import Regex, Tokenizer, decoders, models
         from tokenizers import pre_tokenizers as pre
@@ -129,21 +152,22 @@ class TokenizersBackend:
         return cls.with_added(tokenizer, vocabulary)
 
     @classmethod
-    def from_merges(cls, vocabulary: Vocabulary) -> Any:
-        """SentencePiece's pieces, which are ranked by their merges, and which no rule cuts into words first."""
+    def from_merges(cls, vocabulary: Vocabulary) -> Self:
+        """From SentencePiece's pieces with a list of merges. No pre-tokenizer cuts the text into words first."""
         from tokenizers import Tokenizer, decoders, models, normalizers
 
         tokenizer = Tokenizer(models.BPE(*_ids_and_merges(vocabulary), unk_token="<unk>", byte_fallback=True))
         tokenizer.normalizer = normalizers.Replace(" ", SPACE)
         tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
-        kinds = [
-            Kind.NORMAL if kind == Kind.BYTE or (kind == Kind.CONTROL and GEMMA_TEXT.fullmatch(piece)) else kind
-            for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True)
-        ]
+        kinds = []
+        for piece, kind in zip(vocabulary.pieces, vocabulary.kinds, strict=True):
+            is_text = kind == Kind.BYTE or (kind == Kind.CONTROL and GEMMA_TEXT.fullmatch(piece))
+            kinds.append(Kind.NORMAL if is_text else kind)
         return cls.with_added(tokenizer, Vocabulary(vocabulary.pieces, kinds))
 
     @classmethod
-    def with_added(cls, tokenizer: Any, vocabulary: Vocabulary) -> Any:
+    def with_added(cls, tokenizer: "tokenizers.Tokenizer", vocabulary: Vocabulary) -> Self:
+        """Registers every piece that is not a normal one as an added token."""
         from tokenizers import AddedToken
 
         tokenizer.add_tokens(
@@ -168,28 +192,37 @@ class TokenizersBackend:
         steps = (self._tokenizer.normalizer, self._tokenizer.pre_tokenizer)
         return _patterns([json.loads(step.__getstate__()) for step in steps if step is not None])
 
-    def _variant(self, continues: bool, hides_controls: bool) -> Any:
-        """continues: for text that goes on from other text, where no space belongs before it."""
-        if (key := (continues, hides_controls)) not in self._variants:
+    def _variant(self, continues: bool, hides_controls: bool) -> "tokenizers.Tokenizer":
+        """The library's tokenizer, or a cached copy with changed settings.
+
+        continues: add no space before the text.
+        hides_controls: never match a control piece, which a Unigram model would do in any text.
+        """
+        if not continues and not hides_controls:
+            return self._tokenizer
+        key = (continues, hides_controls)
+        if key not in self._variants:
             settings = json.loads(self.serialized())
-            for step in ("normalizer", "pre_tokenizer") if continues else ():
-                settings[step] = _without_added_space(settings[step])
+            if continues:
+                for step in ("normalizer", "pre_tokenizer"):
+                    settings[step] = _without_added_space(settings[step])
             if hides_controls:
                 settings["added_tokens"] = [entry for entry in settings["added_tokens"] if not entry["special"]]
                 for entry in settings["model"]["vocab"]:
-                    entry[0] = f" {entry[0]}" if entry[0] in self.controls else entry[0]  # no text keeps a plain space
+                    if entry[0] in self.controls:
+                        entry[0] = f" {entry[0]}"  # this never matches, since the text's spaces are replaced first
             tokenizer = parse_tokenizer(json.dumps(settings))
             tokenizer.encode_special_tokens = True
             self._variants[key] = tokenizer
         return self._variants[key]
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        continues, hides_controls = not at_start and self.adds_space, False
-        if self.kind == "Unigram":  # which would match its control pieces in any text
-            text = text.rstrip() if at_start else text  # as SentencePiece does
-            hides_controls = self._has_controls(text)
-        tokenizer = self._variant(continues, hides_controls) if continues or hides_controls else self._tokenizer
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        is_unigram = self.kind == "Unigram"
+        if is_unigram and at_start:
+            text = text.rstrip()  # as SentencePiece does
+        continues = not at_start and self.adds_space
+        hides_controls = is_unigram and self._has_controls(text)
+        return self._variant(continues, hides_controls).encode(text, add_special_tokens=False).ids
 
     def _has_controls(self, text: str) -> bool:
         normalizer = self._tokenizer.normalizer

@@ -12,9 +12,11 @@ class WorldBackend:
 
     def __init__(self, tokens: list[bytes]) -> None:
         """tokens: from id 1 on."""
-        self._tokens, self.size, self.controls = [_END.encode(), *tokens], len(tokens) + 1, {_END: 0}
+        self._tokens = [_END.encode(), *tokens]
+        self.size = len(self._tokens)
+        self.controls = {_END: 0}
         self._ids = {token: number for number, token in enumerate(tokens, 1)}
-        lengths: dict[bytes, set[int]] = {}
+        lengths: dict[bytes, set[int]] = {}  # of the tokens that may match, by a text's first two bytes
         for token in tokens:
             lengths.setdefault(token[:2], {1}).add(len(token))
         self._lengths = {start: sorted(each, reverse=True) for start, each in lengths.items()}
@@ -35,21 +37,27 @@ class WorldBackend:
 
     @classmethod
     def from_pieces(cls, pieces: Iterable[str]) -> "WorldBackend":
+        """From a GGUF's pieces, which spell their bytes with Python's escapes."""
         return cls([piece.encode().decode("unicode_escape").encode("latin-1") for piece in pieces])
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        data, ids, at = text.encode(), [], 0
-        while at < len(data):
-            runs = (data[at : at + length] for length in self._lengths.get(data[at : at + 2], (1,)))
-            ids.append(self._ids[token := next(filter(self._ids.__contains__, runs))])
-            at += len(token)
+        data = text.encode()
+        ids = []
+        start = 0
+        while start < len(data):
+            lengths = self._lengths.get(data[start : start + 2], (1,))  # longest first
+            candidates = (data[start : start + length] for length in lengths)
+            token = next(candidate for candidate in candidates if candidate in self._ids)
+            ids.append(self._ids[token])
+            start += len(token)
         return ids
 
     def piece(self, token: int) -> str:
-        return repr(self._tokens[token])[2:-1]
+        return repr(self._tokens[token])[2:-1]  # without the b'' around it
 
     def spell(self, token: int) -> bytes:
         return self._tokens[token]
 
     def serialized(self) -> str:
-        return "".join(f"{number} {token!r} {len(token)}\n" for number, token in enumerate(self._tokens) if number)
+        numbered = enumerate(self._tokens[1:], 1)
+        return "".join(f"{number} {token!r} {len(token)}\n" for number, token in numbered)

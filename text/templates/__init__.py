@@ -1,1 +1,1 @@
-"""Running a chat template, and those that have a name. text/chat.py uses both."""
+"""Chat templates: the Jinja sandbox that runs them, and the built-in ones."""

@@ -1,4 +1,4 @@
-"""The chat templates that have a name, each with the strings that end a reply."""
+"""The built-in chat templates by name, each with the strings that end a reply."""
 
 from .gemma4 import GEMMA4, GEMMA4_LARGE
 

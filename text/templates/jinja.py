@@ -22,13 +22,13 @@ class JinjaTemplate:
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        jinja.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **options | {"ensure_ascii": False})
-        # {% generation %} only labels text for training.
-        source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: f"{m[1]}{m[2] or ''}with", source)
+        jinja.globals.update(raise_exception=_reject, strftime_now=_strftime_now)
+        jinja.filters["tojson"] = _to_json
+        # {% generation %} only labels text for training, so it becomes {% with %}, which does nothing.
+        source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", r"\1\2with", source)
         with _explaining_failure():
             tree = jinja.parse(source)
-            # The strings in its code, as against its output, and the fields that it reads with a dot.
+            # The template's string literals, and the attributes that it reads. They show which keys and roles it knows.
             self.strings = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             self.fields = {node.attr for node in tree.find_all(nodes.Getattr)}
             self._compiled = jinja.from_string(tree)
@@ -36,6 +36,15 @@ class JinjaTemplate:
     def render(self, /, **variables: Any) -> str:
         with _explaining_failure():
             return self._compiled.render(**variables)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    options["ensure_ascii"] = False
+    return json.dumps(value, **options)
 
 
 def _reject(message: str) -> NoReturn:

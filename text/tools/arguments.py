@@ -28,7 +28,9 @@ class Container:
     @property
     def step(self) -> str | int:
         """The key or index of the current item."""
-        return len(self.items) if self.is_array else self.key or ""
+        if self.is_array:
+            return len(self.items)
+        return self.key or ""
 
 
 class ArgumentReader:
@@ -36,7 +38,8 @@ class ArgumentReader:
         """quote: the marker around unescaped strings, in which case keys may be bare. None for JSON."""
         self.written = bytearray()
         self.containers: list[Container] = []  # from the outermost inwards
-        self._is_json, self._quote = quote is None, quote or b'"'
+        self._is_json = quote is None
+        self._quote = quote or b'"'
         self._json: list[str] = []
         self._pending = bytearray()  # since the last quote or punctuation
         self._in_string = False

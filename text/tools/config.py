@@ -1,4 +1,4 @@
-"""The tools of one request, checked, and the grammar that keeps the model's calls valid."""
+"""`ToolConfig`: the checked tools of one request, and the grammar that keeps the model's calls valid."""
 
 import json
 import re
@@ -13,14 +13,15 @@ from .grammar import ArgumentRules, JsonRule, Quote
 from .schemas import Schema, SchemaError
 from .syntax import CallSyntax
 
-MAX_TOOLS, MAX_CALLS = 512, 32
+MAX_TOOLS = 512
+MAX_CALLS = 32
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.A)
 _ANY_TEXT = r"TEXT: /(?s:.*)/"
 
 
 class Grammar(NamedTuple):
     lark: str  # in llguidance's dialect
-    has_sets: bool  # whether some items or keys must be distinct, which the grammar does not see to
+    has_sets: bool  # whether some items or keys must be distinct, which the grammar cannot enforce
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,26 +66,30 @@ class ToolConfig:
             return self.tools  # such a template shows the schemas as JSON
         declarations = []
         for tool in self.tools:
-            with _naming_faults(tool["function"]["name"]):
+            with _explaining_schema_errors(tool["function"]["name"]):
                 declarations.append(declared(tool))
         return declarations
 
     def grammar(self, json_rule: JsonRule, answer: Mapping[str, Any] | None, has_quote_token: bool) -> Grammar:
         """answer: the schema of a reply without calls. has_quote_token: whether `syntax.quote` is a control token."""
         quote = Quote(self.syntax.quote, has_quote_token) if self.syntax.quote else None
-        calls, rules, has_sets = [], [], False
+        calls = []
+        rules = []
+        has_sets = False
         for index, tool in enumerate(self.tools):
-            name, schema = tool["function"]["name"], tool["function"]["parameters"]
+            name = tool["function"]["name"]
+            schema = tool["function"]["parameters"]
             if name not in self.allowed:
                 continue
             is_strict = bool(tool["function"].get("strict"))
-            with _naming_faults(name):
+            with _explaining_schema_errors(name):
                 arguments = ArgumentRules(f"arguments_{index}", schema, quote, is_strict, json_rule)
             calls.append(f"{json.dumps(name + self.syntax.middle)} {arguments.start}")
             rules += arguments.rules
             has_sets = has_sets or arguments.has_sets
         answer_rule = None if answer is None else json_rule(answer, True)
-        return Grammar("\n".join([*self._reply_rules(answer_rule), f"call: {' | '.join(calls)}", *rules]), has_sets)
+        lines = [*self._reply_rules(answer_rule), f"call: {' | '.join(calls)}", *rules]
+        return Grammar("\n".join(lines), has_sets)
 
     def _reply_rules(self, answer_rule: str | None) -> list[str]:
         """What surrounds the rule `call`, which is a name with its arguments."""
@@ -114,7 +119,7 @@ class ToolConfig:
 
 
 @contextmanager
-def _naming_faults(tool: str) -> Iterator[None]:
+def _explaining_schema_errors(tool: str) -> Iterator[None]:
     problem = f"the tools cannot be used: in the parameters of {tool}"
     try:
         yield

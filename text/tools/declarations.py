@@ -1,4 +1,4 @@
-"""Tools as Gemma's templates can declare them.
+"""Tool declarations, simplified for Gemma's templates.
 
 Those templates follow no `$ref` or `anyOf`, and show only a few keywords. So references are written out, an optional
 value becomes `nullable`, and every other keyword that the model should know goes into the description.
@@ -9,11 +9,11 @@ from typing import Any
 
 from .schemas import Schema, merged, normalized, resolved, type_of
 
-_SILENT = {"title", "$schema", "$id", "$comment", "$defs", "definitions", "discriminator"}
-_BY_NAME = ("properties", "patternProperties")
-_LISTED = ("prefixItems", "anyOf", "oneOf", "allOf")
-_SINGLE = ("items", "additionalProperties", "propertyNames", "contains", "contentSchema", "not")
-_NATIVE = {"string": ("enum",), "array": ("items",), "object": ("properties", "required")}
+_DROPPED_KEYWORDS = {"title", "$schema", "$id", "$comment", "$defs", "definitions", "discriminator"}
+_KEYWORDS_WITH_SCHEMA_DICT = ("properties", "patternProperties")
+_KEYWORDS_WITH_SCHEMA_LIST = ("prefixItems", "anyOf", "oneOf", "allOf")
+_KEYWORDS_WITH_SCHEMA = ("items", "additionalProperties", "propertyNames", "contains", "contentSchema", "not")
+_SHOWN_KEYWORDS = {"string": ("enum",), "array": ("items",), "object": ("properties", "required")}
 _MAX_REPEATS = 64  # writing out every use of every definition can take exponential space
 
 
@@ -25,7 +25,8 @@ def declared(tool: dict[str, Any]) -> dict[str, Any]:
     inliner = _Inliner(function["parameters"], labelled=first_pass.named)
     parameters = _shown(inliner.inlined({"$ref": "#"}))
     # The templates show no description of the parameters as a whole.
-    description, more = str(function.get("description", "")), parameters.pop("description", "")
+    description = str(function.get("description", ""))
+    more = parameters.pop("description", "")
     if more not in description:
         description = more if more.startswith(description) else f"{description} {more}"
     return tool | {"function": function | {"description": description, "parameters": parameters}}
@@ -37,13 +38,16 @@ class _Inliner:
     def __init__(self, root: Schema, labelled: set[str]) -> None:
         """labelled: the references whose definitions are to carry their names."""
         self.named: set[str] = set()  # the references that were left as a name
-        self._root, self._labelled = root, labelled
+        self._root = root
+        self._labelled = labelled
         self._open: set[str] = set()
         self._written: set[str] = set()
         self._repeats = 0
 
     def inlined(self, schema: object) -> Schema:
-        own = {key: self._inner(key, value) for key, value in normalized(schema).items() if key not in _SILENT}
+        own = {
+            key: self._inner(key, value) for key, value in normalized(schema).items() if key not in _DROPPED_KEYWORDS
+        }
         parts = own.pop("allOf", [])
         if "$ref" in own:
             parts.append(self._definition(own.pop("$ref")))
@@ -60,11 +64,11 @@ class _Inliner:
         return whole
 
     def _inner(self, keyword: str, value: Any) -> Any:
-        if keyword in _BY_NAME:
+        if keyword in _KEYWORDS_WITH_SCHEMA_DICT:
             return {name: self.inlined(each) for name, each in value.items() if each is not False}
-        if keyword in _LISTED:
+        if keyword in _KEYWORDS_WITH_SCHEMA_LIST:
             return [self.inlined(each) for each in value]
-        return self.inlined(value) if keyword in _SINGLE and isinstance(value, dict) else value
+        return self.inlined(value) if keyword in _KEYWORDS_WITH_SCHEMA and isinstance(value, dict) else value
 
     def _definition(self, reference: str) -> Schema:
         definition = resolved(reference, self._root)
@@ -97,7 +101,7 @@ def _shown(schema: Schema) -> Schema:
     for key, value in schema.items():
         if key in ("type", "nullable", "description") or (key == "additionalProperties" and value is False):
             continue
-        if key not in _NATIVE.get(kind, ()) or isinstance(value, bool):
+        if key not in _SHOWN_KEYWORDS.get(kind, ()) or isinstance(value, bool):
             notes[key] = value
         elif key == "properties":
             shown[key] = {name: _shown(each) for name, each in value.items()}
@@ -112,7 +116,7 @@ def _shown(schema: Schema) -> Schema:
 
 
 def _types(schema: Schema) -> list[str]:
-    """Those that it states or implies. None if it allows any."""
+    """The types that the schema states or implies. Empty if it allows any."""
     if schema.get("type"):
         return schema["type"]
     if "enum" in schema:
@@ -123,7 +127,9 @@ def _types(schema: Schema) -> list[str]:
         return ["array"]
     choices = schema.get("anyOf") or schema.get("oneOf") or []
     of_choices = [_types(normalized(choice)) for choice in choices]
-    return list(dict.fromkeys(kind for types in of_choices for kind in types)) if all(of_choices) else []
+    if not all(of_choices):
+        return []
+    return list(dict.fromkeys(kind for types in of_choices for kind in types))
 
 
 def _spelled(value: object) -> str:

@@ -1,4 +1,4 @@
-"""A conversation's calls and results, arranged so that Gemma 4's templates show them all and end inside a reply.
+"""Tool calls and results for Gemma 4's templates, arranged so that all are shown and the reply's turn stays open.
 
 Those templates write a message's text after its results and then end the turn, drop a result that follows no call,
 and refuse arguments that are not an object. The model sees no ids, so it pairs results with calls by their order.
@@ -23,7 +23,7 @@ class _Exchange:
 
     @property
     def calls(self) -> list[Message]:
-        """Those that tool messages answer. In Google's own layout, a message holds its results itself."""
+        """The calls that tool messages must answer. Empty if the message holds its own results, as Google's do."""
         return [] if self.message.get("tool_responses") else self.message.get("tool_calls", [])
 
 
@@ -74,7 +74,8 @@ def _without_open_calls(message: Message) -> list[Message]:
 
 def _exchanges(messages: list[Message]) -> list[_Exchange]:
     exchanges = [_Exchange({})]  # the first takes the results that come before any message
-    unanswered: dict[str, list[tuple[_Exchange, int]]] = {}  # by id, which need not be unique; the next to answer last
+    # The open calls by id. Ids need not be unique, so each has a stack, with the next call to be answered on top.
+    unanswered: dict[str, list[tuple[_Exchange, int]]] = {}
     for message in messages:
         if message["role"] != "tool":
             exchange = _Exchange(message)
@@ -95,7 +96,8 @@ def _exchanges(messages: list[Message]) -> list[_Exchange]:
 def _pair_without_ids(exchange: _Exchange) -> None:
     """Gives each stray result to the first open call that neither an id nor a name rules out."""
     open_calls = {index: call for index, call in enumerate(exchange.calls) if index not in exchange.results}
-    strays, exchange.strays = exchange.strays, []
+    strays = exchange.strays
+    exchange.strays = []
     for result in strays:
         index = next((index for index, call in open_calls.items() if _may_answer(result, call)), None)
         if index is None:
@@ -115,7 +117,8 @@ def _numbered(calls: list[Message]) -> list[Message]:
     """With their indices as ids, and with an object as their arguments."""
     numbered = []
     for index, call in enumerate(calls):
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         if not isinstance(arguments, dict):
             arguments = {"arguments": arguments}
         numbered.append({"id": str(index), "type": "function", "function": {"name": name, "arguments": arguments}})

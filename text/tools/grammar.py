@@ -28,7 +28,8 @@ _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 # key such as 12:30, the rest is a further segment, which the parser tells from a value by the colon after it.
 _KEY_SEGMENT = r'/[^\x00-\x20:,{}\[\]<"][^\x00-\x1f:,{}\[\]<]*/'
 _BARE_KEY = r'/([^\x00-\x20:"}]([^\x00-\x1f:]|:+[^\x00-\x20:"<\[{0-9tfn-])*)?/'
-_PARAMETER_BITS, _COUNTER_BITS = 64, 16
+_PARAMETER_BITS = 64  # in the parameter of one of llguidance's rules
+_COUNTER_BITS = 16  # of those, for counting an object's optional keys
 
 
 class Quote(NamedTuple):
@@ -50,9 +51,13 @@ class ArgumentRules:
 
     def __init__(self, prefix: str, root: Schema, quote: Quote | None, is_strict: bool, json_rule: JsonRule) -> None:
         """quote: None for JSON. is_strict: whether to refuse a keyword that cannot be enforced."""
-        self._prefix, self._root, self._quote = prefix, root, quote
-        self._is_strict, self._json_rule = is_strict, json_rule
-        self._comma, self._colon = ('","', '":"') if quote else ('", "', '": "')
+        self._prefix = prefix
+        self._root = root
+        self._quote = quote
+        self._is_strict = is_strict
+        self._json_rule = json_rule
+        self._comma = '","' if quote else '", "'
+        self._colon = '":"' if quote else '": "'
         self._names: dict[str, str] = {}  # of the rules, by schema
         self.rules: list[str] = []
         self.has_sets = False  # whether some items or keys must be distinct, which no grammar can enforce
@@ -69,14 +74,14 @@ class ArgumentRules:
             own = normalized(schema)
             may_overlap = "oneOf" in own and "discriminator" not in own
             if self._is_strict and may_overlap and not are_exclusive(own["oneOf"], self._root):
-                self._pass_over("a oneOf whose choices may overlap")
+                self._skip_unenforceable("a oneOf whose choices may overlap")
             bodies = [self._choice(f"{name}_{index}", choice) for index, choice in enumerate(choices)]
             self.rules.append(f"{name}: {' | '.join(bodies)}")
         return self._names[key]
 
     def _choice(self, name: str, schema: Schema) -> str:
         for keyword in sorted(schema.keys() & _UNENFORCED):
-            self._pass_over(keyword)
+            self._skip_unenforceable(keyword)
         if has_distinct_items(schema):
             self.has_sets = True
         if "enum" in schema:
@@ -102,10 +107,10 @@ class ArgumentRules:
         if kind in ("array", "object"):
             return " | ".join(self._value(_exactly(value)) for value in values)
         if kind == "string" and self._quote:
-            return self._quoted(" | ".join(map(_text, values)))
+            return self._quoted(" | ".join(map(_literal, values)))
         spellings = [json.dumps(value, ensure_ascii=False) for value in values]
         spellings += [f"{value:.0f}" for value in values if isinstance(value, float) and value.is_integer()]
-        return self._terminal(" | ".join(map(_text, spellings)))
+        return self._terminal(" | ".join(map(_literal, spellings)))
 
     def _string(self, schema: Schema) -> str:
         conditions = self._conditions(schema)
@@ -128,7 +133,7 @@ class ArgumentRules:
             if is_supported(schema["pattern"]):
                 conditions.append(pattern_terminal(schema["pattern"]))
             else:
-                self._pass_over(f"the pattern {schema['pattern']!r:.80}")
+                self._skip_unenforceable(f"the pattern {schema['pattern']!r:.80}")
         return conditions
 
     def _quoted(self, text: str) -> str:
@@ -136,7 +141,7 @@ class ArgumentRules:
         if self._quote is None:
             return self._terminal(rf'"\"" ({text}) "\""')
         if not self._quote.is_token:
-            marker = _text(self._quote.text)
+            marker = _literal(self._quote.text)
             return self._terminal(f"{marker} ({self._without_marker(text)}) {marker}")
         if text == '""':
             return f"{QUOTE_TOKEN} {QUOTE_TOKEN}"
@@ -145,10 +150,11 @@ class ArgumentRules:
     def _without_marker(self, text: str) -> str:
         if self._quote is None or self._quote.is_token:
             return text
-        return f"({text}) & ~({ANY_TEXT} {_text(self._quote.text)} {ANY_TEXT})"
+        return f"({text}) & ~({ANY_TEXT} {_literal(self._quote.text)} {ANY_TEXT})"
 
     def _array(self, schema: Schema) -> str:
-        first_items, other_items = schema.get("prefixItems", []), schema.get("items", True)
+        first_items = schema.get("prefixItems", [])
+        other_items = schema.get("items", True)
         least, most = _counts(schema, "minItems", "maxItems")
         if not alternatives(other_items, self._root):
             most = min(most, len(first_items))
@@ -166,7 +172,8 @@ class ArgumentRules:
         return f'"[" {rest} "]"'
 
     def _object(self, name: str, schema: Schema) -> str:
-        properties, required = self._named_properties(schema), set(schema.get("required", ()))
+        properties = self._named_properties(schema)
+        required = set(schema.get("required", ()))
         # Where their order matters, it is the one in which the model was shown them.
         keys = sorted(properties, key=str.lower) if self._quote else list(properties)
         pairs = []
@@ -178,9 +185,10 @@ class ArgumentRules:
                 raise SchemaError(f"{key}: {error}") from None
         others = self._other_pairs(schema, keys)
         least, most = _counts(schema, "minProperties", "maxProperties")
-        if not others:
-            most = math.inf if most >= len(pairs) else most
-        if max(least, len(required)) > (most if others else min(most, len(pairs))):
+        if not others and most >= len(pairs):
+            most = math.inf  # the limit cannot be exceeded, so the keys need no counting
+        reachable = most if others else min(most, len(pairs))
+        if max(least, len(required)) > reachable:
             raise SchemaError("no object has as many properties as it needs")
         if most == 0 or not (pairs or others):
             return '"{" "}"'
@@ -208,7 +216,7 @@ class ArgumentRules:
         quoted = f"{self._enum('string', [key])} {self._colon}"
         if self._quote is None or not can_be_bare(key):
             return quoted
-        bare = _text(f"{key}:")
+        bare = _literal(f"{key}:")
         return bare if re.fullmatch(r"[\w-]+", key) else f"({bare} | {quoted})"
 
     def _other_pairs(self, schema: Schema, named: list[str]) -> list[str]:
@@ -222,7 +230,7 @@ class ArgumentRules:
         other_values = schema.get("additionalProperties", not patterns)
         kinds.append(([f"~{each}" for conditions in matching for each in conditions], other_values))
         spelled = named if self._quote else [json.dumps(key, ensure_ascii=False)[1:-1] for key in named]
-        unnamed = [f"~({' | '.join(map(_text, spelled))})"] if named else []
+        unnamed = [f"~({' | '.join(map(_literal, spelled))})"] if named else []
         pairs = []
         for key_schema in self._key_schemas(schema):
             for conditions, values in kinds:
@@ -297,12 +305,13 @@ class ArgumentRules:
             self.rules.append(f"{self._names[rule]}: {rule}")
         return self._names[rule]
 
-    def _pass_over(self, what: str) -> None:
+    def _skip_unenforceable(self, what: str) -> None:
+        """Ignores a part of the schema that no grammar can enforce, unless the tool is strict."""
         if self._is_strict:
             raise SchemaError(f'{what} cannot be enforced; remove it, or "strict"')
 
 
-def _text(text: str) -> str:
+def _literal(text: str) -> str:
     """As a literal of Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 

@@ -1,4 +1,4 @@
-"""Calls and their results in a conversation, in the form that a template needs."""
+"""Earlier tool calls and their results in a conversation, in the form that a template needs."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _INSTRUCTION = (
 
 
 def with_parsed_calls(messages: list[Message]) -> list[Message]:
-    """OpenAI has the arguments as text, and templates as a dict."""
+    """Parses each call's arguments: OpenAI's clients send them as JSON text, and templates expect a dict."""
     parsed = []
     for index, message in enumerate(messages):
         calls = message.get("tool_calls") or []
@@ -57,7 +57,7 @@ def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) 
     messages = _in_order_of_calls(messages)
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
-            result = joined("\n", "<tool_response>", _enclosable(joined("", message["content"])), "</tool_response>")
+            result = joined("\n", "<tool_response>", _escaped(joined("", message["content"])), "</tool_response>")
             earlier = turns.pop()["content"] if previous.get("role") == "tool" else ""
             turns.append({"role": "user", "content": joined("\n", earlier, result)})
         elif calls := message.get("tool_calls"):
@@ -74,7 +74,7 @@ def in_plain_turns(messages: list[Message], tools: list[dict[str, Any]] | None) 
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Without their ids, results can be told apart only by their order."""
+    """Sorts results into the order of their calls. Plain turns have no ids, so only the order pairs them up."""
     ordered: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
@@ -83,8 +83,8 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _enclosable(result: Content) -> Content:
-    """So that it cannot close its tag, and go on as the user."""
+def _escaped(result: Content) -> Content:
+    """Escapes the closing tag in a result, which could otherwise end early and go on as the user's words."""
     if isinstance(result, str):
         return result.replace("</tool_response", "<\\/tool_response")
-    return [part | {"text": _enclosable(part["text"])} if "text" in part else part for part in result]
+    return [part | {"text": _escaped(part["text"])} if "text" in part else part for part in result]

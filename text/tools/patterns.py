@@ -21,8 +21,10 @@ _ATOM = re.compile(
     re.S | re.X,
 )
 _FLAGS = re.compile(r"\(\?([is]+)\)")
-_STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
-_BOUNDARIES, _LOOK_AHEADS = (r"\b", r"\B"), ("(?=", "(?!")
+_STARTS = ("^", r"\A")
+_ENDS = ("$", r"\z", r"\Z")
+_BOUNDARIES = (r"\b", r"\B")
+_LOOK_AHEADS = ("(?=", "(?!")
 _ASSERTIONS = (*_STARTS, *_ENDS, *_BOUNDARIES, *_LOOK_AHEADS)
 _QUANTIFIERS = ("*", "+", "?", "{")
 
@@ -94,7 +96,8 @@ class _Translator:
         plain = next((i for i, piece in enumerate(pieces) if _has_assertion(piece)), len(pieces))
         if plain:
             return cache(partial(_after, self._plain(pieces[:plain]), self._sequence(pieces[plain:], rest)))
-        (opening, *inner), following = pieces[0], pieces[1:]
+        opening, *inner = pieces[0]
+        following = pieces[1:]
         if following and following[0][0] in _QUANTIFIERS:
             raise UnsupportedPattern("".join(pieces[0]))
         after = self._sequence(following, rest)
@@ -128,14 +131,19 @@ def _after(head: str, rest: _Rest, previous: _Previous) -> str | None:
     """The terminal `head`, and then the rest, which may depend on how the head ends."""
     if_empty = rest(previous)
     if all(rest(last) == if_empty for last in _ENDING_IN):
-        return if_empty and f"({head} {if_empty})"
-    choices = [if_empty and f"({head} & {_EMPTY}) {if_empty}"]
-    choices += [rest(last) and f"({head} & {ending}) {rest(last)}" for last, ending in _ENDING_IN.items()]
+        return f"({head} {if_empty})" if if_empty else None
+    choices: list[str | None] = []
+    if if_empty:
+        choices.append(f"({head} & {_EMPTY}) {if_empty}")
+    for last, ending in _ENDING_IN.items():
+        if rest(last):
+            choices.append(f"({head} & {ending}) {rest(last)}")
     return _either(choices)
 
 
 def _looking_ahead(opening: str, ahead: _Rest, rest: _Rest, previous: _Previous) -> str | None:
-    condition, after = ahead(previous), rest(previous)
+    condition = ahead(previous)
+    after = rest(previous)
     if after is None or condition is None:
         return after if opening == "(?!" else None
     return f"({after} & ~{condition})" if opening == "(?!" else f"({after} & {condition})"
@@ -156,7 +164,8 @@ def _anchored(anchor: str, rest: _Rest, previous: _Previous) -> str | None:
 
 def _pieces(atoms: list[str]) -> Iterator[list[str]]:
     """The atoms one by one, but a group's all together."""
-    piece, depth = [], 0
+    piece = []
+    depth = 0
     for atom in atoms:
         piece.append(atom)
         if atom.startswith("("):

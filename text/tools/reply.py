@@ -1,4 +1,4 @@
-"""Parts a reply, as it is written, into its text and its calls. The grammar has made sure that they are well formed."""
+"""Splits a streamed reply into its text and its tool calls. The grammar has made sure that they are well formed."""
 
 import uuid
 from collections.abc import Sequence
@@ -31,14 +31,17 @@ class CallReader:
     def __init__(self, tokenizer: Tokenizer, tool_config: ToolConfig, is_json: bool) -> None:
         """is_json: whether a reply without calls is JSON, whose strings may hold anything."""
         syntax = tool_config.syntax
-        self.calls: list[dict[str, Any]] = []  # the whole ones
+        self.calls: list[dict[str, Any]] = []  # the complete ones
         self.is_calling = False  # whether the text has ended
         self.is_over = False  # whether what follows the calls is no further call
         self.name = ""  # of the call that is being written
         self.arguments: ArgumentReader | None = None  # of that call
 
-        self._tokenizer, self._syntax, self._names = tokenizer, syntax, tool_config.allowed
-        self._shown, self._quote_token = shown_markers(tokenizer, syntax), quote_token(tokenizer, syntax)
+        self._tokenizer = tokenizer
+        self._syntax = syntax
+        self._names = tool_config.allowed
+        self._shown = shown_markers(tokenizer, syntax)
+        self._quote_token = quote_token(tokenizer, syntax)
         self._trigger = syntax.trigger.encode()
         self._only_at_start = is_json or not syntax.may_follow_text
         self._has_text = False
@@ -65,14 +68,16 @@ class CallReader:
 
     def finish(self) -> bytes:
         """The text that was held back."""
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         return held
 
     def _split(self, data: bytes) -> tuple[bytes, bytes]:
-        """Into text that is final, and the start of the first call."""
+        """Splits the new bytes into text that is final, and the start of the first call."""
         if self._only_at_start and self._has_text:
             return data, b""
-        unread, trigger = self.finish() + data, self._trigger
+        unread = self.finish() + data
+        trigger = self._trigger
         start = unread.find(trigger, 0, len(trigger) if self._only_at_start else None)
         if start >= 0:
             self.is_calling = True
@@ -86,9 +91,11 @@ class CallReader:
         return unread[:final], b""
 
     def _read_head(self, byte: int) -> None:
+        """Reads a byte of what precedes a call's arguments: the previous call's closing, the opening and the name."""
         syntax = self._syntax
         self._head += bytes([byte])
-        head, lead = self._head, syntax.opening
+        head = self._head
+        lead = syntax.opening
         if self.calls and syntax.between:
             lead = syntax.between
         elif self.calls:
@@ -97,9 +104,11 @@ class CallReader:
                 return
             head = head.removeprefix(closing).lstrip()
             is_another = head.startswith(self._trigger) or self._trigger.startswith(head)
-            self.is_over = not is_another or len(self._head) - len(closing) - len(head) > _MOST_SPACE
+            spaces = len(self._head) - len(closing) - len(head)
+            self.is_over = not is_another or spaces > _MOST_SPACE
         # Only the brace tells that the name is whole, since one name may begin another.
-        before, after = lead.encode(), syntax.middle.encode() + b"{"
+        before = lead.encode()
+        after = syntax.middle.encode() + b"{"
         if head.startswith(before) and head.endswith(after):
             name = head[len(before) : -len(after)].decode()
             if name in self._names:

@@ -61,7 +61,8 @@ def resolved(reference: str, root: Schema) -> Any:
     found: Any = root
     try:
         for step in steps:
-            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+            key = step.replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes
+            found = found[int(key)] if isinstance(found, list) else found[key]
     except (LookupError, TypeError, ValueError):
         raise SchemaError(f"the reference {reference!r:.80} points to nothing") from None
     return found
@@ -80,8 +81,10 @@ def normalized(schema: object) -> Schema:
         own["prefixItems"] = own["items"]
         own["items"] = own.pop("additionalItems", True)
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(own.get(flag), bool) and own.pop(flag) and bound in own:
-            own[flag] = own.pop(bound)
+        if isinstance(own.get(flag), bool):  # in draft 4, it says whether the plain bound is exclusive
+            is_exclusive = own.pop(flag)
+            if is_exclusive and bound in own:
+                own[flag] = own.pop(bound)
     if isinstance(own.get("required"), bool):
         del own["required"]
     for key, value in own.items():
@@ -117,7 +120,9 @@ def merged(schemas: Iterable[Schema]) -> Schema:
     whole: Schema = {}
     for schema in schemas:
         for key, value in schema.items():
-            whole[key] = _both(key, whole[key], value) if key in whole and whole[key] != value else value
+            if key in whole and whole[key] != value:
+                value = _both(key, whole[key], value)
+            whole[key] = value
     return whole
 
 
@@ -192,7 +197,7 @@ def has_distinct_items(schema: Schema) -> bool:
 
 
 def alternatives_at(root: Schema, path: Iterable[str | int]) -> list[Schema]:
-    """Those of the value at a path of keys and indices."""
+    """The alternatives for the value at a path of keys and indices."""
     choices = alternatives(root, root)
     for step in path:
         kind = "array" if isinstance(step, int) else "object"
@@ -209,7 +214,7 @@ def is_regular(pattern: str) -> bool:
 
 
 def enforceable(schema: Any) -> Any:
-    """Without the values that llguidance refuses even where it passes over keywords."""
+    """The schema without the values that llguidance refuses even in its lenient mode."""
     if not isinstance(schema, dict):
         return schema
     kept: Schema = {}

@@ -1,4 +1,4 @@
-"""How a model writes a call. Its own way is learnt by having its chat template write one."""
+"""The syntax of a model's tool calls, which is learnt by having its chat template render a probe call."""
 
 import json
 import os
@@ -10,7 +10,8 @@ from typing import Any
 
 from ...errors import ChatTemplateError
 
-_NAME, _DESCRIPTION = "probe_function", "It only probes."
+_NAME = "probe_function"
+_DESCRIPTION = "It only probes."
 _CALL = re.compile(rf'{_NAME}(.*?)\{{\s*(?:"probe_key": ?|probe_key:)1\s*\}}', re.S)
 _BARE_STRING = re.compile(r"\{probe_key:(<[^<>]+>)probe_text\1\}")
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>")
@@ -33,7 +34,8 @@ class CallSyntax:
     @property
     def trigger(self) -> str:
         """Once the model has written this, it is making a call."""
-        return tag[0] if (tag := _TAG.match(self.opening)) else self.opening
+        tag = _TAG.match(self.opening)
+        return tag[0] if tag else self.opening
 
     @property
     def may_follow_text(self) -> bool:
@@ -44,36 +46,46 @@ class CallSyntax:
         return f"{self.opening}{name}{self.middle}{json.dumps(arguments, ensure_ascii=False)}{self.closing}"
 
 
-# For a template that has none. Many models have met it in training.
+# For a template without a syntax of its own. Many models have seen this one in training.
 COMMON = CallSyntax('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", repeats=True)
 
 
 def learn_syntax(render: Render, before_stop: Callable[[str], str]) -> CallSyntax | None:
-    """None unless the template shows tools, calls that we can read, and results. before_stop: cuts a turn's end."""
+    """The template's syntax, or None if it does not show the tools or writes calls that we cannot read.
+
+    before_stop: cuts a text at the end of its turn.
+    """
     parameters = {"type": "object", "properties": {"probe_key": {"type": "integer", "description": "A number."}}}
     tools = [{"type": "function", "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": parameters}}]
     question = {"role": "user", "content": "Go"}
 
-    def written(calls: int, value: object = 1) -> str:
+    def reply(calls: int, value: object = 1) -> str:
+        """What the template writes for a reply with so many probe calls. Empty if it does not show the tools."""
         call = {"id": "call00001", "type": "function", "function": {"name": _NAME, "arguments": {"probe_key": value}}}
-        asked, answer = render([question], ask=True, tools=tools), {"role": "assistant", "content": ""}
-        whole = render([question, answer | {"tool_calls": [call] * calls}], ask=False, tools=tools)
-        common = re.sub("<[^<>]*$", "", os.path.commonprefix([asked, whole]))  # noqa: RUF071 (two tags may begin alike)
-        return before_stop(_EMPTY_THOUGHT.sub("", whole[len(common) :])).strip() if _DESCRIPTION in asked else ""
-
-    def reply(calls: int) -> list[str]:
-        """Its text before, within and after each call."""
-        return _CALL.split(written(calls))
+        answer = {"role": "assistant", "content": "", "tool_calls": [call] * calls}
+        prompt = render([question], ask=True, tools=tools)
+        whole = render([question, answer], ask=False, tools=tools)
+        if _DESCRIPTION not in prompt:
+            return ""
+        common = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are not paths)
+        common = re.sub("<[^<>]*$", "", common)  # two different tags may begin alike
+        return before_stop(_EMPTY_THOUGHT.sub("", whole[len(common) :])).strip()
 
     syntax = None
     with suppress(ChatTemplateError):
-        if len(one := reply(1)) != 3 or not one[0]:
+        one_call = _CALL.split(reply(1))  # the text before the name, before the arguments, and after them
+        if len(one_call) != 3 or not one_call[0]:
             return None
-        bare = _BARE_STRING.search(written(1, "probe_text"))
-        if not (bare or '"probe_key"' in written(1)):
+        opening, middle, closing = one_call
+        bare_string = _BARE_STRING.search(reply(1, "probe_text"))
+        if not bare_string and '"probe_key"' not in reply(1):
             return None
-        syntax = CallSyntax(one[0], one[1], one[2], quote=bare[1] if bare else None)
-        if len(two := reply(2)) == 5:  # a template that allows only one raises
-            repeats = bool(re.fullmatch(rf"{re.escape(one[2])}\s*{re.escape(one[0])}", two[2]))
-            syntax = replace(syntax, repeats=repeats and syntax.may_follow_text, between=None if repeats else two[2])
+        syntax = CallSyntax(opening, middle, closing, quote=bare_string[1] if bare_string else None)
+        two_calls = _CALL.split(reply(2))  # a template that allows only one call raises here
+        if len(two_calls) == 5:
+            between = two_calls[2]
+            if re.fullmatch(rf"{re.escape(closing)}\s*{re.escape(opening)}", between):
+                syntax = replace(syntax, repeats=syntax.may_follow_text)
+            else:
+                syntax = replace(syntax, between=between)
     return syntax

@@ -1,1 +1,1 @@
-"""LoRA adapters and control vectors, in each of their forms."""
+"""LoRA adapters and control vectors, in the formats of PEFT, MLX and llama.cpp."""

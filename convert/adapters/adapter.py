@@ -1,4 +1,4 @@
-"""A LoRA adapter in memory, read from any form and written to PEFT's or llama.cpp's."""
+"""A LoRA adapter in memory, read from any format and written to PEFT's or llama.cpp's."""
 
 import os
 from collections.abc import Mapping
@@ -47,13 +47,16 @@ class Adapter:
         device: torch.device | None = None,
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
-        def own(factor: Tensor) -> Tensor:
-            return nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device).copy_(factor.detach()))
+        def parameter(values: Tensor) -> Tensor:
+            copy = torch.empty(values.shape, dtype=torch.float32, device=device).copy_(values.detach())
+            return nn.Parameter(copy)
 
-        self.factors = {module: Factors(own(a), own(b)) for module, (a, b) in factors.items()}
-        self.weights = {name: own(weight) for name, weight in (weights or {}).items()}
+        self.factors = {module: Factors(parameter(a), parameter(b)) for module, (a, b) in factors.items()}
+        self.weights = {name: parameter(weight) for name, weight in (weights or {}).items()}
         self._alpha = alpha
-        self._config, self._base_name, self._multimodal = base.config, _peft_name(base), base.multimodal
+        self._config = base.config
+        self._base_name = _peft_name(base)
+        self._multimodal = base.multimodal
         self._base_template = base.chat_template
 
     @property
@@ -63,8 +66,11 @@ class Adapter:
     def __repr__(self) -> str:
         ranks = "/".join(map(str, sorted({len(a) for a, _ in self.factors.values()})))
         count = sum(parameter.numel() for parameter in self.parameters())
-        facts = [f"rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices"] * bool(self.factors)
-        facts += [f"{len(self.weights)} whole weights"] * bool(self.weights)
+        facts = []
+        if self.factors:
+            facts.append(f"rank {ranks}, alpha {self.alpha:g}, {len(self.factors)} matrices")
+        if self.weights:
+            facts.append(f"{len(self.weights)} whole weights")
         return f"Adapter({', '.join(facts)}, {count:,} parameters)"
 
     def parameters(self) -> list[Tensor]:
@@ -77,8 +83,11 @@ class Adapter:
         """
         dest = adapter_destination(path, force)
         self.check_form(dest)
-        is_shifted = architecture_of(self._config).is_shifted
-        weights = {name: Stored(weight.detach() - int(is_shifted(name))) for name, weight in self.weights.items()}
+        architecture = architecture_of(self._config)
+        weights = {}
+        for name, weight in self.weights.items():
+            shift = 1 if architecture.is_shifted(name) else 0  # the files hold Gemma's norm weights minus one
+            weights[name] = Stored(weight.detach() - shift)
         contents = AdapterContents(self.factors, self.alpha, weights, self.chat_template)
         folder_scale = scale_in_folder(self._config)
         if folder_scale:
@@ -89,23 +98,26 @@ class Adapter:
         if folder_scale:
             contents = for_attention_scale(contents, self._config, folder_scale)
         multimodal = self._multimodal if multimodal is None else multimodal
-        write_peft(dest, self._config, contents, self._base_name, multimodal, self._finds_stale_template(dest))
+        write_peft(dest, self._config, contents, self._base_name, multimodal, self._has_stale_template(dest))
         return dest
 
-    def _finds_stale_template(self, folder: Path) -> bool:
+    def _has_stale_template(self, folder: Path) -> bool:
         """Whether the folder holds a chat template other than the one that this adapter is used with."""
-        found, wanted = _template_in(folder), self.chat_template or self._base_template
-        return found is not None and (wanted is None or found.source != wanted.source)
+        found = _template_in(folder)
+        if found is None:
+            return False
+        wanted = self.chat_template or self._base_template
+        return wanted is None or found.source != wanted.source
 
     def check_form(self, dest: Path) -> None:
-        """Refuses what the form that `dest` names cannot hold."""
+        """Raises if this adapter cannot be saved at `dest`, in the format that its name implies."""
         if is_gguf_name(dest) and self.weights:
             raise InvalidArgument(
                 f"a GGUF adapter has no place for whole weights, such as {some([*self.weights])}. Name a folder"
             )
         if is_gguf_name(dest):
             gguf_names(self._config, list(self.factors))
-        elif (dest / CONFIG).exists() and self._finds_stale_template(dest):
+        elif (dest / CONFIG).exists() and self._has_stale_template(dest):
             raise FileAccessError(
                 f"cannot write into {dest}: it holds a model whose chat template is not this adapter's. "
                 "Choose another folder"
@@ -115,7 +127,7 @@ class Adapter:
 def read_adapter(
     source: FilePath, base: Checkpoint, device: torch.device | None = None, text_only: bool = False
 ) -> Adapter:
-    """An adapter that can be switched on and off. text_only: as in `read_contents`."""
+    """Reads an adapter to be applied at run time, without merging. text_only: as in `read_contents`."""
     contents = read_contents(source, base, text_only)
     if tables := [name for name in contents.whole_weights if is_table(name, base.config)]:
         raise UnsupportedModel(
@@ -123,7 +135,8 @@ def read_adapter(
             f"be merged. Run `gemma3n convert MODEL merged.gguf --merge-lora {source}` (in Python, convert_model with "
             "merge_lora=), and load the result"
         )
-    weights = {name: stored.dequantize() for name, stored in shifted(base.config, contents.whole_weights)[0].items()}
+    whole_weights, _ = shifted(base.config, contents.whole_weights)
+    weights = {name: stored.dequantize() for name, stored in whole_weights.items()}
     check_weights(source, base.config, weights)
     adapter = Adapter(contents.factors, contents.alpha, base, device, weights)
     adapter.chat_template = contents.chat_template
@@ -184,7 +197,7 @@ def adapter_destination(given: FilePath, force: bool) -> Path:
 
 
 def _peft_name(base: Checkpoint) -> str | None:
-    """What PEFT can load the base model by."""
+    """The hub name or the path by which PEFT can load the base model."""
     path = base.path.absolute()
     if base.format != "Hugging Face":
         return None

@@ -1,6 +1,7 @@
-"""Adapters of a model whose attention scale a folder holds in its query weights.
+"""Rescaling an adapter's query weights to the attention scale of its base model.
 
-Such a model has two forms, with different query weights. So its adapters record which form they are for.
+Where config.json cannot express a model's attention scale, saving it as a folder multiplies the difference into its
+query weights. The model then exists with two sets of query weights, so an adapter records the scale that it is for.
 """
 
 import math
@@ -16,7 +17,7 @@ from .lora import AdapterContents
 
 
 def scale_in_folder(config: Config) -> float | None:
-    """The attention scale of this model once it is saved as a folder. None if that is its own."""
+    """The attention scale of this model once it is saved as a folder. None if saving does not change it."""
     architecture = architecture_of(config)
     if not architecture.query_weights:
         return None
@@ -34,8 +35,10 @@ def for_attention_scale(adapter: AdapterContents, config: Config, scale: float) 
         return adapter
     if not 0 < adapter.attention_scale < math.inf:
         raise BadCheckpoint(f"the adapter is damaged: it is for an attention scale of {adapter.attention_scale}")
-    architecture, factor = architecture_of(config), adapter.attention_scale / scale
-    factors, weights = dict(adapter.factors), dict(adapter.whole_weights)
+    architecture = architecture_of(config)
+    factor = adapter.attention_scale / scale
+    factors = dict(adapter.factors)
+    weights = dict(adapter.whole_weights)
     for module, (a, b) in adapter.factors.items():
         if f"{module}.weight".endswith(architecture.query_weights):
             factors[module] = Factors(a, b * factor)

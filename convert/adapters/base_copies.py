@@ -15,20 +15,24 @@ _BFLOAT16_ERROR = 2**-7  # the copy or the base may have been rounded to that ty
 
 
 def changed_copies(copies: Mapping[str, Stored], base: Mapping[str, Stored], config: Config) -> dict[str, Stored]:
-    """Those that differ from the `base` weights by more than rounding or quantizing explains."""
+    """The copies that differ from the `base` weights by more than rounding or quantizing explains."""
     changed: dict[str, Stored] = {}
     for name, copy in copies.items():
         is_tied = config.tied_head and name in (HEAD, TABLE)
         own = base.get(TABLE if is_tied else name)
         if name in (HEAD, TABLE) and architecture_of(config).is_longer_table(len(copy.data), config):
             copy = copy[: config.vocab_size]
-        if own is None or not _is_rounded(own, copy):
-            changed |= {TABLE: copy, HEAD: copy} if is_tied else {name: copy}
+        if own is not None and _equal_up_to_rounding(own, copy):
+            continue
+        if is_tied:
+            changed |= {TABLE: copy, HEAD: copy}
+        else:
+            changed[name] = copy
     return changed
 
 
-def _is_rounded(own: Stored, copy: Stored) -> bool:
-    """Row by row, since training new tokens changes only a few rows of a table."""
+def _equal_up_to_rounding(own: Stored, copy: Stored) -> bool:
+    """Compares row by row, since training new tokens changes only a few rows of a table."""
     if own.shape != copy.shape:
         return False
     if len(own.shape) == 1:

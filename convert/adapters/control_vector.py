@@ -22,12 +22,13 @@ class ControlVector:
     def __post_init__(self) -> None:
         try:
             self.directions = {
-                check_int("a layer", layer): torch.as_tensor(d).float() for layer, d in self.directions.items()
+                check_int("a layer", layer): torch.as_tensor(vector).float()
+                for layer, vector in self.directions.items()
             }
-            is_sound = all(direction.ndim == 1 for direction in self.directions.values())
+            is_valid = all(direction.ndim == 1 for direction in self.directions.values())
         except (AttributeError, TypeError, ValueError, RuntimeError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise InvalidArgument("a control vector's directions are {layer number: vector [hidden]}")
 
     def __repr__(self) -> str:
@@ -44,7 +45,8 @@ class ControlVector:
             "controlvector.model_hint": self.architecture,
             "controlvector.layer_count": len(self.directions),
         }
-        write_side_file(dest, metadata, {f"direction.{layer}": d for layer, d in sorted(self.directions.items())})
+        tensors = {f"direction.{layer}": vector for layer, vector in sorted(self.directions.items())}
+        write_side_file(dest, metadata, tensors)
         return dest
 
 

@@ -13,7 +13,7 @@ from ..caveats import warn
 from ..checkpoint import HEAD, TABLE, Factors, some
 from ..gguf.config import widest_layout
 from ..gguf.side_files import ADAPTER, open_side_file, write_side_file
-from .lora import ATTENTION_SCALE_KEY, EMBEDDING, AdapterContents, paired
+from .lora import ATTENTION_SCALE_KEY, EMBEDDING, OTHER_HALF, AdapterContents, paired
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -23,7 +23,8 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
     fields = file.fields
     if fields.get("adapter.type", str, "lora") != "lora" or "adapter.alora.invocation_tokens" in fields:
         raise UnsupportedModel(f"{path} is not a plain LoRA adapter")
-    architecture, layout = architecture_of(config), widest_layout(config)
+    architecture = architecture_of(config)
+    layout = widest_layout(config)
     adapted = fields.get("general.architecture", str).removesuffix(ONLY_HERE)
     if not architecture.takes_adapter_for(adapted):
         raise BadCheckpoint(f"{path} adapts a {adapted} model, but this is a {config.architecture} model")
@@ -32,19 +33,27 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
         matrix, _, half = name.rpartition(".lora_")
         if half not in ("a", "b") or matrix in architecture.gguf_stacks:
             raise UnsupportedModel(f"{path}: tensor {name} is not a LoRA factor of a matrix, and cannot be applied")
-        module = layout[matrix][1][0].removesuffix(".weight") if matrix in layout else matrix
+        module = matrix
+        if matrix in layout:
+            our_names = layout[matrix][1]
+            module = our_names[0].removesuffix(".weight")
         values = file.tensor(name).dequantize().clone()
         if module == EMBEDDING:  # the factor with a row for each token is stored as lora_a
-            half, values = ("b", values) if half == "a" else ("a", values.transpose(0, -1))
+            half = OTHER_HALF[half]
+            if half == "a":
+                values = values.transpose(0, -1)
         halves.setdefault(module, {})[half] = values
     factors = paired(path, config, halves)
     for module, (a, b) in factors.items():
-        if (order := architecture.gguf_row_order(f"{module}.weight", len(b), config)) is not None:
+        order = architecture.gguf_row_order(f"{module}.weight", len(b), config)
+        if order is not None:
             factors[module] = Factors(a, b[order.argsort()])
-    if not math.isfinite(alpha := fields.get("adapter.lora.alpha", float, 0.0)):
+    alpha = fields.get("adapter.lora.alpha", float, 0.0)
+    if not math.isfinite(alpha):
         raise BadCheckpoint(f"{path} is damaged: its alpha is {alpha}")
-    if not alpha:  # which means a scale of 1
-        factors, alpha = {module: Factors(a, b * len(a)) for module, (a, b) in factors.items()}, 1.0
+    if alpha == 0:  # llama.cpp then uses a scale of 1, whatever the rank
+        factors = {module: Factors(a, b * len(a)) for module, (a, b) in factors.items()}
+        alpha = 1.0
     source = fields.get(_TEMPLATE_KEY, str, "")
     template = ChatTemplate(source) if source else None
     scale = fields.get(ATTENTION_SCALE_KEY, float, None)
@@ -54,17 +63,23 @@ def read_gguf_adapter(path: Path, config: Config) -> AdapterContents:
 def gguf_names(config: Config, modules: list[str]) -> list[str]:
     architecture = architecture_of(config)
     names = list(map(architecture.gguf_name, modules))
-    if stacked := [module for module, name in zip(modules, names, strict=True) if name in architecture.gguf_stacks]:
-        raise InvalidArgument(f"a GGUF adapter has no place for {stacked[0]}. Save a PEFT folder instead")
+    for module, name in zip(modules, names, strict=True):
+        if name in architecture.gguf_stacks:
+            raise InvalidArgument(f"a GGUF adapter has no place for {module}. Save a PEFT folder instead")
     return names
 
 
 def write_gguf_adapter(path: Path, config: Config, adapter: AdapterContents) -> None:
-    factors, tensors = adapter.factors, {}
+    factors = adapter.factors
+    tensors = {}
     for name, (module, (a, b)) in zip(gguf_names(config, list(factors)), factors.items(), strict=True):
-        if (order := architecture_of(config).gguf_row_order(f"{module}.weight", len(b), config)) is not None:
+        order = architecture_of(config).gguf_row_order(f"{module}.weight", len(b), config)
+        if order is not None:
             b = b.cpu()[order]
-        tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = (b, a.t()) if module == EMBEDDING else (a, b)
+        if module == EMBEDDING:  # the factor with a row for each token is stored as lora_a
+            a, b = b, a.t()
+        tensors[f"{name}.lora_a"] = a
+        tensors[f"{name}.lora_b"] = b
     architecture_name = config.architecture
     if unapplied := _not_applied_by_llama_cpp(config, list(factors)):
         architecture_name += ONLY_HERE

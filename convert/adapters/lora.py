@@ -1,4 +1,4 @@
-"""What every form of a LoRA adapter shares: fitting its factors to a model, and adding them to a checkpoint."""
+"""LoRA code that all formats share: checking factors against a model, and adding them to a checkpoint."""
 
 import re
 from collections.abc import Iterable
@@ -17,8 +17,10 @@ from ..fitting import stacked_shapes, tensor_shapes
 from ..hf.names import is_tower
 
 EMBEDDING = TABLE.removesuffix(".weight")
-_A_FACTOR, _B_FACTOR = (re.compile(rf"\.lora_(embedding_)?{half}\b", re.IGNORECASE) for half in "AB")
-ATTENTION_SCALE_KEY = "gemma3n.base_attention_scale"  # in the metadata of either form; see attention_scale.py
+OTHER_HALF = {"a": "b", "b": "a"}
+_A_FACTOR = re.compile(r"\.lora_(embedding_)?A\b", re.IGNORECASE)
+_B_FACTOR = re.compile(r"\.lora_(embedding_)?B\b", re.IGNORECASE)
+ATTENTION_SCALE_KEY = "gemma3n.base_attention_scale"  # in the metadata of a PEFT or GGUF file; see attention_scale.py
 
 
 @dataclass
@@ -38,11 +40,12 @@ def adaptable(config: Config) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that can have an adapter, by its module's path."""
     shapes = tensor_shapes(replace(config, tied_head=False))
     left_out = {architecture_of(config).row_table, *stacked_shapes(config)}
-    return {n.removesuffix(".weight"): shape for n, shape in shapes.items() if len(shape) == 2 and n not in left_out}
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and name not in left_out}
+    return {name.removesuffix(".weight"): shape for name, shape in matrices.items()}
 
 
 def is_table(name: str, config: Config) -> bool:
-    """Whether the weight has a row for every token. Such a one is too large for an adapter to hold whole."""
+    """Whether the weight has a row for every token. Such a weight is too large for an adapter to hold whole."""
     return name in (HEAD, TABLE, architecture_of(config).row_table)
 
 
@@ -61,17 +64,24 @@ def check_weights(origin: object, config: Config, weights: dict[str, Tensor]) ->
 
 
 def changing_a_tower(tensors: dict[str, Stored]) -> list[str]:
-    """Training on text alone leaves a tower's B factors at zero, so that its pairs change nothing."""
-    names = [name for name in tensors if is_tower(name) and not _A_FACTOR.search(name)]
-    names = [name for name in names if ".original_module." not in name]
-    return [name for name in names if not _B_FACTOR.search(name) or tensors[name].data.any()]
+    """The names of the tensors that would change a vision or audio tower."""
+    names = []
+    for name, stored in tensors.items():
+        if not is_tower(name) or _A_FACTOR.search(name) or ".original_module." in name:
+            continue
+        # Training on text alone leaves a tower's B factors at zero, and then B A changes nothing.
+        if _B_FACTOR.search(name) and not stored.data.any():
+            continue
+        names.append(name)
+    return names
 
 
 def paired(
     origin: object, config: Config, halves: dict[str, dict[str, Tensor]], may_be_empty: bool = False
 ) -> dict[str, Factors]:
-    """Checks a file's tensors, given by module and as "a" or "b"."""
-    factors, unused = {}, []
+    """Pairs up and checks a file's factors. halves: by module path, and then by "a" or "b"."""
+    factors = {}
+    unused = []
     for module, pair in halves.items():
         if architecture_of(config).is_unused(f"{module}.weight", config):
             unused.append(module)
@@ -121,11 +131,13 @@ def with_updates(checkpoint: Checkpoint, updates: Iterable[tuple[str, Factors]])
     """A checkpoint that is written with B A added to each module's matrix. A module may be named several times."""
     joined = dict(checkpoint.updates)
     for module, factors in updates:
+        name = f"{module}.weight"
         a, b = (factor.detach().float().cpu() for factor in factors)
-        if earlier := joined.get(name := f"{module}.weight"):
+        earlier = joined.get(name)
+        if earlier:  # joining the factors along the rank adds their products
             a, b = torch.cat([earlier.a, a]), torch.cat([earlier.b, b], 1)
         joined[name] = Factors(a, b)
-    if checkpoint.config.tied_head and joined.keys() & {HEAD, TABLE}:  # an adapter changes only one of the two
+    if checkpoint.config.tied_head and joined.keys() & {HEAD, TABLE}:  # untie them: an update changes only one
         tensors = checkpoint.tensors | {HEAD: checkpoint.tensors[TABLE]}
         checkpoint = replace(checkpoint, config=replace(checkpoint.config, tied_head=False), tensors=tensors)
     return replace(checkpoint, updates=joined)

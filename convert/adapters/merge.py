@@ -27,7 +27,8 @@ def merged(checkpoint: Checkpoint, scales: Mapping[FilePath, float], text_only: 
         for module, (a, b) in adapter.factors.items():
             updates.append((module, Factors(a, b * (scale * adapter.alpha / len(a)))))
         if scale and adapter.whole_weights:
-            if shared := sorted(adapter.whole_weights.keys() & replaced_by.keys()):
+            shared = sorted(adapter.whole_weights.keys() & replaced_by.keys())
+            if shared:
                 raise InvalidArgument(f"{replaced_by[shared[0]]} and {path} both replace {shared[0]}. Merge only one")
             replaced_by |= dict.fromkeys(adapter.whole_weights, path)
             checkpoint = _with_whole_weights(path, checkpoint, adapter.whole_weights)
@@ -45,12 +46,14 @@ def _with_whole_weights(origin: Path, checkpoint: Checkpoint, weights: dict[str,
     weights = {name: _fitted(origin, config, name, weight, shapes.get(name)) for name, weight in weights.items()}
     weights, norms = shifted(config, weights)
     # A tied head keeps the old table unless it is replaced too. It stays tied if the two end up equal.
-    tensors = checkpoint.tensors | {HEAD: checkpoint.tensors.get(HEAD, checkpoint.tensors[TABLE])} | weights
+    old_head = checkpoint.tensors.get(HEAD, checkpoint.tensors[TABLE])
+    tensors = checkpoint.tensors | {HEAD: old_head} | weights
     config, tensors = fit_to_model(origin, config, tensors, file_name=str)
     return replace(checkpoint, config=config, tensors=tensors, unshifted_norms=checkpoint.unshifted_norms | norms)
 
 
 def _fitted(origin: Path, config: Config, name: str, weight: Stored, shape: tuple[int, ...] | None) -> Stored:
+    """The weight in the model's `shape`. A table may lose its extra rows, and any other mismatch raises."""
     if shape is None:
         raise BadCheckpoint(f"{origin} is another model's: it replaces {name}, which this one does not have")
     if weight.shape == shape:

@@ -10,7 +10,7 @@ from ...model import Config
 from ..checkpoint import HEAD, Factors
 from ..fields import Fields
 from ..hf.names import is_tower, our_name
-from .lora import EMBEDDING, AdapterContents, changing_a_tower, paired
+from .lora import EMBEDDING, OTHER_HALF, AdapterContents, changing_a_tower, paired
 from .peft import SETTINGS, adapter_tensors
 
 MLX_WEIGHTS = "adapters.safetensors"  # also how the names of a run's checkpoints end
@@ -29,12 +29,15 @@ def read_mlx(weights: Path, config: Config) -> AdapterContents:
             raise UnsupportedModel(f"{weights}: tensor {name} is not a LoRA factor of MLX's. {_FUSE}")
         values = stored.data.float().clone()
         # MLX adds x A B to a linear layer's output, and a row of A B to an embedding.
-        half, values = ("b" if half == "a" else "a", values) if module == EMBEDDING else (half, values.t())
+        if module == EMBEDDING:
+            half = OTHER_HALF[half]
+        else:
+            values = values.t()
         halves.setdefault(module, {})[half] = values
     factors = paired(weights, config, halves)
-    if config.tied_head and EMBEDDING in factors:  # there, a tied head is the adapted table itself
+    if config.tied_head and EMBEDDING in factors:  # in MLX, a tied head is the adapted table itself
         factors.setdefault(HEAD.removesuffix(".weight"), factors[EMBEDDING])
-    # Its scale is not divided by the rank, as alpha is.
+    # MLX applies its scale as it is, while we divide alpha by each module's rank.
     rank = max(len(a) for a, _ in factors.values())
     factors = {module: Factors(a, b * (len(a) / rank)) for module, (a, b) in factors.items()}
     return AdapterContents(factors, scale * rank, tower_tensors=changing_a_tower(tensors))
@@ -53,6 +56,7 @@ def _scale(folder: Path) -> float:
             f"{settings.origin} has no lora_parameters.scale, so this MLX adapter is not mlx-lm's. "
             "Merge it into its unquantized model with the program that trained it"
         )
-    if not math.isfinite(scale := parameters.get("scale", float)):
+    scale = parameters.get("scale", float)
+    if not math.isfinite(scale):
         raise BadCheckpoint(f"{settings.origin}: the scale is {scale}")
     return scale

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import Counter
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,54 +22,63 @@ from ..hf.names import is_tower, our_name
 from ..hf.read import CONFIG, map_safetensors
 from ..hf.tokenizer import TEMPLATE_FILE
 from ..output import OutputFile, write_files
-from .lora import ATTENTION_SCALE_KEY, EMBEDDING, AdapterContents, changing_a_tower, paired
+from .lora import ATTENTION_SCALE_KEY, EMBEDDING, OTHER_HALF, AdapterContents, changing_a_tower, paired
 
-SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 TOKENIZER_SETTINGS = "tokenizer_config.json"
 _TEMPLATE_FILES = (TEMPLATE_FILE, "chat_template.json")
-_WRAPPER = "base_model.model."
+_PEFT_PREFIX = "base_model.model."
 _TASKS = {Purpose.GENERATE: "CAUSAL_LM", Purpose.SEQ2SEQ: "SEQ_2_SEQ_LM", Purpose.EMBED: "FEATURE_EXTRACTION"}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.\w+)??(?:\.weight)?")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default)?")  # left in a whole weight's name by some trainers
 # Each makes the adapter compute something other than W + scale B A.
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "arrow_config")
-# Other starts, such as PiSSA, also change the base weights.
-_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Other initializations, such as PiSSA, also change the base weights.
+_PLAIN_INITIALIZATIONS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_peft(folder: Path, config: Config) -> AdapterContents:
-    """Where the folder wants another scale than alpha / rank, B takes up the difference."""
+    """A module whose scale is not alpha / rank, as with rsLoRA or an alpha_pattern, has the difference put into B."""
     settings = _settings(folder)
     halves: dict[str, dict[str, Tensor]] = {}
-    their_names, whole_weights, base_copies = {}, {}, {}
+    peft_paths = {}  # by our module path
+    whole_weights = {}
+    base_copies = {}
     tensors = adapter_tensors(folder / WEIGHTS, partial(_is_packed_base, settings))
     for name, stored in tensors.items():
-        if is_tower(name) or ".original_module." in name:  # the latter is what a whole weight stands in for
+        if is_tower(name) or ".original_module." in name:  # the latter is the untrained copy of a saved module
             continue
         if ".base_layer." in name:
-            base_copies[_ours(name.replace(".base_layer.", "."), config)] = stored
+            base_copies[_from_peft_name(name.replace(".base_layer.", "."), config)] = stored
             continue
-        parts = _FACTOR.fullmatch(name.removeprefix(_WRAPPER))
+        parts = _FACTOR.fullmatch(name.removeprefix(_PEFT_PREFIX))
         if not parts and _is_saved_whole(name, settings):
-            whole_weights[_ours(_TRAINED_COPY.sub("", name), config)] = stored
+            whole_weights[_from_peft_name(_TRAINED_COPY.sub("", name), config)] = stored
             continue
-        if not parts and _ours(name, config) in (TABLE, HEAD):  # PEFT saves both tables, even if it adapts only one
-            base_copies[_ours(name, config)] = stored
+        # PEFT saves both tables, even if it adapts only one.
+        if not parts and _from_peft_name(name, config) in (TABLE, HEAD):
+            base_copies[_from_peft_name(name, config)] = stored
             continue
         if not parts or stored.data.ndim != 2:
             raise UnsupportedModel(
                 f"{folder}: tensor {name} is not a LoRA factor, and cannot be applied. Merge the adapter with PEFT"
             )
-        module = _ours(f"{parts[1]}.weight", config).removesuffix(".weight")
-        half, values = parts[3].lower(), stored.data.float().clone()
-        if parts[2]:  # an embedding's factors belong to the transposed table
-            half, values = "b" if half == "a" else "a", values.t()
-        halves.setdefault(module, {})[half], their_names[module] = values, parts[1]
+        peft_path, is_embedding, letter = parts.groups()
+        module = _from_peft_name(f"{peft_path}.weight", config).removesuffix(".weight")
+        half = letter.lower()
+        values = stored.data.float().clone()
+        if is_embedding:  # its factors belong to the transposed table
+            half = OTHER_HALF[half]
+            values = values.t()
+        halves.setdefault(module, {})[half] = values
+        peft_paths[module] = peft_path
     factors = paired(folder, config, halves, may_be_empty=bool(whole_weights))
     alpha = settings.get("lora_alpha", float, 8.0) or 1.0
     for module, (a, b) in factors.items():
-        stabilised = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
-        factors[module] = Factors(a, b * (_alpha(settings, their_names[module]) * stabilised / alpha))
+        rslora_factor = math.sqrt(len(a)) if settings.get("use_rslora", bool, False) else 1
+        correction = _alpha(settings, peft_paths[module]) * rslora_factor / alpha
+        factors[module] = Factors(a, b * correction)
     is_unused = architecture_of(config).is_unused
     whole_weights = {name: weight for name, weight in whole_weights.items() if not is_unused(name, config)}
     table = whole_weights.get(TABLE) or whole_weights.get(HEAD)
@@ -96,15 +105,16 @@ def _attention_scale(path: Path) -> float | None:
         raise BadCheckpoint(f"{path} is damaged: its {ATTENTION_SCALE_KEY} is {text!r:.60}") from None
 
 
-def _ours(name: str, config: Config) -> str:
-    return our_name(architecture_of(config).our_spelling(name.removeprefix(_WRAPPER)))
+def _from_peft_name(name: str, config: Config) -> str:
+    return our_name(architecture_of(config).our_spelling(name.removeprefix(_PEFT_PREFIX)))
 
 
-def _theirs(name: str, config: Config, multimodal: bool) -> str:
+def _to_peft_name(name: str, config: Config, multimodal: bool) -> str:
     architecture = architecture_of(config)
-    theirs, alone = architecture.hf_name(name, config), architecture.hf_prefix(config)
-    is_nested = multimodal and not name.startswith(architecture.hf_outside)
-    return architecture.hf_multimodal_prefix + theirs.removeprefix(alone) if is_nested else theirs
+    hf_name = architecture.hf_name(name, config)
+    if not multimodal or name.startswith(architecture.hf_outside):
+        return hf_name
+    return architecture.hf_multimodal_prefix + hf_name.removeprefix(architecture.hf_prefix(config))
 
 
 def _is_packed_base(settings: Fields, name: str, kind: str) -> bool:
@@ -113,9 +123,11 @@ def _is_packed_base(settings: Fields, name: str, kind: str) -> bool:
 
 
 def adapter_tensors(path: Path, may_skip: Callable[[str, str], bool] = lambda name, kind: False) -> dict[str, Stored]:
+    """may_skip: says, from its name and type, whether a tensor of an unsupported type can be left out."""
     tensors, unreadable = map_safetensors(path)
-    if name := next((name for name, kind in unreadable.items() if not may_skip(name, kind)), None):
-        raise UnsupportedModel(f"{path}: tensor {name} is {unreadable[name]}; supported: F32, F16, BF16")
+    for name, kind in unreadable.items():
+        if not may_skip(name, kind):
+            raise UnsupportedModel(f"{path}: tensor {name} is {kind}; supported: F32, F16, BF16")
     return tensors
 
 
@@ -137,11 +149,13 @@ def _settings(folder: Path) -> Fields:
             raise UnsupportedModel(f"{folder} has only a pickled adapter, {PICKLE_ADVICE}")
         raise ModelNotFound(f"{folder} has no weights: {WEIGHTS} is missing")
     settings = Fields.from_json(folder / SETTINGS)
-    if (kind := settings.get("peft_type", str, "LORA")).upper() != "LORA":
+    kind = settings.get("peft_type", str, "LORA")
+    if kind.upper() != "LORA":
         raise UnsupportedModel(f"{folder} is an adapter of type {kind}; only LoRA is supported")
-    variants = list(filter(settings.raw, _VARIANTS))
-    if (start := str(settings.raw("init_lora_weights"))).lower() not in _PLAIN_STARTS:
-        variants.append(f"init_lora_weights={start}")
+    variants = [key for key in _VARIANTS if settings.raw(key)]
+    initialization = str(settings.raw("init_lora_weights"))
+    if initialization.lower() not in _PLAIN_INITIALIZATIONS:
+        variants.append(f"init_lora_weights={initialization}")
     if variants:
         raise UnsupportedModel(f"{folder} has {variants[0]}, so it is not plain LoRA. Merge the adapter with PEFT")
     return settings
@@ -165,16 +179,19 @@ def write_peft(
     """drop_template: removes the chat template that the folder holds."""
     from safetensors.torch import save
 
-    tensors, ranks, alpha = {}, {}, adapter.alpha
-    theirs = partial(_theirs, config=config, multimodal=multimodal)
+    tensors = {}
+    ranks = {}
+    alpha = adapter.alpha
+    peft_name = partial(_to_peft_name, config=config, multimodal=multimodal)
     for module, (a, b) in adapter.factors.items():
-        ranks[path := theirs(f"{module}.weight").removesuffix(".weight")] = len(a)
+        path = peft_name(f"{module}.weight").removesuffix(".weight")
+        ranks[path] = len(a)
         halves = {"embedding_A": b.t(), "embedding_B": a.t()} if module == EMBEDDING else {"A.weight": a, "B.weight": b}
         for half, values in halves.items():
-            tensors[f"{_WRAPPER}{path}.lora_{half}"] = values.detach().cpu().contiguous()
+            tensors[f"{_PEFT_PREFIX}{path}.lora_{half}"] = values.detach().cpu().contiguous()
     for name, weight in adapter.whole_weights.items():
-        tensors[_WRAPPER + theirs(name)] = weight.data.cpu().contiguous()
-    rank = Counter(ranks.values() or [1]).most_common(1)[0][0]
+        tensors[_PEFT_PREFIX + peft_name(name)] = weight.data.cpu().contiguous()
+    rank = statistics.mode(ranks.values()) if ranks else 1
     settings = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(config.purpose),
@@ -184,7 +201,8 @@ def write_peft(
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "target_modules": list(ranks),
     }
-    if owners := {theirs(name).rpartition(".")[0] for name in adapter.whole_weights}:
+    owners = {peft_name(name).rpartition(".")[0] for name in adapter.whole_weights}
+    if owners:
         outermost = (owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners))
         settings["modules_to_save"] = sorted(outermost)
     metadata = {"format": "pt"}
@@ -201,7 +219,7 @@ def write_peft(
     make_folder(folder)
     target = folder.resolve()
     if drop_template:
-        # The old adapter goes with its template, so that neither is ever seen beside the new one.
+        # The old adapter and its template are removed together, so that neither is ever seen beside the new one.
         names = [*(file.name for file in files), *_TEMPLATE_FILES]
         old = [target / name for name in dict.fromkeys(names) if (target / name).exists()]
         write_files(target, files, lambda: old, is_folder=True)

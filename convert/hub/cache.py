@@ -20,9 +20,9 @@ _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 def cached_model(name: HubName) -> Path | None:
-    """The GGUF file or folder that the name gave last time, or else would choose among those downloaded.
+    """The GGUF file or folder that this name gave last time, or else the best one among those downloaded.
 
-    Of equals, it is the latest.
+    A tie goes to the latest commit.
     """
     snapshots = repo_folder(name.repo) / "snapshots"
     last_place = _read_note(note_path(name))  # COMMIT/PATH
@@ -40,7 +40,8 @@ def cached_model(name: HubName) -> Path | None:
 
 def remember(name: HubName, model: Path) -> None:
     """Notes what the name gave, and where its branch was. The cache may be read-only."""
-    revision, commit = name.revision or "main", _commit_of(name, model)
+    revision = name.revision or "main"
+    commit = _commit_of(name, model)
     with suppress(OSError):
         own_folder(name.repo).mkdir(exist_ok=True)
         place = model.relative_to(repo_folder(name.repo) / "snapshots")
@@ -56,7 +57,7 @@ def remember(name: HubName, model: Path) -> None:
 
 
 def address(name: HubName, model: Path) -> str:
-    """Of the folder of that name, at the commit that a downloaded model is from."""
+    """The hf:// URL of the name's folder, at the commit of a downloaded model."""
     return f"hf://{name.repo}/tree/{_commit_of(name, model)}/{name.folder}"
 
 
@@ -83,7 +84,8 @@ def _commit_of(name: HubName, model: Path) -> str:
 
 def _commits(name: HubName, loaded_commits: set[str]) -> list[str]:
     """The downloaded commits that the revision is known to have been at, latest first."""
-    root, revision = repo_folder(name.repo), name.revision or "main"
+    root = repo_folder(name.repo)
+    revision = name.revision or "main"
     snapshots = sorted(root.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
     downloaded = [snapshot.name for snapshot in snapshots]
     pinned = [commit for commit in downloaded if commit.startswith(revision)]
@@ -113,6 +115,7 @@ def _may_lack_pooling_config(name: HubName, commit: str, model: Path) -> bool:
 
 
 def _preference(model: Path) -> tuple[bool, int]:
+    """A sort key: folders with a tokenizer come first, then other folders, then GGUF files by their type."""
     if model.is_file():
         return True, quant_rank(model.name)
     return False, not any((model / file).exists() for file in TOKENIZER_FILES)  # other programs fetch weights alone

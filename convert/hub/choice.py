@@ -30,7 +30,7 @@ def is_folder_model(name: HubName, files: Collection[str]) -> bool:
 
 
 def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
-    """The files of each, by what their names have in common."""
+    """The files of each GGUF model, by its stem: the name without a shard number or extension."""
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.endswith(".gguf") and not _is_side_file(file):
@@ -40,7 +40,8 @@ def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
 
 def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
     """The files of one model: several when it is split."""
-    if not (models := gguf_models(files)):
+    models = gguf_models(files)
+    if not models:
         if any(file.startswith("pytorch_model") for file in files) and name.quant is None:
             raise UnsupportedModel(f"{name} has only a pickled PyTorch checkpoint, {PICKLE_ADVICE}")
         raise ModelNotFound(f"{name} has no GGUF file" + ("" if name.quant else " and no safetensors model"))
@@ -55,7 +56,8 @@ def choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
         choices = ", ".join(name.folder + stem for stem in matches or models)
         raise ModelNotFound(f"in {name}, {problem}. Name one as {name}:NAME, from: {choices}")
     chosen = models[matches[0]]
-    if (shard := SHARD_NAME.fullmatch(chosen[0])) and len(chosen) < int(shard[3]):
+    shard = SHARD_NAME.fullmatch(chosen[0])
+    if shard and len(chosen) < int(shard[3]):
         raise ModelNotFound(f"{name} has only {len(chosen)} of the {int(shard[3])} shards of {matches[0]}")
     return chosen
 
@@ -78,7 +80,7 @@ def matching(wanted: str, stems: Collection[str]) -> list[str]:
 
 
 def quant_rank(file: str) -> int:
-    """The lower, the better a default."""
+    """The place of the file's type among the preferred ones. The lowest makes the best default."""
     quant = quant_of(file)
     return _PREFERRED_QUANTS.index(quant) if quant in _PREFERRED_QUANTS else len(_PREFERRED_QUANTS)
 
@@ -95,7 +97,7 @@ def _without_drafters(stems: Collection[str]) -> list[str]:
 
 
 def _is_side_file(file: str) -> bool:
-    if file.endswith("imatrix.gguf"):  # so do the names of some models that were quantized with one
+    if file.endswith("imatrix.gguf"):  # an importance matrix, or a model that was quantized with one
         return "Q" not in (quant_of(file) or "")
     return bool(_SIDE_FILE.search(file))
 

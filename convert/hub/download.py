@@ -36,7 +36,7 @@ _SETTINGS = (
 
 
 class Listing(NamedTuple):
-    """Files go by their paths from the name's folder. All are fetched at one commit, even if the branch moves."""
+    """The files under a name's folder, by their paths in it. All are of one commit, even if the branch moves."""
 
     name: HubName
     commit: str
@@ -78,7 +78,8 @@ def remote_files(name: HubName, patient: bool = True) -> Listing:
     info = ask(name, lambda token: request(token=token), dropped, patient)
     if not info.sha:
         raise DownloadFailed(f"the server of {name} does not say which commit it is at")
-    sizes, versions = {}, {}
+    sizes = {}
+    versions = {}
     for file in info.siblings or []:
         if file.rfilename.startswith(name.folder):
             path = file.rfilename.removeprefix(name.folder)
@@ -102,7 +103,8 @@ def download(listing: Listing, files: list[str]) -> Path:
 
 
 def _fetch_model(listing: Listing) -> Path:
-    name, files = listing.name, listing.sizes
+    name = listing.name
+    files = listing.sizes
     if not is_folder_model(name, files):
         return download(listing, choose_gguf(name, files))
     config_path = download(listing, [CONFIG])
@@ -115,8 +117,8 @@ def _fetch_model(listing: Listing) -> Path:
         weights = text_shards(name, files, index)
     if claims_quantization(config):
         check_plain_weights(config, _remote_types(listing, weights))
-    of_modules = module_files(download(listing, [MODULES])) if MODULES in files else []
-    settings = [file for file in (*_SETTINGS, *of_modules) if file in files]
+    module_settings = module_files(download(listing, [MODULES])) if MODULES in files else []
+    settings = [file for file in (*_SETTINGS, *module_settings) if file in files]
     tokenizer = [file for file in TOKENIZER_FILES if file in files][:1]
     download(listing, [*settings, *tokenizer, *weights])
     return config_path.parent

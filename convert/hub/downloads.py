@@ -1,4 +1,4 @@
-"""The models on this machine that a name stands for."""
+"""Listing the downloaded models, in huggingface_hub's cache and in Ollama's store."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -17,7 +17,7 @@ from .receipts import receipts
 
 
 class Download(NamedTuple):
-    name: str  # that loads it
+    name: str  # as `load` takes it
     kind: str
     size: int
 
@@ -47,7 +47,8 @@ def size_on_disk(paths: Iterable[Path]) -> int:
 
 
 def _of_repo(repo: str) -> list[Download]:
-    files, begun = entries(repo), unfinished(repo)
+    files = entries(repo)
+    begun = unfinished(repo)
     unlisted_parts = {part for paths in parts(repo).values() for part in paths}
     models = gguf_models({*files, *begun})
     found = []

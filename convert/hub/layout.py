@@ -1,4 +1,4 @@
-"""Where things lie in huggingface_hub's cache.
+"""The layout of huggingface_hub's cache.
 
 models--OWNER--NAME/
     refs/BRANCH                   the commit that the branch was last seen at

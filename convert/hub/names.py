@@ -1,4 +1,4 @@
-"""What a name or a pasted address says about a model on the Hugging Face hub."""
+"""Parsing the name or the pasted URL of a model on the Hugging Face hub."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from ...errors import InvalidArgument
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _SITE = re.compile(r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)", re.I)
 _REVISION = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*")
-# Where a path follows, only the hub's own kinds of reference can be told to have slashes.
+# Before a path, a slash ends the revision, except in the hub's own refs/pr/ and refs/convert/.
 _REVISION_THEN_PATH = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/:]+)(?:/(?P<path>.*))?"
 _NAMES = (
     re.compile(rf"{_REPO}(?:@(?P<revision>[^:@]+))?(?::(?P<quant>[\w./-]+))?"),
@@ -73,9 +73,13 @@ def _first_match(patterns: tuple[re.Pattern[str], ...], text: str) -> dict[str, 
 
 
 def _hub_name(parts: dict[str, str]) -> HubName:
-    quant, path = parts.get("quant"), PurePosixPath(parts.get("path", ""))
+    quant = parts.get("quant")
+    path = PurePosixPath(parts.get("path", ""))
     if path.suffix == ".gguf":
         quant = path.name
-    folder = path.parent if path.suffix and parts.get("view") != "tree" else path
-    quant = None if quant in ("", "latest") else quant  # "latest" is Ollama's word for the default
-    return HubName(parts["repo"], None, quant, f"{folder}/" if folder.name else "").at(parts.get("revision") or None)
+    if quant in ("", "latest"):  # "latest" is Ollama's word for the default
+        quant = None
+    is_file = path.suffix and parts.get("view") != "tree"
+    folder = path.parent if is_file else path
+    name = HubName(parts["repo"], quant=quant, folder=f"{folder}/" if folder.name else "")
+    return name.at(parts.get("revision") or None)

@@ -101,6 +101,8 @@ class RemoteFile(NamedTuple):
 
 
 class Excerpt(NamedTuple):
+    """A smaller file with some of a remote file's tensors: a new header, and then byte ranges of the source."""
+
     source: RemoteFile
     header: bytes
     spans: list[range]  # of the source; they follow the header
@@ -110,7 +112,7 @@ class Excerpt(NamedTuple):
         return len(self.header) + sum(map(len, self.spans))
 
     def spans_after(self, done: int) -> Iterator[range]:
-        """What is left of them once the excerpt has so many bytes."""
+        """The ranges that are still to fetch, once `done` bytes of the excerpt have been written."""
         done -= len(self.header)
         for span in self.spans:
             if done < len(span):
@@ -125,7 +127,9 @@ def safetensors_excerpt(source: RemoteFile, choose: Callable[[Iterable[str]], It
             raise ValueError("it has no header")
         entries = json.loads(source.read(range(8, 8 + length)))
         chosen = sorted(choose(entries), key=lambda name: entries[name]["data_offsets"])
-        spans, kept, end = [], {}, 0
+        spans = []
+        kept = {}
+        end = 0
         for name in chosen:
             start, stop = entries[name]["data_offsets"]
             span = range(8 + length + start, 8 + length + stop)
@@ -141,22 +145,25 @@ def safetensors_excerpt(source: RemoteFile, choose: Callable[[Iterable[str]], It
 
 def gguf_excerpt(source: RemoteFile, choose: Callable[[GGUFFile], Iterable[str]]) -> Excerpt:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with (path := Path(folder, Path(source.file).name)).open("wb") as hollow:
-            hollow.write(source.read(range(min(source.size, _GGUF_HEADER_BYTES))))
-            hollow.truncate(source.size)
+        # A sparse file of the full size that holds only the header, which is all that is read.
+        path = Path(folder, Path(source.file).name)
+        with path.open("wb") as sparse:
+            sparse.write(source.read(range(min(source.size, _GGUF_HEADER_BYTES))))
+            sparse.truncate(source.size)
         file = GGUFFile(path)
         infos = {name: file.infos[name] for name in choose(file)}
-    spans = [
-        range(file.data_start + info.offset, source.size)[: info.size + -info.size % ALIGNMENT]
-        for info in infos.values()
-    ]
+    spans = []
+    for info in infos.values():
+        start = file.data_start + info.offset
+        padding = -info.size % ALIGNMENT
+        spans.append(range(start, min(start + info.size + padding, source.size)))
     metadata = {key: value for key, value in file.encoded_values.items() if key != "general.alignment"}
     tensors = {name: OutputTensor(info.shape, info.type, []) for name, info in infos.items()}
     return Excerpt(source, header(metadata, tensors), _joined(spans))
 
 
 def fetch_excerpts(what: str, excerpts: dict[Path, Excerpt]) -> None:
-    """Each gets its path once it is whole. Until then it grows beside that, where a later call goes on."""
+    """Fetches each into PATH.incomplete, which a later call can resume, and renames it once it is whole."""
     from filelock import FileLock
 
     parts = {path: path.with_name(f"{path.name}.incomplete") for path in excerpts}
@@ -195,7 +202,7 @@ def _size(path: Path) -> int:
 
 
 def _joined(spans: Sequence[range]) -> list[range]:
-    """So that neighbours take one request."""
+    """Merges adjacent ranges, so that they take one request."""
     joined: list[range] = []
     for span in filter(None, spans):
         if joined and joined[-1].stop == span.start:

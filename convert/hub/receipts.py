@@ -10,7 +10,7 @@ from .layout import own_folder, repo_folder, short_hash
 
 @dataclass(frozen=True)
 class Receipt:
-    """It is written before the download, so that what a killed one leaves behind is known to be ours."""
+    """The record of one fetched file. It is written first, so that a killed download's leftovers are known as ours."""
 
     repo: str
     commit: str
@@ -31,7 +31,7 @@ class Receipt:
         return self.modified is None
 
     def covers_entry(self) -> bool:
-        """It does not if the entry was deleted, and another program has fetched the file again."""
+        """Whether the entry is still the one that we fetched. Another program may have fetched it again since."""
         return self.entry.exists() and self.entry.lstat().st_mtime_ns == self.modified
 
     def write(self) -> None:
@@ -46,7 +46,7 @@ class Receipt:
 
 
 def receipts(repo: str) -> list[Receipt]:
-    """A damaged one is passed over. Its file then counts as another program's, which is the safe mistake."""
+    """Skips a damaged receipt. Its file then counts as another program's, so it is not removed without asking."""
     found = []
     for path in sorted(own_folder(repo).glob("*.receipt")):
         with suppress(OSError, ValueError, TypeError):

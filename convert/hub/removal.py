@@ -56,7 +56,8 @@ def _checked_name(given: str) -> HubName:
 
 def _model_files(given: str, name: HubName) -> set[Path]:
     """The entries and parts of one GGUF model."""
-    whole, begun = entries(name.repo), unfinished(name.repo)
+    whole = entries(name.repo)
+    begun = unfinished(name.repo)
     models = gguf_models({*whole, *begun})
     stems = matching(f"{name.folder}{name.quant}", models)
     if len(stems) != 1:

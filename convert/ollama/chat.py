@@ -33,7 +33,7 @@ _OPENING = """
 
 
 def chat_template(manifest: Manifest, checkpoint: Checkpoint) -> ChatTemplate | None:
-    """If the layers cannot be followed, it refuses every chat with the cause. Other uses need none of them."""
+    """If the layers cannot be used, this gives a template that refuses every chat, so the model still loads."""
     if checkpoint.tokenizer is None:
         return None
     try:
@@ -47,7 +47,7 @@ def chat_template(manifest: Manifest, checkpoint: Checkpoint) -> ChatTemplate | 
 
 
 def _from_layers(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
-    template = _format(manifest, checkpoint, tokenizer)
+    template = _turn_template(manifest, checkpoint, tokenizer)
     system = _last_text(manifest, "system")
     turns = _opening_turns(manifest)
     if template is None or not (system or turns):
@@ -74,7 +74,7 @@ class _WithSystem(ChatTemplate):
         return super().layout(messages, *args, **options)
 
 
-def _format(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
+def _turn_template(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
     """The model's usual template if Ollama's writes the same chats, because the usual one also knows the tools."""
     name = architecture_of(checkpoint.config).usual_template(checkpoint.config)
     usual = checkpoint.chat_template or fallback_template(tokenizer, name, manifest.name, known_tuned=True)
@@ -86,7 +86,7 @@ def _format(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) ->
     theirs = ChatTemplate(to_jinja(go_source))
     bos = "" if tokenizer.bos_id is None else tokenizer.piece(tokenizer.bos_id)
     sample = theirs.render([_SYSTEM, *_TURNS])  # raises now if the translation cannot run
-    if usual and _write_alike(usual, theirs, bos):
+    if usual and _render_alike(usual, theirs, bos):
         return usual
     source = theirs.source
     if tokenizer.adds_bos and not sample.startswith(bos):
@@ -97,8 +97,8 @@ def _format(manifest: Manifest, checkpoint: Checkpoint, tokenizer: Tokenizer) ->
     return ChatTemplate(source)
 
 
-def _write_alike(usual: ChatTemplate, theirs: ChatTemplate, bos: str) -> bool:
-    """They may differ in where the system message goes: Ollama gives Gemma's a turn of its own, and Google does not."""
+def _render_alike(usual: ChatTemplate, theirs: ChatTemplate, bos: str) -> bool:
+    """Whether both render the same chats, apart from the system message, to which Ollama gives a turn of its own."""
 
     def written(template: ChatTemplate, messages: list[Message]) -> str:
         return template.render(messages, bos).removeprefix(bos)

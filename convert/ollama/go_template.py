@@ -102,7 +102,8 @@ def _pieces(source: str) -> Iterator[tuple[str, str]]:
         if trims_next:
             text = text.lstrip(_SPACES)
         if re.match(r"-\s", action):
-            text, action = text.rstrip(_SPACES), action[1:]
+            text = text.rstrip(_SPACES)
+            action = action[1:]
         trims_next = bool(re.search(r"\s-\Z", action))
         action = action.removesuffix("-").strip()
         yield text, "" if action.startswith("/*") else action
@@ -190,7 +191,8 @@ class _Translator:
             if token.startswith(")"):
                 return _command(words + piped) + token[1:]
             if token == "|":
-                piped, words = [_command(words + piped)], []
+                piped = [_command(words + piped)]
+                words = []
             elif token == "(":
                 words.append(self._pipeline(tokens))
             else:

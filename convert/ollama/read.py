@@ -11,7 +11,7 @@ from .chat import chat_template
 from .store import Manifest
 
 _USED_LAYERS = {"model", "projector", "template", "prompt", "system", "messages", "params"}
-_IDLE_LAYERS = {"license", "draft", "embed"}  # a drafter changes only the speed, and Ollama itself ignores "embed"
+_IGNORED_LAYERS = {"license", "draft", "embed"}  # a drafter changes only the speed, and Ollama itself ignores "embed"
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} | {
     "repeat_penalty": "repetition_penalty"
 }
@@ -36,7 +36,7 @@ def read_ollama(manifest: Manifest) -> Checkpoint:
 def _check_layers(manifest: Manifest) -> None:
     if adapters := manifest.layers.get("adapter"):
         raise _refusal(manifest, "an ADAPTER", "".join(f" --lora {adapter}" for adapter in adapters))
-    if unknown := manifest.layers.keys() - _USED_LAYERS - _IDLE_LAYERS:
+    if unknown := manifest.layers.keys() - _USED_LAYERS - _IGNORED_LAYERS:
         raise _refusal(manifest, f"a layer of the unknown kind {min(unknown)!r}")
     if len(manifest.layers.get("projector", [])) > 1:
         raise _refusal(manifest, "several projectors", " --media PROJECTOR")

@@ -14,7 +14,7 @@ _DIGEST = re.compile(r"sha256[:-]\w+")
 _SYSTEM_STORE = Path("/usr/share/ollama/.ollama/models")  # where its installer for Linux puts it
 # In the order in which Ollama looks. Since version 0.40 it writes the first.
 _LIBRARIES = ("manifests-v2/ollama.com/library", "manifests/registry.ollama.ai/library", "manifests/ollama.com/library")
-_VITAL = ("model", "params")  # the other layers are missed only by what needs them
+_REQUIRED_LAYERS = ("model", "params")  # a missing layer of another kind is reported only when it is needed
 _LAYER_TYPE = "application/vnd.ollama.image."
 
 
@@ -36,7 +36,7 @@ def find_manifest(name: str) -> Manifest | None:
 
 
 def manifests(prefix: str) -> list[Manifest]:
-    """Of the whole GGUF models whose names begin so."""
+    """The manifests of the fully downloaded GGUF models whose names start with `prefix`."""
     found = []
     for name, place in sorted(_places().items()):
         if name.startswith(prefix):
@@ -84,7 +84,7 @@ def _read(name: str, store: Path, path: Path) -> Manifest:
             problem = UnsupportedModel(
                 f"Ollama has {name} only as safetensors for its MLX runner. Load a GGUF of it, or its folder on the hub"
             )
-        elif "model" in layers and all(blob.is_file() for kind in _VITAL for blob in layers.get(kind, [])):
+        elif "model" in layers and all(blob.is_file() for kind in _REQUIRED_LAYERS for blob in layers.get(kind, [])):
             config = Fields({}, path)
             if candidate.section("config").raw("digest"):
                 config = Fields.from_json(_blob(store, candidate.section("config")), optional=True)

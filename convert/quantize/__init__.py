@@ -1,1 +1,1 @@
-"""Choosing a type for each tensor, and turning values into it."""
+"""Quantization: choosing a type for each tensor, and encoding its values in that type."""

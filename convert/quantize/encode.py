@@ -1,5 +1,6 @@
-"""Turns a block of rows into the bytes of another type, and refuses values that the type cannot hold."""
+"""Quantizes or casts a block of rows to another type, and refuses values that the type cannot hold."""
 
+import math
 from importlib.util import find_spec
 
 import torch
@@ -18,7 +19,7 @@ def has_libgguf() -> bool:
 
 
 def needs_libgguf(kind: str) -> bool:
-    """Any type needs it to use an importance matrix. These need it without one too."""
+    """Whether the type needs libgguf even without an importance matrix. With one, every type does."""
     return kind in ("IQ4_XS", "IQ4_NL")
 
 
@@ -30,7 +31,7 @@ def encode(name: str, block: Stored, kind: str, importance: Tensor | None = None
     """[rows, columns] as `kind`. A block of that type is returned as it is. `importance` is [columns]."""
     values = block.dequantize()
     peak = _peak(values)
-    if not peak < torch.inf:
+    if not math.isfinite(peak):
         raise NumericalError(f"tensor {name} holds NaN or infinity, so the model is damaged")
     if block.type == kind:
         return block
@@ -41,7 +42,8 @@ def encode(name: str, block: Stored, kind: str, importance: Tensor | None = None
         result = Stored(_quantize(values.contiguous(), kind, importance), kind)
     else:
         raise overflow
-    if (peak > _HALF_MAX or importance is not None) and not _peak(result.dequantize()) < torch.inf:
+    may_overflow = peak > _HALF_MAX or importance is not None
+    if may_overflow and not math.isfinite(_peak(result.dequantize())):
         raise overflow
     return result
 
@@ -60,9 +62,9 @@ def _quantize(values: Tensor, kind: str, importance: Tensor | None) -> Tensor:
     if importance is None and not needs_libgguf(kind):
         with np.errstate(over="ignore", invalid="ignore"):  # the caller reports an overflow
             rows = values.numpy()
-            return torch.from_numpy(
-                k_quants.quantize(rows, kind) if kind in k_quants.BITS else gguf.quantize(rows, code)
-            )
+            if kind in k_quants.BITS:
+                return torch.from_numpy(k_quants.quantize(rows, kind))
+            return torch.from_numpy(gguf.quantize(rows, code))
     import libgguf
 
     weights = None if importance is None else importance.numpy()

@@ -3,9 +3,6 @@
 A kernel fits each group's scale. Here the scales are rounded and packed, as the inverse of kernels/unpack.py.
 """
 
-from functools import reduce
-from operator import or_
-
 import numpy as np
 import torch
 
@@ -18,32 +15,52 @@ _OVERHANGS = (-0.45, -0.1, 0.25, 0.6)  # how many codes a group's extremes may l
 def quantize(values: np.ndarray, kind: str) -> np.ndarray:
     """Contiguous float32 [rows, columns] -> uint8 [rows, bytes]"""
     bits = BITS[kind]
-    if bits == 6:  # the peak goes to the negative side, which has one code more
-        groups, lowest, highest = values.reshape(-1, 16, 16), -32, 31
-        trials = [(-stretch, 0.0) for stretch in np.linspace(32.5, 29, 16)]
-    else:
-        groups, lowest, highest = values.reshape(-1, 8, 32), 0, 2**bits - 1
-        trials = [(highest + below + above, -below) for below in _OVERHANGS for above in _OVERHANGS]
+    fields = _q6_k(values) if bits == 6 else _q4_k_or_q5_k(values, bits)
+    return np.concatenate([field.view(np.uint8) for field in fields], 1).reshape(len(values), -1)
+
+
+def _fit(
+    groups: np.ndarray, trials: list[tuple[float, float]], lowest: int, highest: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the offset [blocks, groups] that best fit each group to codes from `lowest` to `highest`."""
     fitted = kernels.fit_scales(torch.from_numpy(groups).flatten(0, 1), torch.tensor(trials).float(), lowest, highest)
     scales, offsets = fitted.numpy().T.reshape(2, *groups.shape[:2]).copy()
-    parts = _signed_block(groups, scales) if bits == 6 else _offset_block(groups, scales, 0 - offsets, bits)
-    return np.concatenate([part.view(np.uint8) for part in parts], 1).reshape(len(values), -1)
+    return scales, offsets
 
 
-def _offset_block(groups: np.ndarray, scales: np.ndarray, mins: np.ndarray, bits: int) -> list[np.ndarray]:
-    (scale_unit, scales), (min_unit, mins) = _six_bits(scales), _six_bits(mins)
-    codes = _codes(groups + _product(min_unit, mins), _product(scale_unit, scales), 0, 2**bits - 1).view(np.uint8)
-    firsts = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scales, mins)]
-    head = [scale_unit, min_unit, *firsts, scales[:, 4:] & 15 | mins[:, 4:] << 4]
-    fifth_bits = [_packed(codes >> 4, 1, 32)] if bits == 5 else []
-    return [*head, *fifth_bits, _packed(codes & 15, 4, 32)]
+def _q4_k_or_q5_k(values: np.ndarray, bits: int) -> list[np.ndarray]:
+    """The fields of each block, in their stored order. A block is 8 groups of 32, each with a scale and a minimum."""
+    groups = values.reshape(-1, 8, 32)
+    highest = 2**bits - 1
+    trials = [(highest + below + above, -below) for below in _OVERHANGS for above in _OVERHANGS]
+    scales, offsets = _fit(groups, trials, 0, highest)
+    scale_unit, scales = _six_bits(scales)
+    min_unit, mins = _six_bits(0 - offsets)  # `-offsets` would turn 0.0 into -0.0, which has other bytes
+    codes = _codes(groups + _product(min_unit, mins), _product(scale_unit, scales), 0, highest).view(np.uint8)
+    # The first 4 groups have a byte for each 6-bit number. Its 2 spare bits hold the top bits of the last 4 groups'.
+    fields = [
+        scale_unit,
+        min_unit,
+        scales[:, :4] | ((scales[:, 4:] >> 4) << 6),
+        mins[:, :4] | ((mins[:, 4:] >> 4) << 6),
+        (scales[:, 4:] & 15) | (mins[:, 4:] << 4),
+    ]
+    if bits == 5:
+        fields.append(_packed(codes >> 4, 1, 32))
+    fields.append(_packed(codes & 15, 4, 32))
+    return fields
 
 
-def _signed_block(groups: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
+def _q6_k(values: np.ndarray) -> list[np.ndarray]:
+    """The fields of each block, in their stored order. A block is 16 groups of 16, each with a signed scale."""
+    groups = values.reshape(-1, 16, 16)
+    # A group's peak goes to the negative side, which has one code more.
+    trials = [(-stretch, 0.0) for stretch in np.linspace(32.5, 29, 16)]
+    scales, _ = _fit(groups, trials, -32, 31)
     peak = np.take_along_axis(scales, np.abs(scales).argmax(1, keepdims=True), 1)
-    density = _quotient(np.float32(-128), peak)
-    unit = _quotient(np.float32(1), density).astype(np.float16)
-    scales = np.rint(density * scales).clip(-128, 127).astype(np.int8)
+    inverse_unit = _quotient(np.float32(-128), peak)
+    unit = _quotient(np.float32(1), inverse_unit).astype(np.float16)
+    scales = np.rint(inverse_unit * scales).clip(-128, 127).astype(np.int8)
     codes = (_codes(groups, _product(unit, scales), -32, 31) + 32).view(np.uint8)
     return [_packed(codes & 15, 4, 64), _packed(codes >> 4, 2, 32), scales, unit]
 
@@ -56,7 +73,7 @@ def _six_bits(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _quotient(top: np.float32, bottom: np.ndarray) -> np.ndarray:
-    """0 where `bottom` is too small for any float16 to matter."""
+    """top / bottom, or 0 where `bottom` is too small for any float16 to matter."""
     return top / np.where(np.abs(bottom) < 1e-30, np.float32(np.inf), bottom)
 
 
@@ -74,4 +91,7 @@ def _codes(groups: np.ndarray, scales: np.ndarray, lowest: int, highest: int) ->
 def _packed(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Each `run` bytes hold `run` codes in their lowest `bits`, the next `run` codes above those, and so on."""
     fields = codes.reshape(len(codes), -1, 8 // bits, run)
-    return reduce(or_, (fields[:, :, field] << field * bits for field in range(8 // bits))).reshape(len(codes), -1)
+    packed = fields[:, :, 0]
+    for field in range(1, 8 // bits):
+        packed = packed | (fields[:, :, field] << (field * bits))
+    return packed.reshape(len(codes), -1)

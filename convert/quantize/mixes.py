@@ -31,18 +31,23 @@ def needs_float32(name: str, shape: tuple[int, ...], config: Config) -> bool:
 
 def fitted(kind: str, width: int) -> str:
     """`kind`, or its fallback where a row of `width` values is not a whole number of blocks."""
-    return next(k for k in (kind, _SMALLER_BLOCKS.get(kind, kind), "F16") if width % block_size(k)[0] == 0)
+    for candidate in (kind, _SMALLER_BLOCKS.get(kind, kind)):
+        values_per_block, _ = block_size(candidate)
+        if width % values_per_block == 0:
+            return candidate
+    return "F16"
 
 
 def matrix_type(name: str, width: int, mix: str, config: Config, has_imatrix: bool) -> str | None:
     """The type of the matrix with this GGUF name, or None if the mix leaves it as it is."""
-    kind, architecture = MIXES[mix][0], architecture_of(config)
+    kind, _ = MIXES[mix]
+    architecture = architecture_of(config)
     if kind in DENSE_TYPES:
         return kind
     if any(part in name for part in architecture.never_quantized):
         return None
     if name == "output.weight" or (config.tied_head and name.endswith("token_embd.weight")):
-        kind = "Q8_0" if kind == "Q8_0" or width % block_size(kind)[0] else "Q6_K"
+        kind = _head_type(kind, width)
     elif name.endswith("attn_v.weight"):
         kind = _value_type(kind, _layer(name), config)
     elif name.endswith(("ffn_down.weight", "ffn_down_exps.weight")):
@@ -54,19 +59,32 @@ def _layer(name: str) -> int:
     return int(name.partition("blk.")[2].partition(".")[0])
 
 
-def _is_favoured(layer: int, layers: int) -> bool:
+def _gets_more_bits(layer: int, layers: int) -> bool:
     """The first and last eighth of the layers, and every third one between."""
-    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    if layer < layers // 8 or layer >= 7 * layers // 8:
+        return True
+    return (layer - layers // 8) % 3 == 2
+
+
+def _head_type(kind: str, width: int) -> str:
+    values_per_block, _ = block_size(kind)
+    if kind == "Q8_0" or width % values_per_block != 0:
+        return "Q8_0"
+    return "Q6_K"
 
 
 def _value_type(kind: str, layer: int, config: Config) -> str:
-    if kind in ("Q4_K", "Q5_K") and _is_favoured(layer, config.layers):
+    if kind in ("Q4_K", "Q5_K") and _gets_more_bits(layer, config.layers):
         return "Q6_K"
-    return "Q5_K" if kind == "IQ4_XS" and config.heads // config.kv_heads >= 4 else kind
+    if kind == "IQ4_XS" and config.heads // config.kv_heads >= 4:
+        return "Q5_K"
+    return kind
 
 
 def _down_type(kind: str, layer: int, layers: int, has_imatrix: bool) -> str:
-    if kind in ("Q4_K", "Q5_K") and _is_favoured(layer, layers):
+    if kind in ("Q4_K", "Q5_K") and _gets_more_bits(layer, layers):
         return "Q6_K"
-    early = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if has_imatrix else {"IQ4_XS": "Q5_K"}
-    return early.get(kind, kind) if layer < layers // 8 else kind
+    if layer >= layers // 8:
+        return kind
+    upgrades = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if has_imatrix else {"IQ4_XS": "Q5_K"}
+    return upgrades.get(kind, kind)

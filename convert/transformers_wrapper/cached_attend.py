@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from ...model import Decoder
 from ...model.arguments import check_mask
@@ -11,19 +12,21 @@ from ...model.dense_attend import DenseAttend, positions_under
 
 
 def attend_after(
-    cache: Any, decoder: Decoder, batch: int, new: int, mask: Tensor | None, keep: Tensor | None
+    cache: Cache, decoder: Decoder, batch: int, new: int, mask: Tensor | None, keep: Tensor | None
 ) -> DenseAttend:
-    """Over the tokens in the cache, followed by the `new` ones. The mask covers both, as in transformers."""
+    """Attention over the tokens in the cache, followed by the `new` ones. The mask covers both, as in transformers."""
     past = cache.get_seq_length()
     if mask is None:
         mask = torch.ones(batch, past + new, dtype=torch.bool, device=decoder.device)
     check_mask(mask, batch, past + new)
     mask = mask.to(decoder.device, torch.bool)
-    return DenseAttend(decoder.config, positions_under(mask, None), None if keep is None else keep + past, mask=mask)
+    if keep is not None:
+        keep = keep + past
+    return DenseAttend(decoder.config, positions_under(mask, None), keep, mask=mask)
 
 
 def cached_attend(
-    cache: Any, dense: DenseAttend, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any
+    cache: Cache, dense: DenseAttend, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any
 ) -> Tensor:
     """Adds k and v [batch, tokens, kv heads, size] to the cache, and attends over all that it holds."""
     if k is not None and v is not None:

@@ -46,14 +46,15 @@ class UnpackedOnDemand(WrapperTensor):
 
 
 class PackedHead(nn.Linear):
-    """It computes with the model's own head, and has no tensors of its own."""
+    """An `nn.Linear` that stands for the decoder's packed head, and has no tensors of its own."""
 
     bias = None  # type: ignore[assignment]
 
     def __init__(self, decoder: Decoder) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = decoder.config.hidden_size, decoder.config.vocab_size
-        vars(self)["decoder"] = decoder  # not as a child
+        self.in_features = decoder.config.hidden_size
+        self.out_features = decoder.config.vocab_size
+        vars(self)["decoder"] = decoder  # plain assignment would register it as a submodule
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

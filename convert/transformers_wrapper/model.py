@@ -1,4 +1,4 @@
-"""A `PreTrainedModel` whose modules are those of one of our models, under the names that transformers gives them."""
+"""The transformers wrapper: a `PreTrainedModel` that shares our model's modules, under transformers' names."""
 
 import tempfile
 from collections.abc import Callable
@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ...errors import InvalidArgument, ModelNotFound
@@ -26,15 +27,15 @@ from .head import PackedHead
 from .peft_copies import require_unpacked_copies, unpack_copies
 
 
-class LiveBackbone(nn.Module):
-    """The decoder up to its final norm. It shares the decoder's children, also those that are replaced here."""
+class WrapperBackbone(nn.Module):
+    """The decoder up to its final norm. It shares the decoder's submodules: replacing one here replaces it there."""
 
     decoder: Decoder
-    config: Any  # transformers'
+    config: PreTrainedConfig
 
-    def __init__(self, decoder: Decoder, config: Any) -> None:
+    def __init__(self, decoder: Decoder, config: PreTrainedConfig) -> None:
         super().__init__()
-        vars(self).update(decoder=decoder, config=config)
+        vars(self).update(decoder=decoder, config=config)  # plain assignment would register the decoder as a submodule
         child_table(self).update({name: child for name, child in decoder.named_children() if name != "lm_head"})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -47,31 +48,34 @@ class LiveBackbone(nn.Module):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         keep: Tensor | None = None,
-        past_key_values: Any = None,  # the earlier name of `cache`
+        past_key_values: Cache | None = None,  # the earlier name of `cache`
         **_: Any,  # hints for transformers' own kernels, and what a trainer adds for the loss
     ) -> BaseModelOutputWithPast:
         decoder = self.decoder
         cache = past_key_values if cache is None else cache
         if use_cache is None:
             use_cache = self.config.use_cache
-        saves_memory = self.training and decoder.gradient_checkpointing  # in which case transformers makes none either
-        if cache is None and use_cache and not saves_memory:
+        # With gradient checkpointing, transformers' own models make no cache either.
+        is_checkpointing = self.training and decoder.gradient_checkpointing
+        if cache is None and use_cache and not is_checkpointing:
             cache = transformers.DynamicCache(config=self.config)
         states: list[Tensor] = []
         weights: list[Tensor] = []
         with ExitStack() as hooks:
             if output_attentions or cache is not None:  # a layer that ran twice would report twice
                 hooks.enter_context(decoder.without_checkpointing())
-            for layer in decoder.layers if output_hidden_states else ():
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: states.append(args[0])))
-            for layer in decoder.layers if output_attentions else ():
-                hooks.enter_context(layer.get_submodule("self_attn").register_weights_hook(weights.append))  # type: ignore[operator]
+            for layer in decoder.layers:
+                if output_hidden_states:
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: states.append(args[0])))
+                if output_attentions:
+                    attention = layer.get_submodule("self_attn")
+                    hooks.enter_context(attention.register_weights_hook(weights.append))  # type: ignore[operator]
             if cache is None:
                 hidden = decoder.hidden_states(input_ids, inputs_embeds, position_ids, keep, None, None, attention_mask)
             else:
@@ -83,28 +87,41 @@ class LiveBackbone(nn.Module):
             attentions=tuple(weights) if output_attentions else None,
         )
 
-    def _over_cache(self, cache: Any, ids: Any, embeddings: Any, positions: Any, mask: Any, keep: Any) -> Tensor:
+    def _over_cache(
+        self,
+        cache: Cache,
+        ids: Tensor | None,
+        embeddings: Tensor | None,
+        positions: Tensor | None,
+        mask: Tensor | None,
+        keep: Tensor | None,
+    ) -> Tensor:
+        """The final hidden states of the new tokens, whose keys and values are added to the cache."""
         decoder = self.decoder
         if cache.is_compileable:
             raise InvalidArgument("cache must be one that grows, as the default one does, and not a static one")
         if cache.get_seq_length():
             check_inputs(decoder.config, ids, embeddings, None, keep)
-            batch, new = (embeddings if ids is None else ids).shape[:2]
+            inputs = cast(Tensor, embeddings if ids is None else ids)
+            batch, new = inputs.shape[:2]
             dense = attend_after(cache, decoder, batch, new, mask, keep)
-            positions = dense.positions[:, -new:] if positions is None else positions
+            if positions is None:
+                positions = dense.positions[:, -new:]
         else:  # as without a cache, where positions can pack several documents into a row
             ids, embeddings, dense = decoder.checked_inputs(ids, embeddings, positions, keep, mask)
-            positions, keep = dense.positions, dense.keep
+            positions = dense.positions
+            keep = dense.keep
         return decoder.hidden_states(ids, embeddings, positions, keep, partial(cached_attend, cache, dense))
 
 
-class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+class WrapperForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
 
-    def __init__(self, config: Any, decoder: Decoder, origin: Checkpoint) -> None:
+    def __init__(self, config: PreTrainedConfig, decoder: Decoder, origin: Checkpoint) -> None:
         super().__init__(config)
-        self._origin, self.model = origin, LiveBackbone(decoder, config)
+        self._origin = origin
+        self.model = WrapperBackbone(decoder, config)
         self.lm_head = PackedHead(decoder) if getattr(decoder.lm_head, "packing", None) else decoder.lm_head
         if isinstance(self.lm_head.weight, nn.Parameter) and self.lm_head.weight is decoder.embed_tokens.weight:
             self._tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -124,7 +141,7 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         return cls(config, decoder, replace(origin, unused={}))
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """transformers' tokenizer for the same vocabulary and chat template."""
         if self._origin.tokenizer is None:
             raise ModelNotFound("the model has no tokenizer")
@@ -140,20 +157,25 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         return_dict: bool | None = None,
         **options: Any,
-    ) -> Any:
-        decoder, given = self.model.decoder, inputs_embeds if input_ids is None else input_ids
+    ) -> CausalLMOutputWithPast | tuple:
+        decoder = self.model.decoder
+        inputs = inputs_embeds if input_ids is None else input_ids
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        # Tokens without logits may stop early, unless someone asks about the later layers.
+        # Tokens without logits may skip the last layers, unless the caller asks for those layers' outputs.
+        keeps_only_last = isinstance(logits_to_keep, int) and logits_to_keep != 0
         is_inspected = options.get("output_hidden_states") or options.get("output_attentions")
-        if stops_early := isinstance(kept, slice) and kept.start and not is_inspected and getattr(given, "ndim", 0) > 1:
-            options["keep"] = torch.arange(given.shape[1], device=decoder.device)[kept]  # type: ignore[union-attr]
+        is_batch = getattr(inputs, "ndim", 0) > 1  # the backbone reports any other input
+        stops_early = keeps_only_last and is_batch and not is_inspected
+        if stops_early:
+            length = cast(Tensor, inputs).shape[1]
+            options["keep"] = torch.arange(length, device=decoder.device)[kept]
         out = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **options)
         hidden = out.last_hidden_state if stops_early else out.last_hidden_state[:, kept]
         logits = capped(self.lm_head(hidden), decoder.config.logit_cap)
@@ -166,16 +188,16 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the activations. The weights have several types."""
+        """The type of the activations. The weights have several types."""
         return torch.float32
 
     def train(self, mode: bool = True) -> Self:
         """Weights that will be trained become float32, since Adam's squared gradients vanish in float16."""
         if mode:
             require_unpacked_copies(self)
-        for parameter in self.parameters() if mode else ():
-            if parameter.requires_grad and parameter.dtype == torch.float16:
-                parameter.data = parameter.data.float()
+            for parameter in self.parameters():
+                if parameter.requires_grad and parameter.dtype == torch.float16:
+                    parameter.data = parameter.data.float()
         self.model.decoder.train(mode)
         return super().train(mode)
 
@@ -191,10 +213,10 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         )
 
     def init_weights(self) -> None:
-        """They have their values already."""
+        """Does nothing: the weights are the loaded model's."""
 
     def tie_weights(self, *_: Any, **__: Any) -> None:
-        """They are tied already."""
+        """Does nothing: the loaded model has tied its weights already."""
 
     @property
     def is_gradient_checkpointing(self) -> bool:
@@ -206,3 +228,6 @@ class LiveForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.model.decoder._apply(fn, recurse)  # a packed head is not among this model's children
         return super()._apply(fn, recurse)
+
+
+LiveForCausalLM = WrapperForCausalLM  # the name that convert/from_model.py imports

@@ -22,7 +22,7 @@ def unpack_copies(model: nn.Module) -> None:
 
 
 def require_unpacked_copies(model: nn.Module) -> None:
-    """For an adapter that was added later, of which PEFT does not tell the model."""
+    """Refuses packed copies in a second adapter. PEFT adds one without notice, so `unpack_copies` never ran for it."""
     for path, _ in _packed_copies(model):
         raise InvalidArgument(
             f"modules_to_save cannot train {path.partition(_COPY)[0]} in a second adapter, because its matrices are "

@@ -72,7 +72,7 @@ def test_it_computes_and_generates_as_transformers_does(folders, name):
 
 
 @torch.no_grad()
-def test_it_is_the_live_model_with_a_matching_tokenizer(lm):
+def test_it_shares_the_loaded_model_and_has_a_matching_tokenizer(lm):
     view, messages = lm.as_transformers(), [{"role": "user", "content": "What news?"}]
     assert view.tokenizer(TEXTS).input_ids == list(map(lm.tokenizer.encode, TEXTS))
     assert view.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids == lm.encode_chat(

@@ -1,4 +1,4 @@
-"""Experts in files. Some keep each expert's gate and up matrices in one tensor, and some in two."""
+"""Mixture-of-experts tensors and keys. A file has the gate and up matrices either joined in one tensor, or apart."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -18,8 +18,10 @@ GGUF_MODULES = {
     "experts.up_proj": "ffn_up_exps",
     "experts.down_proj": "ffn_down_exps",
 }
-ROUTER = ("ffn_gate_inp", "router.")  # parts of its names. A small error there would choose other experts
-_JOINED, _GATE, _UP = (f".experts.{name}_proj.weight" for name in ("gate_up", "gate", "up"))
+ROUTER = ("ffn_gate_inp", "router.")  # kept in float32, since a small error would choose other experts
+_JOINED = ".experts.gate_up_proj.weight"
+_GATE = ".experts.gate_proj.weight"
+_UP = ".experts.up_proj.weight"
 
 
 def read_gguf(keys: Fields, names: Iterable[str], width: int) -> ExpertsSpec:
@@ -33,13 +35,15 @@ def gguf_keys(spec: ExpertsSpec) -> dict[str, int]:
 
 def regrouped(config: Any, tensors: Mapping[str, Selection], joined: bool) -> tuple[Any, dict[str, Selection]]:
     """The same model with its gate and up matrices joined, or apart. Nothing is read yet."""
-    if (spec := config.experts) is None or spec.joined == joined:
+    spec = config.experts
+    if spec is None or spec.joined == joined:
         return config, dict(tensors)
-    halves, result = torch.arange(2 * spec.count * spec.width).view(spec.count, 2, -1), {}
+    joined_rows = torch.arange(2 * spec.count * spec.width).view(spec.count, 2, spec.width)
+    result = {}
     for name, tensor in tensors.items():
         if name.endswith(_JOINED):
             for half, ending in enumerate((_GATE, _UP)):
-                result[name.replace(_JOINED, ending)] = tensor.with_rows(halves[:, half].flatten())
+                result[name.replace(_JOINED, ending)] = tensor.with_rows(joined_rows[:, half].flatten())
         elif name.endswith(_GATE):
             up = tensors[name.replace(_GATE, _UP)].stored
             result[name.replace(_GATE, _JOINED)] = _Joined(tensor.name, tensor.stored, up=up, width=spec.width)
@@ -50,7 +54,7 @@ def regrouped(config: Any, tensors: Mapping[str, Selection], joined: bool) -> tu
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Joined(Selection):
-    """`width` rows of the stored gate matrices, and as many of the up matrices, in turn."""
+    """Gate and up as one matrix: for each expert, its `width` gate rows and then its `width` up rows."""
 
     up: Stored
     width: int
@@ -61,6 +65,9 @@ class _Joined(Selection):
 
     def read(self, block: slice) -> Stored:
         rows = torch.arange(*block.indices(self.shape[0]))
-        own, is_up = rows // (2 * self.width) * self.width + rows % self.width, rows // self.width % 2 == 1
-        gate, up = (each[own].dequantize().cpu() for each in (self.stored, self.up))
-        return Stored(up.where(is_up[:, None], gate))
+        expert = rows // (2 * self.width)
+        source_rows = expert * self.width + rows % self.width
+        is_up = rows % (2 * self.width) >= self.width
+        gate = self.stored[source_rows].dequantize().cpu()
+        up = self.up[source_rows].dequantize().cpu()
+        return Stored(torch.where(is_up[:, None], up, gate))

@@ -1,4 +1,4 @@
-"""What the files of all Gemmas have in common."""
+"""What the checkpoint formats of all Gemmas have in common."""
 
 from dataclasses import replace
 
@@ -8,7 +8,8 @@ from ...model import Config
 from ..selection import Selection
 from .base import Architecture
 
-_TEXT_ROWS, _TABLE_ROWS = 262_144, (262_208, 262_400)
+_TEXT_ROWS = 262_144
+_MULTIMODAL_ROWS = (262_208, 262_400)
 PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 PER_LAYER_MODULES = {
     "embed_tokens_per_layer": "per_layer_token_embd",
@@ -31,17 +32,32 @@ class GemmaFiles(Architecture):
         "post_feedforward_layernorm": "post_ffw_norm",
     }
     query_weights = ("self_attn.q_norm.weight",)
-    always_adds_bos, adds_space_prefix = True, False
+    always_adds_bos = True
+    adds_space_prefix = False
 
     def is_longer_table(self, rows: int, config: Config) -> bool:
         """Gemma's tables end in rows for images and sound, which many of its GGUF files leave out."""
-        return config.vocab_size == _TEXT_ROWS and rows in _TABLE_ROWS
+        return config.vocab_size == _TEXT_ROWS and rows in _MULTIMODAL_ROWS
 
 
 def per_layer_with_layers(tensor: Selection, config: Config, kept: list[int]) -> Selection:
+    """`tensor_with_layers` for the two tensors that hold a block of per-layer inputs for each layer."""
     size = config.per_layer_size
     if tensor.name == PER_LAYER_TABLE:
         return replace(tensor, columns=tuple(range(layer * size, (layer + 1) * size) for layer in kept))
     if tensor.name == "per_layer_model_projection.weight":
         return tensor.with_rows(torch.arange(tensor.shape[0]).view(-1, size)[kept].flatten())
     return tensor
+
+
+def llama_cpp_kv_sources(sliding: tuple[bool, ...], owners: int) -> list[int]:
+    """The layer whose keys and values llama.cpp gives each layer, if the first `owners` layers have their own."""
+    sources = []
+    for layer, slides in enumerate(sliding):
+        if layer < owners:
+            sources.append(layer)
+        elif slides:
+            sources.append(owners - 2)
+        else:
+            sources.append(owners - 1)
+    return sources

@@ -1,4 +1,4 @@
-"""Gemma 3 in files. A folder stores its norms less one, and Ollama's GGUFs need the repairs that Ollama makes."""
+"""Gemma 3's checkpoint formats. A folder stores its norms minus one, and Ollama's GGUFs need repairs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from .assumed import Assumed, assumes_pattern
 from .gemma import GemmaFiles
 from .gguf_keys import PATTERN, matrix_rows
 
-_27B_LAYERS = 62  # the one size that scales attention otherwise, which its GGUF does not record
+_27B_LAYERS = 62  # the 27B has its own attention scale, which its GGUF does not record
 
 _OLLAMAS_OWN_KEYS = ("tokenizer.ggml.add_padding_token", "gemma3.mm.tokens_per_image", "gemma3.rope.global.freq_base")
 _RENAMED = {
@@ -18,13 +18,16 @@ _RENAMED = {
     "gemma3.rope.local.freq_base": "gemma3.rope.freq_base_swa",
 }
 _PER_PIECE_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type")
-_STRETCHED_CONTEXT, _ROPE_STRETCH = 131_072, 8.0
+_STRETCHED_CONTEXT = 131_072
+_ROPE_STRETCH = 8.0
 _GEMMA2_LOGIT_CAP = 30
 
 
 class Gemma3Files(GemmaFiles):
-    config_class, model_class = Gemma3Config, Gemma3
-    hf_model_types, hf_class = ("gemma3_text", "gemma3"), "Gemma3ForCausalLM"
+    config_class = Gemma3Config
+    model_class = Gemma3
+    hf_model_types = ("gemma3_text", "gemma3")
+    hf_class = "Gemma3ForCausalLM"
     assumed = Assumed(rope_base=1e6, full_every=6)
     hf_needs_whole_heads = True
     hf_defaults = {
@@ -40,13 +43,15 @@ class Gemma3Files(GemmaFiles):
     }
 
     def write_hf_config(self, config: Gemma3Config) -> dict[str, Any]:
-        """transformers takes only a whole number for the scale. The rest of it goes into `query_weights`."""
+        """transformers requires an integer here. The remaining factor is multiplied into `query_weights`."""
         settings = super().write_hf_config(config)
         return settings | {"query_pre_attn_scalar": max(round(settings["query_pre_attn_scalar"]), 1)}
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
         slides = isinstance(keys.raw(PATTERN), list) or keys.raw("attention.sliding_window")
-        return super().read_gguf_config(keys if slides else keys.updated({PATTERN: 1}), tensors)
+        if not slides:
+            keys = keys.updated({PATTERN: 1})  # every layer has full attention
+        return super().read_gguf_config(keys, tensors)
 
     def assumed_scale(self, values: Mapping[str, Any]) -> float:
         if len(values["ffn_widths"]) != _27B_LAYERS:
@@ -82,6 +87,6 @@ class Gemma3Files(GemmaFiles):
 
 
 def _is_ollamas(metadata: Fields) -> bool:
-    """Its migration drops its own keys, but keeps the list of merges, which no other writer gives a SentencePiece."""
+    """Ollama's migrated files lack its own keys, but only Ollama writes merges for a SentencePiece vocabulary."""
     has_needless_merges = metadata.raw("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in metadata
     return has_needless_merges or any(key in metadata for key in _OLLAMAS_OWN_KEYS)

@@ -1,4 +1,4 @@
-"""Gemma 3n in files: its own keys and tensors, the padded per-layer table, E2B in E4B, and llama.cpp's constants."""
+"""Gemma 3n's checkpoint formats: its keys and tensors, the padded per-layer table, and the E2B slice of E4B."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from ..fields import Fields
 from ..selection import Selection
 from .assumed import Assumed, assumes_pattern
 from .base import NamedSlice
-from .gemma import PER_LAYER_MODULES, PER_LAYER_TABLE, GemmaFiles, per_layer_with_layers
+from .gemma import PER_LAYER_MODULES, PER_LAYER_TABLE, GemmaFiles, llama_cpp_kv_sources, per_layer_with_layers
 from .gguf_keys import PATTERN, inserted, matrix_rows
 from .hf_keys import without_dropped_layers
 
@@ -26,11 +26,16 @@ _MAX_PADDING_ROWS = 1024
 # would make float16 logits underflow.
 _NO_LOGIT_CAP = 16_384.0
 _TEXT_ONLY_COPY = re.compile(r"(?:unsloth|ggml-org|lmstudio-community)/gemma-3n-(E[24]B)-it(?:-text)?-GGUF", re.I)
-_E4B_LAYERS, _E4B_SHARING, _E4B_ONLY, _E2B_WIDTH = 35, 15, tuple(range(20, 25)), 8192
+_E4B_LAYERS = 35
+_E4B_SHARING = 15  # layers that share KV
+_E4B_ONLY = tuple(range(20, 25))  # the layers that E2B lacks
+_E2B_WIDTH = 8192  # of each FFN
 
-# What llama.cpp takes for granted, so that a GGUF need not say it.
-_OWNING_LAYERS, _SPARSE_LAYERS, _SPARSITY_QUANTILE = 20, 10, 1.6448533535003662
-_CONSTANTS = {
+# Hard-coded in llama.cpp, so a GGUF need not state them.
+_OWNING_LAYERS = 20  # those with their own keys and values
+_SPARSE_LAYERS = 10
+_SPARSITY_QUANTILE = 1.6448533535003662  # the normal distribution's 95th percentile
+_CONSTANTS = {  # by config field: the value, and the words that follow it in a message
     "streams": (4, "AltUp streams"),
     "active_stream": (0, "as the active stream"),
     "laurel_rank": (64, "as LAuReL's rank"),
@@ -49,8 +54,10 @@ def _require_e4b(config: Config) -> None:
 
 
 class Gemma3nFiles(GemmaFiles):
-    config_class, model_class = Gemma3nConfig, Gemma3n
-    hf_model_types, hf_class = ("gemma3n_text", "gemma3n"), "Gemma3nForCausalLM"
+    config_class = Gemma3nConfig
+    model_class = Gemma3n
+    hf_model_types = ("gemma3n_text", "gemma3n")
+    hf_class = "Gemma3nForCausalLM"
     assumed = Assumed(rope_base=1e6, full_every=5, logit_cap=30.0)
     hf_needs_whole_heads = True
     hf_defaults = {
@@ -80,7 +87,8 @@ class Gemma3nFiles(GemmaFiles):
     }
     gguf_stacks = ("altup_proj.weight", "altup_unembd_proj.weight")
     row_table = PER_LAYER_TABLE
-    never_quantized, always_float32 = ("altup", "laurel", "per_layer_model_proj"), ("_coef",)
+    never_quantized = ("altup", "laurel", "per_layer_model_proj")
+    always_float32 = ("_coef",)
     tower_hint = "For Gemma 3n E2B as Google published it, that is unsloth/gemma-3n-E2B-it"
     tower_types = ("gemma3nv", "gemma3na")
     llama_cpp_never_adapts = ("modality_router", "per_layer_model_projection")
@@ -120,7 +128,8 @@ class Gemma3nFiles(GemmaFiles):
         def rows(name: str) -> int:
             return matrix_rows(keys.origin, tensors, name)
 
-        values, layers = super().read_gguf_config(keys, tensors), keys.get("block_count", int)
+        values = super().read_gguf_config(keys, tensors)
+        layers = keys.get("block_count", int)
         quantiles = keys.per_layer("activation_sparsity_scale", float, layers, _assumed_sparsity(layers))
         return values | {
             "shared_kv_layers": keys.get("attention.shared_kv_layers", int, max(layers - _OWNING_LAYERS, 0)),
@@ -168,12 +177,14 @@ class Gemma3nFiles(GemmaFiles):
     def unpadded(
         self, config: Gemma3nConfig, tensors: dict[str, Stored], keys: Fields
     ) -> tuple[Config, dict[str, Stored]]:
-        table, rows = tensors[PER_LAYER_TABLE], keys.get(_PER_LAYER_ROWS, int, 0)
-        rows = rows if 0 < rows <= table.shape[0] else _rows_before_padding(table)
+        table = tensors[PER_LAYER_TABLE]
+        rows = keys.get(_PER_LAYER_ROWS, int, 0)
+        if not 0 < rows <= table.shape[0]:
+            rows = _rows_before_padding(table)
         return replace(config, per_layer_vocab_size=rows), tensors | {PER_LAYER_TABLE: table[:rows]}
 
     def is_known_tuned(self, metadata: Fields) -> bool:
-        """The key is Ollama's, which keeps a template beside the file. Its Gemmas are the tuned ones."""
+        """Only Ollama writes this key. It keeps the template beside the file, and its Gemmas are the tuned ones."""
         return "gemma3n.rope.freq_base_local" in metadata
 
     def tensor_with_layers(self, tensor: Selection, config: Gemma3nConfig, kept: list[int]) -> Selection:
@@ -187,8 +198,8 @@ class Gemma3nFiles(GemmaFiles):
     def llama_cpp_assumes(self, config: Gemma3nConfig) -> list[str]:
         broken = super().llama_cpp_assumes(config) + assumes_pattern(self.assumed.full_every, config.sliding)
         broken += [f"{value:g} {what}" for name, (value, what) in _CONSTANTS.items() if getattr(config, name) != value]
-        donors = [i if i < _OWNING_LAYERS else _OWNING_LAYERS - 1 - slides for i, slides in enumerate(config.sliding)]
-        if donors != list(map(config.kv_source, range(config.layers))):
+        kv_sources = [config.kv_source(layer) for layer in range(config.layers)]
+        if kv_sources != llama_cpp_kv_sources(config.sliding, _OWNING_LAYERS):
             broken.append(f"that {_OWNING_LAYERS} layers own KV, the last two being the sliding and the full donor")
         quantiles = zip(_gguf_sparsity(config), _assumed_sparsity(config.layers), strict=True)
         if not all(math.isclose(ours, theirs, rel_tol=1e-5) for ours, theirs in quantiles):
@@ -196,12 +207,14 @@ class Gemma3nFiles(GemmaFiles):
         return broken
 
     def transformers_assumes(self, config: Gemma3nConfig) -> list[str]:
-        """Its Gemma 3n has an FFN width per layer."""
+        """transformers' Gemma 3n allows a different FFN width in each layer, so the widths are not checked."""
         return super().transformers_assumes(replace(config, ffn_widths=config.ffn_widths[:1] * config.layers))
 
 
 def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:
-    key, layers = "activation_sparsity_pattern", settings.get("num_hidden_layers", int)
+    """config.json gives the share of each layer's activations that is zeroed. The config has its normal quantile."""
+    key = "activation_sparsity_pattern"
+    layers = settings.get("num_hidden_layers", int)
     default = [0.95 if layer < _SPARSE_LAYERS < layers else 0.0 for layer in range(layers)]
     shares = without_dropped_layers(settings, key).per_layer(key, float, layers, default)
     if not all(0 <= share < 1 for share in shares):
@@ -229,5 +242,7 @@ def _assumed_sparsity(layers: int) -> list[float]:
 def _rows_before_padding(table: Stored) -> int:
     """llama.cpp's converter pads the per-layer table with zero rows, for ids that should read row 0."""
     rows = table.shape[0]
-    lengths = range(rows, max(rows - _MAX_PADDING_ROWS, 0), -1)
-    return next((used for used in lengths if table[used - 1].dequantize().any()), rows)
+    for used in range(rows, max(rows - _MAX_PADDING_ROWS, 0), -1):
+        if table[used - 1].dequantize().any():
+            return used
+    return rows

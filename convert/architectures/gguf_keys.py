@@ -1,4 +1,4 @@
-"""The GGUF keys of the settings that all architectures have, both ways. They go without the architecture's prefix."""
+"""Reads and writes the GGUF keys that all architectures share. The keys go without the architecture's prefix."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,8 @@ def read(keys: Fields, tensors: Mapping[str, Stored], assumed: Assumed) -> dict[
         return matrix_rows(keys.origin, tensors, name)
 
     layers = keys.get("block_count", int)
-    hidden, heads = keys.get("embedding_length", int), keys.uniform("attention.head_count", int, layers)
+    hidden = keys.get("embedding_length", int)
+    heads = keys.uniform("attention.head_count", int, layers)
     head_dim = keys.get("attention.key_length", int, rows("blk.0.attn_q.weight") // max(heads, 1))
     if keys.get("expert_count", int, 0) or keys.get("rope.dimension_count", int, head_dim) != head_dim:
         raise UnsupportedModel(f"{keys.origin} uses experts or partial RoPE, which are not supported")
@@ -66,14 +67,17 @@ def write(config: Config, assumed: Assumed) -> dict[str, Any]:
 
 
 def inserted(keys: dict[str, Any], after: str, more: dict[str, Any]) -> dict[str, Any]:
-    """No reader minds the order of keys, but a file's checksum does."""
-    return dict(list(keys.items())[: list(keys).index(after) + 1]) | more | keys
+    """`keys` with `more` placed behind the key `after`. Readers ignore the order, but a file's checksum does not."""
+    end = list(keys).index(after) + 1
+    leading = dict(list(keys.items())[:end])
+    return leading | more | keys
 
 
 def matrix_rows(origin: object, tensors: Mapping[str, Stored], gguf_name: str) -> int:
     if gguf_name not in tensors:
         raise BadCheckpoint(f"{origin} lacks the tensor {gguf_name}")
-    if len(shape := tensors[gguf_name].shape) != 2:
+    shape = tensors[gguf_name].shape
+    if len(shape) != 2:
         raise BadCheckpoint(f"{origin}: tensor {gguf_name} has shape {list(shape)}, not a matrix's")
     return shape[0]
 
@@ -96,4 +100,6 @@ def _rope_stretch(keys: Fields, tensors: Mapping[str, Stored], head_dim: int) ->
     if kind not in ("none", "linear"):
         raise UnsupportedModel(f"{keys.origin} uses {kind} RoPE scaling, which is not supported")
     factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
-    return () if kind == "none" or factor in (0, 1) else (factor,) * (head_dim // 2)
+    if kind == "none" or factor in (0, 1):
+        return ()
+    return (factor,) * (head_dim // 2)

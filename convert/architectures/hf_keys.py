@@ -1,4 +1,4 @@
-"""The config.json keys of the settings that all architectures have, both ways, for transformers 4 and 5."""
+"""Reads and writes the config.json keys that all architectures share, for transformers 4 and 5."""
 
 import itertools
 import math
@@ -20,15 +20,14 @@ def read(settings: Fields, assumed: Assumed, activation: tuple[str, str]) -> dic
     _reject_unsupported(settings, *activation)
     layers = settings.get("num_hidden_layers", int)
     settings = without_dropped_layers(settings, "layer_types", "intermediate_size")
-    hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
+    hidden = settings.get("hidden_size", int)
+    heads = settings.get("num_attention_heads", int)
     head_dim = settings.get("head_dim", int, hidden // max(heads, 1))
     scaled_by = settings.get("query_pre_attn_scalar", float, head_dim)
     rope = settings.section("rope_parameters")
     full_rope = Fields(rope.get("full_attention", dict, rope.values), settings.origin)
-    full_rope, sliding_rope = (
-        full_rope.updated(settings.get("rope_scaling", dict, {})),
-        rope.section("sliding_attention"),
-    )
+    full_rope = full_rope.updated(settings.get("rope_scaling", dict, {}))
+    sliding_rope = rope.section("sliding_attention")
     if _rope_type(sliding_rope) != "default":
         raise UnsupportedModel(f"{settings.origin} scales RoPE on its sliding layers, which is not supported")
     base = full_rope.get("rope_theta", float, settings.get("rope_theta", float, assumed.rope_base))
@@ -54,7 +53,9 @@ def read(settings: Fields, assumed: Assumed, activation: tuple[str, str]) -> dic
 
 
 def write(config: Config, activation: tuple[str, str]) -> dict[str, Any]:
-    return dict([activation]) | {
+    activation_key, activation_name = activation
+    return {
+        activation_key: activation_name,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
         "num_hidden_layers": config.layers,
@@ -70,7 +71,7 @@ def write(config: Config, activation: tuple[str, str]) -> dict[str, Any]:
         "rope_theta": short(config.rope_base),
         "rope_local_base_freq": short(config.rope_base_sliding),
         "rope_scaling": _rope_scaling(config),
-        "final_logit_softcapping": config.logit_cap and short(config.logit_cap),
+        "final_logit_softcapping": short(config.logit_cap) if config.logit_cap else config.logit_cap,
         "tie_word_embeddings": config.tied_head,
     }
 
@@ -82,7 +83,7 @@ def without_dropped_layers(settings: Fields, *keys: str) -> Fields:
 
 
 def short(value: float) -> float:
-    """GGUF's float32 turns 1e-06 into 9.999999974752427e-07."""
+    """The shortest decimal with the same float32 value: 1e-06, where a GGUF gives 9.999999974752427e-07."""
     return float(str(np.float32(value)))
 
 
@@ -93,8 +94,10 @@ def _query_scalar(attention_scale: float) -> int | float:
 
 def _reject_unsupported(settings: Fields, activation_key: str, activation: str) -> None:
     used = [option for option in _UNSUPPORTED_OPTIONS if settings.raw(option)]
-    used += [activation_key] * (settings.get(activation_key, str, activation) != activation)
-    used += ["partial_rotary_factor"] * (settings.get("partial_rotary_factor", float, 1.0) != 1)
+    if settings.get(activation_key, str, activation) != activation:
+        used.append(activation_key)
+    if settings.get("partial_rotary_factor", float, 1.0) != 1:
+        used.append("partial_rotary_factor")
     if used:
         raise UnsupportedModel(f"{settings.origin} sets {used[0]} to {settings.raw(used[0])!r}, which is not supported")
 
@@ -103,7 +106,8 @@ def _sliding_layers(settings: Fields, layers: int, assumed: Assumed) -> tuple[bo
     if "layer_types" not in settings:
         return sliding_layers(settings.get("sliding_window_pattern", int, assumed.full_every), layers)
     kinds = settings.items("layer_types", str)
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+    unknown = set(kinds) - {"sliding_attention", "full_attention"}
+    if unknown:
         raise UnsupportedModel(f"{settings.origin} has layers of type {min(unknown)!r}, which is not supported")
     return tuple(kind == "sliding_attention" for kind in kinds)
 
@@ -113,7 +117,7 @@ def _rope_type(rope: Fields) -> str:
 
 
 def _turns(context: int, base: float, head_dim: int) -> list[float]:
-    """How often each RoPE wave turns in so many positions."""
+    """The number of full rotations of each RoPE frequency in `context` positions."""
     return [context * base ** (-i / head_dim) / math.tau for i in range(0, head_dim, 2)]
 
 
@@ -126,8 +130,10 @@ def _rope_stretch(rope: Fields, base: float, head_dim: int) -> tuple[float, ...]
     factor = rope.get("factor", float)
     if kind == "linear":
         return (factor,) * (head_dim // 2)
-    # Llama 3 stretches the waves that turn few times in the original context, and blends into those that turn often.
-    few, many = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
+    # Llama 3 stretches the frequencies that turn few times in the original context, keeps those that turn many
+    # times, and interpolates between the two.
+    few = rope.get("low_freq_factor", float)
+    many = rope.get("high_freq_factor", float)
     if not (few < many and factor > 0):
         raise BadCheckpoint(f"{rope.origin} has impossible llama3 RoPE factors")
     turns = _turns(rope.get("original_max_position_embeddings", int), base, head_dim)
@@ -141,23 +147,34 @@ def _rope_scaling(config: Config) -> dict[str, Any] | None:
     factor = short(max(config.rope_stretch))
     if len(set(config.rope_stretch)) == 1:
         return {"rope_type": "linear", "factor": factor}
-    # Only the factors are known. In Llama 3's rule, the share of a wave left unstretched is linear in its turns,
-    # between 0 and 1. Two waves fix that line.
+    return _llama3_scaling(config, factor)
+
+
+def _llama3_scaling(config: Config, factor: float) -> dict[str, Any]:
+    """Recovers the parameters of Llama 3's RoPE scaling from its result, which is all that a GGUF stores.
+
+    A frequency's unstretched share is linear in its turns, clamped to [0, 1]. Any two neighbours on the slope give that
+    line, so each pair is tried until one reproduces the factors.
+    """
     length = min(_LLAMA3_CONTEXT, config.context_length // 2)
     turns = _turns(length, config.rope_base, config.head_dim)
     shares = [(factor / stretch - 1) / (factor - 1) for stretch in config.rope_stretch] if factor > 1 else []
-    lines = [(1.0, 4.0)]
+    candidates = [(1.0, 4.0)]  # the low and high factors of the published models
     for (turns_a, share_a), (turns_b, share_b) in itertools.pairwise(zip(turns, shares, strict=False)):
         if share_a > share_b:
             span = (turns_a - turns_b) / (share_a - share_b)
-            lines.append((turns_a - share_a * span, turns_a + (1 - share_a) * span))
-    for low, high in lines:
-        scaling = {"rope_type": "llama3", "factor": factor, "low_freq_factor": low, "high_freq_factor": high}
-        scaling["original_max_position_embeddings"] = length
-        if low > 0:
-            stretch = _rope_stretch(Fields(scaling, "the model"), config.rope_base, config.head_dim)
-            if len(stretch) == len(config.rope_stretch) and np.allclose(
-                stretch, config.rope_stretch, rtol=1e-5, atol=0
-            ):
-                return scaling
+            candidates.append((turns_a - share_a * span, turns_a + (1 - share_a) * span))
+    for low, high in candidates:
+        if low <= 0:
+            continue
+        scaling = {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": low,
+            "high_freq_factor": high,
+            "original_max_position_embeddings": length,
+        }
+        stretch = _rope_stretch(Fields(scaling, "the model"), config.rope_base, config.head_dim)
+        if len(stretch) == len(config.rope_stretch) and np.allclose(stretch, config.rope_stretch, rtol=1e-5, atol=0):
+            return scaling
     raise UnsupportedModel("the model has RoPE factors that no config.json can express")

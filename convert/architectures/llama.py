@@ -1,4 +1,4 @@
-"""Llama in files. They have no keys for sliding layers, and GGUF interleaves the halves that RoPE pairs."""
+"""Llama's checkpoint formats. There are no keys for sliding layers, and GGUF interleaves RoPE's two halves."""
 
 import re
 from collections.abc import Mapping
@@ -32,8 +32,9 @@ class LlamaFiles(Architecture):
         return {key: value for key, value in super().write_hf_config(config).items() if not _NOT_IN_HF.fullmatch(key)}
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-        lists_layers = isinstance(keys.raw(PATTERN), list)
-        return super().read_gguf_config(keys if lists_layers else keys.updated({PATTERN: None}), tensors)
+        if not isinstance(keys.raw(PATTERN), list):
+            keys = keys.updated({PATTERN: None})
+        return super().read_gguf_config(keys, tensors)
 
     def write_gguf_config(self, config: LlamaConfig) -> dict[str, Any]:
         keys = {k: value for k, value in super().write_gguf_config(config).items() if not re.search("sliding|swa", k)}
@@ -46,7 +47,9 @@ class LlamaFiles(Architecture):
 
     def mixed_type(self, gguf_name: str, kind: str, config: LlamaConfig) -> str:
         is_70b = config.layers == _70B_LAYERS and config.heads > config.kv_heads
-        return "Q5_K" if is_70b and kind == "Q4_K" and gguf_name.endswith("attn_v.weight") else kind
+        if is_70b and kind == "Q4_K" and gguf_name.endswith("attn_v.weight"):
+            return "Q5_K"  # as in llama.cpp: with grouped heads V is small, so more bits cost little
+        return kind
 
     def llama_cpp_assumes(self, config: Any) -> list[str]:
         return super().llama_cpp_assumes(config) + assumes_no_logit_cap(config)

@@ -1,4 +1,4 @@
-"""The architectures that can be read and written, and finding the one for a config or a file."""
+"""The registry of architectures, and finding the one for a config or a file."""
 
 from ...errors import InvalidArgument, UnsupportedModel
 from ...model import Config
@@ -10,7 +10,7 @@ from .hf_format import HFFormat
 _BY_NAME: dict[str, Architecture] = {}
 _REQUIRED = ("config_class", "model_class", "hf_model_types", "hf_class")
 
-# Ends the architecture's name in a file that llama.cpp or transformers would compute wrongly, so that they refuse it.
+# Appended to the architecture's name if llama.cpp or transformers would run a file wrongly, so that they refuse it.
 ONLY_HERE = "-for-gemma3n-only"
 
 
@@ -18,10 +18,12 @@ def register(architecture: Architecture) -> None:
     """From now on, models of this architecture load, convert and save. It replaces an earlier one of its name."""
     if not isinstance(architecture, Architecture):
         raise InvalidArgument(f"register takes an instance of a subclass of Architecture, not {architecture!r:.80}")
-    if missing := [name for name in _REQUIRED if not hasattr(architecture, name)]:
+    missing = [name for name in _REQUIRED if not hasattr(architecture, name)]
+    if missing:
         raise InvalidArgument(f"{type(architecture).__name__} must set {', '.join(missing)}")
     for other in registered():
-        if other.name != architecture.name and (shared := {*other.hf_model_types} & {*architecture.hf_model_types}):
+        shared = set(other.hf_model_types) & set(architecture.hf_model_types)
+        if shared and other.name != architecture.name:
             raise InvalidArgument(f"the model type {min(shared)!r} belongs to the architecture {other.name} already")
     _BY_NAME[architecture.name] = architecture
 

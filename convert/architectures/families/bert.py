@@ -1,4 +1,4 @@
-"""BERT in files. llama.cpp's converter drops a reranker's pooler, though its model has a place for one."""
+"""BERT's checkpoint formats, for embedders and rerankers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,8 @@ from ..gguf_keys import matrix_rows
 from ..hf_keys import short
 from ..name_map import NameMap
 
-_RANKER, _RANK_POOLING = "BertForSequenceClassification", 4
+_RANKER = "BertForSequenceClassification"
+_RANK_POOLING = 4  # llama.cpp's pooling type for a reranker
 # Each module's name in a folder, and in GGUF.
 _IN_A_LAYER = {
     "self_attn.q_proj": ("attention.self.query", "attn_q"),
@@ -37,8 +38,10 @@ _USUAL = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decod
 
 
 class BertFiles(Architecture):
-    config_class, model_class = BertConfig, Bert
-    hf_model_types, hf_class = ("bert",), "BertModel"
+    config_class = BertConfig
+    model_class = Bert
+    hf_model_types = ("bert",)
+    hf_class = "BertModel"
     hf_defaults = {"max_position_embeddings": 512, "layer_norm_eps": 1e-12, "type_vocab_size": 2}
     hf_spelling = NameMap(
         {f"layers.#.{ours}": f"encoder.layer.#.{theirs}" for ours, (theirs, _) in _IN_A_LAYER.items()}
@@ -53,19 +56,24 @@ class BertFiles(Architecture):
     llama_cpp_never_adapts = ("embed_positions", "embed_types", "rank_head")
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
-        if key := next((key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)), None):
-            raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.40}, which is not supported")
+        for key, usual in _USUAL.items():
+            value = settings.raw(key)
+            if value not in (None, usual):
+                raise UnsupportedModel(f"{settings.origin} sets {key} to {value!r:.40}, which is not supported")
         classes = settings.items("architectures", str, [])
-        if odd := [name for name in classes if name.endswith(("TokenClassification", "Answering", "Choice"))]:
+        unsupported = [name for name in classes if name.endswith(("TokenClassification", "Answering", "Choice"))]
+        if unsupported:
             raise UnsupportedModel(
-                f"{settings.origin} is a {odd[0]}; only BERT's embedders and rerankers are supported"
+                f"{settings.origin} is a {unsupported[0]}; only BERT's embedders and rerankers are supported"
             )
         labels = len(settings.get("id2label", dict, {})) or settings.get("num_labels", int, 2)
-        sizes = (
-            settings.get(key, int)
-            for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+        shapes = _shapes(
+            layers=settings.get("num_hidden_layers", int),
+            hidden=settings.get("hidden_size", int),
+            heads=settings.get("num_attention_heads", int),
+            width=settings.get("intermediate_size", int),
         )
-        return _shapes(*sizes) | {
+        return shapes | {
             "vocab_size": settings.get("vocab_size", int),
             "context_length": settings.get("max_position_embeddings", int),
             "norm_eps": settings.get("layer_norm_eps", float),
@@ -73,7 +81,7 @@ class BertFiles(Architecture):
             "ranks": _ranks(settings, labels if _RANKER in classes else 0),
         }
 
-    def write_hf_config(self, config: Any) -> dict[str, Any]:
+    def write_hf_config(self, config: BertConfig) -> dict[str, Any]:
         head = {"architectures": [_RANKER], "id2label": {"0": "LABEL_0"}} if config.ranks else {}
         return head | {
             "vocab_size": config.vocab_size,
@@ -88,17 +96,22 @@ class BertFiles(Architecture):
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
         head = tensors.get("cls.output.weight")
-        ranks = _ranks(keys, head.shape[0] if head and len(head.shape) == 2 else int(head is not None))
+        labels = 0
+        if head is not None:
+            labels = head.shape[0] if len(head.shape) == 2 else 1
+        ranks = _ranks(keys, labels)
         if ranks and "cls.weight" not in tensors:
             raise BadCheckpoint(
                 f"{keys.origin} lacks the reranker's pooler (cls.weight), without which its scores are wrong. "
                 "llama.cpp's converter leaves it out: use the Hugging Face folder, or `gemma3n convert` that"
             )
-        sizes = (
-            keys.get(key, int)
-            for key in ("block_count", "embedding_length", "attention.head_count", "feed_forward_length")
+        shapes = _shapes(
+            layers=keys.get("block_count", int),
+            hidden=keys.get("embedding_length", int),
+            heads=keys.get("attention.head_count", int),
+            width=keys.get("feed_forward_length", int),
         )
-        return _shapes(*sizes) | {
+        return shapes | {
             "vocab_size": matrix_rows(keys.origin, tensors, "token_embd.weight"),
             "context_length": matrix_rows(keys.origin, tensors, "position_embd.weight"),
             "norm_eps": keys.get("attention.layer_norm_epsilon", float),
@@ -106,7 +119,7 @@ class BertFiles(Architecture):
             "ranks": ranks,
         }
 
-    def write_gguf_config(self, config: Any) -> dict[str, Any]:
+    def write_gguf_config(self, config: BertConfig) -> dict[str, Any]:
         return {
             "block_count": config.layers,
             "context_length": config.context_length,
@@ -118,36 +131,39 @@ class BertFiles(Architecture):
             **({"pooling_type": _RANK_POOLING, "classifier.output_labels": ["LABEL_0"]} if config.ranks else {}),
         }
 
-    def tokenizer_keys(self, config: Any) -> dict[str, Any]:
+    def tokenizer_keys(self, config: BertConfig) -> dict[str, Any]:
         return {"token_type_count": config.token_types}
 
-    def hf_prefix(self, config: Any) -> str:
+    def hf_prefix(self, config: BertConfig) -> str:
         return self.hf_wrapper if config.ranks else ""
 
-    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
-        """Without the heads that it was trained with. The oldest folders call a norm's tensors gamma and beta."""
+    def from_folder(self, tensors: dict[str, Stored], config: BertConfig) -> dict[str, Stored]:
+        """Drops the pretraining heads. The oldest folders call a norm's tensors gamma and beta."""
         kept = {name: t for name, t in tensors.items() if not name.startswith(("cls.", "embeddings.token_type_ids"))}
         return {name.replace(".gamma", ".weight").replace(".beta", ".bias"): tensor for name, tensor in kept.items()}
 
     def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
-        """Some writers drop an axis of length 1."""
-        flat = {
-            name: t
-            for name, t in tensors.items()
-            if name in ("cls.output.weight", "token_types.weight") and len(t.shape) == 1
-        }
-        return tensors | {name: replace(tensor, data=tensor.data[None]) for name, tensor in flat.items()}
+        """Restores the leading axis of length 1 that some writers drop."""
+        restored = dict(tensors)
+        for name in ("cls.output.weight", "token_types.weight"):
+            if name in tensors and len(tensors[name].shape) == 1:
+                restored[name] = replace(tensors[name], data=tensors[name].data[None])
+        return restored
 
-    def is_unused(self, name: str, config: Any) -> bool:
+    def is_unused(self, name: str, config: BertConfig) -> bool:
         return name.startswith("rank_head.pooler.") and not config.ranks
 
     def completed(self, checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.tokenizer is None or (separator := checkpoint.tokenizer.eos_id) is None:
+        """The model needs the separator's id, which only the tokenizer knows."""
+        separator = None if checkpoint.tokenizer is None else checkpoint.tokenizer.eos_id
+        if separator is None:
             return checkpoint
         return replace(checkpoint, config=replace(checkpoint.config, separator_id=separator))  # type: ignore[call-arg]
 
-    def llama_cpp_assumes(self, config: Any) -> list[str]:
-        return ["that a document's tokens are of the query's type"] * (config.ranks and config.token_types > 1)
+    def llama_cpp_assumes(self, config: BertConfig) -> list[str]:
+        if config.ranks and config.token_types > 1:
+            return ["that a document's tokens are of the query's type"]
+        return []
 
 
 def _shapes(layers: int, hidden: int, heads: int, width: int) -> dict[str, Any]:
@@ -156,7 +172,8 @@ def _shapes(layers: int, hidden: int, heads: int, width: int) -> dict[str, Any]:
     return attention | {"hidden_size": hidden, "ffn_widths": (width,) * layers, "sliding": (False,) * layers}
 
 
-def _ranks(beside: Fields, labels: int) -> bool:
+def _ranks(settings: Fields, labels: int) -> bool:
+    """Whether a model with so many labels is a reranker."""
     if labels > 1:
-        raise UnsupportedModel(f"{beside.origin} is a classifier with {labels} labels; a reranker has one")
+        raise UnsupportedModel(f"{settings.origin} is a classifier with {labels} labels; a reranker has one")
     return labels == 1

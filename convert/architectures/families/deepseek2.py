@@ -1,4 +1,4 @@
-"""DeepSeek-V2 in files. A folder has a tensor for each expert, and one for both halves of the latent's expansion."""
+"""DeepSeek-V2's checkpoint formats. A folder has a tensor for each expert, and joins k_b and v_b as kv_b_proj."""
 
 import math
 import re
@@ -36,8 +36,10 @@ _LITE_LAYERS = (26, 27)
 
 
 class DeepSeek2Files(LlamaFiles):
-    config_class, model_class = DeepSeek2Config, DeepSeek2
-    hf_model_types, hf_class = ("deepseek_v2",), "DeepseekV2ForCausalLM"
+    config_class = DeepSeek2Config
+    model_class = DeepSeek2
+    hf_model_types = ("deepseek_v2",)
+    hf_class = "DeepseekV2ForCausalLM"
     hf_spelling = NameMap({"router": "mlp.gate", "experts": "mlp.experts", "shared_experts": "mlp.shared_experts"})
     gguf_modules = {
         **Architecture.gguf_modules,
@@ -53,69 +55,71 @@ class DeepSeek2Files(LlamaFiles):
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         method = settings.get("topk_method", str, "greedy")
-        odd = [key for key, usual in _USUAL.items() if key in settings and settings.raw(key) != usual]
-        if odd := odd + ["topk_method"] * (method not in ("greedy", "group_limited_greedy")):
-            raise UnsupportedModel(
-                f"{settings.origin} sets {odd[0]} to {settings.raw(odd[0])!r}, which is not supported"
-            )
+        unsupported = [key for key, usual in _USUAL.items() if key in settings and settings.raw(key) != usual]
+        if method not in ("greedy", "group_limited_greedy"):
+            unsupported.append("topk_method")
+        if unsupported:
+            key = unsupported[0]
+            raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r}, which is not supported")
         sizes = {field: settings.get(key, int, 0) for field, (key, _) in _SIZES.items()}
-        size, (stretched, plain) = settings.get("qk_nope_head_dim", int) + sizes["rotated_size"], yarn.read_hf(settings)
-        mixture = (
-            settings.get(key, int) for key in ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")
+        head_dim = settings.get("qk_nope_head_dim", int) + sizes["rotated_size"]
+        scaling, without_yarn = yarn.read_hf(settings)
+        values = super().read_hf_config(without_yarn.updated({"head_dim": head_dim, "num_key_value_heads": 1}))
+        values |= sizes
+        values["value_size"] = settings.get("v_head_dim", int)
+        values["yarn"] = scaling
+        values["experts"] = ExpertsSpec(
+            count=settings.get("n_routed_experts", int),
+            used=settings.get("num_experts_per_tok", int),
+            width=settings.get("moe_intermediate_size", int),
         )
-        return (
-            super().read_hf_config(plain.updated({"head_dim": size, "num_key_value_heads": 1}))
-            | sizes
-            | {
-                "value_size": settings.get("v_head_dim", int),
-                "yarn": stretched,
-                "experts": ExpertsSpec(*mixture),  # type: ignore[arg-type]
-                "expert_scale": settings.get("routed_scaling_factor", float, 1.0),
-                "groups": (1, 1)
-                if method == "greedy"
-                else (settings.get("n_group", int), settings.get("topk_group", int)),
-            }
-        )
+        values["expert_scale"] = settings.get("routed_scaling_factor", float, 1.0)
+        if method == "greedy":
+            values["groups"] = (1, 1)
+        else:
+            values["groups"] = (settings.get("n_group", int), settings.get("topk_group", int))
+        return values
 
     def write_hf_config(self, config: Any) -> dict[str, Any]:
-        settings, (groups, used) = super().write_hf_config(config), config.groups
+        settings = super().write_hf_config(config)
+        groups, used = config.groups
         rope = {"rope_theta": settings.pop("rope_theta")} | (settings.pop("rope_scaling") or yarn.write_hf(config.yarn))
-        return (
-            settings
-            | {key: getattr(config, field) for field, (key, _) in _SIZES.items()}
-            | {
-                "q_lora_rank": config.query_rank or None,
-                "head_dim": config.rotated_size,
-                "num_key_value_heads": config.heads,
-                "qk_nope_head_dim": config.head_dim - config.rotated_size,
-                "v_head_dim": config.value_size,
-                "rope_parameters": rope,
-                "n_routed_experts": config.experts.count,
-                "num_experts_per_tok": config.experts.used,
-                "moe_intermediate_size": config.experts.width,
-                "routed_scaling_factor": short(config.expert_scale),
-                "topk_method": "greedy" if groups == used else "group_limited_greedy",
-                "n_group": groups,
-                "topk_group": used,
-            }
-        )
+        settings |= {key: getattr(config, field) for field, (key, _) in _SIZES.items()}
+        return settings | {
+            "q_lora_rank": config.query_rank or None,
+            "head_dim": config.rotated_size,
+            "num_key_value_heads": config.heads,
+            "qk_nope_head_dim": config.head_dim - config.rotated_size,
+            "v_head_dim": config.value_size,
+            "rope_parameters": rope,
+            "n_routed_experts": config.experts.count,
+            "num_experts_per_tok": config.experts.used,
+            "moe_intermediate_size": config.experts.width,
+            "routed_scaling_factor": short(config.expert_scale),
+            "topk_method": "greedy" if groups == used else "group_limited_greedy",
+            "n_group": groups,
+            "topk_group": used,
+        }
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-        is_later = keys.get("expert_gating_func", int, 1) > 1 or keys.get("expert_weights_norm", bool, False)
-        if is_later or "attention.temperature_scale" in keys or any("exp_probs_b" in name for name in tensors):
+        is_v3 = keys.get("expert_gating_func", int, 1) > 1 or keys.get("expert_weights_norm", bool, False)
+        if is_v3 or "attention.temperature_scale" in keys or any("exp_probs_b" in name for name in tensors):
             raise UnsupportedModel(f"{keys.origin} is a DeepSeek-V3 or a relative, and only DeepSeek-V2 is supported")
-        (size, value_size), (stretched, plain) = _head_sizes(keys), yarn.read_gguf(keys, unit=0.1, usual_mscale=None)
-        plain_keys = dict.fromkeys(("expert_count", "rope.dimension_count")) | {"attention.key_length": size}
-        rows = {"blk.0.attn_q.weight": Stored(torch.empty(size, 0))}  # which the keys of all architectures go by
-        groups = keys.get("expert_group_count", int, 1) or 1, keys.get("expert_group_used_count", int, 1) or 1
-        return super().read_gguf_config(plain.updated(plain_keys), rows | dict(tensors)) | {
+        size, value_size = _head_sizes(keys)
+        scaling, plain = yarn.read_gguf(keys, unit=0.1, usual_mscale=None)
+        # The shared reader refuses experts and partial RoPE, and looks at attn_q, which a low-rank query replaces.
+        plain_keys = {"expert_count": None, "rope.dimension_count": None, "attention.key_length": size}
+        stand_in = {"blk.0.attn_q.weight": Stored(torch.empty(size, 0))}
+        groups = keys.get("expert_group_count", int, 1) or 1
+        used_groups = keys.get("expert_group_used_count", int, 1) or 1
+        return super().read_gguf_config(plain.updated(plain_keys), stand_in | dict(tensors)) | {
             **{field: keys.get(key, int, 0) for field, (_, key) in _SIZES.items()},
             "kv_heads": 1,
             "value_size": value_size,
-            "yarn": stretched,
+            "yarn": scaling,
             "experts": experts.read_gguf(keys, tensors, keys.get("expert_feed_forward_length", int)),
             "expert_scale": keys.get("expert_weights_scale", float, 1.0),
-            "groups": groups,
+            "groups": (groups, used_groups),
         }
 
     def write_gguf_config(self, config: Any) -> dict[str, Any]:
@@ -135,13 +139,14 @@ class DeepSeek2Files(LlamaFiles):
 
     def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
         """The experts are copied into one tensor, so they do not stay mapped."""
-        ours, stacks = dict[str, Stored](), dict[str, dict[int, Stored]]()
+        ours: dict[str, Stored] = {}
+        stacks: dict[str, dict[int, Stored]] = {}
         for name, tensor in tensors.items():
-            if expert := _ONE_EXPERT.fullmatch(name):
+            expert = _ONE_EXPERT.fullmatch(name)
+            if expert:
                 stacks.setdefault(f"{expert[1]}.{expert[3]}", {})[int(expert[2])] = tensor
             elif name.endswith("kv_b_proj.weight"):
-                halves = _halves(name, tensor, config.head_dim - config.rotated_size, config.value_size)
-                ours |= {name.replace("kv_b", half): each for half, each in zip(("k_b", "v_b"), halves, strict=True)}
+                ours |= _split_kv_b(name, tensor, config.head_dim - config.rotated_size, config.value_size)
             else:
                 ours[name] = tensor
         for name, stack in stacks.items():
@@ -152,30 +157,32 @@ class DeepSeek2Files(LlamaFiles):
         return ours
 
     def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
-        """Older files have the expansion whole."""
+        """Older files have k_b and v_b joined, as a folder has."""
         ours = {name: tensor for name, tensor in tensors.items() if "attn_kv_b" not in name}
         for name in tensors.keys() - ours.keys():
             size, value_size = _head_sizes(keys)
-            halves = _halves(name, tensors[name], size - keys.get("rope.dimension_count", int), value_size)
-            ours = {name.replace("kv_b", half): each for half, each in zip(("k_b", "v_b"), halves, strict=True)} | ours
+            plain_size = size - keys.get("rope.dimension_count", int)
+            ours = _split_kv_b(name, tensors[name], plain_size, value_size) | ours
         return ours
 
     def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
-        (config, apart), theirs = experts.regrouped(config, tensors, joined=False), {}
+        config, apart = experts.regrouped(config, tensors, joined=False)
+        theirs = {}
         for name, tensor in apart.items():
             if ".experts." in name:
                 for expert, rows in enumerate(torch.arange(tensor.shape[0]).view(config.experts.count, -1)):
                     theirs[name.replace(".experts.", f".experts.{expert}.")] = tensor.with_rows(rows)
             elif "k_b_proj" in name:
-                halves = (apart[each].whole() for each in (name, name.replace("k_b", "v_b")))
-                k, v = ((x.dequantize() if x.packing else x.data).unflatten(0, (config.heads, -1)) for x in halves)
+                k = _by_head(tensor, config.heads)
+                v = _by_head(apart[name.replace("k_b", "v_b")], config.heads)
                 theirs[name.replace("k_b", "kv_b")] = Selection(name, Stored(torch.cat([k.mT, v], 1).flatten(0, 1)))
             elif "v_b_proj" not in name:
                 theirs[name] = tensor
         return config, theirs
 
     def gguf_row_order(self, name: str, rows: int, config: Any) -> None:
-        return None
+        """Unlike Llama's, no rows are reordered."""
+        return
 
     def with_layers(self, config: Any, kept: list[int]) -> dict[str, Any]:
         return super().with_layers(config, kept) | {"dense_layers": sum(i < config.dense_layers for i in kept)}
@@ -196,18 +203,30 @@ class DeepSeek2Files(LlamaFiles):
 
 
 def _head_sizes(keys: Fields) -> tuple[int, int]:
-    """Of a head's key and value. Newer files have the cache's under the usual keys."""
-    key, value = (
-        keys.get(f"attention.{each}_length_mla", int, 0) or keys.get(f"attention.{each}_length", int)
-        for each in ("key", "value")
-    )
+    """The sizes of a head's key and value. In newer files, the keys without _mla give the sizes in the cache."""
+    key = keys.get("attention.key_length_mla", int, 0) or keys.get("attention.key_length", int)
+    value = keys.get("attention.value_length_mla", int, 0) or keys.get("attention.value_length", int)
     return key, value
 
 
-def _halves(name: str, tensor: Stored, plain_size: int, value_size: int) -> tuple[Stored, Stored]:
-    """[heads * (plain + value), latent] -> [heads * latent, plain] and [heads * value, latent]"""
+def _split_kv_b(name: str, tensor: Stored, plain_size: int, value_size: int) -> dict[str, Stored]:
+    """kv_b [heads * (plain + value), latent] -> k_b [heads * latent, plain] and v_b [heads * value, latent]
+
+    plain_size: of the part of a key that RoPE does not rotate.
+    """
     if len(tensor.shape) != 2 or min(plain_size, value_size) < 1 or tensor.shape[0] % (plain_size + value_size):
         raise BadCheckpoint(f"tensor {name} has shape {list(tensor.shape)}, which is not that of whole heads")
     k, v = tensor.data.unflatten(0, (-1, plain_size + value_size)).split([plain_size, value_size], 1)
-    keys = Stored(k, tensor.packing).dequantize() if tensor.packing else k
-    return Stored(keys.mT.flatten(0, 1)), replace(tensor, data=v.flatten(0, 1).contiguous(), file=None)
+    if tensor.packing:  # packed rows cannot be transposed
+        k = Stored(k, tensor.packing).dequantize()
+    return {
+        name.replace("kv_b", "k_b"): Stored(k.mT.flatten(0, 1)),
+        name.replace("kv_b", "v_b"): replace(tensor, data=v.flatten(0, 1).contiguous(), file=None),
+    }
+
+
+def _by_head(matrix: Selection, heads: int) -> torch.Tensor:
+    """[heads * rows, columns] -> dense [heads, rows, columns]"""
+    stored = matrix.whole()
+    values = stored.dequantize() if stored.packing else stored.data
+    return values.unflatten(0, (heads, -1))

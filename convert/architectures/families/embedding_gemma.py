@@ -1,4 +1,7 @@
-"""EmbeddingGemma 2 in files. They are Gemma 4's, but each format has its own idea of a window that looks both ways."""
+"""EmbeddingGemma 2's checkpoint formats. They are Gemma 4's, but for the two-way sliding window.
+
+config.json gives the window's radius, GGUF gives twice that, and our config has the radius plus one.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,8 +30,10 @@ _BEFORE_THE_LAYERS = ("per_layer_model_projection", "per_layer_projection_norm")
 
 
 class EmbeddingGemmaFiles(Gemma4Files):
-    config_class, model_class = EmbeddingGemmaConfig, EmbeddingGemma
-    hf_model_types, hf_class = ("embedding_gemma2_text", "embedding_gemma2"), "EmbeddingGemma2TextModel"
+    config_class = EmbeddingGemmaConfig
+    model_class = EmbeddingGemma
+    hf_model_types = ("embedding_gemma2_text", "embedding_gemma2")
+    hf_class = "EmbeddingGemma2TextModel"
     hf_defaults = Gemma4Files.hf_defaults | {"rope_parameters": {}}
     hf_spelling = NameMap(
         {name: f"ple_block.{name}" for name in _IN_A_LAYER} | {name: f"ple.{name}" for name in _BEFORE_THE_LAYERS}

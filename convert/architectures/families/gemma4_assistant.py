@@ -1,4 +1,4 @@
-"""Gemma 4's drafter in files. As in llama.cpp, its head scores every id, and so the table of centroids is not read."""
+"""The checkpoint formats of Gemma 4's drafter. As in llama.cpp, it scores every id, so the centroids are not read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,10 @@ _MAIN_WIDTH = "backbone_hidden_size"
 
 
 class AssistantFiles(Gemma4Files):
-    config_class, model_class = AssistantConfig, Assistant
-    hf_model_types, hf_class = ("gemma4_assistant", "gemma4_unified_assistant"), "Gemma4AssistantForCausalLM"
+    config_class = AssistantConfig
+    model_class = Assistant
+    hf_model_types = ("gemma4_assistant", "gemma4_unified_assistant")
+    hf_class = "Gemma4AssistantForCausalLM"
     hf_outer_keys = (_MAIN_WIDTH,)
     hf_outside = ("lm_head.", "pre_projection.", "post_projection.")
     gguf_modules = Gemma4Files.gguf_modules | {name: f"nextn.{name}" for name in ("pre_projection", "post_projection")}

@@ -1,4 +1,4 @@
-"""Granite with experts in files. They are Llama's, with four factors. Only a folder joins gate and up."""
+"""Granite MoE's checkpoint formats: Llama's, with four scale factors. Only a folder joins the experts' gate and up."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,8 +26,10 @@ _FACTORS = {
 
 
 class GraniteFiles(LlamaFiles):
-    config_class, model_class = GraniteConfig, Granite
-    hf_model_types, hf_class = ("granitemoe",), "GraniteMoeForCausalLM"
+    config_class = GraniteConfig
+    model_class = Granite
+    hf_model_types = ("granitemoe",)
+    hf_class = "GraniteMoeForCausalLM"
     hf_needs_whole_heads = False
     hf_spelling = NameMap(
         {
@@ -40,7 +42,8 @@ class GraniteFiles(LlamaFiles):
     always_float32 = experts.ROUTER
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
-        count, used = settings.get("num_local_experts", int), settings.get("num_experts_per_tok", int)
+        count = settings.get("num_local_experts", int)
+        used = settings.get("num_experts_per_tok", int)
         spec = ExpertsSpec(count, used, settings.get("intermediate_size", int), joined=True)
         factors = {field: settings.get(key, float, 1.0) for field, (key, _) in _FACTORS.items()}
         return super().read_hf_config(settings) | factors | {"experts": spec}

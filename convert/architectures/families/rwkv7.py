@@ -1,4 +1,4 @@
-"""RWKV-7 in files. A folder is in the layout of flash-linear-attention."""
+"""RWKV-7's checkpoint formats. A folder has the layout of flash-linear-attention."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ from ..gguf_keys import matrix_rows
 from ..hf_keys import short
 from ..name_map import NameMap
 
-_CONTEXT, _MIXED = 1 << 20, "rwkvag"  # it has no limit of its own
+_CONTEXT = 1 << 20  # a recurrent model has no limit of its own
+_MIXED = "rwkvag"  # the six token-shift vectors, in the order in which x_x stacks them
 # Each field's key in config.json, and in GGUF.
 _RANKS = {
     "decay_rank": ("decay_low_rank_dim", "attention.decay_lora_rank"),
@@ -28,12 +29,15 @@ _RANKS = {
     "gate_rank": ("gate_low_rank_dim", "attention.gate_lora_rank"),
 }
 _USUAL = {"hidden_act": "sqrelu", "norm_first": True, "norm_bias": True, "attn": None}
-_FIRST_VALUE_MIX = {f"blk.0.time_mix_v{i}.weight": f"blk.0.time_mix_a{i}.weight" for i in range(3)}  # never used
+# llama.cpp requires layer 0's value-mixing tensors, but never uses them.
+_FIRST_VALUE_MIX = {f"blk.0.time_mix_v{i}.weight": f"blk.0.time_mix_a{i}.weight" for i in range(3)}
 
 
 class RWKV7Files(Architecture):
-    config_class, model_class = RWKV7Config, RWKV7
-    hf_model_types, hf_class = ("rwkv7",), "RWKV7ForCausalLM"
+    config_class = RWKV7Config
+    model_class = RWKV7
+    hf_model_types = ("rwkv7",)
+    hf_class = "RWKV7ForCausalLM"
     hf_defaults = {"head_dim": 64, "norm_eps": 1e-5, "tie_word_embeddings": False}
     hf_spelling = NameMap(
         {"embed_tokens": "embeddings", "embed_norm": "layers.0.pre_norm", "inward": "lora.0", "outward": "lora.2"}
@@ -60,22 +64,24 @@ class RWKV7Files(Architecture):
     llama_cpp_never_adapts = ("_lora.",)
 
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
-        hidden, layers = settings.get("hidden_size", int), settings.get("num_hidden_layers", int)
-        odd = [key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)]
-        if odd := odd + ["value_dim"] * bool(set(settings.items("value_dim", int, [])) - {hidden}):
-            raise UnsupportedModel(
-                f"{settings.origin} sets {odd[0]} to {settings.raw(odd[0])!r:.40}, which is not supported"
-            )
-        return _shapes(
-            layers, hidden, settings.get("head_dim", int), settings.get("intermediate_size", int, 4 * hidden)
-        ) | {
+        hidden = settings.get("hidden_size", int)
+        layers = settings.get("num_hidden_layers", int)
+        unsupported = [key for key, usual in _USUAL.items() if settings.raw(key) not in (None, usual)]
+        if any(size != hidden for size in settings.items("value_dim", int, [])):
+            unsupported.append("value_dim")
+        if unsupported:
+            key = unsupported[0]
+            raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.40}, which is not supported")
+        head_dim = settings.get("head_dim", int)
+        width = settings.get("intermediate_size", int, 4 * hidden)
+        return _shapes(layers, hidden, head_dim, width) | {
             **{field: settings.get(key, int) for field, (key, _) in _RANKS.items()},
             "vocab_size": settings.get("vocab_size", int),
             "norm_eps": settings.get("norm_eps", float),
             "tied_head": settings.get("tie_word_embeddings", bool),
         }
 
-    def write_hf_config(self, config: Any) -> dict[str, Any]:
+    def write_hf_config(self, config: RWKV7Config) -> dict[str, Any]:
         return {key: getattr(config, field) for field, (key, _) in _RANKS.items()} | {
             "vocab_size": config.vocab_size,
             "hidden_size": config.hidden_size,
@@ -88,16 +94,19 @@ class RWKV7Files(Architecture):
         }
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-        sizes = (
-            keys.get(key, int) for key in ("block_count", "embedding_length", "wkv.head_size", "feed_forward_length")
+        shapes = _shapes(
+            layers=keys.get("block_count", int),
+            hidden=keys.get("embedding_length", int),
+            size=keys.get("wkv.head_size", int),
+            width=keys.get("feed_forward_length", int),
         )
-        return _shapes(*sizes) | {
+        return shapes | {
             **{field: keys.get(key, int) for field, (_, key) in _RANKS.items()},
             "vocab_size": matrix_rows(keys.origin, tensors, "token_embd.weight"),
             "norm_eps": keys.get("attention.layer_norm_epsilon", float),
         }
 
-    def write_gguf_config(self, config: Any) -> dict[str, Any]:
+    def write_gguf_config(self, config: RWKV7Config) -> dict[str, Any]:
         return {key: getattr(config, field) for field, (_, key) in _RANKS.items()} | {
             "block_count": config.layers,
             "context_length": config.context_length,
@@ -109,10 +118,11 @@ class RWKV7Files(Architecture):
         }
 
     def gguf_name(self, name: str) -> str:
+        """GGUF calls the bias of a low-rank pair its weight 0, as in time_mix_w0."""
         theirs = super().gguf_name(name)
         return theirs.replace("2.bias", "0.weight") if "_lora." in name else theirs
 
-    def from_folder(self, tensors: dict[str, Stored], config: Any) -> dict[str, Stored]:
+    def from_folder(self, tensors: dict[str, Stored], config: RWKV7Config) -> dict[str, Stored]:
         """Newer folders have the six mixing vectors apart."""
         ours = {name: tensor for name, tensor in tensors.items() if not name.startswith("layers.0.attn.v_lora")}
         for layer in range(config.layers):
@@ -124,26 +134,27 @@ class RWKV7Files(Architecture):
     def from_gguf(self, tensors: dict[str, Stored], keys: Fields) -> dict[str, Stored]:
         return {name: _shaped(name, tensor) for name, tensor in tensors.items() if name not in _FIRST_VALUE_MIX}
 
-    def for_folder(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
+    def for_folder(self, config: RWKV7Config, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
         theirs = {name: tensor for name, tensor in tensors.items() if not name.endswith("x_x")}
         for name, tensor in tensors.items():
             if name.endswith("x_x"):
-                theirs |= {name[:-1] + each: Selection(name, tensor.stored[i]) for i, each in enumerate(_MIXED)}
+                for index, letter in enumerate(_MIXED):
+                    theirs[name.removesuffix("x") + letter] = Selection(name, tensor.stored[index])
             elif name.endswith("r_k"):
                 theirs[name] = Selection(name, Stored(tensor.stored.data.view(config.heads, -1)))
         return config, theirs
 
     def completed(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The files' copies of the World template do not say what ends a reply."""
+        """Uses the built-in World template, because the copies in files do not say what ends a reply."""
         is_usual = checkpoint.chat_template is None or "Assistant:" in checkpoint.chat_template.source
         return replace(checkpoint, chat_template=ChatTemplate.find("rwkv-world")) if is_usual else checkpoint
 
-    def with_layers(self, config: Any, kept: list[int]) -> dict[str, Any]:
+    def with_layers(self, config: RWKV7Config, kept: list[int]) -> dict[str, Any]:
         if 0 not in kept:
             raise InvalidArgument("cannot prune layer 0: every later layer mixes its values in")
         return super().with_layers(config, kept)
 
-    def llama_cpp_assumes(self, config: Any) -> list[str]:
+    def llama_cpp_assumes(self, config: RWKV7Config) -> list[str]:
         held = {
             "a head of its own": not config.tied_head,
             "heads of 64": config.head_dim == 64,

@@ -1,4 +1,4 @@
-"""YaRN in files."""
+"""YaRN's RoPE scaling in config.json and in GGUF."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def hf_rope(settings: Fields) -> Fields:
 
 
 def read_hf(settings: Fields) -> tuple[Yarn | None, Fields]:
-    """Also returns the settings without it."""
+    """The scaling, and the settings without it."""
     rope = hf_rope(settings)
     if rope.get("type", str, rope.get("rope_type", str, "")) != "yarn":
         return None, settings
@@ -39,7 +39,11 @@ def write_hf(yarn: Yarn | None) -> dict[str, Any]:
 
 
 def read_gguf(keys: Fields, unit: float, usual_mscale: float | None) -> tuple[Yarn | None, Fields]:
-    """unit: by which the file multiplies `mscale_all_dim`. usual_mscale: None if that is the same as the other."""
+    """The scaling, and the keys without it.
+
+    unit: the file stores `mscale_all_dim` times this.
+    usual_mscale: the `mscale` that llama.cpp assumes, or None if it assumes `mscale_all_dim`.
+    """
     own = Fields(keys.values, keys.origin, keys.prefix + _SCALING)
     if own.raw("type") != "yarn":
         return None, keys
@@ -56,26 +60,29 @@ def write_gguf(yarn: Yarn | None, unit: float, usual_mscale: float | None) -> di
     if yarn is None:
         return {}
     numbers = {"factor": yarn.factor, "yarn_beta_fast": yarn.beta_fast, "yarn_beta_slow": yarn.beta_slow}
-    numbers |= {"yarn_log_multiplier": yarn.mscale_all_dim * unit}
-    numbers |= {_OWN_MSCALE: yarn.mscale} if llama_cpp_assumes(yarn, usual_mscale) else {}
-    keys = {"type": "yarn", "original_context_length": yarn.original_context} | {
-        k: float(v) for k, v in numbers.items()
-    }
+    numbers["yarn_log_multiplier"] = yarn.mscale_all_dim * unit
+    if llama_cpp_assumes(yarn, usual_mscale):
+        numbers[_OWN_MSCALE] = yarn.mscale
+    keys = {"type": "yarn", "original_context_length": yarn.original_context}
+    keys |= {key: float(value) for key, value in numbers.items()}
     return {_SCALING + key: value for key, value in keys.items()}
 
 
 def assumed_mscale(all_dim: float, usual: float | None) -> float:
-    return all_dim and (usual or all_dim)
+    if not all_dim or usual is None:
+        return all_dim
+    return usual
 
 
 def llama_cpp_assumes(yarn: Yarn | None, usual_mscale: float | None) -> list[str]:
-    if yarn is None or yarn.mscale == (assumed := assumed_mscale(yarn.mscale_all_dim, usual_mscale)):
+    if yarn is None:
         return []
-    return [f"that YaRN's mscale is {assumed:g}"]
+    assumed = assumed_mscale(yarn.mscale_all_dim, usual_mscale)
+    return [] if yarn.mscale == assumed else [f"that YaRN's mscale is {assumed:g}"]
 
 
-def _checked(beside: Fields, *values: Any, **more: Any) -> Yarn:
+def _checked(settings: Fields, *values: Any, **more: Any) -> Yarn:
     try:
         return Yarn(*values, **more)
     except InvalidArgument as error:
-        raise BadCheckpoint(f"{beside.origin}: {error}") from None
+        raise BadCheckpoint(f"{settings.origin}: {error}") from None

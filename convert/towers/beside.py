@@ -1,4 +1,4 @@
-"""Which projector in a folder belongs to a GGUF model there. The folder may hold any number of other models."""
+"""Finds the projector (mmproj) that belongs to a GGUF model, in a folder that may hold other models too."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +20,7 @@ def projectors_in(folder: Path, kind: str) -> list[str]:
 
 
 def projector_beside(model: Path, kind: str) -> Path | None:
-    """One with the model's name, or else one that names no model and suits no other model there."""
+    """The projector that has the model's name, or else an unnamed one that fits no other model in the folder."""
     projectors = projectors_in(model.parent, kind)
     if not projectors:
         return None
@@ -43,6 +43,7 @@ def _names_no_model(projector: str) -> bool:
 
 
 def _require_sole_claim(model: Path, unnamed: list[str], rivals: list[str], projectors: list[str]) -> None:
+    """Refuses to guess if an unnamed projector could also belong to a model that has none of its own."""
     without_own = [rival for rival in rivals if family(rival) not in map(family, projectors)]
     if unnamed and without_own:
         raise InvalidArgument(
@@ -54,11 +55,11 @@ def _require_sole_claim(model: Path, unnamed: list[str], rivals: list[str], proj
 def _rivals(model: Path) -> list[str]:
     """The other models in its folder that the same projectors would fit."""
     others = [path for path in sorted(model.parent.glob("*.gguf")) if family(path.name) != family(model.name)]
-    own_fit = _fit(model)
-    return [path.name for path in others if _fit(path) == own_fit]
+    own = _architecture_and_width(model)
+    return [path.name for path in others if _architecture_and_width(path) == own]
 
 
-def _fit(path: Path) -> tuple[str, int] | None:
+def _architecture_and_width(path: Path) -> tuple[str, int] | None:
     """A model's architecture and width. None for any other file."""
     with suppress(Error):
         fields = GGUFFile(path).fields if path.is_file() else None

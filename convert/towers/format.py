@@ -1,4 +1,4 @@
-"""What files can say about one kind of tower. gemma3n.py and gemma4.py describe the kinds."""
+"""`TowerFormat`: how one kind of tower is stored in folders and in projectors. See gemma3n.py and gemma4.py."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ JSON = dict[str, Any]
 
 @dataclass(frozen=True)
 class Shapes:
+    """The shapes of a file's tensors, from which a tower's sizes are read."""
+
     origin: object
     tensors: Mapping[str, Stored]
 
@@ -31,32 +33,42 @@ class Shapes:
 
 class TowerFormat:
     kind: ClassVar[str]  # "image" or "audio"
-    type: ClassVar[str]  # llama.cpp's name
+    type: ClassVar[str]  # llama.cpp's projector type
     config_class: ClassVar[Any]
     tower_class: ClassVar[Callable[..., Tower]]
 
     def sizes(self, shapes: Shapes) -> JSON:
-        """The fields of its config that its tensors show."""
+        """The config's fields that follow from the tensors' shapes."""
         raise NotImplementedError
 
     def repaired(self, origin: object, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """Corrects known faults of published weights."""
         return tensors
+
+    def read_fields(self, settings: Fields, keys: Mapping[str, str]) -> JSON:
+        """The config's fields that `settings` states. `keys` maps the file's keys to the fields."""
+        values = {}
+        for key, field in keys.items():
+            if key in settings:
+                default = getattr(self.config_class, field)
+                values[field] = settings.get(key, type(default))
+        return values
 
     # In a folder
 
-    wholes: ClassVar[dict[str, str]]  # the classes of the models that have it, by their model types
-    outer_keys: ClassVar[dict[str, str]]  # fields of its config, by their keys in config.json
-    section_keys: ClassVar[dict[str, str]]  # and by their keys in its section of that
-    fixed: ClassVar[JSON]  # what that section must say, if it says anything
-    more_markers: ClassVar[dict[str, str]] = {}  # that transformers' processor wants in tokenizer_config.json
+    hf_classes: ClassVar[dict[str, str]]  # transformers' multimodal classes that have the tower, by model type
+    outer_keys: ClassVar[dict[str, str]]  # the config's fields, by their keys at the top of config.json
+    section_keys: ClassVar[dict[str, str]]  # likewise, in vision_config or audio_config
+    fixed: ClassVar[JSON]  # keys of that section that have only one supported value
+    more_markers: ClassVar[dict[str, str]] = {}  # tokens that the processor needs in tokenizer_config.json
     needs_both_towers: ClassVar[bool] = False  # whether transformers builds both, whatever the folder has
 
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
-        """More fields. processor: the settings of its image processor or feature extractor."""
+        """The fields that the key tables do not cover. processor: the image processor's or feature extractor's keys."""
         return {}
 
     def write_section(self, config: Any) -> JSON:
-        """More keys."""
+        """The section's keys that `section_keys` and `fixed` do not cover."""
         return {}
 
     def write_processor(self, config: Any) -> tuple[JSON, JSON]:
@@ -69,21 +81,21 @@ class TowerFormat:
 
     # In a projector
 
-    spelling: ClassVar[NameMap]
+    gguf_names: ClassVar[NameMap]  # from our tensor names to llama.cpp's
     clip_keys: ClassVar[dict[str, str]] = {}  # fields, by llama.cpp's keys. The others get keys of our own
 
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
-        """By our names, and in our form."""
-        return {self.spelling.ours(name): tensor for name, tensor in tensors.items()}
+        """A projector's tensors, with our names and in our layout."""
+        return {self.gguf_names.ours(name): tensor for name, tensor in tensors.items()}
 
     def for_projector(self, name: str, tensor: Stored) -> Stored:
-        """name: ours."""
+        """The tensor that we call `name`, in llama.cpp's layout."""
         return tensor
 
     def required_type(self, tensor: Stored, mix: str | None) -> str | None:
-        """In a projector, if llama.cpp cannot run the tensor in the usual type."""
+        """The type that a tensor must have, if llama.cpp cannot run it in the usual one."""
         return None
 
     def write_clip(self, config: Any) -> JSON:
-        """More keys that llama.cpp insists on, though few of them mean anything here."""
+        """Further clip.* keys that llama.cpp requires, even where they mean nothing for this tower."""
         raise NotImplementedError

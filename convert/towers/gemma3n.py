@@ -1,4 +1,4 @@
-"""Gemma 3n's towers in files."""
+"""The checkpoint formats of Gemma 3n's vision and audio towers."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...model import Config
 from ...model.towers import Gemma3nAudio, Gemma3nAudioConfig, Gemma3nVision, Gemma3nVisionConfig
 from ..architectures.name_map import NameMap
 from ..caveats import warn
@@ -16,7 +17,7 @@ from .format import JSON, Shapes, TowerFormat
 ENCODER = "vision_tower.timm_model"
 STEM_BIAS = f"{ENCODER}.conv_stem.conv.bias"
 _SHARED_KEYS = {"vocab_offset": "first_hard_id", "rms_norm_eps": "norm_eps"}
-_LEFT_CONTEXT = "conf_attention_context_left"  # which counts the frame itself
+_LEFT_CONTEXT = "conf_attention_context_left"  # includes the current frame; our `history` does not
 _PROCESSOR = {"processor_class": "Gemma3nProcessor"}
 _PREPROCESSOR = _PROCESSOR | {"feature_extractor_type": "Gemma3nAudioFeatureExtractor"}
 _PREPROCESSOR_OF_IMAGES = {"image_processor_type": "SiglipImageProcessor", "do_normalize": False, "resample": 2}
@@ -51,7 +52,8 @@ _SUBSAMPLING = "audio_tower.subsample_conv_projection"
 
 
 def _embedder_sizes(shapes: Shapes, embedder: str) -> JSON:
-    projection, table = f"{embedder}.embedding_projection.weight", f"{embedder}.embedding.weight"
+    projection = f"{embedder}.embedding_projection.weight"
+    table = f"{embedder}.embedding.weight"
     return {
         "hidden_size": shapes.size(projection),
         "width": shapes.size(projection, -1),
@@ -60,16 +62,19 @@ def _embedder_sizes(shapes: Shapes, embedder: str) -> JSON:
 
 
 class _Gemma3nFormat(TowerFormat):
-    wholes = {"gemma3n": "Gemma3nForConditionalGeneration"}
+    hf_classes = {"gemma3n": "Gemma3nForConditionalGeneration"}
     needs_both_towers = True
 
-    def transformers_assumes(self, towers: list[Any], text: Any) -> str | None:
-        is_whole = max(each.first_hard_id + each.hard_ids for each in towers) == text.vocab_size
-        return None if is_whole else "a vocabulary with the towers' tokens"
+    def transformers_assumes(self, towers: list[Any], text: Config) -> str | None:
+        has_all_tokens = max(each.first_hard_id + each.hard_ids for each in towers) == text.vocab_size
+        return None if has_all_tokens else "a vocabulary with the towers' tokens"
 
 
 class Gemma3nVisionFormat(_Gemma3nFormat):
-    kind, type, config_class, tower_class = "image", "gemma3nv", Gemma3nVisionConfig, Gemma3nVision
+    kind = "image"
+    type = "gemma3nv"
+    config_class = Gemma3nVisionConfig
+    tower_class = Gemma3nVision
     outer_keys = {
         "vision_soft_tokens_per_image": "soft_tokens",
         "boi_token_id": "begin_id",
@@ -78,7 +83,7 @@ class Gemma3nVisionFormat(_Gemma3nFormat):
     }
     section_keys = _SHARED_KEYS
     fixed = {"model_type": "gemma3n_vision", "architecture": "mobilenetv5_300m_enc"}
-    spelling = NameMap(
+    gguf_names = NameMap(
         {f"embed_vision.{ours}": f"mm.{theirs}" for ours, theirs in _EMBEDDER.items()}
         | {f"{ENCODER}.blocks": "v.blk", ENCODER: "v"}
     )
@@ -90,7 +95,7 @@ class Gemma3nVisionFormat(_Gemma3nFormat):
         return sizes | {"stage_widths": tuple(shapes.size(f"{ENCODER}.{norm}.weight") for norm in norms)}
 
     def repaired(self, origin: object, tensors: dict[str, Stored]) -> dict[str, Stored]:
-        """The weights of June 2025 are known by their missing bias."""
+        """The image weights of June 2025 have transposed kernels, and are recognised by their missing stem bias."""
         if STEM_BIAS in tensors:
             return tensors
         warn(f"{origin} has Gemma 3n's first image weights, whose kernels were transposed. They are turned back")
@@ -101,35 +106,38 @@ class Gemma3nVisionFormat(_Gemma3nFormat):
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
         return {"image_size": processor.section("size").get("height", int, Gemma3nVisionConfig.image_size)}
 
-    def write_section(self, config: Any) -> JSON:
-        section = {"hidden_size": config.width, "vocab_size": config.hard_ids}
+    def write_section(self, config: Gemma3nVisionConfig) -> JSON:
+        section: JSON = {"hidden_size": config.width, "vocab_size": config.hard_ids}
         if config.stage_widths != Gemma3nVisionConfig.stage_widths:
             section["model_args"] = {
                 "channel_multiplier": config.stage_widths[-1] / Gemma3nVisionConfig.stage_widths[-1]
             }
         return section
 
-    def write_processor(self, config: Any) -> tuple[JSON, JSON]:
+    def write_processor(self, config: Gemma3nVisionConfig) -> tuple[JSON, JSON]:
         size = {"size": {"height": config.image_size, "width": config.image_size}}
         return _PROCESSOR | {"image_seq_length": config.soft_tokens}, _PREPROCESSOR | _PREPROCESSOR_OF_IMAGES | size
 
     def for_projector(self, name: str, tensor: Stored) -> Stored:
-        """llama.cpp needs these to broadcast over pixels."""
+        """llama.cpp needs per-channel vectors as [1, channels, 1, 1], to broadcast them over pixels."""
         is_by_channel = name == STEM_BIAS or name.endswith(".gamma")
         return replace(tensor, data=tensor.data.view(1, -1, 1, 1)) if is_by_channel else tensor
 
     def required_type(self, tensor: Stored, mix: str | None) -> str | None:
-        """llama.cpp has no convolution in BF16, and a depthwise one only in F16. Float32 stays exact all the same."""
+        """llama.cpp has no convolution in BF16, and a depthwise one only in F16. F32 is kept, to stay exact."""
         if len(tensor.shape) != 4 or tensor.shape[0] == 1 or (mix or tensor.type).upper() == "F32":
             return None
         return "F16"
 
-    def write_clip(self, config: Any) -> JSON:
+    def write_clip(self, config: Gemma3nVisionConfig) -> JSON:
         return {"block_count": 128, "attention.head_count": 8, "patch_size": config.image_size // config.soft_tokens}
 
 
 class Gemma3nAudioFormat(_Gemma3nFormat):
-    kind, type, config_class, tower_class = "audio", "gemma3na", Gemma3nAudioConfig, Gemma3nAudio
+    kind = "audio"
+    type = "gemma3na"
+    config_class = Gemma3nAudioConfig
+    tower_class = Gemma3nAudio
     outer_keys = {
         "audio_soft_tokens_per_image": "soft_tokens",
         "boa_token_id": "begin_id",
@@ -150,7 +158,7 @@ class Gemma3nAudioFormat(_Gemma3nFormat):
         "conf_attention_context_right": 0,
         "sscp_conv_stride_size": [[2, 2], [2, 2]],
     }
-    spelling = NameMap(
+    gguf_names = NameMap(
         {
             **{f"embed_audio.{ours}": f"mm.a.{theirs}" for ours, theirs in _EMBEDDER.items()},
             **{f"audio_tower.conformer.#.{ours}": f"a.blk.#.{theirs}" for ours, theirs in _LAYER.items()},
@@ -170,7 +178,7 @@ class Gemma3nAudioFormat(_Gemma3nFormat):
     def read_folder(self, section: Fields, processor: Fields) -> JSON:
         return {"history": section.get(_LEFT_CONTEXT, int, Gemma3nAudioConfig.history + 1) - 1}
 
-    def write_section(self, config: Any) -> JSON:
+    def write_section(self, config: Gemma3nAudioConfig) -> JSON:
         return {
             "hidden_size": config.width,
             "vocab_size": config.hard_ids,
@@ -179,9 +187,9 @@ class Gemma3nAudioFormat(_Gemma3nFormat):
             "sscp_conv_channel_size": config.channels,
         }
 
-    def write_processor(self, config: Any) -> tuple[JSON, JSON]:
+    def write_processor(self, config: Gemma3nAudioConfig) -> tuple[JSON, JSON]:
         preprocessor = _PREPROCESSOR | _PREPROCESSOR_OF_IMAGES | {"feature_size": config.mel_bins}
         return _PROCESSOR | {"audio_seq_length": config.soft_tokens}, preprocessor
 
-    def write_clip(self, config: Any) -> JSON:
+    def write_clip(self, config: Gemma3nAudioConfig) -> JSON:
         return {}

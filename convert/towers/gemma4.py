@@ -1,4 +1,4 @@
-"""Gemma 4's towers in files. GGUF has a patch's values by channel, and Ollama has names of its own for some."""
+"""The checkpoint formats of Gemma 4's vision and audio towers, and of the 12B's plain patch and frame embedders."""
 
 import math
 import re
@@ -53,7 +53,7 @@ _AUDIO_LAYER = {
     "norm_out": "ln2",
 }
 _CLIPPED = re.compile(r"attn_([qkv]|out)|ffn_(gate|up|down)(_1)?|conv_pw\d")  # by GGUF's names
-_OLLAMAS = NameMap(
+_OLLAMA_NAMES = NameMap(  # from llama.cpp's names for the audio tower to Ollama's
     {
         "attn_k_rel": "linear_pos",
         "attn_pre_norm": "ln1",
@@ -63,15 +63,17 @@ _OLLAMAS = NameMap(
         "a.pre_encode.out": "mm.a.fc",
     }
 )
-_SUBSAMPLING, _PATCH_EMBEDDER = "audio_tower.subsample_conv_projection", "vision_tower.patch_embedder"
-_PATCH_MATRIX, _POSITIONS = f"{_PATCH_EMBEDDER}.input_proj.weight", "vision_embedder.pos_embedding"
-_OF_PIXELS = ("vision_embedder.patch_ln1.", "vision_embedder.patch_dense.weight")
+_SUBSAMPLING = "audio_tower.subsample_conv_projection"
+_PATCH_EMBEDDER = "vision_tower.patch_embedder"
+_PATCH_MATRIX = f"{_PATCH_EMBEDDER}.input_proj.weight"
+_POSITIONS = "vision_embedder.pos_embedding"
+_PIXEL_ORDERED = ("vision_embedder.patch_ln1.", "vision_embedder.patch_dense.weight")
 _USUAL_MEL: JSON = {"feature_size": 128, "frame_length": 320, "hop_length": 160, "preemphasis": 0, "mel_floor": 0.001}
 _USUAL_MEL |= {"min_frequency": 0, "max_frequency": 8000, "input_scale_factor": 1, "per_bin_mean": None}
 
 
 def _layers(ours: str, theirs: str, modules: dict[str, str]) -> dict[str, str]:
-    """A clipped matrix lies one module deeper than its bounds."""
+    """The name map of a stack of layers. Our clipped matrices are at NAME.linear.weight, and their bounds at NAME."""
     matrices = {f"{a}.linear.weight": f"{b}.weight" for a, b in modules.items() if _CLIPPED.fullmatch(b)}
     return {f"{ours}.#.{a}": f"{theirs}.#.{b}" for a, b in (matrices | modules).items()}
 
@@ -82,16 +84,23 @@ def _by_pixel(values: Tensor) -> Tensor:
 
 
 def _by_channel(values: Tensor) -> Tensor:
+    """The inverse of `_by_pixel`. GGUF has a patch's values in this order."""
     return values.unflatten(-1, (-1, 3)).mT.flatten(-2)
 
 
+def _inverse_softplus(x: Tensor) -> Tensor:
+    return x + (-(-x).expm1()).log()
+
+
 def _require_usual(settings: Fields, usual: JSON) -> None:
-    if key := next((key for key, value in usual.items() if key in settings and settings.raw(key) != value), None):
-        raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.60}, which is not supported")
+    for key, value in usual.items():
+        if key in settings and settings.raw(key) != value:
+            raise UnsupportedModel(f"{settings.origin} sets {key} to {settings.raw(key)!r:.60}, which is not supported")
 
 
 class PatchesFormat(TowerFormat):
-    kind, wholes = "image", _UNIFIED
+    kind = "image"
+    hf_classes = _UNIFIED
     type = "gemma4uv"
     config_class: ClassVar[Any] = PatchesConfig
     tower_class: ClassVar[Any] = Patches
@@ -100,7 +109,7 @@ class PatchesFormat(TowerFormat):
     fixed: ClassVar[Any] = {"model_type": "gemma4_unified_vision"}
     processor_type = "Gemma4UnifiedImageProcessor"
     more_markers = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
-    spelling = NameMap(
+    gguf_names = NameMap(
         {
             "embed_vision.embedding_projection": "mm.input_projection",
             "vision_embedder.patch_dense": "v.patch_embd",
@@ -132,24 +141,28 @@ class PatchesFormat(TowerFormat):
 
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
         ours = super().from_projector(tensors)
-        moved = {name: _by_pixel(t.dequantize()) for name, t in ours.items() if name.startswith(_OF_PIXELS)}
-        moved |= {_POSITIONS: ours[_POSITIONS].dequantize().transpose(0, 1)} if _POSITIONS in ours else {}
+        moved = {name: _by_pixel(t.dequantize()) for name, t in ours.items() if name.startswith(_PIXEL_ORDERED)}
+        if _POSITIONS in ours:
+            moved[_POSITIONS] = ours[_POSITIONS].dequantize().transpose(0, 1)
         return ours | {name: Stored(values.contiguous()) for name, values in moved.items()}
 
     def for_projector(self, name: str, tensor: Stored) -> Stored:
         if name == _POSITIONS:
             return Stored(tensor.dequantize().transpose(0, 1).contiguous())
-        return Stored(_by_channel(tensor.dequantize())) if name.startswith(_OF_PIXELS) else tensor
+        return Stored(_by_channel(tensor.dequantize())) if name.startswith(_PIXEL_ORDERED) else tensor
 
     def write_clip(self, config: Any) -> JSON:
         return {"block_count": 0, "attention.head_count": 0, "feed_forward_length": 0, "image_size": 224}
 
 
 class Gemma4VisionFormat(PatchesFormat):
-    type, config_class, tower_class, wholes = "gemma4v", VisionConfig, Vision, _WITH_TOWERS
+    type = "gemma4v"
+    config_class = VisionConfig
+    tower_class = Vision
+    hf_classes = _WITH_TOWERS
     fixed = {"model_type": "gemma4_vision", "hidden_activation": "gelu_pytorch_tanh", "attention_bias": False}
     processor_type = "Gemma4ImageProcessor"
-    spelling = NameMap(
+    gguf_names = NameMap(
         {
             **_layers("vision_tower.encoder.layers", "v.blk", _PATCH_LAYER),
             "embed_vision.embedding_projection": "mm.input_projection",
@@ -195,7 +208,7 @@ class Gemma4VisionFormat(PatchesFormat):
         }
 
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
-        ours = {self.spelling.ours(name): t for name, t in tensors.items() if name != "v.clamp_data"}  # Ollama's copy
+        ours = {self.gguf_names.ours(name): t for name, t in tensors.items() if name != "v.clamp_data"}  # Ollama's copy
         if _PATCH_MATRIX in ours:
             ours[_PATCH_MATRIX] = Stored(_by_pixel(ours[_PATCH_MATRIX].dequantize().flatten(1)))
         return ours
@@ -203,7 +216,8 @@ class Gemma4VisionFormat(PatchesFormat):
     def for_projector(self, name: str, tensor: Stored) -> Stored:
         if name != _PATCH_MATRIX:
             return tensor
-        return Stored(_by_channel(tensor.dequantize()).unflatten(1, (3, -1, math.isqrt(tensor.shape[1] // 3))))
+        patch_size = math.isqrt(tensor.shape[1] // 3)
+        return Stored(_by_channel(tensor.dequantize()).unflatten(1, (3, -1, patch_size)))  # a convolution's kernel
 
     def write_clip(self, config: Any) -> JSON:
         sizes = {"block_count": config.layers, "attention.head_count": config.heads}
@@ -211,14 +225,15 @@ class Gemma4VisionFormat(PatchesFormat):
 
 
 class FramesFormat(TowerFormat):
-    kind, wholes = "audio", _UNIFIED
+    kind = "audio"
+    hf_classes = _UNIFIED
     type = "gemma4ua"
     config_class: ClassVar[Any] = FramesConfig
     tower_class: ClassVar[Any] = Frames
     outer_keys = {"boa_token_id": "begin_id", "audio_token_id": "soft_id", "eoa_token_index": "end_id"}
     section_keys = {"rms_norm_eps": "norm_eps"}
     fixed: ClassVar[Any] = {"model_type": "gemma4_unified_audio"}
-    spelling = NameMap({"embed_audio.embedding_projection": "mm.a.input_projection"})
+    gguf_names = NameMap({"embed_audio.embedding_projection": "mm.a.input_projection"})
 
     def sizes(self, shapes: Shapes) -> JSON:
         hidden, width = (shapes.size("embed_audio.embedding_projection.weight", axis) for axis in (0, 1))
@@ -236,14 +251,17 @@ class FramesFormat(TowerFormat):
 
 
 class Gemma4AudioFormat(FramesFormat):
-    type, config_class, tower_class, wholes = "gemma4a", AudioConfig, Audio, _WITH_TOWERS
+    type = "gemma4a"
+    config_class = AudioConfig
+    tower_class = Audio
+    hf_classes = _WITH_TOWERS
     section_keys = FramesFormat.section_keys | {
         "attention_logit_cap": "logit_cap",
         "residual_weight": "residual_weight",
     }
     fixed = {"model_type": "gemma4_audio", "hidden_act": "silu", "attention_context_right": 0}
     fixed |= {"attention_context_left": 13, "attention_chunk_size": 12}
-    spelling = NameMap(
+    gguf_names = NameMap(
         {
             **_layers("audio_tower.layers", "a.blk", _AUDIO_LAYER),
             "embed_audio.embedding_projection": "mm.a.input_projection",
@@ -288,10 +306,10 @@ class Gemma4AudioFormat(FramesFormat):
     def from_projector(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
         """A GGUF has each `per_dim_scale` after its softplus."""
         if "mm.a.fc.weight" in tensors:
-            tensors = {_OLLAMAS.ours(name): tensor for name, tensor in tensors.items()}
+            tensors = {_OLLAMA_NAMES.ours(name): tensor for name, tensor in tensors.items()}
         ours = super().from_projector(tensors)
         scales = {name: tensor.dequantize() for name, tensor in ours.items() if name.endswith("per_dim_scale")}
-        return ours | {name: Stored(scale + (-(-scale).expm1()).log()) for name, scale in scales.items()}
+        return ours | {name: Stored(_inverse_softplus(scale)) for name, scale in scales.items()}
 
     def for_projector(self, name: str, tensor: Stored) -> Stored:
         if name.endswith("per_dim_scale"):

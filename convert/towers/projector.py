@@ -1,4 +1,4 @@
-"""The towers in a GGUF of their own, which llama.cpp calls a projector or an mmproj."""
+"""Reads and writes a projector: the GGUF, also called an mmproj, in which llama.cpp keeps the towers."""
 
 import re
 from collections.abc import Sequence
@@ -21,19 +21,16 @@ _SECTIONS = {"image": "vision", "audio": "audio"}
 
 
 def format_in(file: GGUFFile, kind: str) -> TowerFormat | None:
-    """Of its tower of that kind. The file may also be one of Ollama's, which has the towers after the text model."""
-    fields, names = file.fields, own_tensors(file, kind)
-    types = [fields.raw(f"clip.{_SECTIONS[kind]}.projector_type"), fields.raw("clip.projector_type")]
-    if f"{(architecture := fields.raw('general.architecture'))}.{_SECTIONS[kind]}.block_count" in fields:
-        types.append(f"{architecture}{_SECTIONS[kind][0]}")
-    return next(
-        (
-            tower_format
-            for tower_format in FORMATS
-            if tower_format.kind == kind and tower_format.type in types and names
-        ),
-        None,
-    )
+    """The format of the file's tower of that kind, if it has one. Ollama keeps the towers in the model's own file."""
+    metadata = file.fields
+    section = _SECTIONS[kind]
+    types = [metadata.raw(f"clip.{section}.projector_type"), metadata.raw("clip.projector_type")]
+    architecture = metadata.raw("general.architecture")
+    if f"{architecture}.{section}.block_count" in metadata:
+        types.append(f"{architecture}{section[0]}")  # such as gemma4v
+    if not own_tensors(file, kind):
+        return None
+    return next((each for each in FORMATS if each.kind == kind and each.type in types), None)
 
 
 def has_tower(file: GGUFFile, kind: str) -> bool:
@@ -41,6 +38,7 @@ def has_tower(file: GGUFFile, kind: str) -> bool:
 
 
 def own_tensors(file: GGUFFile, kind: str) -> list[str]:
+    """The names of the file's tensors that belong to the tower of that kind."""
     names = (name for name in file.infos if name.startswith(TOWER_PREFIXES))
     return [name for name in names if name.startswith(("a.", "mm.a.")) == (kind == "audio")]
 
@@ -49,14 +47,11 @@ def read_projector(path: Path, kind: str) -> TowerCheckpoint | None:
     file = GGUFFile(path)
     if file.fields.raw("general.architecture") != "clip" and not any(has_tower(file, each) for each in _SECTIONS):
         raise BadCheckpoint(f"{path} is not a projector, which is a GGUF with mmproj in its name")
-    if (tower_format := format_in(file, kind)) is None:
+    tower_format = format_in(file, kind)
+    if tower_format is None:
         return None
     tensors = tower_format.from_projector({name: file.tensor(name) for name in own_tensors(file, kind)})
-    settings = {
-        field: file.fields.get(key, type(getattr(tower_format.config_class, field)))
-        for key, field in _keys(tower_format, Shapes(path, tensors)).items()
-        if key in file.fields
-    }
+    settings = tower_format.read_fields(file.fields, _keys(tower_format, Shapes(path, tensors)))
     return checked_tower(path, tower_format, settings, tensors, (path,))
 
 
@@ -67,7 +62,8 @@ def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None
     for tower in towers:
         metadata |= _metadata(tower)
         for ours, tensor in tower.tensors.items():
-            stored, theirs = tower.format.for_projector(ours, tensor), tower.format.spelling.theirs(ours)
+            stored = tower.format.for_projector(ours, tensor)
+            theirs = tower.format.gguf_names.theirs(ours)
             kind = tower.format.required_type(stored, mix) or _type(theirs, stored, mix)
             tensors[theirs] = OutputTensor(stored.shape or (1,), kind, [as_rows(ours, stored)])
     return gguf_file(name, metadata | {"general.quantization_version": 2}, tensors)
@@ -75,7 +71,11 @@ def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None
 
 def _type(name: str, stored: Stored, mix: str | None) -> str:
     is_matrix = len(stored.shape) == 2 and "conv_dw" not in name
-    return "F32" if not is_matrix else mix.upper() if mix and mix.upper() in DENSE_TYPES else stored.type
+    if not is_matrix:
+        return "F32"
+    if mix and mix.upper() in DENSE_TYPES:
+        return mix.upper()
+    return stored.type
 
 
 def _keys(tower_format: TowerFormat, shapes: Shapes) -> dict[str, str]:
@@ -87,7 +87,9 @@ def _keys(tower_format: TowerFormat, shapes: Shapes) -> dict[str, str]:
 
 
 def _metadata(tower: TowerCheckpoint) -> dict[str, Any]:
-    config, tower_format, section = tower.config, tower.format, _SECTIONS[tower.kind]
+    config = tower.config
+    tower_format = tower.format
+    section = _SECTIONS[tower.kind]
     theirs: dict[str, Any] = {
         "projector_type": tower_format.type,
         "projection_dim": config.hidden_size,
@@ -102,15 +104,17 @@ def _metadata(tower: TowerCheckpoint) -> dict[str, Any]:
         metadata["clip.use_gelu"] = True
     metadata |= {f"clip.{section}.{key}": value for key, value in theirs.items()}
     for key, field in _keys(tower_format, Shapes("the tower", tower.tensors)).items():
-        if (value := getattr(config, field)) != getattr(type(config), field) or key.startswith("clip."):
+        value = getattr(config, field)
+        is_default = value == getattr(type(config), field)
+        if key.startswith("clip.") or not is_default:
             metadata[key] = np.float64(value) if isinstance(value, float) else value
     return metadata
 
 
 def choose_projector(model: str, candidates: Sequence[str]) -> str | None:
-    """Among projectors that are known to be for this model, such as those of its repository.
+    """Chooses by file name among projectors that may be this model's, such as those of its repository.
 
-    By their file names: the model's own, else one that names no model, else the only one; and the most precise.
+    It prefers one named after the model, then one that names no model, then the only one. Types break ties.
     """
     model = SHARD_NAME.sub(r"\1.gguf", model)
     families = {name: family(name) for name in candidates}
@@ -118,8 +122,9 @@ def choose_projector(model: str, candidates: Sequence[str]) -> str | None:
     if len(set(families.values())) == 1:
         preferences += families.values()
     for wanted in preferences:
-        if matching := [name for name in candidates if families[name] == wanted]:
-            return min(matching, key=lambda name: (name != projector_name(model), _precision(name), name))
+        matching = [name for name in candidates if families[name] == wanted]
+        if matching:
+            return min(matching, key=lambda name: (name != projector_name(model), _type_rank(name), name))
     if candidates:
         raise InvalidArgument(
             f"there are several projectors. Name one with --media, as FILE or owner/repo:FILE: {', '.join(candidates)}"
@@ -132,12 +137,13 @@ def projector_name(model: str) -> str:
 
 
 def family(name: str) -> str:
-    """What is left of a file's name without its shard number, its type and the usual words."""
+    """The model that a file's name refers to: the name without shard number, type, "mmproj" and punctuation."""
     name = SHARD_NAME.sub(r"\1.gguf", Path(name).name).lower()
     name = re.sub(r"\.gguf$|mmproj", "", name)
     name = re.sub(r"(?<![a-z0-9])(model|ud|i?q\d\w*|b?fp?(16|32))(?![a-z0-9])", "", name)
     return re.sub(r"[\W_]", "", name)
 
 
-def _precision(name: str) -> int:
+def _type_rank(name: str) -> int:
+    """The rank of the type in a file's name. Lower is preferred."""
     return next((rank for rank, kind in enumerate(("bf16", "f16", "f32")) if kind in name.lower()), 3)

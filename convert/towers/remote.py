@@ -1,4 +1,4 @@
-"""A tower from the Hugging Face hub. Only its own tensors are fetched, and they are kept in the hub's cache."""
+"""Downloads a tower from the Hugging Face hub. Only its own tensors are fetched, into the hub's cache."""
 
 import json
 import logging
@@ -39,10 +39,13 @@ def fetch_tower(name: HubName, kind: str, beside: str = "") -> TowerCheckpoint |
             _log.warning("Using the earlier download of the %s tower (%s)", kind, error)
     if not paths:
         return None
-    return read_tower(paths[0], paths[1:], kind) if paths[0].is_dir() else read_projector(paths[0], kind)
+    if paths[0].is_dir():
+        return read_tower(paths[0], paths[1:], kind)
+    return read_projector(paths[0], kind)
 
 
 def _noted(note: Path) -> list[Path] | None:
+    """The paths of the last download, if they all still exist."""
     with suppress(OSError, ValueError):
         paths = list(map(Path, json.loads(note.read_text(encoding="utf-8"))))
         return paths if all(path.exists() for path in paths) else None
@@ -50,8 +53,9 @@ def _noted(note: Path) -> list[Path] | None:
 
 
 def _fetch_latest(listing: Listing, kind: str, beside: str) -> list[Path]:
-    """A projector; or a folder of settings and then safetensors files; or nothing."""
-    name, listed = listing.name, list(listing.sizes)
+    """The local paths: one projector, or a folder of settings followed by safetensors files, or none."""
+    name = listing.name
+    listed = list(listing.sizes)
     projector = _projector(name, listed, beside)
     files = [projector] if projector else []
     folder = None
@@ -60,7 +64,8 @@ def _fetch_latest(listing: Listing, kind: str, beside: str) -> list[Path]:
         folder = download(listing, settings).parent
         index = folder / INDEX if INDEX in listed else None
         files = weight_files(listed, index, kind) if has_section(folder, kind) else []
-    paths, excerpts = [], {}
+    paths = []
+    excerpts = {}
     for file in files:
         if file not in listed:
             raise ModelNotFound(f"{name} lacks {file}, which holds a part of the {kind} tower")

@@ -1,4 +1,4 @@
-"""Where a model's towers are: where the user says, in its own folder, or in a projector beside it."""
+"""Finds a model's towers: where the user says, in its own folder, in a projector beside it, or on the hub."""
 
 import os
 from contextlib import suppress
@@ -29,22 +29,24 @@ def checked_media(media: Media) -> Path | HubName | Literal[False] | None:
         return media
     if not isinstance(media, str | os.PathLike) or not os.fspath(media):
         raise InvalidArgument(f'media must be a folder, a projector GGUF, "owner/repo" or False, not {media!r:.80}')
-    if os.path.exists(path := user_path(media)):
+    path = user_path(media)
+    if os.path.exists(path):
         return path.absolute()
-    if not isinstance(media, str) or (name := parse_hub_name(media)) is None:
+    name = parse_hub_name(media) if isinstance(media, str) else None
+    if name is None:
         raise ModelNotFound(f'{media} does not exist. The media are in a folder, a projector GGUF or "owner/repo"')
     return name
 
 
 @dataclass(frozen=True)
 class TowerSource:
-    """Making one opens nothing."""
+    """Where to look for a model's towers. No file is opened until one is asked for."""
 
     model: Path | None
     config: Config
     name: str
-    repository: HubName | None  # that the model came from, at its commit
-    given: Path | HubName | Literal[False] | None
+    repository: HubName | None  # the one that the model came from, at its commit
+    given: Path | HubName | Literal[False] | None  # the `media` option
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, given: Path | HubName | Literal[False] | None) -> "TowerSource":
@@ -59,16 +61,20 @@ class TowerSource:
         return cls(path, checkpoint.config, model_name(checkpoint.path), name, given)
 
     def open(self, kind: str) -> TowerCheckpoint:
-        """For a known text-only copy of a published model, that may be the original's."""
-        architecture, problem = architecture_of(self.config), f"{self.name} cannot take {_NOUNS[kind]}"
+        """The tower, or an error that says why there is none. A known text-only copy gets the original's tower."""
+        architecture = architecture_of(self.config)
+        problem = f"{self.name} cannot take {_NOUNS[kind]}"
         if not architecture.tower_types:
             raise MissingTower(
                 f"{problem}: images and audio are not supported for the architecture {architecture.name}"
             )
         if self.given is False:
             raise MissingTower(f"{problem}: it was loaded without media")
-        original = self.repository and not self.given and architecture.towers_of_copy(self.repository.repo)
-        if tower := self.find(kind) or (original and self._fitting(fetch_tower(HubName(original), kind))):
+        tower = self.find(kind)
+        original = self._original_repository()
+        if tower is None and original:
+            tower = self._fitting(fetch_tower(HubName(original), kind))
+        if tower:
             return tower
         if self.given:
             raise MissingTower(
@@ -85,15 +91,12 @@ class TowerSource:
         if isinstance(self.given, HubName):
             return self._fitting(fetch_tower(self.given, kind))
         if self.given:
-            return self._fitting(self._in(self.given, kind))
-        return self._fitting(self._own(self.model, kind)) if self.model else None
+            return self._fitting(self._at_path(self.given, kind))
+        return self._fitting(self._of_model(self.model, kind)) if self.model else None
 
     def may_have(self, kind: str) -> bool:
-        """A repository that is only named for its towers is taken at its word."""
-        original = (
-            self.repository and not self.given and architecture_of(self.config).towers_of_copy(self.repository.repo)
-        )
-        if self.given is not False and (original or isinstance(self.given, HubName)):
+        """Whether `open` is likely to succeed. A repository that is used only for its towers is not checked."""
+        if self.given is not False and (self._original_repository() or isinstance(self.given, HubName)):
             return True
         with suppress(Error):
             return self.find(kind) is not None
@@ -116,10 +119,17 @@ class TowerSource:
                 f"{self.name} has a tower for images or sound, which is not supported for {self.config.architecture} "
                 "and would be lost. To write only the text model, pass --no-media (in Python, media=False)"
             )
-        towers = [tower for kind in MODULES if (tower := loaded.get(kind) or self.to_convert(kind))]
+        found = [loaded.get(kind) or self.to_convert(kind) for kind in MODULES]
+        towers = [tower for tower in found if tower]
         if self.given and not towers:
             raise MissingTower(f"{self.given} has no tower that is supported")
         return towers
+
+    def _original_repository(self) -> str | None:
+        """Where the towers are, if the model is a known text-only copy and the user named no media."""
+        if self.given or not self.repository:
+            return None
+        return architecture_of(self.config).towers_of_copy(self.repository.repo)
 
     def _has_unsupported_tower(self) -> bool:
         if architecture_of(self.config).tower_types or self.model is None or not self.model.exists():
@@ -129,17 +139,18 @@ class TowerSource:
         file = GGUFFile(self.model)
         return any(own_tensors(file, kind) for kind in MODULES)
 
-    def _own(self, model: Path, kind: str) -> TowerCheckpoint | None:
+    def _of_model(self, model: Path, kind: str) -> TowerCheckpoint | None:
         if model.is_dir():
             try:
-                if self.repository and has_section(model, kind):  # of which only the text model was fetched
+                if self.repository and has_section(model, kind):  # only the text model has been downloaded
                     return fetch_tower(self.repository, kind)
             except DownloadFailed:
                 if not all(path.exists() for path in local_weight_files(model, kind)):
                     raise
-            return self._in(model, kind)
+            return self._at_path(model, kind)
         local = None
-        if projector := projector_beside(model, kind):
+        projector = projector_beside(model, kind)
+        if projector:
             local = read_projector(projector, kind)
         elif has_tower(GGUFFile(model), kind):
             local = read_projector(model, kind)
@@ -147,13 +158,14 @@ class TowerSource:
             return local
         return fetch_tower(replace(self.repository, quant=None), kind, model.name)
 
-    def _in(self, place: Path, kind: str) -> TowerCheckpoint | None:
+    def _at_path(self, place: Path, kind: str) -> TowerCheckpoint | None:
         if place.is_file():
             return read_projector(place, kind)
         if not (place / CONFIG).exists() or not has_section(place, kind):
             return self._in_projector(place, kind)
         paths = local_weight_files(place, kind)
-        if missing := [path for path in paths if not path.exists()]:
+        missing = [path for path in paths if not path.exists()]
+        if missing:
             raise ModelNotFound(f"the shard {missing[0]} is missing, which holds a part of the {kind} tower")
         return read_tower(place, paths, kind) or self._in_projector(place, kind)
 
@@ -162,12 +174,16 @@ class TowerSource:
         return read_projector(folder / chosen, kind) if chosen else None
 
     def _fitting(self, tower: TowerCheckpoint | None) -> TowerCheckpoint | None:
-        if tower and tower.format.type not in architecture_of(self.config).tower_types:
+        """The tower, after checking that it fits the text model."""
+        if tower is None:
+            return None
+        if tower.format.type not in architecture_of(self.config).tower_types:
             raise BadCheckpoint(f"{tower.files[0].name} has a {tower.format.type} tower, which is not for {self.name}")
-        if tower and (width := tower.config.hidden_size) != self.config.hidden_size:
+        width = tower.config.hidden_size
+        if width != self.config.hidden_size:
             widths = f"of width {width}, and {self.name} has {self.config.hidden_size}"
             raise BadCheckpoint(f"the {tower.kind} tower in {tower.files[0].name} is for a model {widths}")
-        if tower and tower.config.begin_id >= self.config.vocab_size:
+        if tower.config.begin_id >= self.config.vocab_size:
             raise BadCheckpoint(
                 f"the {tower.kind} tower needs the token {tower.config.begin_id}, which {self.name} lacks"
             )

@@ -1,4 +1,4 @@
-"""Checkpoints in and out. Other folders import only what is listed here."""
+"""Reading, writing and converting checkpoints. Other folders import only what is listed here."""
 
 from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapter, template_under
 from .adapters.control_vector import ControlVector, read_control_vector

@@ -1,4 +1,4 @@
-"""Warnings about a result that is written all the same."""
+"""Warnings about a conversion or a load that goes ahead despite a problem."""
 
 import warnings
 

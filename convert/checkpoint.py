@@ -1,4 +1,4 @@
-"""A checkpoint in a form that no longer depends on its file format."""
+"""`Checkpoint`: a model's config, tensors and tokenizer, independent of the file format."""
 
 import re
 from collections.abc import Iterator
@@ -18,13 +18,14 @@ from ..text import ChatTemplate, Tokenizer
 from ..text.embedding import PoolingConfig
 from .fields import Fields
 
-HEAD, TABLE = "lm_head.weight", "embed_tokens.weight"
+HEAD = "lm_head.weight"
+TABLE = "embed_tokens.weight"
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor as the file has it, mapped: dense, or `uint8` rows with a packing."""
+    """A tensor as its file stores it, usually mapped: dense, or `uint8` rows of the quantized type `packing`."""
 
     data: Tensor
     packing: str | None = None
@@ -47,10 +48,10 @@ class Stored:
         return kernels.dequantize(self.data, self.packing)
 
     def release(self) -> None:
-        """Keeps a pass over a large tensor from filling memory. See `MappedFile.release` for when that is safe."""
+        """Frees the file's pages that have been read. `MappedFile.release` says when that is safe."""
         if self.file:
             self.file.release()
-        else:  # a live model's, whose pages must stay
+        else:  # a loaded model's tensor, whose pages must stay
             require_intact([self.data])
 
 
@@ -92,7 +93,10 @@ class Checkpoint:
 
 
 def some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    """For a message: the first name, and how many others there are."""
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} and {len(names) - 1} more"
 
 
 def model_name(path: Path) -> str:
@@ -107,28 +111,33 @@ def fallback_template(
 ) -> ChatTemplate | None:
     """The built-in template called `usual`, for an instruction-tuned model whose file has none."""
     template = ChatTemplate.find(usual)
-    if not tokenizer or (end_id := tokenizer.markers.ids.get(template.end_of_turn[0])) is None:
+    end_id = tokenizer.markers.ids.get(template.end_of_turn[0]) if tokenizer else None
+    if tokenizer is None or end_id is None:
         return None
-    named_so = re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
-    return template if known_tuned or tokenizer.eos_id == end_id or named_so else None
+    is_named_tuned = re.search(r"(?<![a-z0-9])(it|instruct|chat)(?![a-z0-9])", name.lower())
+    return template if known_tuned or tokenizer.eos_id == end_id or is_named_tuned else None
 
 
 @contextmanager
 def reading_tokenizer(origin: Path) -> Iterator[None]:
+    """Turns a tokenizer library's errors into BadCheckpoint."""
     try:
         yield
     except Error:
         raise
-    except Exception as error:  # the tokenizers library raises the bare class
+    except Exception as error:  # the tokenizers library raises plain Exception
         raise BadCheckpoint(f"the tokenizer in {origin} is damaged: {error}") from None
 
 
 def sampling_defaults(fields: Fields, options: dict[str, str]) -> dict[str, float]:
-    """`options` maps the file's keys to our names."""
-    values = {
-        name: fields.get(key, int if name == "top_k" else float) for key, name in options.items() if key in fields
-    }
-    return values | {"top_k": 0} if values.get("top_k", 0) < 0 else values  # -1 is a common way to say "off"
+    """The file's default sampling options. `options` maps the file's keys to our names."""
+    values: dict[str, float] = {}
+    for key, name in options.items():
+        if key in fields:
+            values[name] = fields.get(key, int if name == "top_k" else float)
+    if values.get("top_k", 0) < 0:  # -1 is a common way to say "off"
+        values["top_k"] = 0
+    return values
 
 
 def special_tokens(origin: Path, fields: Fields, key: str, vocabulary: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Writes a checkpoint, or a slice of it, in either format."""
+"""Writes a checkpoint, or a slice of it, as GGUF or as a Hugging Face folder."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +47,8 @@ def export(
     config, tensors = cut.select(_without_fillers(checkpoint))
     if destination.is_gguf:
         files = plan_gguf(destination.path.name, checkpoint, config, tensors, options)
-        files += [plan_projector(projector_name(destination.path.name), towers, options.mix)] if towers else []
+        if towers:
+            files.append(plan_projector(projector_name(destination.path.name), towers, options.mix))
     else:
         folder = plan_folder(checkpoint, config, tensors, options)
         folder = with_towers(folder, towers, checkpoint, options.mix)
@@ -59,19 +60,21 @@ def export(
         destination.towers = {SECTIONS[tower.kind] for tower in towers}
         if destination.is_gguf and not towers and architecture_of(config).tower_types:
             _require_no_projector(destination.path)
-        destination.write(files, sources | {options.imatrix} if options.imatrix else sources)
+        if options.imatrix:
+            sources.add(options.imatrix)
+        destination.write(files, sources)
     paths = tuple(destination.folder / file.name for file in files)
-    summary = {
-        name: ConvertedTensor(t.shape, t.parts[0].stored.type if t.parts else None, t.type, t.size)
-        for file in files
-        for name, t in file.tensors.items()
-    }
+    summary = {}
+    for file in files:
+        for name, tensor in file.tensors.items():
+            source_type = tensor.parts[0].stored.type if tensor.parts else None
+            summary[name] = ConvertedTensor(tensor.shape, source_type, tensor.type, tensor.size)
     size = sum(file.size for file in files)
     return Conversion(paths[0] if destination.is_gguf else destination.path, size, paths, summary)
 
 
 def _only_for_gemma3n(folder: FolderPlan, checkpoint: Checkpoint) -> FolderPlan:
-    """A slice of a file may be for gemma3n alone, but `save` promises a folder that transformers runs."""
+    """For a folder that transformers cannot run. A conversion marks it, but `save` promises that it runs."""
     assumed = "; ".join(folder.unmet)
     if checkpoint.format == "memory":
         raise InvalidArgument(
@@ -92,10 +95,13 @@ def _require_no_projector(model: Path) -> None:
 
 
 def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:
-    """Unused K and V tensors are carried along, unless they are zeros that a converter added, or are unsound."""
+    """Keeps the unused K and V tensors, unless they are all zeros, are not finite or have the wrong shape."""
     shapes = tensor_shapes(architecture_of(checkpoint.config).with_unused(checkpoint.config))
     unused = {}
     for name, tensor in checkpoint.unused.items():
-        if tensor.shape == shapes.get(name) and (values := tensor.dequantize()).any() and values.isfinite().all():
+        if tensor.shape != shapes.get(name):
+            continue
+        values = tensor.dequantize()
+        if values.any() and values.isfinite().all():
             unused[name] = tensor
     return replace(checkpoint, unused=unused)

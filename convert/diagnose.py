@@ -1,4 +1,4 @@
-"""Says what a file is when it is not what its name promises."""
+"""Errors for files that are not what their names say, such as Git LFS pointers and saved web pages."""
 
 from pathlib import Path
 
@@ -20,12 +20,15 @@ _UNREAD_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "spiece.model", "sentencep
 
 
 def diagnose(path: Path) -> BadCheckpoint | None:
-    """The error for a recognisable impostor."""
+    """The error that says what the file really is, if its first bytes tell."""
     start = read_bytes(path, 256)
     if not start:
         return BadCheckpoint(f"{path} is empty. Download it again")
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    return next((BadCheckpoint(f"{path} {what}") for magics, what in _SIGNATURES if start.startswith(magics)), None)
+    for magics, explanation in _SIGNATURES:
+        if start.startswith(magics):
+            return BadCheckpoint(f"{path} {explanation}")
+    return None
 
 
 def cut_short(path: Path, needed: int, size: int) -> BadCheckpoint:

@@ -17,8 +17,15 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 class Fields:
+    """A getter without a default raises if the key is absent. A value of None counts as absent.
+
+    origin: the file, for error messages. prefix: is put before every key.
+    """
+
     def __init__(self, values: Mapping[str, Any], origin: object, prefix: str = "") -> None:
-        self.values, self.origin, self.prefix = values, origin, prefix
+        self.values = values
+        self.origin = origin
+        self.prefix = prefix
 
     @classmethod
     def from_json(cls, path: Path, optional: bool = False) -> "Fields":
@@ -59,14 +66,20 @@ class Fields:
         values = self.raw(key)
         if isinstance(values, np.ndarray):  # metadata that is yet to be written
             values = values.tolist()
+        if key not in self and default is not _REQUIRED:
+            return default
         if not isinstance(values, list):
-            return [self.get(key, kind)] if key in self or default is _REQUIRED else default
-        return values if set(map(type, values)) <= {kind} else [self._convert(key, value, kind) for value in values]
+            return [self.get(key, kind)]
+        if set(map(type, values)) <= {kind}:  # the fast path, for a vocabulary's long lists
+            return values
+        return [self._convert(key, value, kind) for value in values]
 
     def per_layer(self, key: str, kind: type[_T], layers: int, default: Any = _REQUIRED) -> tuple[_T, ...]:
         """One value for each layer, from a list or from a single value."""
+        if key not in self and default is not _REQUIRED:
+            return tuple(default)
         if not isinstance(self.raw(key), list):
-            return (self.get(key, kind),) * layers if key in self or default is _REQUIRED else tuple(default)
+            return (self.get(key, kind),) * layers
         values = self.items(key, kind)
         if len(values) != layers:
             raise BadCheckpoint(f"{self.origin}: {self.prefix}{key} has {len(values)} entries for {layers} layers")
@@ -84,7 +97,9 @@ class Fields:
     def _convert(self, key: str, value: Any, kind: type) -> Any:
         if type(value) is kind:
             return value
-        whole = type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
-        if whole and (kind in (int, float) or (kind is bool and value in (0, 1))):
+        is_integer = type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
+        if is_integer and kind in (int, float):
             return kind(value)
+        if is_integer and kind is bool and value in (0, 1):
+            return bool(value)
         raise BadCheckpoint(f"{self.origin}: {self.prefix}{key} must be {_NAMES[kind]}, not {value!r:.60}")

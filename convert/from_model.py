@@ -1,8 +1,9 @@
-"""A model in memory, edits included, as a checkpoint or as a transformers model."""
+"""Turns a loaded model, with its edits, into a checkpoint or into a transformers model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def _adapter_updates(model: Backbone) -> Iterator[tuple[str, Factors]]:
                 yield path, Factors(adapter.a, adapter.b * adapter.scale)
 
 
-def _transformers(method: str) -> Any:
+def _import_transformers(method: str) -> ModuleType:
     try:
         import transformers
     except ImportError:
@@ -62,7 +63,7 @@ def _transformers(method: str) -> Any:
 
 
 def as_transformers(model: Backbone, origin: Checkpoint) -> Any:
-    _transformers("as_transformers")
+    _import_transformers("as_transformers")
     model.config.require_causal_lm("be one of transformers' causal language models")
     if any(spec.memory == "state" for spec in model.config.attention_specs):
         raise InvalidArgument("as_transformers needs keys and values, and transformers' caches hold no recurrent state")
@@ -73,12 +74,12 @@ def as_transformers(model: Backbone, origin: Checkpoint) -> Any:
 
 
 def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
-    transformers = _transformers("to_transformers")
+    transformers = _import_transformers("to_transformers")
     architecture = architecture_of(checkpoint.config)
-    config, tensors = arranged_for_folder(
-        checkpoint, checkpoint.config, select_all(checkpoint.tensors, checkpoint.updates)
-    )
-    if broken := architecture.transformers_assumes(config):
+    tensors = select_all(checkpoint.tensors, checkpoint.updates)
+    config, tensors = arranged_for_folder(checkpoint, checkpoint.config, tensors)
+    broken = architecture.transformers_assumes(config)
+    if broken:
         raise InvalidArgument(f"transformers cannot hold this model. It assumes {'; '.join(broken)}")
     if not hasattr(transformers, architecture.hf_class):
         raise InvalidArgument(f"transformers {transformers.__version__} has no {architecture.hf_class}")
@@ -92,6 +93,8 @@ def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     model = getattr(transformers, settings["architectures"][0]).from_pretrained(
         None, config=transformers.AutoConfig.for_model(**settings), state_dict=state, dtype=DENSE_TYPES[kind]
     )
-    model.name_or_path = model.config.name_or_path = ""  # it has none, but would pass for a repository named "None"
+    model.name_or_path = model.config.name_or_path = (
+        ""  # otherwise it is the text "None", which looks like a repository
+    )
     model.generation_config = transformers.GenerationConfig(**generation_json(checkpoint))
     return model

@@ -1,6 +1,7 @@
-"""Norm weights that a folder stores less one, as Gemma 3's does. Adding the one rounds small weights.
+"""Norm weights that a folder stores minus one, as Gemma 3's does.
 
-A GGUF keeps the folder's values in its metadata wherever that happens, so the way back is exact.
+Adding the one rounds small weights. For those norms, a GGUF keeps the folder's values in its metadata, so that
+converting back is exact.
 """
 
 import numpy as np
@@ -34,15 +35,19 @@ def unshifted_metadata(checkpoint: Checkpoint, tensors: dict[str, Selection]) ->
 
 def unshifted(norm: Selection, checkpoint: Checkpoint) -> Stored:
     """The weight as a folder stores it."""
-    values, original = _values(norm), checkpoint.unshifted_norms.get(norm.name)
-    still_true = original is not None and torch.equal(original.float() + 1, values)
-    return Stored(original if original is not None and still_true else values - 1)
+    values = _values(norm)
+    original = checkpoint.unshifted_norms.get(norm.name)
+    if original is not None and torch.equal(original.float() + 1, values):  # the weight has not been edited
+        return Stored(original)
+    return Stored(values - 1)
 
 
 def _lost_by_shift(norm: Selection, checkpoint: Checkpoint) -> Tensor | None:
     """The folder's weight as float32, if subtracting one does not give its bits back."""
     original = unshifted(norm, checkpoint).dequantize()
-    return None if torch.equal(original.view(torch.int32), (_values(norm) - 1).view(torch.int32)) else original
+    recomputed = _values(norm) - 1
+    has_same_bits = torch.equal(original.view(torch.int32), recomputed.view(torch.int32))
+    return None if has_same_bits else original
 
 
 def _values(norm: Selection) -> Tensor:

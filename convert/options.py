@@ -23,19 +23,21 @@ class WriteOptions:
 
     @classmethod
     def checked(
-        cls, to_gguf: bool, mix: object, tensor_types: object, overrides: object, imatrix: Any, shard_size: object
+        cls, to_gguf: bool, mix: object, tensor_types: object, overrides: object, imatrix: object, shard_size: object
     ) -> "WriteOptions":
         if imatrix is not None and not isinstance(imatrix, str | os.PathLike):
             raise InvalidArgument(f"imatrix must be a path, not {imatrix!r}")
+        checked_mix = None if mix is None else _one_of("the type", mix, MIXES).lower()
+        types_by_pattern = {}
+        for text, kind in _mapping("tensor_types", tensor_types).items():
+            pattern = _pattern(text)
+            types_by_pattern[pattern] = _one_of(f"the type for {text!r}", kind, WRITABLE_TYPES).upper()
         options = cls(
-            None if mix is None else _one_of("the type", mix, MIXES).lower(),
-            {
-                _pattern(pattern): _one_of(f"the type for {pattern!r}", kind, WRITABLE_TYPES).upper()
-                for pattern, kind in _mapping("tensor_types", tensor_types).items()
-            },
-            _mapping("override_kv", overrides),
-            None if imatrix is None else user_path(imatrix),
-            None if shard_size is None else _byte_count(shard_size),
+            mix=checked_mix,
+            tensor_types=types_by_pattern,
+            overrides=_mapping("override_kv", overrides),
+            imatrix=None if imatrix is None else user_path(imatrix),
+            shard_size=None if shard_size is None else _byte_count(shard_size),
         )
         kinds = {MIXES[options.mix or "f32"][0], *options.tensor_types.values()}
         if not to_gguf and (options.imatrix or not kinds <= set(DENSE_TYPES)):
@@ -46,7 +48,8 @@ class WriteOptions:
         """The types that `tensor_types` gives to these names. The first pattern that matches counts."""
         chosen: dict[str, str] = {}
         for pattern, kind in self.tensor_types.items():
-            if not (names := list(filter(pattern.search, matrices))):
+            names = list(filter(pattern.search, matrices))
+            if not names:
                 raise InvalidArgument(
                     f"the pattern {pattern.pattern!r} matches no matrix. They have names like "
                     f"{list(matrices)[-1]}, and a dry run lists them"
@@ -77,8 +80,12 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _byte_count(size: object) -> int:
-    if parts := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower()):
-        unit = (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " ")
-        if (count := int(float(parts[1]) * unit)) >= 1000:
+    parts = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if parts:
+        number, prefix, is_binary = parts.groups()
+        base = 1024 if is_binary else 1000
+        exponent = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[prefix]
+        count = int(float(number) * base**exponent)
+        if count >= 1000:
             return count
     raise InvalidArgument(f"the shard size must be like 500M, 2G or 2GiB, and at least 1,000 bytes, not {size!r}")

@@ -1,4 +1,4 @@
-"""Files as they are planned, and streaming them to disk by row blocks on every core."""
+"""Plans of output files, and writing them to disk in blocks of rows, on several threads."""
 
 import math
 import shutil
@@ -31,7 +31,7 @@ _QUIET_SECONDS = 0.5  # a small file gets no progress bar
 class OutputTensor:
     shape: tuple[int, ...]
     type: str
-    parts: list[Selection]  # their rows follow one another, and zero rows fill what is left
+    parts: list[Selection]  # their rows are concatenated, and zero rows pad the result to `shape`
     importance: Tensor | None = None  # [columns]
 
     @classmethod
@@ -45,10 +45,11 @@ class OutputTensor:
 
     @property
     def is_copied(self) -> bool:
+        """Whether the source's bytes are written as they are."""
         return all(part.stored.type == self.type and not (part.splits_blocks or part.update) for part in self.parts)
 
     def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
-        """One call for each block of rows."""
+        """For each block of rows, a function that reads and encodes it."""
         return (partial(self._block, name, part, block) for part in self.parts for block in part.blocks())
 
     def release(self) -> None:
@@ -68,11 +69,16 @@ class OutputFile:
 
     @property
     def size(self) -> int:
-        return len(self.header) + sum(t.size + -t.size % self.alignment for t in self.tensors.values())
+        return len(self.header) + sum(aligned(tensor.size, self.alignment) for tensor in self.tensors.values())
+
+
+def aligned(size: int, alignment: int) -> int:
+    """`size` rounded up to a multiple of `alignment`."""
+    return size + -size % alignment
 
 
 def shards(tensors: dict[str, OutputTensor], limit: int | None, reserved: int = 0) -> list[dict[str, OutputTensor]]:
-    """Runs of tensors whose files stay within `limit` bytes, but for a larger tensor, which gets a file to itself.
+    """Groups the tensors into files of at most `limit` bytes. A larger tensor gets a file to itself.
 
     reserved: the bytes of metadata in the first file.
     """
@@ -91,9 +97,9 @@ def shards(tensors: dict[str, OutputTensor], limit: int | None, reserved: int = 
 def write_files(
     target: Path, files: list[OutputFile], obsolete: Callable[[], Sequence[Path]] | None = None, *, is_folder: bool
 ) -> None:
-    """Writes the files into `target` if it is a folder, or else beside it. They get their names once all are whole.
+    """Writes the files into `target` if it is a folder, or else beside it. They appear once all are complete.
 
-    obsolete: lists, at the last moment, the files that give way to them. It also keeps a second such writer out.
+    obsolete: is called at the end, and lists the old files to remove. With it, the target is locked while writing.
     """
     from tqdm import tqdm
 
@@ -101,7 +107,8 @@ def write_files(
     with explaining_write(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with staged(target, alone=obsolete is not None) as stage:
-            if (free := shutil.disk_usage(stage.new).free) < size:
+            free = shutil.disk_usage(stage.new).free
+            if free < size:
                 raise OSError(f"it needs {size:,} bytes, and {free:,} are free")
             bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, delay=_QUIET_SECONDS)
             with closing(_in_order(_steps(files))) as blocks, bar:
@@ -115,7 +122,7 @@ def write_files(
 
 
 def _steps(files: list[OutputFile]) -> Iterator[Callable[[], Stored | None]]:
-    """Those of every tensor, and after each tensor one that gives None."""
+    """The steps of every tensor. A step that returns None marks the end of each tensor."""
     for file in files:
         for name, tensor in file.tensors.items():
             yield from tensor.steps(name)
@@ -125,7 +132,7 @@ def _steps(files: list[OutputFile]) -> Iterator[Callable[[], Stored | None]]:
 def _contents(file: OutputFile, blocks: Iterator[Stored | None]) -> Iterator[bytes | memoryview]:
     yield file.header
     for tensor in file.tensors.values():
-        left = tensor.size + -tensor.size % file.alignment
+        left = aligned(tensor.size, file.alignment)
         for index, block in enumerate(iter(blocks.__next__, None)):
             data = block.data.contiguous().view(torch.uint8).numpy().data
             left -= data.nbytes

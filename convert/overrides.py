@@ -1,14 +1,20 @@
-"""Metadata that the user sets. Text, as the command line gives it, is read as the type that its key has."""
+"""Metadata overrides (--override-kv). Text from the command line is parsed as the type that its key has."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidArgument
 from ..model import Config
 from .fitting import tensor_shapes
 
-_LLAMA_CPP_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
+
+def _parse_bool(text: str) -> bool:
+    return {"true": True, "false": False}[text.lower()]
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {"int": int, "float": float, "bool": _parse_bool, "str": str}
 
 
 def json_override(key: str, value: Any, current: Any) -> Any:
@@ -22,8 +28,10 @@ def json_override(key: str, value: Any, current: Any) -> Any:
 
 def check_same_tensors(config: Config, overridden: Config) -> None:
     """An override must not make the result unloadable."""
-    written, described = tensor_shapes(config), tensor_shapes(overridden)
-    if unfit := [name for name in {**written, **described} if written.get(name) != described.get(name)]:
+    written = tensor_shapes(config)
+    described = tensor_shapes(overridden)
+    unfit = [name for name in {**written, **described} if written.get(name) != described.get(name)]
+    if unfit:
         raise InvalidArgument(f"the overrides describe a model that the tensors do not fit, starting at {unfit[0]}")
 
 
@@ -32,12 +40,15 @@ def parsed(key: str, value: Any, is_text: bool) -> Any:
     if not isinstance(value, str):
         return value
     typed = re.fullmatch(r"(int|float|bool|str):(.*)", value, re.S)
-    kind, text = (_LLAMA_CPP_TYPES[typed[1]], typed[2]) if typed else (str if is_text else None, value)
+    if typed:
+        kind, text = typed.groups()
+        try:
+            return _PARSERS[kind](text)
+        except (ValueError, KeyError):
+            raise InvalidArgument(f"{key} cannot be {value!r:.60}: that is no {kind}") from None
+    if is_text:
+        return value
     try:
-        if kind is bool:
-            return {"true": True, "false": False}[text.lower()]
-        return kind(text) if kind else json.loads(text.lower() if text in ("True", "False") else text)
-    except (ValueError, KeyError, RecursionError):
-        if typed:
-            raise InvalidArgument(f"{key} cannot be {value!r:.60}: that is no {typed[1]}") from None
-        return text
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except (ValueError, RecursionError):
+        return value

@@ -1,4 +1,4 @@
-"""A model's recipe for embedding or ranking, as our conversions store it in GGUF and in config.json."""
+"""Stores and reads a `PoolingConfig`, the settings for embedding or ranking, in GGUF and in config.json."""
 
 import json
 from dataclasses import asdict, replace
@@ -14,8 +14,9 @@ _GGUF_POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 
 
 def gguf_pooling_config(keys: Fields, usual: PoolingConfig) -> PoolingConfig:
-    """keys: the architecture's own. A pooled vector has length 1, as llama.cpp's has."""
-    if pooling := _GGUF_POOLINGS.get(keys.get("pooling_type", int, 0)):
+    """keys: those under the architecture's prefix. Pooled vectors are normalized, as in llama.cpp."""
+    pooling = _GGUF_POOLINGS.get(keys.get("pooling_type", int, 0))
+    if pooling:
         usual = replace(usual, pooling=pooling, normalize=True)
     try:
         stored = json.loads(keys.get(OWN_KEY, str, "null"))
@@ -26,7 +27,8 @@ def gguf_pooling_config(keys: Fields, usual: PoolingConfig) -> PoolingConfig:
 
 def has_pooling_config(checkpoint: Checkpoint) -> bool:
     """Whether a conversion must store it. A chat model has none, but a decoder that was trained to embed does."""
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    config = checkpoint.config
+    tokenizer = checkpoint.tokenizer
     if config.is_causal_lm and tokenizer and tokenizer.adds_eos:
         return True
     return config.is_embedder or checkpoint.pooling_config != PoolingConfig()
@@ -38,7 +40,7 @@ def pooling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     pooling_config = checkpoint.pooling_config
     own = {OWN_KEY: json.dumps(asdict(pooling_config))}
-    if checkpoint.config.is_reranker:  # which has a pooling type of its own
+    if checkpoint.config.is_reranker:  # its architecture writes the pooling type
         return own
     number = next(number for number, pooling in _GGUF_POOLINGS.items() if pooling == pooling_config.pooling)
     return {"pooling_type": number} | own

@@ -1,4 +1,4 @@
-"""Rows and columns of a stored tensor, chosen now and read later, a block at a time."""
+"""`Selection`: some rows and columns of a stored tensor, read lazily in blocks."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ BLOCK_VALUES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """A vector counts as one row."""
+    """Slices and merged adapters are selections, so a conversion never holds a whole matrix. A vector is one row."""
 
     name: str  # in the source model
     stored: Stored
@@ -28,7 +28,9 @@ class Selection:
         *rows, width = self.stored.shape
         if self.rows is not None:
             rows = [len(self.rows)]
-        return (*rows, width if self.columns is None else sum(map(len, self.columns)))
+        if self.columns is not None:
+            width = sum(len(span) for span in self.columns)
+        return (*rows, width)
 
     @property
     def splits_blocks(self) -> bool:
@@ -40,25 +42,27 @@ class Selection:
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def blocks(self) -> Iterator[slice]:
-        rows, step = math.prod(self.shape[:-1]), max(1, BLOCK_VALUES // self.stored.shape[-1])
+        rows = math.prod(self.shape[:-1])
+        step = max(1, BLOCK_VALUES // self.stored.shape[-1])
         return (slice(start, start + step) for start in range(0, rows, step))
 
     def read(self, block: slice) -> Stored:
         """[rows, columns] on the CPU: as stored, or float32 if it `splits_blocks` or has an `update`."""
         rows = block if self.rows is None else self.rows[block]
-        data, packing = torch.atleast_2d(self.stored.data)[rows].cpu(), self.stored.packing
+        part = Stored(torch.atleast_2d(self.stored.data)[rows].cpu(), self.stored.packing)
         if self.update:
-            data, packing = Stored(data, packing).dequantize().addmm(self.update.b[rows], self.update.a), None
+            part = Stored(part.dequantize().addmm(self.update.b[rows], self.update.a))
         if self.columns is None:
-            return Stored(data, packing)
+            return part
         if self.splits_blocks:
-            data, packing = Stored(data, packing).dequantize(), None
-        values, size = block_size(packing) if packing else (1, 1)
-        spans = [data[:, span.start // values * size : span.stop // values * size] for span in self.columns]
-        return Stored(torch.cat(spans, 1), packing)
+            part = Stored(part.dequantize())
+        # A quantized block holds `values` columns in `size` bytes.
+        values, size = block_size(part.packing) if part.packing else (1, 1)
+        spans = [part.data[:, span.start // values * size : span.stop // values * size] for span in self.columns]
+        return Stored(torch.cat(spans, 1), part.packing)
 
     def whole(self) -> Stored:
-        """Leading rows stay mapped. Anything else is copied."""
+        """Reads all of it. A selection of the leading rows stays mapped, and any other is copied."""
         if self.rows is None and self.columns is None:
             return self.stored
         if self.columns is None and self.rows is not None and torch.equal(self.rows, torch.arange(len(self.rows))):

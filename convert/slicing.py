@@ -25,10 +25,12 @@ class Slice:
     @classmethod
     def checked(cls, prune_layers: object, ffn_widths: object, name: object) -> "Slice":
         """From the options of `load` and `convert_model`."""
-        pruned, widths = _integers("prune_layers", prune_layers), _integers("ffn_widths", ffn_widths)
+        pruned = _integers("prune_layers", prune_layers)
+        widths = _integers("ffn_widths", ffn_widths)
         if name is None:
             return cls(pruned, widths)
-        known, wanted = _named_slices(), str(name).lower()
+        known = _named_slices()
+        wanted = str(name).lower()
         if wanted not in known:
             raise InvalidArgument(f"the only named slice is {' or '.join(map(json.dumps, known))}, not {name!r}")
         if pruned or widths:
@@ -37,9 +39,10 @@ class Slice:
 
     def select(self, checkpoint: Checkpoint) -> tuple[Config, dict[str, Selection]]:
         """The slice's config and tensors, with those unused K and V tensors that the source has."""
-        source, architecture = checkpoint.config, architecture_of(checkpoint.config)
+        source = checkpoint.config
+        architecture = architecture_of(checkpoint.config)
         if self.name:
-            # Another architecture's slice is the one to say what model it needs.
+            # If the name is another architecture's, its check raises an error that names the model it needs.
             named = architecture.named_slices.get(self.name) or _named_slices()[self.name]
             named.check(source)
             return Slice(named.pruned, (named.ffn_width,)).select(checkpoint)
@@ -50,7 +53,8 @@ class Slice:
                 raise InvalidArgument(f"layer {layer} has no plain gated FFN, so its width cannot be changed")
         tensors = {}
         for name, tensor in select_all(checkpoint.tensors | checkpoint.unused, checkpoint.updates).items():
-            if not (parts := re.fullmatch(r"layers\.(\d+)\.(.+)", name)):
+            parts = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
+            if parts is None:
                 tensors[name] = architecture.tensor_with_layers(tensor, source, kept) if self.pruned else tensor
             elif int(parts[1]) in kept:
                 layer = kept.index(int(parts[1]))
@@ -70,13 +74,15 @@ class Slice:
         )
 
     def _kept_layers(self, config: Config) -> list[int]:
-        if outside := [layer for layer in self.pruned if not 0 <= layer < config.layers]:
+        outside = [layer for layer in self.pruned if not 0 <= layer < config.layers]
+        if outside:
             raise InvalidArgument(f"cannot prune layer {outside[0]}: the layers are 0 to {config.layers - 1}")
         kept = [layer for layer in range(config.layers) if layer not in self.pruned]
         if not kept:
             raise InvalidArgument("cannot prune every layer")
         for donor in self.pruned:
-            if readers := [str(layer) for layer in kept if config.kv_source(layer) == donor]:
+            readers = [str(layer) for layer in kept if config.kv_source(layer) == donor]
+            if readers:
                 raise InvalidArgument(
                     f"cannot prune layer {donor}: it is the donor of the keys and values for layer {', '.join(readers)}"
                 )
@@ -112,6 +118,7 @@ def _has_plain_ffn(checkpoint: Checkpoint, layer: int) -> bool:
 
 
 def _narrowed(tensor: Selection, width: int) -> Selection:
+    """A layer's tensor with only the first `width` units of the FFN."""
     if tensor.name.endswith(("mlp.gate_proj.weight", "mlp.up_proj.weight")) and width < tensor.shape[0]:
         return tensor.with_rows(torch.arange(width))
     if tensor.name.endswith("mlp.down_proj.weight") and width < tensor.shape[1]:

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a path, or a name on the hub or in Ollama, stands for."""
+"""Opens a checkpoint from a path, a Hugging Face name or an Ollama name."""
 
 import os
 from dataclasses import replace
@@ -30,11 +30,15 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InvalidArgument(f'the model must be a path, "owner/repo[:QUANT]" or "demo", not {source!r}')
     path = user_path(source)
-    is_local, repository = os.path.exists(path), ""
-    name = None if is_local or not isinstance(source, str) else parse_hub_name(full_name(source))
-    if not is_local and revision is None and isinstance(source, str) and (manifest := find_manifest(source)):
-        repository = name.repo if name else ""  # whose towers are this model's too
-        return replace(read_ollama(manifest), repository=repository)
+    is_local = os.path.exists(path)
+    repository = ""
+    name = None
+    if not is_local and isinstance(source, str):
+        name = parse_hub_name(full_name(source))
+        manifest = find_manifest(source) if revision is None else None
+        if manifest:
+            repository = name.repo if name else ""  # if Ollama pulled it from the hub, its towers are there
+            return replace(read_ollama(manifest), repository=repository)
     if name:
         path = fetch(name.at(revision))
         repository = address(name, path)
@@ -48,14 +52,14 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _passes_for_gguf(path: Path) -> bool:
+def _looks_like_gguf(path: Path) -> bool:
     return path.is_file() and (path.suffix.lower() == ".gguf" or is_gguf(path))
 
 
 def _open_file(path: Path) -> Checkpoint:
     if not path.is_file():
         raise BadCheckpoint(f"{path} is a pipe or a device; a model must be a file that can be mapped")
-    if _passes_for_gguf(path):
+    if _looks_like_gguf(path):
         return read_gguf(path)
     if path.name.startswith(("adapter_", "adapters.")):
         raise BadCheckpoint(f"{path} belongs to {_AN_ADAPTER}")
@@ -65,14 +69,14 @@ def _open_file(path: Path) -> Checkpoint:
         return read_folder(path.parent)
     if path.suffix == ".safetensors":
         raise diagnose(path) or ModelNotFound(f"{path} needs the model's {CONFIG} and tokenizer beside it")
-    return read_gguf(path)  # which says what the file is
+    return read_gguf(path)  # raises an error that says what the file is
 
 
 def _open_folder(folder: Path) -> Checkpoint:
     has_config = (folder / CONFIG).exists()
     if has_config and ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
         return read_folder(folder)
-    ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _passes_for_gguf(path)]
+    ggufs = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and _looks_like_gguf(path)]
     one_shard_each = {SHARD_NAME.sub(r"\1-of-\3", path.name): path for path in reversed(ggufs)}
     candidates = sorted(one_shard_each.values())
     models = candidates if len(candidates) == 1 else [path for path in candidates if _may_be_model(path)]
@@ -91,4 +95,4 @@ def _may_be_model(path: Path) -> bool:
     try:
         return side_file_kind(GGUFFile(path).fields) is None
     except BadCheckpoint:
-        return True  # perhaps the one that the user wants, cut short: never pass over it in silence
+        return True  # it may be the wanted model, truncated, and the user should hear of that

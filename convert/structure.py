@@ -1,6 +1,7 @@
-"""What a model computes with, apart from its weights: its modules, their attributes and its config.
+"""Finds the changes to a model that saving would lose.
 
-A file holds only weights and settings. The comparisons here find whatever else would be lost by writing one.
+A file holds only weights and a config. The functions here compare everything else: modules, attributes, hooks, and the
+config fields that a format has no key for.
 """
 
 import math
@@ -20,8 +21,8 @@ from .checkpoint import DENSE_TYPES, Stored
 from .fitting import skeleton, tensor_shapes
 
 _TOLERANCE = 2e-5  # files hold float32, and some settings as the parameters of a formula
-# These say how weights are stored or how fast a module runs. The weights and the config are saved in their own right.
-_NOT_CONSTANTS = {
+# Module attributes that are not compared. They affect only storage or speed, or are saved separately.
+_IGNORED_ATTRIBUTES = {
     *("training", "packing", "compute_dtype", "by_columns", "gradient_checkpointing", "active_edits"),
     *("adapters", "config", "expects_many_rows"),
 }
@@ -36,7 +37,7 @@ _ABSENT = object()
 
 
 def stored_weights(model: nn.Module) -> dict[str, Stored]:
-    """Without the adapters, and not copied. A module that stands at several places is listed at each."""
+    """The model's weights, not copied, and without adapters. A shared module is listed under each of its paths."""
     tensors = {}
     for name, weight in model.state_dict().items():
         owner, _, attribute = name.rpartition(".")
@@ -71,7 +72,9 @@ def lost_settings(config: Config, found: Config) -> list[str]:
     if _build_alike(config, found):
         return lost
     effective = [name for name in changed if name in lost or _has_effect(config, name, getattr(found, name))]
-    return effective or changed or ["layer_specs"]  # the last is for a subclass that computes them its own way
+    if not changed:  # so the config's class computes the layer specs in its own way
+        return ["layer_specs"]
+    return effective or changed
 
 
 def describe_lost(config: Config, lost: list[str]) -> str:
@@ -79,11 +82,13 @@ def describe_lost(config: Config, lost: list[str]) -> str:
 
 
 def is_same(a: object, b: object) -> bool:
-    """Equality, but for the rounding of numbers."""
+    """Deep equality that allows for the rounding of numbers."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         if a.shape != b.shape:
             return False
-        return a.is_meta or b.is_meta or torch.allclose(a.double().cpu(), b.double().cpu(), rtol=_TOLERANCE, atol=0)
+        if a.is_meta or b.is_meta:
+            return True
+        return torch.allclose(a.double().cpu(), b.double().cpu(), rtol=_TOLERANCE, atol=0)
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return False
     if isinstance(a, float | int) and isinstance(b, float | int):
@@ -108,17 +113,21 @@ def _has_effect(config: Config, name: str, value: object) -> bool:
 
 
 def _build_alike(a: Config, b: Config) -> bool:
-    # RoPE counts by the frequencies that it gives, which are an attribute of the model.
-    specs_a, specs_b = ([replace(spec, rope=Rope(1.0)) for spec in config.attention_specs] for config in (a, b))
+    """Whether two configs give models that compute the same."""
+    # RoPE is left out here. It is compared below through its frequencies, which are an attribute of the model.
+    specs_a = [replace(spec, rope=Rope(1.0)) for spec in a.attention_specs]
+    specs_b = [replace(spec, rope=Rope(1.0)) for spec in b.attention_specs]
     if not is_same(specs_a, specs_b) or tensor_shapes(a) != tensor_shapes(b):
         return False
-    modules_a, modules_b = (dict(skeleton(config).named_modules()) for config in (a, b))
+    modules_a = dict(skeleton(a).named_modules())
+    modules_b = dict(skeleton(b).named_modules())
     if modules_a.keys() != modules_b.keys():
         return False
     return not any(_changed_attribute(modules_a[path], module) for path, module in modules_b.items())
 
 
 def _differences(module: nn.Module | None, built: nn.Module | None, path: str) -> Iterator[str]:
+    """A phrase for each way in which `module` differs from `built`, which is what its config gives."""
     place = path or "it"
     if module is None or built is None:
         yield f"{place} was {'removed' if module is None else 'added'}"
@@ -126,12 +135,15 @@ def _differences(module: nn.Module | None, built: nn.Module | None, path: str) -
     if type(module) is not type(built):
         yield f"{place} is a {type(module).__name__}, where its config gives a {type(built).__name__}"
         return
-    if foreign_code := _foreign_code(module):
+    foreign_code = _foreign_code(module)
+    if foreign_code:
         yield f"{place} {foreign_code}"
     prefix = f"{path}." if path else ""
-    if name := _changed_attribute(module, built):
+    name = _changed_attribute(module, built)
+    if name:
         yield f"{prefix}{name} is not what its config gives"
-    children, built_children = _children(module), _children(built)
+    children = _children(module)
+    built_children = _children(built)
     if isinstance(module, Matrix):
         children.pop("adapters", None)
         yield from _adapter_differences(module, f"{prefix}adapters")
@@ -148,7 +160,9 @@ def _adapter_differences(matrix: Matrix, path: str) -> Iterator[str]:
     for index, adapter in enumerate(matrix.adapters):
         if type(adapter) is not LowRank:
             yield f"{path}.{index} is a {type(adapter).__name__}, which cannot be merged"
-        elif foreign_code := _foreign_code(adapter):
+            continue
+        foreign_code = _foreign_code(adapter)
+        if foreign_code:
             yield f"{path}.{index} {foreign_code}"
 
 
@@ -181,9 +195,9 @@ def _is_own_method(module: nn.Module, name: str) -> bool:
 
 
 def _changed_attribute(module: nn.Module, built: nn.Module) -> str | None:
-    """An attribute that the class does not know of is a user's note, which nothing reads."""
+    """The first attribute that differs. Those that the user added are ignored, since the class never reads them."""
     for name in vars(built) | vars(module):
-        if name.startswith("_") or name in _NOT_CONSTANTS or callable(getattr(type(built), name, None)):
+        if name.startswith("_") or name in _IGNORED_ATTRIBUTES or callable(getattr(type(built), name, None)):
             continue
         value = getattr(module, name, _ABSENT)
         if name == "frequencies" and isinstance(value, dict):  # an earlier config may have left other kinds there

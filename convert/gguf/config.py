@@ -1,4 +1,4 @@
-"""A model's `Config` from GGUF metadata and back, and the tensors that go with it."""
+"""Reads and writes a model's `Config` as GGUF metadata, and lists the tensors that its GGUF needs."""
 
 import json
 from collections.abc import Mapping
@@ -12,11 +12,12 @@ from ..checkpoint import Stored
 from ..fields import Fields
 from ..fitting import check_layer_count, stacked_shapes, tensor_shapes
 
-# Begins the keys of config fields that the architecture has no GGUF key for. Each holds the field's value as JSON.
+# The prefix of our keys for config fields that have no GGUF key. Each holds the field's value as JSON.
 EXTRA_SETTINGS = "gemma3n_only."
 
 
 def own_keys(architecture: GGUFFormat, metadata: Fields) -> Fields:
+    """The keys under the architecture's prefix, such as "llama."."""
     return Fields(metadata.values, metadata.origin, f"{architecture.name}.")
 
 
@@ -33,15 +34,14 @@ def read_config(architecture: GGUFFormat, metadata: Fields, tensors: Mapping[str
     if not names:
         return architecture.make_config(keys.origin, values)
     try:
-        return architecture.make_config(
-            keys.origin, values | {name: json.loads(extra.get(name, str)) for name in names}
-        )
+        extra_values = {name: json.loads(extra.get(name, str)) for name in names}
+        return architecture.make_config(keys.origin, values | extra_values)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise BadCheckpoint(f"{keys.origin} has a damaged key among {EXTRA_SETTINGS}*: {error}") from None
 
 
 def extra_settings(config: Config, names: list[str]) -> dict[str, str]:
-    """The keys for those of these fields that are plain values, or tuples of them."""
+    """Our keys for these config fields. A field that JSON cannot hold is left out."""
     plain = (bool, int, float, str, tuple, type(None))
     values = {field.name: getattr(config, field.name) for field in fields(config) if field.name in names}
     return {EXTRA_SETTINGS + name: json.dumps(value) for name, value in values.items() if isinstance(value, plain)}
@@ -59,7 +59,9 @@ def gguf_layout(config: Config) -> dict[str, tuple[tuple[int, ...], list[str]]]:
     for name, shape in {**tensor_shapes(config), **stacked_shapes(config)}.items():
         stored = architecture.gguf_name(name)
         parts = [*layout[stored][1], name] if stored in layout else [name]
-        layout[stored] = ((len(parts), *shape) if stored in architecture.gguf_stacks else shape, parts)
+        if stored in architecture.gguf_stacks:
+            shape = (len(parts), *shape)
+        layout[stored] = (shape, parts)
     return layout
 
 

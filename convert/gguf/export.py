@@ -1,4 +1,4 @@
-"""Plans the GGUF files of a model."""
+"""Plans the GGUF files of a model: its tensors, their types, its metadata and its shards."""
 
 import dataclasses
 import math
@@ -43,7 +43,7 @@ def plan_gguf(
 ) -> list[OutputFile]:
     """`config` and `tensors` are the checkpoint's, or a slice's."""
     config, tensors = gguf_format_of(config).for_gguf(config, tensors)
-    imatrix = options.imatrix and ImportanceMatrix(options.imatrix, checkpoint.config, config)
+    imatrix = ImportanceMatrix(options.imatrix, checkpoint.config, config) if options.imatrix else None
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
         outputs = _weighted(outputs, imatrix, set(checkpoint.unused))
@@ -61,7 +61,8 @@ def plan_gguf(
         warn(f"{unknown[0]} is a new key, which no reader knows. The model's own begin with {config.architecture}.")
     if options.overrides:
         config = _overridden(config, metadata, outputs)
-    if broken := _llama_cpp_assumes(config, metadata):
+    broken = _llama_cpp_assumes(config, metadata)
+    if broken:
         metadata["general.architecture"] += ONLY_HERE
         assumed = "; ".join(broken)
         warn(f"llama.cpp won't run this model, so the file is marked as for gemma3n only. It assumes {assumed}")
@@ -70,13 +71,15 @@ def plan_gguf(
 
 def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, OutputTensor]:
     """The tensors that llama.cpp requires, in its names and shapes, and in the source's types."""
-    # It wants K and V in every layer. What the source lacks is written as zeros.
     architecture = gguf_format_of(config)
     outputs: dict[str, OutputTensor] = {}
     for name, (shape, sources) in gguf_layout(architecture.with_unused(architecture.padded(config))).items():
         parts = [architecture.tensor_for_gguf(tensors[source], config) for source in sources if source in tensors]
-        like = parts or outputs[f"blk.0.{name.split('.', 2)[2]}"].parts
-        kinds = {part.stored.type for part in like}
+        if parts:
+            kinds = {part.stored.type for part in parts}
+        else:  # llama.cpp wants K and V in every layer. Missing ones are written as zeros, in the type of layer 0's
+            in_first_layer = outputs[f"blk.0.{name.split('.', 2)[2]}"]
+            kinds = {part.stored.type for part in in_first_layer.parts}
         outputs[name] = OutputTensor(shape, kinds.pop() if len(kinds) == 1 else "F32", parts)
     outputs |= {name: outputs[original] for name, original in architecture.gguf_copies.items()}
     if has_rope_factors(config):
@@ -86,22 +89,27 @@ def _arranged(config: Config, tensors: dict[str, Selection]) -> dict[str, Output
 
 
 def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptions) -> dict[str, OutputTensor]:
+    """Gives each tensor a type: the one that `tensor_types` chooses, or else the mix's, or else its own."""
     matrices = [name for name, tensor in outputs.items() if not needs_float32(name, tensor.shape, config)]
-    kinds, chosen = dict.fromkeys(outputs, "F32"), options.chosen_types(matrices)
+    kinds = dict.fromkeys(outputs, "F32")
+    chosen = options.chosen_types(matrices)
     for name in matrices:
-        tensor, width = outputs[name], outputs[name].shape[-1]
-        mixed = options.mix and matrix_type(name, width, options.mix, config, options.imatrix is not None)
+        tensor = outputs[name]
+        width = tensor.shape[-1]
+        mixed = matrix_type(name, width, options.mix, config, options.imatrix is not None) if options.mix else None
         kept = tensor.type if tensor.is_copied or tensor.type in WRITABLE_TYPES else "Q8_0"
         if kept not in DENSE_TYPES and any(part.update for part in tensor.parts):
             kept = "F16"  # most of an adapter's changes are smaller than a step between quantized values
         kinds[name] = fitted(chosen.get(name) or mixed or kept, width)
-    if unfit := [name for name in chosen if kinds[name] != chosen[name]]:
+    unfit = [name for name in chosen if kinds[name] != chosen[name]]
+    if unfit:
         name = unfit[0]
         warn(f"{name} gets {kinds[name]}: its rows of {outputs[name].shape[-1]} are not whole blocks of {chosen[name]}")
     return {name: replace(tensor, type=kinds[name]) for name, tensor in outputs.items()}
 
 
 def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unused: set[str]) -> dict[str, OutputTensor]:
+    """Attaches each matrix's importance, which weights its quantization errors."""
     found = {
         name: imatrix.importance(name, tensor.parts[0])
         for name, tensor in outputs.items()
@@ -114,52 +122,74 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
         )
     if not has_libgguf():
         raise MissingExtra("quantizing with an importance matrix needs the libgguf package: pip install libgguf")
-    if missing := [name for name, importance in found.items() if importance is None and name.startswith("blk.")]:
+    missing = [name for name, importance in found.items() if importance is None and name.startswith("blk.")]
+    if missing:
         warn(f"the importance matrix has no data for {len(missing)} of the layers' matrices, such as {missing[0]}")
     return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
 
 
 def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:
     quantized = [tensor for tensor in outputs.values() if tensor.type not in DENSE_TYPES and not tensor.is_copied]
-    if (searched := {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}) and not has_libgguf():
-        raise InvalidArgument(f"quantizing to {min(searched)} needs the libgguf package. Install it, or choose q8_0")
-    if again := sum(tensor.parts[0].stored.packing is not None for tensor in quantized):
-        warn(f"{again} quantized tensors are quantized again, which adds error. Start from bf16 weights if you can")
+    libgguf_types = {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}
+    if libgguf_types and not has_libgguf():
+        raise InvalidArgument(
+            f"quantizing to {min(libgguf_types)} needs the libgguf package. Install it, or choose q8_0"
+        )
+    requantized = sum(tensor.parts[0].stored.packing is not None for tensor in quantized)
+    if requantized:
+        warn(
+            f"{requantized} quantized tensors are quantized again, which adds error. Start from bf16 weights if you can"
+        )
 
 
 def _metadata(
     checkpoint: Checkpoint, config: Config, outputs: dict[str, OutputTensor], mix: str | None
 ) -> dict[str, Any]:
-    """The source's keys are carried over, but for those that no longer hold."""
-    stale = ["split.", "general.alignment", EXTRA_SETTINGS, f"{config.architecture}."]
-    stale += ["general.file_type"] * (mix is not None)
-    stale += ["quantize."] * (not all(tensor.is_copied for tensor in outputs.values()))
-    stale += ["general.size_label", "general.parameter_count"] * (config != checkpoint.config)
-    carried = {key: value for key, value in checkpoint.gguf_values.items() if not key.startswith(tuple(stale))}
-
-    weights: Counter[str] = Counter()
-    for tensor in outputs.values():
-        weights[tensor.type] += math.prod(tensor.shape)
-    commonest = [number for kind, _ in weights.most_common() for main, number in MIXES.values() if main == kind]
+    carried = _carried_keys(checkpoint, config, outputs, mix)
     metadata = config_metadata(config) | {
         f"{config.architecture}.vocab_size": config.vocab_size,
         "general.type": "model",
         "general.name": model_name(checkpoint.path).removesuffix(".gguf"),
-        "general.file_type": MIXES[mix][1] if mix else commonest[0],
+        "general.file_type": MIXES[mix][1] if mix else _file_type(outputs),
         "general.quantization_version": 2,
     }
     metadata |= prefixed(config, gguf_format_of(config).padding_keys(config))
     for key, option in SAMPLING_KEYS.items():
-        if (value := checkpoint.sampling.get(option)) is not None:
+        value = checkpoint.sampling.get(option)
+        if value is not None:
             metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
     if "tokenizer.ggml.tokens" not in carried:
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
-    metadata |= {SUPPRESSED: checkpoint.suppressed} if checkpoint.suppressed else {}
+    if checkpoint.suppressed:
+        metadata[SUPPRESSED] = checkpoint.suppressed
     metadata |= prefixed(config, pooling_keys(checkpoint))
     if checkpoint.chat_template:
         metadata["tokenizer.chat_template"] = checkpoint.chat_template.source
     return metadata
+
+
+def _carried_keys(
+    checkpoint: Checkpoint, config: Config, outputs: dict[str, OutputTensor], mix: str | None
+) -> dict[str, bytes]:
+    """The metadata of a GGUF source that is still true of the result."""
+    stale = ["split.", "general.alignment", EXTRA_SETTINGS, f"{config.architecture}."]
+    if mix is not None:
+        stale.append("general.file_type")
+    if not all(tensor.is_copied for tensor in outputs.values()):
+        stale.append("quantize.")
+    if config != checkpoint.config:
+        stale += ["general.size_label", "general.parameter_count"]
+    return {key: value for key, value in checkpoint.gguf_values.items() if not key.startswith(tuple(stale))}
+
+
+def _file_type(outputs: dict[str, OutputTensor]) -> int:
+    """llama.cpp's number for the first mix whose main type holds the most weights."""
+    weights: Counter[str] = Counter()
+    for tensor in outputs.values():
+        weights[tensor.type] += math.prod(tensor.shape)
+    numbers = [number for kind, _ in weights.most_common() for main_type, number in MIXES.values() if main_type == kind]
+    return numbers[0]
 
 
 def _missing_settings(
@@ -170,7 +200,7 @@ def _missing_settings(
     without_vocabulary = {key: value for key, value in metadata.items() if key not in _VOCABULARY_KEYS}
 
     def lost_with(more: dict[str, str]) -> list[str]:
-        found = read_config(architecture, _as_read(without_vocabulary | more, "the file"), _shapes(outputs))
+        found = read_config(architecture, _as_read(without_vocabulary | more, "the file"), _stand_ins(outputs))
         found = architecture.completed(replace(checkpoint, config=found)).config
         return lost_settings(architecture.padded(config), found)
 
@@ -179,7 +209,8 @@ def _missing_settings(
     except BadCheckpoint:  # its keys alone describe no valid model
         lost = [field.name for field in dataclasses.fields(config) if field.name != "tied_head"]
     extra = extra_settings(architecture.padded(config), lost)
-    if lost and (still_lost := lost_with(extra)):
+    still_lost = lost_with(extra) if lost else []
+    if still_lost:
         raise InvalidArgument(
             f"a GGUF of {config.architecture} has no place for {describe_lost(config, still_lost)}. "
             "Build the model without that, or keep its state_dict with torch.save"
@@ -200,7 +231,7 @@ def _as_read(metadata: dict[str, Any], origin: object) -> Fields:
         return Fields(GGUFFile(Path(folder) / "header").fields.values, origin)
 
 
-def _shapes(outputs: dict[str, OutputTensor]) -> dict[str, Stored]:
+def _stand_ins(outputs: dict[str, OutputTensor]) -> dict[str, Stored]:
     """Stand-ins for the tensors, from which a config is read. Only RoPE's factors have values."""
     shapes = {name: Stored(torch.empty(tensor.shape, device="meta")) for name, tensor in outputs.items()}
     if ROPE_FACTORS in outputs:
@@ -209,17 +240,19 @@ def _shapes(outputs: dict[str, OutputTensor]) -> dict[str, Stored]:
 
 
 def _overridden(config: Config, metadata: dict[str, Any], outputs: dict[str, OutputTensor]) -> Config:
-    """The config that a reader will find, if it can load the file."""
-    origin, architecture = Path("the overridden metadata"), gguf_format_of(config)
+    """The config that a reader will find after the overrides. Raises if the file would not load."""
+    origin = Path("the overridden metadata")
+    architecture = gguf_format_of(config)
     fields = _as_read(metadata, origin)
     try:
-        found = read_config(architecture, fields, _shapes(outputs))
+        found = read_config(architecture, fields, _stand_ins(outputs))
         tokenizer = read_tokenizer(origin, architecture, fields)
         sampling = sampling_defaults(Fields(fields.values, origin, "general.sampling."), SAMPLING_KEYS)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
     for option, value in sampling.items():
-        if not 0 <= value <= (1 if option.endswith("_p") else 1e9) or (option == "repetition_penalty" and not value):
+        limit = 1 if option.endswith("_p") else 1e9
+        if not 0 <= value <= limit or (option == "repetition_penalty" and value == 0):
             raise InvalidArgument(f"{origin} gives {option} the impossible value {value}")
     sizes = {fields.raw(f"{config.architecture}.vocab_size"), len(tokenizer) if tokenizer else config.vocab_size}
     if sizes != {config.vocab_size}:
@@ -243,5 +276,6 @@ def _files(
             "split.tensors.count": np.int32(len(outputs)),
         }
         shard = f"{Path(name).stem}-{index + 1:05}-of-{len(groups):05}.gguf"
-        files.append(gguf_file(shard, split if index else metadata | split, group))
+        shard_metadata = metadata | split if index == 0 else split
+        files.append(gguf_file(shard, shard_metadata, group))
     return files

@@ -5,9 +5,10 @@
 
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +20,13 @@ from ...kernels.unpack import block_size, can_unpack
 from ..checkpoint import DENSE_TYPES, Stored
 from ..diagnose import cut_short, diagnose
 from ..fields import Fields
+from ..output import aligned
 
+_T = TypeVar("_T")
 MAGIC = b"GGUF"
-STRING, ARRAY = 8, 9
+# GGUF's codes for the types of metadata. Each scalar's is mapped to its letter in the struct module.
+STRING = 8
+ARRAY = 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_NESTING = 4
 _MAX_ENTRIES = 1 << 24  # far beyond any vocabulary; a damaged count must not fill memory with Python objects
@@ -56,14 +61,15 @@ class GGUFFile:
         if version not in (2, 3):
             found = "big-endian" if version in (2 << 24, 3 << 24) else f"version {version}"
             raise UnsupportedModel(f"{path} is a {found} GGUF; little-endian versions 2 and 3 are supported")
-        tensor_count, key_count = self._count(24), self._count(13)
-        self.encoded_values: dict[str, bytes] = {}  # each behind its type code, which `fields` does not keep
+        tensor_count = self._count(least_bytes_each=24)
+        key_count = self._count(least_bytes_each=13)
+        self.encoded_values: dict[str, bytes] = {}  # raw, with their type codes, so that a conversion can copy them
         self.fields = Fields(self._entries(key_count, self._metadata_value), path)
         self.infos: dict[str, TensorInfo] = self._entries(tensor_count, self._tensor_info)
         alignment = self.fields.get("general.alignment", int, 32)
         if alignment < 1 or alignment & (alignment - 1):
             raise self._damaged(f"its alignment, {alignment}, is not a power of two")
-        self.data_start = self._at + -self._at % alignment
+        self.data_start = aligned(self._at, alignment)
         self._check_extents(alignment)
 
     def tensor(self, name: str) -> Stored:
@@ -78,7 +84,8 @@ class GGUFFile:
         return BadCheckpoint(f"{self.path} is damaged: {problem}")
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        start = self._at
+        self._at += size
         if self._at > len(self._map):
             raise cut_short(self.path, self._at, len(self._map))
         return self._map[start : self._at]
@@ -87,19 +94,27 @@ class GGUFFile:
         return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
 
     def _count(self, least_bytes_each: int) -> int:
+        """Reads a count of entries, and checks that so many can fit in the rest of the file."""
         count = self._scalar("Q")
-        if (needed := self._at + count * least_bytes_each) > len(self._map):
+        needed = self._at + count * least_bytes_each
+        if needed > len(self._map):
             raise cut_short(self.path, needed, len(self._map))
         if count > _MAX_ENTRIES:
             raise self._damaged(f"its header has a list of {count:,} entries; the limit is {_MAX_ENTRIES:,}")
         return count
 
     def _strings(self, count: int) -> list[str]:
-        data, at, length_at, strings = self._map, self._at, struct.Struct("<Q").unpack_from, []
+        """The loop uses only local names, because a vocabulary has hundreds of thousands of strings."""
+        data = self._map
+        at = self._at
+        length_at = struct.Struct("<Q").unpack_from
+        strings = []
         size = len(data)
         for _ in range(count):
             start = at + 8
-            at = start + (length_at(data, at)[0] if start <= size else 0)
+            if start > size:
+                raise cut_short(self.path, start, size)
+            at = start + length_at(data, at)[0]
             if at > size:
                 raise cut_short(self.path, at, size)
             if at - start > _MAX_ENTRIES * 8:
@@ -108,7 +123,7 @@ class GGUFFile:
         self._at = at
         return strings
 
-    def _entries(self, count: int, read: Any) -> dict[str, Any]:
+    def _entries(self, count: int, read: Callable[[str], _T]) -> dict[str, _T]:
         entries = {}
         for _ in range(count):
             (name,) = self._strings(1)
@@ -118,7 +133,8 @@ class GGUFFile:
         return entries
 
     def _metadata_value(self, key: str) -> Any:
-        start, value = self._at, self._value(self._scalar("I"))
+        start = self._at
+        value = self._value(self._scalar("I"))
         self.encoded_values[key] = self._map[start : self._at]
         return value
 
@@ -132,9 +148,12 @@ class GGUFFile:
         kind = self._scalar("I")
         if kind in SCALARS:
             dtype = np.dtype("<" + SCALARS[kind])
-            return np.frombuffer(self._take(self._count(dtype.itemsize) * dtype.itemsize), dtype).tolist()
+            count = self._count(dtype.itemsize)
+            return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
         count = self._count(8)
-        return self._strings(count) if kind == STRING else [self._value(kind, depth + 1) for _ in range(count)]
+        if kind == STRING:
+            return self._strings(count)
+        return [self._value(kind, depth + 1) for _ in range(count)]
 
     def _tensor_info(self, name: str) -> TensorInfo:
         from gguf import GGMLQuantizationType
@@ -143,7 +162,8 @@ class GGUFFile:
         if not 1 <= rank <= 4:
             raise self._damaged(f"tensor {name:.80} has {rank} dimensions")
         shape = tuple(self._scalar("Q") for _ in range(rank))[::-1]
-        code, offset = self._scalar("I"), self._scalar("Q")
+        code = self._scalar("I")
+        offset = self._scalar("Q")
         try:
             kind = GGMLQuantizationType(code).name
         except ValueError:

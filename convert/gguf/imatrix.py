@@ -1,4 +1,4 @@
-"""Importance matrices as llama.cpp has them: for each matrix, the summed squares of every input column."""
+"""Importance matrices (llama.cpp's imatrix): for each matrix, the summed squares of every input column."""
 
 import re
 from collections.abc import Iterator
@@ -21,10 +21,13 @@ from .file import GGUFFile, is_gguf
 from .imatrix_dat import Measurements, is_dat, read_dat
 from .write import gguf_file
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 
 
 class Collector:
+    """Measures an importance matrix while a model runs."""
+
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor] = {}
@@ -47,8 +50,10 @@ class Collector:
             sums = rows.new_zeros(module.count, rows.shape[1]).index_add(0, chosen, rows)
             counts = chosen.bincount(minlength=module.count)[:, None]
         else:
-            sums, counts = squares.flatten(0, -2).sum(0).cpu().double(), torch.tensor([squares[..., 0].numel()])
-        self._sums[name], self._counts[name] = self._sums.get(name, 0) + sums, self._counts.get(name, 0) + counts
+            sums = squares.flatten(0, -2).sum(0).cpu().double()
+            counts = torch.tensor([squares[..., 0].numel()])
+        self._sums[name] = self._sums.get(name, 0) + sums
+        self._counts[name] = self._counts.get(name, 0) + counts
 
     def file(self, name: str, dataset: str, chunks: int, chunk_size: int) -> OutputFile:
         values: dict[str, Tensor] = {}
@@ -69,7 +74,8 @@ class ImportanceMatrix:
     """A file that was collected on the `source` model, or on the `result` of slicing it."""
 
     def __init__(self, path: Path, source: Config, result: Config) -> None:
-        self._path, self._architecture = path, gguf_format_of(source)
+        self._path = path
+        self._architecture = gguf_format_of(source)
         self._measured = _read(path)
         numbers = (re.match(r"blk\.(\d{1,9})\.", name) for name in self._measured.sums)
         layers = 1 + max((int(number[1]) for number in numbers if number), default=-1)
@@ -79,21 +85,26 @@ class ImportanceMatrix:
 
     def importance(self, name: str, matrix: Selection) -> Tensor | None:
         """The mean square [columns] of the inputs of the result's matrix with this GGUF name, if the file has it."""
-        name = self._architecture.gguf_name(matrix.name) if self._numbered_as_source else name
+        if self._numbered_as_source:
+            name = self._architecture.gguf_name(matrix.name)
         # The experts' gate and up matrices have one input, and may be joined in one file and apart in another.
         alike = [name, *(re.sub("(gate_up|gate|up)_exps", f"{each}_exps", name) for each in ("gate", "gate_up"))]
-        if not (name := next(filter(self._measured.sums.__contains__, alike), "")):
+        present = [each for each in alike if each in self._measured.sums]
+        if not present:
             return None
-        sums, counts = self._measured.sums[name], self._measured.counts[name]
+        name = present[0]
+        sums = self._measured.sums[name]
+        counts = self._measured.counts[name]
         width = matrix.shape[-1]
         # All experts or heads of a stack count as one, so that rare ones have data too.
         if ("_exps" in name and len(sums) % width == 0) or len(sums) == len(counts) * width:
-            sums, counts = sums.view(-1, width).sum(0), counts.sum()[None]
+            sums = sums.view(-1, width).sum(0)
+            counts = counts.sum()[None]
         if len(sums) not in (width, matrix.stored.shape[-1]) or len(counts) != 1:
             raise BadCheckpoint(f"{self._path} is another model's: its {name} has {len(sums)} columns, not {width}")
         if not all(values.isfinite().all() and values.min() >= 0 for values in (sums, counts)):
             raise BadCheckpoint(f"{self._path} is damaged: {name} has negative, NaN or infinite entries")
-        if len(sums) > width:
+        if len(sums) > width:  # measured before slicing
             sums = torch.cat([sums[span.start : span.stop] for span in matrix.columns or ()])
         return sums / counts if counts and sums.any() else None
 
@@ -110,7 +121,8 @@ class ImportanceMatrix:
 
 def _read(path: Path) -> Measurements:
     if is_gguf(path):
-        if (measured := _read_gguf(GGUFFile(path))).sums:
+        measured = _read_gguf(GGUFFile(path))
+        if measured.sums:
             return measured
     elif is_dat(path):
         return read_dat(path)
@@ -121,8 +133,10 @@ def _read(path: Path) -> Measurements:
 
 def _read_gguf(file: GGUFFile) -> Measurements:
     names = [name.removesuffix(_SUMS) for name in file.infos if name.endswith(_SUMS)]
-    if missing := [name + _COUNTS for name in names if name + _COUNTS not in file.infos]:
+    missing = [name + _COUNTS for name in names if name + _COUNTS not in file.infos]
+    if missing:
         raise BadCheckpoint(f"{file.path} lacks the tensor {missing[0]}")
-    sums, counts = ({n: file.tensor(n + suffix).dequantize().flatten() for n in names} for suffix in (_SUMS, _COUNTS))
+    sums = {name: file.tensor(name + _SUMS).dequantize().flatten() for name in names}
+    counts = {name: file.tensor(name + _COUNTS).dequantize().flatten() for name in names}
     dataset = next(iter(file.fields.items("imatrix.datasets", str, [])), None)
     return Measurements(sums, counts, dataset, file.fields.get("imatrix.chunk_count", int, None))

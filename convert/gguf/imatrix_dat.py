@@ -45,17 +45,22 @@ def read_dat(path: Path) -> Measurements:
         return stream.read(size)
 
     def number() -> int:
-        if (value := int.from_bytes(take(4), "little", signed=True)) < 0:
+        value = int.from_bytes(take(4), "little", signed=True)
+        if value < 0:
             raise BadCheckpoint(f"{path} is damaged: it has the count {value} at byte {stream.tell() - 4}")
         return value
 
     def text() -> str:
         return take(number()).decode(errors="replace")
 
-    sums, counts = {}, {}
+    sums = {}
+    counts = {}
     for _ in range(number()):
-        name, calls = text(), number()
+        name = text()
+        calls = number()
         sums[name] = torch.tensor(np.frombuffer(take(4 * number()), "<f4"))
         counts[name] = torch.tensor([float(calls or 1)])  # without calls, the sums are means already
-    chunks, dataset = (number(), text()) if stream.tell() < len(data) else (None, None)
-    return Measurements(sums, counts, dataset, chunks)
+    if stream.tell() == len(data):
+        return Measurements(sums, counts, dataset=None, chunks=None)
+    chunks = number()
+    return Measurements(sums, counts, dataset=text(), chunks=chunks)

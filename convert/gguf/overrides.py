@@ -1,4 +1,4 @@
-"""GGUF metadata that the user sets."""
+"""Overrides of GGUF metadata (--override-kv)."""
 
 from typing import Any
 
@@ -17,9 +17,7 @@ def gguf_override(key: str, value: Any, current: Any) -> Any:
     """A key keeps its type, because llama.cpp refuses a file in which it has another."""
     if key.startswith(_LAYOUT_KEYS):
         raise InvalidArgument(f"{key} describes the file's own layout, so it cannot be overridden")
-    codes = [] if current is None else np.frombuffer(encoded(current)[:8].ljust(8, b"\0"), "<I").tolist()
-    is_list = codes[:1] == [ARRAY]
-    code = codes[is_list] if codes else None
+    code, is_list = _type_of(current)
     value = parsed(key, value, code == STRING and not is_list)
     items = value if isinstance(value, list) else [value]
     kinds = set(map(type, items))
@@ -30,11 +28,31 @@ def gguf_override(key: str, value: Any, current: Any) -> Any:
     else:
         fits = kinds <= {str}
     if not fits or (code is not None and is_list != isinstance(value, list)):
-        what = "text" if code == STRING else np.dtype(SCALARS[code]).name if code in SCALARS else "numbers or text"
-        raise InvalidArgument(f"{key} holds {'a list of ' * is_list}{what}, so it cannot be {value!r:.60}")
+        what = f"a list of {_type_name(code)}" if is_list else _type_name(code)
+        raise InvalidArgument(f"{key} holds {what}, so it cannot be {value!r:.60}")
     try:
         with np.errstate(over="raise"):
-            encoded(np.array(value, SCALARS[code]) if code in SCALARS else value)
+            typed = np.array(value, SCALARS[code]) if code in SCALARS else value
+            encoded(typed)  # raises if a number is out of range
     except (OverflowError, FloatingPointError):
         raise InvalidArgument(f"{value!r:.60} is out of range for {key}") from None
-    return np.array(value, SCALARS[code]) if code in SCALARS else value
+    return typed
+
+
+def _type_of(value: Any) -> tuple[int | None, bool]:
+    """GGUF's type code for a value, or for its items if it is a list, and whether it is. A new key has no code."""
+    if value is None:
+        return None, False
+    data = encoded(value)
+    code = int.from_bytes(data[:4], "little")
+    if code == ARRAY:
+        return int.from_bytes(data[4:8], "little"), True
+    return code, False
+
+
+def _type_name(code: int | None) -> str:
+    if code == STRING:
+        return "text"
+    if code in SCALARS:
+        return np.dtype(SCALARS[code]).name
+    return "numbers or text"

@@ -1,4 +1,4 @@
-"""A GGUF model, single or split, as a `Checkpoint`."""
+"""Reads a GGUF model, in one file or in shards, as a `Checkpoint`."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import BadCheckpoint, ModelNotFound
 from ...model import Config
-from ...text import ChatTemplate
+from ...text import ChatTemplate, Tokenizer
 from ..architectures import gguf_architecture, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS
 from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults, special_tokens
@@ -49,8 +49,10 @@ def side_file_kind(fields: Fields) -> str | None:
 def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     """other_shards: for a split model whose files are not named as shards, such as Ollama's blobs."""
     shards = _open_shards(path, other_shards)
-    path, fields = shards[0].path, shards[0].fields
-    if kind := side_file_kind(fields):
+    path = shards[0].path
+    fields = shards[0].fields
+    kind = side_file_kind(fields)
+    if kind:
         raise BadCheckpoint(f"{path} is {kind}, not a language model. Pass the model that it belongs to")
     architecture = gguf_architecture(fields)
     stored = {
@@ -58,7 +60,8 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     }
     stored = architecture.from_gguf(_with_qkv_apart(path, stored), own_keys(architecture, fields))
     repaired = architecture.repaired(fields, stored)
-    fields = repaired or fields
+    if repaired:
+        fields = repaired
     config = read_config(architecture, fields, stored)
     stored.pop(ROPE_FACTORS, None)
     tensors, file_names = _rename(path, config, stored)
@@ -67,23 +70,36 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     config, tensors = architecture.unpadded(config, _in_our_row_order(config, tensors), own_keys(architecture, fields))
 
     tokenizer = read_tokenizer(path, architecture, fields)
-    if source := fields.get("tokenizer.chat_template", str, ""):
-        template: ChatTemplate | None = ChatTemplate(source)
-    else:
-        names = " ".join([path.name, *(fields.get(f"general.{key}", str, "") for key in ("name", "finetune"))])
-        template = fallback_template(
-            tokenizer, architecture.usual_template(config), names, architecture.is_known_tuned(fields)
-        )
-    sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
     values = shards[0].encoded_values
-    if repaired or not suits_llama_cpp(fields, config.vocab_size):  # a conversion then writes it afresh
+    template = _chat_template(path, fields, config, tokenizer)
+    sampling = sampling_defaults(Fields(fields.values, path, "general.sampling."), SAMPLING_KEYS)
+    if repaired or not suits_llama_cpp(fields, config.vocab_size):  # a conversion must then write the tokenizer anew
         values = {key: value for key, value in values.items() if not key.startswith("tokenizer.ggml.")}
-    norms = read_unshifted(config, fields)
-    files = tuple(shard.path for shard in shards)
-    checkpoint = Checkpoint(path, "GGUF", config, tensors, tokenizer, template, sampling, unused, norms, values)
-    checkpoint.files, checkpoint.suppressed = files, special_tokens(path, fields, SUPPRESSED, config.vocab_size)
-    checkpoint.pooling_config = gguf_pooling_config(own_keys(architecture, fields), architecture.usual_pooling_config)
+    checkpoint = Checkpoint(
+        path=path,
+        format="GGUF",
+        config=config,
+        tensors=tensors,
+        tokenizer=tokenizer,
+        chat_template=template,
+        sampling=sampling,
+        unused=unused,
+        unshifted_norms=read_unshifted(config, fields),
+        gguf_values=values,
+        files=tuple(shard.path for shard in shards),
+        suppressed=special_tokens(path, fields, SUPPRESSED, config.vocab_size),
+        pooling_config=gguf_pooling_config(own_keys(architecture, fields), architecture.usual_pooling_config),
+    )
     return architecture.completed(checkpoint)
+
+
+def _chat_template(path: Path, fields: Fields, config: Config, tokenizer: Tokenizer | None) -> ChatTemplate | None:
+    source = fields.get("tokenizer.chat_template", str, "")
+    if source:
+        return ChatTemplate(source)
+    architecture = gguf_format_of(config)
+    names = " ".join([path.name, fields.get("general.name", str, ""), fields.get("general.finetune", str, "")])
+    return fallback_template(tokenizer, architecture.usual_template(config), names, architecture.is_known_tuned(fields))
 
 
 def _open_shards(path: Path, others: Sequence[Path]) -> list[GGUFFile]:
@@ -98,7 +114,8 @@ def _open_shards(path: Path, others: Sequence[Path]) -> list[GGUFFile]:
         if number != index:
             raise BadCheckpoint(f"{shard.path} says that it is shard {number + 1}")
     names = [name for shard in shards for name in shard.infos]
-    if not len(names) == len(set(names)) == shards[0].fields.get("split.tensors.count", int, len(names)):
+    has_duplicates = len(set(names)) != len(names)
+    if has_duplicates or len(names) != shards[0].fields.get("split.tensors.count", int, len(names)):
         raise BadCheckpoint(f"the shards beside {path} do not belong together. Download them again")
     return shards
 
@@ -128,7 +145,8 @@ def _with_qkv_apart(path: Path, stored: dict[str, Stored]) -> dict[str, Stored]:
         if fused is None or output is None:
             tensors[name] = tensor
             continue
-        rows, q_rows = tensor.shape[0], output.shape[-1]
+        rows = tensor.shape[0]
+        q_rows = output.shape[-1]
         if rows <= q_rows or (rows - q_rows) % 2:
             raise BadCheckpoint(f"{path}: the {rows} rows of {name} are not {q_rows} of Q and as many of K as of V")
         v_start = q_rows + (rows - q_rows) // 2
@@ -142,7 +160,8 @@ def _with_qkv_apart(path: Path, stored: dict[str, Stored]) -> dict[str, Stored]:
 
 def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors under our names, with stacks taken apart, and the file's name for each."""
-    layout, stacks = widest_layout(config), gguf_format_of(config).gguf_stacks
+    layout = widest_layout(config)
+    stacks = gguf_format_of(config).gguf_stacks
     tensors = {}
     for name, tensor in stored.items():
         if name not in layout:
@@ -160,6 +179,10 @@ def _rename(path: Path, config: Config, stored: dict[str, Stored]) -> tuple[dict
 
 
 def _in_our_row_order(config: Config, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Whole rows move, still packed."""
-    orders = {name: gguf_format_of(config).gguf_row_order(name, t.shape[0], config) for name, t in tensors.items()}
-    return tensors | {name: tensors[name][order.argsort()] for name, order in orders.items() if order is not None}
+    """Undoes `gguf_row_order`. Whole rows move, so quantized ones stay packed."""
+    architecture = gguf_format_of(config)
+    reordered = {}
+    for name, tensor in tensors.items():
+        order = architecture.gguf_row_order(name, tensor.shape[0], config)
+        reordered[name] = tensor if order is None else tensor[order.argsort()]
+    return reordered

@@ -13,22 +13,26 @@ from .file import GGUFFile, is_gguf
 from .read import side_file_kind
 from .write import write_gguf
 
-ADAPTER, CONTROL_VECTOR = "a LoRA adapter", "a control vector"  # as `side_file_kind` names them
+# As `side_file_kind` names them.
+ADAPTER = "a LoRA adapter"
+CONTROL_VECTOR = "a control vector"
 
 
 def open_side_file(path: Path, kind: str) -> GGUFFile:
     if not path.exists():
         raise ModelNotFound(f"{path} does not exist; it should be {kind} on this machine")
     if not path.is_file() or not is_gguf(path):
-        raise (diagnose(path) if path.is_file() else None) or BadCheckpoint(f"{path} is not {kind} in GGUF form")
+        diagnosis = diagnose(path) if path.is_file() else None
+        raise diagnosis or BadCheckpoint(f"{path} is not {kind} in GGUF form")
     file = GGUFFile(path)
-    if (found := side_file_kind(file.fields)) != kind:
+    found = side_file_kind(file.fields)
+    if found != kind:
         raise BadCheckpoint(f"{path} is {found or 'a language model'}, not {kind}")
     return file
 
 
 def check_side_file(path: Path, kind: str, force: bool) -> None:
-    """Whether one of this kind may be written there. Even with `force`, it replaces no other kind of GGUF."""
+    """Raises unless a file of this kind may be written there. Even `force` replaces no other kind of GGUF."""
 
     def is_another_kind(path: Path) -> FileAccessError | None:
         if is_gguf(path) and side_file_kind(GGUFFile(path).fields) != kind:

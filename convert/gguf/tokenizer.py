@@ -1,4 +1,4 @@
-"""A tokenizer from GGUF metadata, and back."""
+"""Reads a tokenizer from GGUF metadata, and writes one as such metadata."""
 
 import re
 from dataclasses import replace
@@ -19,22 +19,28 @@ from ..caveats import warn
 from ..checkpoint import reading_tokenizer, special_tokens
 from ..diagnose import refuse_unread_tokenizer
 from ..fields import Fields
-from .other_vocabularies import READERS, written
+from .other_vocabularies import READERS, other_vocabulary_keys
 
 _PREFIX = "tokenizer.ggml."
-_WHOLE = "gemma3n_tokenizer_json"  # see _with_same_ids
-_SHOWN = re.compile(r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>')  # llama.cpp parses these out of a reply
-_USUAL_MARKERS = ("<bos>", "<s>", "[CLS]"), ("<eos>", "</s>", "[SEP]")  # for a file that names no BOS, or no EOS
+_TOKENIZER_JSON = "gemma3n_tokenizer_json"  # see _with_same_ids
+_VISIBLE_MARKER = re.compile(
+    r'<\|"\|>|<\|?(channel|tool_call|tool_response)\|?>'
+)  # llama.cpp parses these out of a reply
+_USUAL_BOS = ("<bos>", "<s>", "[CLS]")  # for a file that names none
+_USUAL_EOS = ("<eos>", "</s>", "[SEP]")
 
 
 def read_tokenizer(path: Path, architecture: GGUFFormat, metadata: Fields) -> Tokenizer | None:
     fields = Fields(metadata.values, path, _PREFIX)
     if "tokens" not in fields:
         return None
-    family, pieces = fields.get("model", str), fields.items("tokens", str)
-    if "merges" in fields and fields.raw("pre") == architecture.gguf_tokenizer is not None:  # Ollama's way to say it
-        family = fields.get("pre", str)
-    if family not in (known := ("llama", "gpt2", "gemma4", *READERS)):
+    family = fields.get("model", str)
+    pieces = fields.items("tokens", str)
+    own_family = architecture.gguf_tokenizer
+    if own_family and "merges" in fields and fields.raw("pre") == own_family:  # Ollama names the family in "pre"
+        family = own_family
+    known = ("llama", "gpt2", "gemma4", *READERS)
+    if family not in known:
         raise UnsupportedModel(f"{path} has a {family!r} tokenizer; supported: {', '.join(known)}")
     vocabulary = Vocabulary(pieces, fields.items("token_type", int, [Kind.NORMAL] * len(pieces)))
     if family == "llama":
@@ -46,12 +52,15 @@ def read_tokenizer(path: Path, architecture: GGUFFormat, metadata: Fields) -> To
 
     splitter = fields.get("pre", str, "gpt-2")
     with reading_tokenizer(path):
-        if _WHOLE in fields:
-            backend, adds_bos = TokenizersBackend.from_json(fields.get(_WHOLE, str), set()), False
+        if _TOKENIZER_JSON in fields:
+            backend = TokenizersBackend.from_json(fields.get(_TOKENIZER_JSON, str), set())
+            adds_bos = False
         elif family in READERS:
-            backend, adds_bos = READERS[family](fields, vocabulary), False
+            backend = READERS[family](fields, vocabulary)
+            adds_bos = False
         elif family == "gemma4":
-            backend, adds_bos = TokenizersBackend.from_merges(vocabulary), True
+            backend = TokenizersBackend.from_merges(vocabulary)
+            adds_bos = True
         elif family == "gpt2" and SPACE not in pieces:
             backend = TokenizersBackend.from_vocabulary(vocabulary, splitter)
             adds_bos = splitter.startswith(("llama", "tekken"))
@@ -61,16 +70,17 @@ def read_tokenizer(path: Path, architecture: GGUFFormat, metadata: Fields) -> To
             adds_space = fields.get("add_space_prefix", bool, architecture.adds_space_prefix)
             backend = SentencePieceBackend.from_vocabulary(vocabulary, adds_space)
             adds_bos = True
-    fields = fields.updated(
-        {"eos_token_id": fields.raw("eos_token_id") or fields.raw("seperator_token_id")} if family == "bert" else {}
-    )
-    bos, *eos = (
-        special_tokens(path, fields, key, len(pieces))
-        for key in ("bos_token_id", "eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
-    )
-    usual_bos, usual_eos = ([backend.controls[p] for p in usual if p in backend.controls] for usual in _USUAL_MARKERS)
-    bos_id = next(iter(bos + usual_bos), None)
-    eos_ids = [token for tokens in eos for token in tokens] or usual_eos
+    if family == "bert" and not fields.raw("eos_token_id"):
+        fields = fields.updated({"eos_token_id": fields.raw("seperator_token_id")})  # GGUF's spelling
+    bos_ids = special_tokens(path, fields, "bos_token_id", len(pieces))
+    if not bos_ids:
+        bos_ids = [backend.controls[piece] for piece in _USUAL_BOS if piece in backend.controls]
+    bos_id = bos_ids[0] if bos_ids else None
+    eos_ids = []
+    for key in ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id"):
+        eos_ids += special_tokens(path, fields, key, len(pieces))
+    if not eos_ids:
+        eos_ids = [backend.controls[piece] for piece in _USUAL_EOS if piece in backend.controls]
     if isinstance(backend, WorldBackend):  # llama.cpp also stops at a blank line, which only ends a turn
         return Tokenizer(backend, None, [0], adds_bos=False)
     pad_id = next((token for token in fields.items("padding_token_id", int, []) if 0 <= token < len(pieces)), None)
@@ -98,7 +108,8 @@ def suits_llama_cpp(metadata: Fields, table_rows: int) -> bool:
 def _scores(fields: Fields, pieces: list[str]) -> list[float]:
     if _has_real_scores(fields):
         return fields.items("scores", float)
-    if merges := fields.items("merges", str, []):
+    merges = fields.items("merges", str, [])
+    if merges:
         return scores_from_merges(pieces, merges)
     # SentencePiece lists its pieces from the best down, so their order can stand in for the scores.
     return [-float(token) for token in range(len(pieces))]
@@ -117,27 +128,7 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
         refuse_unread_tokenizer(origin)
         warn(f"{origin} has no tokenizer, so the result has none")
         return {_PREFIX + "model": "none"}
-    vocabulary, keys = written(tokenizer) or (vocabulary_of(tokenizer), {})
-    vocabulary = _resized(vocabulary, config.vocab_size)
-    if keys:
-        keys |= {
-            "tokens": vocabulary.pieces,
-            "token_type": list(map(int, vocabulary.kinds)),
-            "scores": vocabulary.scores or None,
-        }
-        keys = {key: value for key, value in keys.items() if value is not None}
-    elif vocabulary.scores and vocabulary.merges and gguf_format_of(config).gguf_tokenizer == "gemma4":
-        keys = _merged_keys(vocabulary)
-    elif vocabulary.scores:
-        keys = _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
-    else:
-        keys = {
-            "model": "gpt2",
-            "pre": _splitter(origin, tokenizer),
-            "tokens": vocabulary.pieces,
-            "token_type": [int(kind) for kind in vocabulary.kinds],
-            "merges": vocabulary.merges,
-        }
+    vocabulary, keys = _vocabulary_keys(origin, tokenizer, config)
     unknown = vocabulary.kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in vocabulary.kinds else None
     ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unknown": unknown, "padding": tokenizer.pad_id}
     # Readers know the usual end markers by name. llama.cpp has keys for two more, and we read a list of any length.
@@ -146,10 +137,38 @@ def tokenizer_metadata(origin: Path, tokenizer: Tokenizer | None, config: Config
     keys |= {
         f"{role}_token_id": token for role, token in ids.items() if token is not None and token < config.vocab_size
     }
-    keys |= {"add_bos_token": tokenizer.adds_bos} | ({"eos_token_ids": stops} if stops[2:] else {})
-    keys |= {"add_eos_token": True} if tokenizer.adds_eos else {}
+    keys["add_bos_token"] = tokenizer.adds_bos
+    if len(stops) > 2:
+        keys["eos_token_ids"] = stops
+    if tokenizer.adds_eos:
+        keys["add_eos_token"] = True
     keys |= gguf_format_of(config).tokenizer_keys(config)
     return _with_same_ids(origin, tokenizer, config, {_PREFIX + key: value for key, value in keys.items()})
+
+
+def _vocabulary_keys(origin: Path, tokenizer: Tokenizer, config: Config) -> tuple[Vocabulary, dict[str, Any]]:
+    """The vocabulary at the size of the model's table, and the keys that describe it."""
+    other = other_vocabulary_keys(tokenizer)
+    if other:
+        vocabulary, keys = other
+        vocabulary = _resized(vocabulary, config.vocab_size)
+        keys["tokens"] = vocabulary.pieces
+        keys["token_type"] = [int(kind) for kind in vocabulary.kinds]
+        if vocabulary.scores:
+            keys["scores"] = vocabulary.scores
+        return vocabulary, {key: value for key, value in keys.items() if value is not None}
+    vocabulary = _resized(vocabulary_of(tokenizer), config.vocab_size)
+    if vocabulary.scores and vocabulary.merges and gguf_format_of(config).gguf_tokenizer == "gemma4":
+        return vocabulary, _gemma4_keys(vocabulary)
+    if vocabulary.scores:
+        return vocabulary, _sentencepiece_keys(vocabulary) | {"add_space_prefix": tokenizer.backend.adds_space}
+    return vocabulary, {
+        "model": "gpt2",
+        "pre": _splitter(origin, tokenizer),
+        "tokens": vocabulary.pieces,
+        "token_type": [int(kind) for kind in vocabulary.kinds],
+        "merges": vocabulary.merges,
+    }
 
 
 def _with_same_ids(origin: Path, tokenizer: Tokenizer, config: Config, metadata: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +186,7 @@ def _with_same_ids(origin: Path, tokenizer: Tokenizer, config: Config, metadata:
     if metadata[_PREFIX + "model"] in ("llama", "t5") and isinstance(serialized, str):
         text = differing_text(tokenizer, again, odd_spacing=False)
         if text is None:
-            return metadata | {_PREFIX + _WHOLE: serialized}
+            return metadata | {_PREFIX + _TOKENIZER_JSON: serialized}
     raise UnsupportedModel(
         f"the tokenizer in {origin} has rules that a GGUF cannot hold: {text!r:.60} would get other ids. "
         "Convert the model to a folder instead"
@@ -181,7 +200,7 @@ def _resized(vocabulary: Vocabulary, size: int) -> Vocabulary:
         vocabulary,
         pieces=[piece or f"[PAD{token}]" for token, piece in enumerate(vocabulary.pieces[:size] + [""] * missing)],
         kinds=vocabulary.kinds[:size] + [Kind.UNUSED] * missing,
-        scores=vocabulary.scores and vocabulary.scores[:size] + [-10_000.0] * missing,
+        scores=vocabulary.scores[:size] + [-10_000.0] * missing if vocabulary.scores else [],
     )
 
 
@@ -191,7 +210,7 @@ def _splitter(origin: Path, tokenizer: Tokenizer) -> str:
 
     def words(serialized: Any) -> object:
         rule = Fast.from_str(serialized).pre_tokenizer
-        return rule and rule.pre_tokenize_str(PROSE)
+        return rule.pre_tokenize_str(PROSE) if rule else None
 
     found = words(tokenizer.backend.serialized())
     for name in SPLITTERS:
@@ -213,13 +232,13 @@ def _sentencepiece_keys(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _merged_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+def _gemma4_keys(vocabulary: Vocabulary) -> dict[str, Any]:
     kinds = zip(vocabulary.pieces, vocabulary.kinds, strict=True)
     return {
         "model": "gemma4",
         "tokens": vocabulary.pieces,
         "scores": vocabulary.scores,
-        "token_type": [int(Kind.USER_DEFINED if _SHOWN.fullmatch(piece) else kind) for piece, kind in kinds],
+        "token_type": [int(Kind.USER_DEFINED if _VISIBLE_MARKER.fullmatch(piece) else kind) for piece, kind in kinds],
         "merges": vocabulary.merges,
         "add_space_prefix": False,
     }

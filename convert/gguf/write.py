@@ -1,4 +1,4 @@
-"""The bytes of a GGUF file.
+"""Encodes a GGUF file's header, and plans or writes the file.
 
 `gguf.GGUFWriter` yields a header only into a file, but a dry run and the shard limit need its size before there is one.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...files.writing import check_replaceable
-from ..output import OutputFile, OutputTensor, write_files
+from ..output import OutputFile, OutputTensor, aligned, write_files
 from .file import ARRAY, MAGIC, SCALARS, STRING
 
 ALIGNMENT = 32
@@ -39,14 +39,16 @@ def header(metadata: Mapping[str, Any], tensors: Mapping[str, OutputTensor]) -> 
     parts += [_string(key) + encoded(value) for key, value in metadata.items()]
     offset = 0
     for name, tensor in tensors.items():
-        rank, code = len(tensor.shape), GGMLQuantizationType[tensor.type]
+        rank = len(tensor.shape)
+        code = GGMLQuantizationType[tensor.type]
         parts += [_string(name), struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), code, offset)]
-        offset += tensor.size + -tensor.size % ALIGNMENT
-    return b"".join(parts) + bytes(-sum(map(len, parts)) % ALIGNMENT)
+        offset += aligned(tensor.size, ALIGNMENT)
+    data = b"".join(parts)
+    return data.ljust(aligned(len(data), ALIGNMENT), b"\0")
 
 
 def encoded(value: Any) -> bytes:
-    """A value behind its type code. Bytes are such a value already.
+    """A metadata value, preceded by its type code. `bytes` are taken to be encoded already.
 
     NumPy's types are kept. Python's become what llama.cpp expects: uint32, int32 in a list, and float32.
     """
@@ -56,14 +58,21 @@ def encoded(value: Any) -> bytes:
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
-    numbers = np.asarray(value)
-    if not isinstance(value, np.ndarray | np.generic):
-        whole = "i" if numbers.ndim or value < 0 else "I"
-        numbers = np.array(value, {"b": "?", "f": "f"}.get(numbers.dtype.kind, whole))
+    numbers = _as_numpy(value)
     code = _CODES[numbers.dtype]
-    return (
-        struct.pack("<IIQ", ARRAY, code, len(numbers)) if numbers.ndim else struct.pack("<I", code)
-    ) + numbers.tobytes()
+    if numbers.ndim == 0:
+        return struct.pack("<I", code) + numbers.tobytes()
+    return struct.pack("<IIQ", ARRAY, code, len(numbers)) + numbers.tobytes()
+
+
+def _as_numpy(value: Any) -> np.ndarray:
+    numbers = np.asarray(value)
+    if isinstance(value, np.ndarray | np.generic) or numbers.dtype.kind == "b":
+        return numbers
+    if numbers.dtype.kind == "f":
+        return np.array(value, np.float32)
+    is_signed = numbers.ndim > 0 or value < 0
+    return np.array(value, np.int32 if is_signed else np.uint32)
 
 
 def _string(text: str) -> bytes:

@@ -1,4 +1,4 @@
-"""A model's `Config` from config.json and back, and generation_config.json."""
+"""Reads and writes config.json, and writes generation_config.json."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +13,7 @@ from ..fitting import check_layer_count
 from ..pooling_config import OWN_KEY, has_pooling_config
 from .names import text_tensor_names
 
-# Other spellings of what is written here, and what would describe the source or refer to its files.
+# Prefixes of the source's keys that are not copied. They repeat what is written here, or describe the source's files.
 _SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers", "auto_map", "quantization", "_")
 
 
@@ -33,13 +33,12 @@ def claims_quantization(outer: Fields) -> bool:
 
 
 def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
-    """The tensors' types decide, because merging or unpacking a quantized model often leaves its config as it was."""
-    name = next(
-        (name for name in text_tensor_names(types, hf_architecture(outer)) if types[name] not in DENSE_TYPES), None
-    )
-    if name and claims_quantization(outer):
-        raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
-    if name:
+    """Refuses quantized tensors. Their types decide, because a dequantized model often keeps its old config."""
+    for name in text_tensor_names(types, hf_architecture(outer)):
+        if types[name] in DENSE_TYPES:
+            continue
+        if claims_quantization(outer):
+            raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")
         raise UnsupportedModel(f"{outer.origin}: tensor {name} is {types[name]}; supported: {', '.join(DENSE_TYPES)}")
 
 
@@ -58,21 +57,29 @@ def config_json(checkpoint: Checkpoint, config: Config, kind: str) -> dict[str, 
 
 
 def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
-    values = {key: value for key, value in checkpoint.hf_generation.items() if not key.startswith(_SUPERSEDED)}
+    """A source folder's generation_config.json, or else one made from the checkpoint's sampling defaults."""
+    values = _token_ids(checkpoint)
     if checkpoint.hf_generation:
-        return _token_ids(checkpoint) | values
-    sampling = {key: value if key == "top_k" else short(value) for key, value in checkpoint.sampling.items()}
-    sampling = {**hf_format_of(checkpoint.config).hf_sampling, **sampling}
-    penalty = {key: sampling.pop(key) for key in ["repetition_penalty"] if key in sampling}
-    if sampling:  # transformers rejects sampling options beside greedy decoding
-        sampling = {"do_sample": False} if sampling.get("temperature") == 0 else sampling | {"do_sample": True}
-    suppressed = {"suppress_tokens": checkpoint.suppressed} if checkpoint.suppressed else {}
-    return _token_ids(checkpoint) | penalty | sampling | suppressed
+        return values | {key: each for key, each in checkpoint.hf_generation.items() if not key.startswith(_SUPERSEDED)}
+    sampling = dict(hf_format_of(checkpoint.config).hf_sampling)
+    for key, value in checkpoint.sampling.items():
+        sampling[key] = value if key == "top_k" else short(value)
+    if "repetition_penalty" in sampling:  # it applies to greedy decoding too
+        values["repetition_penalty"] = sampling.pop("repetition_penalty")
+    if sampling.get("temperature") == 0:
+        values["do_sample"] = False  # transformers rejects sampling options beside this
+    elif sampling:
+        values |= sampling
+        values["do_sample"] = True
+    if checkpoint.suppressed:
+        values["suppress_tokens"] = checkpoint.suppressed
+    return values
 
 
 def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
-    if (tokenizer := checkpoint.tokenizer) is None:
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
         return {}
-    stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.eos_id, token))
+    stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.eos_id, token))  # EOS first
     ids = {"bos": tokenizer.bos_id, "eos": stops if len(stops) > 1 else tokenizer.eos_id, "pad": tokenizer.pad_id}
     return {f"{role}_token_id": token for role, token in ids.items() if token is not None}

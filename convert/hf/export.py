@@ -5,7 +5,6 @@ import math
 import struct
 from collections import Counter
 from dataclasses import replace
-from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ class FolderPlan(NamedTuple):
 def plan_folder(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], options: WriteOptions
 ) -> FolderPlan:
-    """Of the text model. `config` and `tensors` are the checkpoint's, or a slice's."""
+    """The plan of a text-only folder. `config` and `tensors` are the checkpoint's, or a slice's."""
     config, tensors = arranged_for_folder(checkpoint, config, tensors)
     kind = options.mix.upper() if options.mix else lossless_type(tensors)
     outputs = folder_tensors(checkpoint, config, tensors, kind, keep_values=options.mix is None)
@@ -66,20 +65,21 @@ def arranged_for_folder(
 ) -> tuple[Config, dict[str, Selection]]:
     """The same model as a folder holds it. Refuses one whose config.json would be read as another model's."""
     architecture = hf_format_of(config)
-    way_on = "Write a GGUF instead, by ending the destination in .gguf"
+    advice = "Write a GGUF instead, by ending the destination in .gguf"
     config, tensors = architecture.for_folder(config, tensors)
     try:
         settings = Fields(config_json(checkpoint, config, "F32"), f"its {CONFIG}")
         found = read_config(settings, len(tensors))
     except BadCheckpoint as error:
-        raise InvalidArgument(f"a folder cannot hold this model: {error}. {way_on}") from None
+        raise InvalidArgument(f"a folder cannot hold this model: {error}. {advice}") from None
     found = architecture.completed(replace(checkpoint, config=found)).config
     if architecture.query_weights and not is_same(config.attention_scale, found.attention_scale):
         tensors = _with_scaled(tensors, architecture.query_weights, config.attention_scale / found.attention_scale)
         config = replace(config, attention_scale=found.attention_scale)
-    if lost := lost_settings(config, found):
+    lost = lost_settings(config, found)
+    if lost:
         raise InvalidArgument(
-            f"the {CONFIG} of {config.architecture} has no place for {describe_lost(config, lost)}. {way_on}"
+            f"the {CONFIG} of {config.architecture} has no place for {describe_lost(config, lost)}. {advice}"
         )
     return config, tensors
 
@@ -94,14 +94,15 @@ def _with_scaled(tensors: dict[str, Selection], endings: tuple[str, ...], factor
 
 
 def closed_to_transformers(plan: FolderPlan) -> FolderPlan:
-    """With a model type that transformers does not know, so that it refuses the folder."""
+    """The plan with a model type that transformers does not know, so that it refuses the folder."""
     settings = plan.settings[CONFIG]
     marked = settings | {"model_type": settings["model_type"] + ONLY_HERE}
     return plan._replace(settings=plan.settings | {CONFIG: marked})
 
 
 def folder_files(plan: FolderPlan, shard_size: int | None) -> list[OutputFile]:
-    files = [*starmap(_json_file, plan.settings.items()), *starmap(OutputFile, plan.text_files.items())]
+    files = [_json_file(name, values) for name, values in plan.settings.items()]
+    files += [OutputFile(name, data) for name, data in plan.text_files.items()]
     return files + _weight_files(plan.tensors, shard_size)
 
 
@@ -124,32 +125,36 @@ def lossless_type(tensors: dict[str, Selection]) -> str:
 def folder_tensors(
     checkpoint: Checkpoint, config: Config, tensors: dict[str, Selection], kind: str, keep_values: bool
 ) -> dict[str, OutputTensor]:
-    """The tensors under transformers' names, as `kind`. With `keep_values`, those that it would round keep theirs."""
-    outputs, architecture, stacked = {}, hf_format_of(config), stacked_shapes(config)
+    """The tensors under transformers' names, as `kind`. With `keep_values`, no value is rounded."""
+    outputs = {}
+    architecture = hf_format_of(config)
+    stacked = stacked_shapes(config)
     for name, tensor in tensors.items():
         if architecture.is_shifted(name):
             tensor = replace(tensor, stored=unshifted(tensor, checkpoint))
-        own = tensor.stored.type if keep_values and kind != "F32" and not _fits(tensor, kind, config) else kind
+        keeps_type = keep_values and kind != "F32" and not _narrows_exactly(tensor, kind, config)
+        own = tensor.stored.type if keeps_type else kind
         outputs[architecture.hf_name(name, config)] = OutputTensor(stacked.get(name, tensor.shape), own, [tensor])
     return outputs
 
 
-def _fits(tensor: Selection, kind: str, config: Config) -> bool:
-    """Whether this is one of the small tensors that GGUF and a loaded model widen, and `kind` still holds it."""
+def _narrows_exactly(tensor: Selection, kind: str, config: Config) -> bool:
+    """Whether this is a small tensor that GGUF or loading widened to float32, and `kind` holds it exactly."""
     data = tensor.stored.data
     is_widened = needs_float32(tensor.name, tensor.shape, config)
     return is_widened and torch.equal(data.to(DENSE_TYPES[kind]).float(), data.float())
 
 
 def _overridden(config: Config, settings: dict[str, Any], tensor_count: int) -> Config:
-    """The config that a reader will find, if it can load the folder."""
+    """The config that a reader will find after the overrides. Raises if the folder would not load."""
     origin = Path(f"the overridden {CONFIG}")
     try:
         fields = Fields(settings, origin)
         found = read_config(fields, tensor_count)
         check_same_tensors(config, found)
-        for token in (t for role in ("bos", "eos", "pad") for t in fields.items(f"{role}_token_id", int, [])):
-            checked_token(origin, token, config.vocab_size)
+        for role in ("bos", "eos", "pad"):
+            for token in fields.items(f"{role}_token_id", int, []):
+                checked_token(origin, token, config.vocab_size)
     except BadCheckpoint as error:
         raise InvalidArgument(str(error)) from None
     return found
@@ -168,14 +173,14 @@ def _tokenizer_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]
 
 
 def _default_among_named_templates(files: dict[str, bytes]) -> str | None:
-    """A chat_template.jinja would hide the other templates of such a list."""
+    """The default template, if tokenizer_config.json lists several. A chat_template.jinja would hide the others."""
     named = json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
     entries = [entry for entry in named if isinstance(entry, dict)] if isinstance(named, list) else []
     return next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
 
 
 def _portable(path: Path) -> bytes:
-    """We accept text in encodings that transformers does not."""
+    """The file, with JSON re-encoded as plain UTF-8, because we read encodings that transformers does not."""
     return read_text(path).encode() if path.suffix == ".json" else read_bytes(path)
 
 
@@ -187,7 +192,10 @@ def _weight_files(outputs: dict[str, OutputTensor], limit: int | None) -> list[O
     groups = shards(outputs, limit)
     if len(groups) == 1:
         return [_safetensors_file(WEIGHTS, outputs)]
-    files = [_safetensors_file(f"model-{i:05}-of-{len(groups):05}.safetensors", g) for i, g in enumerate(groups, 1)]
+    files = [
+        _safetensors_file(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        for number, group in enumerate(groups, 1)
+    ]
     index = {
         "metadata": {"total_size": sum(tensor.size for tensor in outputs.values())},
         "weight_map": {name: file.name for file in files for name in file.tensors},

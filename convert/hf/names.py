@@ -1,4 +1,4 @@
-"""The names of the text model's tensors in safetensors files, whatever wrapped the model as it was saved."""
+"""Maps the tensor names in safetensors files to ours, whatever wrapped the model when it was saved."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ def our_name(name: str) -> str:
 
 
 def is_tower(name: str) -> bool:
-    """Whether it belongs to another modality."""
+    """Whether the tensor belongs to a vision or audio tower."""
     return bool(_TOWER.search(name))
 
 
@@ -32,6 +32,7 @@ def text_tensor_names(names: Iterable[str], architecture: HFFormat) -> dict[str,
     """The file's names for the tensors of the text model, mapped to ours."""
     wanted = (name for name in without_towers(names) if not name.endswith(_COMPUTED))
     split = {name: _split(architecture.our_spelling(_WRAPPER.sub("", name))) for name in wanted}
+    # The text model is whatever shares a prefix with the embedding table or the layers.
     prefixes = {prefix for prefix, ours in split.values() if ours.startswith((TABLE, "layers."))}
     # A head outside the prefix comes last. A converted folder keeps this order.
     inside = {name: ours for name, (prefix, ours) in split.items() if prefix in prefixes}
@@ -39,6 +40,7 @@ def text_tensor_names(names: Iterable[str], architecture: HFFormat) -> dict[str,
 
 
 def _split(name: str) -> tuple[str, str]:
+    """A name's prefix, and the rest of it."""
     unwrapped = _WRAPPER.sub("", name)
     ours = _PREFIX.sub("", unwrapped, count=1)
     return unwrapped.removesuffix(ours), ours

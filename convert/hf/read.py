@@ -1,4 +1,4 @@
-"""A Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
+"""Reads a Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
 
 import json
 from pathlib import Path
@@ -46,18 +46,31 @@ def read_folder(folder: Path) -> Checkpoint:
     generation = Fields.from_json(folder / "generation_config.json", optional=True)
     tokenizer = read_tokenizer(folder, architecture, settings, [generation, outer, outer.section("text_config")])
     template = read_chat_template(folder, settings)
-    template = template or fallback_template(tokenizer, architecture.usual_template(config), model_name(folder))
+    if not template:
+        template = fallback_template(tokenizer, architecture.usual_template(config), model_name(folder))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.get("do_sample", bool, True):
         sampling["temperature"] = 0.0
-    checkpoint = Checkpoint(folder, "Hugging Face", config, tensors, tokenizer, template, sampling, unused, norms)
-    checkpoint.hf_config = dict(outer.get("text_config", dict, outer.values))
-    checkpoint.multimodal = "text_config" in outer
-    checkpoint.hf_generation = dict(generation.values)
-    checkpoint.files, checkpoint.tokenizer_stamps = paths, side_file_stamps(folder)
-    checkpoint.suppressed = special_tokens(folder, generation, "suppress_tokens", config.vocab_size)
-    stored = stored_pooling_config(Fields(checkpoint.hf_config, outer.origin), architecture.usual_pooling_config)
-    checkpoint.pooling_config = folder_pooling_config(folder, outer, config, template, stored)
+    hf_config = dict(outer.get("text_config", dict, outer.values))
+    stored_pooling = stored_pooling_config(Fields(hf_config, outer.origin), architecture.usual_pooling_config)
+    checkpoint = Checkpoint(
+        path=folder,
+        format="Hugging Face",
+        config=config,
+        tensors=tensors,
+        tokenizer=tokenizer,
+        chat_template=template,
+        sampling=sampling,
+        unused=unused,
+        unshifted_norms=norms,
+        hf_config=hf_config,
+        multimodal="text_config" in outer,
+        hf_generation=dict(generation.values),
+        files=paths,
+        tokenizer_stamps=side_file_stamps(folder),
+        suppressed=special_tokens(folder, generation, "suppress_tokens", config.vocab_size),
+        pooling_config=folder_pooling_config(folder, outer, config, template, stored_pooling),
+    )
     return architecture.completed(checkpoint)
 
 
@@ -72,13 +85,13 @@ def _weight_files(folder: Path) -> list[Path]:
     index = read_index(folder / INDEX) if INDEX in files else {}
     shards = text_shards(folder, files, index)
     found = {name for shard in shards for name in _tensor_names(folder / shard)}
-    if not found.issuperset(index):  # a stale index: the shards that it calls needless may not be
+    if not found.issuperset(index):  # the index is stale, so any shard may hold text tensors
         shards = next((whole for whole in complete_sets(files) if shards[0] in whole), shards)
     return [folder / shard for shard in shards]
 
 
 def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[str, Stored]:
-    """Under our names."""
+    """The text model's tensors, under our names."""
     files = list(map(map_safetensors, paths))
     loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
     types = {name: tensor.type for name, tensor in loaded.items()}
@@ -89,13 +102,14 @@ def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[
         example = max(types, key=lambda name: "layers." in name)
         raise BadCheckpoint(f"{folder} has no tensors named as in transformers' text model. One of them is {example}")
     their_names = {ours: name for name, ours in names.items()}
-    if twin := next((name for name, ours in names.items() if ours != HEAD and their_names[ours] != name), None):
-        raise BadCheckpoint(f"{folder} holds two models: it has both {twin} and {their_names[names[twin]]}")
+    for name, ours in names.items():
+        if ours != HEAD and their_names[ours] != name:
+            raise BadCheckpoint(f"{folder} holds two models: it has both {name} and {their_names[ours]}")
     return {ours: loaded[name] for ours, name in their_names.items()}
 
 
 def _tensor_names(path: Path) -> list[str]:
-    """From a header that the library has checked."""
+    """The names in a safetensors file. The library checks the header as it reads them."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -108,14 +122,17 @@ def _tensor_names(path: Path) -> list[str]:
 
 
 def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors that we can read, and the types of the others."""
+    """Maps a safetensors file. Returns its dense tensors, and the types of the others."""
     names = _tensor_names(path)
-    # The mapping is our own, so that a conversion can give its pages back.
+    # We map the file ourselves, so that a conversion can free the pages that it has read.
     file = MappedFile(path)
     start = 8 + int.from_bytes(file.memory[:8], "little")
-    header, tensors, others = json.loads(file.memory[8:start]), {}, {}
+    header = json.loads(file.memory[8:start])
+    tensors = {}
+    others = {}
     for name in names:
-        (first, end), kind = header[name]["data_offsets"], header[name]["dtype"]
+        first, end = header[name]["data_offsets"]
+        kind = header[name]["dtype"]
         if kind in DENSE_TYPES:
             values = file.values(start + first, end - first, DENSE_TYPES[kind])
             tensors[name] = Stored(values.view(header[name]["shape"]), None, file)

@@ -1,4 +1,4 @@
-"""An embedder's or a reranker's `PoolingConfig` from sentence-transformers' files, and back.
+"""Reads and writes sentence-transformers' files, which give an embedder's or a reranker's `PoolingConfig`.
 
 Each setting that would change what sentence-transformers computes is used or refused.
 """
@@ -18,10 +18,10 @@ from ..fields import Fields
 from ..pooling_config import OWN_KEY, checked_limit, has_pooling_config, prompt_texts
 
 MODULES = "modules.json"
-_ABOUT = "config_sentence_transformers.json"
+_MODEL_SETTINGS = "config_sentence_transformers.json"
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _TRANSFORMER_FILES = tuple(f"sentence_{family}_config.json" for family in _FAMILIES)  # the first that exists counts
-SETTINGS_FILES = (MODULES, _ABOUT, *_TRANSFORMER_FILES)
+SETTINGS_FILES = (MODULES, _MODEL_SETTINGS, *_TRANSFORMER_FILES)
 
 _POOLINGS = {"mean": "mean", "cls": "cls", "lasttoken": "last"}  # ours, by their names there
 _POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}  # the older spelling; the others are as in _POOLINGS
@@ -36,7 +36,7 @@ def folder_pooling_config(
     folder: Path, outer: Fields, config: Config, template: ChatTemplate | None, usual: PoolingConfig
 ) -> PoolingConfig:
     """outer: config.json. usual: what holds where the folder says nothing."""
-    ranks = config.is_reranker
+    is_reranker = config.is_reranker
     has_modules = (folder / MODULES).exists()
     if config.is_causal_lm:  # with this key, transformers lets a decoder attend both ways
         _require(outer, "is_causal", True)
@@ -49,12 +49,14 @@ def folder_pooling_config(
     activation = outer.section("sentence_transformers").get("activation_fn", str, None)
     activation = activation or outer.get("sbert_ce_default_activation_function", str, None)
     if has_modules:
-        about = Fields.from_json(folder / _ABOUT, optional=True)
-        pooling_config = _with_about(pooling_config, about, config)
-        pooling_config = _with_transformer_settings(pooling_config, _transformer_settings(folder), ranks, template)
-        pooling_config = _with_modules(pooling_config, folder, ranks)
+        about = Fields.from_json(folder / _MODEL_SETTINGS, optional=True)
+        pooling_config = _with_model_settings(pooling_config, about, config)
+        pooling_config = _with_transformer_settings(
+            pooling_config, _transformer_settings(folder), is_reranker, template
+        )
+        pooling_config = _with_modules(pooling_config, folder, is_reranker)
         activation = about.get("activation_fn", str, activation)
-    if ranks and activation:
+    if is_reranker and activation:
         pooling_config = replace(pooling_config, activation=_activation(folder, activation))
     if pooling_config.limit and pooling_config.limit >= config.context_length:
         pooling_config = replace(pooling_config, limit=None)
@@ -71,12 +73,12 @@ def pooling_files(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
         "max_seq_length": pooling_config.limit or config.context_length,
         "do_lower_case": pooling_config.lowercases,
     }
-    documents: dict[str, Any] = {_ABOUT: about, _TRANSFORMER_FILES[0]: transformer}
+    documents: dict[str, Any] = {_MODEL_SETTINGS: about, _TRANSFORMER_FILES[0]: transformer}
     places = {"Transformer": ""}
     if config.is_reranker:
         about |= {
             "model_type": "CrossEncoder",
-            "activation_fn": pooling_config.activation and f"torch.nn.{pooling_config.activation}",
+            "activation_fn": f"torch.nn.{pooling_config.activation}" if pooling_config.activation else None,
         }
         transformer["transformer_task"] = _RERANKER_OUTPUT[0]
     else:
@@ -99,7 +101,7 @@ def module_files(modules_path: Path) -> list[str]:
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:
-    """The class and the folder of each. The library's own classes go by their last names, which it never changed."""
+    """The class and the folder of each module. The library's own classes lose their package, which has moved."""
     try:
         listed = json.loads(read_text(path))
     except ValueError:
@@ -117,9 +119,9 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     return modules
 
 
-def _with_modules(pooling_config: PoolingConfig, folder: Path, ranks: bool) -> PoolingConfig:
+def _with_modules(pooling_config: PoolingConfig, folder: Path, is_reranker: bool) -> PoolingConfig:
     modules = _modules(folder / MODULES)
-    supported = ["Transformer"] if ranks else ["Transformer", "Pooling", "Normalize"]
+    supported = ["Transformer"] if is_reranker else ["Transformer", "Pooling", "Normalize"]
     kinds = [kind for kind, _ in modules]
     if not kinds or kinds != supported[: len(kinds)]:
         raise UnsupportedModel(f"{folder} has the modules [{', '.join(kinds)}]; supported: [{', '.join(supported)}]")
@@ -146,12 +148,12 @@ def _pooling(settings: Fields, has_prompts: bool) -> str:
         raise UnsupportedModel(
             f"{settings.origin} asks for the pooling {' and '.join(modes)}; supported: one of {', '.join(_POOLINGS)}"
         )
-    if has_prompts and modes != ["lasttoken"]:  # which never pools a prompt
+    if has_prompts and modes != ["lasttoken"]:  # last-token pooling never includes the prompt
         _require(settings, "include_prompt", True)
     return _POOLINGS[modes[0]]
 
 
-def _with_about(pooling_config: PoolingConfig, about: Fields, config: Config) -> PoolingConfig:
+def _with_model_settings(pooling_config: PoolingConfig, about: Fields, config: Config) -> PoolingConfig:
     _require(about, "model_type", "CrossEncoder" if config.is_reranker else "SentenceTransformer")
     prompts = prompt_texts(about.section("prompts")) or pooling_config.prompts
     usual_task = about.get("default_prompt_name", str, None)
@@ -170,7 +172,7 @@ def _with_about(pooling_config: PoolingConfig, about: Fields, config: Config) ->
 
 
 def _with_tokenizer_settings(pooling_config: PoolingConfig, settings: Fields) -> PoolingConfig:
-    """sentence-transformers now saves the longest text there alone. Without a limit, the number is 1e30."""
+    """Newer sentence-transformers save the token limit only in tokenizer_config.json. 1e30 means no limit."""
     _require(settings, "truncation_side", "right")
     limit = settings.raw("model_max_length")
     if isinstance(limit, int | float) and limit < 2**31:
@@ -184,16 +186,16 @@ def _transformer_settings(folder: Path) -> Fields:
 
 
 def _with_transformer_settings(
-    pooling_config: PoolingConfig, settings: Fields, ranks: bool, template: ChatTemplate | None
+    pooling_config: PoolingConfig, settings: Fields, is_reranker: bool, template: ChatTemplate | None
 ) -> PoolingConfig:
-    task, output, passed_on = _RERANKER_OUTPUT if ranks else _EMBEDDER_OUTPUT
+    task, output, passed_on = _RERANKER_OUTPUT if is_reranker else _EMBEDDER_OUTPUT
     _require(settings, "transformer_task", task)
     _require(settings, "module_output_name", passed_on)
     modalities = settings.section("modality_config")
     for modality in modalities.values:
         _require(modalities.section(modality), "method", "forward")
         _require(modalities.section(modality), "method_output_name", output)
-    if "message" in modalities and (ranks or not _passes_text_through(template)):
+    if "message" in modalities and (is_reranker or not _passes_text_through(template)):
         raise UnsupportedModel(f"{settings.origin} has each text formatted by a chat template, which is not supported")
 
     limit = checked_limit(settings, "max_seq_length") or pooling_config.limit
@@ -207,7 +209,7 @@ def _with_transformer_settings(
 
 
 def _passes_text_through(template: ChatTemplate | None) -> bool:
-    """As EmbeddingGemma's does. The prompt is given to it as a system message."""
+    """Whether the template only joins the prompt, as a system message, to the text. EmbeddingGemma's does."""
     messages: list[Any] = [{"role": "system", "content": "A prompt: "}, {"role": "user", "content": " A text. "}]
     return template is not None and template.render(messages, "<bos>", "<eos>", ask=False) == "A prompt:  A text. "
 

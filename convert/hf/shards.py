@@ -8,7 +8,8 @@ from ...errors import BadCheckpoint, ModelNotFound
 from ..fields import Fields
 from .names import without_towers
 
-INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
 _SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 
 
@@ -29,7 +30,7 @@ def read_index(path: Path, choose: Callable[[Iterable[str]], Iterable[str]] = wi
 def text_shards(origin: object, files: Collection[str], index: dict[str, str]) -> list[str]:
     """Those of `files` that the index names, which leaves out shards with only vision or audio tensors.
 
-    Uploads often keep the index of another build. If none of its shards is there, a complete set serves without it.
+    Uploads often keep the index of another build. If none of its shards is there, a complete set is used instead.
     """
     indexed = sorted(set(index.values()))
     missing = [shard for shard in indexed if shard not in files]
@@ -37,7 +38,8 @@ def text_shards(origin: object, files: Collection[str], index: dict[str, str]) -
         return indexed
     if missing != indexed:
         raise ModelNotFound(f"in {origin}, the shard {missing[0]} is missing. Download every shard into one folder")
-    if len(complete := complete_sets(files)) == 1:
+    complete = complete_sets(files)
+    if len(complete) == 1:
         return complete[0]
     if complete:
         raise BadCheckpoint(f"{origin} has several sets of shards, and no {INDEX} that names one. Remove the others")
@@ -50,8 +52,10 @@ def text_shards(origin: object, files: Collection[str], index: dict[str, str]) -
 
 
 def complete_sets(files: Collection[str]) -> list[list[str]]:
+    """Each set of shards, model-00001-of-N to model-N-of-N, of which none is missing."""
     by_count: dict[int, list[str]] = {}
     for name in sorted(files):
-        if shard := _SHARD.fullmatch(name):
+        shard = _SHARD.fullmatch(name)
+        if shard:
             by_count.setdefault(int(shard[1]), []).append(name)
     return [shards for count, shards in by_count.items() if len(shards) == count]

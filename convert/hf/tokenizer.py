@@ -1,4 +1,4 @@
-"""A tokenizer and a chat template from the files of a Hugging Face folder."""
+"""Reads the tokenizer and the chat template of a Hugging Face folder."""
 
 import json
 from pathlib import Path
@@ -40,11 +40,11 @@ def read_tokenizer(folder: Path, architecture: HFFormat, settings: Fields, confi
     path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
     if path is None:
         return None
-    if impostor := diagnose(path):
-        raise impostor
-    settings = Fields(architecture.usual_markers, settings.origin).updated(
-        {k: v for k, v in settings.values.items() if v is not None}
-    )
+    error = diagnose(path)
+    if error:
+        raise error
+    stated = {key: value for key, value in settings.values.items() if value is not None}
+    settings = Fields(architecture.usual_markers | stated, settings.origin)
     with reading_tokenizer(path):
         if path.name == WORLD_FILE:  # the ids in its configs are often another model's defaults
             return Tokenizer(WorldBackend.from_file(read_text(path)), None, [0], adds_bos=False)
@@ -55,7 +55,8 @@ def read_tokenizer(folder: Path, architecture: HFFormat, settings: Fields, confi
             adds_bos = bool(before)
         else:
             backend = SentencePieceBackend.from_model(read_bytes(path), _added_tokens(folder, settings), markers)
-            adds_bos, after = True, []
+            adds_bos = True
+            after = []
 
     def ids(role: str) -> list[int]:
         named = [backend.controls[p] for p in _pieces(settings.raw(f"{role}_token")) if p in backend.controls]
@@ -67,7 +68,8 @@ def read_tokenizer(folder: Path, architecture: HFFormat, settings: Fields, confi
     # Only a conversion uses the pad token, and configs often give -1 or another id that does not exist.
     pads = [backend.controls.get(piece) for piece in _pieces(settings.raw("pad_token"))]
     pad_id = next(iter(pads), backend.controls.get("<pad>"))
-    eos_ids, adds_eos = ids("eos"), architecture.always_adds_eos
+    eos_ids = ids("eos")
+    adds_eos = architecture.always_adds_eos
     # An EOS after a prompt would end the reply before it began, so of the decoders only an embedder gets one.
     if not adds_eos and (folder / MODULES).exists():
         if len(after) > 1:
@@ -84,9 +86,11 @@ def side_file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def read_chat_template(folder: Path, settings: Fields) -> ChatTemplate | None:
-    if (path := folder / TEMPLATE_FILE).exists():
-        if impostor := diagnose(path):
-            raise impostor
+    path = folder / TEMPLATE_FILE
+    if path.exists():
+        error = diagnose(path)
+        if error:
+            raise error
         return ChatTemplate.read(path)
     if "chat_template" not in settings:
         settings = Fields.from_json(folder / "chat_template.json", optional=True)
@@ -121,8 +125,10 @@ def _pieces(value: Any) -> list[str]:
 
 
 def _added_tokens(folder: Path, settings: Fields) -> dict[int, tuple[str, bool]]:
+    """The piece of each added id, and whether it is special."""
     plain = Fields.from_json(folder / "added_tokens.json", optional=True)
     described = settings.get("added_tokens_decoder", dict, {})
-    return {plain.get(piece, int): (piece, False) for piece in plain.values} | {
-        int(token): (entry["content"], bool(entry.get("special"))) for token, entry in described.items()
-    }
+    added = {plain.get(piece, int): (piece, False) for piece in plain.values}
+    for token, entry in described.items():
+        added[int(token)] = (entry["content"], bool(entry.get("special")))
+    return added

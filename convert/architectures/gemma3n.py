@@ -197,7 +197,9 @@ class Gemma3nFiles(GemmaFiles):
 
     def llama_cpp_assumes(self, config: Gemma3nConfig) -> list[str]:
         broken = super().llama_cpp_assumes(config) + assumes_pattern(self.assumed.full_every, config.sliding)
-        broken += [f"{value:g} {what}" for name, (value, what) in _CONSTANTS.items() if getattr(config, name) != value]
+        for field, (value, words) in _CONSTANTS.items():
+            if getattr(config, field) != value:
+                broken.append(f"{value:g} {words}")
         kv_sources = [config.kv_source(layer) for layer in range(config.layers)]
         if kv_sources != llama_cpp_kv_sources(config.sliding, _OWNING_LAYERS):
             broken.append(f"that {_OWNING_LAYERS} layers own KV, the last two being the sliding and the full donor")
@@ -215,7 +217,8 @@ def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:
     """config.json gives the share of each layer's activations that is zeroed. The config has its normal quantile."""
     key = "activation_sparsity_pattern"
     layers = settings.get("num_hidden_layers", int)
-    default = [0.95 if layer < _SPARSE_LAYERS < layers else 0.0 for layer in range(layers)]
+    sparse_layers = _SPARSE_LAYERS if layers > _SPARSE_LAYERS else 0
+    default = [0.95 if layer < sparse_layers else 0.0 for layer in range(layers)]
     shares = without_dropped_layers(settings, key).per_layer(key, float, layers, default)
     if not all(0 <= share < 1 for share in shares):
         raise BadCheckpoint(f"{settings.origin}: {key} must lie in [0, 1)")

@@ -1,1 +1,1 @@
-"""The files of the architectures in model/families."""
+"""The checkpoint formats of the architectures in model/families/."""

@@ -83,7 +83,8 @@ class DeepSeek2Files(LlamaFiles):
     def write_hf_config(self, config: Any) -> dict[str, Any]:
         settings = super().write_hf_config(config)
         groups, used = config.groups
-        rope = {"rope_theta": settings.pop("rope_theta")} | (settings.pop("rope_scaling") or yarn.write_hf(config.yarn))
+        scaling = settings.pop("rope_scaling") or yarn.write_hf(config.yarn)
+        rope = {"rope_theta": settings.pop("rope_theta")} | scaling
         settings |= {key: getattr(config, field) for field, (key, _) in _SIZES.items()}
         return settings | {
             "q_lora_rank": config.query_rank or None,

@@ -63,17 +63,18 @@ class Ministral3Files(LlamaFiles):
         return super().read_gguf_config(plain, tensors) | {"yarn": scaling, "temperature": temperature}
 
     def write_gguf_config(self, config: Any) -> dict[str, Any]:
-        temperature = config.temperature
-        keys = (
-            {_GGUF_STRENGTH: float(temperature.strength), _GGUF_INTERVAL: temperature.interval} if temperature else {}
-        )
-        return super().write_gguf_config(config) | keys | yarn.write_gguf(config.yarn, unit=1, usual_mscale=1)
+        keys = super().write_gguf_config(config)
+        if config.temperature:
+            keys[_GGUF_STRENGTH] = float(config.temperature.strength)
+            keys[_GGUF_INTERVAL] = config.temperature.interval
+        return keys | yarn.write_gguf(config.yarn, unit=1, usual_mscale=1)
 
     def for_gguf(self, config: Any, tensors: dict[str, Selection]) -> tuple[Config, dict[str, Selection]]:
         temperature = config.temperature
-        if temperature and (
-            temperature.offset or (config.yarn and config.yarn.original_context != temperature.interval)
-        ):
+        if temperature is None:
+            return config, tensors
+        has_own_interval = config.yarn is not None and config.yarn.original_context != temperature.interval
+        if temperature.offset or has_own_interval:
             raise UnsupportedModel("no file can express a temperature with an offset, or another interval than YaRN's")
         return config, tensors
 

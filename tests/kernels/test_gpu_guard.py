@@ -174,7 +174,7 @@ class TestOnAMac:
         monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
         monkeypatch.setattr(race, "_PROMPT", 2)
         monkeypatch.setattr(race, "_STEPS", 1)
-        monkeypatch.setattr(loading, "LM", stop_loading)
+        monkeypatch.setattr(loading, "Runtime", stop_loading)
 
     @pytest.mark.parametrize(
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]

@@ -2,10 +2,12 @@
 
 import gc
 import importlib
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 from ...errors import Error
@@ -17,9 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     _set_encodings()
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"gemma3n: warning: {message}", file=sys.stderr)
-            _imported("downloads" if args.command in ("list", "rm") else args.command).run(args)
+        with _showing_reports():
+            module = "downloads" if args.command in ("list", "rm") else args.command
+            _import_command(module).run(args)
         sys.stdout.flush()
     except Error as error:
         print(f"gemma3n: error: {error}", file=sys.stderr)
@@ -40,8 +42,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _imported(command: str) -> ModuleType:
-    """Only now is torch imported. Its objects last as long as the process, so the collector need not search them."""
+@contextmanager
+def _showing_reports() -> Iterator[None]:
+    """Within the block, the library's log and its warnings go to stderr."""
+    log = logging.getLogger("gemma3n")
+    handler = logging.StreamHandler()
+    earlier_level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"gemma3n: warning: {message}", file=sys.stderr)
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(earlier_level)
+
+
+def _import_command(command: str) -> ModuleType:
+    """This imports torch. Its many objects live as long as the process, so the garbage collector can skip them."""
     if "torch" in sys.modules:  # another program has called `main`
         return importlib.import_module(f".{command}", __name__)
     gc.disable()
@@ -72,5 +91,5 @@ def _replace_closed_streams() -> None:
 
 
 def _discard_output() -> None:
-    """Or Python would try the same write again as it exits, and report that too."""
+    """Without this, Python would retry the failed write as it exits, and report that failure too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,5 @@
-import logging
+"""`gemma3n serve`."""
+
 import os
 import re
 import warnings
@@ -9,7 +10,8 @@ from ...model import Config
 from .common import note, require_extra
 from .serving import open_beside, open_served
 
-_MAX_BODY, _MAX_BODY_WITH_MEDIA = 2 << 20, 32 << 20
+_MAX_BODY = 2 << 20  # bytes
+_MAX_BODY_WITH_MEDIA = 32 << 20
 
 
 def run(args: Namespace) -> None:
@@ -35,9 +37,6 @@ def run(args: Namespace) -> None:
             host_names=host_names(listener, args.host),
         )
         server = make_server(create_app(served, settings, embedder, reranker))
-        log = logging.getLogger("gemma3n.serve")
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
         note(f"Serving {served.name} at {address(listener)}/v1")
         note(f"To chat, open {address(listener)}")
         server.run([listener])
@@ -47,7 +46,9 @@ def run(args: Namespace) -> None:
 
 def _api_key(flag: str | None) -> str | None:
     key = os.environ.get("GEMMA3N_API_KEY") if flag is None else flag
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+    if key is None:
+        return None
+    if not key or not key.isascii() or not key.isprintable() or key != key.strip():
         raise InvalidArgument("the API key must be printable ASCII, not empty, and without spaces at its ends")
     return key
 

@@ -90,6 +90,12 @@ def test_tables_as_people_save_them(tmp_path, name):
     assert contents(tmp_path / name) == CHATS
 
 
+@pytest.mark.parametrize("start", ["id,text", "source url,text", "My texts\n\nid,text", "sep=,\nid,text"])
+def test_a_table_of_texts_is_not_learnt_as_prose_for_lack_of_a_suffix(tmp_path, start):
+    (tmp_path / "d.txt").write_text(f'{start}\n1,Hark\n2,"Who, pray?"\n')
+    assert contents(tmp_path / "d.txt") == ["Hark", "Who, pray?"]
+
+
 def test_prose_is_no_table_and_a_cell_may_be_long(tmp_path):
     for text in ("Text\nof a play\n", "Sound, text, and fury\n", "A list:\ntext,prompt\n", "word " * 40_000 + "end\n"):
         (tmp_path / "d.txt").write_text(text)
@@ -105,6 +111,7 @@ def test_prose_is_no_table_and_a_cell_may_be_long(tmp_path):
         ("d.csv", b"prompt,completion\n", "is empty"),
         ("d.csv", b'prompt,completion\n"a\nb",c\nd,\n', 'line 4: "completion" must be text, but is empty'),
         ("d.csv", b"prompt,completion\nyes, sir,b\n", "line 2: there are 3 cells for 2 columns"),
+        ("d.txt", b"id,text\n1,yes, sir\n", "line 2: there are 3 cells for 2 columns"),
         ("d.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: a quoted cell does not end"),
         ("d.csv", b"text,Text\na,b\n", "more than one column named 'text'"),
         ("d.parquet", b"PAR1\xff\0", "cut short, damaged or not Parquet"),

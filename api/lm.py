@@ -1,11 +1,10 @@
-"""`LM`, the object that `load` returns. It is a facade: each method hands its work to a folder below."""
+"""`LM`, the object that `load` returns: a facade whose methods hand their work to runtime/, engine/ and lab/."""
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -32,9 +31,9 @@ from ..engine.results import Generation, Piece
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
-from ..lab.display import labelled_rows, model_facts, spell
+from ..lab.display import labelled_rows, model_facts
 from ..lab.edit import Edit
-from ..lab.patching import Metric, answer_metric, patch
+from ..lab.patching import Metric, patch
 from ..lab.towers import editing_all
 from ..lab.trace import trace
 from ..lab.tuning.data import Data
@@ -101,7 +100,7 @@ class LM:
         self.close()
 
     def __copy__(self) -> "LM":
-        """It shares the model, and has a cache of its own."""
+        """The copy shares the model, and has a cache of its own."""
         return LM(copy.copy(self.runtime))
 
     def __repr__(self) -> str:
@@ -144,8 +143,9 @@ class LM:
     def chat(self, messages: Any, **options: Any) -> object:
         """The reply to a conversation. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        prompts, checked = self.runtime.prepare_chats(messages if several else [messages], options)
-        return self._generate(prompts, checked, several)
+        conversations = messages if several else [messages]
+        prompts, checked_options = self.runtime.prepare_chats(conversations, options)
+        return self._generate(prompts, checked_options, several)
 
     def stream(self, prompt: PromptLike | Messages, **options: Unpack[CallOptions]) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
@@ -153,8 +153,9 @@ class LM:
 
     def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
         results = self.runtime.engine().generate(prompts, options)
-        n = options.n
-        by_prompt = [results[start : start + n] for start in range(0, len(results), n)] if n else results
+        if not options.n:
+            return results if several else results[0]
+        by_prompt = [results[start : start + options.n] for start in range(0, len(results), options.n)]
         return by_prompt if several else by_prompt[0]
 
     def session(self, system: str | None = None, **options: Unpack[CallOptions]) -> Session:
@@ -168,12 +169,13 @@ class LM:
     def encode_chat(
         self, messages: Messages, *, special: bool | None = None, **options: Unpack[ChatOptions]
     ) -> list[int]:
-        """The ids that `chat` generates from. Those of an image or a sound only hold its place."""
+        """The ids that `chat` generates from. An image or a sound appears as placeholder ids."""
         unknown = options.keys() - ChatOptions.__annotations__.keys()
         if unknown:
             raise TypeError(f"encode_chat has no option {min(unknown)!r}")
-        chat_settings = self.runtime.reader.chat_settings({**options, "special": special})
-        return self.runtime.reader.plain(self.runtime.reader.layout(messages, chat_settings).ids).ids
+        reader = self.runtime.reader
+        layout = reader.layout(messages, reader.chat_settings({**options, "special": special}))
+        return reader.plain(layout.ids).ids
 
     # Scoring
 
@@ -225,11 +227,11 @@ class LM:
 
         per_token: gives each token's log-probability, in place of their sum.
         """
-        continuations, several = as_list(continuation)
-        read = [self.runtime.reader.continuation(each, special) for each in continuations]
-        logprobs = self.runtime.engine().score(
-            self.runtime.reader.read(prompt, special, self.runtime.engine().limit), read
-        )
+        reader = self.runtime.reader
+        given, several = as_list(continuation)
+        continuations = [reader.continuation(each, special) for each in given]
+        engine = self.runtime.engine()
+        logprobs = engine.score(reader.read(prompt, special, engine.limit), continuations)
         scores = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
 
@@ -260,17 +262,18 @@ class LM:
     ) -> Tensor | list[Tensor]:
         """The final hidden states, pooled: float32 [size] on the CPU, or [texts, size] for a list.
 
-        texts: each is a text, ids, a part as in a message, or within a list, a list of parts.
-        pooling: "mean", "last", "cls" for the first token, or "none" for [tokens, size], and a list of those.
-        normalize: scales each vector to length 1. By default an embedder does both as its makers meant.
-        task: "query", "document" or another of the model's, whose prompt then goes before each text.
-        dimensions: keeps only the first so many, before it normalizes.
+        texts: each is a text, ids, or a part as in a message. An entry of a list may also be a list of parts.
+        pooling: "mean", "last", or "cls" for the first token. "none" gives [tokens, size], or a list of those.
+        normalize: scales each vector to length 1. This and `pooling` default to the model's own pooling config.
+        task: "query", "document" or another of the model's tasks, whose prompt then goes before each text.
+        dimensions: keeps only this many leading dimensions, before normalizing.
         truncate: drops the end of a text that is too long, which is otherwise an error.
         """
         inputs, several = as_list(texts)
         size = retrieval.vector_size(self.runtime, dimensions)
         prompts = retrieval.embedding_prompts(self.runtime, inputs, task, truncate, special)
-        pooling = self.runtime.origin.pooling_config.pooling if pooling is None else pooling
+        if pooling is None:
+            pooling = self.runtime.origin.pooling_config.pooling
         vectors = retrieval.embed(self.runtime, prompts, pooling, normalize, dimensions)
         if not several:
             return vectors[0]
@@ -314,12 +317,12 @@ class LM:
 
         A list of prompts gives a list. With `grad`, a backward pass from the logits fills each output's `grad`.
         """
-        prompts, several = ([prompt], False) if is_chat(prompt) else as_list(prompt)
-        reads = [partial(self.runtime.reader.read, each, special) for each in prompts or [prompt]]
-        traces = [
-            trace(lambda: self.model, self.runtime.towers, each, patterns, logits, grad, self._spelling())
-            for each in reads
-        ]
+        if is_chat(prompt):
+            return trace(self.runtime, prompt, patterns, logits, grad, special)
+        prompts, several = as_list(prompt)
+        if not prompts:
+            prompts = [prompt]  # refused as an empty prompt
+        traces = [trace(self.runtime, each, patterns, logits, grad, special) for each in prompts]
         return traces if several else traces[0]
 
     def patch(
@@ -334,15 +337,10 @@ class LM:
     ) -> Patching:
         """Runs the target with one activation from the source at a time, for every layer, stream and token.
 
-        answer: the next token whose log-probability is measured, or its logit's lead `against` another; or a function
-            of the last token's logits [vocab].
+        answer: the next token, whose log-probability is measured. Or a function of the last token's logits [vocab].
+        against: another token. The measure is then the answer's logit minus this one's.
         """
-        if callable(answer) and against is not None:
-            raise InvalidArgument("against goes with an answer that is a token, and not with a function")
-        rival = None if against is None else self.runtime.reader.one_token("against", against)
-        metric = answer if callable(answer) else answer_metric(self.runtime.reader.one_token("answer", answer), rival)
-        first, second = (self.runtime.reader.read(each, special) for each in (source, target))
-        return patch(self.model, first, second, metric, pattern, list(map(self._spelling(), first.ids)))
+        return patch(self.runtime, source, target, answer, against, pattern, special)
 
     @contextmanager
     def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
@@ -351,7 +349,8 @@ class LM:
             with editing_all(self.model, self.runtime.towers, edits):
                 yield
         finally:
-            self.runtime.engines.forget()  # a stream that began earlier may have stepped within the block
+            # A stream that began earlier may have stepped within the block, and cached edited keys and values.
+            self.runtime.engines.forget()
 
     def derive_control_vector(
         self,
@@ -361,15 +360,16 @@ class LM:
         pooling: Literal["last", "mean"] = "last",
         special: bool | None = None,
     ) -> ControlVector:
-        """The way from the negative prompts to the positive ones, at their "last" token or their "mean"."""
-        return steering.derive(
-            self.model, lambda given: self.runtime.reader.read(given, special), positive, negative, pooling
-        )
+        """The mean activations of the positive prompts minus those of the negative ones, in each layer.
+
+        pooling: whether a prompt counts by its "last" token or by the "mean" of its tokens.
+        """
+        return steering.derive(self.runtime, positive, negative, pooling, special)
 
     def load_control_vector(
         self, path: Source, strength: float = 1.0, layers: Iterable[int] | None = None
     ) -> ControlVector:
-        """Reads llama.cpp's form, and applies it as `set_control_vector` does."""
+        """Reads a control vector in llama.cpp's GGUF format, and applies it as `set_control_vector` does."""
         vector = read_control_vector(path)
         self.set_control_vector(vector, strength, layers)
         return vector
@@ -380,9 +380,6 @@ class LM:
         """Steers with one vector, with {vector: strength} or with None, in place of any earlier one."""
         steering.steer(self.model, weighted(vector, strength, "strength"), layers)
 
-    def _spelling(self) -> Callable[[int], str]:
-        return partial(spell, self.runtime.origin.tokenizer) if self.runtime.origin.tokenizer else str
-
     # Adapters
 
     @property
@@ -392,7 +389,8 @@ class LM:
 
     def load_lora(self, path: Source, scale: float = 1.0) -> Adapter:
         """Reads a PEFT or MLX folder or a GGUF adapter, and applies it as `set_lora` does."""
-        adapter = self.runtime.adapters.read(self.model, path, text_only=self.runtime.tower_source.given is False)
+        text_only = self.runtime.tower_source.given is False  # loaded with media=False
+        adapter = self.runtime.adapters.read(self.model, path, text_only)
         self.set_lora(adapter, scale)
         return adapter
 
@@ -405,7 +403,7 @@ class LM:
         train: Patterns = (),
         seed: int = 0,
     ) -> Adapter:
-        """Applies an adapter that changes nothing yet, for a training loop of your own. Alpha is twice the rank."""
+        """Applies an adapter that changes nothing yet, for your own training loop. Alpha defaults to twice the rank."""
         adapter = self.runtime.adapters.new(self.model, rank, alpha, targets, seed, train)
         self.set_lora(adapter)
         return adapter
@@ -456,11 +454,21 @@ class LM:
         )
         if eval_every and eval_data is None:
             raise InvalidArgument("eval_every needs eval_data")
-        tuning = Finetuning(self.model, self.runtime.adapters, distributed)
+        tuning = Finetuning(self.runtime, distributed)
         adapter = tuning.first_adapter(start, rank, alpha, targets, train, seed)
         examples = tuning.examples(data, max_length, special, adapter)
         held_out = [] if eval_data is None else tuning.examples(eval_data, max_length, special, adapter)
-        return tuning.run(adapter, start is None, examples, held_out, schedule, output, force, progress, callback)
+        return tuning.run(
+            adapter,
+            examples,
+            held_out,
+            schedule,
+            is_new=start is None,
+            output=output,
+            force=force,
+            progress=progress,
+            callback=callback,
+        )
 
     # Caches
 
@@ -501,13 +509,13 @@ class LM:
         destination = Destination(dest, force)
         options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
         checkpoint = self.runtime.snapshot()
-        given = checked_media(media)
-        if given is None:
-            towers = self.runtime.tower_source.all_to_convert(
-                {kind: tower_of(kind, each) for kind, each in self.runtime.towers.loaded.items()}
-            )
+        given_media = checked_media(media)
+        tower_source = self.runtime.tower_source
+        if given_media is None:  # the towers that are loaded may have been edited, so they are saved as they are now
+            loaded = {kind: tower_of(kind, tower) for kind, tower in self.runtime.towers.loaded.items()}
+            towers = tower_source.all_to_convert(loaded)
         else:
-            towers = replace(self.runtime.tower_source, given=given).all_to_convert({})
+            towers = replace(tower_source, given=given_media).all_to_convert({})
         return export(checkpoint, towers, destination, options, Slice(), dry_run)
 
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
@@ -515,5 +523,5 @@ class LM:
         return to_transformers(self.runtime.snapshot(), checked_dtype(dtype))
 
     def as_transformers(self) -> Any:
-        """A `PreTrainedModel` over these very modules, which stay packed. Its `tokenizer` is transformers' too."""
+        """A `PreTrainedModel` that shares these modules, packed as they are. Its `tokenizer` is a transformers one."""
         return as_transformers(self.model, self.runtime.present_origin())

@@ -1,4 +1,4 @@
-"""Changes the outputs of modules for the length of a block."""
+"""Activation editing: hooks that change the outputs of modules for the length of a block."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,17 +13,20 @@ from ..model.paths import addressable, batch_axis, hook_output, is_attention_wei
 Edit = Callable[[Tensor], Tensor | None]
 """edit(output) -> the new output, or None after changing it in place. It gets one sequence, as in a trace."""
 
+EDITS_USAGE = 'edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}'
+
 
 @contextmanager
 def editing(model: nn.Module, edits: Mapping[str, Edit]) -> Iterator[None]:
-    if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
-        raise InvalidArgument('edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}')
+    if not all(map(callable, edits.values())):
+        raise InvalidArgument(EDITS_USAGE)
     paths = addressable(model)
+    module_paths = [path for path in paths if not is_attention_weights(path)]
     with ExitStack() as hooks:
         for pattern, edit in edits.items():
-            # A wildcard stands for modules only: one function would hardly suit their outputs and the weights too.
-            among = [path for path in paths if is_attention_weights(str(pattern)) or not is_attention_weights(path)]
-            for path in select([pattern], among):
+            # A wildcard does not match attention weights: one function would not suit both them and modules' outputs.
+            candidates = paths if is_attention_weights(str(pattern)) else module_paths
+            for path in select([pattern], candidates):
                 hooks.enter_context(hook_output(model, path, partial(_apply, edit, path, batch_axis(path, model))))
         yield
 

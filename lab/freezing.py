@@ -1,3 +1,5 @@
+"""Freezing parameters for the length of a block."""
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -6,12 +8,12 @@ from torch import Tensor
 
 @contextmanager
 def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Within the block, they want no gradient."""
-    wanting = [parameter for parameter in parameters if parameter.requires_grad]
+    """Within the block, the parameters require no gradient."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     try:
-        for parameter in wanting:
+        for parameter in trainable:
             parameter.requires_grad_(False)
         yield
     finally:
-        for parameter in wanting:
+        for parameter in trainable:
             parameter.requires_grad_(True)

@@ -1,4 +1,4 @@
-"""The logit lens: a layer's output, read through the model's own last steps."""
+"""The logit lens: a layer's output, read through the model's final norm and output head."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -46,5 +46,7 @@ def top_predictions(model: Backbone, outputs: list[Tensor], top: int) -> tuple[T
     """Ids and probabilities, each [layers, tokens, top] on the CPU. Only a slice of the logits exists at a time."""
     slices = torch.cat(outputs, -2).split(rows_at_once(model.config), -2)
     best = [layer_logits(model, rows).softmax(-1).topk(top) for rows in slices]
-    probabilities, ids = (torch.cat(parts).view(len(outputs), -1, top).cpu() for parts in zip(*best, strict=True))
+    shape = (len(outputs), -1, top)
+    ids = torch.cat([each.indices for each in best]).view(shape).cpu()
+    probabilities = torch.cat([each.values for each in best]).view(shape).cpu()
     return ids, probabilities

@@ -11,8 +11,12 @@ from torch import Tensor
 from ..errors import InvalidArgument
 from ..model import Backbone
 from ..model.paths import batch_axis, hook_output
+from ..runtime import Runtime
+from ..text import Messages
 from ..text.prompt import Prompt
+from ..text.reader import PromptLike, PromptReader
 from . import plots
+from .display import token_label
 from .recording import record
 
 if TYPE_CHECKING:
@@ -45,34 +49,66 @@ class Patching:
         return plots.patching(self.paths, self.tokens, self.effects, self.part)
 
 
-def answer_metric(answer: int, against: int | None) -> Metric:
-    """The answer's log-probability, or its logit's lead over another token's."""
-    return lambda logits: logits[answer] - (logits.logsumexp(-1) if against is None else logits[against])
-
-
 @torch.no_grad()
-def patch(model: Backbone, source: Prompt, target: Prompt, metric: Metric, pattern: str, tokens: list[str]) -> Patching:
+def patch(
+    runtime: Runtime,
+    source: PromptLike | Messages,
+    target: PromptLike | Messages,
+    answer: str | int | Metric,
+    against: str | int | None,
+    pattern: str,
+    special: bool | None,
+) -> Patching:
+    """See `LM.patch`."""
+    metric = _metric(runtime.reader, answer, against)
+    source = runtime.reader.read(source, special)
+    target = runtime.reader.read(target, special)
+    model = runtime.model
     if len(source) != len(target):
         raise InvalidArgument(f"the source has {len(source)} tokens and the target {len(target)}; they must be as long")
-    donors = record(model, source, [pattern], logits=False)
-    by_part = {path: _by_part(path, model, donor.unsqueeze(batch_axis(path, model))) for path, donor in donors.items()}
-    if len(shapes := {each.shape[1:3] for each in by_part.values()}) != 1:
+
+    donors = {}  # the source's activations by path, each [parts, tokens, width]. A part is a stream or a head
+    for path, output in record(model, source, [pattern], logits=False).items():
+        donors[path] = _by_part(path, model, output.unsqueeze(batch_axis(path, model)))[0]
+    shapes = {donor.shape[:2] for donor in donors.values()}
+    if len(shapes) != 1:
         raise InvalidArgument(f"{pattern!r} must match outputs with the same streams or heads")
-    source_score, target_score = (_scores(model, prompt, 1, metric)[0] for prompt in (source, target))
+    (shape,) = shapes
+
+    (source_score,) = _scores(model, source, 1, metric)
+    (target_score,) = _scores(model, target, 1, metric)
     if source_score == target_score:
         raise InvalidArgument(f"the source and the target both score {source_score:g}, so there is nothing to explain")
 
-    (shape,), scores = shapes, []
-    for path, donor in by_part.items():
-        for cells in torch.arange(shape.numel()).split(max(1, _TOKENS_AT_ONCE // len(target))):
-            with hook_output(model, path, partial(_patched, path, model, donor[0], torch.unravel_index(cells, shape))):
+    scores = []
+    batch_size = max(1, _TOKENS_AT_ONCE // len(target))
+    for path, donor in donors.items():
+        for cells in torch.arange(shape.numel()).split(batch_size):
+            hook = partial(_patched, path, model, donor, torch.unravel_index(cells, shape))
+            with hook_output(model, path, hook):
                 scores += _scores(model, target, len(cells), metric)
-    part = "head" if next(iter(donors)).endswith(".heads") else "stream"
-    return Patching(list(donors), tokens, torch.tensor(scores).view(-1, *shape), source_score, target_score, part)
+    paths = list(donors)
+    tokens = [token_label(runtime.origin.tokenizer, token) for token in source.ids]
+    part = "head" if paths[0].endswith(".heads") else "stream"
+    return Patching(paths, tokens, torch.tensor(scores).view(-1, *shape), source_score, target_score, part)
+
+
+def _metric(reader: PromptReader, answer: str | int | Metric, against: str | int | None) -> Metric:
+    """The user's function, the answer's log-probability, or the answer's logit minus another token's."""
+    if callable(answer):
+        if against is not None:
+            raise InvalidArgument("against goes with an answer that is a token, and not with a function")
+        return answer
+    if against is None:
+        token = reader.one_token("answer", answer)
+        return lambda logits: logits[token] - logits.logsumexp(-1)
+    rival = reader.one_token("against", against)
+    token = reader.one_token("answer", answer)
+    return lambda logits: logits[token] - logits[rival]
 
 
 def _by_part(path: str, model: Backbone, output: Tensor) -> Tensor:
-    """A view of it as [batch, streams or heads, tokens, width]"""
+    """A view of the output as [batch, streams or heads, tokens, width]."""
     if model.has_streams(path):
         return output.transpose(0, 1)
     if path.endswith(".self_attn.heads"):

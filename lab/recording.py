@@ -1,4 +1,4 @@
-"""Runs the model over one prompt, with hooks that keep the outputs of chosen modules."""
+"""Recording activations: one run of the model over a prompt, with hooks that keep the outputs of chosen modules."""
 
 import threading
 from collections import defaultdict
@@ -16,23 +16,25 @@ from ..text.prompt import Prompt
 from .freezing import frozen
 
 
-class Keeper:
+class Recorder:
     """Keeps the outputs of the modules that match, without a batch axis.
 
-    grad: the model goes on from the very tensors that are kept, so that a backward pass fills their `grad`.
+    grad: the forward pass continues from the kept tensors themselves, so that a backward pass fills their `grad`.
     """
 
     def __init__(self, model: nn.Module, patterns: Iterable[str], grad: bool) -> None:
-        self.model, self.paths, self._grad = model, select(patterns, addressable(model)), grad
+        self.model = model
+        self.paths = select(patterns, addressable(model))
+        self._grad = grad
         self._thread = threading.get_ident()
         self._calls: dict[str, list[Tensor]] = defaultdict(list)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._grad:  # or a backward pass would leave a gradient of its own size on every weight
+            if self._grad:
                 stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(frozen(self.model.parameters()))
+                stack.enter_context(frozen(self.model.parameters()))  # or backward would give every weight a gradient
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for path in self.paths:
                 stack.enter_context(hook_output(self.model, path, partial(self._keep, path)))
@@ -42,10 +44,11 @@ class Keeper:
         return {path: _joined(path, self._calls[path]) for path in self.paths if self._calls[path]}
 
     def _keep(self, path: str, output: Tensor) -> Tensor | None:
-        if threading.get_ident() != self._thread:  # another may be generating with the same modules
+        if threading.get_ident() != self._thread:  # another thread may be generating with the same modules
             return None
         axis = batch_axis(path, self.model)
-        self._calls[path].append(kept := output.select(axis, 0).clone())
+        kept = output.select(axis, 0).clone()
+        self._calls[path].append(kept)
         if not (self._grad and kept.is_floating_point()):
             return None
         kept.requires_grad_().retain_grad()
@@ -60,26 +63,35 @@ def record(
     grad: bool = False,
     embedded: Mapping[int, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """The outputs by path. With `logits`, also "logits" [tokens, vocab]. embedded: in place of the prompt's own."""
+    """The outputs by path. With `logits`, also "logits" [tokens, vocab].
+
+    embedded: rows to use in place of `prompt.embedded()`.
+    """
     _check_length(model, prompt)
-    keeper, logits = Keeper(model, patterns, grad), logits and hasattr(model, "lm_head")
-    with keeper.hooked(), model.without_checkpointing() if grad else nullcontext():
+    recorder = Recorder(model, patterns, grad)
+    keeps_logits = logits and hasattr(model, "lm_head")
+    checkpointing_off = model.without_checkpointing() if grad else nullcontext()
+    with recorder.hooked(), checkpointing_off:
         batch = torch.tensor([prompt.ids], device=model.device)
         hidden = model.hidden_states(batch, model.embed(batch, [embedded or prompt.embedded()]))
-        final = model.logits(hidden)[0] if logits or any(path.startswith("lm_head") for path in keeper.paths) else None
-        outputs = keeper.outputs()
-    return outputs | {"logits": final} if logits and final is not None else outputs
+        if keeps_logits:
+            final = model.logits(hidden)[0]
+            return recorder.outputs() | {"logits": final}
+        if any(path.startswith("lm_head") for path in recorder.paths):
+            model.logits(hidden)  # only so that the head's hooks run
+        return recorder.outputs()
 
 
 def _check_length(model: Backbone, prompt: Prompt) -> None:
     if not prompt.ids:
         raise InvalidArgument("the prompt is empty")
-    if len(prompt) > (limit := model.config.context_length):
+    limit = model.config.context_length
+    if len(prompt) > limit:
         raise PromptTooLong(f"the prompt has {len(prompt)} tokens, but the context holds {limit}")
 
 
 def _joined(path: str, calls: list[Tensor]) -> Tensor:
-    """A module that ran several times gets an axis for its calls. The model never saw that tensor, only its parts."""
+    """Stacks the outputs of a module that ran several times. The stack is outside the graph, so hooks fill its grad."""
     if len(calls) == 1:
         return calls[0]
     if len({call.shape for call in calls}) > 1:
@@ -87,7 +99,8 @@ def _joined(path: str, calls: list[Tensor]) -> Tensor:
     joined = torch.stack(calls).detach()
 
     def pass_on(index: int, gradient: Tensor) -> None:
-        joined.grad = torch.zeros_like(joined) if joined.grad is None else joined.grad
+        if joined.grad is None:
+            joined.grad = torch.zeros_like(joined)
         joined.grad[index] += gradient
 
     for index, part in enumerate(calls):

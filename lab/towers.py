@@ -1,23 +1,22 @@
-"""Lets traces and edits reach into the towers, which run before the text model, as a prompt is read."""
+"""Tracing and editing the vision and audio towers, which run while a prompt is read, before the text model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..convert import kind_of
+from ..errors import InvalidArgument
 from ..media import Towers
 from ..model import Backbone
 from ..text.prompt import Prompt, Span
-from .edit import Edit, editing
-from .recording import Keeper
+from .edit import EDITS_USAGE, Edit, editing
+from .recording import Recorder
 
 
-def by_tower(patterns: Iterable[Any]) -> dict[str | None, list[Any]]:
-    """Those for the text model are under None."""
-    groups: dict[str | None, list[Any]] = {}
+def by_tower(patterns: Iterable[str]) -> dict[str | None, list[str]]:
+    """The patterns by the kind of tower that they address. Those for the text model are under None."""
+    groups: dict[str | None, list[str]] = {}
     for pattern in patterns:
         groups.setdefault(kind_of(str(pattern)), []).append(pattern)
     return groups
@@ -25,11 +24,13 @@ def by_tower(patterns: Iterable[Any]) -> dict[str | None, list[Any]]:
 
 @contextmanager
 def editing_all(model: Backbone, towers: Towers, edits: Mapping[str, Edit]) -> Iterator[None]:
-    groups = by_tower(edits) if isinstance(edits, Mapping) else {}
+    """Like `editing`, but each edit goes to the text model or to the tower that its pattern addresses."""
+    if not isinstance(edits, Mapping):
+        raise InvalidArgument(EDITS_USAGE)
     with ExitStack() as stack:
-        for kind in filter(None, groups):
-            stack.enter_context(editing(towers[kind], {pattern: edits[pattern] for pattern in groups[kind]}))
-        stack.enter_context(editing(model, {each: edits[each] for each in groups.get(None, ())} if groups else edits))
+        for kind, patterns in by_tower(edits).items():
+            module = model if kind is None else towers[kind]
+            stack.enter_context(editing(module, {pattern: edits[pattern] for pattern in patterns}))
         stack.enter_context(model.without_checkpointing())
         model.active_edits += 1
         try:
@@ -41,21 +42,28 @@ def editing_all(model: Backbone, towers: Towers, edits: Mapping[str, Edit]) -> I
 def record_towers(
     towers: Towers, read: Callable[[], Prompt], patterns: Mapping[str, list[str]], grad: bool
 ) -> tuple[Prompt, dict[str, Tensor], dict[int, Tensor]]:
-    """The prompt, the outputs by path, and `Prompt.embedded` with its way back into the towers."""
-    keepers = [Keeper(towers[kind], each, grad) for kind, each in patterns.items()]
-    made: dict[str, list[Tensor]] = {}
+    """Calls `read`, which runs the towers, and records their modules.
 
-    def note(module: object, args: object, output: Tensor) -> None:
-        made.setdefault(Span(0, output[0]).digest, []).append(output[0])
+    Gives the prompt, the outputs by path, and the prompt's embedded rows. With `grad`, those rows are the towers' own
+    outputs, so that a backward pass reaches the towers.
+    """
+    recorders = [Recorder(towers[kind], each, grad) for kind, each in patterns.items()]
+    tower_outputs: dict[str, list[Tensor]] = {}  # by the digest of the span that each becomes
+
+    def keep(module: object, args: object, output: Tensor) -> None:
+        tower_outputs.setdefault(Span(0, output[0]).digest, []).append(output[0])
 
     with ExitStack() as stack:
-        for keeper in keepers:
-            stack.enter_context(keeper.hooked())
-            stack.enter_context(keeper.model.register_forward_hook(note))
+        for recorder in recorders:
+            stack.enter_context(recorder.hooked())
+            stack.enter_context(recorder.model.register_forward_hook(keep))
         prompt = read()
-        outputs = {path: tensor for keeper in keepers for path, tensor in keeper.outputs().items()}
+        outputs: dict[str, Tensor] = {}
+        for recorder in recorders:
+            outputs |= recorder.outputs()
         embedded = prompt.embedded()
         for span in prompt.spans:
-            if grad and made.get(span.digest):
-                embedded |= enumerate(made[span.digest].pop(0).to(torch.device("cpu")), span.start)
+            if grad and tower_outputs.get(span.digest):
+                rows = tower_outputs[span.digest].pop(0).cpu()
+                embedded.update(enumerate(rows, span.start))
     return prompt, outputs, embedded

@@ -1,6 +1,7 @@
-"""One run of the model over a prompt, with the outputs of chosen modules."""
+"""Traces: the activations of chosen modules, from one run of the model over a prompt."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from ..errors import InvalidArgument, NotTraced
 from ..errors.checks import check_int
 from ..kernels.devices import explaining_memory
-from ..media import Towers
-from ..model import Backbone
 from ..model.paths import attention_weights_path, neighbours, select
-from ..text.prompt import Prompt
+from ..runtime import Runtime
+from ..text import Messages
+from ..text.reader import PromptLike
 from . import plots
-from .display import token_strip
+from .display import token_label, token_strip
 from .lens import Lens, layer_logits, top_predictions
 from .recording import record
 from .towers import by_tower, record_towers
@@ -27,35 +28,40 @@ _ADVICE = "Use a shorter prompt, fewer patterns or logits=False"
 
 
 def trace(
-    model: Callable[[], Backbone],
-    towers: Towers,
-    read: Callable[[], Prompt],
+    runtime: Runtime,
+    given: PromptLike | Messages,
     patterns: Iterable[str | Sequence[str]],
     logits: bool,
     grad: bool,
-    spell: Callable[[int], str],
+    special: bool | None,
 ) -> "Trace":
-    """model: gives the model as it is at that moment, since the lens may come after it was changed or closed."""
-    flat: list[Any] = [each for given in patterns for each in (given if isinstance(given, list | tuple) else [given])]
-    groups = by_tower(flat or ["layers.*"])
-    prompt, outputs, embedded = record_towers(towers, read, {kind: groups[kind] for kind in groups if kind}, grad)
-    with explaining_memory(model().device, f"tracing {len(prompt)} tokens", _ADVICE):
-        outputs |= record(model(), prompt, groups.get(None, []), logits, grad, embedded)
-    return Trace(outputs, prompt.ids, spell, model)
+    """See `LM.trace`."""
+    flat_patterns: list[Any] = []
+    for pattern in patterns:
+        flat_patterns += pattern if isinstance(pattern, list | tuple) else [pattern]
+    groups = by_tower(flat_patterns or ["layers.*"])
+    tower_patterns = {kind: group for kind, group in groups.items() if kind}
+    read = partial(runtime.reader.read, given, special)
+    prompt, outputs, embedded = record_towers(runtime.towers, read, tower_patterns, grad)
+    with explaining_memory(runtime.model.device, f"tracing {len(prompt)} tokens", _ADVICE):
+        outputs |= record(runtime.model, prompt, groups.get(None, []), logits, grad, embedded)
+    return Trace(runtime, outputs, prompt.ids)
 
 
 class Trace(Mapping[str, Tensor]):
     """Tensors by module path. `tokens` labels their token axis, and `logits` is [tokens, vocab]."""
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping's would compare tensors
+    # By identity, because `Mapping` would compare tensors.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
-    def __init__(
-        self, outputs: dict[str, Tensor], ids: list[int], spell: Callable[[int], str], model: Callable[[], Backbone]
-    ) -> None:
-        self.ids, self.tokens = ids, list(map(spell, ids))
-        self.logits = outputs.get("logits")
+    def __init__(self, runtime: Runtime, outputs: dict[str, Tensor], ids: list[int]) -> None:
+        self._runtime = runtime  # and not its model, which may be replaced or closed before the lens is used
+        self._config = runtime.model.config
         self._outputs = {path: tensor for path, tensor in outputs.items() if path != "logits"}
-        self._spell, self._model, self._config = spell, model, model().config
+        self.ids = ids
+        self.tokens = self._labels(ids)
+        self.logits = outputs.get("logits")
 
     def __getitem__(self, path: str) -> Tensor:
         if path not in self._outputs:
@@ -83,7 +89,8 @@ class Trace(Mapping[str, Tensor]):
     def stack(self, pattern: str) -> Tensor:
         """The tensors that match, along a new first axis."""
         tensors = [self[path] for path in select([pattern], self._outputs, "traced path")]
-        if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
+        shapes = {tuple(tensor.shape) for tensor in tensors}
+        if len(shapes) > 1:
             raise InvalidArgument(f"{pattern!r} matches tensors of different shapes: {sorted(shapes)}")
         return torch.stack(tensors)
 
@@ -91,13 +98,13 @@ class Trace(Mapping[str, Tensor]):
         """What the model would predict if it ended after each traced layer."""
         top = check_int("top", top, 1, self._config.vocab_size)
         outputs = self._by_layer("layers.*")
-        ids, probabilities = top_predictions(self._model(), list(outputs.values()), top)
-        texts = [[list(map(self._spell, choices)) for choices in layer] for layer in ids.tolist()]
+        ids, probabilities = top_predictions(self._runtime.model, list(outputs.values()), top)
+        texts = [[self._labels(choices) for choices in layer] for layer in ids.tolist()]
         return Lens(list(outputs), self.tokens, ids, probabilities, texts)
 
     def layer_logits(self, layer: int) -> Tensor:
-        """All of the lens at one layer: [tokens, vocab]"""
-        return layer_logits(self._model(), self[f"layers.{layer}"])
+        """The logit lens at one layer, over the whole vocabulary: [tokens, vocab]."""
+        return layer_logits(self._runtime.model, self[f"layers.{layer}"])
 
     def plot_attention(self, layer: int, head: int | None = None) -> "Figure":
         """Every head of a layer, or one."""
@@ -119,8 +126,12 @@ class Trace(Mapping[str, Tensor]):
         gates = self._by_layer("layers.*.mlp.act_fn")
         return plots.sparsity(list(gates), torch.stack([(gate != 0).float().mean(-1) for gate in gates.values()]))
 
+    def _labels(self, ids: list[int]) -> list[str]:
+        return [token_label(self._runtime.origin.tokenizer, token) for token in ids]
+
     def _by_layer(self, pattern: str) -> dict[int, Tensor]:
         paths = {layer: pattern.replace("*", str(layer)) for layer in range(self._config.layers)}
-        if not (found := {layer: self[path] for layer, path in paths.items() if path in self}):
+        found = {layer: self[path] for layer, path in paths.items() if path in self}
+        if not found:
             raise NotTraced(f'this needs the pattern "{pattern}" in the trace')
         return found

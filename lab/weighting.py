@@ -1,4 +1,4 @@
-"""One thing or several, each with a weight: adapters and their scales, control vectors and their strengths."""
+"""Weighted arguments: one or several adapters with their scales, or control vectors with their strengths."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -9,7 +9,9 @@ from ..errors.checks import check_finite
 
 def weighted(given: Any, weight: float, name: str) -> dict[Any, float]:
     """None, one thing, a list of them or {thing: its own weight}, as {thing: its weight times `weight`}."""
-    things = [] if given is None else given if isinstance(given, list | tuple | Mapping) else [given]
+    if given is None:
+        return {}
+    things = given if isinstance(given, list | tuple | Mapping) else [given]
     weights: dict[Any, float] = {}
     for thing in things:
         if not isinstance(thing, Hashable):

@@ -1,3 +1,5 @@
+"""`gemma3n chat`."""
+
 import os
 import shlex
 import sys
@@ -8,7 +10,7 @@ from typing import Any
 
 from ...errors import Error, InvalidArgument, PromptTooLong
 from ...files.reading import user_path
-from ...lab.session import Session, reserved
+from ...lab.session import Session, inline_part, reserved
 from ...text.messages import Content
 from ..lm import LM
 from .common import load_with_options, note, report
@@ -24,7 +26,7 @@ def run(args: Namespace) -> None:
         raise InvalidArgument("stdin is closed, so there are no messages to answer")
     with reserved(args.session) if args.session else nullcontext():  # first: a refusal should not wait for a download
         lm, options = load_with_options(args)
-        _converse(_open_session(lm, options, args), args.session)
+        _converse(lm, _open_session(lm, options, args), args.session)
 
 
 def _open_session(lm: LM, options: dict[str, Any], args: Namespace) -> Session:
@@ -42,7 +44,7 @@ def _open_session(lm: LM, options: dict[str, Any], args: Namespace) -> Session:
     return session
 
 
-def _converse(session: Session, path: str | None) -> None:
+def _converse(lm: LM, session: Session, path: str | None) -> None:
     if path:
         session.save(path)  # a file that cannot be replaced fails before anyone types
     if sys.stdin.isatty():
@@ -50,13 +52,13 @@ def _converse(session: Session, path: str | None) -> None:
     attached: list[dict[str, Any]] = []
     with closing(user_turns()) as turns:
         for text in turns:
-            name, rest = as_command(text) or (None, text)
-            if name in ("exit", "quit"):
+            command, argument = as_command(text) or (None, text)
+            if command in ("exit", "quit"):
                 return
             try:
-                if name == "clear" and path:
+                if command == "clear" and path:
                     _set_aside(session, path)
-                _obey(session, attached, name, rest)
+                _handle(lm, session, attached, command, argument)
                 if path:
                     _save(session, path)
             except Error as error:
@@ -84,13 +86,15 @@ def _set_aside(session: Session, path: str) -> None:
     note(f"[the conversation so far is kept in {copy}]")
 
 
-def _obey(session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:
-    """attached: the media for the next message."""
+def _handle(lm: LM, session: Session, attached: list[dict[str, Any]], command: str | None, text: str) -> None:
+    """Runs a slash command, or else sends the text. attached: the media for the next message."""
     questions = [message["content"] for message in session.messages if message["role"] == "user"]
     match command:
         case None:
-            text = text[1:] if as_command(text[1:]) and text.startswith("/") else text
-            content, attached[:] = [*attached, {"type": "text", "text": text}] if attached else text, []
+            if text.startswith("/") and as_command(text[1:]):
+                text = text[1:]  # two slashes stand for one
+            content = [*attached, {"type": "text", "text": text}] if attached else text
+            attached.clear()
             _answer(session, content)
         case "help" | "?":
             note(_HELP)
@@ -100,7 +104,8 @@ def _obey(session: Session, attached: list[dict[str, Any]], command: str | None,
         case "system" if text:
             _set_system(session, text)
         case "system":
-            note(next((str(m["content"]) for m in session.messages if m["role"] == "system"), "[no system message]"))
+            system = [message["content"] for message in session.messages if message["role"] == "system"]
+            note(str(system[0]) if system else "[no system message]")
         case "undo" | "retry" if not questions:
             note(f"[there is nothing to {command}]")
         case "undo":
@@ -109,7 +114,7 @@ def _obey(session: Session, attached: list[dict[str, Any]], command: str | None,
         case "retry":
             _retry(session, questions[-1])
         case "image" | "audio" if text:
-            attached += session._inline([{"type": command, command: _path(text)}])
+            attached.append(inline_part(lm.runtime, {"type": command, command: _path(text)}))
             note(f"[{text} goes with your next message]")
         case "image" | "audio":
             raise InvalidArgument(f"/{command} needs a file, as in /{command} FILE")
@@ -124,19 +129,22 @@ def _set_system(session: Session, text: str) -> None:
 
 def _retry(session: Session, question: Content) -> None:
     """The old reply stays unless a new one comes."""
-    earlier = list(session.messages), session.dropped_turns
+    messages = list(session.messages)
+    dropped_turns = session.dropped_turns
     session.rewind()
     try:
         _answer(session, question)
     finally:
-        if len(session.messages) < len(earlier[0]):
-            session.messages, session.dropped_turns = earlier
+        if len(session.messages) < len(messages):
+            session.messages = messages
+            session.dropped_turns = dropped_turns
 
 
 def _path(typed: str) -> str:
     """A terminal quotes or escapes the name of a file that is dropped on it."""
     with suppress(ValueError):
-        if not os.path.exists(user_path(typed)) and len(words := shlex.split(typed)) == 1:
+        words = shlex.split(typed)
+        if len(words) == 1 and not os.path.exists(user_path(typed)):
             return words[0]
     return typed
 

@@ -14,18 +14,21 @@ Data = str | os.PathLike[str] | Iterable[Any]
 
 
 def read_records(data: Data) -> list[Record]:
-    items = [data] if isinstance(data, str | os.PathLike) else _items(data)
-    if not items:
-        raise InvalidArgument("the data is empty")
     if isinstance(data, str):
         return read_file(data)
-    if _are_files(items):  # perhaps the lines of a listing
-        return [record for path in items for record in read_file(path.strip() if isinstance(path, str) else path)]
+    items = [data] if isinstance(data, os.PathLike) else _items(data)
+    if not items:
+        raise InvalidArgument("the data is empty")
+    if _are_files(items):
+        records = []
+        for path in items:
+            records += read_file(path.strip() if isinstance(path, str) else path)  # the lines of a listing end in "\n"
+        return records
     return [item if isinstance(item, Record) else record_of(f"record {i}", item) for i, item in enumerate(items)]
 
 
 def _items(data: Any) -> list[Any]:
-    """A table's rows. Iterating over one would give its columns, or their names."""
+    """The items of a list, or the rows of a table. Iterating over a table would give its columns, or their names."""
     if isinstance(data, Mapping):
         if data and all(hasattr(split, "column_names") for split in data.values()):
             raise InvalidArgument(f"the data has the splits {list(data)}; pass one, as in data[{next(iter(data))!r}]")
@@ -47,12 +50,13 @@ def _items(data: Any) -> list[Any]:
 
 def _are_files(items: list[Any]) -> bool:
     """Whether a list names files. Strings can also be the texts themselves."""
-    stranger = next((i for i, item in enumerate(items) if not may_name_file(item)), None)
-    if stranger is None:
+    others = [item for item in items if not may_name_file(item)]
+    if not others:
         return True
-    if (name := next(filter(surely_names_file, items), None)) is not None:
+    name = next(filter(surely_names_file, items), None)
+    if name is not None:
         raise InvalidArgument(
-            f"the data has the file name {str(name)!r:.80} beside {items[stranger]!r:.60}, which names no file. "
+            f"the data has the file name {str(name)!r:.80} beside {others[0]!r:.60}, which names no file. "
             'Give only files or only records; a text that looks like a file name goes in {"text": ...}'
         )
     return False

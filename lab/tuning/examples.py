@@ -1,4 +1,4 @@
-"""Records as token ids, with the tokens that count in the loss."""
+"""Training examples: records as token ids, with a mask of the tokens that count in the loss."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -53,18 +53,20 @@ def tokenize(
     length = min(max_length or context_length, context_length)
     text_length = min(max_length or TEXT_LENGTH, context_length)
     as_tokens = reads_markers(special)
-    watching = special is None
+    should_warn = special is None
     examples: list[Example] = []
-    cut: list[str] = []
+    cut: list[str] = []  # where each record that loses its end comes from
     for record in records:
         try:
             found = _examples_of(record, reader, length, text_length, as_tokens)
         except (InvalidArgument, ChatTemplateError, FileAccessError) as error:
             raise type(error)(f"{record.where}: {error}") from None
-        if watching:  # one warning speaks for the whole data set
-            watching = not warn_of_markers(reader.tokenizer, _all_text(record), record.where)
-        if outside := [example.ids.max() for example in found if example.ids.max() >= reader.vocab_size]:
-            raise InvalidArgument(f"{record.where}: token id {outside[0]} is outside the model's vocabulary")
+        if should_warn and warn_of_markers(reader.tokenizer, _all_text(record), record.where):
+            should_warn = False  # one warning speaks for the whole data set
+        for example in found:
+            largest = example.ids.max()
+            if largest >= reader.vocab_size:
+                raise InvalidArgument(f"{record.where}: token id {largest} is outside the model's vocabulary")
         if any(len(example.ids) > length for example in found):
             if not may_cut:
                 raise InvalidArgument(
@@ -83,11 +85,14 @@ def tokenize(
 
 def _examples_of(record: Record, reader: PromptReader, length: int, text_length: int, special: bool) -> list[Example]:
     """Uncut, but a conversation may stop at the first reply that ends beyond `length`."""
-    content, tokenizer = record.content, reader.tokenizer
+    content = record.content
+    tokenizer = reader.tokenizer
     if reader.source_ending:
         return [_source_and_target(record, reader, special)]
     if isinstance(content, Prompt):
-        return [_given(_scored_from(1, reader.plain(content).ids), content.embedded())] if content else []
+        if not content:
+            return []
+        return [_with_embedded(_scored_from(1, reader.plain(content).ids), content.embedded())]
     if isinstance(content, str):
         return list(_text_examples(content, record.complete, tokenizer, text_length, special))
     if special and _is_rendered(content, tokenizer):
@@ -109,18 +114,20 @@ def _scored_from(start: int, ids: list[int]) -> Example:
     return Example(np.array(ids, np.int32), np.arange(len(ids)) >= start)
 
 
-def _given(example: Example, embedded: Mapping[int, Tensor]) -> Example:
-    """Tokens in spans are given and not written, so they are not scored."""
+def _with_embedded(example: Example, embedded: Mapping[int, Tensor]) -> Example:
+    """The model cannot predict an embedded row, such as an image's, so those tokens are not scored."""
     example.scored[list(embedded)] = False
     return example._replace(embedded=embedded)
 
 
 def _text_examples(text: str, complete: bool, tokenizer: Tokenizer, length: int, special: bool) -> Iterator[Example]:
-    ids, bos = tokenizer.encode(text, special=special), tokenizer.encode("")
+    ids = tokenizer.encode(text, special=special)
+    bos = tokenizer.encode("")  # empty if the model has none
     if complete and text and tokenizer.eos_id is not None and ids[-1:] != [tokenizer.eos_id]:
         ids.append(tokenizer.eos_id)
     for start in range(1, len(ids), length - 1):
-        yield _scored_from(1, (bos or [ids[start - 1]]) + ids[start : start + length - 1])
+        unscored = bos or [ids[start - 1]]
+        yield _scored_from(1, unscored + ids[start : start + length - 1])
 
 
 def _source_and_target(record: Record, reader: PromptReader, special: bool) -> Example:
@@ -128,8 +135,10 @@ def _source_and_target(record: Record, reader: PromptReader, special: bool) -> E
         raise InvalidArgument(f'this model has no conversations, so it cannot use "{next(iter(record.settings))}"')
     match record.content:
         case [{"role": "user", "content": str(source)}, {"role": "assistant", "content": str(target)}]:
-            asked, reply = reader.plain(source, special).ids, reader.continuation(target, special).ids
-            return _scored_from(len(asked), asked + reply + asked[-2:-1])  # both end alike
+            asked = reader.plain(source, special).ids
+            reply = reader.continuation(target, special).ids
+            eos = asked[-2:-1]  # the source ends with EOS, and the decoder's start token follows it
+            return _scored_from(len(asked), asked + reply + eos)
     raise InvalidArgument('this model writes one text from another, so a record needs a "prompt" and a "completion"')
 
 
@@ -142,7 +151,8 @@ def _is_rendered(messages: list[Any], tokenizer: Tokenizer) -> bool:
 
 
 def _rendered_example(prompt: str, completion: str, tokenizer: Tokenizer) -> Example:
-    asked, reply = tokenizer.encode(prompt, special=True), tokenizer.encode_continuation(completion, special=True)
+    asked = tokenizer.encode(prompt, special=True)
+    reply = tokenizer.encode_continuation(completion, special=True)
     if tokenizer.stop_ids.isdisjoint(reply):  # it ends as the prompt's last turn does
         reply.append(next(token for token in reversed(asked) if token in tokenizer.stop_ids))
     return _scored_from(len(asked), asked + reply)
@@ -157,7 +167,7 @@ def _chat_examples(
     """
     whole_turns = replace(chat_settings, ask=False)
     layout = reader.layout(messages, whole_turns)  # and this checks every message
-    ends = [index + 1 for index, message in enumerate(messages) if index and is_learnt(message)]
+    ends = [index + 1 for index, message in enumerate(messages) if index > 0 and is_learnt(message)]
     if not ends:
         raise InvalidArgument('the conversation has no reply to learn from: a later message with the role "assistant"')
     if _has_several_speakers(messages) and reader.layout(_without(messages, "name"), whole_turns).ids == layout.ids:
@@ -179,25 +189,26 @@ def _last_reply(turns: list[Any], reader: PromptReader, chat_settings: ChatSetti
         chat_settings = replace(chat_settings, variables=chat_settings.variables | {THINKING: True})
     whole_turns = replace(chat_settings, ask=False)
     layout = reader.layout(turns, whole_turns)
-    if (
-        reasoning
-        and not has_channel
-        and reader.layout(earlier + _without([reply], *_REASONING), whole_turns).ids == layout.ids
-    ):
-        raise InvalidArgument(
-            'the chat template leaves out a reply\'s reasoning. Remove it, or write it into "content"'
-        )
+    if reasoning and not has_channel:
+        without_reasoning = reader.layout(earlier + _without([reply], *_REASONING), whole_turns)
+        if without_reasoning.ids == layout.ids:
+            raise InvalidArgument(
+                'the chat template leaves out a reply\'s reasoning. Remove it, or write it into "content"'
+            )
     if chat_settings.special and _goes_on_after_stop(text_of(reply.get("content") or ""), tokenizer):
         raise InvalidArgument("a reply goes on after a marker that ends its turn. Write each turn as a message")
 
-    ids, asked = layout.ids, reader.layout(earlier, chat_settings).ids
+    ids = layout.ids
+    asked = reader.layout(earlier, chat_settings).ids
     start = common_length(np.array(asked), np.array(ids))
     if has_channel:
         ids = asked + as_written(asked, ids[start:], reasoning, tokenizer)
         start = len(asked)
     end = next((i + 1 for i in range(start, len(ids)) if ids[i] in tokenizer.stop_ids), len(ids))
-    rows = {place: row for at, span in layout.spans(length) for place, row in enumerate(span.cpu(), at)}
-    return _given(_scored_from(start, ids[:end]), rows)
+    embedded: dict[int, Tensor] = {}
+    for position, rows in layout.spans(length):
+        embedded.update(enumerate(rows.cpu(), position))
+    return _with_embedded(_scored_from(start, ids[:end]), embedded)
 
 
 def _has_several_speakers(messages: list[Any]) -> bool:
@@ -220,25 +231,32 @@ def _goes_on_after_stop(text: str, tokenizer: Tokenizer) -> bool:
 
 
 def _turn_by_turn(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> Example | None:
-    """In linear time: each turn is rendered after only the one before it. None if they don't add up to the whole."""
+    """The conversation as one example, in linear time: each turn is rendered after only the turn before it.
+
+    None if the turns that are rendered so differ from the conversation rendered whole.
+    """
     turns = [last_reply(messages[: ends[0]])]
     if len(ends) == 1:
         return turns[0]
-    total, reached = len(turns[0].ids), ends[0]
+    total = len(turns[0].ids)
+    reached = ends[0]
     for start, middle, end in zip([0, *ends], ends, ends[1:], strict=False):
         if total > length:
             break
         try:
-            before, pair = len(last_reply(messages[start:middle]).ids), last_reply(messages[start:end])
-        except (ChatTemplateError, InvalidArgument):  # no conversation may start with that turn
+            previous_length = len(last_reply(messages[start:middle]).ids)
+            pair = last_reply(messages[start:end])
+        except (ChatTemplateError, InvalidArgument):  # the template lets no conversation start with that turn
             return None
-        turns.append(Example(pair.ids[before:], pair.scored[before:]))
-        total, reached = total + len(turns[-1].ids), end
+        turns.append(Example(pair.ids[previous_length:], pair.scored[previous_length:]))
+        total += len(turns[-1].ids)
+        reached = end
     joined = Example(np.concatenate([turn.ids for turn in turns]), np.concatenate([turn.scored for turn in turns]))
     return joined if np.array_equal(joined.ids, last_reply(messages[:reached]).ids) else None
 
 
 def _from_every_prefix(messages: list[Any], ends: list[int], last_reply: _LastReply, length: int) -> list[Example]:
+    """An example for each reply. One that extends the example before it takes that one's place."""
     examples: list[Example] = []
     for end in ends:
         ids, scored, embedded = last_reply(messages[:end])

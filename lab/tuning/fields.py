@@ -1,4 +1,4 @@
-"""The fields of a training record, beside its layout's own, that change its meaning. Each is used or refused."""
+"""Optional fields of a training record that change its meaning, such as weights and tools. Each is used or refused."""
 
 import json
 from collections.abc import Mapping
@@ -103,11 +103,15 @@ def _with_weight(message: Any, index: int) -> Any:
 
 def _without_padding(value: Any) -> Any:
     """Arrow gives an object every key that another in its column has, as null. pandas gives a list as an array."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
+        # In a JSON Schema, null is a real value for these two keys.
         kept = {key: item for key, item in value.items() if item is not None or key in ("default", "const")}
         return {key: _without_padding(item) for key, item in kept.items()}
-    return list(map(_without_padding, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_without_padding(item) for item in value]
+    return value
 
 
 def _cell_text(cell: object) -> str:

@@ -1,7 +1,5 @@
 """A fine-tuning run from start to end: its first adapter, its examples, its checkpoint and its output."""
 
-from dataclasses import dataclass
-
 import torch
 
 from ...convert import Adapter, FilePath, adapter_destination
@@ -9,8 +7,8 @@ from ...errors import InvalidArgument
 from ...errors.checks import check_int
 from ...files.writing import make_folder
 from ...kernels.devices import explaining_memory
-from ...model import Backbone
-from ...runtime.adapters import RANK, TARGETS, AdaptersInUse, Patterns
+from ...runtime import Runtime
+from ...runtime.adapters import RANK, TARGETS, Patterns
 from .data import Data, read_records
 from .examples import Example, tokenize
 from .processes import Processes
@@ -20,14 +18,14 @@ from .training import Callback, Schedule, Trainer, Training
 _ADVICE = "Set a lower max_length or rank, and keep gradient checkpointing on"
 
 
-@dataclass(frozen=True)
 class Finetuning:
-    model: Backbone
-    adapters: AdaptersInUse
-    distributed: bool = True
+    """The stages of `LM.finetune`, in the order of its methods."""
 
-    def __post_init__(self) -> None:
-        self.model.config.require_generation("learn to predict tokens")
+    def __init__(self, runtime: Runtime, distributed: bool = True) -> None:
+        runtime.model.config.require_generation("learn to predict tokens")
+        self.model = runtime.model
+        self.adapters = runtime.adapters
+        self.distributed = distributed
 
     def first_adapter(
         self,
@@ -38,23 +36,28 @@ class Finetuning:
         train: Patterns | None,
         seed: int,
     ) -> Adapter:
+        """A new adapter, or a copy of the one to start from."""
         if start is None:
-            rank, targets = RANK if rank is None else rank, TARGETS if targets is None else targets
-            return self.adapters.new(self.model, rank, alpha, targets, seed, () if train is None else train)
+            return self.adapters.new(
+                self.model,
+                rank=RANK if rank is None else rank,
+                alpha=alpha,
+                targets=TARGETS if targets is None else targets,
+                seed=seed,
+                train=() if train is None else train,
+            )
         if any(option is not None for option in (rank, alpha, targets, train)):
             raise InvalidArgument(
                 "the adapter to start from has its own rank, alpha and targets, and its own weights to train"
             )
-        return (
-            self.adapters.copy(self.model, start)
-            if isinstance(start, Adapter)
-            else self.adapters.read(self.model, start)
-        )
+        if isinstance(start, Adapter):
+            return self.adapters.copy(self.model, start)
+        return self.adapters.read(self.model, start)
 
     def examples(
         self, data: Data, max_length: int | None, special: bool | None, adapter: Adapter | None = None
     ) -> list[Example]:
-        """In the chat template that will be in use with the adapter."""
+        """The data as tokens, in the chat template that will be in use with the adapter."""
         if max_length is not None:
             max_length = check_int("max_length", max_length, 2)
         reader = self.adapters.reader_with(adapter)
@@ -63,39 +66,45 @@ class Finetuning:
     def run(
         self,
         adapter: Adapter,
-        is_new: bool,
         examples: list[Example],
         held_out: list[Example],
         schedule: Schedule,
+        *,
+        is_new: bool,
         output: FilePath | None,
         force: bool,
         progress: bool,
         callback: Callback | None,
     ) -> Training:
-        model, dest, checkpoint = self.model, None, None
+        model = self.model
         if callback is not None and not callable(callback):
             raise InvalidArgument(f"callback must be a function of one step, not {callback!r:.80}")
         if model.steered_layers():
             raise InvalidArgument("the adapter would be fitted to the control vector in use: set_control_vector(None)")
+        dest = None
+        checkpoint = None
         if output is not None:
-            adapter.check_form(dest := adapter_destination(output, force).absolute())  # now, and not after the training
+            dest = adapter_destination(output, force).absolute()
+            adapter.check_form(dest)  # now, and not after the training
             make_folder(dest.parent)
             checkpoint = dest.with_name(f"{dest.name[:200]}.checkpoint")
         adapter.chat_template = self.adapters.reader_with(adapter).other_template
-        earlier, processes = self.adapters.scales, Processes(model.device, self.distributed)
+        earlier_scales = self.adapters.scales
+        processes = Processes(model.device, self.distributed)
         trainer = Trainer(model, adapter, examples, held_out, schedule, processes)
         try:
-            self.adapters.use(model, {} if is_new else {adapter: 1.0})  # a new adapter's values follow from the seed
+            # The identity covers an adapter to start from. A new one need not count: its values follow from the seed.
+            self.adapters.use(model, {} if is_new else {adapter: 1.0})
             identity = model_identity(model) if checkpoint else {}
             self.adapters.use(model, {adapter: 1.0})
             with torch.inference_mode(False), explaining_memory(model.device, "training", _ADVICE):
                 result = trainer.run(checkpoint, force, identity, progress, callback)
         except BaseException as error:
             if isinstance(error, Exception) or not trainer.result.losses:  # an interrupt keeps what has been learnt
-                self.adapters.use(model, earlier)
+                self.adapters.use(model, earlier_scales)
             raise
         if dest and checkpoint and processes.is_first:
             adapter.save(dest, force=force)
             checkpoint.unlink(missing_ok=True)
-        processes.total(0)  # so that every process finds the output
+        processes.wait_for_all()  # so that every process finds the output
         return result

@@ -21,7 +21,8 @@ def scored_tokens(examples: Sequence[Example]) -> int:
 
 def mean_loss(model: Backbone, examples: Sequence[Example], backward: bool) -> float:
     """The mean over all scored tokens. With `backward`, its gradient is added to the trainable parameters'."""
-    count, total = scored_tokens(examples), 0.0
+    count = scored_tokens(examples)
+    total = 0.0
     with torch.set_grad_enabled(backward):
         for group in _groups(examples):
             ids = _padded([each.ids for each in group]).long().to(model.device)

@@ -1,4 +1,4 @@
-"""Keeps the memory that gradient checkpointing frees from staying with the process."""
+"""Returning the memory that gradient checkpointing frees to the system, with glibc's `malloc_trim`."""
 
 import ctypes
 import sys
@@ -8,8 +8,8 @@ from functools import cache
 
 from ...model import Backbone
 
-_WORTH_TRIMMING = 1 << 17  # values in one hidden state
-_TRIMMED_AT_ONCE = 1 << 21  # in those of the layers between two trims
+_WORTH_TRIMMING = 1 << 17  # the fewest values in one hidden state
+_TRIMMED_AT_ONCE = 1 << 21  # values in the hidden states of all the layers between two trims
 
 
 @contextmanager
@@ -21,9 +21,11 @@ def trimming_heap(model: Backbone, tokens: int) -> Iterator[None]:
     Pages that were handed back cost a fault each, so it waits until a few layers' worth have gathered.
     """
     trim = _malloc_trim()
+    hidden_values = tokens * model.config.hidden_size
     with ExitStack() as hooks:
-        if trim and model.device.type == "cpu" and tokens * model.config.hidden_size >= _WORTH_TRIMMING:
-            for layer in model.layers[:: max(1, _TRIMMED_AT_ONCE // (tokens * model.config.hidden_size))]:
+        if trim and model.device.type == "cpu" and hidden_values >= _WORTH_TRIMMING:
+            stride = max(1, _TRIMMED_AT_ONCE // hidden_values)
+            for layer in model.layers[::stride]:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: trim(ctypes.c_size_t(0))))
         yield
 

@@ -1,4 +1,4 @@
-"""The processes that train together, as under `torchrun`. Each takes a share of every batch."""
+"""Data-parallel training, as under `torchrun`. Each process takes a share of every batch."""
 
 import atexit
 import os
@@ -18,26 +18,32 @@ class Processes:
     """torch's default group, if there is one or `torchrun` has started this process. Otherwise this process alone."""
 
     def __init__(self, device: torch.device, together: bool = True) -> None:
-        self._device, self.rank, self.count = device, 0, 1
+        self._device = device
+        self.rank = 0
+        self.count = 1
         if not (together and distributed.is_available()):
             return
         if not distributed.is_initialized() and "TORCHELASTIC_RUN_ID" in os.environ:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+            atexit.register(_leave_group)
         if distributed.is_initialized():
-            self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+            self.rank = distributed.get_rank()
+            self.count = distributed.get_world_size()
 
     @property
     def is_first(self) -> bool:
-        """Only that one writes files and shows progress."""
+        """Only the first process writes files and shows progress."""
         return self.rank == 0
 
     def share(self, items: Sequence[_T]) -> Sequence[_T]:
         return items[self.rank :: self.count]
 
     def total(self, number: float) -> float:
-        """Its sum over the processes. It also waits for them all."""
+        """The sum of every process's number. All must call it."""
         return number if self.count == 1 else self._summed(torch.tensor(float(number))).item()
+
+    def wait_for_all(self) -> None:
+        self.total(0)
 
     def join_gradients(self, parameters: Sequence[Tensor], weight: float) -> None:
         """Gives every process the sum of all their gradients, each times its process's `weight`."""
@@ -52,7 +58,8 @@ class Processes:
         if self.count > 1:
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
                 distributed.all_gather_object(everyone, facts)
-        if different := [name for name in facts if any(theirs.get(name) != facts[name] for theirs in everyone)]:
+        different = [name for name in facts if any(theirs.get(name) != facts[name] for theirs in everyone)]
+        if different:
             raise InvalidArgument(
                 f"the processes of this run differ in: {', '.join(different)}. Each must make the same call, "
                 "with all of the data, and see the same output folder. To train apart, pass distributed=False"
@@ -62,3 +69,8 @@ class Processes:
         x = x.to(self._device if distributed.get_backend() == "nccl" else "cpu")
         distributed.all_reduce(x)
         return x
+
+
+def _leave_group() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

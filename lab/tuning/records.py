@@ -1,4 +1,4 @@
-"""The layouts of a training record, each read as a text or a conversation."""
+"""Training records: the layouts messages, prompt, text, ShareGPT and Alpaca, each read as a text or a conversation."""
 
 import json
 import math
@@ -15,7 +15,7 @@ LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversa
 
 
 class Record(NamedTuple):
-    where: str  # for messages: the file and the line
+    where: str  # the file and the line, for errors
     content: str | list[Any] | Prompt  # a text, a conversation, or tokens as they are
     complete: bool = True  # whether the model should learn to stop after it
     settings: Mapping[str, Any] = {}  # a conversation's `ChatOptions`
@@ -86,13 +86,17 @@ def _row(record: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """pandas gives NaN for an empty cell, and an array for a list."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _text(row: dict[str, Any], name: str) -> str:
-    if not isinstance(text := row.get(name), str):
-        raise InvalidArgument(f'"{name}" must be text, ' + ("but is empty" if text is None else f"not {text!r:.60}"))
+    text = row.get(name)
+    if text is None:
+        raise InvalidArgument(f'"{name}" must be text, but is empty')
+    if not isinstance(text, str):
+        raise InvalidArgument(f'"{name}" must be text, not {text!r:.60}')
     return text
 
 
@@ -113,7 +117,7 @@ def _messages(row: dict[str, Any], name: str = "messages") -> list[Any]:
 
 
 def _message(turn: Any) -> Any:
-    """The chat template checks it, and knows ShareGPT's roles."""
+    """A turn, perhaps in ShareGPT's form, as a message. The chat template checks it, and knows ShareGPT's roles."""
     if not isinstance(turn, Mapping):
         return turn
     if turn.get("role") is None and "from" in turn:
@@ -199,8 +203,10 @@ def _sharegpt(row: dict[str, Any]) -> list[Any]:
 
 
 def _alpaca(row: dict[str, Any]) -> list[Any]:
-    question = [_text(row, "instruction"), "" if row.get("input") is None else _text(row, "input")]
-    return _system(row) + _history(row) + _exchange("\n\n".join(filter(None, question)), _text(row, "output"))
+    instruction = _text(row, "instruction")
+    extra_input = "" if row.get("input") is None else _text(row, "input")
+    question = "\n\n".join(part for part in (instruction, extra_input) if part)
+    return _system(row) + _history(row) + _exchange(question, _text(row, "output"))
 
 
 # In order of preference. Beside ShareGPT's or Alpaca's fields, "text" is what the author rendered from them.

@@ -1,4 +1,4 @@
-"""The file from which a killed training run goes on."""
+"""Training checkpoints: the file from which an interrupted run resumes."""
 
 import json
 import zlib
@@ -35,10 +35,11 @@ def write_checkpoint(path: Path, run: Mapping[str, Any], tensors: Tensors) -> No
 
 
 def read_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors, if the file is whole and belongs to this very run. Nothing for another that took no step."""
+    """The tensors, if the file belongs to this run. Another run's file is refused, or ignored if it took no step."""
     version, fields, tensors = _CHECKPOINT.read(path)
     saved = _CHECKPOINT.json_field(path, fields, "run")
-    if changed := [key for key, value in _as_stored(run, version).items() if saved.get(key) != value]:
+    changed = [key for key, value in _as_stored(run, version).items() if saved.get(key) != value]
+    if changed:
         if "losses" in tensors and not len(tensors["losses"]):
             return {}
         raise _CHECKPOINT.refusal(f"{path} is from an unfinished run that differs in: {', '.join(changed)}")
@@ -48,6 +49,7 @@ def read_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Tensor]:
 def _as_stored(run: Mapping[str, Any], version: int) -> dict[str, Any]:
     """With only the fingerprint that a file of this version carries."""
     stored = dict(run)
-    if (old := stored.pop("model_v1", None)) and version == 1:
-        stored["model"] = old
+    v1_fingerprint = stored.pop("model_v1", None)
+    if v1_fingerprint and version == 1:
+        stored["model"] = v1_fingerprint
     return stored

@@ -1,4 +1,4 @@
-"""Trains an adapter with AdamW, on a model whose own weights stay as they are, packed or not."""
+"""The training loop: AdamW on an adapter, over a model whose own weights stay as they are, packed or not."""
 
 import hashlib
 import math
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,8 @@ from .resume import read_checkpoint, write_checkpoint
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_WARMUP_SHARE, _MAX_GRADIENT_NORM = 0.05, 1.0
+_WARMUP_SHARE = 0.05  # of the steps
+_MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -99,18 +99,20 @@ class Trainer:
         schedule: Schedule,
         processes: Processes,
     ) -> None:
-        self._model, self._examples, self._held_out, self._schedule = model, examples, held_out, schedule
-        self.result, self._processes = Training(adapter), processes
+        self.result = Training(adapter)
+        self._model = model
+        self._examples = examples
+        self._held_out = held_out
+        self._schedule = schedule
+        self._processes = processes
         self._steps_per_epoch = math.ceil(len(examples) / schedule.batch_size)
-        self._steps = int(schedule.steps or (schedule.epochs or 1) * self._steps_per_epoch)
-        self._parameters = {
-            f"{module}.{half}": factor
-            for module, pair in adapter.factors.items()
-            for half, factor in pair._asdict().items()
-        } | adapter.weights
+        epochs = schedule.epochs or 1
+        self._steps = int(schedule.steps or epochs * self._steps_per_epoch)
+        self._parameters = _named_parameters(adapter)
         self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=0)
-        self._between_steps = True
-        self._order, self._order_epoch = np.arange(0), -1
+        self._between_steps = True  # a checkpoint from the middle of an update would be inconsistent
+        self._order = np.arange(0)  # of the examples, in the epoch `_order_epoch`
+        self._order_epoch = -1
 
     def run(
         self, checkpoint: Path | None, force: bool, identity: dict[str, Any], progress: bool, callback: Callback | None
@@ -130,24 +132,30 @@ class Trainer:
         self._processes.require_same(run | {"steps taken": len(self.result.losses)})
         progress = progress and self._processes.is_first
 
-        def save() -> float:
+        def save() -> None:
             if checkpoint and self._between_steps and self._processes.is_first:
                 write_checkpoint(checkpoint, run, self._state())
-            return time.monotonic()
 
-        saved_at, done = save(), len(self.result.losses)  # a path that cannot be written fails before any work
-        title = counted(len(self._examples), "example") + f", resumed at step {done}" * bool(done)
+        save()  # a path that cannot be written fails before any work
+        saved_at = time.monotonic()
+        done = len(self.result.losses)
+        title = counted(len(self._examples), "example")
+        if done:
+            title += f", resumed at step {done}"
         bar = tqdm(desc=title, total=self._steps, initial=done, unit="step", mininterval=1, disable=not progress)
         with bar, _training(self._model, self._parameters.values(), self._schedule.gradient_checkpointing):
             try:
                 self._evaluate(done)
                 for step in range(done, self._steps):
-                    report = replace(self._step(step), eval_loss=self._evaluate(step + 1))
+                    report = self._step(step)
+                    report = replace(report, eval_loss=self._evaluate(step + 1))
                     bar.set_postfix_str(self._status(), refresh=False)
                     bar.update()
                     if time.monotonic() - saved_at >= self._schedule.checkpoint_seconds:
-                        saved_at = save()
-                    if self._processes.total(callback is not None and _is_true(callback(report))):
+                        save()
+                        saved_at = time.monotonic()
+                    wants_to_stop = callback is not None and _is_true(callback(report))
+                    if self._processes.total(wants_to_stop):  # if one process stops, all must
                         self._evaluate(step + 1, is_last=True)
                         break
                 bar.set_postfix_str(self._status())
@@ -167,23 +175,28 @@ class Trainer:
         return [self._examples[i] for i in self._order[index * size :][:size]]
 
     def _step(self, step: int) -> TrainingStep:
-        schedule = self._schedule
         self._optimizer.zero_grad()
         loss = self._mean_loss(self._batch(step), backward=True)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         if not math.isfinite(loss + norm.item()):
-            raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. {_cure(step)}")
-        warmup = math.ceil(_WARMUP_SHARE * self._steps)
-        share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup + 1))
-        self._optimizer.param_groups[0]["lr"] = rate = schedule.learning_rate * share
+            raise NumericalError(f"the loss or its gradient is not finite at step {step + 1}. {_advice(step)}")
+        rate = self._learning_rate(step)
+        self._optimizer.param_groups[0]["lr"] = rate
         self._between_steps = False
         self._optimizer.step()
         self.result.losses.append(loss)
         self._between_steps = True
         return TrainingStep(step + 1, self._steps, loss, rate, norm.item())
 
+    def _learning_rate(self, step: int) -> float:
+        """A linear warm-up, and then a linear decay."""
+        warmup = math.ceil(_WARMUP_SHARE * self._steps)
+        rising = (step + 1) / warmup
+        falling = (self._steps - step) / (self._steps - warmup + 1)
+        return self._schedule.learning_rate * min(rising, falling)
+
     def _mean_loss(self, examples: list[Example], backward: bool) -> float:
-        """Over all of them, of which this process computes its share."""
+        """The mean over all the examples. This process computes only its share."""
         own = self._processes.share(examples)
         weight = scored_tokens(own) / scored_tokens(examples)
         loss = mean_loss(self._model, own, backward=backward)
@@ -194,14 +207,18 @@ class Trainer:
     def _evaluate(self, step: int, is_last: bool = False) -> float | None:
         due = is_last or step == self._steps or step % (self._schedule.eval_every or self._steps) == 0
         if self._held_out and due and step not in self.result.eval_losses:
-            if not math.isfinite(loss := self._mean_loss(self._held_out, backward=False)):
-                raise NumericalError(f"the held-out loss is not finite after {step} steps. {_cure(step)}")
+            loss = self._mean_loss(self._held_out, backward=False)
+            if not math.isfinite(loss):
+                raise NumericalError(f"the held-out loss is not finite after {step} steps. {_advice(step)}")
             self.result.eval_losses[step] = loss
         return self.result.eval_losses.get(step)
 
     def _status(self) -> str:
-        held_out = [f"held out {loss:.3f}" for loss in islice(reversed(self.result.eval_losses.values()), 1)]
-        return ", ".join([f"loss {np.mean(self.result.losses[-10:]):.3f}", *held_out])
+        status = f"loss {np.mean(self.result.losses[-10:]):.3f}"
+        if self.result.eval_losses:
+            latest = next(reversed(self.result.eval_losses.values()))
+            status += f", held out {latest:.3f}"
+        return status
 
     def _identity(self) -> dict[str, Any]:
         schedule = self._schedule
@@ -238,28 +255,41 @@ class Trainer:
                 self._optimizer.state[factor] = moments | {"step": torch.tensor(float(len(self.result.losses)))}
 
 
+def _named_parameters(adapter: Adapter) -> dict[str, Tensor]:
+    """What is trained, under the names that a checkpoint stores."""
+    parameters: dict[str, Tensor] = {}
+    for module, factors in adapter.factors.items():
+        for name, factor in factors._asdict().items():
+            parameters[f"{module}.{name}"] = factor
+    parameters.update(adapter.weights)
+    return parameters
+
+
 @contextmanager
 def _training(model: Backbone, trained: Iterable[Tensor], checkpointing: bool) -> Iterator[None]:
-    """Freezes everything else: a dense matrix that wants a gradient would get one of its own size."""
-    trained, checkpointed = set(trained), model.gradient_checkpointing
-    resting = [module for module in model.modules() if is_ours(type(module)) and not module.training]
+    """Training mode, with every other parameter frozen: a dense matrix would get a gradient as large as itself."""
+    trained = set(trained)
+    was_checkpointing = model.gradient_checkpointing
+    in_eval_mode = [module for module in model.modules() if is_ours(type(module)) and not module.training]
     try:
         model.gradient_checkpointing = checkpointing
-        for module in resting:
+        for module in in_eval_mode:
             module.training = True
         with frozen(parameter for parameter in model.parameters() if parameter not in trained):
             yield
     finally:
-        model.gradient_checkpointing = checkpointed
-        for module in resting:
+        model.gradient_checkpointing = was_checkpointing
+        for module in in_eval_mode:
             module.training = False
         for factor in trained:
             factor.grad = None
 
 
 def _is_true(answer: object) -> bool:
-    """Also NumPy's and torch's true, but not the count that a `write` returns."""
-    return (answer.tolist() if isinstance(answer, np.generic | np.ndarray | Tensor) else answer) is True
+    """Whether a callback returned True, also as NumPy's or torch's. A count, such as `write` returns, is not that."""
+    if isinstance(answer, np.generic | np.ndarray | Tensor):
+        answer = answer.tolist()
+    return answer is True
 
 
 def _digest(examples: list[Example]) -> str:
@@ -271,5 +301,5 @@ def _digest(examples: list[Example]) -> str:
     return digest.hexdigest()
 
 
-def _cure(steps_done: int) -> str:
+def _advice(steps_done: int) -> str:
     return "Lower the learning rate" if steps_done else "Nothing was trained yet, so the model's weights may be damaged"

@@ -98,9 +98,7 @@ def test_bad_options_are_refused_before_training(demo, options, problem):
 def test_gradients_through_rounded_products_point_as_float32s_do(demo):
     def gradient(lm):
         adapter, lm.model.gradient_checkpointing = randomise(lm.new_lora()), True
-        value = loss.mean_loss(
-            lm.model.train(), Finetuning(lm.model, lm.runtime.adapters).examples(CHATS, 64, None), backward=True
-        )
+        value = loss.mean_loss(lm.model.train(), Finetuning(lm.runtime).examples(CHATS, 64, None), backward=True)
         return value, torch.cat([factor.grad.flatten() for factor in adapter.parameters()])
 
     (fast_loss, fast), (exact_loss, exact) = gradient(demo), gradient(gemma3n.load("demo", dtype=torch.float32))

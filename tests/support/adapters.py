@@ -70,4 +70,4 @@ def run_cli(capsys, *args, status=0):
 
 def training_examples(lm, data, length, special=None):
     """The ids of each, and which of them are scored."""
-    return [example[:2] for example in Finetuning(lm.model, lm.runtime.adapters).examples(data, length, special)]
+    return [example[:2] for example in Finetuning(lm.runtime).examples(data, length, special)]

@@ -1,4 +1,4 @@
-"""The names that `gemma3n` exports."""
+"""The public names of the package: what `import gemma3n` gives."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -36,17 +36,27 @@ if TYPE_CHECKING:
 
     __version__: str
 
-# These import torch, which `gemma3n --help` should not wait for.
+# The module of each name that needs torch. They are imported at first use, so that `gemma3n --help` is quick.
 _LAZY = {
     "LM": ".lm",
-    **dict.fromkeys(("from_model", "load"), ".loading"),
-    **dict.fromkeys(("Prompt", "Span"), "..text.prompt"),
-    **dict.fromkeys(("Conversion", "convert_model"), ".conversion"),
+    "load": ".loading",
+    "from_model": ".loading",
+    "convert_model": ".conversion",
+    "Conversion": ".conversion",
+    "Prompt": "..text.prompt",
+    "Span": "..text.prompt",
     "Batch": "..engine.batch",
     "Context": "..engine.context",
-    **dict.fromkeys(("Generation", "Piece"), "..engine.results"),
-    **dict.fromkeys(("Adapter", "ControlVector", "Lens", "Patching", "Session", "Trace"), "..lab"),
-    **dict.fromkeys(("Training", "TrainingStep"), "..lab"),
+    "Generation": "..engine.results",
+    "Piece": "..engine.results",
+    "Adapter": "..lab",
+    "ControlVector": "..lab",
+    "Lens": "..lab",
+    "Patching": "..lab",
+    "Session": "..lab",
+    "Trace": "..lab",
+    "Training": "..lab",
+    "TrainingStep": "..lab",
 }
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's."""
+"""Comparing two models on a text: perplexity, KL divergence and the error of each layer."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,15 +24,16 @@ class Comparison:
     layer_errors: list[float] | None  # the mean over tokens of |B - A| / |A|, for each layer's output
 
 
-def compare(a: LM, b: LM, runs: Iterable[list[int]], layers: bool = False) -> Comparison:
-    """Scores every token but the first of each run. `a` is the reference."""
+def compare(a: LM, b: LM, chunks: Iterable[list[int]], layers: bool = False) -> Comparison:
+    """Scores every token but the first of each chunk. `a` is the reference."""
     _check(a, b, layers)
-    scores, errors = [], []
+    scores = []
+    errors = []
     with _layer_outputs(a, layers) as outputs_a, _layer_outputs(b, layers) as outputs_b:
-        for ids in runs:
-            for (rows_a, targets), (rows_b, _) in zip(
-                log_probabilities(a, ids, "model A"), log_probabilities(b, ids, "model B"), strict=True
-            ):
+        for ids in chunks:
+            slices_a = log_probabilities(a, ids, "model A")
+            slices_b = log_probabilities(b, ids, "model B")
+            for (rows_a, targets), (rows_b, _) in zip(slices_a, slices_b, strict=True):
                 scores.append(_token_scores(rows_a, rows_b, targets))
                 if layers:
                     errors.append(torch.stack(list(map(_relative_errors, outputs_a, outputs_b))))

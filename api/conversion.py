@@ -43,11 +43,15 @@ def convert_model(
     dry_run: only plan.
     force: replace a model that is at `dest`.
     """
-    destination, cut = Destination(dest, force), Slice.checked(prune_layers, ffn_widths, slice)
+    destination = Destination(dest, force)
+    slicing = Slice.checked(prune_layers, ffn_widths, slice)
     options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
-    adapters, given = weighted(merge_lora, 1.0, "scale"), checked_media(media)
+    adapters = weighted(merge_lora, 1.0, "scale")
+    given_media = checked_media(media)
     if not dry_run:  # a refusal should not have to wait for a download
         destination.check([] if split_max_size else [destination.path.name])
+
     checkpoint = open_source(source, revision)
-    towers = TowerSource.of(checkpoint, given).all_to_convert({})
-    return export(merged(checkpoint, adapters, text_only=given is False), towers, destination, options, cut, dry_run)
+    towers = TowerSource.of(checkpoint, given_media).all_to_convert({})
+    checkpoint = merged(checkpoint, adapters, text_only=given_media is False)
+    return export(checkpoint, towers, destination, options, slicing, dry_run)

@@ -1,4 +1,4 @@
-"""Checks and times the kernels, and a whole small model, on the hardware at hand."""
+"""The checks behind `gemma3n doctor`: each kernel, and a whole small model, on the hardware at hand."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from ..kernels.gpu.guard import reason
 from ..kernels.operation import backend_for
 from .loading import load
 
-TIMED_TOKENS, _FULL_SIZE_TOKENS = (1, 256), (1, 33, 256)
+TIMED_TOKENS = (1, 256)
+_FULL_SIZE_TOKENS = (1, 33, 256)  # kernels take different paths for different numbers of tokens
 _MODEL_TOLERANCE = 0.05  # of the largest logit; rounding to int8 stays under half of that
 
 
@@ -39,7 +40,7 @@ def examine_kernel(variant: Variant, device: torch.device, thorough: bool) -> Fi
     def measure() -> float:
         function = _implementation(variant, device)
         errors = [checks.worst_error(variant, function, device)]
-        for tokens in _FULL_SIZE_TOKENS if thorough else ():  # other sizes run other code
+        for tokens in _FULL_SIZE_TOKENS if thorough else ():
             args = variant.example(tokens, full_size=True)
             errors.append(checks.error(variant, function, args, device))
             if tokens in TIMED_TOKENS:
@@ -57,8 +58,11 @@ def examine_model(device: torch.device, dtype: torch.dtype | None) -> Finding:
     def measure() -> float:
         exact = load("demo", "cpu", torch.float32)
         ids = exact.tokenizer.encode("First Citizen:\nBefore we proceed any further, hear me speak.\n\n" * 5)
-        context, expected = load("demo", device, dtype).context(), exact.model(torch.tensor([ids]))[0].detach()
-        found = torch.cat([context.decode(ids[:-6], logits="all"), *(context.decode([token]) for token in ids[-6:])])
+        expected = exact.model(torch.tensor([ids]))[0].detach()
+        context = load("demo", device, dtype).context()
+        prefill = context.decode(ids[:-6], logits="all")
+        steps = [context.decode([token]) for token in ids[-6:]]
+        found = torch.cat([prefill, *steps])
         return float((found.cpu() - expected).abs().max() / expected.abs().max())
 
     finding = Finding("the demo model", 1e-3 if dtype == torch.float32 else _MODEL_TOLERANCE)
@@ -67,8 +71,9 @@ def examine_model(device: torch.device, dtype: torch.dtype | None) -> Finding:
 
 
 def _implementation(variant: Variant, device: torch.device) -> Callable[..., Any]:
-    """What would run there, without the guard that would hide its faults."""
-    operation, backend = variant.operation, backend_for(device)
+    """The function that would run on the device, without the guard that falls back to the reference on a fault."""
+    operation = variant.operation
+    backend = backend_for(device)
     if backend and variant.is_read_by(backend.packings):
         return operation.versions.get(backend.name, operation.reference)
     return operation.reference

@@ -1,4 +1,4 @@
-"""`load`: from the name of a model to an `LM`."""
+"""`load` and `from_model`: the two ways to make an `LM`."""
 
 from collections.abc import Iterable
 from importlib.resources import files
@@ -52,24 +52,24 @@ def load(
     cache_type: "q8_0" keeps keys and values in 8 bits, on the CPU. "f16", "bf16" and "f32" are the others.
     media: where the towers for images and sound are, if not with the model: a folder, a projector GGUF or "owner/repo".
     """
+    # The arguments are checked first, so that a mistake does not have to wait for a download.
     if unpack not in (None, True, False) or table_on_device not in (True, False):
         raise InvalidArgument(f"unpack and table_on_device are True or False, not {unpack!r} and {table_on_device!r}")
     automatic = devices.named(device) is None
     placement = Placement(devices.choose(device), devices.checked_dtype(dtype), unpack, table_on_device, automatic)
-    if cache_type is not None and str(cache_type).lower() not in CACHE_TYPES:
-        raise InvalidArgument(f"cache_type must be None or one of {', '.join(CACHE_TYPES)}, not {cache_type!r}")
-    cache_dtype = None if cache_type is None else CACHE_TYPES[cache_type.lower()]
+    cache_dtype = _cache_dtype(cache_type)
     capacity = _checked_capacity(capacity)
     template = None if chat_template is None else ChatTemplate.find(chat_template)
-    cut = Slice.checked(prune_layers, ffn_widths, slice)
-    given = checked_media(media)
-    checkpoint = cut.apply(open_source(source, revision))
-    towers = TowerSource.of(checkpoint, given)
+    slicing = Slice.checked(prune_layers, ffn_widths, slice)
+    given_media = checked_media(media)
+
+    checkpoint = slicing.apply(open_source(source, revision))
+    tower_source = TowerSource.of(checkpoint, given_media)
     if cache_dtype is not None:
-        heads = checkpoint.config.attention_kinds.values()
-        require_support(cache_dtype, placement.device, *(n for head in heads for n in (head.key_size, head.value_size)))
+        for attention in checkpoint.config.attention_kinds.values():
+            require_support(cache_dtype, placement.device, attention.key_size, attention.value_size)
     placement = faster_placement(checkpoint, placement).settled(checkpoint)
-    return LM(Runtime(checkpoint, placement, capacity, template, cache_dtype, tower_source=towers))
+    return LM(Runtime(checkpoint, placement, capacity, template, cache_dtype, tower_source=tower_source))
 
 
 def from_model(
@@ -88,8 +88,9 @@ def from_model(
         raise InvalidArgument(f"model must be one of gemma3n.model's, such as Gemma3n, not {type(model).__name__}")
     if not isinstance(tokenizer, Tokenizer | None):
         raise InvalidArgument(f"tokenizer must be another LM's, as in lm.tokenizer, not {type(tokenizer).__name__}")
-    if tokenizer and len(tokenizer) > (rows := model.config.vocab_size):
-        raise InvalidArgument(f"tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {rows}")
+    vocab_size = model.config.vocab_size
+    if tokenizer and len(tokenizer) > vocab_size:
+        raise InvalidArgument(f"tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {vocab_size}")
     template = None if chat_template is None else ChatTemplate.find(chat_template)
     capacity = _checked_capacity(capacity)
     origin = Checkpoint(Path(type(model).__name__), "memory", model.config, {}, tokenizer, template, sampling={})
@@ -99,9 +100,19 @@ def from_model(
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:
-    return open_checkpoint(
-        str(files("gemma3n") / "demo.gguf") if source == "demo" and revision is None else source, revision
-    )
+    """The checkpoint that `source` names, downloaded if need be. "demo" is the file that comes with the package."""
+    if source == "demo" and revision is None:
+        source = str(files("gemma3n") / "demo.gguf")
+    return open_checkpoint(source, revision)
+
+
+def _cache_dtype(cache_type: str | None) -> torch.dtype | None:
+    if cache_type is None:
+        return None
+    name = str(cache_type).lower()
+    if name not in CACHE_TYPES:
+        raise InvalidArgument(f"cache_type must be None or one of {', '.join(CACHE_TYPES)}, not {cache_type!r}")
+    return CACHE_TYPES[name]
 
 
 def _checked_capacity(capacity: int | None) -> int | None:

@@ -1,8 +1,8 @@
-"""Perplexity and speed."""
+"""Measuring a model's perplexity and speed."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -16,26 +16,28 @@ _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
 
 
 def chunks(lm: LM, text: str, length: int) -> list[list[int]]:
-    """The text in consecutive runs of at most `length` tokens, each starting with BOS if the model uses one."""
+    """The text in consecutive chunks of at most `length` tokens, each starting with BOS if the model uses one."""
     lm.model.config.require_causal_lm("predict a plain text")
     if not 2 <= length <= lm.model.config.context_length:
         raise InvalidArgument(f"the context must be from 2 to {lm.model.config.context_length} tokens, not {length}")
-    start, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(text, bos=False)
-    step = length - len(start)
-    runs = [run for i in range(0, len(ids), step) if len(run := start + ids[i : i + step]) > 1]
-    if not runs:
+    bos = lm.tokenizer.encode("")  # empty if the model has none
+    ids = lm.tokenizer.encode(text, bos=False)
+    step = length - len(bos)
+    every_chunk = [bos + ids[start : start + step] for start in range(0, len(ids), step)]
+    scorable = [chunk for chunk in every_chunk if len(chunk) > 1]
+    if not scorable:
         raise InvalidArgument("the text is too short to score")
-    return runs
+    return scorable
 
 
 def log_probabilities(lm: LM, ids: list[int], name: str = "the model") -> Iterator[tuple[Tensor, Tensor]]:
     """In slices: the model's log-probabilities [tokens, vocab], and the tokens [tokens] that really came next."""
     context = lm.context(len(ids), keep_window=False)
     for start in range(0, len(ids) - 1, _ROWS_AT_ONCE):
-        run = ids[start : start + _ROWS_AT_ONCE + 1]
-        logits = context.decode(run[:-1], logits="all")
+        window = ids[start : start + _ROWS_AT_ONCE + 1]
+        logits = context.decode(window[:-1], logits="all")
         _require_finite(logits, name)
-        yield logits.log_softmax(-1).cpu(), torch.tensor(run[1:])
+        yield logits.log_softmax(-1).cpu(), torch.tensor(window[1:])
 
 
 def _require_finite(logits: Tensor, name: str = "the model") -> None:
@@ -43,13 +45,15 @@ def _require_finite(logits: Tensor, name: str = "the model") -> None:
         raise NumericalError(f"{name} produced NaN or infinite logits")
 
 
-def perplexity(lm: LM, runs: Iterator[list[int]] | list[list[int]]) -> tuple[float, int]:
-    """The perplexity over every token but the first of each run, and the number of those tokens."""
-    total, count = 0.0, 0
-    for ids in runs:
+def perplexity(lm: LM, chunks: Iterable[list[int]]) -> tuple[float, int]:
+    """The perplexity over every token but the first of each chunk, and the number of those tokens."""
+    loss = 0.0
+    count = 0
+    for ids in chunks:
         for rows, targets in log_probabilities(lm, ids):
-            total, count = total - rows.gather(1, targets[:, None]).double().sum().item(), count + len(targets)
-    return perplexity_of(total / count), count
+            loss -= rows.gather(1, targets[:, None]).double().sum().item()
+            count += len(targets)
+    return perplexity_of(loss / count), count
 
 
 def perplexity_of(mean_loss: float) -> float:
@@ -73,5 +77,6 @@ def speed(lm: LM, prompt_tokens: int, new_tokens: int, sequences: int = 1) -> tu
     for step in range(new_tokens):
         last = context.decode(Batch(random_tokens(vocabulary, sequences, step), range(sequences))).cpu()
     ended = time.perf_counter()
-    _require_finite(torch.cat([first, last]))  # once the clock has stopped; a NaN in between lives on in the cache
+    # Checked once the clock has stopped. A NaN in a step between these stays in the cache, and so shows in the last.
+    _require_finite(torch.cat([first, last]))
     return prompt_tokens / (prefilled - started), new_tokens * sequences / (ended - prefilled)

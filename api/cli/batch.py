@@ -1,3 +1,5 @@
+"""`gemma3n batch`."""
+
 import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -23,39 +25,53 @@ def run(args: Namespace) -> None:
         raise InvalidArgument("--workers needs --ray")
     if args.ray:
         require_extra("ray", "ray", "pyarrow")
-    source, target, defaults = user_path(args.input), user_path(args.output), sampling_options(args)
+    source = user_path(args.input)
+    target = user_path(args.output)
+    defaults = sampling_options(args)
     lines = starmap(Line, numbered_lines(source))
     if target.exists() and os.path.samefile(source, target):
         raise InvalidArgument("the output cannot be the input file")
     total = sum(1 for _ in numbered_lines(source)) if source.is_file() else None  # a pipe can be read only once
     with open_journal(target, _deciding_options(args, defaults)) as journal:
         journal.resume(lines, served_name(args))
-        if resumed := journal.results:
+        resumed = journal.results
+        if resumed:
             note(f"[{resumed} results were already there]")
         if journal.without_options:
             note(f"[{journal.without_options} of them do not record their options, which may differ from this run's]")
         first = next(lines, None)
-        if first and not resumed and first.text.lstrip().startswith("[") and not first.text.rstrip().endswith("]"):
+        if first and not resumed and _opens_array(first):
             raise InvalidArgument(f"{source} is one JSON array. Write JSON Lines: each object on a line of its own")
-        if args.ray and (1 in journal.weights or (resumed and not first)):  # no worker's result would show a mismatch
-            _check_model(journal, open_served(args))
+        remaining = chain([first], lines) if first else lines
+        was_finished = resumed > 0 and first is None
+
         results: Iterable[str] = ()
-        if args.ray and first:
-            results = _results_on_ray(chain([first], lines), defaults, args)
-        elif not args.ray and (first or resumed):
-            _check_model(journal, served := open_served(args))
+        if args.ray:
+            # A worker's result shows its model, but not by the fingerprint of version 1, and a finished job gets none.
+            if 1 in journal.weights or was_finished:
+                _check_model(journal, open_served(args))
+            if first:
+                results = _results_on_ray(remaining, defaults, args)
+        elif first or resumed:
+            served = open_served(args)
+            _check_model(journal, served)
             batch.check_defaults(served, defaults)
-            results = batch.results(chain([first] if first else [], lines), served, defaults)
+            results = batch.results(remaining, served, defaults)
         for result in tqdm(results, initial=resumed, total=total, unit="line", disable=None if first else True):
             journal.add(result)
+
     if journal.first_error:
         note(f"[the first error: {journal.first_error}]")
-    done = "Nothing to add to" if resumed and not first else "Wrote"
-    print(
-        f"{done} {target}: {counted(journal.results - journal.errors, 'result')} and {counted(journal.errors, 'error')}"
-    )
+    verb = "Nothing to add to" if was_finished else "Wrote"
+    successes = journal.results - journal.errors
+    print(f"{verb} {target}: {counted(successes, 'result')} and {counted(journal.errors, 'error')}")
     if journal.numerical_errors:  # unlike a bad line, this is the model's fault
         raise NumericalError(f"the model produced NaN or infinity for {counted(journal.numerical_errors, 'line')}")
+
+
+def _opens_array(line: Line) -> bool:
+    text = line.text.strip()
+    return text.startswith("[") and not text.endswith("]")
 
 
 def _deciding_options(args: Namespace, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +83,7 @@ def _deciding_options(args: Namespace, defaults: dict[str, Any]) -> dict[str, An
 
 
 def _check_model(journal: Journal, served: Served) -> None:
-    """Also of a finished job, which must not pass for that of another adapter."""
+    """Refuses an output from other weights. A finished job is checked too, or it could pass for another adapter's."""
     if 1 in journal.weights:
         journal.check_weights(1, served.weights_v1)
     journal.check_weights(VERSION, served.weights)
@@ -81,7 +97,7 @@ def _results_on_ray(lines: Iterator[Line], defaults: dict[str, Any], args: Names
     return ray_batch.results(lines, open_model, defaults, args.ray, args.workers, args.threads, use_gpus)
 
 
-def _open_from(folder: str, args: Namespace) -> Any:
+def _open_from(folder: str, args: Namespace) -> Served:
     """In a Ray worker, which starts in another folder than the one that relative paths were meant for."""
     if os.path.isdir(folder):
         os.chdir(folder)

@@ -1,3 +1,5 @@
+"""`gemma3n bench`."""
+
 import json
 from argparse import Namespace
 from statistics import median
@@ -13,16 +15,19 @@ from .common import load_model, note
 
 def run(args: Namespace) -> None:
     lm = load_model(args)
-    length, limit = args.prompt_tokens + args.new_tokens, lm.model.config.context_length
+    length = args.prompt_tokens + args.new_tokens
+    limit = lm.model.config.context_length
     if length > limit:
         raise PromptTooLong(f"the benchmark needs {length} tokens, but the context holds {limit}")
     measure.speed(lm, 8, 1)  # pages the weights in
     runs = []
     for repeat in range(args.repeats):
-        runs.append(measure.speed(lm, args.prompt_tokens, args.new_tokens, args.sequences))
-        note(f"[run {repeat + 1} of {args.repeats}: prefill {runs[-1][0]:.1f}, decode {runs[-1][1]:.1f} tokens/s]")
+        prefill, decode = measure.speed(lm, args.prompt_tokens, args.new_tokens, args.sequences)
+        runs.append((prefill, decode))
+        note(f"[run {repeat + 1} of {args.repeats}: prefill {prefill:.1f}, decode {decode:.1f} tokens/s]")
     prefill, decode = map(median, zip(*runs, strict=True))
-    kernels, threads = devices.kernel_set(lm.device), torch.get_num_threads()
+    kernels = devices.kernel_set(lm.device)
+    threads = torch.get_num_threads()
     if args.json:
         print(json.dumps({"prefill": prefill, "decode": decode, "kernels": kernels, "threads": threads}))
     else:

@@ -20,6 +20,17 @@ from ..loading import load
 from .adapters import apply_adapters
 
 _OPTIONS = [name for name, declaration in DECLARATIONS.items() if declaration.has_flag] + ["logit_bias", "stop"]
+_LOAD_OPTIONS = (
+    "chat_template",
+    "capacity",
+    "prune_layers",
+    "ffn_widths",
+    "slice",
+    "unpack",
+    "table_on_device",
+    "cache_type",
+    "media",
+)
 _MAX_THREADS = 1024
 _STDIN_NAMES = {"-", "/dev/stdin", "/dev/fd/0"}
 
@@ -27,7 +38,8 @@ _STDIN_NAMES = {"-", "/dev/stdin", "/dev/fd/0"}
 def read_input(files: list[str], what: str, between: str = "\n") -> str:
     """The files' text, where "-" is stdin, which is also the default."""
     sources = files or ["-"]
-    if "-" in sources and (sys.stdin is None or (not files and sys.stdin.isatty())):
+    stdin_is_closed = "-" in sources and sys.stdin is None
+    if stdin_is_closed or (not files and sys.stdin.isatty()):
         raise InvalidArgument(f"there is no {what}: pass -f FILE, or pipe it in")
     texts = (decode_text(sys.stdin.buffer.read(), "the input") if file == "-" else read_text(file) for file in sources)
     # An editor or `echo` ends the last line, but the author rarely means to.
@@ -39,15 +51,16 @@ def numbered_texts(args: Namespace, what: str) -> list[tuple[int, str]]:
     if args.texts and args.files:
         raise InvalidArgument("give the texts as arguments or with -f, not both")
     texts = args.texts or read_input(args.files, "text").split("\n")
-    if not (numbered := [(number, text) for number, text in enumerate(texts, 1) if text.strip()]):
+    numbered = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
+    if not numbered:
         raise InvalidArgument(f"there is no {what}")
     return numbered
 
 
 def note_unread_stdin(advice: str, *sources: str | None) -> None:
-    """For a command that took its text from these arguments. Reading stdin unasked would break `while read` loops.
+    """Tells the user if stdin holds text, although the command took its text from `sources`.
 
-    Call it last, to give a slow writer time.
+    Reading stdin unasked would break `while read` loops. Call this last, to give a slow writer time.
     """
     if _STDIN_NAMES.isdisjoint(sources) and _stdin_holds_data():
         note(f"[the text on stdin was not read; {advice}]")
@@ -58,9 +71,12 @@ def _stdin_holds_data() -> bool:
     try:
         if sys.stdin is None or sys.stdin.isatty():
             return False
-        if (stdin := sys.stdin.buffer).seekable():
-            here, end = stdin.tell(), stdin.seek(0, os.SEEK_END)
-            return stdin.seek(here) < end
+        stdin = sys.stdin.buffer
+        if stdin.seekable():
+            position = stdin.tell()
+            end = stdin.seek(0, os.SEEK_END)
+            stdin.seek(position)
+            return position < end
         import fcntl
         import termios
 
@@ -84,18 +100,7 @@ def set_threads(threads: int | None) -> None:
 
 def load_model(args: Namespace) -> LM:
     set_threads(args.threads)
-    names = (
-        "chat_template",
-        "capacity",
-        "prune_layers",
-        "ffn_widths",
-        "slice",
-        "unpack",
-        "table_on_device",
-        "cache_type",
-        "media",
-    )
-    extras = {name: getattr(args, name) for name in names if name in args}
+    extras = {name: getattr(args, name) for name in _LOAD_OPTIONS if name in args}
     lm = load(args.model, args.device, args.dtype, revision=args.revision, **extras)
     apply_adapters(lm, args)
     return lm
@@ -104,9 +109,10 @@ def load_model(args: Namespace) -> LM:
 def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _OPTIONS if name in args} | more
     options["max_tokens"] = args.max_tokens
-    if (schema := args.json_schema) is not None:
+    schema = args.json_schema
+    if schema is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
-    updated(Options(), options)  # a mistyped value should not have to wait for a download
+    updated(Options(), options)  # checks them now: a mistyped value should not have to wait for a download
     for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}
     return options | {name: value for name, value in for_chats.items() if value is not None}
 
@@ -123,8 +129,9 @@ def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise MissingExtra(f'{missing[0]} is not installed. In the clone, run: pip install ".[{extra}]"')
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise MissingExtra(f'{module} is not installed. In the clone, run: pip install ".[{extra}]"')
 
 
 def note(text: str) -> None:
@@ -133,7 +140,10 @@ def note(text: str) -> None:
 
 def resume(lm: LM, path: str | None) -> dict[str, Any] | None:
     """Loads a saved cache and returns its notes; None if there is no file yet, or an empty one as `mktemp` makes."""
-    if not path or not os.path.exists(file := user_path(path)) or (file.is_file() and not file.stat().st_size):
+    if not path:
+        return None
+    file = user_path(path)
+    if not os.path.exists(file) or (file.is_file() and file.stat().st_size == 0):
         return None
     return lm.load_cache(path)
 
@@ -141,7 +151,9 @@ def resume(lm: LM, path: str | None) -> dict[str, Any] | None:
 def report(result: Generation) -> None:
     reused = f" ({result.reused_tokens} reused)" if result.reused_tokens else ""
     parts = [f"prompt: {result.prompt_tokens} tokens{reused} in {result.prompt_seconds:.2f} s"]
-    steps = len(result.tokens) - (result.finish_reason == "length")  # the first token comes with the prompt
+    steps = len(result.tokens)
+    if result.finish_reason == "length":
+        steps -= 1  # the first token comes with the prompt, and no further step produced a stop token
     rate = f" at {steps / result.generation_seconds:.1f} tokens/s" if steps > 1 else ""
     parts.append(f"output: {len(result.tokens)} tokens{rate}")
     if result.drafted_tokens:

@@ -1,3 +1,5 @@
+"""`gemma3n compare`."""
+
 import json
 from argparse import Namespace
 from dataclasses import asdict
@@ -15,8 +17,8 @@ def run(args: Namespace) -> None:
     set_threads(args.threads)
     a, b = (load(source, args.device, args.dtype) for source in (args.a, args.b))
     shortest = min(a, b, key=lambda lm: lm.model.config.context_length)
-    runs = measure.chunks(shortest, text, args.context)[: args.chunks]
-    result = compare(a, b, tqdm(runs, unit="chunk", leave=False, disable=None), args.layers)
+    chunks = measure.chunks(shortest, text, args.context)[: args.chunks]
+    result = compare(a, b, tqdm(chunks, unit="chunk", leave=False, disable=None), args.layers)
     if args.json:
         print(json.dumps(asdict(result) | {"context": args.context}))
         return

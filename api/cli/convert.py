@@ -1,3 +1,5 @@
+"""`gemma3n convert`."""
+
 import math
 import signal
 import sys
@@ -38,7 +40,7 @@ def run(args: Namespace) -> None:
         print("\n".join(_plan(result)))
     weights = sum(math.prod(tensor.shape) for tensor in result.tensors.values())
     bits = 8 * sum(tensor.size for tensor in result.tensors.values()) / weights
-    files = f" in {len(result.files)} files" * (len(result.files) > 1)
+    files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
     print(
         f"{'Would write' if args.dry_run else 'Wrote'} {result.path}: {readable_size(result.size)} "
         f"({result.size:,} bytes){files}, {bits:.2f} bits a weight"
@@ -68,12 +70,13 @@ def terminate_as_interrupt() -> Iterator[None]:
 
 
 def _plan(result: Conversion) -> list[str]:
-    lines, width = [], max(map(len, result.tensors)) + 2
+    lines = []
+    width = max(map(len, result.tensors)) + 2
     sizes: Counter[str] = Counter()
     for name, tensor in result.tensors.items():
-        change = (
-            tensor.type if tensor.source_type == tensor.type else f"{tensor.source_type or 'zeros'} -> {tensor.type}"
-        )
+        change = tensor.type
+        if tensor.source_type != tensor.type:
+            change = f"{tensor.source_type or 'zeros'} -> {tensor.type}"
         lines.append(f"{name:<{width}}{list(tensor.shape)!s:<18}{change:<16}{tensor.size:>15,}")
         sizes[tensor.type] += tensor.size
     counts = Counter(tensor.type for tensor in result.tensors.values())

@@ -1,4 +1,4 @@
-"""`list` and `rm`."""
+"""`gemma3n list` and `gemma3n rm`."""
 
 import sys
 from argparse import Namespace

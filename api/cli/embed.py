@@ -1,3 +1,5 @@
+"""`gemma3n embed`."""
+
 import json
 from argparse import Namespace
 from typing import Any
@@ -9,14 +11,16 @@ _TEXTS_AT_ONCE = 64
 
 
 def run(args: Namespace) -> None:
-    numbered = [] if args.parts and not (args.texts or args.files) else numbered_texts(args, "text to embed")
+    has_only_media = args.parts and not args.texts and not args.files
+    numbered = [] if has_only_media else numbered_texts(args, "text to embed")
     for part in args.parts:
         require_readable(part)
     lm = load_model(args)
     labels: list[dict[str, Any]] = [{"line": number, "text": text} for number, text in numbered]
     labels += [{part["type"]: part[part["type"]]} for part in args.parts]
-    inputs, numbers = [text for _, text in numbered] + args.parts, [number for number, _ in numbered]
-    # All are checked before any output.
+    inputs = [text for _, text in numbered] + args.parts
+    numbers = [number for number, _ in numbered]
+    # Every input is checked before the first vector is printed.
     prompts = embedding_prompts(lm.runtime, inputs, args.task, args.truncate, args.special, numbers)
     for start in range(0, len(prompts), _TEXTS_AT_ONCE):
         some = prompts[start : start + _TEXTS_AT_ONCE]

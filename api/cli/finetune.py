@@ -1,3 +1,5 @@
+"""`gemma3n finetune`."""
+
 from argparse import Namespace
 from pathlib import Path
 
@@ -30,8 +32,8 @@ def run(args: Namespace) -> None:
     # A refusal should not have to wait for a download.
     adapter_destination(args.output, args.force)
     data = read_records(map(Path, args.data))
-    held_out = args.eval_data and read_records(map(Path, args.eval_data))
-    options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
+    held_out = read_records(map(Path, args.eval_data)) if args.eval_data else None
+    options = {name: getattr(args, name) for name in _PASSED_ON if getattr(args, name) is not None}
     lm = load_model(args)
     try:
         with terminate_as_interrupt():

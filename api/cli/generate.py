@@ -1,10 +1,14 @@
+"""`gemma3n generate`."""
+
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from ...engine.options import MAX_SAMPLES
+from ...engine.results import Generation
 from ...errors import InvalidArgument
 from ...lab.display import Printer
 from ...text.special import warn_of_markers
@@ -13,23 +17,12 @@ from .common import load_with_options, note, note_unread_stdin, read_input, repo
 
 
 def run(args: Namespace) -> None:
-    if args.raw and (args.system is not None or args.chat_template):
-        raise InvalidArgument("--raw uses no chat template, so it cannot go with --system or --chat-template")
-    if args.special and not args.raw:
-        raise InvalidArgument("--special needs --raw: without it, the prompt is a user's turn, which stays text")
-    if args.top_logprobs and not args.json:
-        raise InvalidArgument("--top-logprobs needs --json")
-    if args.samples and args.samples > MAX_SAMPLES:
-        raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
-    if args.raw and args.parts:
-        raise InvalidArgument("--image and --audio go in a user's turn, so they cannot go with --raw")
-    for part in (parts := args.parts):
+    _check_flags(args)
+    parts = args.parts
+    for part in parts:
         require_readable(part)
-    text = (
-        ""
-        if parts and args.prompt is None and not args.files and _is_at_terminal()
-        else _prompt_text(args.prompt, args.files)
-    )
+    has_only_media = parts and args.prompt is None and not args.files and _is_at_terminal()
+    text = "" if has_only_media else _prompt_text(args.prompt, args.files)
     lm, options = load_with_options(args, top_logprobs=args.top_logprobs)
     chat = not args.raw and (lm.has_chat_template or args.system is not None or bool(parts))
     if chat and not (text.strip() or parts):
@@ -37,8 +30,10 @@ def run(args: Namespace) -> None:
     if args.special is None:
         warn_of_markers(lm.tokenizer, text, "the prompt", "To read markers as tokens, pass --raw --special")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    turn = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
-    prompt = [*system, turn] if chat else lm.tokenizer.encode(text, special=args.special)
+    content = [*parts, {"type": "text", "text": text}] if parts else text
+    prompt = (
+        [*system, {"role": "user", "content": content}] if chat else lm.tokenizer.encode(text, special=args.special)
+    )
     if not prompt:
         raise InvalidArgument("the prompt is empty")
     notes = resume(lm, args.prompt_cache)
@@ -57,6 +52,19 @@ def run(args: Namespace) -> None:
         note_unread_stdin("to add it to the prompt, pass -f -", args.prompt, *args.files)
 
 
+def _check_flags(args: Namespace) -> None:
+    if args.raw and (args.system is not None or args.chat_template):
+        raise InvalidArgument("--raw uses no chat template, so it cannot go with --system or --chat-template")
+    if args.special and not args.raw:
+        raise InvalidArgument("--special needs --raw: without it, the prompt is a user's turn, which stays text")
+    if args.top_logprobs and not args.json:
+        raise InvalidArgument("--top-logprobs needs --json")
+    if args.samples and args.samples > MAX_SAMPLES:
+        raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
+    if args.raw and args.parts:
+        raise InvalidArgument("--image and --audio go in a user's turn, so they cannot go with --raw")
+
+
 def _is_at_terminal() -> bool:
     return sys.stdin is None or sys.stdin.isatty()
 
@@ -64,16 +72,24 @@ def _is_at_terminal() -> bool:
 def _prompt_text(argument: str | None, files: list[str]) -> str:
     """The argument and then the files, with blank lines between. Any may be "-" for stdin, which is the default."""
     if argument == "-":
-        argument, files = "", ["-", *files]
+        argument = ""
+        files = ["-", *files]
     rest = read_input(files, "prompt", "\n\n") if files or argument is None else ""
     return "\n\n".join(filter(None, [argument, rest]))
 
 
-def _print_whole(generate: Any, prompt: Any, options: dict[str, Any], as_json: bool) -> None:
+def _print_whole(
+    generate: Callable[..., list[Generation]], prompt: Any, options: dict[str, Any], as_json: bool
+) -> None:
     for index, result in enumerate(generate(prompt, **options)):
-        if result.reasoning and not as_json:
-            note(result.reasoning + "\n")
-        print(json.dumps(asdict(result)) if as_json else "---\n" * bool(index) + result.text, flush=True)
+        if as_json:
+            print(json.dumps(asdict(result)), flush=True)
+        else:
+            if result.reasoning:
+                note(result.reasoning + "\n")
+            if index > 0:
+                print("---")
+            print(result.text, flush=True)
         report(result)
 
 

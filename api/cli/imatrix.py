@@ -1,3 +1,5 @@
+"""`gemma3n imatrix`."""
+
 from argparse import Namespace
 from pathlib import Path
 
@@ -17,11 +19,11 @@ def run(args: Namespace) -> None:
     text = read_input(args.files, "text").rstrip("\n")
     lm = load_model(args)
     destination.check([destination.path.name], lm.runtime.origin.files)
-    runs = measure.chunks(lm, text, args.context)[: args.chunks]
+    chunks = measure.chunks(lm, text, args.context)[: args.chunks]
     collector = Collector()
     with collector.watching(lm.model):
-        perplexity, tokens = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
+        perplexity, tokens = measure.perplexity(lm, tqdm(chunks, unit="chunk", leave=False, disable=None))
     source = ", ".join(Path(file).name for file in args.files) or "-"
-    file = collector.file(destination.path.name, source, len(runs), args.context)
+    file = collector.file(destination.path.name, source, len(chunks), args.context)
     destination.write([file], lm.runtime.origin.files)
     print(f"Wrote {destination.path}: {tokens} tokens, with perplexity {perplexity:.4f}")

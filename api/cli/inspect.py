@@ -1,3 +1,5 @@
+"""`gemma3n inspect`."""
+
 import json
 import math
 from argparse import Namespace
@@ -20,7 +22,8 @@ def run(args: Namespace) -> None:
 
 
 def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
-    config, tensors = checkpoint.config, checkpoint.tensors
+    config = checkpoint.config
+    tensors = checkpoint.tensors
     types: dict[str, dict[str, Any]] = {}
     for tensor in tensors.values():
         has_kernel = tensor.packing is None or tensor.packing in native.PACKINGS
@@ -51,17 +54,20 @@ def _facts(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
 
 
 def _cache_bytes(config: Config, context: int) -> int:
-    """In 16 bits, but for a recurrent state. An encoder holds one layer of each kind."""
+    """Keys and values take 16 bits, and a recurrent state 32. An encoder holds one layer of each kind."""
     specs = config.attention_kinds.values() if config.is_encoder else config.attention_specs
-    owners = {spec.kv_source: spec for spec in specs}.values()
-    values = (s.kv_heads * (s.key_size + s.value_size * (s.memory != "latent")) for s in owners)
-    return sum(
-        count * (4 if spec.memory == "state" else 2 * context) for count, spec in zip(values, owners, strict=True)
-    )
+    total = 0
+    for spec in {spec.kv_source: spec for spec in specs}.values():  # layers that share keys and values count once
+        head_size = spec.key_size if spec.memory == "latent" else spec.key_size + spec.value_size
+        row = spec.kv_heads * head_size
+        total += 4 * row if spec.memory == "state" else 2 * row * context
+    return total
 
 
 def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
-    config, memory, sliding = checkpoint.config, facts["memory"], sliding_facts(checkpoint.config)
+    config = checkpoint.config
+    memory = facts["memory"]
+    sliding = sliding_facts(config)
     heads = (f"{s.heads} query and {s.kv_heads} KV heads of {s.key_size}" for s in config.attention_kinds.values())
     widths = sorted(set(config.ffn_widths))
     rows = {
@@ -74,7 +80,9 @@ def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
         "Vocabulary": f"{config.vocab_size:,}" + ("" if checkpoint.tokenizer else " (no tokenizer)"),
         "Chat template": "yes" if facts["chat_template"] else "no",
     }
-    rows |= config.highlights() | ({} if config.is_causal_lm else {"Use": f"it {config.purpose.value}"})
+    rows |= config.highlights()
+    if not config.is_causal_lm:
+        rows["Use"] = f"it {config.purpose.value}"
     if config.attention_specs[0].memory == "state":
         rows["Attention"] = f"none; a state with {config.heads} heads of {config.head_dim}"
         held = "state for each sequence and kept prefix"
@@ -90,6 +98,9 @@ def _describe(checkpoint: Checkpoint, facts: dict[str, Any]) -> list[str]:
     lines = [f"{label:<15}{text}" for label, text in rows.items()]
     lines += ["", f"{'Type':<9}{'Tensors':>8}{'Size':>12}"]
     for name, entry in facts["types"].items():
-        lines.append(f"{name:<9}{entry['tensors']:>8}{_size(entry['bytes']):>12}" + "  (slow)" * (not entry["native"]))
-    listed = [f"{name:<56}{t['type']:<8}{list(t['shape'])}" for name, t in facts.get("tensors", {}).items()]
-    return lines + [""] * bool(listed) + listed
+        remark = "" if entry["native"] else "  (slow)"
+        lines.append(f"{name:<9}{entry['tensors']:>8}{_size(entry['bytes']):>12}{remark}")
+    if facts.get("tensors"):
+        lines.append("")
+        lines += [f"{name:<56}{each['type']:<8}{list(each['shape'])}" for name, each in facts["tensors"].items()]
+    return lines

@@ -1,3 +1,5 @@
+"""`gemma3n perplexity`."""
+
 import json
 from argparse import Namespace
 
@@ -10,8 +12,8 @@ from .common import load_model, read_input
 def run(args: Namespace) -> None:
     text = read_input(args.files, "text").rstrip("\n")
     lm = load_model(args)
-    runs = measure.chunks(lm, text, args.context)[: args.chunks]
-    value, count = measure.perplexity(lm, iter(tqdm(runs, unit="chunk", leave=False, disable=None)))
+    chunks = measure.chunks(lm, text, args.context)[: args.chunks]
+    value, count = measure.perplexity(lm, tqdm(chunks, unit="chunk", leave=False, disable=None))
     if args.json:
         print(json.dumps({"perplexity": value, "tokens": count, "context": args.context}))
     else:

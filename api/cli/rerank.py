@@ -1,3 +1,5 @@
+"""`gemma3n rerank`."""
+
 import json
 from argparse import Namespace
 

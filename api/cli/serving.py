@@ -23,7 +23,7 @@ def open_served(args: Namespace) -> Served:
 def open_beside(
     source: str | None, args: Namespace, require: Callable[[Config, str], None], task: str
 ) -> Served | None:
-    """Another model on the same device. The other flags are only for the first."""
+    """An embedder or a reranker, on the main model's device. The other flags apply only to the main model."""
     if source is None:
         return None
     lm = load(source, args.device, args.dtype)

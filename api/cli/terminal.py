@@ -1,4 +1,4 @@
-"""A chat's turns, from a terminal or a pipe."""
+"""Reading the user's turns of a chat, from a terminal or a pipe."""
 
 import json
 import os
@@ -23,21 +23,29 @@ _HISTORY_LINES = 1000
 
 
 def as_command(text: str) -> tuple[str, ...] | None:
-    """Its name and the rest. Of the commands, only one takes several lines."""
+    """A slash command's name and argument, or None for a message. Only /system takes several lines."""
     found = _COMMAND.fullmatch(text)
-    return found.groups("") if found and ("\n" not in text or found[1] == "system") else None
+    if found is None or ("\n" in text and found[1] != "system"):
+        return None
+    return found.groups("")
 
 
 def user_turns() -> Generator[str, None, None]:
+    """A line that ends in a backslash continues on the next."""
     pending: list[str] = []
-    for line in _typed_blocks(pending) if sys.stdin.isatty() else _piped_lines():
+    is_terminal = sys.stdin.isatty()
+    lines = _typed_blocks(pending) if is_terminal else _piped_lines()
+    for line in lines:
         pending.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            text, pending[:] = _trimmed(pending), []
-            if text:
-                yield text
-    if not sys.stdin.isatty() and (text := _trimmed(pending)):
-        yield text
+        if line.endswith("\\"):
+            continue
+        text = _trimmed(pending)
+        pending.clear()
+        if text:
+            yield text
+    unfinished = _trimmed(pending)
+    if unfinished and not is_terminal:
+        yield unfinished
 
 
 def _trimmed(lines: list[str]) -> str:
@@ -55,14 +63,18 @@ def _typed_blocks(pending: list[str]) -> Iterator[str]:
                 lines.append(_typed_line(". " if pending else "> "))
                 while _has_typed_ahead() and not as_command(lines[0]) and not lines[-1].endswith("\\"):
                     lines.append(_typed_line(". "))
-                leaves = len(lines) > 1 and lines[-1] in ("/exit", "/quit")  # typed ahead, and no part of a paste
-                yield from ["\n".join(lines[:-1]), lines[-1]] if leaves else ["\n".join(lines)]
+                if len(lines) > 1 and lines[-1] in ("/exit", "/quit"):  # typed ahead, and no part of the paste
+                    yield "\n".join(lines[:-1])
+                    yield lines[-1]
+                else:
+                    yield "\n".join(lines)
             except KeyboardInterrupt:
                 pending.clear()
                 note("\n[Ctrl-D or /exit leaves]")
             except EOFError:
                 note("")
-                yield from ["\n".join(lines)] * bool(lines)
+                if lines:
+                    yield "\n".join(lines)
                 return
 
 
@@ -73,7 +85,7 @@ def _typed_line(prompt: str) -> str:
 
 
 def _has_typed_ahead() -> bool:
-    """Which is how a paste shows where the terminal does not mark it."""
+    """Whether more input is waiting. That is how a paste shows, where the terminal does not mark it."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -97,7 +109,8 @@ def _line_editing() -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            if history and (Path(history).is_file() or not Path(history).exists()):  # it would replace a device
+            # Not a device such as /dev/null, which readline would replace with a file.
+            if history and (Path(history).is_file() or not Path(history).exists()):
                 Path(history).parent.mkdir(parents=True, exist_ok=True)
                 Path(history).touch(0o600)
                 readline.write_history_file(history)
@@ -105,5 +118,6 @@ def _line_editing() -> Iterator[None]:
 
 def _piped_lines() -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, 1):
-        whole = line if json.detect_encoding(line).startswith("utf-8") else line + sys.stdin.buffer.read()
-        yield from decode_text(whole, "the input", first_line=number).removesuffix("\n").split("\n")
+        if not json.detect_encoding(line).startswith("utf-8"):
+            line += sys.stdin.buffer.read()  # UTF-16 and UTF-32 cannot be split at a newline's byte
+        yield from decode_text(line, "the input", first_line=number).removesuffix("\n").split("\n")

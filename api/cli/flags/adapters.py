@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-from typing import Any
 
 
 def add_applying(command: argparse.ArgumentParser) -> None:
@@ -80,7 +79,7 @@ def add_training(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_scaled(group: Any, flag: str, metavar: str, summary: str) -> None:
+def _add_scaled(group: argparse._ArgumentGroup, flag: str, metavar: str, summary: str) -> None:
     group.add_argument(
         flag, type=_scaled_path, action="append", default=[], metavar=metavar, help=f"{summary}; may be repeated"
     )
@@ -88,7 +87,9 @@ def _add_scaled(group: Any, flag: str, metavar: str, summary: str) -> None:
 
 def _scaled_path(text: str) -> tuple[str, float]:
     parts = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", text)
-    return (parts[1], float(parts[2])) if parts and not os.path.exists(text) else (text, 1.0)
+    if parts is None or os.path.exists(text):  # a file's own name may end in a colon and a number
+        return text, 1.0
+    return parts[1], float(parts[2])
 
 
 def _layer_range(text: str) -> range:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 from ....engine.options import ALIASES, DECLARATIONS, Options
 from . import adapters as adapter_flags
@@ -34,7 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _names_model(word: str, is_followed: bool) -> bool:
-    """Or else it is the prompt, for the default model, which may have to be downloaded."""
+    """Whether a positional argument names a model. Taken as the prompt, it would start the default model's download."""
     if word.lower().endswith(".gguf") and (os.path.exists(os.path.expanduser(word)) or word.split() == [word]):
         return True
     is_name = re.fullmatch(r"demo|[\w.~-]*[/:]\S+", word) or os.path.isdir(word)
@@ -151,9 +150,14 @@ def _add_files(command: argparse.ArgumentParser, summary: str) -> None:
 
 def _add_parts(command: argparse.ArgumentParser, summary: str) -> None:
     for kind, what in (("image", "an image"), ("audio", "a recording")):
-        shape: Any = {"action": "append", "dest": "parts", "default": [], "metavar": "FILE"}
         command.add_argument(
-            f"--{kind}", type=partial(medium, kind), help=f"{summary.format(what)}; may be repeated", **shape
+            f"--{kind}",
+            type=partial(medium, kind),
+            action="append",
+            dest="parts",
+            default=[],
+            metavar="FILE",
+            help=f"{summary.format(what)}; may be repeated",
         )
 
 

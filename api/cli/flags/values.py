@@ -22,7 +22,9 @@ def numbers(text: str) -> list[int]:
         span = re.fullmatch(r"(\d{1,9})|(\d{1,4})-(\d{1,4})", item.strip())
         if not span or (span[2] and int(span[2]) > int(span[3])):
             raise argparse.ArgumentTypeError(f"{item!r} is neither a whole number nor a range like 20-24")
-        numbers += range(int(span[1] or span[2]), int(span[1] or span[3]) + 1)
+        first = int(span[1] or span[2])
+        last = int(span[1] or span[3])
+        numbers += range(first, last + 1)
     return numbers
 
 
@@ -37,13 +39,15 @@ def token_and_bias(text: str) -> list[tuple[object, object]]:
     """Also llama.cpp's ID+BIAS and ID-BIAS, and OpenAI's JSON."""
     if text.lstrip().startswith("{"):
         return [(int(token) if token.isdecimal() else token, bias) for token, bias in json_object(text).items()]
-    if not (parts := re.fullmatch(r"(\d+)(?:[=:]|(?=[+-]))([+-]?(?:\d+\.?\d*|\.\d+|inf))", text)):
+    parts = re.fullmatch(r"(\d+)(?:[=:]|(?=[+-]))([+-]?(?:\d+\.?\d*|\.\d+|inf))", text)
+    if not parts:
         raise argparse.ArgumentTypeError(f"{text!r} is not ID=BIAS")
     return [(int(parts[1]), float(parts[2]))]
 
 
 def json_object(text: str) -> dict[str, object]:
-    if not isinstance(value := json.loads(text), dict):
+    value = json.loads(text)
+    if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return value
 

@@ -1,4 +1,4 @@
-"""The HTTP server and batch jobs. Start at app.py for the one, and at batch.py for the other."""
+"""The HTTP server, which starts at app.py, and batch jobs, which start at batch.py."""
 
 from .served import Served
 

@@ -1,4 +1,4 @@
-"""A line for each request. It has nothing that a client wrote but the route."""
+"""The access log: a line for each request. It holds nothing that a client wrote but the route."""
 
 import logging
 import time
@@ -13,15 +13,16 @@ class AccessLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """An exchange leaves its `outcome` in the scope, since a stream can end otherwise than its status said."""
-        started, status = time.perf_counter(), 500
+        started = time.perf_counter()
+        status = 500
 
-        async def noting(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, send_and_note_status)
         finally:
             if scope["type"] == "http":
                 line = f"{scope['method']} {quote(scope['path'])[:200]} {scope.get('outcome', status)}"

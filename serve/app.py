@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app: its settings, routes and middleware."""
 
 import hmac
 import time
@@ -39,15 +39,15 @@ class Settings:
 def create_app(
     served: Served, settings: Settings, embedder: Served | None = None, reranker: Served | None = None
 ) -> FastAPI:
-    """embedder, reranker: they take their routes over from the first model."""
-    everyone = [served, *filter(None, (embedder, reranker))]
-    worker = Worker(served.engine, settings.max_queue, [each.engine for each in everyone[1:]])
+    """embedder, reranker: further models, which answer /embeddings and /rerank in place of the main one."""
+    others = [model for model in (embedder, reranker) if model is not None]
+    worker = Worker(served.engine, settings.max_queue, [model.engine for model in others])
     endpoints = Endpoints(served, settings.max_queue, settings.max_body)
     retrieval = Retrieval(embedder or served, reranker or served, settings.pooling, settings.max_body)
     media = MediaLane(settings.max_body_with_media)
     has_tower = cache(served.runtime.tower_source.may_have)
     card = {"object": "model", "created": int(time.time()), "owned_by": "gemma3n"}
-    cards = [{"id": each.name, **card, "max_model_len": each.engine.limit} for each in everyone]
+    cards = [{"id": model.name, **card, "max_model_len": model.engine.limit} for model in [served, *others]]
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -98,9 +98,10 @@ def create_app(
 
     @guarded.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        if not (found := [each for each in cards if each["id"] == name]):
-            raise Problem(404, f"this server's model is {served.name}", "model", "model_not_found")
-        return json_response(found[0])
+        for card in cards:
+            if card["id"] == name:
+                return json_response(card)
+        raise Problem(404, f"this server's model is {served.name}", "model", "model_not_found")
 
     def post(path: str, prepare: Callable[[bytes], Answer], lane: MediaLane | None = None) -> None:
         async def exchange() -> Response:

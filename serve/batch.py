@@ -1,4 +1,4 @@
-"""Runs lines through the engine, in bounded memory, and gives their results in order."""
+"""Batch inference: runs lines through the engine, in bounded memory, and gives their results in order."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,18 +14,20 @@ _MAX_HELD = 4 * MAX_RUNNING  # tasks in memory: those that run, and finished one
 
 def check_defaults(served: Served, defaults: dict[str, Any]) -> None:
     """A bad flag is no line's fault, so it should stop the job."""
-    served.engine.requests(
-        [served.runtime.reader.plain([0])], served.runtime.options(defaults | FOR_PLAIN_PROMPTS, None)
-    )
+    options = served.runtime.options(defaults | FOR_PLAIN_PROMPTS)
+    served.engine.requests([served.runtime.reader.plain([0])], options)
 
 
 def results(lines: Iterable[Line], served: Served, defaults: dict[str, Any]) -> Iterator[str]:
     """One line of JSON for each line."""
-    unread, scheduler = iter(lines), served.engine.scheduler
+    unread = iter(lines)
+    scheduler = served.engine.scheduler
     held: deque[Task] = deque()
     while True:
-        room = min(_MAX_HELD - len(held), MAX_RUNNING - len(scheduler.running) - len(scheduler.waiting))
-        arrivals = [Task.of(line, served, defaults) for line in islice(unread, max(room, not held))]
+        in_engine = len(scheduler.running) + len(scheduler.waiting)
+        room = min(_MAX_HELD - len(held), MAX_RUNNING - in_engine)
+        least = 0 if held else 1  # so that `held` stays empty only at the end of the input
+        arrivals = [Task.of(line, served, defaults) for line in islice(unread, max(room, least))]
         held += arrivals
         if not held:
             return

@@ -1,4 +1,4 @@
-"""From a request's body to its job, and to the means of answering it. All of this runs off the event loop."""
+"""The routes that generate and tokenize: from a request's body to an `Answer`. This runs off the event loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ MAX_ECHOED_TOKENS = 1 << 18  # over all choices of a request
 
 @dataclass(frozen=True)
 class Answer:
-    job: Job | None
-    whole: Callable[[], JSON]  # once the job is done
-    streamed: Events | None = None
+    job: Job | None  # None if the model need not run
+    whole: Callable[[], JSON]  # gives the response's body, once the job is done
+    streamed: Events | None = None  # if the client asked for a stream
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Endpoints:
     max_text: int  # bytes of a body, without its media
 
     def chat(self, data: bytes) -> Answer:
-        body, served = ChatBody.parse(data), self.served
+        body = ChatBody.parse(data)
         requests = self._chat_requests(body, len(data))
-        return _generating(ChatReply(served.name, served.engine.tokenizer, requests, body.n, body.logprobs), body)
+        reply = ChatReply(self.served.name, self.served.engine.tokenizer, requests, body.n, body.logprobs)
+        return _generating(reply, body)
 
     def respond(self, data: bytes) -> Answer:
         body = ResponsesBody.parse(data)
@@ -39,34 +40,43 @@ class Endpoints:
         return Answer(Job([request]), reply.whole, reply if body.stream else None)
 
     def tokenize(self, data: bytes) -> Answer:
-        body, tokenizer = TokenizeBody.parse(data), self.served.engine.tokenizer
+        body = TokenizeBody.parse(data)
+        tokenizer = self.served.engine.tokenizer
         ids = tokenizer.encode(body.text(), bos=body.adds_bos(), special=body.parse_special)
 
         def with_piece(token: int) -> JSON:
             piece = tokenizer.token_bytes(token, special=True)
-            return {
-                "id": token,
-                "piece": text if (text := piece.decode(errors="ignore")).encode() == piece else list(piece),
-            }
+            try:
+                return {"id": token, "piece": piece.decode()}
+            except UnicodeDecodeError:  # a part of a character
+                return {"id": token, "piece": list(piece)}
 
         tokens = list(map(with_piece, ids)) if body.with_pieces else ids
-        return Answer(None, {"tokens": tokens, "count": len(ids), "max_model_len": self.served.engine.limit}.copy)
+        reply = {"tokens": tokens, "count": len(ids), "max_model_len": self.served.engine.limit}
+        return Answer(None, lambda: reply)
 
     def detokenize(self, data: bytes) -> Answer:
         text = self.served.engine.tokenizer.decode(DetokenizeBody.parse(data).tokens, special=True)
         return Answer(None, lambda: {"content": text, "prompt": text})
 
     def complete(self, data: bytes) -> Answer:
-        body, served, tokenizer = CompletionBody.parse(data), self.served, self.served.engine.tokenizer
-        prompts = text_list(body.prompt, "prompt", self.max_queue)
-        self._require_places(len(prompts) * body.n)
-        options, logprobs = served.runtime.options(body.options(), None), body.logprobs is not None
-        read = list(map(served.runtime.reader.plain, prompts))
-        if body.echo and (echoed := sum(map(len, read)) * body.n) > MAX_ECHOED_TOKENS:
-            raise Problem(400, f"echo would repeat {echoed} tokens, and the most is {MAX_ECHOED_TOKENS}", "echo")
-        requests = served.engine.requests(read, options, body.stream, 1 if body.echo and logprobs else None)
-        texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else None
-        return _generating(CompletionReply(served.name, tokenizer, requests, body.n, logprobs, echoed=texts), body)
+        body = CompletionBody.parse(data)
+        served = self.served
+        tokenizer = served.engine.tokenizer
+        given = text_list(body.prompt, "prompt", self.max_queue)
+        self._require_places(len(given) * body.n)
+        options = served.runtime.options(body.options())
+        prompts = [served.runtime.reader.plain(each) for each in given]
+        echoed = None
+        if body.echo:
+            tokens = sum(map(len, prompts)) * body.n
+            if tokens > MAX_ECHOED_TOKENS:
+                raise Problem(400, f"echo would repeat {tokens} tokens, and the most is {MAX_ECHOED_TOKENS}", "echo")
+            echoed = [each if isinstance(each, str) else tokenizer.decode(each) for each in given]
+        logprobs = body.logprobs is not None
+        first_scored = 1 if body.echo and logprobs else None  # of the prompt's tokens
+        requests = served.engine.requests(prompts, options, body.stream, first_scored)
+        return _generating(CompletionReply(served.name, tokenizer, requests, body.n, logprobs, echoed=echoed), body)
 
     def _chat_requests(self, body: ChatBody, size: int) -> list[GenerationRequest]:
         self._require_places(body.n)

@@ -1,4 +1,4 @@
-"""One POST from its first byte to its last: read within limits, queued, answered, and dropped if the client leaves."""
+"""The life of one POST request: read within limits, queued, answered, and cancelled if the client leaves."""
 
 import asyncio
 import json
@@ -36,7 +36,10 @@ class Exchange(Response):
         self, prepare: Callable[[bytes], Answer], worker: Worker, max_body: int, media: MediaLane | None = None
     ) -> None:
         super().__init__()
-        self._prepare, self._worker, self._max_body, self._media = prepare, worker, max_body, media
+        self._prepare = prepare
+        self._worker = worker
+        self._max_body = max_body
+        self._media = media
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -44,7 +47,8 @@ class Exchange(Response):
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
-            status = (problem := Problem.of(error)).status
+            problem = Problem.of(error)
+            status = problem.status
             await problem_response(problem)(scope, receive, send)
         scope["outcome"] = status
         self._worker.metrics.requests.labels(status).inc()
@@ -59,7 +63,8 @@ class Exchange(Response):
             raise too_large(self._max_body)
         else:
             answer = await run_in_threadpool(self._prepare, data)
-        if (job := answer.job) is None:
+        job = answer.job
+        if job is None:
             await json_response(answer.whole())(scope, receive, send)
             return 200
         self._worker.submit(job)
@@ -113,7 +118,8 @@ async def _stream(job: Job, reply: Events, send: Send) -> int:
     await events(reply.opening())
     try:
         async for pieces in job.pieces():
-            if chunks := [chunk for index, piece in pieces for chunk in reply.chunks(index, piece)]:
+            chunks = [chunk for index, piece in pieces for chunk in reply.chunks(index, piece)]
+            if chunks:
                 await events(chunks)
     except Exception as error:  # the status has been sent
         problem = Problem.of(error)

@@ -1,4 +1,4 @@
-"""One HTTP request's work. The worker's thread computes it, and the event loop waits for it."""
+"""A job: the engine requests of one HTTP request. The worker's thread computes it, and the event loop waits for it."""
 
 import asyncio
 import time
@@ -19,13 +19,15 @@ class Job:
         self, requests: Sequence[EngineRequest], places: int | None = None, engine: Engine | None = None
     ) -> None:
         self.engine = engine  # by default, the server's first
-        self.requests, self._released = list(requests), 0
+        self.requests = list(requests)
+        self._released = 0  # requests that have joined the engine
         self.places = places or len(requests)  # in the queue
         self.arrived = time.perf_counter()
         self.cancelled = False
         self.error: Exception | None = None
         self.holders = 2  # the worker and the exchange. Its places are free when both have let go
-        self._collected = self._sent = 0  # each is counted by one thread
+        self._collected = 0  # steps with pieces that the worker's thread has collected
+        self._sent = 0  # and those that the event loop has sent
         self._news: asyncio.Queue[Pieces | None] = asyncio.Queue()
 
     # For the worker's thread
@@ -37,12 +39,14 @@ class Job:
     def release(self) -> list[EngineRequest]:
         """The requests that may join the engine now."""
         start = self._released
-        self._released = min(len(self.requests), _MAX_SHARE + sum(request.done for request in self.requests))
+        finished = sum(1 for request in self.requests if request.done)
+        self._released = min(len(self.requests), _MAX_SHARE + finished)
         return self.requests[start : self._released]
 
     def collect(self) -> Pieces:
         """The new pieces. One request's failure ends them all."""
-        if error := next((request.error for request in self.requests if request.error), None):
+        error = next((request.error for request in self.requests if request.error), None)
+        if error:
             self.fail(error)
         pieces: Pieces = []
         if self._collected - self._sent >= _MAX_UNSENT_STEPS and not self.done:
@@ -50,7 +54,8 @@ class Job:
         for index, request in enumerate(self.requests):
             pieces += [(index, piece) for piece in request.pieces]
             request.pieces.clear()
-        self._collected += bool(pieces)
+        if pieces:
+            self._collected += 1
         return [] if self.cancelled else pieces
 
     def fail(self, error: Exception) -> None:
@@ -73,6 +78,7 @@ class Job:
         """Until the job has ended, for whatever reason. Raises if it failed."""
         while (pieces := await self._news.get()) is not None:
             yield pieces
-            self._sent += bool(pieces)
+            if pieces:
+                self._sent += 1
         if self.error:
             raise self.error

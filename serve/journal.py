@@ -15,9 +15,7 @@ from .records import VERSION, Line
 
 _START = b'{"line": '
 _SYNC_SECONDS = 1
-_LONGEST_VALUE = (
-    40  # characters of an option's JSON. Every line repeats it, so a longer one is recorded by its checksum
-)
+_LONGEST_VALUE = 40  # characters of an option's JSON. Every line repeats it, so a longer one is stored as a checksum
 
 
 class Journal:
@@ -35,13 +33,15 @@ class Journal:
     def resume(self, lines: Iterator[Line], model: str) -> None:
         """Takes from `lines` those that have their result, and removes a last result that a kill cut short."""
         self._file.seek(0)
-        whole = 0
+        intact_bytes = 0
         for written in self._file:
-            if not written.endswith(b"\n") and _START.startswith(written[: len(_START)].rstrip(b"\0")):
-                self._file.truncate(whole)
+            # After a crash, the file system may leave NUL bytes in place of the unwritten part.
+            starts_like_result = _START.startswith(written[: len(_START)].rstrip(b"\0"))
+            if starts_like_result and not written.endswith(b"\n"):
+                self._file.truncate(intact_bytes)
                 break
             self._check(written, next(lines, None), model)
-            whole += len(written)
+            intact_bytes += len(written)
         self._file.seek(0, os.SEEK_END)
 
     def add(self, answer: str) -> None:
@@ -65,21 +65,25 @@ class Journal:
     def _count(self, result: dict) -> None:
         self.check_weights(result.get("version", 1), result.get("weights"))
         self.results += 1
-        self.errors += "error" in result
-        self.numerical_errors += result.get("error_type") == NumericalError.__name__
+        if "error" in result:
+            self.errors += 1
+        if result.get("error_type") == NumericalError.__name__:
+            self.numerical_errors += 1
         self.first_error = self.first_error or result.get("error")
 
     def _check(self, written: bytes, line: Line | None, model: str) -> None:
         try:
             result = json.loads(written)
-            origin, author = (result["line"], result["checksum"]), result["model"]
+            origin = (result["line"], result["checksum"])
+            author = result["model"]
         except (ValueError, TypeError, KeyError, RecursionError):
             if not self.results:  # someone's own file, perhaps the input: no advice to delete it
                 raise InvalidArgument(
                     f"{self._path} exists, and is not a batch job's result. Name the input first, then a new output"
                 ) from None
             raise self._refusal(f"its line {self.results + 1} is not a batch job's result") from None
-        if (version := result.get("version", 1)) not in (1, VERSION):
+        version = result.get("version", 1)
+        if version not in (1, VERSION):
             raise InvalidArgument(f"{self._path} has format version {version}, newer than {VERSION}. Upgrade gemma3n")
         if line is None or origin != (line.number, line.checksum):
             raise self._refusal(f"its result for line {origin[0]} was made from another input")
@@ -120,7 +124,8 @@ def open_journal(path: Path, options: Mapping[str, object]) -> Iterator[Journal]
         is_new = not target.exists()
         try:
             with target.open("a+b") as file:
-                yield (journal := Journal(path, file, options))
+                journal = Journal(path, file, options)
+                yield journal
                 journal.sync()
         except BaseException:
             if is_new and target.exists() and not target.stat().st_size:

@@ -1,4 +1,4 @@
-"""The socket, and uvicorn's life on it."""
+"""The server's listening socket, and uvicorn's handling of signals."""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""Chats with images or sound wait for the towers in a line of their own, so that they hold up no other request."""
+"""A separate queue for requests with images or sound, so that their wait for the towers holds up no other request."""
 
 import asyncio
 import re
@@ -16,8 +16,9 @@ _MEDIA_PART = re.compile(rb'"type"\s*:\s*"(?:input_)?(?:image|audio)')
 
 class MediaLane:
     def __init__(self, max_body: int) -> None:
-        self.max_body, self._waiting = max_body, 0
-        self._turns = asyncio.Semaphore(2)  # the second can be about a remembered image
+        self.max_body = max_body
+        self._waiting = 0
+        self._turns = asyncio.Semaphore(2)  # two, so that a request whose image is cached need not wait for a new one
 
     def takes(self, data: bytes) -> bool:
         return bool(_MEDIA_PART.search(data))

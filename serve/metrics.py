@@ -44,7 +44,8 @@ class Metrics:
 
     def observe(self, jobs: list[Job], ended: list[Job]) -> None:
         """After each step, in the worker's thread. `ended` are among `jobs`, and will not come again."""
-        now, total = time.perf_counter(), _generated(jobs)
+        now = time.perf_counter()
+        total = _generated(jobs)
         self._generated.inc(total - self._counted)
         self._recent.append((now, total - self._counted))
         while self._recent[0][0] < now - _RATE_SECONDS:

@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's error shape."""
+"""HTTP errors, in OpenAI's shape."""
 
 import logging
 from typing import Any
@@ -11,7 +11,9 @@ _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 class Problem(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":

@@ -17,6 +17,7 @@ from .served import Served
 VERSION = 2  # of an output line; those of version 1 do not say
 FOR_PLAIN_PROMPTS = dict.fromkeys(CHAT_OPTIONS)  # the flags set these for chats alone
 _REPORTED = ("text", "finish_reason", "prompt_tokens", "tokens", "logprobs")
+_REPORTED_IF_ANY = ("top_logprobs", "reasoning", "tool_calls")
 
 
 class Line(NamedTuple):
@@ -59,8 +60,9 @@ class Task:
             message = f"line {self.head['line']}: {error}"
             return json.dumps(self.head | {"error": message, "error_type": type(error).__name__})
         result = asdict(self.request.result)
-        names = _REPORTED + tuple(filter(result.get, ("top_logprobs", "reasoning", "tool_calls")))
-        return json.dumps(self.head | {name: result[name] for name in names})
+        fields = {name: result[name] for name in _REPORTED}
+        fields |= {name: result[name] for name in _REPORTED_IF_ANY if result[name]}
+        return json.dumps(self.head | fields)
 
 
 def _checked_id(value: Any) -> Any:
@@ -89,9 +91,10 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
         messages = with_media(prompt, columns) if isinstance(prompt, list) else prompt
         return served.chat_requests(messages, given)[0]
     refuse_media_columns(columns)
-    if misplaced := [name for name in CHAT_OPTIONS if own.get(name)]:
-        raise InvalidArgument(f'{misplaced[0]} goes with "messages", and not with a plain prompt')
-    options = served.runtime.options(given | FOR_PLAIN_PROMPTS, None)
+    for name in CHAT_OPTIONS:
+        if own.get(name):
+            raise InvalidArgument(f'{name} goes with "messages", and not with a plain prompt')
+    options = served.runtime.options(given | FOR_PLAIN_PROMPTS)
     return served.engine.requests([served.runtime.reader.plain(prompt)], options)[0]
 
 

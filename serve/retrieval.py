@@ -50,32 +50,38 @@ class Retrieval:
     max_text: int  # bytes of a body, without its media
 
     def embed(self, data: bytes) -> Answer:
-        body, served, engine = EmbeddingBody.parse(data), self.embedder, self.embedder.engine
-        width, inputs = engine.model.config.vector_size, self._inputs(body.input, len(data))
+        body = EmbeddingBody.parse(data)
+        served = self.embedder
+        engine = served.engine
+        pooling_config = served.runtime.origin.pooling_config
+        width = engine.model.config.vector_size
+        inputs = self._inputs(body.input, len(data))
         prompts = embedding_prompts(served.runtime, inputs, body.task, body.truncate)
         self._refuse_foreign_ids(body, inputs)
         if body.dimensions is not None and not 0 < body.dimensions <= width:
             raise Problem(
                 400, f"dimensions must be from 1 to this model's {width}, not {body.dimensions}", "dimensions"
             )
-        requests = engine.embedding_requests(prompts, self.pooling or served.runtime.origin.pooling_config.pooling)
+        requests = engine.embedding_requests(prompts, self.pooling or pooling_config.pooling)
 
         def encoded(vector: Tensor) -> str | list[float]:
-            packed = body.encoding_format == "base64"
-            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if packed else vector.tolist()
+            if body.encoding_format == "base64":
+                return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
+            return vector.tolist()
 
         def whole() -> JSON:
-            dimensions = body.dimensions or served.runtime.origin.pooling_config.dimensions
-            vectors = enumerate(
-                request.vector(served.runtime.origin.pooling_config.ignores_length, dimensions) for request in requests
-            )
-            rows = [{"object": "embedding", "index": index, "embedding": encoded(vector)} for index, vector in vectors]
+            dimensions = body.dimensions or pooling_config.dimensions
+            rows = []
+            for index, request in enumerate(requests):
+                vector = request.vector(pooling_config.ignores_length, dimensions)
+                rows.append({"object": "embedding", "index": index, "embedding": encoded(vector)})
             return _listing(served, sum(map(len, prompts))) | {"data": rows}
 
         return Answer(Job(requests, places=1, engine=engine), whole)
 
     def rerank(self, data: bytes) -> Answer:
-        body, served = RerankBody.parse(data), self.reranker
+        body = RerankBody.parse(data)
+        served = self.reranker
         texts = list(map(_document_text, body.documents))
         prompts = ranking_prompts(served.runtime, body.query, texts, body.truncate)
         requests = served.engine.embedding_requests(prompts, "cls")
@@ -106,12 +112,11 @@ class Retrieval:
 
     def _inputs(self, given: Any, size: int) -> list[Any]:
         """OpenAI's forms, in which a part or a list of parts can stand for a text."""
-        entries = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        entries = given if is_batch else [given]
         entries = [[each] if isinstance(each, dict) else each for each in entries]
-        are_parts = [isinstance(each, list) and bool(each) and isinstance(each[0], dict) for each in entries]
-        texts = text_list(
-            ["" if is_parts else each for each, is_parts in zip(entries, are_parts, strict=True)], "input", MAX_TEXTS
-        )
+        # `text_list` knows only texts and ids, so an empty text stands in for each list of parts.
+        texts = text_list(["" if _are_parts(each) else each for each in entries], "input", MAX_TEXTS)
         media = [medium for index, each in enumerate(entries) for medium in media_in(each, f"input {index}")]
         if size - sum(len(medium.source) for medium in require_inline(media, "input")) > self.max_text:
             raise too_large(self.max_text)
@@ -121,11 +126,16 @@ class Retrieval:
         return entries
 
 
+def _are_parts(entry: object) -> bool:
+    return isinstance(entry, list) and bool(entry) and isinstance(entry[0], dict)
+
+
 def _document_text(document: str | dict[str, Any]) -> Any:
     if isinstance(document, str):
         return document
-    if media := [kind for kind in (*KINDS, "video") if document.get(kind)]:
-        raise Problem(400, f'a document is ranked by its "text", and cannot have "{media[0]}"', "documents")
+    for kind in (*KINDS, "video"):
+        if document.get(kind):
+            raise Problem(400, f'a document is ranked by its "text", and cannot have "{kind}"', "documents")
     return document.get("text")
 
 

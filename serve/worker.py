@@ -1,22 +1,32 @@
-"""The one thread that runs the model, for all clients together."""
+"""The worker: the one thread that runs the model, for all clients together."""
 
 import asyncio
 import queue
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..engine.engine import Engine
 from .jobs import Job, Pieces
 from .metrics import Metrics
 from .problems import Problem
 
-_STALLED_SECONDS = 0.02  # between looks at streams that nobody reads
+_STALLED_SECONDS = 0.02  # between checks, while every request is a stream that its client is not reading
+
+
+class _Update(NamedTuple):
+    """What one step has brought a job."""
+
+    job: Job
+    pieces: Pieces
+    done: bool
 
 
 class Worker:
     def __init__(self, engine: Engine, max_queue: int, others: Sequence[Engine] = ()) -> None:
-        self._engines, self.max_queue = [engine, *others], max_queue
+        self._engines = [engine, *others]
+        self.max_queue = max_queue
         self.metrics = Metrics(engine)
         self._taken = 0  # places in the queue; only the event loop touches it
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -51,28 +61,37 @@ class Worker:
 
     def let_go(self, job: Job) -> None:
         job.holders -= 1
-        self._taken -= 0 if job.holders else job.places
+        if job.holders == 0:
+            self._taken -= job.places
         self.metrics.queue.set(self._taken)
 
     def _run(self) -> None:
         jobs: list[Job] = []
         while True:
-            live = [request for each in self._engines for request in (*each.scheduler.running, *each.scheduler.waiting)]
-            is_stalled = bool(live) and all(request.paused and not request.done for request in live)
-            jobs += self._arrivals(_STALLED_SECONDS if is_stalled else 0 if jobs or live else None)
+            jobs += self._arrivals(self._seconds_to_wait(jobs))
             if self._stopping:
                 return
             for engine in self._engines:
                 own = (job for job in jobs if (job.engine or self._engines[0]) is engine)
                 engine.serve_step([request for job in own for request in job.release()])
-            news = [(job, job.collect(), job.done) for job in jobs]
-            self.metrics.observe(jobs, ended=[job for job, _, done in news if done])
-            jobs = [job for job, _, done in news if not done]
-            if news := [(job, pieces, done) for job, pieces, done in news if pieces or done]:
-                self._loop.call_soon_threadsafe(self._deliver, news)
+            updates = [_Update(job, job.collect(), job.done) for job in jobs]
+            self.metrics.observe(jobs, ended=[update.job for update in updates if update.done])
+            jobs = [update.job for update in updates if not update.done]
+            to_deliver = [update for update in updates if update.pieces or update.done]
+            if to_deliver:
+                self._loop.call_soon_threadsafe(self._deliver, to_deliver)
+
+    def _seconds_to_wait(self, jobs: list[Job]) -> float | None:
+        """How long to wait for a new job before the next step. None waits until one comes."""
+        live = [request for each in self._engines for request in (*each.scheduler.running, *each.scheduler.waiting)]
+        if live and all(request.paused and not request.done for request in live):
+            return _STALLED_SECONDS
+        if jobs or live:
+            return 0
+        return None
 
     def _arrivals(self, seconds: float | None) -> list[Job]:
-        """seconds: how long to wait for the first."""
+        """The new jobs. seconds: how long to wait for the first."""
         arrivals = []
         with suppress(queue.Empty):
             arrivals.append(self._inbox.get(timeout=seconds))
@@ -80,8 +99,8 @@ class Worker:
             arrivals.append(self._inbox.get())
         return [job for job in arrivals if job]
 
-    def _deliver(self, news: list[tuple[Job, Pieces, bool]]) -> None:
-        for job, pieces, done in news:
+    def _deliver(self, updates: list[_Update]) -> None:
+        for job, pieces, done in updates:
             job.deliver(pieces, done)
             if done:
                 self.let_go(job)

@@ -1,4 +1,4 @@
-"""The JSON that clients send."""
+"""Request bodies: the JSON that clients send, as pydantic models."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -15,7 +15,10 @@ from ...text.parts import Medium, is_inline, media_in
 from ..problems import Problem
 from .fields import known_fields
 
-MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
+MAX_SAMPLES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256  # characters
 
 # The options that a body has under their own name, and passes on as they are.
 _PLAIN_OPTIONS = [name for name in (*PER_REQUEST, "n") if name not in ("max_tokens", "stop", "schema", "top_logprobs")]
@@ -41,8 +44,9 @@ class Body(_Strict):
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         fields = {name: value for name, value in fields.items() if value is not None}
+        # These values ask for nothing. The type counts too, because logprobs=0 is not logprobs=false.
         for name, neutral in (("logprobs", False), ("best_of", fields.get("n"))):
-            if name in fields and (fields[name], type(fields[name])) == (neutral, type(neutral)):
+            if name in fields and fields[name] == neutral and type(fields[name]) is type(neutral):
                 del fields[name]
         try:
             return cls.model_validate(known_fields(whole_numbers(fields), cls.model_fields))
@@ -124,7 +128,9 @@ class _Generating(Body):
         """It has three names, and a reply keeps within all that are given."""
         given = {self.max_completion_tokens, self.max_tokens, self.n_predict}
         limits = [limit for limit in given if limit is not None and limit != _NO_LIMIT]
-        return min(limits, default=_NO_LIMIT if _NO_LIMIT in given else default)
+        if limits:
+            return min(limits)
+        return _NO_LIMIT if _NO_LIMIT in given else default
 
     def _stops(self) -> list[str]:
         stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop]
@@ -175,11 +181,10 @@ class ChatBody(_Generating):
         is_reply = standard_role(str(last.get("role"))) == "assistant" and not last.get("tool_calls")
         is_prefill = bool(earlier) and is_reply and self.response_format.type == "text"
         chat = {name: getattr(self, name) for name in ChatOptions.__annotations__}
-        chat["continue_final_message"] = (
-            is_prefill if self.continue_final_message is None else self.continue_final_message
-        )
+        if self.continue_final_message is None:
+            chat["continue_final_message"] = is_prefill
         thinks = self._wishes_to_think()
-        if thinks is not None:  # which a template without a thinking mode passes over
+        if thinks is not None:  # as a template variable, which a template without a thinking mode ignores
             chat["chat_template_kwargs"] = {THINKING: thinks} | (self.chat_template_kwargs or {})
         return self._options(None, self.top_logprobs) | chat
 
@@ -232,16 +237,22 @@ class DetokenizeBody(Body):
 
 
 def require_inline(media: list[Medium], field: str) -> list[Medium]:
-    if name := next((medium.name for medium in media if not is_inline(medium.source)), None):
-        raise Problem(400, f"{name} must be inline base64: the server fetches no images or audio", field)
+    for medium in media:
+        if not is_inline(medium.source):
+            raise Problem(400, f"{medium.name} must be inline base64: the server fetches no images or audio", field)
     return media
 
 
 def text_list(value: Any, name: str, most: int) -> list[str | list[int]]:
     """OpenAI's four forms of a prompt: a text, ids, or a list of either."""
-    texts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    texts = value if is_batch else [value]
     if len(texts) > most:
         raise Problem(400, f"{name} has {len(texts)} entries, and the most is {most}", name)
-    if not all(isinstance(t, str) or (isinstance(t, list) and t and set(map(type, t)) == {int}) for t in texts):
+    if not all(isinstance(text, str) or _are_ids(text) for text in texts):
         raise Problem(400, f"{name} must be a text, a non-empty list of token ids, or a list of those", name)
     return texts
+
+
+def _are_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)  # true is no id

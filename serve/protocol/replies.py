@@ -41,37 +41,51 @@ class Reply:
     """The choices of one HTTP request: `samples` for each of its prompts."""
 
     _id_prefix: str
-    _kinds: tuple[str, str]  # of the whole, and of a chunk
+    _whole_kind: str  # the "object" of a whole reply
+    _chunk_kind: str
     ends_with_usage = False
 
     def __init__(
         self, model: str, tokenizer: Tokenizer, requests: list[GenerationRequest], samples: int, logprobs: bool
     ) -> None:
-        self.requests, self._tokenizer, self._samples, self._logprobs = requests, tokenizer, samples, logprobs
+        self.requests = requests
+        self._tokenizer = tokenizer
+        self._samples = samples
+        self._logprobs = logprobs
         self._head = {"id": f"{self._id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._told = [0] * len(requests)  # tokens of each
+        self._reported = [0] * len(requests)  # of each request, the tokens that have been reported
 
     def whole(self) -> JSON:
         choices = []
         for index, request in enumerate(self.requests):
-            choice = self._choice(index, _Part(request.result.text, self._untold(index, len(request.result.tokens))))
+            choice = self._choice(
+                index, _Part(request.result.text, self._next_tokens(index, len(request.result.tokens)))
+            )
             choices.append({"index": index, "finish_reason": request.result.finish_reason} | choice)
-        return self._head | {"object": self._kinds[0], "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self._whole_kind, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> list[JSON]:
         """The chunks that a stream starts with."""
         return []
 
     def chunks(self, index: int, piece: Piece) -> list[JSON]:
-        first = not self._told[index]
-        tokens = self._untold(index, piece.token is not None)
+        first = not self._reported[index]
+        tokens = self._next_tokens(index, 0 if piece.token is None else 1)
         if not (first or piece.text or piece.result or piece.tool_calls or piece.reasoning or self._logprobs):
             return []
-        part = _Part(piece.text, tokens, first, piece.result is not None, True, piece.tool_calls, piece.reasoning)
+        part = _Part(
+            piece.text,
+            tokens,
+            is_first=first,
+            is_last=piece.result is not None,
+            streamed=True,
+            calls=piece.tool_calls,
+            reasoning=piece.reasoning,
+        )
         return [self._chunk(index, piece.finish_reason, self._choice(index, part))]
 
     def closing(self) -> list[JSON | str]:
-        usage = self._head | {"object": self._kinds[1], "choices": [], "usage": self._usage()}
+        usage = self._head | {"object": self._chunk_kind, "choices": [], "usage": self._usage()}
         return [usage, "[DONE]"] if self.ends_with_usage else ["[DONE]"]
 
     def failure(self, problem: Problem) -> JSON:
@@ -79,14 +93,16 @@ class Reply:
 
     def _chunk(self, index: int, finish_reason: str | None, choice: JSON) -> JSON:
         choices = [{"index": index, "finish_reason": finish_reason} | choice]
-        return self._head | {"object": self._kinds[1], "choices": choices}
+        return self._head | {"object": self._chunk_kind, "choices": choices}
 
     def _choice(self, index: int, part: _Part) -> JSON:
         raise NotImplementedError
 
-    def _untold(self, index: int, count: int) -> list[Choice]:
-        result, start = self.requests[index].result, self._told[index]
-        self._told[index] += count
+    def _next_tokens(self, index: int, count: int) -> list[Choice]:
+        """A request's next `count` tokens, which then count as reported."""
+        result = self.requests[index].result
+        start = self._reported[index]
+        self._reported[index] += count
         tops = result.top_logprobs
         return [
             Choice(result.tokens[i], result.logprobs[i], tops[i] if tops else {}) for i in range(start, start + count)
@@ -111,7 +127,9 @@ class Reply:
 
 
 class ChatReply(Reply):
-    _id_prefix, _kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    _id_prefix = "chatcmpl"
+    _whole_kind = "chat.completion"
+    _chunk_kind = "chat.completion.chunk"
 
     def opening(self) -> list[JSON]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
@@ -123,9 +141,12 @@ class ChatReply(Reply):
         if not part.streamed:
             content = None if result.tool_calls and not result.text else result.text
             return {"message": result.message | {"content": content}, "logprobs": logprobs}
-        calls = [call | {"index": result.tool_calls.index(call)} for call in part.calls]
-        more = {key: value for key, value in (("tool_calls", calls), ("reasoning_content", part.reasoning)) if value}
-        return {"delta": {"content": part.text} | more, "logprobs": logprobs}
+        delta: JSON = {"content": part.text}
+        if part.calls:
+            delta["tool_calls"] = [call | {"index": result.tool_calls.index(call)} for call in part.calls]
+        if part.reasoning:
+            delta["reasoning_content"] = part.reasoning
+        return {"delta": delta, "logprobs": logprobs}
 
     def _entries(self, choice: Choice) -> JSON:
         likeliest = [self._entry(*item) for item in choice.top_logprobs.items()]
@@ -143,17 +164,21 @@ class _Cursor:
     """Where each token starts in the text, in characters."""
 
     def __init__(self, tokenizer: Tokenizer, start: int) -> None:
-        self._tokenizer, self._at = tokenizer, start
+        self._tokenizer = tokenizer
+        self._at = start
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def passing(self, token: int) -> int:
+    def advance(self, token: int) -> int:
+        """Moves past the token, and gives the offset at which it starts."""
         start = self._at
         self._at += len(self._utf8.decode(self._tokenizer.token_bytes(token)))
         return max(start, 0)
 
 
 class CompletionReply(Reply):
-    _id_prefix, _kinds = "cmpl", ("text_completion", "text_completion")
+    _id_prefix = "cmpl"
+    _whole_kind = "text_completion"
+    _chunk_kind = "text_completion"
 
     def __init__(self, *args: Any, echoed: list[str] | None) -> None:
         """echoed: each prompt's text, if the choices are to start with it."""
@@ -164,21 +189,26 @@ class CompletionReply(Reply):
         self._cursors = [_Cursor(self._tokenizer, start) for _ in self.requests]
 
     def _choice(self, index: int, part: _Part) -> JSON:
-        text, tokens, unscored, request = part.text, part.tokens, [], self.requests[index]
+        request = self.requests[index]
+        text = part.text
+        tokens = part.tokens
+        unscored = []  # the first token of an echoed prompt has no log-probability
         if self._echoed and part.is_first:
             text = self._echoed[index // self._samples] + text
-            unscored, tokens = request.sequence.tokens[:1], request.prompt_scores + tokens
+            unscored = request.sequence.tokens[:1]
+            tokens = request.prompt_scores + tokens
         # Harnesses ask for one new token and drop the last entry. Without this, they would drop one of the prompt's.
         if self._echoed and request.stop_choice and part.is_last:
             tokens = [*tokens, request.stop_choice]
         if not self._logprobs:
             return {"text": text, "logprobs": None}
-        ids, nothing = unscored + [choice.token for choice in tokens], [None] * len(unscored)
+        ids = unscored + [choice.token for choice in tokens]
+        nulls = [None] * len(unscored)
         logprobs = {
             "tokens": list(map(self._spelling, ids)),
-            "token_logprobs": nothing + [max(choice.logprob, _LEAST_LOGPROB) for choice in tokens],
-            "top_logprobs": nothing + list(map(self._likeliest, tokens)),
-            "text_offset": list(map(self._cursors[index].passing, ids)),
+            "token_logprobs": nulls + [max(choice.logprob, _LEAST_LOGPROB) for choice in tokens],
+            "top_logprobs": nulls + list(map(self._likeliest, tokens)),
+            "text_offset": list(map(self._cursors[index].advance, ids)),
         }
         return {"text": text, "logprobs": logprobs}
 

@@ -67,7 +67,8 @@ class ResponsesBody(Body):
     def _messages(self) -> list[JSON]:
         messages: list[JSON] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         thought = ""
-        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        for item in items:
             match item.get("type", "message"):
                 case "message":
                     messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
@@ -75,14 +76,16 @@ class ResponsesBody(Body):
                     if not messages or messages[-1]["role"] != "assistant":
                         messages.append({"role": "assistant", "content": ""})
                     messages[-1].setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
-                    messages[-1] |= {"reasoning_content": thought} if thought else {}
+                    if thought:
+                        messages[-1]["reasoning_content"] = thought
                     thought = ""
                 case "function_call_output":
                     result = _content(item.get("output"))
                     messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
                 case "reasoning":
-                    parts = item.get("content") if isinstance(item.get("content"), list) else []
-                    thought = "".join(str(part.get("text")) for part in parts or [] if isinstance(part, dict))
+                    content = item.get("content")
+                    parts = content if isinstance(content, list) else []
+                    thought = "".join(str(part.get("text")) for part in parts if isinstance(part, dict))
                 case other:
                     raise Problem(400, f"input items of the type {other!s:.60} are not supported here", "input")
         return messages
@@ -110,7 +113,9 @@ class ResponseReply:
     """Its output is any reasoning, a message, unless that would be empty beside calls, and an item for each call."""
 
     def __init__(self, model: str, request: GenerationRequest, body: ResponsesBody) -> None:
-        self._request, self._key, self._numbers = request, uuid.uuid4().hex, itertools.count()
+        self._request = request
+        self._key = uuid.uuid4().hex
+        self._numbers = itertools.count()  # of the events
         echoed = body.model_dump(include=_ECHOED)
         self._head = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= echoed | {"error": None, "incomplete_details": None, "store": False}
@@ -121,7 +126,12 @@ class ResponseReply:
     def whole(self) -> JSON:
         result = self._request.result
         is_cut = result.finish_reason == "length"
-        output = [self._message(result.text, "completed")] if result.text or not result.tool_calls else []
+        output = []
+        if result.reasoning:
+            output.append(self._thought(result.reasoning))
+        if result.text or not result.tool_calls:
+            output.append(self._message(result.text, "completed"))
+        output += map(_call_item, result.tool_calls)
         usage = {
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {"cached_tokens": result.reused_tokens, "cache_write_tokens": 0},
@@ -132,9 +142,7 @@ class ResponseReply:
         return self._head | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._thought(result.reasoning)] * bool(result.reasoning)
-            + output
-            + list(map(_call_item, result.tool_calls)),
+            "output": output,
             "usage": usage,
         }
 
@@ -143,9 +151,11 @@ class ResponseReply:
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
     def chunks(self, index: int, piece: Piece) -> list[JSON]:
-        events, self._calls = self._reasoning_events(piece), self._calls + len(piece.tool_calls)
+        events = self._reasoning_events(piece)
+        self._calls += len(piece.tool_calls)
         if self._text is None and (piece.text or (piece.result and not self._calls)):
-            self._text, empty = "", self._message("", "in_progress")
+            self._text = ""
+            empty = self._message("", "in_progress")
             events += [self._item_event("added", empty | {"content": []})]
             events += [self._text_event("content_part.added", part=empty["content"][0])]
         if self._text is not None and piece.text:
@@ -177,12 +187,13 @@ class ResponseReply:
 
     def _reasoning_events(self, piece: Piece) -> list[JSON]:
         """Only what comes before the answer can be streamed."""
-        events, about = [], {"item_id": f"rs_{self._key}", "output_index": 0, "content_index": 0}
+        events = []
+        about = {"item_id": f"rs_{self._key}", "output_index": 0, "content_index": 0}
         if piece.reasoning and not self._items and self._text is None:
-            events += (
-                [self._item_event("added", self._thought("") | {"content": []})] if self._reasoning is None else []
-            )
-            self._reasoning = (self._reasoning or "") + piece.reasoning
+            if self._reasoning is None:
+                events += [self._item_event("added", self._thought("") | {"content": []})]
+                self._reasoning = ""
+            self._reasoning += piece.reasoning
             events += [self._event("reasoning_text.delta", **about, delta=piece.reasoning)]
         if self._reasoning is not None and (piece.text or piece.tool_calls or piece.result):
             events += [self._event("reasoning_text.done", **about, text=self._reasoning)]
@@ -206,7 +217,8 @@ class ResponseReply:
 
     def _item_event(self, state: str, item: JSON) -> JSON:
         event = self._event(f"output_item.{state}", output_index=self._items, item=item)
-        self._items += state == "done"
+        if state == "done":
+            self._items += 1
         return event
 
 

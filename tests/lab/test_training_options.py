@@ -108,7 +108,7 @@ def test_gradients_through_rounded_products_point_as_float32s_do(demo):
 
 def test_products_kept_from_a_layers_first_run_change_no_gradient(demo, monkeypatch):
     def gradients(budget):
-        monkeypatch.setattr("gemma3n.model.decoder._KEPT_PRODUCT_BYTES", budget)
+        monkeypatch.setattr("gemma3n.model.backbone._KEPT_PRODUCT_BYTES", budget)
         value = model.loss(torch.arange(5, 25)[None])
         calls.clear()
         first = torch.autograd.grad(value, adapter.parameters(), retain_graph=True)

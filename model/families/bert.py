@@ -14,7 +14,7 @@ from ..specs import AttentionSpec, Purpose
 from ..transforms import has_values
 from ..weights import Embedding, Linear
 from .encoder import Encoder
-from .plain import PlainAttention, PlainMLP, follows
+from .plain import PlainAttention, PlainMLP, follows, require_plain_attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,7 @@ class BertConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_plain_attention(self)
         self.require_sizes("token_types")
 
     @property

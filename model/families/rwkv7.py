@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import InvalidArgument
 from ..attend import RecurrentAttend
 from ..attention import LayerTokens
 from ..base import Block
@@ -34,6 +35,8 @@ class RWKV7Config(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_sizes("decay_rank", "rate_rank", "value_rank", "gate_rank")
+        require(not any(self.sliding), "RWKV has no attention, so no layer can slide")
+        require(not self.shared_kv_layers, "RWKV has no keys and values to share, so shared_kv_layers must be 0")
         require(
             self.heads * self.head_dim == self.hidden_size, f"heads of {self.head_dim} cannot fill {self.hidden_size}"
         )
@@ -101,6 +104,8 @@ class TimeMix(Block):
         decay = (-_STRONGEST_DECAY * self.w_lora(for_w).sigmoid()).exp()
         rate = self.a_lora(for_a).sigmoid()
         if self.v_lora is not None:
+            if carried.first_values is None:
+                raise InvalidArgument("RWKV's first layer must stay first, since the others mix its values into theirs")
             v = v + (carried.first_values - v) * self.v_lora(for_v).sigmoid()
         elif carried.first_values is None:  # a checkpointed layer comes here twice
             carried.first_values = v

@@ -16,7 +16,7 @@ from ..decoder import Decoder
 from ..specs import AttentionSpec, FFNSpec, Purpose
 from ..weights import expect_many_rows
 from .cross_attention import BiasedAttend, DenseSeq2SeqAttend, PositionBias
-from .plain import PlainAttention, PlainMLP
+from .plain import PlainAttention, PlainMLP, require_plain_attention
 from .scaled_head import scale_head
 
 
@@ -38,6 +38,8 @@ class T5Config(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_plain_attention(self)
+        require(not any(self.sliding), "T5's attention has no window, so no layer can slide")
         self.require_sizes("encoder_width", "buckets")
         require(0 < self.encoder_layers <= 1024, f"the encoder has {self.encoder_layers} layers")
         require(

@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 from adapters import in_peft, logits_of, randomise
-from built import CHANGES, PLAIN, build, plain_config, random_config
+from built import CHANGES, PLAIN, build, changes_for, plain_config, random_config
 from checkpoints import random_ids, relative_error
 from conversions import gguf_metadata, ignore_caveats, our_logits, transformers_logits
 from places import DATA
 
 import gemma3n
+from gemma3n.engine.context import Context
 from gemma3n.model.blocks import RMSNorm, SiLU
 from gemma3n.model.specs import ExpertsSpec
 from gemma3n.model.weights import Linear
@@ -43,6 +44,26 @@ def test_a_gguf_holds_any_config_and_a_folder_holds_or_refuses_it(tmp_path, name
     except gemma3n.InvalidArgument as error:
         assert "Write a GGUF instead" in str(error)
         assert not (tmp_path / "hf").exists()
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_every_config_that_is_accepted_decodes_as_its_dense_forward(name):
+    for change in changes_for(name):
+        try:
+            config = plain_config(name, **change)
+        except gemma3n.InvalidArgument:
+            continue
+        lm = build(config)
+        context = Context(lm.model, 32, cache_dtype=torch.float32)
+        cached = torch.cat([context.decode(part, logits="all") for part in (IDS[:9], IDS[9:10])])
+        assert relative_error(cached, logits_of(lm, IDS)[:10]) < 1e-4, change
+
+
+def test_the_first_layer_of_rwkv_cannot_be_moved():
+    model = build(plain_config("rwkv")).model
+    model.layers[0], model.layers[2] = model.layers[2], model.layers[0]
+    with pytest.raises(gemma3n.InvalidArgument, match="must stay first"):
+        model(torch.tensor([[3, 4]]))
 
 
 def test_the_random_configs_vary_every_field():

@@ -13,7 +13,7 @@ from ..hf.sentence_transformers import MODULES
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
 from .choice import choose_gguf, is_folder_model, quant_rank
-from .layout import own_folder, repo_folder, short_hash
+from .layout import entries, own_folder, repo_folder, short_hash
 from .names import HubName
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
@@ -51,9 +51,27 @@ def remember(name: HubName, model: Path) -> None:
                 history.write(f"{commit}\n")
         # huggingface_hub writes no ref for a download by commit. Other programs need one to find the files offline.
         ref = repo_folder(name.repo) / "refs" / revision
-        if commit not in (revision, _read_note(ref)):
+        earlier = _read_note(ref)
+        if commit not in (revision, earlier):
+            if earlier:
+                with _earlier_refs_path(name.repo, revision).open("a", encoding="utf-8") as notes:
+                    notes.write(f"{earlier}\n")
             ref.parent.mkdir(parents=True, exist_ok=True)
             ref.write_text(commit, encoding="utf-8")
+
+
+def restore_refs(repo: str) -> None:
+    """After a removal, moves a ref that we advanced back to a commit that still has files.
+
+    Other programs find their downloads offline only through the ref.
+    """
+    root = repo_folder(repo)
+    filled = {path.relative_to(root).parts[1] for paths in entries(repo).values() for path in paths}
+    for ref in filter(Path.is_file, (root / "refs").rglob("*")):
+        revision = ref.relative_to(root / "refs").as_posix()
+        earlier = [commit for commit in _read_note(_earlier_refs_path(repo, revision)).split() if commit in filled]
+        if earlier and _read_note(ref) not in filled:
+            ref.write_text(earlier[-1], encoding="utf-8")
 
 
 def address(name: HubName, model: Path) -> str:
@@ -69,6 +87,11 @@ def note_path(name: HubName, about: str = "") -> Path:
 def _history_path(name: HubName) -> Path:
     """The commits that we have loaded as this revision. A ref holds only the latest."""
     return own_folder(name.repo) / f"{short_hash(name.revision or 'main')}.commits"
+
+
+def _earlier_refs_path(repo: str, revision: str) -> Path:
+    """The commits that the ref held before we moved it, oldest first."""
+    return own_folder(repo) / f"{short_hash(revision)}.earlier"
 
 
 def _read_note(path: Path) -> str:

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from ...errors import InvalidArgument, ModelNotFound
 from ...files.writing import explaining_write
 from ..ollama.store import has_model
+from .cache import restore_refs
 from .choice import gguf_models, matching
 from .downloads import unfinished
-from .layout import cache_folder, entries, parts, repo_folder, tower_files
+from .layout import cache_folder, entries, own_folder, parts, repo_folder, tower_files
 from .names import HubName, parse_hub_name
 from .receipts import receipts
 from .resume import while_idle
 from .short_names import full_name
+
+_HUB_FOLDERS = ("blobs", "snapshots", "refs", "trees", ".no_exist")
 
 
 class Removal(NamedTuple):
@@ -113,6 +116,18 @@ def _delete(repo: str, unwanted: set[Path]) -> int:
     for receipt in receipts(repo):
         if not receipt.covers_entry() and receipt.etag not in parts(repo):
             receipt.discard()
-    if not _repo_files(repo):
-        shutil.rmtree(root)
+    if _repo_files(repo):
+        restore_refs(repo)
+    else:
+        _remove_bookkeeping(repo)
     return sum(size for path, size in sizes.items() if not path.exists())
+
+
+def _remove_bookkeeping(repo: str) -> None:
+    """For a repository without downloads. Its folder goes too, unless someone has put a file of their own there."""
+    root = repo_folder(repo)
+    for folder in [own_folder(repo), *(root / name for name in _HUB_FOLDERS)]:
+        if folder.is_dir():
+            shutil.rmtree(folder)
+    if not any(root.iterdir()):
+        root.rmdir()

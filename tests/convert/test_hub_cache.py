@@ -59,6 +59,22 @@ def never(_):
     return False
 
 
+def test_rm_leaves_a_users_file_in_the_repositorys_folder(hub):
+    open_checkpoint("owner/repo")
+    folder = Path(constants.HF_HUB_CACHE, "models--owner--repo")
+    (folder / "notes.txt").write_text("mine")
+    remove_download("owner/repo", never)
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_after_rm_another_program_finds_its_older_download_offline(hub):
+    theirs = hf_hub_download("owner/repo", Q4)
+    hub.commit({Q4: DEMO + bytes(2)})
+    open_checkpoint("owner/repo")
+    remove_download("owner/repo", never)
+    assert hf_hub_download("owner/repo", Q4, local_files_only=True) == theirs
+
+
 def test_a_killed_download_is_listed_and_resumed(hub):
     kill_download(DEMO[:1_000_000])
     assert downloads() == [("owner/repo:Q4_K_M", "partial", 1_000_000)]

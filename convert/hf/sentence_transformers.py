@@ -38,8 +38,8 @@ def folder_pooling_config(
     """outer: config.json. usual: what holds where the folder says nothing."""
     is_reranker = config.is_reranker
     has_modules = (folder / MODULES).exists()
-    if config.is_causal_lm:  # with this key, transformers lets a decoder attend both ways
-        _require(outer, "is_causal", True)
+    if config.is_causal_lm or config.is_encoder:  # with this key, transformers changes the direction of attention
+        _require(outer, "is_causal", config.is_causal_lm)
     pooling_config = usual
     is_converted = OWN_KEY in outer or OWN_KEY in outer.section("text_config")  # then `usual` has the limit
     if has_modules or (config.is_encoder and not is_converted):

@@ -50,8 +50,11 @@ def read_tokenizer(folder: Path, architecture: HFFormat, settings: Fields, confi
             return Tokenizer(WorldBackend.from_file(read_text(path)), None, [0], adds_bos=False)
         markers = {piece for key in _MARKER_KEYS for piece in _pieces(settings.raw(key))}
         if path.suffix == ".json":
-            backend = TokenizersBackend.from_json(_with_bert_settings(read_text(path), settings), markers)
+            text = _with_bert_settings(read_text(path), settings)
+            backend = TokenizersBackend.from_json(text, markers)
             before, after = backend.wrapping()
+            if (folder / MODULES).exists():
+                _require_agreement(json.loads(text), settings, before + after)
             adds_bos = bool(before)
         else:
             backend = SentencePieceBackend.from_model(read_bytes(path), _added_tokens(folder, settings), markers)
@@ -113,6 +116,24 @@ def _with_bert_settings(text: str, settings: Fields) -> str:
         return text
     normalizer.update({_BERT_KEYS[key]: settings.get(key, bool) for key in given})
     return json.dumps(document)
+
+
+def _require_agreement(document: dict[str, Any], settings: Fields, wrapping: list[int]) -> None:
+    """Refuses a tokenizer_config.json for which transformers would change an embedder's tokenizer.json.
+
+    wrapping: the ids that tokenizer.json puts around a text.
+    """
+    advice = "Load the tokenizer with transformers and save it again"
+    added = {token["content"]: token["id"] for token in document.get("added_tokens") or []}
+    for entry in settings.get("added_tokens_decoder", dict, {}).values():
+        piece = entry["content"]
+        if piece not in added and not entry.get("special"):  # a special token is never matched in a text
+            raise UnsupportedModel(f"{settings.origin} adds the token {piece!r:.40}, unlike tokenizer.json. {advice}")
+    if not settings.get("tokenizer_class", str, "").startswith("BertTokenizer") or len(wrapping) != 2:
+        return
+    for key, token in zip(("cls_token", "sep_token"), wrapping, strict=True):
+        if any(added.get(piece, token) != token for piece in _pieces(settings.raw(key))):
+            raise UnsupportedModel(f"{settings.origin} has another {key} than tokenizer.json. {advice}")
 
 
 def _pieces(value: Any) -> list[str]:

@@ -131,6 +131,9 @@ def test_a_rerankers_activation(family, tmp_path, files, modules):
         ({TRANSFORMER: {"config_args": {"num_hidden_layers": 1}}}, "num_hidden_layers"),
         ({"sentence_roberta_config.json": {"tokenizer_args": {"add_eos_token": True}}}, "add_eos_token"),
         ({"tokenizer_config.json": {"truncation_side": "left"}}, "truncation_side"),
+        ({"tokenizer_config.json": {"tokenizer_class": "BertTokenizer", "cls_token": "[SEP]"}}, "cls_token"),
+        ({"tokenizer_config.json": {"added_tokens_decoder": {"511": {"content": "a new word"}}}}, "a new word"),
+        ({"config.json": {"is_causal": True}}, "is_causal"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_its_name(family, tmp_path, files, cause):

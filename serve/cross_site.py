@@ -59,7 +59,7 @@ class CrossSiteGuard:
         return None
 
     def _may_be_rebound(self, request: Request) -> bool:
-        """Whether it came straight to our port, under a name that a stranger may have pointed at this machine."""
+        """Whether a page may have sent it, under a name that a stranger may have pointed at this machine."""
         if "host" not in request.headers or self._has_key(request):
             return False
         host = _address(request.headers["host"])
@@ -69,7 +69,7 @@ class CrossSiteGuard:
             return False
         own_ip, own_port = request.scope["server"]
         if (host.port or _DEFAULT_PORTS["http"]) != own_port:
-            return False  # the client called a proxy, which kept the Host
+            return _is_from_insecure_page(request)  # a proxy that kept the Host, or a forwarded port
         # A browser gives every POST an Origin, and programs elsewhere may know this machine by any name.
         is_from_program = request.method == "POST" and "origin" not in request.headers
         return not is_from_program or ipaddress.ip_address(own_ip).is_loopback
@@ -120,6 +120,11 @@ def _called_addresses(request: Request) -> list[Address]:
     texts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
     texts += _FORWARDED_HOST.findall(headers.get("forwarded", ""))
     return [address for address in map(_address, texts) if address]
+
+
+def _is_from_insecure_page(request: Request) -> bool:
+    """A browser always sends Accept-Language. It leaves out Sec-Fetch-* without TLS, and rebinding cannot have TLS."""
+    return "accept-language" in request.headers and "sec-fetch-mode" not in request.headers
 
 
 def _is_loaded_by_another_site(request: Request) -> bool:

@@ -19,15 +19,17 @@ _OTHER_SPELLINGS = (
     "max_completion_tokens",
     "max_output_tokens",
     "n_predict",
+    "num_predict",
     "response_format",
     "json_schema",
     "stop_sequences",
+    "stop_strings",
     "system",
     "system_prompt",
     "enable_thinking",
     "reasoning_effort",
 )
-# Settings of OpenAI, transformers, vLLM and llama.cpp that no line can have, each with the value that means "off".
+# Settings of OpenAI, transformers, vLLM, Ollama and llama.cpp that no line can have, each with its value for "off".
 _UNSUPPORTED: dict[str, object] = {
     "add_generation_prompt": True,
     "bad_words": None,
@@ -45,8 +47,10 @@ _UNSUPPORTED: dict[str, object] = {
     "guided_grammar": None,
     "guided_json": None,
     "guided_regex": None,
+    "history": None,
     "instructions": None,
     "length_penalty": 1,
+    "max_length": None,
     "min_new_tokens": 0,
     "min_tokens": 0,
     "mirostat": 0,
@@ -60,6 +64,7 @@ _UNSUPPORTED: dict[str, object] = {
     "stop_token_ids": None,
     "structured_outputs": None,
     "suffix": None,
+    "think": None,
     "top_a": 0,
     "truncation": "disabled",
     "typical_p": 1,
@@ -105,6 +110,8 @@ def _is_setting(name: str, value: object) -> bool:
         return isinstance(value, Mapping) and bool(value)
     if name == "options":  # Ollama's settings, or the choices of a question
         return isinstance(value, Mapping) and not value.keys().isdisjoint({*OPTIONS, "num_predict"})
+    if name == "format":  # Ollama's schema, or a data set's own word
+        return value == "json" or isinstance(value, Mapping)
     if name == "logprobs":  # every result has them, but a number asks for top_logprobs
         return type(value) is int and value > 0
     return bool(difflib.get_close_matches(name, OPTIONS + _OTHER_SPELLINGS, cutoff=_NEAR_MISS))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..engine.requests import GenerationRequest
 from ..errors import Error, InvalidArgument
 from ..files.json_lines import parse_json_line, whole_numbers
+from ..text.chat_columns import CHAT_COLUMNS, chat_options_in
 from ..text.chat_options import THINKING
 from ..text.media_columns import is_blank, refuse_media_columns, with_media
 from ..text.reader import is_chat
@@ -100,10 +101,7 @@ def _request(record: dict[str, Any], number: int, served: Served, defaults: dict
 
 def _own_options(record: dict[str, Any]) -> dict[str, Any]:
     options = whole_numbers({name: record[name] for name in OPTIONS if name in record})
-    tools = options.get("tools")
-    if isinstance(tools, str):  # TRL's data sets hold them as JSON text
-        try:
-            options["tools"] = None if is_blank(tools) else json.loads(tools)
-        except (ValueError, RecursionError):
-            raise InvalidArgument(f'"tools" must be a list, or one written as JSON, not {tools!r:.60}') from None
-    return options
+    for name in CHAT_COLUMNS:
+        if isinstance(options.get(name), str) and is_blank(options[name]):
+            del options[name]
+    return options | chat_options_in(record)

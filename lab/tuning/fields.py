@@ -1,10 +1,10 @@
 """Optional fields of a training record that change its meaning, such as weights and tools. Each is used or refused."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from ...errors import InvalidArgument
+from ...text.chat_columns import CHAT_COLUMNS
 from ...text.media_columns import is_blank
 from ...text.messages import standard_role
 
@@ -20,10 +20,9 @@ _REFUSED = {
     "documents": "would not reach the chat template. Write them into a message",
     "chat_template": "cannot differ between records. Give it when you load the model, or as --chat-template",
 }
-_CHAT_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _VERDICTS = ("label", "kto_tag")  # of unpaired preferences, in TRL and in LLaMA-Factory
 _RECORD_WEIGHTS = ("weight", "sample_weight")
-NAMES = {*_REFUSED, *_CHAT_SETTINGS, *_VERDICTS, *_RECORD_WEIGHTS}
+NAMES = {*_REFUSED, *CHAT_COLUMNS, *_VERDICTS, *_RECORD_WEIGHTS}
 _MESSAGE_WEIGHTS = ("weight", "train", "training", "loss")  # OpenAI's name, Axolotl's two, and ms-swift's
 
 
@@ -44,21 +43,6 @@ def refuse_bad_example(row: Mapping[str, Any]) -> None:
                 f'"{name}" marks this reply as one to avoid, but finetune would imitate it. Remove the record, '
                 "or use TRL's KTOTrainer. If the column means something else, rename it"
             )
-
-
-def chat_settings(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The record's `ChatOptions`."""
-    settings = {name: row[name] for name in _CHAT_SETTINGS if not is_blank(row.get(name))}
-    for name, value in settings.items():
-        if isinstance(value, str) and value not in ("auto", "none", "required"):  # as in CSV, and TRL's tools
-            try:
-                settings[name] = json.loads(value.lower() if name == "parallel_tool_calls" else value)
-            except (ValueError, RecursionError):
-                raise InvalidArgument(f'"{name}" must be written as JSON, not {value!r:.60}') from None
-    try:
-        return _without_padding(settings)
-    except RecursionError:
-        raise InvalidArgument("the tools or the template's variables are nested too deep") from None
 
 
 def with_weights(messages: list[Any]) -> list[Any]:
@@ -99,19 +83,6 @@ def _with_weight(message: Any, index: int) -> Any:
         if weight == 0:
             return {**message, "weight": 0}
     return message
-
-
-def _without_padding(value: Any) -> Any:
-    """Arrow gives an object every key that another in its column has, as null. pandas gives a list as an array."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        # In a JSON Schema, null is a real value for these two keys.
-        kept = {key: item for key, item in value.items() if item is not None or key in ("default", "const")}
-        return {key: _without_padding(item) for key, item in kept.items()}
-    if isinstance(value, list | tuple):
-        return [_without_padding(item) for item in value]
-    return value
 
 
 def _cell_text(cell: object) -> str:

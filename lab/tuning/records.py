@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import InvalidArgument
+from ...text.chat_columns import chat_options_in
 from ...text.media_columns import is_blank, refuse_media_columns, with_media
 from ...text.messages import standard_role
 from ...text.prompt import Prompt
-from .fields import NAMES, chat_settings, is_reply, refuse_bad_example, refuse_unusable, with_weights
+from .fields import NAMES, is_reply, refuse_bad_example, refuse_unusable, with_weights
 
 LAYOUTS = 'a record has "messages", "prompt" and "completion", "text", "conversations", or "instruction" and "output"'
 
@@ -67,7 +68,7 @@ def _record(where: str, value: Any) -> Record:
     if isinstance(content, str):
         return Record(where, content)
     refuse_bad_example(row)
-    return Record(where, with_media(with_weights(content), row), settings=chat_settings(row))
+    return Record(where, with_media(with_weights(content), row), settings=chat_options_in(row))
 
 
 def _row(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -148,6 +149,13 @@ def _history(row: dict[str, Any]) -> list[Any]:
     return [message for question, reply in pairs for message in _exchange(question, reply)]
 
 
+def _require_history_within(row: dict[str, Any], messages: list[Any]) -> None:
+    """Beside a whole conversation, "history" may only repeat its turns."""
+    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+    if any(earlier["content"] not in contents for earlier in _history(row)):
+        raise InvalidArgument('"history" has turns that the conversation lacks. Write them into it')
+
+
 def _exchange(question: str, reply: str) -> list[Any]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
@@ -168,15 +176,24 @@ def _plain_text(row: dict[str, Any]) -> str:
     refuse_media_columns(row)
     if find_layout(name for name, cell in row.items() if name != "text" and not is_blank(cell)):
         return text  # which the author rendered from the other fields
-    unused = list(chat_settings(row))
-    unused += [name for name in ("system", "completion") if not is_blank(row.get(name)) and str(row[name]) not in text]
+    unused = list(chat_options_in(row))
+    for name in ("system", "history", "prompt", "completion"):
+        if not is_blank(row.get(name)) and str(row[name]) not in text:
+            unused.append(name)
     if unused:
-        raise InvalidArgument(f'"{unused[0]}" cannot go with a plain "text". Write the record as "messages"')
+        raise InvalidArgument(
+            f'"{unused[0]}" cannot go with a plain "text". Write the record as "messages", or rename that column'
+        )
     return text
 
 
 def _chat(row: dict[str, Any]) -> list[Any]:
     messages = _messages(row)
+    _require_history_within(row, messages)
+    if is_conversation(row.get("prompt")):
+        prompt = _messages(row, "prompt")
+        if messages[: len(prompt)] != prompt:
+            raise InvalidArgument('"prompt" is a conversation that "messages" does not begin with. Keep one of them')
     if is_blank(row.get("completion")) or not messages:
         return _after_system(row, messages)
     completion = _turns(row, "completion", "assistant")
@@ -189,6 +206,8 @@ def _chat(row: dict[str, Any]) -> list[Any]:
 
 
 def _prompt_and_completion(row: dict[str, Any]) -> list[Any]:
+    if not is_blank(row.get("input")) and isinstance(row["prompt"], str) and str(row["input"]) not in row["prompt"]:
+        raise InvalidArgument('"input" goes with "instruction" and "output". Write it into "prompt", or rename it')
     prompt = _as_prompt(_history(row) + _turns(row, "prompt", "user"))
     return _after_system(row, prompt + _turns(row, "completion", "assistant"))
 
@@ -199,7 +218,9 @@ def _as_prompt(messages: list[Any]) -> list[Any]:
 
 
 def _sharegpt(row: dict[str, Any]) -> list[Any]:
-    return _after_system(row, _messages(row, "conversations"))
+    messages = _messages(row, "conversations")
+    _require_history_within(row, messages)
+    return _after_system(row, messages)
 
 
 def _alpaca(row: dict[str, Any]) -> list[Any]:

@@ -82,6 +82,11 @@ def test_a_bad_line_gets_an_error_with_its_number(job, monkeypatch):
         b'{"prompt": "a", "max_token": 3}': "no option 'max_token'",
         b'{"prompt": "a", "maxTokens": 3}': "no option 'maxTokens'",
         b'{"prompt": "a", "json_schema": {}}': "no option 'json_schema'",
+        b'{"prompt": "a", "history": [["b", "c"]]}': "no option 'history'",
+        b'{"prompt": "a", "stop_strings": ["b"]}': "no option 'stop_strings'",
+        b'{"prompt": "a", "max_length": 3}': "no option 'max_length'",
+        b'{"prompt": "a", "think": true}': "no option 'think'",
+        b'{"prompt": "a", "format": "json"}': "no option 'format'",
         b'{"prompt": "a", "suffix": "b"}': "no option 'suffix'",
         b'{"prompt": "a", "logprobs": 5}': "no option 'logprobs'",
         b'{"prompt": "a", "reasoning": {"effort": "low"}}': "no option 'reasoning'",
@@ -203,7 +208,9 @@ def test_a_job_is_not_resumed_with_other_options(job, monkeypatch, flags, change
 def test_tools_and_a_conversation_as_the_prompt_are_used(job, demo):
     messages = [{"role": "user", "content": "Who comes?"}]
     tools = [{"type": "function", "function": {"name": "halt", "parameters": {"properties": {}}}}]
-    line = {"prompt": messages, "tools": json.dumps(tools), "tool_choice": "required", "parallel_tool_calls": False}
+    padded = [{"type": "function", "function": {"name": "halt", "parameters": {"properties": {"from_arrow": None}}}}]
+    line = {"prompt": messages, "tools": json.dumps(padded), "tool_choice": "required", "parallel_tool_calls": False}
+    line["chat_template_kwargs"] = '{"unused": 1}'
     columns = {"custom_id": "a", "instruction": "b", "reasoning": "c", "options": ["d"], "images": [], "echo": False}
     (result,) = job.run(json.dumps(line | columns), "-n", "200")
     assert result["prompt_tokens"] == len(demo.encode_chat(messages, tools=tools))

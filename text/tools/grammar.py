@@ -20,7 +20,7 @@ QUOTE_TOKEN = "<quote>"  # llguidance's name for the marker around strings, wher
 JsonRule = Callable[[Mapping[str, Any], bool], str]  # (schema, is_strict) to a %json rule
 
 _UNENFORCED = {"not", "if", "contains", "dependentRequired", "dependentSchemas", "dependencies"}
-_UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties"}
+_UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties", "contentSchema"}
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
 _UNESCAPED = r'/[^"\\\x00-\x1f]*/'  # the texts that JSON writes as they are
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'

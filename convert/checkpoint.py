@@ -87,9 +87,8 @@ class Checkpoint:
     suppressed: list[int] = field(default_factory=list)  # ids that are never sampled
     pooling_config: PoolingConfig = field(default_factory=PoolingConfig)  # for embeddings
 
-    # What only Ollama's manifests say
-    options: dict[str, Any] = field(default_factory=dict)  # defaults beyond `sampling`, such as stop strings
-    projector: Path | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # defaults beyond `sampling`; see default_options.py
+    projector: Path | None = None  # as one of Ollama's manifests names it
 
 
 def some(names: list[str]) -> str:

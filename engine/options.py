@@ -1,7 +1,7 @@
 """The options of one generation. Each is declared here once, with its default, its range and its help.
 
-The command line's flags and the fields of the server and of batch jobs follow from these declarations. This file
-imports no torch, so that `--help` need not wait for it.
+The command line's flags and the fields of batch jobs are made from these declarations, and a test checks the server's
+fields against them. This file imports no torch, so that `--help` need not wait for it.
 """
 
 import math

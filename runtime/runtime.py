@@ -64,10 +64,9 @@ class Runtime:
             capacity or max(_LEAST_CAPACITY, config.context_length), cache_dtype or placement.dtype or torch.float16
         )
         try:
-            self._defaults = updated(Options(), checkpoint.sampling)
+            self._defaults = updated(Options(), checkpoint.sampling | checkpoint.options)
         except InvalidArgument as error:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
-        self._defaults = updated(self._defaults, checkpoint.options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"engines": self.engines.unused_copy()}
@@ -105,7 +104,7 @@ class Runtime:
     # From a caller's arguments to the engine's
 
     def options(self, given: Mapping[str, Any], chat_settings: ChatSettings | None = None) -> Options:
-        """Checked, and completed with the model's defaults. framing: for a chat."""
+        """Checked, and completed with the model's defaults. chat_settings: for a chat."""
         config = self.model.config
         if chat_settings:
             config.require_causal_lm("chat")

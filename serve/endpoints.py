@@ -65,7 +65,7 @@ class Endpoints:
         tokenizer = served.engine.tokenizer
         given = text_list(body.prompt, "prompt", self.max_queue)
         self._require_places(len(given) * body.n)
-        options = served.runtime.options(body.options())
+        options = served.runtime.options(body.options(served.token_limit))
         prompts = [served.runtime.reader.plain(each) for each in given]
         echoed = None
         if body.echo:
@@ -82,7 +82,7 @@ class Endpoints:
         self._require_places(body.n)
         if size - sum(len(medium.source) for medium in body.inline_media()) > self.max_text:
             raise too_large(self.max_text)
-        return self.served.chat_requests(body.messages, body.options(), body.stream)
+        return self.served.chat_requests(body.messages, body.options(self.served.token_limit), body.stream)
 
     def _require_places(self, sequences: int) -> None:
         if sequences > self.max_queue:  # waiting would not help

@@ -21,6 +21,11 @@ class Served:
     def engine(self) -> Engine:
         return self.runtime.engine()
 
+    @property
+    def token_limit(self) -> int | None:
+        """The model's own default for max_tokens, such as Ollama's num_predict."""
+        return self.runtime.origin.options.get("max_tokens")
+
     def chat_requests(
         self, messages: Messages, given: dict[str, Any], streamed: bool = False
     ) -> list[GenerationRequest]:

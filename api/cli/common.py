@@ -108,7 +108,8 @@ def load_model(args: Namespace) -> LM:
 
 def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _OPTIONS if name in args} | more
-    options["max_tokens"] = args.max_tokens
+    if args.max_tokens is not None:  # as an option, None would mean no limit
+        options["max_tokens"] = args.max_tokens
     schema = args.json_schema
     if schema is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)

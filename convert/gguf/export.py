@@ -1,6 +1,7 @@
 """Plans the GGUF files of a model: its tensors, their types, its metadata and its shards."""
 
 import dataclasses
+import json
 import math
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ..architectures import ONLY_HERE, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
 from ..caveats import warn
 from ..checkpoint import DENSE_TYPES, Checkpoint, Stored, model_name, sampling_defaults
+from ..default_options import GGUF_KEY
 from ..fields import Fields
 from ..norm_shift import unshifted_metadata
 from ..options import WriteOptions
@@ -158,6 +160,8 @@ def _metadata(
         value = checkpoint.sampling.get(option)
         if value is not None:
             metadata[f"general.sampling.{key}"] = np.int32(value) if option == "top_k" else float(value)
+    if checkpoint.options:
+        metadata[GGUF_KEY] = json.dumps(checkpoint.options)
     if "tokenizer.ggml.tokens" not in carried:
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}

@@ -11,6 +11,7 @@ from ...text import ChatTemplate, Tokenizer
 from ..architectures import gguf_architecture, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS
 from ..checkpoint import Checkpoint, Stored, fallback_template, sampling_defaults, special_tokens
+from ..default_options import gguf_options
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..norm_shift import read_unshifted
@@ -83,6 +84,7 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
         tokenizer=tokenizer,
         chat_template=template,
         sampling=sampling,
+        options=gguf_options(fields),
         unused=unused,
         unshifted_norms=read_unshifted(config, fields),
         gguf_values=values,

@@ -8,6 +8,7 @@ from ...model import Config
 from ..architectures import ONLY_HERE, hf_architecture, hf_format_of
 from ..architectures.hf_keys import short
 from ..checkpoint import DENSE_TYPES, Checkpoint
+from ..default_options import FOLDER_KEY
 from ..fields import Fields
 from ..fitting import check_layer_count
 from ..pooling_config import OWN_KEY, has_pooling_config
@@ -73,6 +74,8 @@ def generation_json(checkpoint: Checkpoint) -> dict[str, Any]:
         values["do_sample"] = True
     if checkpoint.suppressed:
         values["suppress_tokens"] = checkpoint.suppressed
+    if checkpoint.options:
+        values[FOLDER_KEY] = checkpoint.options
     return values
 
 

@@ -16,6 +16,7 @@ from ..checkpoint import (
     sampling_defaults,
     special_tokens,
 )
+from ..default_options import folder_options
 from ..diagnose import PICKLE_ADVICE, diagnose
 from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
@@ -61,6 +62,7 @@ def read_folder(folder: Path) -> Checkpoint:
         tokenizer=tokenizer,
         chat_template=template,
         sampling=sampling,
+        options=folder_options(generation),
         unused=unused,
         unshifted_norms=norms,
         hf_config=hf_config,

@@ -5,8 +5,9 @@ from typing import Any
 
 from ...errors import UnsupportedModel
 from ..checkpoint import Checkpoint, sampling_defaults
+from ..default_options import GGUF_KEY
 from ..fields import Fields
-from ..gguf.read import read_gguf
+from ..gguf.read import SAMPLING_KEYS, read_gguf
 from .chat import chat_template
 from .store import Manifest
 
@@ -24,11 +25,16 @@ def read_ollama(manifest: Manifest) -> Checkpoint:
     params = Fields({}, f"Ollama's {manifest.name}")
     for blob in manifest.layers.get("params", []):
         params = params.updated(Fields.from_json(blob).values)
+    gguf_values = checkpoint.gguf_values
+    if params.values:  # a conversion must not copy the defaults that the parameters replace
+        overridden = (GGUF_KEY, *(f"general.sampling.{key}" for key in SAMPLING_KEYS))
+        gguf_values = {key: value for key, value in gguf_values.items() if key not in overridden}
     return replace(
         checkpoint,
         chat_template=chat_template(manifest, checkpoint),
         sampling=_sampling(manifest, params, checkpoint),
-        options=_options(params, checkpoint),
+        options=checkpoint.options | _options(params, checkpoint),
+        gguf_values=gguf_values,
         projector=manifest.layers.get("projector", [None])[0],
     )
 

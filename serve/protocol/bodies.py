@@ -23,6 +23,7 @@ MAX_STOP_LENGTH = 256  # characters
 # The options that a body has under their own name, and passes on as they are.
 _PLAIN_OPTIONS = [name for name in (*PER_REQUEST, "n") if name not in ("max_tokens", "stop", "schema", "top_logprobs")]
 _NO_LIMIT = -1
+_USUAL_COMPLETION_LIMIT = 16  # as OpenAI's
 _Limit = Annotated[int, Field(ge=_NO_LIMIT)] | None
 
 
@@ -104,7 +105,7 @@ class _Generating(Body):
     seed: int | None = None
     ignore_eos: bool | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
-    stop: Any = ()
+    stop: Any = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = _ResponseFormat(type="text")
@@ -132,11 +133,14 @@ class _Generating(Body):
             return min(limits)
         return _NO_LIMIT if _NO_LIMIT in given else default
 
-    def _stops(self) -> list[str]:
+    def _stops(self) -> list[str] | None:
+        """None leaves the model's own."""
+        if self.stop is None:
+            return None
         stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop]
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
             raise Problem(400, f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
-        return [stop for stop in stops if stop]
+        return [stop for stop in stops if stop] or None
 
     def _schema(self) -> dict[str, Any] | None:
         form = self.response_format
@@ -168,7 +172,8 @@ class ChatBody(_Generating):
     reasoning_effort: Any = None
     reasoning: _Reasoning = _Reasoning()
 
-    def options(self) -> dict[str, Any]:
+    def options(self, model_limit: int | None) -> dict[str, Any]:
+        """model_limit: the model's own default for max_tokens, if it has one."""
         if self.top_logprobs and not self.logprobs:
             raise Problem(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if any(message.get("function_call") for message in self.messages):
@@ -186,7 +191,7 @@ class ChatBody(_Generating):
         thinks = self._wishes_to_think()
         if thinks is not None:  # as a template variable, which a template without a thinking mode ignores
             chat["chat_template_kwargs"] = {THINKING: thinks} | (self.chat_template_kwargs or {})
-        return self._options(None, self.top_logprobs) | chat
+        return self._options(model_limit, self.top_logprobs) | chat
 
     def _wishes_to_think(self) -> bool | None:
         effort = self.reasoning.effort if self.reasoning_effort is None else self.reasoning_effort
@@ -205,8 +210,9 @@ class CompletionBody(_Generating):
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
-    def options(self) -> dict[str, Any]:
-        return self._options(16, self.logprobs)
+    def options(self, model_limit: int | None) -> dict[str, Any]:
+        """model_limit: the model's own default for max_tokens, if it has one."""
+        return self._options(model_limit or _USUAL_COMPLETION_LIMIT, self.logprobs)
 
 
 class TokenizeBody(Body):

@@ -333,7 +333,7 @@ def test_ollamas_gemma3_is_repaired_when_loaded_and_when_converted(tmp_path, siz
     for key, extra in {"tokens": "<image_soft_token>", "scores": 0.0, "token_type": 4}.items():
         metadata[f"tokenizer.ggml.{key}"].append(extra)
     blob = write_gguf(tmp_path / "sha256-0a1b", metadata, tensors | {"v.post_layernorm.weight": np.ones(4, "f4")})
-    file, folder = (gemma3n.convert_model(blob, tmp_path / name).path for name in ("m.gguf", "hf"))
+    file, folder = (gemma3n.convert_model(blob, tmp_path / name, media=False).path for name in ("m.gguf", "hf"))
     expected = gemma3_logits(**settings)
     assert relative_error(transformers_logits(folder, IDS), expected) < 1e-4
     for source in (blob, file):

@@ -4,13 +4,16 @@ import copy
 import hashlib
 import json
 import re
+from importlib.resources import files
 
 import pytest
 from checkpoints import gguf_contents, random_ids, reference_logits, relative_error, write_gguf
 from conversions import TEXTS, gguf_metadata, ignore_caveats, our_logits
 from senses import asking, audio, logits, save_multimodal, sound
+from serving import running
 
 import gemma3n
+from gemma3n.api.cli import main
 from gemma3n.convert import downloads
 from gemma3n.convert.ollama.go_template import to_jinja
 from gemma3n.text import ChatTemplate
@@ -142,6 +145,32 @@ def test_the_projector_gives_the_towers(store, tmp_path):
     expected = logits(gemma3n.load(model), question)
     for source in (name, gemma3n.convert_model(name, tmp_path / "again.gguf").path):
         assert relative_error(logits(gemma3n.load(source), question), expected) < 1e-5
+
+
+@ignore_caveats
+@pytest.mark.parametrize("target", ["m.gguf", "folder"])
+def test_parameters_survive_conversion(store, tmp_path, target):
+    demo = (files("gemma3n") / "demo.gguf").read_bytes()  # which has a temperature of its own
+    params = {"temperature": 0, "seed": 7, "presence_penalty": 1.5, "num_predict": 12, "stop": ["END"]}
+    gemma3n.convert_model(store.name(store.manifest(("model", demo), ("params", params))), tmp_path / target)
+    found = gemma3n.load(tmp_path / target).runtime.options({})
+    assert (found.temperature, found.seed, found.presence_penalty) == (0, 7, 1.5)
+    assert (found.max_tokens, found.stop) == (12, ("END",))
+
+
+@pytest.mark.parametrize("params", [{"num_predict": 3}, {"stop": ["e"]}])
+def test_parameters_are_the_defaults_of_the_command_line_and_the_server(store, capsys, params):
+    store.model = (files("gemma3n") / "demo.gguf").read_bytes()
+    messages = chat("u:Who comes?")
+    whole = store.load(params={"temperature": 0}).chat(messages, max_tokens=30).text
+    lm = store.load(params=params | {"temperature": 0})
+    expected = lm.chat(messages).text
+    assert len(expected) < len(whole)
+    assert main(["generate", "-m", "gemma-mine", "Who comes?"]) == 0
+    assert capsys.readouterr().out.strip() == expected.strip()
+    with running(lm) as server:
+        _, answer = server.post("/v1/chat/completions", {"messages": messages})
+    assert answer["choices"][0]["message"]["content"] == expected
 
 
 def test_parameters_are_the_defaults(store):

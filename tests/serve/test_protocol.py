@@ -167,7 +167,7 @@ def test_a_field_counts_under_each_of_its_names(server, lm):
         "a"
     )
     for wish, thinks in [({"effort": "high"}, True), ({"enabled": False}, False)]:
-        options = ChatBody.of({"messages": HELLO, "reasoning": wish}).options()
+        options = ChatBody.of({"messages": HELLO, "reasoning": wish}).options(None)
         assert options["chat_template_kwargs"] == {"enable_thinking": thinks}
 
 

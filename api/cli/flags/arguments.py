@@ -319,10 +319,8 @@ def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 def _add_sampling(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("sampling (the defaults are the model's)")
-    limit = _DEFAULTS.max_tokens
-    group.add_argument(
-        "-n", "--max-tokens", type=int, default=limit, metavar="N", help=f"{_help('max_tokens')} (default: {limit})"
-    )
+    limit_help = f"{_help('max_tokens')} (default: {_DEFAULTS.max_tokens}, unless the model has its own)"
+    group.add_argument("-n", "--max-tokens", type=int, metavar="N", help=limit_help)
     _add_declared(group, per_request=True)
     group.add_argument(
         "--logit-bias",

@@ -67,10 +67,10 @@ def as_transformers(model: Backbone, origin: Checkpoint) -> Any:
     model.config.require_causal_lm("be one of transformers' causal language models")
     if any(spec.memory == "state" for spec in model.config.attention_specs):
         raise InvalidArgument("as_transformers needs keys and values, and transformers' caches hold no recurrent state")
-    from .transformers_wrapper.model import LiveForCausalLM
+    from .transformers_wrapper.model import WrapperForCausalLM
 
     assert isinstance(model, Decoder)
-    return LiveForCausalLM.of(model, origin)
+    return WrapperForCausalLM.of(model, origin)
 
 
 def to_transformers(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:

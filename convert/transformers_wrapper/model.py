@@ -54,7 +54,7 @@ class WrapperBackbone(nn.Module):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         keep: Tensor | None = None,
-        past_key_values: Cache | None = None,  # the earlier name of `cache`
+        past_key_values: Cache | None = None,  # transformers' name for `cache`
         **_: Any,  # hints for transformers' own kernels, and what a trainer adds for the loss
     ) -> BaseModelOutputWithPast:
         decoder = self.decoder
@@ -209,7 +209,7 @@ class WrapperForCausalLM(transformers.PreTrainedModel, transformers.GenerationMi
 
     def resize_token_embeddings(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArgument(
-            "the vocabulary of a live model cannot be resized. lm.to_transformers() gives a copy that can"
+            "the vocabulary of a wrapped model cannot be resized. lm.to_transformers() gives a copy that can"
         )
 
     def init_weights(self) -> None:
@@ -228,6 +228,3 @@ class WrapperForCausalLM(transformers.PreTrainedModel, transformers.GenerationMi
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.model.decoder._apply(fn, recurse)  # a packed head is not among this model's children
         return super()._apply(fn, recurse)
-
-
-LiveForCausalLM = WrapperForCausalLM  # the name that convert/from_model.py imports

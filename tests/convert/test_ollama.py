@@ -9,7 +9,7 @@ from importlib.resources import files
 import pytest
 from checkpoints import gguf_contents, random_ids, reference_logits, relative_error, write_gguf
 from conversions import TEXTS, gguf_metadata, ignore_caveats, our_logits
-from senses import asking, audio, logits, save_multimodal, sound
+from multimodal import asking, audio, logits, save_multimodal, sound
 from serving import running
 
 import gemma3n

@@ -10,7 +10,7 @@ import transformers
 from checkpoints import relative_error
 from conversions import ignore_caveats
 from families import ID, save_multimodal
-from senses import asking, audio, image, image_file, picture, sound
+from multimodal import asking, audio, image, image_file, picture, sound
 from serving import running
 
 import gemma3n

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import W, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
-from senses import asking, audio, image, logits, picture, save_multimodal, sound, tower_tensors
+from multimodal import asking, audio, image, logits, picture, save_multimodal, sound, tower_tensors
 
 import gemma3n
 from gemma3n.api.cli import main

@@ -1,4 +1,4 @@
-"""What stands between a GPU kernel and a user: its check, its tile, the word about compiling, and a Mac's race."""
+"""What stands between a GPU kernel and a user: its check, its tile, the word about compiling, and device choice."""
 
 import itertools
 import re
@@ -9,8 +9,7 @@ from checkpoints import references, relative_error
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.api import device_choice as race
-from gemma3n.api import loading
+from gemma3n.api import device_choice, loading
 from gemma3n.kernels import devices, timing
 from gemma3n.kernels.cuda import TRITON
 from gemma3n.kernels.gpu import guard
@@ -168,46 +167,50 @@ class TestOnAMac:
     """The device "cpu:0" plays the GPU."""
 
     @pytest.fixture(autouse=True)
-    def mac(self, gpu, monkeypatch):
+    def mac(self, gpu, monkeypatch, caplog):
+        caplog.set_level("INFO", "gemma3n.devices")
         monkeypatch.delenv("GEMMA3N_DEVICE")
         monkeypatch.setattr(devices, "choose", lambda name: torch.device(name or "cpu:0"))
-        monkeypatch.setattr(race, "_lacks_cpu_kernels", lambda: False)
-        monkeypatch.setattr(race, "_PROMPT", 2)
-        monkeypatch.setattr(race, "_STEPS", 1)
+        monkeypatch.setattr(device_choice, "_lacks_cpu_kernels", lambda: False)
+        monkeypatch.setattr(device_choice, "_PROMPT", 2)
+        monkeypatch.setattr(device_choice, "_STEPS", 1)
         monkeypatch.setattr(loading, "Runtime", stop_loading)
 
     @pytest.mark.parametrize(
         ("winner", "words"), [("cpu:0", "Using the Apple GPU"), ("cpu", "Using the CPU, which is")]
     )
-    def test_the_winner_is_remembered_and_named(self, folders, monkeypatch, capsys, winner, words):
-        timed, trial = [], race._trial
+    def test_the_winner_is_remembered_and_named(self, folders, monkeypatch, caplog, winner, words):
+        timed, trial = [], device_choice._trial
 
         def handicapped(checkpoint, placement):
             timed.append(str(placement.device))
             seconds, logits = trial(checkpoint, placement)
             return seconds + 1000 * (timed[-1] != winner), logits
 
-        monkeypatch.setattr(race, "_trial", handicapped)
+        monkeypatch.setattr(device_choice, "_trial", handicapped)
         for _ in range(2):
-            assert device_for(folders["llama"]) == winner and words in capsys.readouterr().err
-        assert device_for(folders["llama"], "cpu:0") == "cpu:0" and not capsys.readouterr().err
+            assert device_for(folders["llama"]) == winner and words in caplog.messages[-1]
+            caplog.clear()
+        assert device_for(folders["llama"], "cpu:0") == "cpu:0" and not caplog.messages
         assert timed == ["cpu:0", "cpu"] and len(METAL.guard.verdicts) > 4
 
-    def test_a_wrong_kernel_means_the_cpu(self, gpu, folders, monkeypatch, capsys):
+    def test_a_wrong_kernel_means_the_cpu(self, gpu, folders, monkeypatch, caplog):
         spoil(gpu, monkeypatch, lambda out: out.add_(1))
         with pytest.warns(RuntimeWarning, match="Metal kernel"):
             assert device_for(folders["llama"]) == "cpu"
-        assert "failed their check" in capsys.readouterr().err
+        assert "failed their check" in caplog.messages[-1]
 
-    def test_so_does_a_fault_between_the_kernels(self, folders, monkeypatch, capsys):
-        trial = race._trial
-        monkeypatch.setattr(race, "_trial", lambda file, on: (1, trial(file, on)[1].roll(int(on.device.index is None))))
-        assert device_for(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
+    def test_so_does_a_fault_between_the_kernels(self, folders, monkeypatch, caplog):
+        trial = device_choice._trial
+        monkeypatch.setattr(
+            device_choice, "_trial", lambda file, on: (1, trial(file, on)[1].roll(int(on.device.index is None)))
+        )
+        assert device_for(folders["llama"]) == "cpu" and "failed their check" in caplog.messages[-1]
 
-    def test_so_does_a_lack_of_memory_or_any_error(self, folders, monkeypatch, capsys):
+    def test_so_does_a_lack_of_memory_or_any_error(self, folders, monkeypatch, caplog):
         monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
-        assert device_for(folders["llama"]) == "cpu" and "out of memory" in capsys.readouterr().err
-        monkeypatch.setattr(race, "_trial", lambda *_: torch.zeros(1).view(2))
-        assert device_for(folders["llama"]) == "cpu" and "GPU failed (shape" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "out of memory" in caplog.messages[-1]
+        monkeypatch.setattr(device_choice, "_trial", lambda *_: torch.zeros(1).view(2))
+        assert device_for(folders["llama"]) == "cpu" and "GPU failed (shape" in caplog.messages[-1]
         METAL.unusable.add(torch.device("cpu:0"))
-        assert device_for(folders["llama"]) == "cpu" and "failed their check" in capsys.readouterr().err
+        assert device_for(folders["llama"]) == "cpu" and "failed their check" in caplog.messages[-1]

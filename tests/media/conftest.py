@@ -1,6 +1,6 @@
 import pytest
 import torch
-from senses import save_multimodal
+from multimodal import save_multimodal
 
 import gemma3n
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from multimodal import asking, audio, image, image_file, picture, sound, sound_file
 from PIL import Image, ImageOps
-from senses import asking, audio, image, image_file, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.media import images, sources

@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from senses import IDS, asking, audio, image, logits, picture, sound, sound_file
+from multimodal import IDS, asking, audio, image, logits, picture, sound, sound_file
 
 import gemma3n
 from gemma3n.api.cli import main

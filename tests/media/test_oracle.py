@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import relative_error
-from senses import (
+from multimodal import (
     asking,
     audio,
     image,

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from conversions import ignore_caveats
-from senses import save_multimodal, tower_tensors
+from multimodal import save_multimodal, tower_tensors
 
 import gemma3n
 from gemma3n.convert.towers.beside import projector_beside

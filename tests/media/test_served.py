@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from senses import asking, audio, image, image_file, picture, sound, sound_file
+from multimodal import asking, audio, image, image_file, picture, sound, sound_file
 from serving import running
 
 from gemma3n.serve import media_lane

@@ -9,7 +9,7 @@ import pytest
 import torch
 from checkpoints import PIECES, edit_json, gguf_contents, relative_error, write_gguf
 from hub_server import go_offline, serving
-from senses import IDS, TEMPLATE, asking, audio, image, logits, picture, save_multimodal, sound, tower_tensors
+from multimodal import IDS, TEMPLATE, asking, audio, image, logits, picture, save_multimodal, sound, tower_tensors
 from sentencepiece import sentencepiece_model_pb2
 
 import gemma3n

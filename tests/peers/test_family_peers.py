@@ -9,7 +9,7 @@ import torch
 from checkpoints import random_ids, relative_error
 from conversions import TEXTS, our_logits, transformers_logits
 from families import DECODERS, assistant, reference_logits, save_gemma4_tokenizer, save_multimodal, sequence
-from senses import picture, sound, sound_file
+from multimodal import picture, sound, sound_file
 from trained import llama_cpp_logits, llama_cpp_source, their_converter
 
 import gemma3n

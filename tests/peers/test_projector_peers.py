@@ -12,7 +12,7 @@ import pytest
 import torch
 from checkpoints import relative_error
 from conversions import LIKE_E2B, save_model
-from senses import picture, save_multimodal, save_tokenizer, tower_tensors
+from multimodal import picture, save_multimodal, save_tokenizer, tower_tensors
 
 import gemma3n
 from gemma3n.convert import build_tower

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 import pytest
 from checkpoints import edit_json, make_multimodal, relative_error
 from huggingface_hub import hf_hub_download, snapshot_download
+from multimodal import asking, audio, image, logits, oracle, oracle_logits, picture, save_multimodal, sound, sound_file
 from peer_report import compare_with_peers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from senses import asking, audio, image, logits, oracle, oracle_logits, picture, save_multimodal, sound, sound_file
 
 import gemma3n
 from gemma3n.api.cli.flags.arguments import DEFAULT_MODEL

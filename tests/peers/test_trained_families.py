@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 from checkpoints import relative_error
+from multimodal import audio, image, picture, sound
 from places import ROOT
-from senses import audio, image, picture, sound
 from trained import PROSE, TEXTS, their_converter
 
 import gemma3n

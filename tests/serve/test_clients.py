@@ -7,7 +7,7 @@ import shutil
 import openai
 import pydantic
 import pytest
-from senses import image_file, picture, save_multimodal, sound, sound_file
+from multimodal import image_file, picture, save_multimodal, sound, sound_file
 from serving import running
 
 import gemma3n

@@ -91,15 +91,3 @@ def test_the_engine_names_no_back_end():
     sources = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "engine").rglob("*.py")}
     assert "runner.py" in sources
     assert [name for name, source in sources.items() if back_end.search(source)] == []
-
-
-def test_the_names_that_version_0_1_documented_still_work():
-    from gemma3n.kernels import fusion
-    from gemma3n.kernels.jit import passes
-    from gemma3n.kernels.jit.graph import Value
-    from gemma3n.kernels.runs.formulas import Strand, Term, where
-
-    assert fusion.RULES is passes.RULES
-    strand = Strand(rows=2, width=8, pointer=lambda x: "p0", computed=())
-    row = strand.row(Value(torch.Size([2, 8]), torch.float32))
-    assert isinstance(where(row < 0.0, 0.0, row * row), Term)

@@ -1,1 +1,0 @@
-"""Another name for `jit.rowwise`, which version 0.1 documented."""

@@ -7,16 +7,16 @@ from .engine_cache import EngineCache
 from .inspection import PoolUsage, Usage
 from .kv_cache import KVCache, Snapshot, sequence_id
 from .layout import Layout, PoolSpec
-from .plan import Plan, PoolPlan
+from .plan import CachePlan, PoolPlan
 from .state import State, saved_sequence_ids
 from .storage import CACHE_TYPES, require_support
 
 __all__ = [
     "CACHE_TYPES",
+    "CachePlan",
     "EngineCache",
     "KVCache",
     "Layout",
-    "Plan",
     "PoolPlan",
     "PoolSpec",
     "PoolUsage",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidArgument
-from .plan import Plan, PoolPlan
+from .plan import CachePlan, PoolPlan
 from .storage import Storage
 from .store import Store
 
@@ -17,7 +17,7 @@ _Edit = Callable[[Tensor], Tensor | None]
 class PagedAttend:
     """The `Attend` of model/attend.py, for a batch of one row that holds the step's tokens."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
+    def __init__(self, store: Store, plan: CachePlan) -> None:
         self._store = store
         self._plan = plan
         self._written: set[int] = set()  # layers

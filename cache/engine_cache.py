@@ -8,7 +8,7 @@ import numpy as np
 from .attend import PagedAttend
 from .kinds.attend import PagedRecurrentAttend, PagedSeq2SeqAttend
 from .kv_cache import KVCache
-from .plan import Plan
+from .plan import CachePlan
 from .rotation import copies_needed
 from .rows import ORIGIN
 from .state import State, export_state, import_state, saved_cell_count
@@ -98,18 +98,18 @@ class EngineCache(KVCache):
         keep: np.ndarray,
         horizons: np.ndarray | None = None,
         is_source: bool = False,
-    ) -> AbstractContextManager[Plan]:
+    ) -> AbstractContextManager[CachePlan]:
         """Reserves cells for admitted tokens. The tokens join their sequences only if the block ends normally.
 
         horizons, is_source: see `Step`.
         """
         return stepping(self._store, seqs, positions, keep, positions if horizons is None else horizons, is_source)
 
-    def reading_plan(self, seq: int) -> Plan:
+    def reading_plan(self, seq: int) -> CachePlan:
         """For one query in the place of the sequence's next token. It writes nothing."""
         return reading_plan(self._store, seq)
 
-    def attend(self, plan: Plan) -> PagedAttend:
+    def attend(self, plan: CachePlan) -> PagedAttend:
         """The model's `attend`, within `step`."""
         store = self._unrepaired_store
         if self.is_plain:

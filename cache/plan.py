@@ -26,7 +26,7 @@ class PoolPlan(NamedTuple):
         return cls(*(torch.from_numpy(each.astype(np.int32)) for each in (write, slots, lo, hi, lo[keep], hi[keep])))
 
 
-Plan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
+CachePlan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
 
 
 @dataclass

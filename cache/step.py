@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..errors import InvalidBatch, WindowLost
-from .plan import Plan, PoolPlan, Step
+from .plan import CachePlan, PoolPlan, Step
 from .rotation import copies_needed, settle
 from .rows import ORIGIN, POSITION, RELEASED, Rows
 from .store import Store
@@ -73,7 +73,7 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
 @contextmanager
 def stepping(
     store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, horizons: np.ndarray, is_source: bool
-) -> Iterator[Plan]:
+) -> Iterator[CachePlan]:
     order, groups = _by_sequence(seqs)
     settle(store, groups)
     with store.changing():
@@ -94,7 +94,7 @@ def stepping(
             pool.finish(step)
 
 
-def reading_plan(store: Store, seq: int) -> Plan:
+def reading_plan(store: Store, seq: int) -> CachePlan:
     settle(store, [seq])
     rows = store.get(seq)
     plan = []

@@ -76,7 +76,7 @@ class Context:
             batch = replace(batch, wanted=np.full(len(batch.tokens), logits == "all"))
         self.notice_changes()
         self._provenance.before_adding_rows(starts_sequence=not all(map(self.cache.length, set(batch.seqs.tolist()))))
-        return self.decode_checked(batch)
+        return self.decode_validated(batch)
 
     def notice_changes(self) -> None:
         """Before decoding. Refuses a model whose new config needs another cache."""
@@ -91,7 +91,7 @@ class Context:
             )
         self.config = config
 
-    def decode_checked(self, batch: Inputs, hidden: bool = False) -> Tensor:
+    def decode_validated(self, batch: Inputs, hidden: bool = False) -> Tensor:
         """For the engine, after `notice_changes`. Returns each wanted token's logits, or its final hidden state."""
         positions = self.cache.admit(batch.seqs, batch.positions, may_repeat=batch.embeddings is not None)
         horizons, is_source = locate_segments(self.config.segments, batch, positions, self.cache)
@@ -113,7 +113,7 @@ class Context:
     def decode_with_states(self, batch: Inputs) -> tuple[Tensor, Tensor]:
         """For the engine: the logits, and the hidden states that they are made from."""
         self._runner.replay_states()
-        states = self.decode_checked(batch, hidden=True)
+        states = self.decode_validated(batch, hidden=True)
         with torch.no_grad():
             return self._model.logits(states), states
 

@@ -39,16 +39,17 @@ class Engine:
         self.device = model.device
         self.tokenizer = tokenizer
         self.limit = min(capacity, config.context_length)  # the most tokens in one sequence
+        # How many ids may be sampled.
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
-        self.vocabulary = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
+        self.sampled_vocab_size = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
 
         is_cpu_encoder = config.is_encoder and self.device.type == "cpu"
         self.context = Context(model, capacity, cache_dtype, micro_batch=_ENCODER_BUDGET if is_cpu_encoder else None)
         self.cache = self.context.cache
         self.scheduler = Scheduler[EngineRequest](self.cache, self.limit, self.context.micro_batch)
-        self.executor = Executor(self.context, self.vocabulary)
+        self.executor = Executor(self.context, self.sampled_vocab_size)
 
-        self._schemas = SchemaCompiler(tokenizer, self.vocabulary)
+        self._schemas = SchemaCompiler(tokenizer, self.sampled_vocab_size)
         self._epoch = self.context.watch.epoch  # of the model that computed the prefixes
         self._lock = EngineLock()
 
@@ -205,9 +206,9 @@ class Engine:
         if options.draft and not self.cache.can_rewind:
             raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
         highest = max(options.logit_bias, default=0)
-        if highest >= self.vocabulary:
+        if highest >= self.sampled_vocab_size:
             raise InvalidArgument(
-                f"logit_bias has the token id {highest}, but the model writes 0 to {self.vocabulary - 1}"
+                f"logit_bias has the token id {highest}, but the model writes 0 to {self.sampled_vocab_size - 1}"
             )
 
     def _check_prompt(self, prompt: Prompt, options: Options, scored_from: int | None) -> None:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.devices import works_in_background
-from ..scheduling import Lane, Plan, Results, Work
+from ..scheduling import Lane, Results, StepPlan, Work
 from .batch import Inputs
 from .context import Context
 from .requests import EngineRequest, Needs, StepOutput
+from .requests.base import is_embedded
 from .sampling.choices import PendingChoices
 
 Outputs = dict[EngineRequest, StepOutput]
@@ -32,10 +33,10 @@ class _EarlyStep:
 
 
 class Executor:
-    """On a GPU it looks ahead: the next step starts as soon as its tokens are chosen, while the host makes their text.
+    """On a device that works in the background, it looks ahead.
 
-    Like a draft, such a step only adds a row beyond the tokens of its request. If its logits are dropped, the scheduler
-    removes that row.
+    The next step then starts as soon as its tokens are chosen, while the host makes their text. Like a draft, such a
+    step only adds a row beyond the tokens of its request. If its logits are dropped, the scheduler removes that row.
     """
 
     def __init__(self, context: Context, vocabulary: int) -> None:
@@ -45,7 +46,7 @@ class Executor:
         self._vocabulary = vocabulary
         self._early: _EarlyStep | None = None
 
-    def run(self, plan: Plan[EngineRequest], is_model_fixed: bool = False) -> Results[EngineRequest, StepOutput]:
+    def run(self, plan: StepPlan[EngineRequest], is_model_fixed: bool = False) -> Results[EngineRequest, StepOutput]:
         """is_model_fixed: whether even the reader of a stream cannot edit the model before the next step."""
         early = self._early
         self._early = None
@@ -79,11 +80,11 @@ class Executor:
         context = self._context
         inputs = _inputs(batch)
         if not needs_logits:
-            return None, context.decode_checked(inputs, hidden=True)
+            return None, context.decode_validated(inputs, hidden=True)
         # Making the logits from the states would pass by a hook on the whole model.
         if any(entry.needs.hidden_states for entry in batch) and context.watch.is_replayable:
             return context.decode_with_states(inputs)
-        return context.decode_checked(inputs), None
+        return context.decode_validated(inputs), None
 
     def _sample(self, batch: list[_Entry], logits: Tensor | None, states: Tensor | None, looks_ahead: bool) -> Outputs:
         choices = []
@@ -127,10 +128,10 @@ def _inputs(batch: list[_Entry]) -> Inputs:
         positions=None,
         wanted=np.array([row in entry.needs.rows for entry in batch for row in range(len(entry.tokens))]),
     )
-    given = [entry.request.embedding(token) for entry in batch for token in entry.tokens if token < 0]
+    given = [entry.request.embedding(token) for entry in batch for token in entry.tokens if is_embedded(token)]
     if not given:
         return inputs
-    is_embedded = np.array([token < 0 for entry in batch for token in entry.tokens])
-    embeddings = given[0].new_zeros(len(is_embedded), len(given[0]))
-    embeddings[torch.from_numpy(is_embedded)] = torch.stack(given)
-    return replace(inputs, embeddings=embeddings, is_embedded=is_embedded)
+    places = np.array([is_embedded(token) for entry in batch for token in entry.tokens])
+    embeddings = given[0].new_zeros(len(places), len(given[0]))
+    embeddings[torch.from_numpy(places)] = torch.stack(given)
+    return replace(inputs, embeddings=embeddings, is_embedded=places)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import EngineCache, Plan
+from ..cache import CachePlan, EngineCache
 from ..kernels import devices
 from ..kernels.jit.cache import StepCache
 from ..kernels.staging import upload
@@ -40,7 +40,7 @@ class Runner:
         if self._hidden_steps is None:
             self._hidden_steps = self._new_step_cache(hidden=True)
 
-    def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: Plan) -> Tensor:
+    def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: CachePlan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from. The watch must be fresh."""
         step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
         had_gradients = torch.is_grad_enabled()

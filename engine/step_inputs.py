@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..cache import Plan, PoolPlan
+from ..cache import CachePlan, PoolPlan
 from ..kernels.jit.lowering import StepShape
 
 
@@ -18,7 +18,7 @@ class StepInputs(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     keep: Tensor  # [outputs]: the indices of the tokens that need logits
-    plan: Plan
+    plan: CachePlan
     table_rows: Tensor | None = None  # [tokens, ...]; see Backbone.host_rows
 
     @property

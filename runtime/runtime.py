@@ -116,7 +116,7 @@ class Runtime:
 
         own = {name: value for name, value in given.items() if name not in (*_CHAT_OPTIONS, "special")}
         options = updated(self._defaults, own | {"draft": self._drafter(given.get("draft"))})
-        vocabulary = self.engine().vocabulary
+        vocabulary = self.engine().sampled_vocab_size
         options = options.without(token for token in self.origin.suppressed if token < vocabulary)
         if not chat_settings:
             return options

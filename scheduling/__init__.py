@@ -3,8 +3,8 @@
 This is bookkeeping only. It knows no tensor and no model, and sees the cache through `SequenceCache`.
 """
 
-from .plan import Observers, Plan, Results, Work
+from .plan import Observers, Results, StepPlan, Work
 from .request import Lane, Request, Sequence
 from .scheduler import MAX_RUNNING, Scheduler
 
-__all__ = ["MAX_RUNNING", "Lane", "Observers", "Plan", "Request", "Results", "Scheduler", "Sequence", "Work"]
+__all__ = ["MAX_RUNNING", "Lane", "Observers", "Request", "Results", "Scheduler", "Sequence", "StepPlan", "Work"]

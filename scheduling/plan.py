@@ -30,7 +30,7 @@ class Work(Generic[R]):
 
 
 @dataclass(frozen=True)
-class Plan(Generic[R]):
+class StepPlan(Generic[R]):
     work: list[Work[R]] = field(default_factory=list)
     is_started: bool = False  # whether the executor began this step at the end of the last one
     is_steady: bool = False  # whether the next step will only decode the tokens that this one chooses

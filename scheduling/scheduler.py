@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import CacheFull
 from . import admission
 from .chunks import plan_chunks
-from .plan import Observers, Plan, Results, Work
+from .plan import Observers, Results, StepPlan, Work
 from .prefixes import Prefix, PrefixIndex
 from .request import Lane, Output, R
 from .sequence_cache import SequenceCache
@@ -36,7 +36,7 @@ class Scheduler(Generic[R]):
         self._started_early: list[R] = []  # those in a step that the executor has begun by itself
         self._suspects: list[R] = []  # they were in a step that failed, and each gets one alone
 
-    def schedule(self) -> Plan[R]:
+    def schedule(self) -> StepPlan[R]:
         started_early = self._started_early
         self._started_early = []
         if self._in_step is not None:
@@ -52,9 +52,9 @@ class Scheduler(Generic[R]):
         else:
             work = self._make_room(self._plan_work())
         self._in_step = [each.request for each in work]
-        return Plan(work, is_started=bool(started_early), is_steady=self._is_steady(work))
+        return StepPlan(work, is_started=bool(started_early), is_steady=self._is_steady(work))
 
-    def update(self, plan: Plan[R], results: Results[R, Output]) -> None:
+    def update(self, plan: StepPlan[R], results: Results[R, Output]) -> None:
         for request, output in results.outputs.items():
             request.take(output)
             sequence = request.sequence

@@ -14,7 +14,7 @@ from statistics import NormalDist, median
 import torch
 
 import gemma3n
-from gemma3n.model import Decoder
+from gemma3n.model import Backbone
 from gemma3n.model.weights import Linear, Routed
 
 
@@ -39,7 +39,7 @@ def machine() -> dict[str, float]:
     return {"GB/s": memory.nbytes / seconds(memory.sum) / 1e9, "GOP/s": 2 * len(x) * weight.numel() / gemm / 1e9}
 
 
-def work(model: Decoder) -> dict[str, float]:
+def work(model: Backbone) -> dict[str, float]:
     """Of matrix products only. Inactive units and experts don't count, nor what a prefill can skip."""
     config = model.config
     read = 0.0
@@ -56,14 +56,12 @@ def work(model: Decoder) -> dict[str, float]:
             quantile = config.sparsity_quantiles[layer] if config.sparsity_quantiles else None
             if quantile is not None and name.endswith(("mlp.up_proj", "mlp.down_proj")):
                 share = 1 - NormalDist().cdf(quantile)
-            if (
-                isinstance(module, Routed)
-                and (experts := config.layer_specs[layer].ffn.experts)
-                and ".experts." in name
-            ):
+            experts = config.layer_specs[layer].ffn.experts if ".experts." in name else None
+            if experts and isinstance(module, Routed):
                 share = experts.used / experts.count
         read += share * module.weight.nbytes
-        operations += share * prefilled * 2 * module.shape[0] * module.shape[1]
+        if prefilled:
+            operations += share * 2 * module.shape[0] * module.shape[1]
     return {"GB a decoded token": read / 1e9, "GOP a prefilled token": operations / 1e9}
 
 

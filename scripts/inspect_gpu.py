@@ -49,6 +49,7 @@ class TorchLaunches(TorchDispatchMode):
 def weightless_model(mix: str) -> Decoder:
     config = real_config("e2b")
     model = skeleton(config)
+    assert isinstance(model, Decoder)
     file_names = {name: file_name for file_name, (_, names) in gguf_layout(config).items() for name in names}
     for name, shape in tensor_shapes(config).items():
         module = model.get_submodule(name.rpartition(".")[0])

@@ -16,7 +16,7 @@ def choose_drafter(source: object, main: Engine) -> Drafter | None:
     if source == "ngram":
         return NgramDrafter()
     if isinstance(source, Backbone):
-        return AssistantDrafter(source, main.model, main.vocabulary)
+        return AssistantDrafter(source, main.model, main.sampled_vocab_size)
     if isinstance(source, Engine):
         return ModelDrafter(source, main)
     raise InvalidArgument(f'draft must be "ngram" or a loaded model, not {source!r}')

@@ -26,4 +26,5 @@ class ModelDrafter:
             return []
         (request,) = engine.requests([Prompt(given.ids)], Options(temperature=0, max_tokens=count))
         engine.complete([request], checks_weights=False)  # a stale prefix could only make the guesses worse
+        # The draft model's table may have more padding rows than the main model's.
         return [min(token, self._highest_id) for token in request.result.tokens]

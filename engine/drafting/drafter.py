@@ -20,4 +20,7 @@ class Drafter(Protocol):
     needs_hidden_state: bool
 
     def guess(self, given: DraftInput, count: int) -> list[int]:
-        """Up to `count` guesses at the tokens that follow. A wrong one costs only time."""
+        """Up to `count` guesses at the tokens that follow.
+
+        Each must be an id of the main model. A wrong guess costs only time. An exception fails the whole step.
+        """

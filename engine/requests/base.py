@@ -34,6 +34,14 @@ class StepOutput:
     drafts: list[int]
 
 
+def is_embedded(token: int) -> bool:
+    """Whether a sequence's token is given by its embedding, as an image's are.
+
+    Such a token is a negative hash, so that prefixes match only if the embeddings do. See `Prompt.identities`.
+    """
+    return token < 0
+
+
 class EngineRequest(Request[StepOutput]):
     streamed = False
 

@@ -73,7 +73,7 @@ def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndar
         count = np.cumsum(weights).searchsorted(wanted) + 1
         tokens = tokens[:count]
         weights = weights[:count]
-    likely = (weights >= options.min_p) & (weights > 0)
+    likely = (weights >= options.min_p) & (weights > 0)  # the likeliest token has the weight 1
     return tokens[likely], weights[likely] / weights[likely].sum()
 
 

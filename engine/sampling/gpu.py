@@ -82,6 +82,7 @@ def _top_k(rule: TokenRule, vocabulary: int) -> int:
 
 
 def _settings_row(rule: TokenRule, vocabulary: int) -> list[float]:
+    """In the order of the fields of `_Settings`."""
     options = rule.options
     temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
     given = -1 if rule.token is None else rule.token

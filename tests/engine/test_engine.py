@@ -46,13 +46,13 @@ def assert_nothing_leaked(lm):
 @pytest.fixture
 def steps(monkeypatch):
     """Every batch that is decoded."""
-    batches, decode = [], Context.decode_checked
+    batches, decode = [], Context.decode_validated
 
     def spy(self, batch, hidden=False):
         batches.append(batch)
         return decode(self, batch, hidden)
 
-    monkeypatch.setattr(Context, "decode_checked", spy)
+    monkeypatch.setattr(Context, "decode_validated", spy)
     return batches
 
 

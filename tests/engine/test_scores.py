@@ -39,13 +39,13 @@ def test_scores_match_transformers_without_all_logits_at_once(fresh, capacity, m
     lm.generate(prompt + TEXTS[2], max_tokens=1)  # which leaves more in the cache than a score may reuse
     for found, continuation in zip(lm.score(prompt, TEXTS, per_token=True), TEXTS, strict=True):
         assert found == pytest.approx(expected_logprobs(prompt, continuation), abs=1e-3)
-    decode = gemma3n.Context.decode_checked
+    decode = gemma3n.Context.decode_validated
 
     def counting(context, batch):
         rows.append(batch.wanted.sum())
         return decode(context, batch)
 
-    monkeypatch.setattr(gemma3n.Context, "decode_checked", counting)
+    monkeypatch.setattr(gemma3n.Context, "decode_validated", counting)
     assert lm.score([7], TEXTS[2]) == pytest.approx(sum(expected_logprobs([7], TEXTS[2])), abs=0.02)
     assert max(rows) == 128
 

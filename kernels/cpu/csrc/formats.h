@@ -24,6 +24,12 @@
     X(IQ4_XS, 23, 256, 136, 32, 8, 0)
 #define DENSE_TYPES(X) X(F32, 0, 1, 4) X(F16, 1, 1, 2) X(BF16, 30, 1, 2)
 
+// What the unpackers and the products assume of every quantized type.
+#define AS_ASSERTIONS(name, number, values, bytes, group, ...)                                              \
+    _Static_assert(values == 256 || (values == 32 && bytes <= 34), #name "'s blocks have an unknown size"); \
+    _Static_assert(group == 16 || group == 32, #name "'s groups have an unknown size");
+QUANTIZED_TYPES(AS_ASSERTIONS)
+
 #define AS_ENUM(name, number, ...) name = number,
 enum { QUANTIZED_TYPES(AS_ENUM) DENSE_TYPES(AS_ENUM) };
 

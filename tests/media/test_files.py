@@ -262,7 +262,10 @@ def test_a_recording_that_cannot_fit_is_refused_before_it_is_decoded(folder, tmp
     assert len(decoded) == (2 if form == "stream" else 0)
 
 
-def test_ctrl_c_while_a_recording_is_decoded_is_not_taken_for_damage(monkeypatch):
+def test_ctrl_c_while_a_recording_is_decoded_is_not_taken_for_damage(monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     class Interrupted(io.BytesIO):
         def readinto(self, buffer):
             if self.tell() > 5000:

@@ -19,6 +19,7 @@ class Engines:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple:
+        """A copy has the same settings, and no engine yet."""
         return Engines, (self._capacity, self.cache_dtype)
 
     def get(self, role: str, model: Backbone, tokenizer: Tokenizer) -> Engine:
@@ -28,9 +29,6 @@ class Engines:
                 engine = Engine(model, tokenizer, self._capacity, self.cache_dtype)
                 self._by_role[role] = engine
             return engine
-
-    def unused_copy(self) -> "Engines":
-        return Engines(self._capacity, self.cache_dtype)
 
     def forget(self) -> None:
         """Drops every computed prefix."""

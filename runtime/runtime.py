@@ -1,5 +1,6 @@
 """The owner of a loaded model, its tokenizer, its towers, its adapters and its engines."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -69,7 +70,7 @@ class Runtime:
             raise BadCheckpoint(f"{checkpoint.path} has an impossible sampling default: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"engines": self.engines.unused_copy()}
+        return vars(self) | {"engines": copy.copy(self.engines)}
 
     @property
     def model(self) -> Backbone:

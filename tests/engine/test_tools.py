@@ -161,6 +161,12 @@ def test_without_a_syntax_tools_and_results_are_plain_turns_and_stay_text(demo):
     assert demo.encode_chat([*ASK, history[2] | {"tool_calls": calls[:1]}, results[0]], special=True).count(end) == 3
 
 
+def test_a_strict_tool_refuses_a_schema_for_the_contents_of_a_string(demo):
+    nested = tool("f", ["a"], a={"type": "string", "contentSchema": {"type": "array"}})
+    with pytest.raises(gemma3n.InvalidArgument, match="contentSchema cannot be enforced"):
+        demo.chat(ASK, tools=[{"function": nested["function"] | {"strict": True}}])
+
+
 def test_keywords_that_cannot_be_enforced_pass_unless_the_tool_is_strict(demo):
     loose = tool("f", ["a"], a={"type": "array", "not": {"minItems": 1}, "maxItems": 0})
     assert called(demo.chat(ASK, tools=[loose], tool_choice="required", parallel_tool_calls=False)) == [

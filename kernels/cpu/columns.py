@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arithmetic import ceil_div
-from ..memory import values_digest
+from ..memory import for_one_read, values_digest
 from ..unpack import row_width
 from .buffers import aligned_bytes
 
@@ -34,14 +34,15 @@ class ColumnCopy:
         """A pickled or deep-copied one is empty."""
         return ColumnCopy, ()
 
-    def of(self, weight: Tensor, packing: str) -> tuple[Tensor, Tensor]:
-        """For weight [rows, bytes]: the tiles [strips, chunks, bytes], and which strips are filled [strips]."""
+    def of(self, weight: Tensor, packing: str) -> tuple[Tensor, Tensor, Tensor]:
+        """For weight [rows, bytes]: the source to fill from, the tiles [strips, chunks, bytes], and `is_filled`."""
         layout = (weight.data_ptr(), weight.shape, weight.stride(), packing)
         copy = self._copy
         if copy is None or copy.layout != layout:
             copy = self._copy = _Copy(weight.detach(), layout, *_empty_tiles(weight, packing))
+            weight = for_one_read(weight)  # later products read only the tiles
         self.refresh()
-        return torch.from_numpy(copy.tiles), torch.from_numpy(copy.is_filled)
+        return weight, torch.from_numpy(copy.tiles), torch.from_numpy(copy.is_filled)
 
     def refresh(self) -> None:
         """Empties the copy if the matrix has been edited in place."""

@@ -148,7 +148,8 @@ def sparse_linear(
         return linear(x, weight, packing, dtype)
     rows = as_rows(x)
     out = allocate(len(rows), len(weight))
-    launch("sparse_linear", out, rows, *_stored(weight, packing), *copy.of(weight, packing))
+    source, tiles, is_filled = copy.of(weight, packing)
+    launch("sparse_linear", out, rows, *_stored(source, packing), tiles, is_filled)
     return out.view(*x.shape[:-1], len(weight))
 
 

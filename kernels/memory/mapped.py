@@ -61,6 +61,13 @@ class Mapping:
         written = written_pages(first, last - first + 1)
         return None if written is None else (first + np.flatnonzero(written)) * PAGE_SIZE
 
+    def through_new_mapping(self, tensor: Tensor) -> Tensor:
+        """The file's own bytes for one of its tensors, in a mapping that ends with the result."""
+        memory = mmap.mmap(self.descriptor, 0, **_PRIVATE)
+        Mapping(self.path, self.descriptor, memory)
+        start = tensor.data_ptr() - self.start
+        return torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=start).view(tensor.shape)
+
     def _forget(self) -> None:
         _mappings.remove(self)
         extension.guard_mapping(self._has_failed, 0, 0)
@@ -103,6 +110,20 @@ def mapping_of(tensor: Tensor) -> Mapping | None:
         return None
     address = tensor.data_ptr()
     return next((each for each in list(_mappings) if each.start <= address < each.stop), None)
+
+
+def for_one_read(tensor: Tensor) -> Tensor:
+    """The same values. Where that is possible, reading them leaves the tensor's own pages out of memory.
+
+    Linux then also tells far sooner that those pages have not been edited.
+    """
+    mapping = mapping_of(tensor)
+    if sys.platform != "linux" or mapping is None or not tensor.is_contiguous() or not mapping.is_intact():
+        return tensor
+    edited = mapping.written_pages(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    if edited is None or len(edited):
+        return tensor
+    return mapping.through_new_mapping(tensor)
 
 
 def require_intact(tensors: Iterable[Tensor]) -> None:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gemma3n
-from gemma3n.kernels.memory import MappedFile, digests, pages, values_digest
+from gemma3n.kernels.memory import MappedFile, digests, for_one_read, pages, values_digest
 from gemma3n.model import AltUp, Block, Gemma3, Gemma3Config, Gemma3n, Gemma3nConfig, Laurel, Llama, LlamaConfig
 
 IDS = random_ids(12)
@@ -386,3 +386,13 @@ def test_a_file_that_is_replaced_by_renaming_leaves_the_model_as_it_was(copied, 
     os.replace(shutil.copy(sys.executable, tmp_path / "new"), copied)
     lm.clear_cache()
     assert lm.generate(IDS, **GREEDY).logprobs == before.logprobs
+
+
+def test_a_tensor_for_one_read_has_its_values_and_any_edits(tmp_path):
+    count = 4 * pages.PAGE_SIZE
+    (tmp_path / "file").write_bytes(torch.arange(count + 2.0).numpy().tobytes())
+    values = MappedFile(tmp_path / "file").values(8, 4 * count, torch.float32).view(4, -1)
+    assert torch.equal(for_one_read(values).flatten(), torch.arange(2.0, count + 2))
+    assert (for_one_read(values) is not values) == (sys.platform == "linux" and pages._answers_rightly())
+    values.data[3, 5] = -1
+    assert for_one_read(values)[3, 5] == -1

@@ -22,5 +22,5 @@ class Drafter(Protocol):
     def guess(self, given: DraftInput, count: int) -> list[int]:
         """Up to `count` guesses at the tokens that follow.
 
-        Each must be an id of the main model. A wrong guess costs only time. An exception fails the whole step.
+        Each must be an id of the main model. A wrong guess costs only time. An `Error` ends that request alone.
         """

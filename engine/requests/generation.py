@@ -111,11 +111,11 @@ class GenerationRequest(EngineRequest):
 
         drafts = []
         if work.stop == len(tokens):
-            drafts = self._guess(work.max_drafts, cache)
             history = self.ids(tokens[self._source_length :]) if self._sampler.needs_history else []
             try:
+                drafts = self._guess(work.max_drafts, cache)
                 rules += self._sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
-            except Error as error:  # from its grammar. It ends this request alone
+            except Error as error:  # from its drafter or its grammar. It ends this request alone
                 self.error = error
 
         count = work.stop - work.start + len(drafts)

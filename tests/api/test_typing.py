@@ -11,6 +11,7 @@ import gemma3n
 from gemma3n.api.lm import CallOptions
 from gemma3n.engine.options import ALIASES, DECLARATIONS, PER_REQUEST
 from gemma3n.serve.protocol.bodies import ChatBody
+from gemma3n.serve.protocol.responses import ResponsesBody
 from gemma3n.text.chat_options import ChatOptions
 
 SOURCES = [
@@ -47,6 +48,7 @@ def test_every_option_is_typed_served_and_documented():
     others = {*ChatOptions.__annotations__, "special"}
     assert {*CallOptions.__annotations__, "n"} == {*DECLARATIONS, *ALIASES, *others}
     assert set(PER_REQUEST) - set(ChatBody.model_fields) == {"schema"}  # which comes as response_format
+    assert set(PER_REQUEST) - set(ResponsesBody.model_fields) == {"schema", "max_tokens", "ignore_eos", "top_logprobs"}
     manual = "".join(path.read_text() for path in (ROOT / "docs").rglob("python.md"))
     assert [name for name in DECLARATIONS if f"| `{name}` |" not in manual] == []
 

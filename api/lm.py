@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import torch
 from torch import Tensor
 
+from ..cache import CachePolicy
 from ..convert import (
     Conversion,
     Destination,
@@ -25,7 +26,8 @@ from ..convert import (
     tower_of,
 )
 from ..engine.context import Context
-from ..engine.option_parsing import GenerationOptions
+from ..engine.engine import Engine
+from ..engine.option_parsing import CacheOptions, GenerationOptions
 from ..engine.options import Options
 from ..engine.results import Generation, Piece
 from ..errors import InvalidArgument
@@ -51,10 +53,15 @@ from ..text.reader import PromptLike, as_list, is_chat
 from .arguments import Adapters, ControlVectors, Embeddable, Embeddables, EmbeddingOptions, Pooling, Prompts, Source
 
 
-class CallOptions(GenerationOptions, ChatOptions, total=False):
+class ScoreOptions(CacheOptions, total=False):
+    special: bool | None
+    context: Context | None
+    seq: int | Sequence[int] | None
+
+
+class CallOptions(GenerationOptions, ChatOptions, ScoreOptions, total=False):
     """The options of `generate`, `chat`, `stream` and a session. docs/reference/python.md explains them."""
 
-    special: bool | None
     draft: "Literal['ngram'] | LM | None"
 
 
@@ -125,8 +132,9 @@ class LM:
     def generate(self, prompt: PromptLike | Prompts, **options: Any) -> object:
         """Completes text, ids or a `Prompt`. A list of prompts gives a list, and so does `n`."""
         given, several = as_list(prompt)
-        prompts = [self.runtime.reader.plain(each, options.get("special")) for each in given]
-        return self._generate(prompts, self.runtime.options(options), several)
+        engine = self.runtime.engine_for(options, len(given))
+        prompts = self.runtime.plain_prompts(engine, given, options.get("special"))
+        return self._generate(engine, prompts, self.runtime.options(options), several)
 
     @overload
     def chat(self, messages: Messages, *, n: None = None, **options: Unpack[CallOptions]) -> Generation: ...
@@ -144,15 +152,16 @@ class LM:
         """The reply to a conversation. A list of conversations gives a list, and so does `n`."""
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = messages if several else [messages]
-        prompts, checked_options = self.runtime.prepare_chats(conversations, options)
-        return self._generate(prompts, checked_options, several)
+        engine = self.runtime.engine_for(options, len(conversations))
+        prompts, checked_options = self.runtime.prepare_chats(engine, conversations, options)
+        return self._generate(engine, prompts, checked_options, several)
 
     def stream(self, prompt: PromptLike | Messages, **options: Unpack[CallOptions]) -> Iterator[Piece]:
         """Like `generate` for a prompt and like `chat` for messages, one `Piece` per token."""
         return self.runtime.stream(prompt, options)
 
-    def _generate(self, prompts: list[Prompt], options: Options, several: bool) -> object:
-        results = self.runtime.engine().generate(prompts, options)
+    def _generate(self, engine: Engine, prompts: list[Prompt], options: Options, several: bool) -> object:
+        results = engine.generate(prompts, options)
         if not options.n:
             return results if several else results[0]
         by_prompt = [results[start : start + options.n] for start in range(0, len(results), options.n)]
@@ -186,7 +195,7 @@ class LM:
         continuation: PromptLike,
         *,
         per_token: Literal[False] = ...,
-        special: bool | None = ...,
+        **options: Unpack[ScoreOptions],
     ) -> float: ...
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -195,7 +204,7 @@ class LM:
         continuation: PromptLike,
         *,
         per_token: Literal[True],
-        special: bool | None = ...,
+        **options: Unpack[ScoreOptions],
     ) -> list[float]: ...
     @overload
     def score(
@@ -204,7 +213,7 @@ class LM:
         continuation: Prompts,
         *,
         per_token: Literal[False] = ...,
-        special: bool | None = ...,
+        **options: Unpack[ScoreOptions],
     ) -> list[float]: ...
     @overload
     def score(
@@ -213,7 +222,7 @@ class LM:
         continuation: Prompts,
         *,
         per_token: Literal[True],
-        special: bool | None = ...,
+        **options: Unpack[ScoreOptions],
     ) -> list[list[float]]: ...
     def score(
         self,
@@ -221,17 +230,14 @@ class LM:
         continuation: PromptLike | Prompts,
         *,
         per_token: bool = False,
-        special: bool | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> object:
         """The log-likelihood of text or ids after a prompt, or as the reply to messages. A list gives a list.
 
         per_token: gives each token's log-probability, in place of their sum.
         """
-        reader = self.runtime.reader
         given, several = as_list(continuation)
-        continuations = [reader.continuation(each, special) for each in given]
-        engine = self.runtime.engine()
-        logprobs = engine.score(reader.read(prompt, special, engine.limit), continuations)
+        logprobs = self.runtime.score(prompt, given, options)
         scores = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
 
@@ -472,10 +478,17 @@ class LM:
 
     # Caches
 
-    def context(self, capacity: int = 4096, *, keep_window: bool = True, micro_batch: int | None = None) -> Context:
+    def context(
+        self,
+        capacity: int = 4096,
+        *,
+        keep_window: bool = True,
+        micro_batch: int | None = None,
+        cache_policy: CachePolicy | str | None = None,
+    ) -> Context:
         """A new cache of `capacity` cells to decode into. Unless `keep_window`, it frees cells behind the window."""
         self.model.config.require_generation("decode")
-        return Context(self.model, capacity, self.runtime.engines.cache_dtype, keep_window, micro_batch)
+        return Context(self.model, capacity, self.runtime.engines.cache_dtype, keep_window, micro_batch, cache_policy)
 
     def save_cache(self, path: Source, notes: Mapping[str, Any] | None = None) -> None:
         """Writes the keys and values of the latest generation, and any JSON `notes`."""

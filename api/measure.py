@@ -3,22 +3,24 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
+from typing import Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
+from ..engine.option_parsing import CacheOptions
 from ..errors import InvalidArgument, NumericalError
 from .lm import LM
 
 _ROWS_AT_ONCE = 128  # of logits: 134 MB with Gemma's vocabulary
 
 
-def chunks(lm: LM, text: str, length: int) -> list[list[int]]:
+def chunks(lm: LM, text: str, length: int, may_pass_context: bool = False) -> list[list[int]]:
     """The text in consecutive chunks of at most `length` tokens, each starting with BOS if the model uses one."""
     lm.model.config.require_causal_lm("predict a plain text")
-    if not 2 <= length <= lm.model.config.context_length:
+    if length < 2 or (length > lm.model.config.context_length and not may_pass_context):
         raise InvalidArgument(f"the context must be from 2 to {lm.model.config.context_length} tokens, not {length}")
     bos = lm.tokenizer.encode("")  # empty if the model has none
     ids = lm.tokenizer.encode(text, bos=False)
@@ -45,14 +47,16 @@ def _require_finite(logits: Tensor, name: str = "the model") -> None:
         raise NumericalError(f"{name} produced NaN or infinite logits")
 
 
-def perplexity(lm: LM, chunks: Iterable[list[int]]) -> tuple[float, int]:
-    """The perplexity over every token but the first of each chunk, and the number of those tokens."""
+def perplexity(lm: LM, chunks: Iterable[list[int]], **options: Unpack[CacheOptions]) -> tuple[float, int]:
+    """The perplexity over every token but the first of each chunk, and the number of those tokens.
+
+    Under a cache policy, each token sees what it would have seen if the model had generated it.
+    """
     loss = 0.0
     count = 0
     for ids in chunks:
-        for rows, targets in log_probabilities(lm, ids):
-            loss -= rows.gather(1, targets[:, None]).double().sum().item()
-            count += len(targets)
+        loss -= lm.score(ids[:1], ids[1:], **options)
+        count += len(ids) - 1
     return perplexity_of(loss / count), count
 
 

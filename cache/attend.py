@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..errors import InvalidArgument
 from .plan import CachePlan, PoolPlan
 from .storage import Storage
@@ -29,8 +30,13 @@ class PagedAttend:
         storage, plan = self._of(layer)
         if k is not None and v is not None:
             self.write(layer, k, v)
-        has_all_queries = q.shape[1] == len(plan.lo)
-        lo, hi = (plan.lo, plan.hi) if has_all_queries else (plan.kept_lo, plan.kept_hi)
+        self._keep_queries(layer, q[0])
+        by_head = self._plan_by_head(layer)
+        if by_head is not None:
+            if edit_weights:
+                raise InvalidArgument("attention weights cannot be traced or edited while heads have different budgets")
+            return storage.attend_by_head(q[0], by_head.slots, *by_head.bounds(q.shape[1]))[None]
+        lo, hi = plan.bounds(q.shape[1])
         if edit_weights and len(lo):
             edited = storage.attend_edited(q[0], plan.slots, lo, hi, partial(self._edit_from_start, edit_weights))
             if edited is not None:
@@ -54,8 +60,26 @@ class PagedAttend:
         pool = self._store.pool_of[source]
         return pool.layers[source], self._plan[pool.number]
 
+    def _keep_queries(self, layer: int, q: Tensor) -> None:
+        """For a cache policy, if the step has one that needs them. q: [queries, heads, dim]"""
+        pools = self._store.policy_pools
+        if pools is None or len(self._plan) <= pools.queries.number or layer not in pools.queries.layers:
+            return
+        cells, _ = self._plan[pools.queries.number].bounds(len(q))
+        if len(cells):
+            kernels.store(q, pools.queries.layers[layer].tensors["keys"], cells)
+
+    def _plan_by_head(self, layer: int) -> PoolPlan | None:
+        """This layer's part of the ledger's plan, if the step has heads with different numbers of tokens."""
+        pools = self._store.policy_pools
+        if pools is None or len(self._plan) <= pools.ledger.number or layer not in pools.queries.layers:
+            return None
+        place = list(self._store.pools[0].layers).index(self._store.sources[layer])
+        write, slots, *bounds = self._plan[pools.ledger.number]
+        return PoolPlan(write, slots, *(each[:, place] for each in bounds))
+
     def _edit_from_start(self, edit: _Edit, weights: Tensor) -> Tensor | None:
         """Puts zeros for the keys behind a window, so that a token has the same index in every layer."""
-        behind = max(len(plan.slots) for plan in self._plan) - weights.shape[-1]
+        behind = max(len(plan.slots) for plan in self._plan[: len(self._store.model_pools)]) - weights.shape[-1]
         edited = edit(torch.nn.functional.pad(weights, (behind, 0)))
         return None if edited is None else edited[..., behind:]

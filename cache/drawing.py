@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .access import head_positions
 from .pool import PAGE, Pool
-from .rows import RELEASED
+from .rows import RELEASED, Rows
 from .store import Store
 
 _COLOURS = ("#2a78d6", "#e8702a", "#1a9e77", "#c2519b", "#c9a800", "#7a5fd0", "#23a9c4", "#a3623b")
@@ -24,6 +25,8 @@ _PAGES_IN_LINE = 4
 _SPAN = _PAGES_IN_LINE * (PAGE * _CELL + _GAP) - _GAP
 _MOST_SEQUENCES = 16
 _MOST_PAGES = 48
+_MOST_COMPRESSED = 2
+_HEADS_HEIGHT = 360  # that all the heads of a sequence share
 
 
 def draw(store: Store, seqs: list[int], title: str) -> str:
@@ -33,7 +36,11 @@ def draw(store: Store, seqs: list[int], title: str) -> str:
     colours = {seq: _COLOURS[seq % len(_COLOURS)] for seq in seqs}
     _draw_sequences(canvas, store, seqs[:_MOST_SEQUENCES], colours)
     canvas.more(len(seqs) - _MOST_SEQUENCES, "sequences")
-    for pool in store.pools:
+    compressed = [seq for seq in seqs if _is_compressed(store, store.get(seq))]
+    for seq in compressed[:_MOST_COMPRESSED]:
+        _draw_heads(canvas, store, seq, colours[seq])
+    canvas.more(len(compressed) - _MOST_COMPRESSED, "compressed sequences")
+    for pool in store.model_pools:
         canvas.y += _LINE / 2
         _draw_pool(canvas, pool, _cell_colours(store, pool, colours))
     canvas.y += _LINE / 2
@@ -59,6 +66,13 @@ class _Canvas:
     def box(self, x: float, width: float, fill: str, height: float = 12, outline: str = "#c9ced6") -> None:
         place = f'x="{x:.1f}" y="{self.y:.1f}" width="{width:.1f}" height="{height}"'
         self._parts.append(f'<rect {place} fill="{fill}" stroke="{outline}" stroke-width="0.5"/>')
+
+    def marks(self, pixels: np.ndarray, fill: str, height: float) -> None:
+        """Fills these columns, counted from the left edge of the plot."""
+        runs = np.split(pixels, 1 + np.flatnonzero(np.diff(pixels) > 1))
+        middle = self.y + height / 2
+        path = "".join(f"M{_LEFT + run[0]} {middle:.1f}h{len(run)}" for run in runs if len(run))
+        self._parts.append(f'<path d="{path}" stroke="{fill}" stroke-width="{height:.1f}"/>')
 
     def more(self, count: int, what: str) -> None:
         if count > 0:
@@ -90,7 +104,8 @@ def _draw_sequences(canvas: _Canvas, store: Store, seqs: list[int], colours: dic
         rows = store.get(seq)
         canvas.text(10, f"sequence {seq}" if seq < 10_000 else f"…{seq % 10**9}")
         canvas.box(_LEFT, unit * (rows.last_position + 1), _HOLE)
-        fills = np.where(store.pools[0].references[rows.cells(store.pools[0])] > 1, _SHARED, colours[seq])
+        cells = rows.cells(store.pools[0])
+        fills = np.where((cells != RELEASED) & (store.pools[0].references[cells] > 1), _SHARED, colours[seq])
         for pool in windows:
             fills[rows.cells(pool) == RELEASED] = _RELEASED
         for first, last, fill in _runs(rows.positions, fills):
@@ -100,6 +115,43 @@ def _draw_sequences(canvas: _Canvas, store: Store, seqs: list[int], colours: dic
             start = max(rows.last_position + 2 - max(windows.values()), 0)
             canvas.box(_LEFT + unit * start, unit * (rows.last_position + 1 - start), _INK, 1.5, outline="none")
         canvas.y += 7
+
+
+def _is_compressed(store: Store, rows: Rows) -> bool:
+    """Whether a policy may have left gaps in it."""
+    if store.policy_pools is None:
+        return False
+    return len(rows.with_cell(store.pools[0])) <= rows.last_position
+
+
+def _draw_heads(canvas: _Canvas, store: Store, seq: int, colour: str) -> None:
+    """A stripe for each KV head of each full layer, with the positions that it has kept."""
+    pool = store.pools[0]
+    rows = store.get(seq)
+    end = rows.last_position + 1
+    kv_heads = pool.spec.kv_heads
+    height = float(np.clip(_HEADS_HEIGHT / (len(pool.layers) * kv_heads), 1, 8))
+    canvas.y += _LINE / 2
+    canvas.text(_LEFT, f"the tokens that each KV head of sequence {seq} has kept, from position 0 to {end - 1}")
+    canvas.y += _LINE
+    label_below = 0.0
+    for layer in pool.layers:
+        if canvas.y >= label_below:
+            canvas.text(_LEFT - 8, f"layer {layer}", anchor="end")
+            label_below = canvas.y + 12
+        canvas.box(_LEFT, _SPAN, _HOLE, height * kv_heads)
+        for positions in head_positions(store, rows.select(rows.with_cell(pool)), pool, layer).T.numpy():
+            canvas.marks(_pixels(positions[positions >= 0], end), colour, height)
+            canvas.y += height
+        canvas.y += 2
+
+
+def _pixels(positions: np.ndarray, end: int) -> np.ndarray:
+    """The columns that these positions cover, where the plot's width stands for `end` of them."""
+    covered = np.zeros(_SPAN, bool)
+    covered[positions * _SPAN // end] = True  # a position may be narrower than a column
+    covered |= np.isin(np.arange(_SPAN) * end // _SPAN, positions)
+    return np.flatnonzero(covered)
 
 
 def _runs(positions: np.ndarray, fills: np.ndarray) -> Iterator[tuple[int, int, str]]:

@@ -8,9 +8,12 @@ import numpy as np
 from .attend import PagedAttend
 from .kinds.attend import PagedRecurrentAttend, PagedSeq2SeqAttend
 from .kv_cache import KVCache
-from .plan import CachePlan
+from .plan import CachePlan, NewTokens
+from .policies.eviction import close_gaps, evict
+from .policies.observing import drop_spent_queries
+from .policies.policy import CachePolicy
 from .rotation import copies_needed
-from .rows import ORIGIN
+from .rows import FIRST_CELL, ORIGIN, RELEASED, TOKEN_ID
 from .state import State, export_state, import_state, saved_cell_count
 from .step import admit, reading_plan, stepping
 from .store import live_cells
@@ -30,7 +33,7 @@ class EngineCache(KVCache):
     @property
     def windows(self) -> list[int]:
         """Of the pools whose cells can be released."""
-        return [pool.window for pool in self._unrepaired_store.pools if pool.window]
+        return [pool.window for pool in self._unrepaired_store.model_pools if pool.window]
 
     @property
     def window_cells(self) -> int:
@@ -58,6 +61,14 @@ class EngineCache(KVCache):
     def length(self, seq: int) -> int:
         return len(self._store.get(seq))
 
+    def end(self, seq: int) -> int:
+        """The position of the sequence's next token."""
+        return self._store.get(seq).last_position + 1
+
+    def token_ids(self, seq: int) -> list[int]:
+        """Of its rows. 0 stands for an id that is not known."""
+        return self._store.get(seq).table[TOKEN_ID].tolist()
+
     def serials(self, seq: int) -> np.ndarray:
         """For each row, the number that it got when it was decoded or loaded."""
         return self._store.get(seq).table[ORIGIN].copy()
@@ -76,6 +87,31 @@ class EngineCache(KVCache):
                 length = pool.resumable(store.get(seq), length, store.rows.values())
         return length
 
+    def copy_prefix(self, src: int, dst: int, length: int) -> None:
+        """Makes `dst` the first rows of `src`, without what a policy has noted about them."""
+        store = self._store
+        rows = store.get(src).select(slice(length))
+        rows.table[FIRST_CELL + len(store.model_pools) :] = RELEASED
+        self._edit("seq_cp", {dst: rows})
+
+    def hand_over(self, src: int, dst: int) -> None:
+        """Makes `dst` what `src` is, and removes `src`."""
+        store = self._store
+        store.edit({dst: store.get(src).copy(), src: store.blank_rows()})
+
+    def cut_rows(self, seq: int, start: int, stop: int) -> None:
+        """Drops these rows, and moves the later ones down into their place."""
+        rows = self._store.get(seq).copy()
+        if stop < len(rows):
+            rows.positions[stop:] -= rows.positions[stop] - rows.positions[start]
+            rows.moved = True
+        self._edit("seq_rm", {seq: rows.select(np.delete(np.arange(len(rows)), slice(start, stop)))})
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether an operation is under way, or has broken off and is not yet repaired."""
+        return self._unrepaired_store.is_changing
+
     @property
     def is_plain(self) -> bool:
         """Whether every row is just a token's keys and values."""
@@ -85,25 +121,59 @@ class EngineCache(KVCache):
     def can_rewind(self) -> bool:
         return all(pool.can_rewind for pool in self._unrepaired_store.pools)
 
+    # Self-Extend
+
+    def grouped_end(self, seq: int) -> int:
+        """The position after the last one that several rows have."""
+        positions = self._store.get(seq).positions
+        return int(positions[1:][np.diff(positions) == 0].max(initial=-1)) + 1
+
+    def group_positions(self, seq: int, start: int, count: int, group: int) -> None:
+        """Makes `count` positions from `start` on into groups of one position each, and moves the later rows down."""
+        before = self._store.get(seq).copy()
+        scaled = start * group  # so that the division leaves the first group at `start`
+        try:
+            self.seq_add(seq, start, -1, scaled - start)
+            self.seq_div(seq, scaled, scaled + count, group)
+            self.seq_add(seq, scaled + count, -1, start + count // group - (scaled + count))
+        except BaseException:
+            self._store.edit({seq: before})
+            raise
+
+    # Policies
+
+    @property
+    def obstacle_to_policies(self) -> str | None:
+        return self._unrepaired_store.obstacle_to_policies
+
+    def full_rows(self, seq: int) -> int:
+        """How many rows of the sequence have a cell in the full pool. A budget counts these."""
+        store = self._store
+        return int(np.count_nonzero(store.get(seq).cells(store.pools[0]) != RELEASED))
+
+    def drop_spent_queries(self, seq: int, policy: CachePolicy) -> None:
+        """Comes before each step under that policy."""
+        drop_spent_queries(self._store, seq, policy)
+
+    def evict(self, seqs: list[int], policy: CachePolicy) -> None:
+        """Brings these sequences down to the budget, and frees the sliding cells behind their windows."""
+        evict(self._store, seqs, policy, self.rewind_slack)
+
+    def close_gaps(self, seq: int) -> None:
+        """Numbers a compressed sequence's rows from 0, so that its positions never pass the model's context length."""
+        close_gaps(self._store, seq)
+
     # Steps
 
-    def admit(self, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
+    def admit(
+        self, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool, allow_gaps: bool = False
+    ) -> np.ndarray:
         """Checks that a whole batch can be decoded, and changes nothing. Returns its positions."""
-        return admit(self._store, seqs, positions, may_repeat)
+        return admit(self._store, seqs, positions, may_repeat, allow_gaps)
 
-    def step(
-        self,
-        seqs: np.ndarray,
-        positions: np.ndarray,
-        keep: np.ndarray,
-        horizons: np.ndarray | None = None,
-        is_source: bool = False,
-    ) -> AbstractContextManager[CachePlan]:
-        """Reserves cells for admitted tokens. The tokens join their sequences only if the block ends normally.
-
-        horizons, is_source: see `Step`.
-        """
-        return stepping(self._store, seqs, positions, keep, positions if horizons is None else horizons, is_source)
+    def step(self, tokens: NewTokens) -> AbstractContextManager[CachePlan]:
+        """Reserves cells for admitted tokens. The tokens join their sequences only if the block ends normally."""
+        return stepping(self._store, tokens)
 
     def reading_plan(self, seq: int) -> CachePlan:
         """For one query in the place of the sequence's next token. It writes nothing."""
@@ -117,8 +187,9 @@ class EngineCache(KVCache):
         return PagedSeq2SeqAttend(store, plan) if self.can_rewind else PagedRecurrentAttend(store, plan)
 
     def addresses(self) -> list[int]:
-        """Of its memory, which moves when it grows."""
-        layers = (layer for pool in self._unrepaired_store.pools for layer in pool.layers.values())
+        """Of the memory that a step reads or writes, which moves when it grows."""
+        pools = (pool for pool in self._unrepaired_store.pools if pool.spec.memory != "ledger")
+        layers = (layer for pool in pools for layer in pool.layers.values())
         return [tensor.data_ptr() for layer in layers for tensor in layer.tensors.values()]
 
     # Saved state

@@ -2,20 +2,23 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..errors import InvalidArgument
-from ..errors.checks import check_int
+from ..errors.checks import check_int, integers
+from . import access
 from .drawing import draw
 from .inspection import Usage, integrity_problems, pool_usage
 from .layout import Layout
 from .pool import PAGE, pages_for
-from .rows import ORIGIN, POSITION, RELEASED, Rows
-from .step import MAX_POSITION
+from .rows import MAX_POSITION, ORIGIN, POSITION, RELEASED, Rows
 from .store import Store
+
+Integers = Sequence[int] | np.ndarray | Tensor
 
 
 class Snapshot:
@@ -71,6 +74,14 @@ class KVCache:
         """The highest position, or -1 for an empty sequence."""
         return self._rows(seq).last_position
 
+    def read(self, seq: int, layer: int) -> access.KeysAndValues:
+        """Copies of the keys and values that this layer's attention sees. A sharing layer gives its source's."""
+        return access.read(self._store, sequence_id(seq), layer)
+
+    def write(self, seq: int, layer: int, keys: Tensor | None = None, values: Tensor | None = None) -> None:
+        """Replaces the keys, the values or both, in the shapes that `read` gives. Forks keep what they had."""
+        access.write(self._store, sequence_id(seq), layer, keys, values)
+
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> None:
         """Drops the rows in the range; from every sequence if `seq` is negative."""
         changes: dict[Hashable, Rows] = {}
@@ -98,6 +109,24 @@ class KVCache:
         """Drops every other sequence."""
         kept = sequence_id(seq)
         self._store.remove(other for other in self.seqs() if other != kept)
+
+    def seq_select(self, seq: int, rows: Integers) -> None:
+        """Keeps only these rows, given as indices or as a mask. They keep their positions and their order."""
+        held = self._rows(seq)
+        self._edit("seq_select", {sequence_id(seq): held.select(_row_mask(rows, len(held)))})
+
+    def seq_move(self, seq: int, positions: Integers) -> None:
+        """Gives each row a new position. The rows are then sorted by those."""
+        rows = self._rows(seq).copy()
+        new = integers("positions", positions)
+        if len(new) != len(rows):
+            raise InvalidArgument(f"positions has {len(new)} entries, but sequence {seq} has {len(rows)} rows")
+        outside = new[(new < 0) | (new > MAX_POSITION)]
+        if len(outside):
+            raise InvalidArgument(f"a position must be from 0 to {MAX_POSITION}, not {outside[0]}")
+        rows.positions[:] = new
+        rows.moved = True
+        self._edit("seq_move", {sequence_id(seq): rows.sorted()})
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Adds `delta` to the positions in the range. Rows that fall below 0 are dropped."""
@@ -198,8 +227,25 @@ class KVCache:
         self._edit(name, {sequence_id(seq): rows.select(rows.positions >= 0).sorted()})
 
 
-def sequence_id(seq: int) -> int:
+def sequence_id(seq: object) -> int:
     return check_int("a sequence id", seq, least=0, most=2**63 - 1)
+
+
+def _row_mask(given: Integers, count: int) -> np.ndarray:
+    """bool [count], from a mask or from indices."""
+    entries = integers("rows", given, booleans=True)
+    is_mask = np.asarray(given.cpu() if isinstance(given, Tensor) else given).dtype == bool
+    if is_mask:
+        if len(entries) != count:
+            raise InvalidArgument(f"the mask has {len(entries)} entries, but the sequence has {count} rows")
+        return entries != 0
+    outside = entries[(entries < 0) | (entries >= count)]
+    if len(outside):
+        raise InvalidArgument(f"there is no row {outside[0]}: the sequence has {count}, counted from 0")
+    uses = np.bincount(entries, minlength=count)
+    if (uses > 1).any():
+        raise InvalidArgument(f"row {uses.argmax()} is named more than once. A mask must be of booleans")
+    return uses == 1
 
 
 def _span(rows: Rows, p0: int, p1: int) -> slice:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .rows import NumberedPool, Rows
+from .rows import RELEASED, NumberedPool, Rows
 
 
 class PoolPlan(NamedTuple):
@@ -23,10 +23,40 @@ class PoolPlan(NamedTuple):
 
     @classmethod
     def of(cls, write: np.ndarray, slots: np.ndarray, lo: np.ndarray, hi: np.ndarray, keep: np.ndarray) -> "PoolPlan":
-        return cls(*(torch.from_numpy(each.astype(np.int32)) for each in (write, slots, lo, hi, lo[keep], hi[keep])))
+        return cls(
+            *(torch.from_numpy(each.astype(np.int32, order="C")) for each in (write, slots, lo, hi, lo[keep], hi[keep]))
+        )
+
+    def bounds(self, queries: int) -> tuple[Tensor, Tensor]:
+        """`lo` and `hi` for a layer with that many queries, which are all the tokens or the kept ones."""
+        return (self.lo, self.hi) if queries == len(self.lo) else (self.kept_lo, self.kept_hi)
+
+    def without_released(self) -> "PoolPlan":
+        """For a pool in which a cache policy has left some of the visible rows without a cell."""
+        slots = self.slots.numpy()
+        is_live = slots != RELEASED
+        live_before = np.append(0, np.cumsum(is_live)).astype(np.int32)
+        bounds = (
+            torch.from_numpy(live_before[each.numpy()]) for each in (self.lo, self.hi, self.kept_lo, self.kept_hi)
+        )
+        return PoolPlan(self.write, torch.from_numpy(slots[is_live]), *bounds)
 
 
-CachePlan = list[PoolPlan]  # by pool. It is made on the host, and whoever runs the step moves it to the pools' device.
+# By pool, as far as the step uses them. It is made on the host, and whoever runs the step moves it to the device.
+CachePlan = list[PoolPlan]
+
+
+@dataclass(frozen=True)
+class NewTokens:
+    """The tokens of one step. Each array but `keep` has an entry for every token."""
+
+    seqs: np.ndarray
+    positions: np.ndarray
+    keep: np.ndarray  # the indices of those that pass through every layer
+    ids: np.ndarray | None = None  # read when the step ends, so they may be filled in meanwhile
+    horizons: np.ndarray | None = None  # see `Step`; by default, their own positions
+    is_source: bool = False  # whether they are what an encoder reads
+    observed: np.ndarray | None = None  # bool: those whose queries a cache policy needs. They must be in `keep`
 
 
 @dataclass
@@ -37,9 +67,10 @@ class Step:
     counts: list[int]  # of its new tokens
     new: Rows  # of all those
     places: np.ndarray  # where in `new` each token of the batch is
-    keep: np.ndarray  # the tokens of the batch that need logits
+    keep: np.ndarray  # the tokens of the batch that pass through every layer
     horizons: np.ndarray  # for each new token, the last position that it may see in a pool that looks ahead
     is_source: bool  # whether they are what an encoder reads
+    is_observed: np.ndarray  # for each new token, whether a cache policy needs its queries
     grown: list[Rows] = field(default_factory=list)  # each sequence with its new rows, once those have cells
 
     @cached_property

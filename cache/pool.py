@@ -9,7 +9,7 @@ from torch import Tensor
 from .layout import PoolSpec
 from .plan import PoolPlan, Step
 from .rows import RELEASED, Rows
-from .storage import Storage
+from .storage import Storage, rotated
 
 PAGE = 16  # cells
 _FIRST_SIZE = 1024  # cells; memory then doubles as it is needed, up to the capacity
@@ -25,6 +25,7 @@ class Pool:
     can_rewind = True  # whether a sequence can go on from an earlier row
 
     def __init__(self, spec: PoolSpec, number: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec = spec
         self.name = spec.name
         self.number = number
         self.capacity = capacity
@@ -32,8 +33,6 @@ class Pool:
         self.window = spec.window
         if spec.window:
             self.is_sparse = True
-        self._reach = spec.reach
-        self._frequencies = spec.frequencies
         self.layers = {layer: Storage(spec, dtype, device) for layer in spec.layers}
         self.rotated_to = np.zeros(0, np.int64)  # the position that each cell's key is rotated to
         self.written_at = np.zeros(0, np.int64)  # and the one that it had when it was computed
@@ -72,9 +71,11 @@ class Pool:
         positions = step.new.positions
         starts = step.rows_below(positions - self.window + 1) if self.window else np.zeros_like(positions)
         ends = step.ends
-        if self._reach:
-            ends = step.rows_below(np.minimum(step.horizons, positions + self._reach) + 1)
-        return step.seeing(self, starts, ends)
+        if self.spec.reach:
+            ends = step.rows_below(np.minimum(step.horizons, positions + self.spec.reach) + 1)
+        plan = step.seeing(self, starts, ends)
+        may_have_evicted = self.is_sparse and not self.window
+        return plan.without_released() if may_have_evicted else plan
 
     def finish(self, step: Step) -> None:
         """Once the new rows have joined their sequences."""
@@ -126,13 +127,18 @@ class Pool:
                 cells += self.allocate(count, last).tolist()
         return cells
 
-    def take(self, cells: np.ndarray) -> None:
-        self.references[cells] = 1
+    def take(self, cells: np.ndarray, references: int = 1) -> None:
+        self.references[cells] = references
         np.add.at(self.page_use, cells // PAGE, 1)
         self.used += len(cells)
 
     def share(self, cells: np.ndarray) -> None:
         self.references += np.bincount(cells, minlength=self.size).astype(np.int32)
+
+    def hold(self, cells: np.ndarray) -> None:
+        """`share`, for cells that may have just been released."""
+        self.take(np.unique(cells[self.references[cells] == 0]), references=0)
+        self.share(cells)
 
     def release(self, cells: np.ndarray) -> None:
         cells, counts = np.unique(cells, return_counts=True)
@@ -140,6 +146,13 @@ class Pool:
         freed = cells[self.references[cells] == 0]
         np.subtract.at(self.page_use, freed // PAGE, 1)
         self.used -= len(freed)
+
+    def need_copies(self, cells: np.ndarray) -> np.ndarray:
+        """bool, for references whose contents are about to change: whether each needs a cell of its own first."""
+        distinct, first, claims = np.unique(cells, return_index=True, return_counts=True)
+        needs_copy = np.ones(len(cells), bool)
+        needs_copy[first[claims == self.references[distinct]]] = False  # if all owners change, one can keep the cell
+        return needs_copy
 
     def recount(self, cells: np.ndarray) -> None:
         """Rebuilds the counts from every reference that exists."""
@@ -176,7 +189,28 @@ class Pool:
                 tensor[index] = rows
             self.rotated_to[cells] = positions
 
-        _to_completion(write)
+        to_completion(write)
+
+    def keys_at(self, layer: int, cells: np.ndarray, positions: np.ndarray) -> Tensor:
+        """One layer's keys in their stored form, as `rotate` would leave them. Nothing changes."""
+        storage = self.layers[layer]
+        keys = storage.tensors["keys"][self.index(cells)]
+        is_stale = self.rotated_to[cells] != positions
+        stale = cells[is_stale]
+        cos, sin = self.turn(self.written_at[stale], positions[is_stale])
+        if cos.numel():
+            first = storage.unmoved_keys(self.index(stale), self._is_moved(stale))
+            keys[self.index(is_stale)] = rotated(first, cos, sin)
+        return keys
+
+    def turn(self, old: np.ndarray, new: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The cosines and sines [keys, pairs] that move keys from the old positions [keys] to the new ones."""
+        frequencies = self.spec.frequencies().detach().cpu()  # MPS has no float64
+        # The model rounds each angle to float32. Rotating by the difference of those angles keeps far shifts exact.
+        old_angles = torch.from_numpy(old)[:, None] * frequencies
+        new_angles = torch.from_numpy(new)[:, None] * frequencies
+        angles = new_angles.double() - old_angles.double()
+        return angles.cos().float().to(self.device), angles.sin().float().to(self.device)
 
     def unmoved_tensors(self, cells: np.ndarray) -> dict[str, Tensor]:
         """The rows of `tensors` for these cells, with each key at the position in `written_at`."""
@@ -194,14 +228,9 @@ class Pool:
 
     def _rotation(self, cells: np.ndarray, positions: np.ndarray) -> list[tuple[Tensor, Tensor]]:
         """Each tensor that changes if `cells` move to `positions`, with its new rows for those cells."""
-        frequencies = self._frequencies().detach().cpu()  # MPS has no float64
-        if not len(frequencies):
+        cos, sin = self.turn(self.written_at[cells], positions)
+        if not cos.numel():  # the pool has no RoPE
             return []
-        # The model rounds each angle to float32. Rotating by the difference of those angles keeps far shifts exact.
-        old = torch.from_numpy(self.written_at[cells])[:, None] * frequencies
-        new = torch.from_numpy(positions)[:, None] * frequencies
-        angles = new.double() - old.double()
-        cos, sin = angles.cos().float().to(self.device), angles.sin().float().to(self.device)
         index = self.index(cells)
         is_moved = self._is_moved(cells)
         return [change for layer in self.layers.values() for change in layer.rotation(index, is_moved, cos, sin)]
@@ -230,7 +259,7 @@ class Pool:
         self.references = np.pad(self.references, (0, size - self.size))
 
 
-def _to_completion(action: Callable[[], None]) -> None:
+def to_completion(action: Callable[[], None]) -> None:
     """Runs an action that is safe to repeat but not to leave half done. An interrupt is raised once it is complete."""
     try:
         action()

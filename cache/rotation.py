@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .pool import Pool
-from .rows import RELEASED, Rows
+from .rows import Rows
 from .store import Store
 
 
@@ -16,11 +16,9 @@ def _moved(store: Store, seqs: Iterable[int]) -> dict[int, Rows]:
 def _stale(table: Rows, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
     """The rows whose key must turn, and those among them that first need a cell of their own."""
     cells = table.cells(pool)
-    live = np.flatnonzero(cells != RELEASED)
+    live = table.with_cell(pool)
     stale = live[pool.rotated_to[cells[live]] != table.positions[live]]
-    distinct, first, claims = np.unique(cells[stale], return_index=True, return_counts=True)
-    # Where every owner has moved, one of them can keep the cell.
-    return stale, np.delete(stale, first[claims == pool.references[distinct]])
+    return stale, stale[pool.need_copies(cells[stale])]
 
 
 def _joined(sequences: dict[int, Rows]) -> Rows:
@@ -30,6 +28,13 @@ def _joined(sequences: dict[int, Rows]) -> Rows:
 def copies_needed(store: Store, seqs: Iterable[int], pool: Pool) -> int:
     moved = _moved(store, seqs)
     return len(_stale(_joined(moved), pool)[1]) if moved else 0
+
+
+def settle_one(store: Store, seq: int) -> None:
+    """`settle` outside a step, where nothing has checked that there is room for the copies."""
+    for pool in store.pools:
+        store.require_free(pool, copies_needed(store, [seq], pool))
+    settle(store, [seq])
 
 
 def settle(store: Store, seqs: Iterable[int]) -> None:

@@ -5,7 +5,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 # A row's fields. Its origin is a serial number that its copies inherit. Its cell in each pool follows.
-POSITION, ORIGIN, FIRST_CELL = range(3)
+POSITION, ORIGIN, TOKEN_ID, FIRST_CELL = range(4)
+MAX_POSITION = 2**31 - 1
 RELEASED = -1  # in place of a cell, as behind the window
 
 
@@ -46,6 +47,10 @@ class Rows:
     def live_cells(self, pool: NumberedPool) -> np.ndarray:
         cells = self.cells(pool)
         return cells[cells != RELEASED]
+
+    def with_cell(self, pool: NumberedPool) -> np.ndarray:
+        """The indices of the rows that have a cell in that pool."""
+        return np.flatnonzero(self.cells(pool) != RELEASED)
 
     def span(self, p0: int, p1: int) -> slice:
         """The rows with positions in [p0, p1). A negative bound is no bound."""

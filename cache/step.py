@@ -7,12 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from ..errors import InvalidBatch, WindowLost
-from .plan import CachePlan, PoolPlan, Step
+from .plan import CachePlan, NewTokens, PoolPlan, Step
 from .rotation import copies_needed, settle
-from .rows import ORIGIN, POSITION, RELEASED, Rows
+from .rows import MAX_POSITION, ORIGIN, POSITION, RELEASED, TOKEN_ID, Rows
 from .store import Store
-
-MAX_POSITION = 2**31 - 1
 
 
 def _by_sequence(seqs: np.ndarray) -> tuple[np.ndarray, dict[int, slice]]:
@@ -23,7 +21,9 @@ def _by_sequence(seqs: np.ndarray) -> tuple[np.ndarray, dict[int, slice]]:
     return order, {ordered.item(start): slice(start, stop) for start, stop in pairwise(bounds)}
 
 
-def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool) -> np.ndarray:
+def admit(
+    store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repeat: bool, allow_gaps: bool = False
+) -> np.ndarray:
     store.repair()
     order, groups = _by_sequence(seqs)
     ordered = np.arange(len(seqs)) if positions is None else positions[order].astype(np.int64)
@@ -32,7 +32,7 @@ def admit(store: Store, seqs: np.ndarray, positions: np.ndarray | None, may_repe
         if positions is None:
             ordered[tokens] += rows.last_position + 1 - tokens.start
         else:
-            _require_continuation(seq, rows, ordered[tokens], may_repeat)
+            _require_continuation(seq, rows, ordered[tokens], may_repeat, allow_gaps)
         if ordered.item(tokens.stop - 1) > MAX_POSITION:
             raise InvalidBatch(f"sequence {seq} would pass the largest position, {MAX_POSITION}")
         _require_windows(store, seq, first_position=ordered.item(tokens.start))
@@ -54,7 +54,7 @@ def _require_windows(store: Store, seq: int, first_position: int) -> None:
             )
 
 
-def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repeat: bool) -> None:
+def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repeat: bool, allow_gaps: bool) -> None:
     if positions[0] < 0:
         raise InvalidBatch(
             f"sequence {seq} is given the negative position {positions[0]}; its last is {rows.last_position}"
@@ -62,45 +62,68 @@ def _require_continuation(seq: int, rows: Rows, positions: np.ndarray, may_repea
     previous = np.append(rows.last_position if len(rows) else positions[0] - 1, positions[:-1])
     gaps = positions - previous
     least_gap = 0 if may_repeat else 1
-    wrong = np.flatnonzero((gaps < least_gap) | (gaps > 1))
-    if len(wrong):
-        last = previous[wrong[0]]
-        given = positions[wrong[0]]
-        expected = f"{last} or {last + 1}" if may_repeat else last + 1
-        raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}")
+    widest_gap = np.inf if allow_gaps else 1
+    wrong = np.flatnonzero((gaps < least_gap) | (gaps > widest_gap) | (positions < 0))
+    if not len(wrong):
+        return
+    last = previous[wrong[0]]
+    given = positions[wrong[0]]
+    if allow_gaps:
+        expected = f"at least {last + least_gap}"
+    else:
+        expected = f"{last} or {last + 1}" if may_repeat else f"{last + 1}"
+    advice = ". To leave a gap, pass allow_gaps=True" if given > last else ""
+    raise InvalidBatch(f"sequence {seq} ends at position {last}, so the next must be {expected}, not {given}{advice}")
 
 
 @contextmanager
-def stepping(
-    store: Store, seqs: np.ndarray, positions: np.ndarray, keep: np.ndarray, horizons: np.ndarray, is_source: bool
-) -> Iterator[CachePlan]:
-    order, groups = _by_sequence(seqs)
+def stepping(store: Store, tokens: NewTokens) -> Iterator[CachePlan]:
+    order, groups = _by_sequence(tokens.seqs)
     settle(store, groups)
     with store.changing():
-        old = [store.get(seq) for seq in groups]
-        new = store.blank_rows(len(seqs))
-        new.table[POSITION] = positions[order]
-        new.table[ORIGIN] = store.new_origins(len(seqs))[order]
-        counts = [tokens.stop - tokens.start for tokens in groups.values()]
-        step = Step(old, counts, new, order.argsort(), keep, horizons[order], is_source)
-        for pool in store.pools:
+        step = _new_step(store, tokens, order, groups)
+        pools = store.pools_in(step)
+        for pool in pools:
             pool.place(step)
-        step.grown = [rows.extended(new.table[:, tokens]) for rows, tokens in zip(old, groups.values(), strict=True)]
+        step.grown = [
+            rows.extended(step.new.table[:, own]) for rows, own in zip(step.old, groups.values(), strict=True)
+        ]
 
-        yield [pool.plan(step) for pool in store.pools]
+        yield [pool.plan(step) for pool in pools]
 
+        if tokens.ids is not None:
+            for rows, old, own in zip(step.grown, step.old, groups.values(), strict=True):
+                rows.table[TOKEN_ID, len(old) :] = tokens.ids[order[own]]
         store.rows.update(zip(groups, step.grown, strict=True))
-        for pool in store.pools:
+        for pool in pools:
             pool.finish(step)
+
+
+def _new_step(store: Store, tokens: NewTokens, order: np.ndarray, groups: dict[int, slice]) -> Step:
+    count = len(order)
+    new = store.blank_rows(count)
+    new.table[POSITION] = tokens.positions[order]
+    new.table[ORIGIN] = store.new_origins(count)[order]
+    new.table[TOKEN_ID] = 0
+    return Step(
+        old=[store.get(seq) for seq in groups],
+        counts=[own.stop - own.start for own in groups.values()],
+        new=new,
+        places=order.argsort(),
+        keep=tokens.keep,
+        horizons=new.positions if tokens.horizons is None else tokens.horizons[order],
+        is_source=tokens.is_source,
+        is_observed=np.zeros(count, bool) if tokens.observed is None else tokens.observed[order],
+    )
 
 
 def reading_plan(store: Store, seq: int) -> CachePlan:
     settle(store, [seq])
     rows = store.get(seq)
     plan = []
-    for pool in store.pools:
+    for pool in store.model_pools:
         first_row = rows.first_at(rows.last_position + 2 - pool.window) if pool.window else 0
-        slots = rows.cells(pool)[first_row:]
+        slots = rows.select(slice(first_row, None)).live_cells(pool)
         write = np.zeros(0, np.int64)
         plan.append(PoolPlan.of(write, slots, lo=np.array([0]), hi=np.array([len(slots)]), keep=np.array([0])))
     return plan

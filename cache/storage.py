@@ -20,11 +20,8 @@ class Storage:
 
     def __init__(self, spec: PoolSpec, dtype: torch.dtype, device: torch.device) -> None:
         self._value_size = spec.value_size
-        sizes = {"keys": spec.key_size, "values": spec.value_size}
-        if spec.memory == "latent":
-            del sizes["values"]
+        sizes = _tensor_sizes(spec)
         if spec.memory == "state":
-            sizes = {"state": spec.key_size}
             dtype = torch.float32  # rounding errors would add up from token to token
         require_support(dtype, device, *sizes.values())
         # Each has a row for each cell.
@@ -45,21 +42,41 @@ class Storage:
         """The keys and, unless they are a part of those, the values: [cells, kv heads, size] each."""
         return [cell_values(tensor[cells], dtype) for tensor in self.tensors.values()]
 
+    def values(self, cells: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[cells, kv heads, value size]"""
+        stored = self.tensors.get("values", self.tensors["keys"])  # a latent's first values are its value
+        return cell_values(stored[cells], dtype)[..., : self._value_size]
+
     def attend(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         """Query t of q [queries, heads, key size] sees the cells slots[lo[t]:hi[t]]. -> [queries, heads, value size]"""
-        keys = self.tensors["keys"]
+        return self._attend(q, list(self.tensors.values()), slots, lo, hi)
+
+    def attend_by_head(self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+        """`attend`, where each KV head sees other cells. lo and hi: [queries, kv heads].
+
+        The kernel is shown a pool with one head, whose cell `c * kv heads + h` is head h of the cell c. The slots count
+        in those. Each group of query heads becomes a query of its own.
+        """
+        queries, kv_heads = lo.shape
+        pools = [tensor.flatten(0, 1).unsqueeze(1) for tensor in self.tensors.values()]
+        groups = q.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(0, 1)
+        out = self._attend(groups, pools, slots, lo.T.flatten().contiguous(), hi.T.flatten().contiguous())
+        return out.unflatten(0, (kv_heads, queries)).transpose(0, 1).flatten(1, 2)
+
+    def _attend(self, q: Tensor, pools: list[Tensor], slots: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
         if "values" in self.tensors:
-            return kernels.attention(q, keys, self.tensors["values"], slots, lo, hi)
-        # A latent's first values are its value.
-        return kernels.attention(q, keys, keys, slots, lo, hi)[..., : self._value_size]
+            keys, values = pools
+            return kernels.attention(q, keys, values, slots, lo, hi)
+        (latents,) = pools
+        return kernels.attention(q, latents, latents, slots, lo, hi)[..., : self._value_size]
 
     def attend_edited(
         self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
     ) -> Tensor | None:
         """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
-        k, *values = (each[None] for each in self.read(slots, q.dtype))
-        v = values[0] if values else k[..., : self._value_size]
-        out = kernels.edited_attention(q[None], k, v, visible_slots(slots, lo, hi)[None], edit)
+        k = cell_values(self.tensors["keys"][slots], q.dtype)
+        v = self.values(slots, q.dtype)
+        out = kernels.edited_attention(q[None], k[None], v[None], visible_slots(slots, lo, hi)[None], edit)
         return None if out is None else out[0]
 
     def unmoved_keys(self, cells: Tensor, is_moved: Tensor) -> Tensor:
@@ -75,13 +92,10 @@ class Storage:
         Returns each tensor that changes, with its new rows for those cells.
         """
         first = self.unmoved_keys(cells, is_moved)
-        keys = cell_values(first)
-        size = 2 * cos.shape[-1]
-        rotated = torch.cat([keys[..., :-size], kernels.rotate(keys[..., -size:], cos, sin)], -1)
         if self.first_keys is None:
             with torch.inference_mode(False):  # or it could never be edited outside that mode
                 self.first_keys = torch.empty_like(self.tensors["keys"])
-        return [(self.first_keys, first), (self.tensors["keys"], encode_cells(rotated, first.dtype))]
+        return [(self.first_keys, first), (self.tensors["keys"], rotated(first, cos, sin))]
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         for tensor in self.all_tensors():
@@ -101,6 +115,17 @@ class Storage:
     def all_tensors(self) -> list[Tensor]:
         tensors = list(self.tensors.values())
         return tensors if self.first_keys is None else [*tensors, self.first_keys]
+
+
+Contents = list[tuple[Storage, str, Tensor]]  # of some cells, for each tensor of a pool: its owner, name and new rows
+
+
+def rotated(keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Keys [cells, kv heads, stored width] with their last values turned by the angles [cells, pairs]."""
+    values = cell_values(keys)
+    size = 2 * cos.shape[-1]
+    turned = torch.cat([values[..., :-size], kernels.rotate(values[..., -size:], cos, sin)], -1)
+    return encode_cells(turned, keys.dtype)
 
 
 def require_support(dtype: torch.dtype, device: torch.device, *sizes: int) -> None:
@@ -123,6 +148,17 @@ def can_hold(pool: Tensor, saved: Tensor) -> bool:
 
 def as_stored(pool: Tensor, saved: Tensor) -> Tensor:
     return (saved if saved.dtype == pool.dtype else encode_cells(cell_values(saved), pool.dtype)).to(pool.device)
+
+
+def _tensor_sizes(spec: PoolSpec) -> dict[str, int]:
+    match spec.memory:
+        case "latent" | "queries":  # a query is stored as a key, and so turns like one when its row moves
+            return {"keys": spec.key_size}
+        case "state":
+            return {"state": spec.key_size}
+        case "ledger":
+            return {"lag": spec.key_size, "attention": spec.key_size}
+    return {"keys": spec.key_size, "values": spec.value_size}
 
 
 def _stored_width(size: int, dtype: torch.dtype) -> int:

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache import Integers
 from ..errors import InvalidBatch
 from ..errors.checks import integers, token_ids
 from ..model import Config
-
-Integers = Sequence[int] | np.ndarray | Tensor
 
 
 @dataclass
@@ -43,6 +42,7 @@ class Inputs:
     positions: np.ndarray | None
     wanted: np.ndarray  # bool
     is_embedded: np.ndarray | None = None  # bool: which rows of `embeddings` count; by default all
+    observed: np.ndarray | None = None  # bool: the tokens whose queries a cache policy needs; by default none
 
     def select(self, part: np.ndarray) -> "Inputs":
         return replace(self, **{name: field[part] for name, field in vars(self).items() if field is not None})

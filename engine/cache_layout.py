@@ -29,7 +29,7 @@ def cache_layout(model: Backbone) -> Layout:
             memory=spec.memory,
         )
         pools.append(pool)
-    return Layout(tuple(pools), tuple(sources))
+    return Layout(tuple(pools), tuple(sources), heads=tuple(spec.heads for spec in config.attention_specs))
 
 
 def have_same_layout(a: Config, b: Config) -> bool:

@@ -1,7 +1,9 @@
 """Serves all of a model's requests from one cache. Whoever waits for a result runs the steps, for everyone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from ..errors import BadSavedState, Error, InvalidArgument, PromptTooLong
 from ..model import Backbone
-from ..scheduling import Lane, Observers, Scheduler
+from ..scheduling import Lane, Observers, Scheduler, SelfExtend
 from ..scheduling.shifts import longest_span
 from ..text import Tokenizer
 from ..text.embedding import POOLINGS
@@ -28,28 +30,35 @@ from .schema import SchemaCompiler
 
 _TEXTS_AT_ONCE = 1024  # to embed. Every step looks through all the requests that wait
 _ENCODER_BUDGET = 1024  # tokens in a step on the CPU. An encoder is small, and has no streams to hold up
-_ONLY_SCORING = Options(temperature=0, max_tokens=0)
+
+
+def new_engine(model: Backbone, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> "Engine":
+    """With a cache of its own."""
+    is_cpu_encoder = model.config.is_encoder and model.device.type == "cpu"
+    return Engine(
+        Context(model, capacity, cache_dtype, micro_batch=_ENCODER_BUDGET if is_cpu_encoder else None), tokenizer
+    )
 
 
 class Engine:
-    def __init__(self, model: Backbone, tokenizer: Tokenizer, capacity: int, cache_dtype: torch.dtype) -> None:
+    def __init__(self, context: Context, tokenizer: Tokenizer, keeps_windows: bool = False) -> None:
+        model = context.model
         config = model.config
         self.model = model
         self.config = config
         self.device = model.device
         self.tokenizer = tokenizer
-        self.limit = min(capacity, config.context_length)  # the most tokens in one sequence
         # How many ids may be sampled.
         # Ids without a piece, or without a per-layer row, are padding or stand for images and audio.
         self.sampled_vocab_size = min(len(tokenizer), config.per_layer_vocab_size or config.vocab_size)
 
-        is_cpu_encoder = config.is_encoder and self.device.type == "cpu"
-        self.context = Context(model, capacity, cache_dtype, micro_batch=_ENCODER_BUDGET if is_cpu_encoder else None)
-        self.cache = self.context.cache
-        self.scheduler = Scheduler[EngineRequest](self.cache, self.limit, self.context.micro_batch)
+        self.context = context
+        self.cache = context.cache
+        self.scheduler = Scheduler[EngineRequest](self.cache, config.context_length, context.micro_batch, keeps_windows)
+        self.limit = self.scheduler.limit  # the most tokens in one sequence
         self.executor = Executor(self.context, self.sampled_vocab_size)
 
-        self._schemas = SchemaCompiler(tokenizer, self.sampled_vocab_size)
+        self.schemas = SchemaCompiler(tokenizer, self.sampled_vocab_size)
         self._epoch = self.context.watch.epoch  # of the model that computed the prefixes
         self._lock = EngineLock()
 
@@ -61,6 +70,10 @@ class Engine:
 
     # Calls that wait for their results
 
+    def continues(self, index: int) -> bool:
+        """Whether the call's prompt with that index follows tokens that are in the cache already."""
+        return False
+
     def generate(self, prompts: list[Prompt], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
         requests = self.requests(prompts, options)
@@ -69,18 +82,13 @@ class Engine:
 
     def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
         """A bad request raises here, and not at the first piece."""
-        if options.n not in (None, 1):
-            raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
-        (request,) = self.requests([prompt], options, streamed=True)
-        return self._pieces(request)
+        return self._pieces(self._stream_request(prompt, options))
 
-    def score(self, prompt: Prompt, continuations: list[Prompt]) -> list[list[float]]:
+    def score(self, prompt: Prompt, continuations: list[Prompt], options: Options) -> list[list[float]]:
         """The log-probability of each token of each continuation."""
-        if not prompt:
-            raise InvalidArgument("the prompt is empty, and this model has no BOS to predict the first token from")
-        requests = self.requests([prompt + each for each in continuations], _ONLY_SCORING, scored_from=len(prompt))
+        requests = self._scoring_requests(prompt, continuations, options)
         self.complete(requests)
-        return [[choice.logprob for choice in request.prompt_scores] for request in requests]
+        return [request.prompt_logprobs for request in requests]
 
     def embed(
         self, prompts: list[Prompt], pooling: str, normalize: bool, dimensions: int | None = None
@@ -102,7 +110,20 @@ class Engine:
                 if request.error:
                     raise request.error
 
-    def _pieces(self, request: GenerationRequest) -> Iterator[Piece]:
+    def _stream_request(self, prompt: Prompt, options: Options) -> GenerationRequest:
+        if options.n not in (None, 1):
+            raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
+        return self.requests([prompt], options, streamed=True)[0]
+
+    def _scoring_requests(
+        self, prompt: Prompt, continuations: list[Prompt], options: Options
+    ) -> list[GenerationRequest]:
+        if not prompt:
+            raise InvalidArgument("the prompt is empty, and this model has no BOS to predict the first token from")
+        only_scoring = replace(options, temperature=0, max_tokens=0)
+        return self.requests([prompt + each for each in continuations], only_scoring, scored_from=len(prompt))
+
+    def _pieces(self, request: GenerationRequest) -> Generator[Piece, None, None]:
         with self._submitted([request], checks_weights=True):
             while True:
                 with self._lock.held():
@@ -165,10 +186,10 @@ class Engine:
         self, prompts: list[Prompt], options: Options, streamed: bool = False, scored_from: int | None = None
     ) -> list[GenerationRequest]:
         """`options.n` checked requests for each prompt, not yet submitted."""
-        self._check_options(options)
+        self.check_options(options)
         for prompt in prompts:
             self._check_prompt(prompt, options, scored_from)
-        constraint = self._schemas.compile(options.schema, options.tool_config)
+        constraint = self.schemas.compile(options.schema, options.tool_config)
         segments = self.config.segments
         requests = []
         for prompt in prompts:
@@ -179,6 +200,7 @@ class Engine:
                 request = GenerationRequest(
                     seq, prompt, segments, options, self.tokenizer, sampler, streamed, scored_from
                 )
+                request.sequence.self_extend = self._self_extend(options)
                 requests.append(request)
         return requests
 
@@ -197,12 +219,19 @@ class Engine:
         lane = Lane.BRIEF_EMBEDDING if is_brief else Lane.LONG_EMBEDDING
         return [EmbeddingRequest(next(self.scheduler.ids), prompt, segments, pooling, lane) for prompt in prompts]
 
-    def _check_options(self, options: Options) -> None:
+    def check_options(self, options: Options) -> None:
         self.config.require_generation("write or score text")
         if options.context_shift and not self.cache.is_plain:
             raise InvalidArgument("context_shift cannot take tokens out of this model's recurrent state or source")
         if options.context_shift and options.keep >= self.limit:
             raise InvalidArgument(f"keep is {options.keep}, which leaves no room in a context of {self.limit}")
+        if options.cache_policy:
+            self.context.require_support(options.cache_policy)
+            if options.context_shift and options.cache_policy.budget >= self.limit:
+                raise InvalidArgument(
+                    f"under a policy, only a budget below {self.limit} makes room, and context_shift cannot"
+                )
+        self._self_extend(options)
         if options.draft and not self.cache.can_rewind:
             raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
         highest = max(options.logit_bias, default=0)
@@ -211,6 +240,21 @@ class Engine:
                 f"logit_bias has the token id {highest}, but the model writes 0 to {self.sampled_vocab_size - 1}"
             )
 
+    def _self_extend(self, options: Options) -> SelfExtend | None:
+        if options.self_extend == 1:
+            return None
+        if not self.cache.is_plain:
+            raise InvalidArgument(f"this {self.config.architecture} model has no RoPE, which self_extend needs")
+        context_length = self.config.context_length
+        # Grouping tokens within a sliding window would bring released ones back into it.
+        window = max([options.self_extend_window or context_length // 4, *self.cache.windows])
+        rule = SelfExtend(options.self_extend, window)
+        if rule.window + rule.block >= context_length:
+            raise InvalidArgument(
+                f"a Self-Extend window of {window} leaves no room for groups in {context_length} positions"
+            )
+        return rule
+
     def _check_prompt(self, prompt: Prompt, options: Options, scored_from: int | None) -> None:
         if not prompt:
             raise InvalidArgument("the prompt is empty")
@@ -218,15 +262,24 @@ class Engine:
         segments = self.config.segments
         if scored_from is not None and scored_from <= segments.source_length(ids):
             raise InvalidArgument("this model only reads its source, and has no scores for those tokens")
-        if len(prompt) > self.limit:
-            if not options.context_shift:
-                raise PromptTooLong(f"the prompt has {len(prompt)} tokens, but the context holds {self.limit}")
+        most = self._most_tokens(options)
+        if len(prompt) > most:
+            raise PromptTooLong(f"the prompt has {len(prompt)} tokens, but the context holds {most}")
+        if len(prompt) > self.limit and options.context_shift:
             span = longest_span(prompt.identities())
             if options.keep + span > self.limit:
                 raise PromptTooLong(
                     f"a shift cannot part a span of {span} tokens, and the context holds only {self.limit}"
                 )
         segments.check(ids)
+
+    def _most_tokens(self, options: Options) -> float:
+        """In a prompt."""
+        rule = self._self_extend(options)
+        if rule:
+            return min(self.cache.capacity, rule.reach(self.config.context_length))
+        can_evict = options.cache_policy is not None and options.cache_policy.budget < self.limit
+        return math.inf if can_evict or options.context_shift else self.limit
 
     # Prefixes
 

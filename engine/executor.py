@@ -24,6 +24,7 @@ class _Entry:
     request: EngineRequest
     tokens: list[int]  # to decode, drafts included
     needs: Needs
+    observed: np.ndarray  # bool, for each of those tokens: whether a cache policy needs its queries
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Executor:
     def _entry(self, work: Work[EngineRequest]) -> _Entry:
         request = work.request
         needs = request.needs(work, self._context.cache)
-        return _Entry(request, request.sequence.tokens[work.start : work.stop] + needs.drafts, needs)
+        tokens = request.sequence.tokens[work.start : work.stop] + needs.drafts
+        return _Entry(request, tokens, needs, np.arange(work.start, work.start + len(tokens)) >= work.first_observed)
 
     def _decode(self, batch: list[_Entry], needs_logits: bool) -> tuple[Tensor | None, Tensor | None]:
         """The logits [rows, vocab] and the hidden states [rows, hidden], as far as they are needed."""
@@ -94,7 +96,7 @@ class Executor:
             rules = [request.processed(rule, logits[row], vocabulary) for row, (request, rule) in enumerate(asked)]
             pending = PendingChoices(logits, rules, vocabulary)
             if looks_ahead:
-                self._start_next_step([entry.request for entry in batch], pending)
+                self._start_next_step(batch, pending)
             choices = pending.choices
 
         outputs = {}
@@ -106,10 +108,14 @@ class Executor:
             first_row = rows.stop
         return outputs
 
-    def _start_next_step(self, requests: list[EngineRequest], pending: PendingChoices) -> None:
+    def _start_next_step(self, batch: list[_Entry], pending: PendingChoices) -> None:
+        requests = [entry.request for entry in batch]
         seqs = [request.sequence.id for request in requests]
         if self._context.cache.has_room(len(seqs), seqs):
-            logits = self._context.decode_next(np.array(seqs), lambda: [choice.token for choice in pending.choices])
+            observed = np.array([entry.observed[-1] for entry in batch])
+            logits = self._context.decode_next(
+                np.array(seqs), lambda: [choice.token for choice in pending.choices], observed
+            )
             self._early = _EarlyStep(requests, logits)
 
 
@@ -127,6 +133,7 @@ def _inputs(batch: list[_Entry]) -> Inputs:
         embeddings=None,
         positions=None,
         wanted=np.array([row in entry.needs.rows for entry in batch for row in range(len(entry.tokens))]),
+        observed=np.concatenate([entry.observed for entry in batch]),
     )
     given = [entry.request.embedding(token) for entry in batch for token in entry.tokens if is_embedded(token)]
     if not given:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
+from ..cache import CachePolicy, as_policy
 from ..errors import InvalidArgument
 from ..errors.checks import check_float, check_int
 from ..text.chat_options import ChatOptions
@@ -14,7 +15,13 @@ from .sampling.processors import LogitsProcessor, as_processors
 from .schema import schema_text
 
 
-class GenerationOptions(TypedDict, total=False):
+class CacheOptions(TypedDict, total=False):
+    cache_policy: CachePolicy | str | None
+    self_extend: int | None
+    self_extend_window: int | None
+
+
+class GenerationOptions(CacheOptions, total=False):
     """`Options` as a caller gives them, for editors. A test keeps it complete. `LM` adds `n` and `draft`."""
 
     max_tokens: int | None
@@ -51,7 +58,7 @@ def updated(options: Options, given: Mapping[str, Any]) -> Options:
 
 
 def _unknown_option(name: str) -> InvalidArgument:
-    known = [*DECLARATIONS, *ALIASES, "special", *ChatOptions.__annotations__]
+    known = [*DECLARATIONS, *ALIASES, "special", "context", "seq", *ChatOptions.__annotations__]
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
     return InvalidArgument(f"there is no option {name!r}; {hint}")
@@ -85,5 +92,6 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "stop": _stop_strings,
     "logit_bias": _biases,
     "schema": schema_text,
+    "cache_policy": as_policy,
     "logits_processor": as_processors,
 }

@@ -13,6 +13,7 @@ from ..errors import InvalidArgument
 from ..errors.checks import check_float, check_int
 
 if TYPE_CHECKING:
+    from ..cache import CachePolicy
     from ..text.tools.config import ToolConfig
     from .drafting.drafter import Drafter
     from .sampling.processors import LogitsProcessor
@@ -59,6 +60,21 @@ class Options:
     n: int | None = _option(None, "samples of each prompt", int, 1, MAX_SAMPLES, has_flag=False, per_request=False)
     context_shift: bool = _option(False, "when the context is full, drop old tokens and go on", bool, per_request=False)
     keep: int = _option(4, "first tokens that a context shift keeps", int, 0, per_request=False)
+    cache_policy: "CachePolicy | None" = _option(
+        None, "keep only so many tokens in each head of the cache", has_flag=False, per_request=False
+    )
+    self_extend: int = _option(
+        1,
+        "give this many distant tokens one position, to read past the context length; 1 is off",
+        int,
+        1,
+        1024,
+        has_flag=False,
+        per_request=False,
+    )
+    self_extend_window: int | None = _option(
+        None, "latest tokens that Self-Extend leaves ungrouped", int, 1, has_flag=False, per_request=False
+    )
     draft: "Drafter | None" = _option(
         None, "speculative decoding; the output does not change", has_flag=False, per_request=False
     )
@@ -80,6 +96,15 @@ class Options:
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
         if (self.schema is not None or self.tool_config) and self.ignore_eos:
             raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
+        if self.self_extend > 1 and (self.cache_policy or self.context_shift):
+            raise InvalidArgument("self_extend keeps every token, so it cannot go with cache_policy or context_shift")
+        if self.self_extend_window is not None and self.self_extend == 1:
+            raise InvalidArgument("self_extend_window needs self_extend")
+
+    @property
+    def passes_context_length(self) -> bool:
+        """Whether a prompt may be longer than the model's context."""
+        return self.context_shift or self.cache_policy is not None or self.self_extend > 1
 
     def without(self, tokens: Iterable[int]) -> "Options":
         """With these never sampled."""
@@ -90,6 +115,7 @@ class Options:
 DECLARATIONS: dict[str, Declaration] = {
     each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
 }
+CACHE_OPTIONS = ("cache_policy", "self_extend", "self_extend_window")  # these apply to scoring too
 ALIASES = {"repeat_penalty": "repetition_penalty"}  # llama.cpp's name
 PER_REQUEST = [*(name for name, declaration in DECLARATIONS.items() if declaration.per_request), *ALIASES]
 

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from ..engine.engine import Engine
+from ..engine.engine import Engine, new_engine
 from ..model import Backbone
 from ..text import Tokenizer
 
@@ -26,7 +26,7 @@ class Engines:
         with self._lock:
             engine = self._by_role.get(role)
             if engine is None or (engine.model, engine.config, engine.device) != (model, model.config, model.device):
-                engine = Engine(model, tokenizer, self._capacity, self.cache_dtype)
+                engine = new_engine(model, tokenizer, self._capacity, self.cache_dtype)
                 self._by_role[role] = engine
             return engine
 

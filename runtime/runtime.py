@@ -1,7 +1,7 @@
 """The owner of a loaded model, its tokenizer, its towers, its adapters and its engines."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ..convert import Checkpoint, Placement, TowerSource, build_model, build_tower, model_name, snapshot
+from ..engine.context_engine import ContextEngine
 from ..engine.drafting.choice import choose_drafter
 from ..engine.drafting.drafter import Drafter
 from ..engine.engine import Engine
 from ..engine.option_parsing import updated
-from ..engine.options import Options
+from ..engine.options import CACHE_OPTIONS, Options
 from ..engine.results import Piece
 from ..errors import BadCheckpoint, InvalidArgument
 from ..kernels.memory import require_intact
@@ -24,13 +25,14 @@ from ..model.towers import Tower
 from ..text import ChatTemplate, Messages, Tokenizer
 from ..text.chat_options import THINKING, ChatOptions, ChatSettings
 from ..text.prompt import Prompt
-from ..text.reader import PromptReader, is_chat
+from ..text.reader import PromptLike, PromptReader, is_chat
 from .adapters import AdaptersInUse
 from .closing import free
 from .engines import Engines
 
 _LEAST_CAPACITY = 32_768  # by default
 _CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
+_NOT_FOR_THE_ENGINE = (*_CHAT_OPTIONS, "special", "context", "seq")
 
 
 class Runtime:
@@ -104,6 +106,27 @@ class Runtime:
 
     # From a caller's arguments to the engine's
 
+    def engine_for(self, given: Mapping[str, Any], prompts: int = 1) -> Engine:
+        """For a call with those options and so many prompts."""
+        if given.get("context") is not None:
+            return ContextEngine(given["context"], given.get("seq"), prompts, self.engine())
+        if given.get("seq") is not None:
+            raise InvalidArgument("seq names a sequence of a context, so it needs context=")
+        return self.engine()
+
+    def plain_prompts(self, engine: Engine, prompts: Sequence[PromptLike], special: bool | None) -> list[Prompt]:
+        """Text that follows other tokens gets no BOS."""
+        return [
+            self.reader.continuation(prompt, special) if engine.continues(index) else self.reader.plain(prompt, special)
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def set_defaults(self, given: Mapping[str, Any]) -> None:
+        """For the options of every later call, as a server's flags are."""
+        defaults = updated(self._defaults, given)
+        self.engine().check_options(defaults)
+        self._defaults = defaults
+
     def options(self, given: Mapping[str, Any], chat_settings: ChatSettings | None = None) -> Options:
         """Checked, and completed with the model's defaults. chat_settings: for a chat."""
         config = self.model.config
@@ -115,7 +138,7 @@ class Runtime:
                 if given.get(name):
                     raise InvalidArgument(f"{name} goes with messages, and not with a plain prompt")
 
-        own = {name: value for name, value in given.items() if name not in (*_CHAT_OPTIONS, "special")}
+        own = {name: value for name, value in given.items() if name not in _NOT_FOR_THE_ENGINE}
         options = updated(self._defaults, own | {"draft": self._drafter(given.get("draft"))})
         vocabulary = self.engine().sampled_vocab_size
         options = options.without(token for token in self.origin.suppressed if token < vocabulary)
@@ -129,18 +152,41 @@ class Runtime:
             thinks=bool(chat_settings.variables.get(THINKING)),
         )
 
-    def prepare_chats(self, chats: list[Messages], given: Mapping[str, Any]) -> tuple[list[Prompt], Options]:
+    def prepare_chats(
+        self, engine: Engine, chats: list[Messages], given: Mapping[str, Any]
+    ) -> tuple[list[Prompt], Options]:
+        if any(map(engine.continues, range(len(chats)))):
+            raise InvalidArgument(
+                "messages are laid out as a whole conversation, so they need an empty sequence. To add a turn to this "
+                "one, pass it as text with its markers and special=True"
+            )
         chat_settings = self.reader.chat_settings(given)
         options = self.options(given, chat_settings)
-        room = None if options.context_shift else self.engine().limit
+        room = None if options.passes_context_length else engine.limit
         return [self.reader.chat(messages, chat_settings, room) for messages in chats], options
 
     def stream(self, prompt: Any, given: Mapping[str, Any]) -> Iterator[Piece]:
         """prompt: messages, or anything that `reader.plain` takes."""
-        if not is_chat(prompt):
-            return self.engine().stream(self.reader.plain(prompt, given.get("special")), self.options(given))
-        (read,), options = self.prepare_chats([prompt], given)
-        return self.engine().stream(read, options)
+        engine = self.engine_for(given)
+        return engine.stream(*self._prepare(engine, prompt, given))
+
+    def score(self, prompt: Any, continuations: Sequence[PromptLike], given: Mapping[str, Any]) -> list[list[float]]:
+        """The log-probability of each token of each continuation."""
+        unknown = given.keys() - {*CACHE_OPTIONS, "special", "context", "seq"}
+        if unknown:
+            raise TypeError(f"score has no option {min(unknown)!r}")
+        read = [self.reader.continuation(each, given.get("special")) for each in continuations]
+        engine = self.engine_for(given)
+        self.model.config.require_generation("write or score text")
+        whole, options = self._prepare(engine, prompt, given)
+        return engine.score(whole, read, options)
+
+    def _prepare(self, engine: Engine, prompt: Any, given: Mapping[str, Any]) -> tuple[Prompt, Options]:
+        if is_chat(prompt):
+            (read,), options = self.prepare_chats(engine, [prompt], given)
+            return read, options
+        (read,) = self.plain_prompts(engine, [prompt], given.get("special"))
+        return read, self.options(given)
 
     def _drafter(self, draft: object) -> Drafter | None:
         other = getattr(draft, "runtime", None)  # that of an LM

@@ -4,7 +4,19 @@ This is bookkeeping only. It knows no tensor and no model, and sees the cache th
 """
 
 from .plan import Observers, Results, StepPlan, Work
-from .request import Lane, Request, Sequence
+from .request import Base, Lane, Request, SelfExtend, Sequence
 from .scheduler import MAX_RUNNING, Scheduler
 
-__all__ = ["MAX_RUNNING", "Lane", "Observers", "Request", "Results", "Scheduler", "Sequence", "StepPlan", "Work"]
+__all__ = [
+    "MAX_RUNNING",
+    "Base",
+    "Lane",
+    "Observers",
+    "Request",
+    "Results",
+    "Scheduler",
+    "SelfExtend",
+    "Sequence",
+    "StepPlan",
+    "Work",
+]

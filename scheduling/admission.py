@@ -8,6 +8,7 @@ import numpy as np
 from .prefixes import Prefix, common_length
 from .request import Request
 from .sequence_cache import SequenceCache
+from .upkeep import first_observed
 
 WORTH_SHARING = 16  # tokens; a shorter common prefix is neither waited for nor remembered
 
@@ -21,10 +22,11 @@ class Match:
     longest: int = 0  # the most tokens in common with any prefix, even one whose window is lost
 
 
-def reusable_tokens(request: Request) -> np.ndarray:
-    """The start of its prompt. Tokens whose outputs it needs are always computed."""
+def reusable_tokens(request: Request, limit: int) -> np.ndarray:
+    """The start of its prompt. Tokens whose outputs or queries it needs are always computed."""
     tokens = request.sequence.tokens
     end = len(tokens) - 1 if request.first_awaited is None else request.first_awaited
+    end = int(min(end, first_observed(request.sequence, limit)))
     return np.array(tokens[:end], np.int64)
 
 
@@ -63,9 +65,11 @@ def wait_for_sibling(cache: SequenceCache, prompt: np.ndarray, reused: int, acti
 
 def fits(cache: SequenceCache, request: Request, match: Match, active: Sequence[Request], limit: int) -> bool:
     """Whether this request and the active ones fit in the cache, after evicting idle prefixes and paused streams."""
-    needed = min(len(request.sequence.tokens), limit) - match.usable
+    base = request.sequence.base
+    needed = min(len(request.sequence.tokens), limit) - (base.length if base else match.usable)
     for other in active:
-        needed += min(len(other.sequence.tokens), limit) - other.computed(cache)
+        backlog = len(other.sequence.tokens) - other.computed(cache)
+        needed += min(backlog, limit - cache.length(other.sequence.id))
         needed += 1  # for its next token
     if needed <= cache.free_cells:
         return True

@@ -5,17 +5,16 @@ import math
 from .plan import Observers, Work
 from .request import Lane, R, Request
 from .sequence_cache import SequenceCache
+from .upkeep import Upkeep, first_observed
 
 _SCORED_ROWS = 128  # of prompts' logits in one step: 134 MB with Gemma's vocabulary
 
 
 def plan_chunks(
-    cache: SequenceCache, starts: dict[R, int], budget: int, limit: int, observers: Observers
+    cache: SequenceCache, upkeep: Upkeep, requests: list[R], budget: int, observers: Observers
 ) -> list[Work[R]]:
-    """starts: the first token that each request must compute, oldest request first.
-
-    budget: the prompt tokens of a step. limit: the most tokens in a sequence.
-    """
+    """requests: prepared, and the oldest first. budget: the prompt tokens of a step."""
+    starts = {request: request.sequence.decoded(cache) for request in requests}
     backlogs = [len(request.sequence.tokens) - start for request, start in starts.items()]
     shares = prompt_shares(backlogs, budget)
     rows_left = _SCORED_ROWS
@@ -29,13 +28,16 @@ def plan_chunks(
             stop = _stop_under_hooks(request, start, stop, observers)
         if not cache.can_rewind:  # so a prefix can be kept only at the end of a step
             stop = min([stop, *(length for length in request.sequence.checkpoints if length > start)])
-        stop = _stop_between_segments(request, start, min(stop, limit), limit)
+        limit = upkeep.limit(request.sequence)
+        due = upkeep.next_due(request.sequence)
+        stop = _stop_between_segments(request, start, min(stop, due), limit)
         if stop == start:
             continue
         if first_scored is not None:
             rows_left = max(0, rows_left - max(0, stop - first_scored))
         may_draft = backlog == 1 and not observers.has_hooks
-        work.append(Work(request, start, stop, _room_for_drafts(request, limit) if may_draft else 0))
+        drafts = _room_for_drafts(request, due) if may_draft else 0
+        work.append(Work(request, start, stop, drafts, first_observed(request.sequence, limit)))
     return work
 
 

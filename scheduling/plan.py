@@ -1,5 +1,6 @@
 """What the scheduler and the executor hand each other in a step."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -23,6 +24,7 @@ class Work(Generic[R]):
     start: int
     stop: int
     max_drafts: int = 0
+    first_observed: float = math.inf  # from this token on, a cache policy needs the queries
 
     @property
     def cells(self) -> int:

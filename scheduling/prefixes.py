@@ -34,7 +34,7 @@ class PrefixIndex:
         if not tokens or self._cache.resumable_length(seq, len(tokens)) < len(tokens):
             return
         entry = Prefix(next(self._ids), np.array(tokens))
-        self._cache.seq_cp(seq, entry.seq, 0, len(tokens))
+        self._cache.copy_prefix(seq, entry.seq, len(tokens))
         self.adopt(entry)
 
     def adopt(self, entry: Prefix) -> None:

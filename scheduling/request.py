@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
-from .sequence_cache import SequenceCache, SwappedRows
+from .sequence_cache import Policy, SequenceCache, SwappedRows
 
 Output = TypeVar("Output")  # what a step gives a request. The scheduler only passes it on
 
@@ -18,6 +18,34 @@ class Lane(Enum):
     LONG_EMBEDDING = auto()
 
 
+@dataclass(frozen=True)
+class SelfExtend:
+    """Tokens behind the `window` latest ones share their positions in groups (Jin et al., 2024)."""
+
+    group: int
+    window: int
+
+    @property
+    def block(self) -> int:
+        """The tokens that are grouped at once: whole groups, and about a quarter of the window."""
+        return self.group * max(1, self.window // 4 // self.group)
+
+    def reach(self, context_length: int) -> int:
+        """How many tokens are sure to fit in that many positions."""
+        ungrouped = self.window + self.block
+        return ungrouped + (context_length - ungrouped) * self.group
+
+
+@dataclass
+class Base:
+    """A user's own sequence, which a request continues. Its rows are the request's first tokens."""
+
+    seq: int  # the request works in this very sequence, or else in a fork
+    length: int
+    other_cells: int  # that the request can neither use nor free
+    leaves_result: bool  # whether its sequence outlives the request
+
+
 @dataclass(eq=False)
 class Sequence:
     """A request's scheduling state."""
@@ -27,14 +55,24 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     continuation_start: int  # the first token that is scored or generated
-    keep: int | None = None  # the first tokens, which a context shift keeps. None ends the request at the limit
     max_drafts: int = 0  # guessed tokens in one step
+    base: Base | None = None
 
+    # The ways to go on in a full context. Without any, the request ends there.
+    kept_by_shift: int | None = None  # the first tokens, which a context shift keeps
+    policy: Policy | None = None
+    self_extend: SelfExtend | None = None
+
+    offset: int = 0  # the position of its next token, less that token's index
     started: bool = False
-    shifted: bool = False  # its keys and values then carry removed text, and cannot be recomputed
+    shifted: bool = False  # whether rows were moved or evicted, so that `tokens` alone no longer give its state
     shareable: bool = True  # whether its keys and values are what the present model gives for `tokens`
     swapped: SwappedRows | None = None  # a shifted sequence, while it is preempted
     checkpoints: set[int] = field(default_factory=set)  # the lengths at which it is remembered as a prefix
+
+    def decoded(self, cache: SequenceCache) -> int:
+        """How many tokens it has put into the cache, with any drafts, and whether or not a policy has evicted them."""
+        return cache.end(self.id) - self.offset
 
 
 class Request(ABC, Generic[Output]):
@@ -82,7 +120,7 @@ class Request(ABC, Generic[Output]):
         return range(cut, cut)
 
     def stop_at_limit(self) -> None:
-        """Called when it has generated more than a sequence can hold."""
+        """Called when its sequence has no room for its next token."""
         raise NotImplementedError
 
     def computed(self, cache: SequenceCache) -> int:
@@ -96,7 +134,7 @@ class Request(ABC, Generic[Output]):
             confirmed -= 1  # the cache may hold a rejected guess in the newest token's place
         if self.first_awaited is not None:
             confirmed = min(confirmed, self.first_awaited)
-        return min(cache.length(sequence.id), confirmed)
+        return min(sequence.decoded(cache), confirmed)
 
 
 R = TypeVar("R", bound=Request)

@@ -12,7 +12,7 @@ from .plan import Observers, Results, StepPlan, Work
 from .prefixes import Prefix, PrefixIndex
 from .request import Lane, Output, R
 from .sequence_cache import SequenceCache
-from .shifts import shift
+from .upkeep import Upkeep, first_observed
 
 MAX_RUNNING = 64  # in each lane
 # Sliding cells kept behind the windows, over all requests, so that a prompt can branch off in the middle of another.
@@ -22,19 +22,27 @@ RETAINED_CELLS = 2048
 class Scheduler(Generic[R]):
     """A step is `schedule`, the executor's `run`, and `update`. It may break off at any point."""
 
-    def __init__(self, cache: SequenceCache, limit: int, budget: int) -> None:
-        """limit: the most tokens in one sequence. budget: the prompt tokens of one lane in a step."""
+    def __init__(self, cache: SequenceCache, context_length: int, budget: int, keeps_windows: bool = False) -> None:
+        """budget: the prompt tokens of one lane in a step. keeps_windows: whether sliding cells are never released."""
         self.cache = cache
-        self.limit = limit
+        self.limit = min(cache.capacity, context_length)  # the most rows in one sequence
         self.budget = budget
+        self.upkeep = Upkeep(cache, context_length)
+        self._keeps_windows = keeps_windows
         self.observers = Observers()
-        self.ids = itertools.count()  # for the sequences of requests and of prefixes
+        self._users_seqs = set(cache.seqs())
+        # For the sequences of requests and of prefixes.
+        self.ids = itertools.filterfalse(self._users_seqs.__contains__, itertools.count())
         self.prefixes = PrefixIndex(cache, self.ids)
         self.waiting: list[R] = []
         self.running: list[R] = []  # oldest first
         self._in_step: list[R] | None = None  # from `schedule` to `update`: the step's requests
         self._started_early: list[R] = []  # those in a step that the executor has begun by itself
         self._suspects: list[R] = []  # they were in a step that failed, and each gets one alone
+
+    def reserve(self, seqs: list[int]) -> None:
+        """These ids belong to the user, as do the sequences that the cache had at first."""
+        self._users_seqs.update(seqs)
 
     def schedule(self) -> StepPlan[R]:
         started_early = self._started_early
@@ -48,7 +56,7 @@ class Scheduler(Generic[R]):
 
         if started_early:
             active = self._active()
-            work = [_newest_token(request) for request in started_early if request in active]
+            work = [self._newest_token(request) for request in started_early if request in active]
         else:
             work = self._make_room(self._plan_work())
         self._in_step = [each.request for each in work]
@@ -57,12 +65,11 @@ class Scheduler(Generic[R]):
     def update(self, plan: StepPlan[R], results: Results[R, Output]) -> None:
         for request, output in results.outputs.items():
             request.take(output)
-            sequence = request.sequence
-            if len(sequence.tokens) > self.limit and sequence.keep is None and not request.done:
-                request.stop_at_limit()
             self._pass_checkpoints(request)
-            retained = RETAINED_CELLS // len(self.running) if request.lane is Lane.TEXT else 0
-            self.cache.release_window(sequence.id, max(self.cache.rewind_slack, retained))
+            if not self._keeps_windows:
+                may_be_branched = request.lane is Lane.TEXT and request.sequence.base is None
+                retained = RETAINED_CELLS // len(self.running) if may_be_branched else 0
+                self.cache.release_window(request.sequence.id, max(self.cache.rewind_slack, retained))
         self.retire()
         if results.started_next:
             self._started_early = [each.request for each in plan.work]
@@ -110,7 +117,7 @@ class Scheduler(Generic[R]):
             active = self._active()
             match = admission.Match()
             if self._may_share(request):
-                prompt = admission.reusable_tokens(request)
+                prompt = admission.reusable_tokens(request, self.limit)
                 match = admission.best_match(self.cache, request, prompt[: self.limit - 1], self._known_prefixes())
                 if admission.wait_for_sibling(self.cache, prompt, match.usable, active):
                     continue
@@ -127,7 +134,8 @@ class Scheduler(Generic[R]):
         return [len(request.sequence.tokens) - request.computed(self.cache) for request in requests]
 
     def _may_share(self, request: R) -> bool:
-        return request.lane is Lane.TEXT and not request.sequence.shifted and not self.observers.needs_every_token
+        is_exact = request.sequence.base is None and not request.sequence.shifted
+        return request.lane is Lane.TEXT and is_exact and not self.observers.needs_every_token
 
     def _known_prefixes(self) -> list[Prefix]:
         """What the running requests have computed, and then the idle prefixes, newest first."""
@@ -141,10 +149,12 @@ class Scheduler(Generic[R]):
     def _start(self, request: R, match: admission.Match) -> None:
         sequence = request.sequence
         if match.prefix:
-            self.cache.seq_cp(match.prefix.seq, sequence.id, 0, match.usable)
+            self.cache.copy_prefix(match.prefix.seq, sequence.id, match.usable)
+        if sequence.base and sequence.base.seq != sequence.id and not sequence.shifted:
+            self.cache.seq_cp(sequence.base.seq, sequence.id)
         sequence.shareable = self._may_share(request)
         if not sequence.started:
-            request.reused_tokens = match.usable
+            request.reused_tokens = sequence.base.length if sequence.base else match.usable
             sequence.started = True
         if match.longest >= admission.WORTH_SHARING:  # two prompts part here, so a third may too
             sequence.checkpoints.add(match.longest)
@@ -157,24 +167,31 @@ class Scheduler(Generic[R]):
         active = self._active()
         self._suspects = [request for request in self._suspects if request in active]
         requests = self._suspects[:1] or active
+        for request in requests:
+            self._prepare(request)
         work = []
         for lane in Lane:
-            starts = {request: self._resume(request) for request in requests if request.lane is lane}
-            work += plan_chunks(self.cache, starts, self.budget, self.limit, self.observers)
+            ready = [request for request in requests if request.lane is lane and request in self.running]
+            work += plan_chunks(self.cache, self.upkeep, ready, self.budget, self.observers)
         return work
 
-    def _resume(self, request: R) -> int:
-        """Makes the request's sequence ready for more tokens. Returns how many it then holds."""
-        sequence = request.sequence
-        sequence.swapped = None
-        start = min(request.computed(self.cache), len(sequence.tokens) - 1)
-        if start < self.cache.length(sequence.id):  # it ends in rejected drafts, or in a step that was started early
-            start = self.cache.resumable_length(sequence.id, request.segment_around(start).start)
-            self.cache.seq_rm(sequence.id, start)
-        if request.segment_around(start + 1).stop <= self.limit:
-            return start
-        shift(self.cache, sequence, start)
-        return request.computed(self.cache)
+    def _prepare(self, request: R) -> None:
+        """Afterwards the request is ready for a step, or it is no longer running."""
+        while request in self.running:
+            try:
+                self.upkeep.prepare(request)
+            except CacheFull:  # a policy needs cells of its own in the place of shared ones
+                self._free_cells()
+                continue
+            except Exception as error:  # from a user's policy. It ends this request alone
+                request.error = error
+            if request.done:
+                self._remove(request)
+            return
+
+    def _newest_token(self, request: R) -> Work[R]:
+        length = len(request.sequence.tokens)
+        return Work(request, length - 1, length, first_observed=first_observed(request.sequence, self.limit))
 
     def _is_steady(self, work: list[Work[R]]) -> bool:
         if not work or len(work) < len(self._active()) or self.observers.needs_every_token:
@@ -183,7 +200,7 @@ class Scheduler(Generic[R]):
             request = each.request
             sequence = each.request.sequence
             chooses_one_token = each.stop == len(sequence.tokens) and request.first_awaited is None
-            goes_on = request.tokens_left > 1 and len(sequence.tokens) < self.limit
+            goes_on = request.tokens_left > 1 and len(sequence.tokens) < self.upkeep.next_due(sequence)
             if not (chooses_one_token and goes_on) or sequence.max_drafts:
                 return False
         return self.cache.can_rewind  # a step that was started early may have to be taken back
@@ -191,16 +208,31 @@ class Scheduler(Generic[R]):
     # Making room
 
     def _make_room(self, work: list[Work[R]]) -> list[Work[R]]:
-        """Evicts, and then preempts the youngest requests, until the step fits. The oldest always does."""
+        """Frees cells until the step fits."""
         while work:
             seqs = [each.request.sequence.id for each in work]
             if self.cache.has_room(sum(each.cells for each in work), seqs):
                 break
-            if not self._evict():
-                youngest = self.running[-1]
-                self._preempt(youngest)
-                work = [each for each in work if each.request is not youngest]
+            self._free_cells()
+            work = [each for each in work if each.request in self.running]
         return work
+
+    def _free_cells(self) -> None:
+        """Evicts, or else preempts the youngest request. One that is alone lacks room only in a user's context."""
+        if self._evict():
+            return
+        youngest = self.running[-1]
+        if len(self.running) > 1:
+            self._preempt(youngest)
+        else:
+            youngest.error = self.cache_full("the request needs more cells")
+            self._remove(youngest)
+
+    def cache_full(self, need: str) -> CacheFull:
+        return CacheFull(
+            f"{need}, but {self.cache.free_cells} of the cache's {self.cache.capacity} are free. "
+            "Remove a sequence or a snapshot, or use a larger capacity"
+        )
 
     def _evict(self) -> bool:
         """Frees the oldest idle prefix, or else the youngest paused request. Returns whether there was one."""
@@ -227,8 +259,11 @@ class Scheduler(Generic[R]):
                 self.cache.restore(sequence.swapped, {sequence.id: sequence.id})
                 break
             except CacheFull:
-                if not self._evict():
-                    return False
+                if self._evict():
+                    continue
+                if not self.running:  # so waiting would free nothing
+                    request.error = self.cache_full("the request needs more cells")
+                return False
         return True
 
     # Leaving
@@ -236,7 +271,9 @@ class Scheduler(Generic[R]):
     def _remove(self, request: R) -> None:
         self._remember(request, request.computed(self.cache))
         self.running.remove(request)
-        self.cache.seq_rm(request.sequence.id)
+        base = request.sequence.base
+        if not (request.done and base and base.leaves_result):
+            self.cache.seq_rm(request.sequence.id)
 
     def _pass_checkpoints(self, request: R) -> None:
         checkpoints = request.sequence.checkpoints
@@ -253,10 +290,5 @@ class Scheduler(Generic[R]):
     def _remove_orphans(self) -> None:
         """The last step broke off, perhaps between making a sequence and recording its owner."""
         owned = {request.sequence.id for request in self.running} | {entry.seq for entry in self.prefixes.entries}
-        for seq in set(self.cache.seqs()) - owned:
+        for seq in set(self.cache.seqs()) - owned - self._users_seqs:
             self.cache.seq_rm(seq)
-
-
-def _newest_token(request: R) -> Work[R]:
-    length = len(request.sequence.tokens)
-    return Work(request, length - 1, length)

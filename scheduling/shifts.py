@@ -18,18 +18,22 @@ class Shift(NamedTuple):
 
 def shift(cache: SequenceCache, sequence: Sequence, held: int) -> None:
     """held: how many of its tokens the cache holds."""
-    keep, dropped, recomputes = plan_shift(sequence.tokens, sequence.keep or 0, held, cache.windows, cache.rewind_slack)
+    first_tokens = sequence.kept_by_shift or 0
+    keep, dropped, recomputes = plan_shift(sequence.tokens, first_tokens, held, cache.windows, cache.rewind_slack)
+    can_recompute = sequence.base is None  # a user's own rows may have been edited
     sequence.shareable = False
     sequence.shifted = True
     try:
-        if recomputes:
+        if recomputes and can_recompute:
             cache.seq_rm(sequence.id)
-        cache.seq_rm(sequence.id, keep, keep + dropped)
-        cache.seq_add(sequence.id, keep + dropped, -1, -dropped)
+        cache.cut_rows(sequence.id, keep, keep + dropped)
         del sequence.tokens[keep : keep + dropped]
     except BaseException:  # after Ctrl-C, the rows may no longer match the tokens
-        cache.seq_rm(sequence.id)
+        if can_recompute:
+            cache.seq_rm(sequence.id)
         raise
+    finally:
+        sequence.offset = cache.end(sequence.id) - cache.length(sequence.id)
 
 
 def plan_shift(tokens: list[int], keep: int, held: int, windows: list[int], slack: int) -> Shift:

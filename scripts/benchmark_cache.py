@@ -1,4 +1,4 @@
-"""Measures the cache and the engine: memory, forks, bookkeeping, prefix reuse, Python's share, 8 bits and drafts.
+"""Measures the cache and the engine: a policy, forks, bookkeeping, prefix reuse, Python's share, 8 bits and drafts.
 
     python scripts/make_random_gguf.py /tmp/e2b-q4_k_m.gguf
     python scripts/benchmark_cache.py /tmp/e2b-q4_k_m.gguf
@@ -18,7 +18,7 @@ import numpy as np
 
 import gemma3n
 from gemma3n.api.measure import random_tokens
-from gemma3n.cache import EngineCache
+from gemma3n.cache import EngineCache, NewTokens, SnapKV
 from gemma3n.kernels.cpu import extension
 from gemma3n.kernels.devices import tokens_per_pass
 
@@ -26,6 +26,8 @@ LONG_SEQUENCE = 32_768
 SEQUENCES = 64
 REPEATED_PROMPT = 2000
 LONG_CONTEXT = 4096
+POLICY_PROMPT = 8192
+POLICY_BUDGET = 1024
 EDIT_TASK = '''Rename the variable total to amount in this code, and print the whole function.
 
 def summarise(orders, tax_rate):
@@ -52,7 +54,7 @@ def seconds(action: Callable[[], object]) -> float:
 def step_without_model(cache: EngineCache, seqs: np.ndarray) -> None:
     """All of the cache's work for one decoded batch."""
     positions = cache.admit(seqs, None, may_repeat=False)
-    with cache.step(seqs, positions, np.arange(len(seqs))):
+    with cache.step(NewTokens(seqs, positions, np.arange(len(seqs)))):
         pass
     for seq in set(seqs.tolist()):
         cache.release_window(seq, cache.rewind_slack)
@@ -141,13 +143,53 @@ def eight_bit_cache(model: str) -> None:
     )
 
 
+def cache_policy(model: str, name: str) -> None:
+    """SnapKV against no policy. The two take turns, chunk by chunk and step by step, so that noise reaches both."""
+    lm = gemma3n.load(model, "cpu")
+    policy = SnapKV(POLICY_BUDGET)
+    prompt = random_tokens(lm.model.config.vocab_size, POLICY_PROMPT)
+    plain, compressed = (lm.context(2 * POLICY_PROMPT, keep_window=False) for _ in range(2))
+    plain.decode(prompt[:8], seq=1)  # the first step of all also maps the weights
+    plain.cache.clear()
+
+    def step(context: gemma3n.Context, place: int) -> None:
+        context.decode([9], positions=[POLICY_PROMPT + place])  # given positions are never renumbered
+
+    prefill = np.zeros(2)
+    size = plain.micro_batch
+    for start in range(0, POLICY_PROMPT, size):
+        if start + size == POLICY_PROMPT:  # a policy acts after each call, and has no work before its window
+            compressed.cache_policy = policy
+        prefill += [
+            seconds(partial(each.decode, prompt[start : start + size], positions=range(start, start + size)))
+            for each in (plain, compressed)
+        ]
+    usages = [each.cache.usage() for each in (plain, compressed)]
+    own_bytes = sum(usages[1].pools[pool].bytes for pool in ("queries", "ledger"))
+    steps = [
+        [seconds(partial(step, each, place)) for each in (plain, compressed)] for place in range(4 * policy.interval)
+    ]
+    plain_decode, compressed_decode = np.sum(steps[policy.interval :], axis=0)  # with three evictions, and no recording
+
+    label = f"SnapKV({POLICY_BUDGET:,}) after {POLICY_PROMPT:,} tokens of {name}"
+    sizes = f"{usages[1].full.bytes / 1e6:.1f} MB of {usages[0].full.bytes / 1e6:.1f} MB"
+    print(f"| {label}: the full pool | {sizes}, and {own_bytes / 1e6:.1f} MB for the policy |")
+    print(f"| {label}: prefill | {prefill[1] / prefill[0]:.3f} times as long |")
+    print(f"| {label}: decode | {plain_decode / compressed_decode:.2f}x the speed |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--trained-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only-policy", action="store_true", help="measure only the cache policy")
     args = parser.parse_args()
-    lm = gemma3n.load(args.model, "cpu")
     print("| Measure | Result |\n|---|---|")
+    cache_policy(args.model, "the model")
+    cache_policy(args.trained_model, "the trained model")
+    if args.only_policy:
+        return
+    lm = gemma3n.load(args.model, "cpu")
     for measurement in (long_sequence, bookkeeping, repeated_prompt):
         measurement(lm)
     python_share(gemma3n.load(args.model, "cpu"))

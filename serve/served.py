@@ -29,7 +29,7 @@ class Served:
     def chat_requests(
         self, messages: Messages, given: dict[str, Any], streamed: bool = False
     ) -> list[GenerationRequest]:
-        prompts, options = self.runtime.prepare_chats([messages], given)
+        prompts, options = self.runtime.prepare_chats(self.engine, [messages], given)
         return self.engine.requests(prompts, options, streamed)
 
     @cached_property

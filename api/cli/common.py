@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...engine.option_parsing import updated
-from ...engine.options import DECLARATIONS, Options
+from ...engine.options import CACHE_OPTIONS, DECLARATIONS, Options
 from ...engine.results import Generation
 from ...errors import InvalidArgument, MissingExtra
 from ...files.reading import decode_text, read_bytes, read_text, user_path
@@ -106,14 +106,20 @@ def load_model(args: Namespace) -> LM:
     return lm
 
 
+def cache_options(args: Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in CACHE_OPTIONS if getattr(args, name) is not None}
+    updated(Options(), options)  # checks them now: a mistyped value should not have to wait for a download
+    return options
+
+
 def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in _OPTIONS if name in args} | more
+    options = {name: getattr(args, name) for name in _OPTIONS if name in args} | cache_options(args) | more
     if args.max_tokens is not None:  # as an option, None would mean no limit
         options["max_tokens"] = args.max_tokens
     schema = args.json_schema
     if schema is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
-    updated(Options(), options)  # checks them now: a mistyped value should not have to wait for a download
+    updated(Options(), options)  # likewise checks them early
     for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}
     return options | {name: value for name, value in for_chats.items() if value is not None}
 

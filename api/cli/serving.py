@@ -9,7 +9,7 @@ from ...convert import model_name
 from ...model import Config
 from ...serve import Served
 from ..loading import load
-from .common import load_model
+from .common import cache_options, load_model
 
 
 def served_name(args: Namespace) -> str:
@@ -17,7 +17,11 @@ def served_name(args: Namespace) -> str:
 
 
 def open_served(args: Namespace) -> Served:
-    return Served(served_name(args), load_model(args).runtime)
+    defaults = cache_options(args)
+    runtime = load_model(args).runtime
+    if defaults:
+        runtime.set_defaults(defaults)
+    return Served(served_name(args), runtime)
 
 
 def open_beside(

@@ -6,13 +6,14 @@ from .drafter import DraftInput
 
 _LONGEST_MATCH = 8
 _SHORTEST_MATCH = 2
+_SEARCHED = 32_768  # of the latest tokens, so that an endless text does not slow down
 
 
 class NgramDrafter:
     needs_hidden_state = False
 
     def guess(self, given: DraftInput, count: int) -> list[int]:
-        return ngram_draft(given.ids, count)
+        return ngram_draft(given.ids[-_SEARCHED:], count)
 
 
 def ngram_draft(tokens: list[int], count: int) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ...cache import EngineCache
-from ...errors import Error, NumericalError
+from ...errors import Error, NumericalError, PromptTooLong
 from ...model.segments import Segments
 from ...scheduling import Sequence, Work
 from ...text import Tokenizer
@@ -51,7 +51,8 @@ class GenerationRequest(EngineRequest):
             prompt.identities(),
             prompt_length=len(prompt),
             continuation_start=len(prompt) if scored_from is None else scored_from,
-            keep=options.keep if options.context_shift else None,
+            kept_by_shift=options.keep if options.context_shift and not options.cache_policy else None,
+            policy=options.cache_policy,
             max_drafts=options.draft_tokens if self._drafter else 0,
             checkpoints={len(prompt)},
         )
@@ -72,6 +73,10 @@ class GenerationRequest(EngineRequest):
     @property
     def generated_tokens(self) -> int:
         return len(self.result.tokens)
+
+    @property
+    def prompt_logprobs(self) -> list[float]:
+        return [choice.logprob for choice in self.prompt_scores]
 
     @property
     def reasoning_tokens(self) -> int:
@@ -99,7 +104,13 @@ class GenerationRequest(EngineRequest):
         return unscored.start - 1 if unscored else None  # a token's score is in its predecessor's logits
 
     def stop_at_limit(self) -> None:
-        self._reply.finish("length")
+        if self.result.tokens:
+            self._reply.finish("length")
+        else:
+            self.error = PromptTooLong(
+                f"the prompt's {self.result.prompt_tokens} tokens do not fit, even as far as the cache can drop any. "
+                "Use a larger capacity, or a smaller budget"
+            )
 
     # Before a step
 
@@ -111,7 +122,7 @@ class GenerationRequest(EngineRequest):
 
         drafts = []
         if work.stop == len(tokens):
-            history = self.ids(tokens[self._source_length :]) if self._sampler.needs_history else []
+            history = self._history() if self._sampler.needs_history else []
             try:
                 drafts = self._guess(work.max_drafts, cache)
                 rules += self._sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
@@ -135,6 +146,13 @@ class GenerationRequest(EngineRequest):
     def _unscored(self) -> range:
         """The places in the prompt whose tokens still await their score."""
         return range(self.sequence.continuation_start + len(self.prompt_scores), self.sequence.prompt_length)
+
+    def _history(self) -> list[int]:
+        """The ids that a penalty or a logits processor is given."""
+        tokens = self.sequence.tokens
+        if self.sequence.policy:  # the text may have no end. What lies before position 0 is forgotten, as in a shift
+            return self.ids(tokens[max(0, -self.sequence.offset - self.sequence.policy.budget) :])
+        return self.ids(tokens[self._source_length :])
 
     def _guess(self, count: int, cache: EngineCache) -> list[int]:
         if not count or self._drafter is None:

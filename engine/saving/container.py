@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import BadSavedState, FileAccessError
 from ...files.writing import replacing
 
-VERSION = 2
+VERSION = 2  # unless a file needs a newer one
 Tensors = Mapping[str, Tensor]
 Fields = Mapping[str, str]
 
@@ -31,13 +31,14 @@ class Container:
     noun: str  # what messages call such a file
     checksum_v1: Callable[[Tensors, Fields], str]  # in version 1, each format had its own
     advice: str = ""  # follows the message about a file that is of no use
+    newest_version: int = VERSION
 
-    def write(self, path: Path, tensors: Tensors, fields: Fields) -> None:
+    def write(self, path: Path, tensors: Tensors, fields: Fields, version: int = VERSION) -> None:
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        fields = {"format": self.format, "version": str(VERSION), **fields}
+        fields = {"format": self.format, "version": str(version), **fields}
         with replacing(path) as partial:
             try:
                 save_file(tensors, partial, fields | {"checksum": _checksum(tensors, fields)})
@@ -91,8 +92,9 @@ class Container:
         if fields.get("format") != self.format:
             raise self.refusal(f"{path} is not a {self.noun}")
         version = fields.get("version")
-        if version not in ("1", str(VERSION)):
-            raise BadSavedState(f"{path} has format version {version}, newer than {VERSION}. Upgrade gemma3n")
+        newest = self.newest_version
+        if version not in [str(known) for known in range(1, newest + 1)]:
+            raise BadSavedState(f"{path} has format version {version}, newer than {newest}. Upgrade gemma3n")
         return int(str(version))
 
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...cache import State
+from ...cache import State, has_policy_pools
 from ...errors import BadSavedState, InvalidArgument
 from ...files.reading import read_bytes, user_path
 from ...files.writing import check_replaceable
 from ...model import Backbone
-from .container import Container, Fields, Tensors, tensor_bytes
+from .container import VERSION, Container, Fields, Tensors, tensor_bytes
 from .fingerprint import fingerprint, fingerprint_v1
 
 FilePath = str | os.PathLike[str]
@@ -27,7 +27,8 @@ def _checksum_v1(state: Tensors, fields: Fields) -> str:
     return f"{crc:08x}"
 
 
-_CACHE = Container("gemma3n-cache", "saved cache", _checksum_v1)
+_WITH_POLICY = 3  # the version of a file whose sequences a cache policy has worked on
+_CACHE = Container("gemma3n-cache", "saved cache", _checksum_v1, newest_version=_WITH_POLICY)
 
 
 def write_state(path: FilePath, model: Backbone, state: State, notes: Mapping[str, Any] | None = None) -> None:
@@ -41,7 +42,8 @@ def write_state(path: FilePath, model: Backbone, state: State, notes: Mapping[st
     check_replaceable([path], force=True, objection=holds_weights)
     if "messages" not in (notes or {}):  # a session has its own rule
         check_replaceable([path], force=True, objection=_holds_more_than_a_cache)
-    _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes})
+    version = _WITH_POLICY if has_policy_pools(state) else VERSION
+    _CACHE.write(path, state, {"model": fingerprint(model), "notes": written_notes}, version)
 
 
 def read_state(path: FilePath, model: Backbone) -> tuple[State, dict[str, Any]]:

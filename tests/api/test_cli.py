@@ -292,3 +292,23 @@ def test_help_needs_no_torch():
 def test_the_generate_script(cli):
     run = subprocess.run([sys.executable, ROOT / "scripts/generate.py", "Hi", *GREEDY], capture_output=True, text=True)
     assert run.stdout == cli("generate", "Hi", *GREEDY).out
+
+
+def test_a_cache_policy_reaches_generate_chat_perplexity_and_batch(cli, demo, tmp_path):
+    text = "To be, or not to be, that is the question. " * 8
+    options = {"temperature": 0, "max_tokens": 12, "cache_policy": "snapkv:8"}
+    flags = ["--temperature", 0, "-n", 12, "-m", "demo", "--cache-policy", "snapkv:8"]
+    expected = demo.chat([user(text.strip())], **options)
+    assert expected.logprobs != demo.chat([user(text.strip())], **options | {"cache_policy": None}).logprobs
+    assert json.loads(cli("generate", text.strip(), "--json", *flags).out)["logprobs"] == expected.logprobs
+    assert expected.text in cli("chat", *flags, stdin=text.strip().encode()).out
+
+    (tmp_path / "in").write_text(json.dumps({"messages": [user(text.strip())]}))
+    cli("batch", tmp_path / "in", tmp_path / "out", *flags)
+    assert json.loads((tmp_path / "out").read_text())["text"] == expected.text
+    assert "cache_policy" in cli("batch", tmp_path / "in", tmp_path / "out", *flags[:-1], "h2o:8", status=1).err
+
+    ids = demo.tokenizer.encode(text)
+    found = json.loads(cli("perplexity", "--json", *flags[4:], stdin=text.encode()).out)["perplexity"]
+    assert math.log(found) == pytest.approx(-demo.score(ids[:1], ids[1:], cache_policy="snapkv:8") / (len(ids) - 1))
+    assert "NAME:BUDGET" in cli("serve", "-m", "absent.gguf", "--port", 0, "--cache-policy", "snapkv", status=1).err

@@ -6,9 +6,8 @@ GEMMA3N_MACHINE_EXAMPLES=2000 makes it a run of over 100,000 operations.
 import os
 import sys
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,10 +22,11 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from interrupts import interrupted_at
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.cache import KVCache, Layout, PoolSpec, pool
+from gemma3n.cache import KVCache, Layout, NewTokens, PoolSpec, pool
 from gemma3n.cache.attend import PagedAttend
 from gemma3n.cache.state import export_state, import_state
 from gemma3n.cache.step import admit, stepping
@@ -50,7 +50,6 @@ POOLS = [
     for i, (kind, window) in enumerate(WINDOWS.items())
 ]
 LAYOUT = Layout(tuple(POOLS), sources=(0, 1, 2) * 2)
-CACHE_SOURCE = str(Path(pool.__file__).parent)
 SEQ, BOUND = st.integers(0, 3), st.integers(-1, 14)
 INTERRUPT = st.none() | st.none() | st.integers(0, 250)
 tally = Counter()
@@ -81,27 +80,6 @@ def within(row, p0, p1):
     return row.position >= p0 and (p1 < 0 or row.position < p1)
 
 
-@contextmanager
-def interrupted_at(line):
-    """Raises KeyboardInterrupt before the given line, counted over all that the cache executes."""
-    left = [line]
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(CACHE_SOURCE):
-            return None
-        left[0] -= event == "line"
-        if left[0] < 0:
-            raise KeyboardInterrupt  # which also ends the tracing
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(previous if line is None else trace)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
-
-
 class CacheMachine(RuleBasedStateMachine):
     @initialize(capacity=st.sampled_from([13, 40, 90]), seed=st.integers(0, 2**32))
     def start(self, capacity, seed):
@@ -126,13 +104,13 @@ class CacheMachine(RuleBasedStateMachine):
             self.agrees_with_the_lists()
             self.decode(self.random.integers(0, 4, self.random.integers(1, 7)).tolist(), False, None)
 
-    @rule(seqs=st.lists(SEQ, min_size=1, max_size=9), repeat=st.booleans(), interrupt=INTERRUPT)
-    def decode(self, seqs, repeat, interrupt):
+    @rule(seqs=st.lists(SEQ, min_size=1, max_size=9), repeat=st.booleans(), interrupt=INTERRUPT, gap=st.integers(0, 2))
+    def decode(self, seqs, repeat, interrupt, gap=0):
         tally["decode"] += 1
         after, new = {seq: list(rows) for seq, rows in self.lists.items()}, []
         for index, seq in enumerate(seqs):
             last = max((row.position for row in after[seq]), default=-1)
-            position = last if repeat and index % 2 and last >= 0 else last + 1
+            position = last if repeat and index % 2 and last >= 0 else last + 1 + gap
             new.append(Row(position, object(), self.random.normal(size=(3, 2, DIM))))
             after[seq].append(new[-1])
         lost = any(
@@ -143,7 +121,7 @@ class CacheMachine(RuleBasedStateMachine):
         seqs, positions = np.array(seqs), np.array([row.position for row in new])
         usage, store = self.cache.usage(), self.cache._store
         try:
-            admit(store, seqs, positions, may_repeat=repeat)
+            admit(store, seqs, positions, may_repeat=repeat, allow_gaps=gap > 0)
         except gemma3n.WindowLost:
             tally["(window lost)"] += 1
             assert lost and self.cache.usage() == usage
@@ -172,7 +150,7 @@ class CacheMachine(RuleBasedStateMachine):
             return outputs
 
         try:
-            with interrupted_at(interrupt), stepping(store, seqs, positions, keep, positions, False) as plan:
+            with interrupted_at(interrupt), stepping(store, NewTokens(seqs, positions, keep)) as plan:
                 outputs = model(plan)
         except KeyboardInterrupt:
             tally["(interrupted)"] += 1
@@ -212,6 +190,67 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(seq=SEQ, p0=BOUND, p1=BOUND, d=st.integers(1, 3), interrupt=INTERRUPT)
     def seq_div(self, seq, p0, p1, d, interrupt):
         self.move("seq_div", seq, p0, p1, d, lambda position: position // d, interrupt)
+
+    def in_order(self, seq):
+        """Rows at one position have no order of their own, so the cache's is taken, by the value that each holds."""
+        rows = list(self.lists[seq])
+        found = self.cache.read(seq, 1)
+        ordered = []
+        for position, value, is_released in zip(
+            found.positions.tolist(), found.values[:, 0].numpy(), self.released(seq), strict=True
+        ):
+            alike = [row for row in rows if row.position == position and np.allclose(row.kv[1, 1], value, atol=1e-5)]
+            ordered.append(next(row for row in alike if row.released == is_released))
+            rows.remove(ordered[-1])
+        return ordered
+
+    def released(self, seq):
+        live = {WINDOWS[KINDS[layer]]: self.cache.read(seq, layer).rows.tolist() for layer in (0, 2)}
+        return [{window for window in live if row not in live[window]} for row in range(len(self.lists[seq]))]
+
+    @rule(seq=SEQ, as_mask=st.booleans(), interrupt=INTERRUPT)
+    def seq_select(self, seq, as_mask, interrupt):
+        rows = self.in_order(seq)
+        mask = self.random.random(len(rows)) < 0.7
+        given = mask if as_mask else self.random.permutation(np.flatnonzero(mask))
+        left = [row for row, stays in zip(rows, mask, strict=True) if stays]
+        self.attempt("seq_select", interrupt, lambda: self.cache.seq_select(seq, given), {seq: left})
+
+    @rule(seq=SEQ, interrupt=INTERRUPT)
+    def seq_move(self, seq, interrupt):
+        positions = self.random.integers(0, 15, len(self.lists[seq])).tolist()
+        moved = [replace(row, position=new) for row, new in zip(self.in_order(seq), positions, strict=True)]
+        self.attempt("seq_move", interrupt, lambda: self.cache.seq_move(seq, positions), {seq: moved})
+
+    @rule(seq=SEQ, layer=st.integers(0, 5), interrupt=INTERRUPT)
+    def read_and_write(self, seq, layer, interrupt):
+        tally["write"] += 1
+        kind, rows = KINDS[layer], self.in_order(seq)
+        found = self.cache.read(seq, layer)
+        places = [place for place, row in enumerate(rows) if WINDOWS[kind] not in row.released]
+        assert found.rows.tolist() == places
+        keys, values = found.keys.clone(), found.values.clone()
+        for index, place in enumerate(places):
+            row = rows[place]
+            key, value = row.kv[layer % 3]
+            np.testing.assert_allclose(
+                [keys[index, 0], values[index, 0]], [rotated(key, row.position, kind), value], atol=2e-4
+            )
+            if self.random.random() < 0.4:
+                rows[place] = replace(row, kv=self.random.normal(size=(3, 2, DIM)))
+                rows[place].kv[np.arange(3) != layer % 3] = row.kv[np.arange(3) != layer % 3]
+                key, value = rows[place].kv[layer % 3]
+                keys[index, 0], values[index, 0] = torch.tensor(rotated(key, row.position, kind)), torch.tensor(value)
+        with suppress(KeyboardInterrupt, gemma3n.CacheFull), interrupted_at(interrupt):
+            self.cache.write(seq, layer, keys, values)
+        after = self.cache.read(seq, layer)
+        is_done = torch.equal(after.values, values)
+        assert torch.equal(after.keys, keys if is_done else found.keys) and (
+            is_done or torch.equal(after.values, found.values)
+        )
+        assert is_done or interrupt is not None or self.cache.usage().full.cells + len(rows) > self.cache.capacity
+        if is_done:
+            self.lists[seq] = rows
 
     @precondition(lambda self: sum(map(len, self.lists.values())) > 12)
     @rule(interrupt=INTERRUPT)
@@ -298,4 +337,7 @@ def test_the_cache_is_a_list_of_rows_per_sequence(monkeypatch):
     examples = int(os.environ.get("GEMMA3N_MACHINE_EXAMPLES", 100))
     run_state_machine_as_test(CacheMachine, settings=settings(max_examples=examples, stateful_step_count=60))
     print(sum(count for name, count in tally.items() if name[0] != "("), "operations:", dict(tally))
-    assert all(tally[outcome] for outcome in ("(interrupted)", "(full)", "(window lost)", "load", "rollback"))
+    assert all(
+        tally[outcome]
+        for outcome in ("(interrupted)", "(full)", "(window lost)", "load", "rollback", "write", "seq_move")
+    )

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import gemma3n
 from gemma3n import kernels
-from gemma3n.cache import EngineCache, Layout, PoolSpec
+from gemma3n.cache import EngineCache, Layout, NewTokens, PoolSpec
 
 SEQ, BOUND, FREQUENCIES = st.integers(0, 2), st.integers(-1, 9) | st.just(-1), torch.tensor([0.7, 0.2])
 tally = Counter()
@@ -84,7 +84,7 @@ class Machine(RuleBasedStateMachine):
             self.lists[seq] = [*self.lists[seq], new[-1]]
         positions = self.cache.admit(np.array(seqs), None, may_repeat=False)
         assert positions.tolist() == [row.position for row in new]
-        with self.cache.step(np.array(seqs), positions, np.arange(len(seqs)), is_source=is_source) as plan:
+        with self.cache.step(NewTokens(np.array(seqs), positions, np.arange(len(seqs)), is_source=is_source)) as plan:
             self.check_step(self.cache.attend(plan), seqs, new)
 
     def edit(self, name, arguments, seq, rows):

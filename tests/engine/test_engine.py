@@ -48,9 +48,9 @@ def steps(monkeypatch):
     """Every batch that is decoded."""
     batches, decode = [], Context.decode_validated
 
-    def spy(self, batch, hidden=False):
+    def spy(self, batch, **options):
         batches.append(batch)
-        return decode(self, batch, hidden)
+        return decode(self, batch, **options)
 
     monkeypatch.setattr(Context, "decode_validated", spy)
     return batches

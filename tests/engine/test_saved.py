@@ -9,9 +9,11 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoints import W, random_ids, reference_logits, relative_error
+from eviction import Pyramid
 from places import DATA
 
 import gemma3n
+from gemma3n.cache import H2O
 from gemma3n.engine.saving.saved import read_state, write_state
 
 IDS = random_ids(3 * W)
@@ -88,7 +90,7 @@ def test_a_bad_file_is_refused_and_the_live_cache_is_unchanged(exact, fresh, fol
         (lambda: bad.write_bytes(b""), "cut short"),
         (lambda: bad.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]), "checksum"),
         (lambda: bad.write_bytes(with_metadata(good, model="0")), "checksum"),
-        (lambda: bad.write_bytes(with_metadata(good, version="3")), "format version 3.*Upgrade"),
+        (lambda: bad.write_bytes(with_metadata(good, version="4")), "format version 4.*Upgrade"),
         (lambda: bad.write_bytes((folders["gemma3n"] / "model.safetensors").read_bytes()), "not a saved cache"),
         (lambda: tuned.context().save(bad), "another model"),
         (lambda: gemma3n.load("demo").context().save(bad), "another model"),
@@ -153,6 +155,18 @@ def test_stored_files_still_open(version):
     lm.model.norm.weight.data *= 2
     with pytest.raises(gemma3n.BadSavedState, match="another model"):
         saved.load(DATA / f"cache-v{version}-context.safetensors")
+
+
+def test_a_stored_file_from_under_policies_still_opens():
+    lm, policies = gemma3n.load(DATA / "cache-v1-model.gguf"), [H2O(12, interval=4), Pyramid(12, window=3)]
+    for seq, policy in enumerate(policies):
+        saved, rebuilt = lm.context(cache_policy=policy), lm.context(cache_policy=policy)
+        saved.load(DATA / "cache-v3-context.safetensors")
+        rebuilt.decode(list(range(10, 40)), seq)
+        rebuilt.decode([40], seq)
+        assert saved.cache.token_ids(seq) == rebuilt.cache.token_ids(seq)
+        for token in range(41, 50):
+            torch.testing.assert_close(saved.decode([token], seq), rebuilt.decode([token], seq), rtol=0, atol=5e-3)
 
 
 @pytest.mark.filterwarnings("ignore:llama.cpp")

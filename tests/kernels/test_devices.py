@@ -19,7 +19,7 @@ import gemma3n
 from gemma3n import kernels
 from gemma3n.api.cli import main
 from gemma3n.api.loading import open_source
-from gemma3n.cache import EngineCache
+from gemma3n.cache import EngineCache, NewTokens
 from gemma3n.convert.build import Placement, build_model
 from gemma3n.engine import runner
 from gemma3n.engine.cache_layout import cache_layout
@@ -115,7 +115,7 @@ def planned_step(lm, tokens, keep):
     context = lm.context()
     context.decode(IDS)
     arrays = np.array(random_ids(tokens)), np.arange(tokens) + len(IDS), np.array(keep, np.int64)
-    with context.cache.step(np.zeros(tokens, np.int64), *arrays[1:]) as plan:
+    with context.cache.step(NewTokens(np.zeros(tokens, np.int64), *arrays[1:])) as plan:
         pass
     return StepInputs(*map(torch.from_numpy, arrays), plan)
 

@@ -4,8 +4,10 @@ import families
 import pytest
 import torch
 from checkpoints import PIECES, W, gguf_contents, random_ids, reference_logits, relative_error, write_gguf
+from eviction import Lopsided, MaskedModel
 
 import gemma3n
+from gemma3n.cache import SnapKV
 from gemma3n.kernels.jit.recording import Recording
 from gemma3n.kernels.jit.rowwise.fused_kernel import fused_rowwise
 from gemma3n.model.base import Block
@@ -147,3 +149,14 @@ def test_training_unpacks_with_the_kernels_in_both_directions(gpu, packed, monke
     counts = [sum(name.startswith("unpack") for name in names) for names in unpacked]
     assert min(counts[:2]) >= 5 * model.config.layers and counts[2:] == [0, 0]
     assert relative_error(*gradients) < 1e-3
+
+
+@pytest.mark.parametrize("policy", [SnapKV(8, window=3), Lopsided(8, sinks=2)], ids=repr)
+def test_a_cache_policy_matches_the_masked_forward(gpu, replayed, folders, policy):
+    ids = random_ids(W + 6)
+    parts = (ids[:-2], ids[-2:-1], ids[-1:])
+    context = gemma3n.load(folders["gemma3n"], gpu.device, torch.float32).context(cache_policy=policy)
+    found = torch.cat([context.decode(part) for part in parts]).cpu()
+    oracle = MaskedModel(gemma3n.load(folders["gemma3n"], "cpu", torch.float32).model, policy)
+    expected = [oracle.read(part, is_prompt=len(part) > 1)[-1] for part in parts]
+    assert relative_error(found, torch.stack(expected)) < 1e-4 and len(replayed) == 3

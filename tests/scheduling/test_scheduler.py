@@ -49,11 +49,10 @@ class ListCache:
     def seq_rm(self, seq, p0=0, p1=None):
         del self.rows.setdefault(seq, [])[p0:p1]
 
-    def seq_cp(self, src, dst, p0, p1):
-        self.rows[dst] = self.rows[src][p0:p1]
+    def copy_prefix(self, src, dst, length):
+        self.rows[dst] = self.rows[src][:length]
 
-    def seq_add(self, seq, p0, p1, delta):
-        """A row's position is its place in the list."""
+    cut_rows, end = seq_rm, length  # a row's position is its place in the list
 
     def release_window(self, seq, slack):
         pass
@@ -138,7 +137,7 @@ PROMPTS = st.tuples(st.integers(0, 30), st.lists(st.integers(0, 2), min_size=1, 
 
 @given(st.lists(PROMPTS, min_size=1, max_size=6), st.sampled_from([60, 90, 999]), st.integers(1, 40), st.data())
 def test_any_requests_get_what_they_would_alone_though_steps_break_off(asked, capacity, budget, data):
-    scheduler = Scheduler(ListCache(capacity), limit=60, budget=budget)
+    scheduler = Scheduler(ListCache(capacity), context_length=60, budget=budget)
     prompts = [[*range(shared), *own] for shared, own, _ in asked]
     requests = [submit(scheduler, prompt, count) for prompt, (*_, count) in zip(prompts, asked, strict=True)]
     for event in data.draw(st.lists(st.sampled_from(["step", "schedule only", "no update", "pause"]), max_size=12)):
@@ -158,7 +157,7 @@ def test_any_requests_get_what_they_would_alone_though_steps_break_off(asked, ca
 
 
 def test_the_oldest_prompt_gets_a_quarter_and_the_shortest_the_rest():
-    scheduler = Scheduler(ListCache(999), limit=999, budget=16)
+    scheduler = Scheduler(ListCache(999), context_length=999, budget=16)
     for first, length in enumerate([100, 20, 5]):
         submit(scheduler, [first] * length, 1)
     assert step(scheduler) == [(0, 4), (0, 7), (0, 5)]
@@ -166,7 +165,7 @@ def test_the_oldest_prompt_gets_a_quarter_and_the_shortest_the_rest():
 
 def test_a_common_prompt_is_computed_once_unless_something_must_see_every_token():
     for observers, reused in [(Observers(), 39), (Observers(needs_every_token=True), 0)]:
-        scheduler = Scheduler(ListCache(999), limit=999, budget=64)
+        scheduler = Scheduler(ListCache(999), context_length=999, budget=64)
         scheduler.observers = observers
         requests = [submit(scheduler, range(40), 3) for _ in range(3)]
         run(scheduler)
@@ -174,7 +173,7 @@ def test_a_common_prompt_is_computed_once_unless_something_must_see_every_token(
 
 
 def test_the_youngest_gives_way():
-    scheduler = Scheduler(ListCache(24), limit=24, budget=64)
+    scheduler = Scheduler(ListCache(24), context_length=24, budget=64)
     old, young = submit(scheduler, [1] * 8, 12), submit(scheduler, [2] * 8, 12)
     while not scheduler.waiting or not young.output:
         step(scheduler)
@@ -182,15 +181,15 @@ def test_the_youngest_gives_way():
 
 
 def test_a_sequence_ends_or_shifts_at_the_limit():
-    scheduler = Scheduler(ListCache(20), limit=12, budget=64)
-    ending, shifting = submit(scheduler, [1] * 8, 30), submit(scheduler, [7, 8, 9], 30, keep=2)
+    scheduler = Scheduler(ListCache(20), context_length=12, budget=64)
+    ending, shifting = submit(scheduler, [1] * 8, 30), submit(scheduler, [7, 8, 9], 30, kept_by_shift=2)
     run(scheduler)
     assert (len(ending.output), len(shifting.output)) == (5, 30)
     assert shifting.sequence.tokens[:2] == [7, 8] and shifting.sequence.tokens[-5:] == shifting.output[-5:]
 
 
 def test_no_step_splits_a_segment():
-    scheduler = Scheduler(ListCache(99), limit=99, budget=8)
+    scheduler = Scheduler(ListCache(99), context_length=99, budget=8)
     request = submit(scheduler, range(30), 1)
     request.segment_around = lambda cut: range(5, 20) if 5 < cut < 20 else range(cut, cut)
     assert run(scheduler) == [[(0, 5)], [(5, 20)], [(20, 28)], [(28, 30)]]
@@ -205,7 +204,7 @@ def test_drafts_get_room_within_the_limits(count, limit, room):
 
 
 def test_a_failed_step_is_repeated_one_request_at_a_time():
-    scheduler = Scheduler(ListCache(99), limit=99, budget=64)
+    scheduler = Scheduler(ListCache(99), context_length=99, budget=64)
     requests = [submit(scheduler, [first] * 3, 4) for first in range(3)]
     while scheduler.running or scheduler.waiting:
         plan = scheduler.schedule()

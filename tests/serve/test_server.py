@@ -18,9 +18,12 @@ import pydantic
 import pytest
 import torch
 from places import ROOT
+from serving import running
 
 import gemma3n
 from gemma3n.api.cli import main
+from gemma3n.api.cli.flags.arguments import parse
+from gemma3n.api.cli.serving import open_served
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 LOAD = run_path(str(ROOT / "scripts" / "benchmark_server.py"))
@@ -351,3 +354,12 @@ def test_ctrl_c_ends_it_without_a_traceback(presses):
         finally:
             process.kill()
         assert "Traceback" not in process.stderr.read()
+
+
+def test_the_servers_cache_policy_applies_to_every_request_and_lifts_the_limit():
+    flags = parse(["serve", "-m", "demo", "--capacity", "400", "--cache-policy", "h2o:32"])
+    lm, prompt = gemma3n.LM(open_served(flags).runtime), [9, 10, 11] * 200
+    with running(lm) as server:
+        _, answer = server.post("/v1/completions", {"prompt": prompt, "temperature": 0, "max_tokens": 9})
+    expected = gemma3n.load("demo", capacity=400).generate(prompt, temperature=0, max_tokens=9, cache_policy="h2o:32")
+    assert answer["choices"][0]["text"] == expected.text

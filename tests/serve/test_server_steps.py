@@ -65,9 +65,10 @@ def answer(connection):
         return response.status, response.read().decode()
 
 
-def assert_only_prefixes_remain(idle):
+def assert_only_prefixes_remain(stepped):
+    idle = stepped.scheduler
     until(lambda: not idle.running and not idle.waiting)
-    idle.forget_prefixes()
+    stepped.lm.clear_cache()  # which waits for the step that is retiring the last request
     usage = idle.cache.usage()
     assert usage.full.pages == usage.sliding.pages == 0
 
@@ -83,7 +84,7 @@ def test_work_stops_within_a_step_of_the_client_leaving(stepped, steps, stream):
     connection.close()
     until(lambda: request.cancelled)
     stepped.allow(100)
-    assert_only_prefixes_remain(stepped.scheduler)
+    assert_only_prefixes_remain(stepped)
     assert stepped.started == steps + 1 and bool(request.result.tokens) == bool(steps)
 
 
@@ -100,7 +101,7 @@ def test_a_client_that_leaves_the_queue_costs_nothing(stepped, stream):
     until(lambda: request.cancelled)
     stepped.allow(100)
     assert answer(first)[0] == 200 and not request.sequence.started and stepped.started == 12
-    assert_only_prefixes_remain(stepped.scheduler)
+    assert_only_prefixes_remain(stepped)
 
 
 def test_a_full_queue_is_a_429_without_waiting_for_a_step(stepped):
@@ -134,7 +135,7 @@ def test_one_requests_fault_never_touches_another(stepped, fault, stream):
     error = json.loads(body.removeprefix("data: "))["error"]
     assert status == (200 if stream else 500) and error["type"] == "server_error" and "secret" not in body
     assert ("NaN" in error["message"]) == (fault == "nan")
-    assert_only_prefixes_remain(stepped.scheduler)
+    assert_only_prefixes_remain(stepped)
 
 
 def test_a_request_with_many_samples_leaves_room_for_others(stepped, monkeypatch):

@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_text(perplexity)
     perplexity.add_argument("--json", action="store_true", help="print JSON")
     _add_model(perplexity)
+    _add_long_texts(perplexity)
 
     _add_embedding(command("embed", "print a vector for each text or image, as JSON Lines"))
 
@@ -314,7 +315,17 @@ def _add_engine(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         "--chat-template", metavar="NAME|FILE", help="gemma, gemma4, gemma4-large, chatml, rwkv-world or a Jinja file"
     )
     model.add_argument("-c", "--capacity", type=positive, metavar="N", help="tokens held (default: the model's limit)")
+    _add_long_texts(command)
     return model
+
+
+def _add_long_texts(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("long texts")
+    names = "snapkv, h2o or streamingllm, as in snapkv:256"
+    group.add_argument("--cache-policy", metavar="NAME:BUDGET", help=f"{_help('cache_policy')}: {names}")
+    group.add_argument("--self-extend", type=int, metavar="N", help=_help("self_extend"))
+    window_help = f"{_help('self_extend_window')} (default: a quarter of the context length)"
+    group.add_argument("--self-extend-window", type=int, metavar="N", help=window_help)
 
 
 def _add_sampling(command: argparse.ArgumentParser) -> None:

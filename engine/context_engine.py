@@ -1,0 +1,225 @@
+"""Generates and scores in a user's own `Context`, after the sequences that are in it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cache import sequence_id
+from ..errors import InvalidArgument, PromptTooLong
+from ..scheduling import Base
+from ..text.prompt import Prompt
+from .batch import Inputs
+from .context import Context
+from .engine import Engine
+from .options import Options
+from .requests import GenerationRequest
+from .results import Generation, Piece
+
+
+class _Contents(NamedTuple):
+    """Enough of a sequence to tell whether rows have come, gone or moved."""
+
+    end: int
+    serials: bytes
+
+
+class ContextEngine(Engine):
+    """Serves one call. A lone request works in the user's sequence, so that a shift or a policy can free its cells.
+
+    Several requests work in forks, and the first result for each sequence takes its place at the end.
+    """
+
+    def __init__(self, context: object, seq: object, prompts: int, main: Engine) -> None:
+        """seq: one id for all the call's prompts, or one for each."""
+        if not isinstance(context, Context):
+            raise InvalidArgument(f"context must come from lm.context(), not be {context!r:.80}")
+        if context.model is not main.model:
+            raise InvalidArgument("this context was made for another model")
+        super().__init__(context, main.tokenizer, context.keep_window)
+        self.schemas = main.schemas  # which has read the vocabulary already
+        self._seqs = _checked_seqs(seq, prompts)
+        self.scheduler.reserve(self._seqs)
+        self._is_first_step = True
+
+    def continues(self, index: int) -> bool:
+        return self.cache.length(self._seqs[index]) > 0
+
+    def generate(self, prompts: list[Prompt], options: Options) -> list[Generation]:
+        options = self._with_own_policy(options)
+        wholes = [self._after(seq, prompt, options) for seq, prompt in zip(self._seqs, prompts, strict=True)]
+        requests = self.requests(wholes, options)
+        seqs = np.repeat(self._seqs, options.n or 1).tolist()
+        firsts = {seq: requests[seqs.index(seq)] for seq in dict.fromkeys(seqs)}
+        for request, seq in zip(requests, seqs, strict=True):
+            self._attach(request, seq, leaves_result=request is firsts[seq], is_in_place=len(requests) == 1)
+        with self._undoing_failure(requests):
+            self.complete(requests, checks_weights=False)
+            for request in firsts.values():
+                self._decode_rest(request)
+            for seq, request in firsts.items():
+                if request.sequence.id != seq:
+                    self.cache.hand_over(request.sequence.id, seq)
+        return [request.result for request in requests]
+
+    def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
+        (seq,) = self._seqs
+        options = self._with_own_policy(options)
+        request = self._stream_request(self._after(seq, prompt, options), options)
+        self._attach(request, seq, leaves_result=True, is_in_place=True)
+        return self._follow(request, self._contents(seq), held=self.cache.length(seq))
+
+    def score(self, prompt: Prompt, continuations: list[Prompt], options: Options) -> list[list[float]]:
+        """The user's sequence stays as it is."""
+        (seq,) = self._seqs
+        options = self._with_own_policy(options)
+        whole = self._after(seq, prompt, options, following=max(map(len, continuations), default=0))
+        requests = self._scoring_requests(whole, continuations, options)
+        for request in requests:
+            self._attach(request, seq, leaves_result=False, is_in_place=False)
+        with self._undoing_failure(requests):
+            self.complete(requests, checks_weights=False)
+        return [request.prompt_logprobs for request in requests]
+
+    def _step(self, is_model_fixed: bool = False) -> None:
+        self._before_decoding()
+        super()._step(is_model_fixed)
+
+    def _before_decoding(self) -> None:
+        self.context.notice_changes()
+        self.context.provenance.before_adding_rows(starts_sequence=self._is_first_step)
+        self._is_first_step = False
+
+    # Starting
+
+    def _with_own_policy(self, options: Options) -> Options:
+        return replace(options, cache_policy=options.cache_policy or self.context.cache_policy)
+
+    def _after(self, seq: int, prompt: Prompt, options: Options, following: int = 1) -> Prompt:
+        """The prompt after the ids of the sequence's rows, which penalties and drafters then see too.
+
+        following: the further tokens that need room.
+        """
+        if not prompt and self.cache.length(seq):
+            raise InvalidArgument(
+                "the prompt is empty, and a cache holds no logits to go on from. "
+                "Keep the last token out of the context, and pass it as the prompt"
+            )
+        if not (options.context_shift or options.cache_policy):
+            self._require_room(seq, len(prompt) + following, is_grouped=options.self_extend > 1)
+        return Prompt(self.cache.token_ids(seq)) + prompt
+
+    def _require_room(self, seq: int, tokens: int, is_grouped: bool) -> None:
+        if tokens > self.cache.free_cells:
+            raise self.scheduler.cache_full(f"the call needs at least {tokens} more cells")
+        end = self.cache.end(seq)
+        if end + tokens > self.config.context_length and not is_grouped:
+            raise PromptTooLong(
+                f"sequence {seq} is at position {end}, so {tokens} more tokens would pass the context length, "
+                f"{self.config.context_length}"
+            )
+
+    def _attach(self, request: GenerationRequest, seq: int, leaves_result: bool, is_in_place: bool) -> None:
+        sequence = request.sequence
+        if is_in_place:
+            sequence.id = seq
+        length = self.cache.length(seq)
+        other_cells = self._other_cells(seq, leaves_result)
+        sequence.base = Base(seq, length, other_cells, leaves_result)
+        sequence.offset = self.cache.end(seq) - length
+
+    def _other_cells(self, seq: int, leaves_result: bool) -> int:
+        for_last_token = 1 if leaves_result else 0  # which is decoded only after the request has ended
+        return self.cache.used_cells - self.cache.cells_held({seq: None}) + for_last_token
+
+    # Ending
+
+    def _decode_rest(self, request: GenerationRequest, unread: int = 0) -> None:
+        """Leaves exactly the request's tokens in its sequence, less the last `unread` ones."""
+        sequence = request.sequence
+        upkeep = self.scheduler.upkeep
+        held = upkeep.take_back(request, min(request.computed(self.cache), len(sequence.tokens) - unread))
+        del sequence.tokens[len(sequence.tokens) - unread :]
+        upkeep.compress(sequence, needed=held)
+        rest = np.array(request.ids(sequence.tokens[held:]), np.int64)
+        if len(rest):
+            self._before_decoding()
+            nothing = np.zeros(len(rest), bool)
+            observed = ~nothing if sequence.policy and sequence.policy.observed_tokens else None
+            seqs = np.full(len(rest), sequence.id)
+            self.context.decode_validated(Inputs(rest, seqs, None, None, wanted=nothing, observed=observed))
+            upkeep.compress(sequence, needed=len(sequence.tokens))
+        sequence.max_drafts = 0  # every row is confirmed now
+
+    @contextmanager
+    def _undoing_failure(self, requests: Sequence[GenerationRequest]) -> Iterator[None]:
+        """Puts the user's sequences back as they were, unless rows have been evicted or moved meanwhile."""
+        try:
+            yield
+        except BaseException:
+            for request in requests:
+                sequence = request.sequence
+                assert sequence.base is not None
+                if sequence.id != sequence.base.seq:
+                    self.cache.seq_rm(sequence.id)
+                elif sequence.shifted or not self.cache.can_rewind:
+                    self.scheduler.upkeep.take_back(request, request.computed(self.cache))
+                else:
+                    self.cache.seq_select(sequence.id, range(sequence.base.length))
+            raise
+
+    # Streaming
+
+    def _follow(self, request: GenerationRequest, contents: _Contents, held: int) -> Iterator[Piece]:
+        """Between pieces, the sequence lacks only its newest token, and the reader may edit it."""
+        sequence = request.sequence
+        upkeep = self.scheduler.upkeep
+        self._adopt_edits(request, contents, held)
+        is_complete = False
+        with closing(self._pieces(request)) as pieces:
+            try:
+                for piece in pieces:
+                    if not request.done:
+                        held = upkeep.take_back(request, request.computed(self.cache))
+                        upkeep.compress(sequence, needed=held)
+                    elif not is_complete:
+                        self._decode_rest(request)
+                        is_complete = True
+                    contents = self._contents(sequence.id)
+                    yield piece
+                    if not request.done:
+                        self._adopt_edits(request, contents, held)
+            except GeneratorExit:
+                # The garbage collector may close a stream at any time, even after its sequence has been reused.
+                if not self.cache.is_changing and self._contents(sequence.id) == contents:
+                    self._decode_rest(request, unread=sum(piece.token is not None for piece in request.pieces))
+                raise
+            except BaseException:
+                upkeep.take_back(request, request.computed(self.cache))
+                raise
+
+    def _contents(self, seq: int) -> _Contents:
+        return _Contents(self.cache.end(seq), self.cache.serials(seq).tobytes())
+
+    def _adopt_edits(self, request: GenerationRequest, contents: _Contents, held: int) -> None:
+        """Lets the request go on from whatever its sequence now has in the place of its first `held` tokens."""
+        sequence = request.sequence
+        assert sequence.base is not None
+        sequence.base.other_cells = self._other_cells(sequence.id, leaves_result=True)
+        if self._contents(sequence.id) == contents:
+            return
+        ids = self.cache.token_ids(sequence.id)
+        sequence.tokens[:held] = ids
+        sequence.prompt_length += len(ids) - held
+        sequence.continuation_start += len(ids) - held
+        sequence.offset = self.cache.end(sequence.id) - len(ids)
+
+
+def _checked_seqs(given: object, prompts: int) -> list[int]:
+    if not isinstance(given, list | tuple | range):
+        return [sequence_id(0 if given is None else given)] * prompts
+    if len(given) != prompts:
+        raise InvalidArgument(f"seq has {len(given)} ids, but there must be one for each prompt: {prompts}")
+    return [sequence_id(each) for each in given]

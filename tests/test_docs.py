@@ -22,6 +22,7 @@ ABOUT_THE_CODE = [ROOT / "CONTRIBUTING.md", *sorted((DOCS / "internals").glob("*
 RUNNABLE = [
     "README.md",
     "docs/guides/cache.md",
+    "docs/guides/cache-policies.md",
     "docs/guides/convert.md",
     "docs/guides/lab.md",
     "docs/guides/modules.md",

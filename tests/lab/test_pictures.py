@@ -130,8 +130,11 @@ def test_a_large_cache_makes_a_small_drawing(demo):
     assert "and 24 more sequences" in svg and "and 15 more pages" in svg and len(svg) < 200_000
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-@pytest.mark.slow
+def marked(notebook):
+    return pytest.param(notebook, marks=pytest.mark.download if notebook.stem == "cache_policies" else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_pictures(path, tmp_path):
     (tmp_path / "ours").mkdir()
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -163,7 +166,7 @@ def test_a_notebook_is_stored_with_the_outputs_of_one_clean_run(path):
 
 
 def test_the_notebooks_are_found():
-    assert len(NOTEBOOKS) == 4
+    assert len(NOTEBOOKS) == 5
 
 
 @pytest.mark.filterwarnings("error:Glyph")

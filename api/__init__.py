@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from ..text.prompt import Prompt, Span
     from .conversion import Conversion, convert_model
     from .lm import LM
-    from .loading import from_model, load
+    from .loading import from_model, load, register
 
     __version__: str
 
@@ -41,6 +41,7 @@ _LAZY = {
     "LM": ".lm",
     "load": ".loading",
     "from_model": ".loading",
+    "register": ".loading",
     "convert_model": ".conversion",
     "Conversion": ".conversion",
     "Prompt": "..text.prompt",
@@ -97,6 +98,7 @@ __all__ = [
     "convert_model",
     "from_model",
     "load",
+    "register",
 ]
 
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from ..lab import Adapter, ControlVector
+from ..lab.patching import Metric
 from ..text.reader import PromptLike
 
 Source = str | os.PathLike[str]
 Prompts = Sequence[PromptLike] | Iterator[PromptLike]  # a str is one too, so the overloads for one prompt come first
 Adapters = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
 ControlVectors = ControlVector | Sequence[ControlVector] | Mapping[ControlVector, float] | None
+Answer = str | int | Metric
 Pooling = Literal["mean", "last", "cls"]
 Embeddable = PromptLike | Mapping[str, Any]
 Embeddables = Sequence[Embeddable | Sequence[Mapping[str, Any]]] | Iterator[Embeddable]
@@ -21,4 +23,11 @@ class EmbeddingOptions(TypedDict, total=False):
     task: str | None
     dimensions: int | None
     truncate: bool
+    special: bool | None
+
+
+class PatchingOptions(TypedDict, total=False):
+    pattern: str
+    method: Literal["exact", "gradient"]
+    all_streams: bool
     special: bool | None

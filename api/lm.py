@@ -34,8 +34,8 @@ from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
 from ..lab.display import labelled_rows, model_facts
-from ..lab.edit import Edit
-from ..lab.patching import Metric, patch
+from ..lab.edit import Edit, Positions
+from ..lab.patching import PatchOptions, patch_pairs
 from ..lab.towers import editing_all
 from ..lab.trace import trace
 from ..lab.tuning.data import Data
@@ -50,7 +50,18 @@ from ..text import Messages, Tokenizer
 from ..text.chat_options import ChatOptions
 from ..text.prompt import Prompt
 from ..text.reader import PromptLike, as_list, is_chat
-from .arguments import Adapters, ControlVectors, Embeddable, Embeddables, EmbeddingOptions, Pooling, Prompts, Source
+from .arguments import (
+    Adapters,
+    Answer,
+    ControlVectors,
+    Embeddable,
+    Embeddables,
+    EmbeddingOptions,
+    PatchingOptions,
+    Pooling,
+    Prompts,
+    Source,
+)
 
 
 class ScoreOptions(CacheOptions, total=False):
@@ -331,28 +342,55 @@ class LM:
         traces = [trace(self.runtime, each, patterns, logits, grad, special) for each in prompts]
         return traces if several else traces[0]
 
-    def patch(
+    @overload
+    def patch(  # type: ignore[overload-overlap]
         self,
         source: PromptLike | Messages,
         target: PromptLike | Messages,
-        answer: str | int | Metric,
-        against: str | int | None = None,
+        answer: Answer,
+        against: str | int | None = ...,
+        **options: Unpack[PatchingOptions],
+    ) -> Patching: ...
+    @overload
+    def patch(
+        self,
+        source: Prompts | Sequence[Messages],
+        target: Prompts | Sequence[Messages],
+        answer: Answer | Sequence[Answer],
+        against: str | int | Sequence[str | int] | None = ...,
+        **options: Unpack[PatchingOptions],
+    ) -> list[Patching]: ...
+    def patch(
+        self,
+        source: Any,
+        target: Any,
+        answer: Any,
+        against: Any = None,
         *,
         pattern: str = "layers.*",
+        method: str = "exact",
+        all_streams: bool = False,
         special: bool | None = None,
-    ) -> Patching:
+    ) -> Patching | list[Patching]:
         """Runs the target with one activation from the source at a time, for every layer, stream and token.
 
+        source, target: two prompts, or two lists, which give a list.
         answer: the next token, whose log-probability is measured. Or a function of the last token's logits [vocab].
         against: another token. The measure is then the answer's logit minus this one's.
+        method: "gradient" estimates every effect from one backward pass.
+        all_streams: patches all the streams, or all the heads, of a token together.
         """
-        return patch(self.runtime, source, target, answer, against, pattern, special)
+        options = PatchOptions(pattern, method, all_streams, special)
+        return patch_pairs(self.runtime, source, target, answer, against, options)
 
     @contextmanager
-    def edit(self, edits: Mapping[str, Edit]) -> Iterator[None]:
-        """Within the block, the output of each module that matches a pattern passes through its function."""
+    def edit(self, edits: Mapping[str, Edit], *, positions: Positions | None = None) -> Iterator[None]:
+        """Within the block, the output of each module that matches a pattern passes through its function.
+
+        positions: the function gets only the tokens at these, counted from 0.
+        """
         try:
-            with editing_all(self.model, self.runtime.towers, edits):
+            with editing_all(self.model, self.runtime.towers, edits, positions):
                 yield
         finally:
             # A stream that began earlier may have stepped within the block, and cached edited keys and values.
@@ -475,6 +513,21 @@ class LM:
             progress=progress,
             callback=callback,
         )
+
+    # Slices
+
+    def slice(
+        self,
+        name: str | None = None,
+        *,
+        prune_layers: Iterable[int] | None = None,
+        ffn_widths: int | Iterable[int] | None = None,
+    ) -> "LM":
+        """A MatFormer slice over the same memory, with a cache of its own. It also serves as a `draft`.
+
+        name: "e2b" takes Gemma 3n E2B out of E4B. prune_layers, ffn_widths: as in `load`.
+        """
+        return LM(self.runtime.sliced(Slice.checked(prune_layers, ffn_widths, name)))
 
     # Caches
 

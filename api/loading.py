@@ -1,22 +1,35 @@
-"""`load` and `from_model`: the two ways to make an `LM`."""
+"""`load` and `from_model`, the two ways to make an `LM`, and `register`, which lets `load` make your own class."""
 
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from ..cache import CACHE_TYPES, require_support
-from ..convert import Checkpoint, Media, Placement, Slice, TowerSource, checked_media, open_checkpoint
+from ..convert import (
+    Checkpoint,
+    Media,
+    Placement,
+    Slice,
+    TowerSource,
+    checked_media,
+    open_checkpoint,
+    register_subclass,
+    tokenizer_from_transformers,
+)
 from ..errors import InvalidArgument
 from ..errors.checks import check_int
 from ..kernels import devices
-from ..model import Backbone
+from ..model import Backbone, Config
 from ..runtime import Runtime
 from ..text import ChatTemplate, Tokenizer
 from .arguments import Source
 from .device_choice import faster_placement
 from .lm import LM
+
+_Model = TypeVar("_Model", bound=Backbone)
 
 
 def load(
@@ -74,29 +87,47 @@ def load(
 
 def from_model(
     model: Backbone,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: object = None,
     *,
     chat_template: Source | None = None,
     capacity: int | None = None,
 ) -> LM:
     """An `LM` around a model that you have built, which is not copied.
 
-    tokenizer: another `LM`'s. Without one, the model takes no text.
+    tokenizer: another `LM`'s, or one of transformers, with its chat template. Without one, the model takes no text.
     chat_template, capacity: as in `load`.
     """
     if not isinstance(model, Backbone):
         raise InvalidArgument(f"model must be one of gemma3n.model's, such as Gemma3n, not {type(model).__name__}")
+    template = None
+    if hasattr(tokenizer, "save_pretrained") and hasattr(tokenizer, "bos_token_id"):
+        tokenizer, template = tokenizer_from_transformers(tokenizer)
     if not isinstance(tokenizer, Tokenizer | None):
-        raise InvalidArgument(f"tokenizer must be another LM's, as in lm.tokenizer, not {type(tokenizer).__name__}")
+        found = type(tokenizer).__name__
+        raise InvalidArgument(
+            f"tokenizer must be another LM's, as in lm.tokenizer, or one of transformers, not {found}"
+        )
     vocab_size = model.config.vocab_size
     if tokenizer and len(tokenizer) > vocab_size:
         raise InvalidArgument(f"tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {vocab_size}")
-    template = None if chat_template is None else ChatTemplate.find(chat_template)
+    if chat_template is not None:
+        template = ChatTemplate.find(chat_template)
     capacity = _checked_capacity(capacity)
     origin = Checkpoint(Path(type(model).__name__), "memory", model.config, {}, tokenizer, template, sampling={})
-    is_exact = all(weight.dtype == torch.float32 for weight in model.state_dict().values())
+    is_packed = any(getattr(module, "packing", None) for module in model.modules())
+    is_exact = not is_packed and all(weight.dtype == torch.float32 for weight in model.parameters())
     placement = Placement(devices.choose(model.device), torch.float32 if is_exact else None)
     return LM(Runtime(origin, placement, capacity, model=model))
+
+
+def register(model_class: type[_Model], config_class: type[Config] | None = None) -> type[_Model]:
+    """Lets your own subclass of a model be saved and loaded. It returns the class, and so serves as a decorator.
+
+    It also promises that the model's results follow from its inputs, weights and attributes, as `Block` does.
+    config_class: needed only if it is neither defined nor imported in the module of the model's class.
+    """
+    register_subclass(model_class, config_class)
+    return model_class
 
 
 def open_source(source: Source, revision: str | None = None) -> Checkpoint:

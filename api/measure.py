@@ -55,7 +55,11 @@ def perplexity(lm: LM, chunks: Iterable[list[int]], **options: Unpack[CacheOptio
     loss = 0.0
     count = 0
     for ids in chunks:
-        loss -= lm.score(ids[:1], ids[1:], **options)
+        if options:
+            loss -= lm.score(ids[:1], ids[1:], **options)
+        else:  # in whole passes, also under the hooks that collect an importance matrix
+            for rows, targets in log_probabilities(lm, ids):
+                loss -= rows.gather(1, targets[:, None]).double().sum().item()
         count += len(ids) - 1
     return perplexity_of(loss / count), count
 

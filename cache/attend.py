@@ -34,7 +34,7 @@ class PagedAttend:
         by_head = self._plan_by_head(layer)
         if by_head is not None:
             if edit_weights:
-                raise InvalidArgument("attention weights cannot be traced or edited while heads have different budgets")
+                raise InvalidArgument("attention cannot be traced or edited while heads have different budgets")
             return storage.attend_by_head(q[0], by_head.slots, *by_head.bounds(q.shape[1]))[None]
         lo, hi = plan.bounds(q.shape[1])
         if edit_weights and len(lo):
@@ -78,8 +78,8 @@ class PagedAttend:
         write, slots, *bounds = self._plan[pools.ledger.number]
         return PoolPlan(write, slots, *(each[:, place] for each in bounds))
 
-    def _edit_from_start(self, edit: _Edit, weights: Tensor) -> Tensor | None:
-        """Puts zeros for the keys behind a window, so that a token has the same index in every layer."""
-        behind = max(len(plan.slots) for plan in self._plan[: len(self._store.model_pools)]) - weights.shape[-1]
-        edited = edit(torch.nn.functional.pad(weights, (behind, 0)))
+    def _edit_from_start(self, edit: _Edit, scores: Tensor) -> Tensor | None:
+        """Puts -inf for the keys behind a window, so that a token has the same index in every layer."""
+        behind = max(len(plan.slots) for plan in self._plan[: len(self._store.model_pools)]) - scores.shape[-1]
+        edited = edit(torch.nn.functional.pad(scores, (behind, 0), value=-torch.inf))
         return None if edited is None else edited[..., behind:]

@@ -73,7 +73,7 @@ class Storage:
     def attend_edited(
         self, q: Tensor, slots: Tensor, lo: Tensor, hi: Tensor, edit: Callable[[Tensor], Tensor | None]
     ) -> Tensor | None:
-        """`attend` with what `edit` makes of its weights [1, heads, queries, slots], unless that is None."""
+        """`attend` with the weights that `edit` makes of its scores [1, heads, queries, slots], if any."""
         k = cell_values(self.tensors["keys"][slots], q.dtype)
         v = self.values(slots, q.dtype)
         out = kernels.edited_attention(q[None], k[None], v[None], visible_slots(slots, lo, hi)[None], edit)

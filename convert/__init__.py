@@ -4,7 +4,7 @@ from .adapters.adapter import Adapter, FilePath, adapter_destination, read_adapt
 from .adapters.control_vector import ControlVector, read_control_vector
 from .adapters.lora import adaptable, check_fit, check_weights, replaceable
 from .adapters.merge import merged
-from .architectures import Architecture, Assumed, NamedSlice, NameMap, architecture_of, register
+from .architectures import Architecture, Assumed, NamedSlice, NameMap, architecture_of, register, register_subclass
 from .build import Placement, build_model, build_tower
 from .caveats import warn
 from .checkpoint import Checkpoint, Factors, Stored, model_name
@@ -13,8 +13,10 @@ from .destination import Destination, is_gguf_name
 from .fields import Fields
 from .from_model import as_transformers, snapshot, to_transformers
 from .gguf.imatrix import Collector
+from .hf.from_transformers import tokenizer_from_transformers
 from .hub.downloads import downloads, size_on_disk
 from .hub.removal import remove_download
+from .model_slice import live_slice
 from .options import WriteOptions
 from .selection import Selection
 from .slicing import Slice
@@ -57,12 +59,14 @@ __all__ = [
     "export",
     "is_gguf_name",
     "kind_of",
+    "live_slice",
     "merged",
     "model_name",
     "open_checkpoint",
     "read_adapter",
     "read_control_vector",
     "register",
+    "register_subclass",
     "remove_download",
     "replaceable",
     "size_on_disk",
@@ -70,6 +74,7 @@ __all__ = [
     "stored_weights",
     "template_under",
     "to_transformers",
+    "tokenizer_from_transformers",
     "tower_of",
     "warn",
 ]

@@ -154,8 +154,13 @@ def _load_weights(
         if isinstance(module, Matrix) and attribute == "weight":
             placed = place(name, stored, True)
             module.set_weight(placed.data, placed.packing)
-        else:
-            setattr(module, attribute, nn.Parameter(place(name, stored, False).data))
+            continue
+        empty = getattr(module, attribute)
+        values = place(name, stored, False).data.view(empty.shape)
+        if isinstance(empty, nn.Parameter):
+            setattr(module, attribute, nn.Parameter(values, empty.requires_grad))
+        else:  # a buffer of a user's own module
+            setattr(module, attribute, values.to(empty.dtype))
     require_intact(stored.data for stored in tensors.values())
     for module in model.modules():
         if compute_dtype is not None and hasattr(module, "compute_dtype"):

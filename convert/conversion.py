@@ -53,7 +53,7 @@ def export(
         folder = plan_folder(checkpoint, config, tensors, options)
         folder = with_towers(folder, towers, checkpoint, options.mix)
         if folder.unmet:
-            folder = _only_for_gemma3n(folder, checkpoint)
+            folder = _only_for_gemma3n(folder, is_chosen=checkpoint.format != "memory" or config.is_variant)
         files = folder_files(folder, options.shard_size)
     if not dry_run:
         sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
@@ -73,10 +73,13 @@ def export(
     return Conversion(paths[0] if destination.is_gguf else destination.path, size, paths, summary)
 
 
-def _only_for_gemma3n(folder: FolderPlan, checkpoint: Checkpoint) -> FolderPlan:
-    """For a folder that transformers cannot run. A conversion marks it, but `save` promises that it runs."""
+def _only_for_gemma3n(folder: FolderPlan, is_chosen: bool) -> FolderPlan:
+    """Marks a folder that transformers cannot run, if the user has chosen such a source or another architecture.
+
+    Otherwise `save` promises that transformers runs its result.
+    """
     assumed = "; ".join(folder.unmet)
-    if checkpoint.format == "memory":
+    if not is_chosen:
         raise InvalidArgument(
             f"transformers could not run this model from a folder. It assumes {assumed}. "
             "Write a GGUF instead, by ending the destination in .gguf"

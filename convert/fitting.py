@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -36,7 +37,9 @@ def tensor_shapes(config: Config) -> Mapping[str, Shape]:
 @lru_cache(maxsize=32)  # loading, converting and switching adapters each ask several times
 def _shapes(architecture: Architecture, config: Config) -> Mapping[str, Shape]:
     """The architecture is part of the key, since `register` can replace it."""
-    return parameter_shapes(skeleton(config))
+    model = skeleton(config)
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    return {name: tuple(architecture.as_stored(tensor).shape) for name, tensor in tensors}
 
 
 def stacked_shapes(config: Config) -> Mapping[str, Shape]:

@@ -37,17 +37,23 @@ class Slice:
             raise InvalidArgument(f"the {wanted} slice chooses its own layers and widths; leave out one or the other")
         return cls(name=wanted)
 
+    def layers_and_widths(self, config: Config) -> tuple[list[int], tuple[int, ...]]:
+        """The layers that it keeps of such a model, and the width of each one's FFN."""
+        if self.name:
+            # If the name is another architecture's, its check raises an error that names the model it needs.
+            named = architecture_of(config).named_slices.get(self.name) or _named_slices()[self.name]
+            named.check(config)
+            return Slice(named.pruned, (named.ffn_width,)).layers_and_widths(config)
+        kept = self._kept_layers(config)
+        return kept, self._ffn_widths(config, kept)
+
     def select(self, checkpoint: Checkpoint) -> tuple[Config, dict[str, Selection]]:
         """The slice's config and tensors, with those unused K and V tensors that the source has."""
         source = checkpoint.config
         architecture = architecture_of(checkpoint.config)
-        if self.name:
-            # If the name is another architecture's, its check raises an error that names the model it needs.
-            named = architecture.named_slices.get(self.name) or _named_slices()[self.name]
-            named.check(source)
-            return Slice(named.pruned, (named.ffn_width,)).select(checkpoint)
-        kept = self._kept_layers(source)
-        config = replace(source, ffn_widths=self._ffn_widths(source, kept), **architecture.with_layers(source, kept))
+        kept, widths = self.layers_and_widths(source)
+        is_pruned = len(kept) < source.layers
+        config = replace(source, ffn_widths=widths, **architecture.with_layers(source, kept))
         for layer, width in zip(kept, config.ffn_widths, strict=True):
             if width < source.ffn_widths[layer] and not _has_plain_ffn(checkpoint, layer):
                 raise InvalidArgument(f"layer {layer} has no plain gated FFN, so its width cannot be changed")
@@ -55,7 +61,7 @@ class Slice:
         for name, tensor in select_all(checkpoint.tensors | checkpoint.unused, checkpoint.updates).items():
             parts = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
             if parts is None:
-                tensors[name] = architecture.tensor_with_layers(tensor, source, kept) if self.pruned else tensor
+                tensors[name] = architecture.tensor_with_layers(tensor, source, kept) if is_pruned else tensor
             elif int(parts[1]) in kept:
                 layer = kept.index(int(parts[1]))
                 tensors[f"layers.{layer}.{parts[2]}"] = _narrowed(tensor, config.ffn_widths[layer])

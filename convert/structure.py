@@ -24,14 +24,14 @@ _TOLERANCE = 2e-5  # files hold float32, and some settings as the parameters of 
 # Module attributes that are not compared. They affect only storage or speed, or are saved separately.
 _IGNORED_ATTRIBUTES = {
     *("training", "packing", "compute_dtype", "by_columns", "gradient_checkpointing", "active_edits"),
-    *("adapters", "config", "expects_many_rows"),
+    *("adapters", "expects_many_rows", "per_layer_index"),
 }
 # These fields act only through the modules and the attention specs, so some models have no use for them:
 # without a sliding layer, any window gives the same model. Every other field is taken to matter.
 _INDIRECT_FIELDS = {
     *("context_length", "ffn_widths", "kv_heads", "head_dim", "sliding", "window", "norm_eps", "attention_scale"),
     *("rope_base", "rope_base_sliding", "rope_stretch", "shared_kv_layers", "sparsity_quantiles"),
-    *("full_head_dim", "full_kv_heads", "k_as_v", "groups"),
+    *("full_head_dim", "full_kv_heads", "k_as_v", "groups", "altup_on_one_stream", "shares_kv"),
 }
 _ABSENT = object()
 

@@ -137,6 +137,7 @@ class Context:
 
     def notice_changes(self) -> None:
         """Before decoding. Refuses a model whose new config needs another cache."""
+        self.model.require_fitting_layers()
         self.watch.refresh()
         config = self.model.config
         if config is self.config:

@@ -46,7 +46,7 @@ class Runner:
         had_gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
-                result = self._run(step, self._embeddings(batch), hidden)
+                result = self._run(step, self._embeddings(batch, step.positions), hidden)
         finally:  # a Ctrl-C inside `no_grad`'s own exit would leave a notebook without gradients
             torch.set_grad_enabled(had_gradients)
         self.watch.require_intact_files()  # a mapped file may have been overwritten during the step
@@ -88,14 +88,14 @@ class Runner:
             return None
         return StepCache(partial(_forward, model, self._cache, hidden=hidden), lowering, model.device)
 
-    def _embeddings(self, batch: Inputs) -> Tensor | None:
+    def _embeddings(self, batch: Inputs, positions: Tensor) -> Tensor | None:
         """[1, tokens, hidden] on the device, or None if the batch has only token ids."""
         if batch.embeddings is None:
             return None
         if batch.is_embedded is None:  # every token has an embedding
             return batch.embeddings.to(self._device)[None]
         given = {int(place): batch.embeddings[place] for place in np.flatnonzero(batch.is_embedded)}
-        return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given])
+        return self._model.embed(torch.from_numpy(batch.tokens)[None].to(self._device), [given], positions)
 
 
 def _forward(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InvalidArgument, PromptTooLong
 from ..model import Backbone
-from ..model.paths import addressable, batch_axis, hook_output, select
+from ..model.paths import addressed, batch_axis, hooked
 from ..text.prompt import Prompt
 from .freezing import frozen
 
@@ -24,7 +24,7 @@ class Recorder:
 
     def __init__(self, model: nn.Module, patterns: Iterable[str], grad: bool) -> None:
         self.model = model
-        self.paths = select(patterns, addressable(model))
+        self.paths = addressed(model, patterns, wildcards_match_weights=True)
         self._grad = grad
         self._thread = threading.get_ident()
         self._calls: dict[str, list[Tensor]] = defaultdict(list)
@@ -37,7 +37,7 @@ class Recorder:
                 stack.enter_context(frozen(self.model.parameters()))  # or backward would give every weight a gradient
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for path in self.paths:
-                stack.enter_context(hook_output(self.model, path, partial(self._keep, path)))
+                stack.enter_context(hooked(self.model, path, partial(self._keep, path)))
             yield
 
     def outputs(self) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ def record(
 
     embedded: rows to use in place of `prompt.embedded()`.
     """
-    _check_length(model, prompt)
+    check_length(model, prompt)
     recorder = Recorder(model, patterns, grad)
     keeps_logits = logits and hasattr(model, "lm_head")
     checkpointing_off = model.without_checkpointing() if grad else nullcontext()
@@ -82,7 +82,7 @@ def record(
         return recorder.outputs()
 
 
-def _check_length(model: Backbone, prompt: Prompt) -> None:
+def check_length(model: Backbone, prompt: Prompt) -> None:
     if not prompt.ids:
         raise InvalidArgument("the prompt is empty")
     limit = model.config.context_length

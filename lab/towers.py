@@ -10,7 +10,7 @@ from ..errors import InvalidArgument
 from ..media import Towers
 from ..model import Backbone
 from ..text.prompt import Prompt, Span
-from .edit import EDITS_USAGE, Edit, editing
+from .edit import EDITS_USAGE, Edit, Positions, editing
 from .recording import Recorder
 
 
@@ -23,14 +23,18 @@ def by_tower(patterns: Iterable[str]) -> dict[str | None, list[str]]:
 
 
 @contextmanager
-def editing_all(model: Backbone, towers: Towers, edits: Mapping[str, Edit]) -> Iterator[None]:
+def editing_all(
+    model: Backbone, towers: Towers, edits: Mapping[str, Edit], positions: Positions | None
+) -> Iterator[None]:
     """Like `editing`, but each edit goes to the text model or to the tower that its pattern addresses."""
     if not isinstance(edits, Mapping):
         raise InvalidArgument(EDITS_USAGE)
     with ExitStack() as stack:
         for kind, patterns in by_tower(edits).items():
+            if kind is not None and positions is not None:
+                raise InvalidArgument(f"positions= counts the text's tokens, so it cannot apply to {patterns[0]}")
             module = model if kind is None else towers[kind]
-            stack.enter_context(editing(module, {pattern: edits[pattern] for pattern in patterns}))
+            stack.enter_context(editing(module, {pattern: edits[pattern] for pattern in patterns}, positions))
         stack.enter_context(model.without_checkpointing())
         model.active_edits += 1
         try:

@@ -5,7 +5,7 @@ from .base import Block
 from .config import Config
 from .decoder import Decoder
 from .gemma3 import Gemma3, Gemma3Config
-from .gemma3n import AltUp, AltUpConfig, Gemma3n, Gemma3nConfig, Laurel, LaurelConfig
+from .gemma3n import AltUp, AltUpConfig, Gemma3n, Gemma3nConfig, Gemma3nLayer, Laurel, LaurelConfig
 from .gemma4 import Gemma4, Gemma4Config
 from .llama import Llama, LlamaConfig
 
@@ -20,6 +20,7 @@ __all__ = [
     "Gemma3Config",
     "Gemma3n",
     "Gemma3nConfig",
+    "Gemma3nLayer",
     "Gemma4",
     "Gemma4Config",
     "Laurel",

@@ -12,6 +12,7 @@ from .loss import IGNORED
 from .transforms import has_values
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_HIDING_SCORE = -9_000  # in a mask that is added to the scores. Programs use -1e4, a type's least number, or -inf
 _ARGUMENTS = "ids, and by name attention_mask, embeddings, positions and keep"
 
 
@@ -37,7 +38,10 @@ def check_inputs(
     batch, tokens = shapes[0]
     if not batch or not tokens:
         raise InvalidArgument(f"the input is empty: [batch, tokens] is {shapes[0]}")
-    if mask is not None:
+    if isinstance(mask, Tensor) and mask.ndim == 4:
+        _check_full_mask(mask, batch, config.heads, tokens)
+        mask = None  # it marks no padding
+    elif mask is not None:
         check_mask(mask, batch, tokens)
     if positions is not None:
         _check_positions(positions, batch, tokens, mask if isinstance(mask, Tensor) else None)
@@ -52,6 +56,28 @@ def check_mask(mask: object, batch: int, tokens: int) -> None:
         wrong = mask[(mask != 0) & (mask != 1)]
         if len(wrong):
             raise InvalidArgument(f"attention_mask must hold 1 for a token and 0 for padding, not {wrong[0].item()}")
+
+
+def visible_under(mask: Tensor) -> Tensor:
+    """A checked 4-D mask as booleans."""
+    return mask == 0 if mask.is_floating_point() else mask.bool()
+
+
+def _check_full_mask(mask: Tensor, batch: int, heads: int, tokens: int) -> None:
+    if mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads) or mask.shape[2:] != (tokens, tokens):
+        raise InvalidArgument(
+            f"attention_mask must be [{batch} or 1, {heads} or 1, {tokens}, {tokens}] if 4-D, not {list(mask.shape)}"
+        )
+    if not has_values(mask):
+        return
+    is_hidden = mask <= _HIDING_SCORE if mask.is_floating_point() else mask == 0
+    is_visible = mask == 0 if mask.is_floating_point() else mask == 1
+    wrong = mask[~(is_hidden | is_visible)]
+    if len(wrong):
+        raise InvalidArgument(
+            "attention_mask must mark a visible key with True, or in floats with 0 and a hidden one with -inf, "
+            f"not with {wrong[0].item()}. To add other numbers, edit self_attn.scores"
+        )
 
 
 def check_labels(labels: object, batch: int, tokens: int, vocab: int) -> None:

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-WeightsEdit = Callable[[Tensor], Tensor | None]  # [batch, heads, queries, keys] -> new weights, or None to keep them
+# From scores [batch, heads, queries, keys], which are -inf for hidden keys, to weights. None stands for their softmax.
+WeightsEdit = Callable[[Tensor], Tensor | None]
 
 
 class Attend(Protocol):
@@ -22,7 +23,7 @@ class Attend(Protocol):
         q: [batch, queries, heads, key size], rotated and scaled. With fewer queries than tokens, they are those that
             the model's `keep` names.
         k, v: [batch, tokens, kv heads, size], or None in a layer that reads another's.
-        edit_weights: given only while the layer's attention weights are traced or edited.
+        edit_weights: given only while the layer's attention scores or weights are traced or edited.
         """
 
 

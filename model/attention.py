@@ -1,14 +1,17 @@
 """Grouped-query attention with RoPE. Where keys and values are kept is the business of `attend`."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import kernels
 from ..errors import InvalidArgument
-from .attend import Attend, WeightsEdit
+from .attend import Attend
 from .base import Block
 from .blocks import RMSNorm, Tap
 from .config import Config
@@ -16,6 +19,8 @@ from .specs import AttentionSpec
 from .weights import Linear
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [batch, tokens, key size / 2]
+Stage = Literal["scores", "weights"]  # of attention: before the softmax, and after it
+AttentionHook = Callable[[Tensor], Tensor | None]  # [batch, heads, queries, keys] -> the same, or None to keep it
 
 
 @dataclass(frozen=True)
@@ -36,29 +41,38 @@ class LayerTokens:
 
 
 class Attending(Block):
-    """A block that calls `attend`, and lets hooks see and edit the weights."""
+    """A block that calls `attend`, and lets hooks see and edit its scores and its weights."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._weights_hooks: OrderedDict[int, WeightsEdit] = OrderedDict()
+        self._attention_hooks: OrderedDict[int, tuple[Stage, AttentionHook]] = OrderedDict()
 
     def attended(self, tokens: LayerTokens, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
-        if self._weights_hooks:
-            return tokens.attend(tokens.layer, q, k, v, edit_weights=self._edit_weights)
+        if self._attention_hooks:
+            return tokens.attend(tokens.layer, q, k, v, edit_weights=self._edited_weights)
         return tokens.attend(tokens.layer, q, k, v)
 
-    def register_weights_hook(self, hook: WeightsEdit) -> RemovableHandle:
-        """The weights are no module's output, because they exist only while somebody asks for them."""
-        handle = RemovableHandle(self._weights_hooks)
-        self._weights_hooks[handle.id] = hook
+    def register_attention_hook(self, stage: Stage, hook: AttentionHook) -> RemovableHandle:
+        """Scores and weights are no module's output, because they exist only while somebody asks for them."""
+        handle = RemovableHandle(self._attention_hooks)
+        self._attention_hooks[handle.id] = stage, hook
         return handle
 
-    def _edit_weights(self, weights: Tensor) -> Tensor | None:
+    def _edited_weights(self, scores: Tensor) -> Tensor | None:
+        edited_scores = self._run_hooks("scores", scores)
+        if edited_scores is None:
+            return self._run_hooks("weights", scores.softmax(-1))
+        weights = edited_scores.masked_fill(scores == -torch.inf, -torch.inf).softmax(-1)  # hidden keys stay hidden
+        edited_weights = self._run_hooks("weights", weights)
+        return weights if edited_weights is None else edited_weights
+
+    def _run_hooks(self, stage: Stage, x: Tensor) -> Tensor | None:
+        """None if no hook has changed it."""
         edited = None
-        for hook in list(self._weights_hooks.values()):
-            result = hook(weights)
+        for own_stage, hook in list(self._attention_hooks.values()):
+            result = hook(x) if own_stage == stage else None
             if result is not None:
-                weights = edited = result
+                x = edited = result
         return edited
 
 
@@ -71,6 +85,7 @@ class Attention(Attending):
         spec = config.layer_specs[layer].attention
         hidden = config.hidden_size
         eps = config.norm_eps
+        self.kind = spec.kind
         self.head_dim = spec.key_size
         self.value_size = spec.value_size
         self.scale = spec.scale

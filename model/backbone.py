@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from .. import kernels
 from ..errors import InvalidArgument
 from ..kernels.memory import require_intact
-from .arguments import check_inputs, refuse_closed, refuse_unknown
+from .arguments import check_inputs, refuse_closed, refuse_unknown, visible_under
 from .attend import Attend
 from .attention import Angles, LayerTokens
-from .base import Block
+from .base import Block, is_observed
 from .blocks import RMSNorm
 from .config import Config
-from .dense_attend import DenseAttend, positions_under
+from .dense_attend import DenseAttend, MaskedAttend, positions_under
+from .rearranging import config_for
 from .reconfigure import apply_config
+from .running import RunningTokens, running
 from .transforms import has_values, recomputed
 from .weights import Embedding
 
@@ -32,26 +34,52 @@ class Backbone(Block):
 
     def __init__(self, config: Config, make_layer: Callable[[Any, int], nn.Module], embedding_scale: float) -> None:
         super().__init__()
-        self.config = config
+        self._config = config
         self.gradient_checkpointing = False
         self.active_edits = 0  # open `lm.edit` blocks
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, embedding_scale)
         self.layers = nn.ModuleList(make_layer(config, layer) for layer in range(config.layers))
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self._configured_layers = list(self.layers)  # those that the config describes
+        self._layer_problem = ""  # why the present ones make no model, if they do not
         # Not buffers, which `.to(torch.bfloat16)` would round.
         self.frequencies = {kind: spec.frequencies() for kind, spec in config.attention_kinds.items()}
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "config" and "config" in vars(self):
-            self._reconfigure(value)
-        super().__setattr__(name, value)
+    @property
+    def config(self) -> Config:
+        """It follows the layers, when some are inserted, deleted, reordered or repeated."""
+        if not torch.compiler.is_compiling() and list(self.layers) != self._configured_layers:
+            self.follow_layers()
+        return self._config
 
-    def _reconfigure(self, config: Config) -> None:
+    @config.setter
+    def config(self, config: Config) -> None:
         apply_config(self, self.config, config)
-        old_kinds = self.config.attention_kinds
+        self._take_config(config)
+
+    def follow_layers(self) -> None:
+        """Layers that make no model are refused only at the next use, because another change may still mend them."""
+        layers = list(self.layers)
+        try:
+            self._take_config(config_for(layers, self._config))
+        except InvalidArgument as error:
+            self._layer_problem = f"the model's layers no longer fit together: {error}"
+        self._configured_layers = layers
+
+    def require_fitting_layers(self) -> None:
+        config = self.config
+        if self._layer_problem:
+            raise InvalidArgument(self._layer_problem)
+        if len(self.layers) != config.layers:
+            raise InvalidArgument(f"the model has {len(self.layers)} layers, but its config has {config.layers}")
+
+    def _take_config(self, config: Config) -> None:
+        old_kinds = self._config.attention_kinds
         for kind, spec in config.attention_kinds.items():
             if kind not in old_kinds or spec.rope != old_kinds[kind].rope:
                 self.frequencies[kind] = spec.frequencies().to(self.device)
+        self._config = config
+        self._layer_problem = ""
 
     def __repr__(self) -> str:
         """Layers differ in their weight types, so torch's own would spell out nearly every one."""
@@ -83,6 +111,7 @@ class Backbone(Block):
 
         ids: [batch, tokens].
         attention_mask: [batch, tokens], with 0 for padding, which no token sees and which takes no position.
+            Or [batch, heads, queries, keys], in place of the causal mask; its first two axes may be 1.
         embeddings: [batch, tokens, hidden], in place of `embed_tokens(ids)`.
         positions: [tokens] or [batch, tokens]; by default 0, 1, 2, ... One below its predecessor starts a document.
         keep: ascending indices of the tokens that need logits. The others stop after the last layer that owns KV.
@@ -91,6 +120,11 @@ class Backbone(Block):
         """
         refuse_unknown(unknown_by_position, unknown_by_name)
         return self.output(self.hidden_states(ids, embeddings, positions, keep, attend, table_rows, attention_mask))
+
+    @property
+    def has_plain_forward(self) -> bool:
+        """Whether calling it is only `hidden_states` and then `output`, so that those may be called apart."""
+        return type(self).forward is Backbone.forward and not is_observed(self)
 
     def output(self, hidden: Tensor) -> Tensor:
         """What `forward` returns for these hidden states."""
@@ -127,13 +161,15 @@ class Backbone(Block):
             raise InvalidArgument("attention_mask cannot go with attend, which decides what each token sees")
         elif not callable(attend):
             raise InvalidArgument(f"attend must be a function of (layer, q, k, v), not {type(attend).__name__}")
+        positions = _every_position(positions, embeddings if ids is None else ids)
+        if self.active_edits:
+            is_padding = attend.documents < 0 if isinstance(attend, DenseAttend) else positions < 0
+            running.tokens = RunningTokens(positions.masked_fill(is_padding, -1), keep)
         x = self.embed_tokens(ids) if embeddings is None else kernels.dequantize(embeddings, None)
         if self._first_weight().dtype == torch.float64:  # a packed table knows nothing of `.double()`
             x = x.double()
-        if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)
         # An edit finds a token by its index, so under one, no token may stop early.
-        by_layer = self._layer_tokens(positions.expand(x.shape[:2]), None if self.active_edits else keep, attend)
+        by_layer = self._layer_tokens(positions, None if self.active_edits else keep, attend)
         hidden = self.norm(self.transform(x, ids, by_layer, table_rows))
         # The layer that drops the other tokens may also have been skipped by a patch.
         if keep is not None and hidden.shape[1] != len(keep):
@@ -142,16 +178,21 @@ class Backbone(Block):
             require_intact(chain(self.parameters(), self.buffers()))
         return hidden
 
-    def embed(self, ids: Tensor, given: Sequence[Mapping[int, Tensor]]) -> Tensor | None:
+    def embed(
+        self, ids: Tensor, given: Sequence[Mapping[int, Tensor]], positions: Tensor | None = None
+    ) -> Tensor | None:
         """`embeddings` for ids [batch, tokens], where each row of the batch has some [hidden] given, by their place.
 
-        None if none is given, since `forward` then needs only the ids.
+        None if none is given, since `forward` then needs only the ids. positions: as for `forward`.
         """
         places = [(row, place) for row, each in enumerate(given) for place in each]
         if not places:
             return None
-        rows = torch.stack([given[row][place] for row, place in places]).to(ids.device)
-        return self.embed_tokens(ids).index_put(tuple(torch.tensor(places, device=ids.device).T), rows)
+        if self.active_edits:
+            running.tokens = RunningTokens(_every_position(positions, ids))
+        own = self.embed_tokens(ids)
+        rows = torch.stack([given[row][place] for row, place in places]).to(own)
+        return own.index_put(tuple(torch.tensor(places, device=ids.device).T), rows)
 
     def host_rows(self, ids: Tensor) -> Tensor | None:
         """What ids [...] on the host need from a table that stays there, as it is stored: [..., stored width]"""
@@ -213,6 +254,14 @@ class Backbone(Block):
         batch, tokens = inputs.shape[:2]
         if positions is not None and positions.is_floating_point():
             positions = positions.float()
+        if mask is not None and mask.ndim == 4:
+            if self.dense_attend is not DenseAttend:
+                raise InvalidArgument("a 4-D attention_mask cannot go with a recurrent state or an encoder's source")
+            return (
+                ids,
+                embeddings,
+                MaskedAttend(self.config, _every_position(positions, inputs), keep, visible_under(mask)),
+            )
         if mask is not None:
             mask = mask.bool()
             positions = positions_under(mask, positions)
@@ -224,11 +273,7 @@ class Backbone(Block):
 
     def _layer_tokens(self, positions: Tensor, keep: Tensor | None, attend: Attend) -> list[LayerTokens]:
         """Tokens that need no logits stop in the last layer that owns keys and values."""
-        if len(self.layers) != self.config.layers:
-            raise InvalidArgument(
-                f"the model has {len(self.layers)} layers, but its config has {self.config.layers}. "
-                "Assign a config that fits, or load the model with prune_layers="
-            )
+        self.require_fitting_layers()
         all_angles = self._angles(positions)
         kept_positions = positions
         kept_angles = all_angles
@@ -252,3 +297,11 @@ class Backbone(Block):
     def _angles(self, positions: Tensor) -> dict[str, Angles]:
         radians = {kind: positions.unsqueeze(-1) * f.to(positions.device) for kind, f in self.frequencies.items()}
         return {kind: (r.cos(), r.sin()) for kind, r in radians.items()}
+
+
+def _every_position(positions: Tensor | None, inputs: Tensor | None) -> Tensor:
+    """[batch, tokens], for inputs [batch, tokens, ...]"""
+    assert inputs is not None
+    if positions is None:
+        positions = torch.arange(inputs.shape[1], device=inputs.device)
+    return positions.expand(inputs.shape[:2])

@@ -1,7 +1,9 @@
 """The base of our modules, and what tells whether a module's Python can be skipped."""
 
+import weakref
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from ..kernels.torch_internals import HookTable, backward_hook_tables, forward_hook_tables
@@ -25,6 +27,23 @@ class Block(nn.Module):
         cls._as_written = dict(vars(cls))
 
 
+_promised: weakref.WeakSet[type] = weakref.WeakSet()  # the classes of models that have been registered
+
+
+def promise(model_class: type) -> None:
+    """Makes a `Block`'s promise for a model's class, and for the classes of the modules that it builds."""
+    _promised.add(model_class)
+
+
+def promised_classes(model: nn.Module) -> set[type]:
+    """Of a registered model: its own class, and those of the modules that it is built with, other than torch's."""
+    if type(model) not in _promised:
+        return set()
+    with torch.device("meta"):
+        as_built = type(model)(model.config)
+    return {type(module) for module in as_built.modules() if not type(module).__module__.startswith("torch.")}
+
+
 def is_predictable(module: nn.Module) -> bool:
     """Whether its class is known to keep a `Block`'s promise."""
     if type(module) is nn.Dropout:
@@ -39,8 +58,8 @@ def is_observed(module: nn.Module) -> bool:
 
 
 def forward_hooks(module: nn.Module) -> tuple[HookTable, ...]:
-    """The tables of the hooks that a call of it runs: torch's, and an attention module's hooks on its weights."""
-    return *forward_hook_tables(module), vars(module).get("_weights_hooks", {})
+    """The tables of the hooks that a call of it runs: torch's, and an attention module's own."""
+    return *forward_hook_tables(module), vars(module).get("_attention_hooks", {})
 
 
 def is_patched(module: nn.Module) -> bool:

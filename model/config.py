@@ -38,6 +38,7 @@ class Config:
     logit_cap: float | None = None
     tied_head: bool = True
     shared_kv_layers: int = 0  # the last layers, which read an earlier layer's keys and values
+    shares_kv: tuple[bool, ...] = ()  # in place of that number, if those layers are not the last: one per layer
     sparsity_quantiles: tuple[float | None, ...] = ()  # none, or one per layer with None on dense layers
 
     # Not fields here, but readable on every config. These values mean no AltUp, LAuReL or per-layer embeddings.
@@ -90,8 +91,7 @@ class Config:
     def attention_spec(self, layer: int) -> AttentionSpec:
         """An architecture whose layers differ in more ways overrides this."""
         slides = self.sliding[layer]
-        owners = self.layers - self.shared_kv_layers
-        alike_owners = [other for other in range(owners) if self.sliding[other] == slides]
+        alike_owners = [other for other in range(layer + 1) if self._owns_kv(other) and self.sliding[other] == slides]
         return AttentionSpec(
             kind="sliding" if slides else "full",
             heads=self.heads,
@@ -101,8 +101,11 @@ class Config:
             window=self.window if slides else None,
             rope=Rope(self.rope_base_sliding) if slides else Rope(self.rope_base, self.rope_stretch),
             scale=self.attention_scale,
-            kv_source=layer if layer < owners else max(alike_owners, default=-1),
+            kv_source=max(alike_owners, default=-1),
         )
+
+    def _owns_kv(self, layer: int) -> bool:
+        return not self.shares_kv[layer] if self.shares_kv else layer < self.layers - self.shared_kv_layers
 
     def ffn_spec(self, layer: int) -> FFNSpec:
         return FFNSpec(self.ffn_widths[layer], self.sparsity_quantiles[layer] if self.sparsity_quantiles else None)
@@ -123,6 +126,11 @@ class Config:
     def kv_source(self, layer: int) -> int:
         """The layer whose keys and values `layer` reads."""
         return self.attention_specs[layer].kv_source
+
+    @property
+    def is_variant(self) -> bool:
+        """Whether it goes beyond the published architecture, so that only gemma3n can run it."""
+        return bool(self.shares_kv)
 
     def highlights(self) -> dict[str, str]:
         """What is particular to the architecture, by a label, for people to read."""
@@ -146,6 +154,9 @@ class Config:
         require(self.logit_cap is None or 0 < self.logit_cap < math.inf, f"the logit cap is {self.logit_cap}")
         require(0 <= self.shared_kv_layers < self.layers, f"{self.shared_kv_layers} of {self.layers} layers share KV")
         self.require_one_per_layer("sliding")
+        if self.shares_kv:
+            self.require_one_per_layer("shares_kv")
+            require(not self.shared_kv_layers, "give shared_kv_layers or shares_kv, not both")
         if self.sparsity_quantiles:
             self.require_one_per_layer("sparsity_quantiles")
         for layer, spec in enumerate(self.layer_specs):
@@ -196,11 +207,11 @@ class Config:
 
     # Checks of the fields
 
-    def require_sizes(self, *names: str) -> None:
+    def require_sizes(self, *names: str, least: int = 1) -> None:
         for name in names:
             size = getattr(self, name)
             limit = _LIMITS.get(name, _DEFAULT_LIMIT)
-            require(0 < size <= limit, f"{name} is {size}; it must be from 1 to {limit}")
+            require(least <= size <= limit, f"{name} is {size}; it must be from {least} to {limit}")
 
     def require_one_per_layer(self, *names: str) -> None:
         for name in names:
@@ -224,6 +235,13 @@ class Config:
             donor is not None and (donor.kind, donor.kv_source) == (spec.kind, spec.kv_source),
             f"a layer shares KV, but no earlier layer of its kind ({spec.kind}) owns any",
         )
+
+
+def kv_sharing_fields(shares: list[bool]) -> dict[str, Any]:
+    """The fields that say so for each layer, in the usual form if the sharing layers are the last."""
+    if shares == sorted(shares):
+        return {"shared_kv_layers": sum(shares), "shares_kv": ()}
+    return {"shared_kv_layers": 0, "shares_kv": tuple(shares)}
 
 
 def _check_ffn(spec: FFNSpec) -> None:

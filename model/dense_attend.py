@@ -83,7 +83,7 @@ class DenseAttend:
 
     def _block(self, queries: Tensor, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         visible = self._visible(queries, k.shape[1], spec)
-        seen = visible.any(1).any(0).nonzero()
+        seen = visible.flatten(0, -2).any(0).nonzero()
         span = slice(int(seen[0]), int(seen[-1]) + 1)
         return kernels.masked_attention(q, k[:, span], v[:, span], visible[..., span])
 
@@ -105,6 +105,23 @@ class DenseAttend:
         if spec.window is not None:
             visible = visible & (key_positions > query_positions - spec.window)
         return visible
+
+
+class MaskedAttend(DenseAttend):
+    """A user's mask, bool [batch, heads or 1, queries, keys], says what each token sees. Sliding windows still hold."""
+
+    def __init__(self, config: Config, positions: Tensor, keep: Tensor | None, mask: Tensor) -> None:
+        super().__init__(config, positions, keep)
+        self.mask = mask
+
+    def _visible(self, queries: Tensor, keys: int, spec: AttentionSpec) -> Tensor:
+        visible = self.mask[:, :, queries, -keys:]
+        if spec.window is not None:
+            distances = self.positions[:, queries, None] - self.positions[:, None, -keys:]
+            visible = visible & (distances.abs() < spec.window)[:, None]
+        # A token that sees nothing, as padding may, sees itself, so that its softmax is defined.
+        is_itself = self.places[-keys:] == queries[:, None]
+        return visible | (is_itself & ~visible.any(-1, keepdim=True))
 
 
 def _numbered_runs(flags: Tensor) -> Tensor:

@@ -20,19 +20,30 @@ from .weights import Linear
 class Gemma3nConfig(Config):
     architecture = "gemma3n"
 
-    streams: int = 4
+    streams: int = 4  # 1 leaves AltUp out
     active_stream: int = 0
     scale_corrected_output: bool = True
-    laurel_rank: int = 64
-    per_layer_size: int = 256
+    laurel_rank: int = 64  # 0 leaves LAuReL out
+    per_layer_size: int = 256  # 0 leaves the per-layer embeddings out
     per_layer_vocab_size: int = 262_144
+    altup_on_one_stream: bool = False  # keeps AltUp's weights for a single stream, as transformers does
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_sizes("streams", "laurel_rank", "per_layer_size", "per_layer_vocab_size")
+        self.require_sizes("streams")
+        self.require_sizes("laurel_rank", "per_layer_size", least=0)
+        self.require_sizes("per_layer_vocab_size", least=1 if self.per_layer_size else 0)
         if not self.sparsity_quantiles:
             object.__setattr__(self, "sparsity_quantiles", (None,) * self.layers)
         require(0 <= self.active_stream < self.streams, f"stream {self.active_stream} of {self.streams} is active")
+
+    @property
+    def has_altup(self) -> bool:
+        return self.streams > 1 or self.altup_on_one_stream
+
+    @property
+    def is_variant(self) -> bool:
+        return super().is_variant or not (self.has_altup and self.laurel_rank and self.per_layer_size)
 
     def highlights(self) -> dict[str, str]:
         sparse = sum(quantile is not None for quantile in self.sparsity_quantiles)
@@ -63,7 +74,8 @@ class AltUp(Block):
     and corrected after it, with coefficients that a router derives from the token.
     """
 
-    def __init__(self, config: AltUpConfig | Gemma3nConfig) -> None:
+    def __init__(self, config: AltUpConfig | Gemma3nConfig, feeds_gate: bool = True) -> None:
+        """feeds_gate: whether a per-layer gate follows, which alone uses `forward` and its scale."""
         super().__init__()
         hidden = config.hidden_size
         streams = config.streams
@@ -72,7 +84,8 @@ class AltUp(Block):
         self.modality_router = Linear(hidden, streams)
         self.prediction_coefs = Linear(streams, streams * streams, gain=0.1)
         self.correction_coefs = Linear(streams, streams, gain=0.1)
-        self.correct_output_scale = nn.Parameter(torch.ones(hidden))
+        if feeds_gate:
+            self.correct_output_scale = nn.Parameter(torch.ones(hidden))
         self.router = Tap()
         self.predictions = Tap()
         self.corrections = Tap()
@@ -123,44 +136,56 @@ class Laurel(Block):
 
 
 class Gemma3nLayer(Block):
+    """Each of the three mechanisms may be absent. With none of them, this is a layer of Gemma 3."""
+
     def __init__(self, config: Gemma3nConfig, layer: int) -> None:
         super().__init__()
         hidden = config.hidden_size
         eps = config.norm_eps
         self.active = config.active_stream
         self.scale_corrected_output = config.scale_corrected_output
-        self.altup = AltUp(config)
+        self.altup = AltUp(config, feeds_gate=config.per_layer_size > 0) if config.has_altup else None
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = Attention(config, layer, qk_norm=True, v_norm=True)
         self.post_attention_layernorm = RMSNorm(hidden, eps)
-        self.laurel = Laurel(config)
+        self.laurel = Laurel(config) if config.laurel_rank else None
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
         self.mlp = GatedMLP(hidden, config.layer_specs[layer].ffn, GELU())
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
-        self.per_layer_input = Tap()
-        self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
-        self.act_fn = GELU()
-        self.per_layer_projection = Linear(config.per_layer_size, hidden)
-        self.post_per_layer_input_norm = RMSNorm(hidden, eps)
+        if config.per_layer_size:
+            self.per_layer_index = layer  # its part of the per-layer embeddings, wherever it is moved
+            self.per_layer_input = Tap()
+            self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
+            self.act_fn = GELU()
+            self.per_layer_projection = Linear(config.per_layer_size, hidden)
+            self.post_per_layer_input_norm = RMSNorm(hidden, eps)
         self.steer = Steer()
 
-    def forward(self, streams: Tensor, per_layer_input: Tensor, tokens: LayerTokens) -> Tensor:
+    def forward(self, streams: Tensor, per_layer_input: Tensor | None, tokens: LayerTokens) -> Tensor:
         """streams [streams, batch, tokens, hidden] and [batch, kept tokens, per-layer size] -> the next streams"""
-        predictions = self.altup.predict(streams)
+        predictions = streams if self.altup is None else self.altup.predict(streams)
         normed = self.input_layernorm(predictions[self.active])
         attended = self.post_attention_layernorm(self.self_attn(normed, tokens))
         predictions = tokens.kept(predictions)
-        normed = tokens.kept(normed)
 
-        x = (predictions[self.active] + attended + self.laurel(normed)) * SQRT_HALF
+        x = predictions[self.active] + attended
+        if self.laurel is not None:
+            x = (x + self.laurel(tokens.kept(normed))) * SQRT_HALF
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        streams = self.altup.correct(predictions, x)
+        streams = x[None] if self.altup is None else self.altup.correct(predictions, x)
 
-        # The token's embedding for this layer, gated by the active stream, joins the other streams.
-        x = self.altup(streams[self.active]) if self.scale_corrected_output else streams[self.active]
+        if per_layer_input is not None:
+            streams = self.with_per_layer_input(streams, per_layer_input)
+        return self.steer(streams)
+
+    def with_per_layer_input(self, streams: Tensor, per_layer_input: Tensor) -> Tensor:
+        """The token's embedding for this layer, gated by the active stream, joins the other streams, if any."""
+        x = streams[self.active]
+        if self.altup is not None and self.scale_corrected_output:
+            x = self.altup(x)
         x = self.act_fn(self.per_layer_input_gate(x)) * self.per_layer_input(per_layer_input)
         update = self.post_per_layer_input_norm(self.per_layer_projection(x))
-        return self.steer(kernels.altup_inject(streams, update))
+        return streams + update[None] if self.altup is None else kernels.altup_inject(streams, update)
 
 
 class Gemma3n(PerLayerDecoder):
@@ -173,15 +198,14 @@ class Gemma3n(PerLayerDecoder):
     def transform(
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
-        per_layer = self.per_layer_inputs(x, ids, table_rows)
+        per_layer = self.inputs_by_layer(x, ids, by_layer, table_rows)
         streams = self.to_streams(x)
-        for i, (layer, tokens) in enumerate(zip(self.layers, by_layer, strict=True)):
-            per_layer = tokens.kept(per_layer)
-            streams = self.run_layer(layer, streams, per_layer[i], tokens)
+        for layer, tokens, own_input in zip(self.layers, by_layer, per_layer, strict=True):
+            streams = self.run_layer(layer, streams, own_input, tokens)
         return self.from_streams(streams)
 
     def has_streams(self, path: str) -> bool:
-        return bool(re.fullmatch(r"layers\.\d+(\.steer|\.altup\.predictions|\.altup\.corrections)?", path))
+        return bool(re.fullmatch(r"layers\.\d+(\.steer|\.altup\.predictions|\.altup\.corrections)?(\.input)?", path))
 
     def to_streams(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [streams, ..., hidden]: x, and projections of it with its magnitude."""

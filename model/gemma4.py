@@ -98,6 +98,7 @@ class Gemma4Layer(Block):
             self.post_feedforward_layernorm_2 = RMSNorm(hidden, eps)
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
         if config.per_layer_size:
+            self.per_layer_index = layer  # its part of the per-layer embeddings, wherever it is moved
             self.per_layer_input = Tap()
             self.per_layer_input_gate = Linear(hidden, config.per_layer_size)
             self.act_fn = GELU()
@@ -129,12 +130,9 @@ class Gemma4(PerLayerDecoder):
     def transform(
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
-        if not self.config.per_layer_size:
-            return super().transform(x, ids, by_layer, table_rows)
-        per_layer = self.per_layer_inputs(x, ids, table_rows)
-        for i, (layer, tokens) in enumerate(zip(self.layers, by_layer, strict=True)):
-            per_layer = tokens.kept(per_layer)
-            x = self.run_layer(layer, x, tokens, per_layer[i])
+        per_layer = self.inputs_by_layer(x, ids, by_layer, table_rows)
+        for layer, tokens, own_input in zip(self.layers, by_layer, per_layer, strict=True):
+            x = self.run_layer(layer, x, tokens, own_input)
         return x
 
     def table_ids(self, ids: Tensor) -> Tensor:

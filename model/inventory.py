@@ -20,7 +20,7 @@ from ..kernels.torch_internals import MEMBER_TABLES, backward_hook_tables, versi
 from .base import forward_hooks, is_ours, own_classes
 from .config import Config
 
-_BOOKKEEPING = set(vars(nn.Module())) - MEMBER_TABLES - {"training"} | {"_weights_hooks"}
+_BOOKKEEPING = set(vars(nn.Module())) - MEMBER_TABLES - {"training"} | {"_attention_hooks"}
 _PLAIN_VALUES = (Number, str, bytes, type(None))
 _IMMUTABLE = (type, ModuleType, BuiltinFunctionType, Enum, PurePath, range, slice, frozenset, np.generic, Config)
 _IMMUTABLE_IN_TORCH = (torch.dtype, torch.device)

@@ -1,15 +1,18 @@
 """Per-layer embeddings: each layer gets its own input, looked up by the token and projected from its embedding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import InvalidArgument
+from .attention import LayerTokens
 from .blocks import RMSNorm
 from .config import Config
 from .decoder import Decoder
+from .rearranging import per_layer_indices
 from .weights import Embedding, Linear
 
 SQRT_HALF = math.sqrt(0.5)
@@ -25,12 +28,20 @@ class PerLayerDecoder(Decoder):
             self.per_layer_model_projection = Linear(hidden, config.layers * size)
             self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)
 
+    def inputs_by_layer(
+        self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
+    ) -> Iterator[Tensor | None]:
+        """For each layer, its input [batch, kept tokens, per-layer size], or None if the model has no such inputs."""
+        if not self.config.per_layer_size:
+            return iter([None] * len(by_layer))
+        return _own_inputs(self.per_layer_inputs(x, ids, table_rows), by_layer, per_layer_indices(self))
+
     def per_layer_inputs(self, x: Tensor, ids: Tensor | None, table_rows: Tensor | None = None) -> Tensor:
         """Embeddings [batch, tokens, hidden] and their ids -> [layers, batch, tokens, per-layer size]"""
         config = self.config
         if ids is None:
             ids = x.new_zeros(x.shape[:-1], dtype=torch.long)
-        by_layer = (config.layers, config.per_layer_size)
+        by_layer = (-1, config.per_layer_size)
         table = self.embed_tokens_per_layer
         rows = table(self.table_ids(ids)) if table_rows is None else table.unpack(table_rows)
         looked_up = rows.unflatten(-1, by_layer)
@@ -45,3 +56,14 @@ class PerLayerDecoder(Decoder):
 
     def table_ids(self, ids: Tensor) -> Tensor:
         return torch.where(ids < self.config.per_layer_vocab_size, ids, 0)  # image and audio ids have no row
+
+
+def _own_inputs(inputs: Tensor, by_layer: list[LayerTokens], indices: list[int]) -> Iterator[Tensor]:
+    for tokens, index in zip(by_layer, indices, strict=True):
+        if not 0 <= index < len(inputs):
+            raise InvalidArgument(
+                f"layer {tokens.layer} reads part {index} of the per-layer embeddings, which have {len(inputs)}. "
+                "Set its per_layer_index"
+            )
+        inputs = tokens.kept(inputs)
+        yield inputs[index]

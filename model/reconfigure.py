@@ -32,7 +32,7 @@ def apply_config(model: nn.Module, old: Config, new: object) -> None:
             continue
         old_settings = settings_of(old_modules[path])
         for name, value in settings_of(module).items():
-            if value == old_settings.get(name):
+            if value == old_settings.get(name) or name.startswith("_"):
                 continue
             if not hasattr(real_modules.get(path), name):
                 raise InvalidArgument(f"the new config changes {path}.{name}, but that module has been replaced")

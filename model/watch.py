@@ -8,7 +8,7 @@ import xxhash
 from torch import nn
 
 from ..kernels.memory import require_intact, values_digest
-from .base import forward_hooks, is_observed, is_patched, is_predictable
+from .base import forward_hooks, is_observed, is_patched, is_predictable, promised_classes
 from .inventory import Inventory
 
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -67,6 +67,9 @@ class ModelWatch:
         modules = dict(self._model.named_modules())
         inventory = Inventory(modules)
         unpredictable = {path: module for path, module in modules.items() if not is_predictable(module)}
+        if unpredictable:
+            promised = promised_classes(self._model)
+            unpredictable = {path: module for path, module in unpredictable.items() if type(module) not in promised}
         observed = [module for module in modules.values() if is_observed(module)]
         self.has_hooks = any(any(forward_hooks(module)) or is_patched(module) for module in observed)
         self.is_replayable = not (unpredictable or observed or inventory.opaque)
@@ -90,6 +93,8 @@ def _about_module(path: str, module: nn.Module) -> str:
     problem = f"{path or 'the model'} is a {cls.__name__}, which may not give the same result each time, {_CONSEQUENCE}"
     if cls is nn.Dropout:
         return f"{problem}. Call lm.model.eval()"
+    if not path:
+        return f"{problem}. If its result depends only on its inputs and weights, call gemma3n.register({cls.__name__})"
     if cls.__module__.startswith("torch."):
         example = f"class My{cls.__name__}({cls.__name__}, Block)"
     else:

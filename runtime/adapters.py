@@ -110,6 +110,11 @@ def _updates(model: Backbone, scales: Mapping[Adapter, float]) -> dict[Matrix, l
         replaced = [path for path in adapter.factors if path not in matrices]
         if replaced:
             raise InvalidArgument(f"{replaced[0]} was replaced by another kind of module, and cannot be adapted")
+        for path, (a, b) in adapter.factors.items():
+            if (len(b), a.shape[1]) != matrices[path].shape:
+                raise InvalidArgument(
+                    f"{path} no longer has the shape that the config gives it. Save and load the model"
+                )
         if not scale:
             continue
         for path, (a, b) in adapter.factors.items():

@@ -13,20 +13,20 @@ class Engines:
     """One for each role, because an engine cannot serve a call from within its own step, as a draft or a hook makes."""
 
     def __init__(self, capacity: int, cache_dtype: torch.dtype) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self.cache_dtype = cache_dtype
         self._by_role: dict[str, Engine] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple:
         """A copy has the same settings, and no engine yet."""
-        return Engines, (self._capacity, self.cache_dtype)
+        return Engines, (self.capacity, self.cache_dtype)
 
     def get(self, role: str, model: Backbone, tokenizer: Tokenizer) -> Engine:
         with self._lock:
             engine = self._by_role.get(role)
             if engine is None or (engine.model, engine.config, engine.device) != (model, model.config, model.device):
-                engine = new_engine(model, tokenizer, self._capacity, self.cache_dtype)
+                engine = new_engine(model, tokenizer, self.capacity, self.cache_dtype)
                 self._by_role[role] = engine
             return engine
 

@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from ..convert import Checkpoint, Placement, TowerSource, build_model, build_tower, model_name, snapshot
+from ..convert import (
+    Checkpoint,
+    Placement,
+    Slice,
+    TowerSource,
+    build_model,
+    build_tower,
+    live_slice,
+    model_name,
+    snapshot,
+)
 from ..engine.context_engine import ContextEngine
 from ..engine.drafting.choice import choose_drafter
 from ..engine.drafting.drafter import Drafter
@@ -50,6 +60,7 @@ class Runtime:
         config = checkpoint.config
         self._model: Backbone | None = build_model(checkpoint, placement) if model is None else model
         self.origin = _without_weights(checkpoint)
+        self._placement = placement
         self.tower_source = tower_source or TowerSource.of(checkpoint, None)
         self.towers = Towers(partial(_load_tower, self.tower_source, self.model, placement.dtype), config.vocab_size)
         self.reader = PromptReader(
@@ -92,6 +103,17 @@ class Runtime:
 
     def engine(self, role: str = "main") -> Engine:
         return self.engines.get(role, self.model, self.tokenizer)
+
+    def sliced(self, cut: Slice) -> "Runtime":
+        """Around a slice of the model that shares its weights. It has a cache and towers of its own."""
+        model = live_slice(self.model, cut)
+        # What the origin holds for each layer would no longer be in its place.
+        origin = replace(self.present_origin(), config=model.config, unused={}, unshifted_norms={})
+        engines = self.engines
+        template = self.reader.chosen_template
+        return Runtime(
+            origin, self._placement, engines.capacity, template, engines.cache_dtype, model, self.tower_source
+        )
 
     def close(self) -> None:
         if self._model is None:

@@ -25,7 +25,9 @@ from .registry import (
     hf_architecture,
     hf_format_of,
     register,
+    register_subclass,
     registered,
+    stored_config,
 )
 
 __all__ = [
@@ -42,7 +44,9 @@ __all__ = [
     "hf_architecture",
     "hf_format_of",
     "register",
+    "register_subclass",
     "registered",
+    "stored_config",
 ]
 
 register(Gemma3nFiles())

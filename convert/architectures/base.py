@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from ...model import Config
+from ...model.config import kv_sharing_fields
 from ..selection import Selection
 from .gguf_format import GGUFFormat
 from .hf_format import HFFormat
@@ -46,7 +47,7 @@ class Architecture(HFFormat, GGUFFormat):
         return {
             "sliding": tuple(config.sliding[layer] for layer in kept),
             "sparsity_quantiles": tuple(q for layer, q in enumerate(config.sparsity_quantiles) if layer in kept),
-            "shared_kv_layers": sum(layer >= config.owning_layers for layer in kept),
+            **kv_sharing_fields([config.kv_source(layer) != layer for layer in kept]),
         }
 
     def tensor_with_layers(self, tensor: Selection, config: Any, kept: list[int]) -> Selection:

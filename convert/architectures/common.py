@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from ...errors import BadCheckpoint, InvalidArgument
 from ...model import Backbone, Config
 from ...text.embedding import PoolingConfig
@@ -45,9 +47,13 @@ class CommonFormat:
         layer = int(match[1])
         return layer < config.layers and config.kv_source(layer) != layer
 
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        """One of the model's tensors, in the shape that a checkpoint has it in."""
+        return tensor
+
     def with_unused(self, config: Any) -> Config:
         """The config of a model that also has the tensors for which `is_unused` is true."""
-        return replace(config, shared_kv_layers=0)
+        return replace(config, shared_kv_layers=0, shares_kv=())
 
     def usual_template(self, config: Any) -> str:
         """The name of the built-in chat template for an instruction-tuned model whose file has none."""

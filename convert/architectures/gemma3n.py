@@ -21,6 +21,7 @@ from .gguf_keys import PATTERN, inserted, matrix_rows
 from .hf_keys import without_dropped_layers
 
 _PER_LAYER_ROWS = "vocab_size_per_layer_input"  # in a GGUF, a key of our own: it tells real zero rows from padding
+_WITHOUT_ALTUP = "gemma3n_only_without_altup"  # in config.json, where one stream still means AltUp's weights
 _MAX_PADDING_ROWS = 1024
 # transformers requires a logit cap, so this stands for none. It moves a logit of 100 by 0.001, and a much larger one
 # would make float16 logits underflow.
@@ -97,11 +98,13 @@ class Gemma3nFiles(GemmaFiles):
     def read_hf_config(self, settings: Fields) -> dict[str, Any]:
         if settings.raw("final_logit_softcapping") == _NO_LOGIT_CAP:
             settings = settings.updated({"final_logit_softcapping": None})
+        streams = settings.get("altup_num_inputs", int, 4)
         return super().read_hf_config(settings) | {
+            "altup_on_one_stream": streams == 1 and not settings.get(_WITHOUT_ALTUP, bool, False),
             "attention_scale": 1.0,
             "shared_kv_layers": settings.get("num_kv_shared_layers", int, 15),
             "sparsity_quantiles": _hf_sparsity(settings),
-            "streams": settings.get("altup_num_inputs", int, 4),
+            "streams": streams,
             "active_stream": settings.get("altup_active_idx", int, 0),
             "scale_corrected_output": settings.get("altup_correct_scale", bool, True),
             "laurel_rank": settings.get("laurel_rank", int, 64),
@@ -112,6 +115,8 @@ class Gemma3nFiles(GemmaFiles):
     def write_hf_config(self, config: Gemma3nConfig) -> dict[str, Any]:
         settings = super().write_hf_config(config)
         del settings["query_pre_attn_scalar"]
+        if not config.has_altup:
+            settings[_WITHOUT_ALTUP] = True
         return settings | {
             "final_logit_softcapping": settings["final_logit_softcapping"] or _NO_LOGIT_CAP,
             "num_kv_shared_layers": config.shared_kv_layers,
@@ -125,20 +130,28 @@ class Gemma3nFiles(GemmaFiles):
         }
 
     def read_gguf_config(self, keys: Fields, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-        def rows(name: str) -> int:
-            return matrix_rows(keys.origin, tensors, name)
+        def rows(name: str, is_left_out: bool = False) -> int:
+            return 0 if is_left_out else matrix_rows(keys.origin, tensors, name)
 
         values = super().read_gguf_config(keys, tensors)
+        # Keys say which mechanisms are left out, so that a tensor that is merely missing is reported.
+        has_altup = keys.raw("altup.num_inputs") != 1 or "blk.0.altup_router.weight" in tensors
+        streams = keys.get("altup.num_inputs", int, rows("blk.0.altup_router.weight", not has_altup))
+        has_no_table = keys.raw("embedding_length_per_layer_input") == 0
         layers = keys.get("block_count", int)
         quantiles = keys.per_layer("activation_sparsity_scale", float, layers, _assumed_sparsity(layers))
         return values | {
             "shared_kv_layers": keys.get("attention.shared_kv_layers", int, max(layers - _OWNING_LAYERS, 0)),
             "sparsity_quantiles": tuple(None if q == -math.inf else q for q in quantiles),
-            "streams": keys.get("altup.num_inputs", int, rows("blk.0.altup_router.weight")),
+            "streams": streams,
+            "altup_on_one_stream": has_altup and streams == 1,
             "active_stream": keys.get("altup.active_idx", int, 0),
-            "laurel_rank": rows("blk.0.laurel_l.weight"),
-            "per_layer_size": keys.get("embedding_length_per_layer_input", int, rows("blk.0.inp_gate.weight")),
-            "per_layer_vocab_size": rows("per_layer_token_embd.weight"),
+            "laurel_rank": rows("blk.0.laurel_l.weight", keys.raw("laurel_rank") == 0),
+            "per_layer_size": keys.get(
+                "embedding_length_per_layer_input", int, rows("blk.0.inp_gate.weight", has_no_table)
+            ),
+            "per_layer_vocab_size": rows("per_layer_token_embd.weight", has_no_table)
+            or keys.get(_PER_LAYER_ROWS, int, 0),
         }
 
     def write_gguf_config(self, config: Gemma3nConfig) -> dict[str, Any]:
@@ -148,6 +161,8 @@ class Gemma3nFiles(GemmaFiles):
             "altup.num_inputs": config.streams,
             "activation_sparsity_scale": _gguf_sparsity(config),
         }
+        if not config.laurel_rank:
+            own["laurel_rank"] = 0
         keys = inserted(super().write_gguf_config(config), "feed_forward_length", own)
         return inserted(keys, PATTERN, {"attention.shared_kv_layers": config.shared_kv_layers})
 
@@ -169,14 +184,16 @@ class Gemma3nFiles(GemmaFiles):
 
     def padded(self, config: Gemma3nConfig) -> Config:
         """llama.cpp wants a per-layer row for every token."""
-        return replace(config, per_layer_vocab_size=config.vocab_size)
+        return replace(config, per_layer_vocab_size=config.vocab_size) if config.per_layer_size else config
 
     def padding_keys(self, config: Gemma3nConfig) -> dict[str, Any]:
-        return {_PER_LAYER_ROWS: min(config.per_layer_vocab_size, config.vocab_size)}
+        return {_PER_LAYER_ROWS: min(config.per_layer_vocab_size, self.padded(config).per_layer_vocab_size)}
 
     def unpadded(
         self, config: Gemma3nConfig, tensors: dict[str, Stored], keys: Fields
     ) -> tuple[Config, dict[str, Stored]]:
+        if not config.per_layer_size:
+            return config, tensors
         table = tensors[PER_LAYER_TABLE]
         rows = keys.get(_PER_LAYER_ROWS, int, 0)
         if not 0 < rows <= table.shape[0]:
@@ -210,7 +227,13 @@ class Gemma3nFiles(GemmaFiles):
 
     def transformers_assumes(self, config: Gemma3nConfig) -> list[str]:
         """transformers' Gemma 3n allows a different FFN width in each layer, so the widths are not checked."""
-        return super().transformers_assumes(replace(config, ffn_widths=config.ffn_widths[:1] * config.layers))
+        broken = super().transformers_assumes(replace(config, ffn_widths=config.ffn_widths[:1] * config.layers))
+        mechanisms = {
+            "AltUp": config.has_altup,
+            "LAuReL": config.laurel_rank,
+            "per-layer inputs": config.per_layer_size,
+        }
+        return broken + [name for name, is_present in mechanisms.items() if not is_present]
 
 
 def _hf_sparsity(settings: Fields) -> tuple[float | None, ...]:

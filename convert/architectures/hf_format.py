@@ -94,6 +94,8 @@ class HFFormat(CommonFormat):
         broken = []
         if len(set(config.ffn_widths)) != 1:
             broken.append("one FFN width for all layers of this architecture")
+        if config.shares_kv:
+            broken.append("that the layers which share KV are the last")
         if self.hf_needs_whole_heads and config.hidden_size % config.heads:
             broken.append("that the number of heads divides the hidden size")
         return broken

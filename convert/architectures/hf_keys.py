@@ -12,6 +12,7 @@ from ..fields import Fields
 from .assumed import Assumed, sliding_layers
 
 _UNSUPPORTED_OPTIONS = ("attention_bias", "mlp_bias", "attn_logit_softcapping", "use_bidirectional_attention")
+SHARES_KV = "gemma3n_only_shares_kv"
 _LLAMA3_CONTEXT = 8192
 _ABSURD_HEAD_SIZE = 1 << 16
 
@@ -49,6 +50,7 @@ def read(settings: Fields, assumed: Assumed, activation: tuple[str, str]) -> dic
         "rope_stretch": _rope_stretch(full_rope, base, head_dim) if is_possible else (),
         "logit_cap": settings.get("final_logit_softcapping", float, 0.0) or None,
         "tied_head": settings.get("tie_word_embeddings", bool),
+        "shares_kv": tuple(settings.items(SHARES_KV, bool, [])),
     }
 
 
@@ -73,7 +75,7 @@ def write(config: Config, activation: tuple[str, str]) -> dict[str, Any]:
         "rope_scaling": _rope_scaling(config),
         "final_logit_softcapping": short(config.logit_cap) if config.logit_cap else config.logit_cap,
         "tie_word_embeddings": config.tied_head,
-    }
+    } | ({SHARES_KV: list(config.shares_kv)} if config.shares_kv else {})
 
 
 def without_dropped_layers(settings: Fields, *keys: str) -> Fields:

@@ -15,7 +15,16 @@ from ..pooling_config import OWN_KEY, has_pooling_config
 from .names import text_tensor_names
 
 # Prefixes of the source's keys that are not copied. They repeat what is written here, or describe the source's files.
-_SUPERSEDED = ("rope_", "sliding_window_pattern", "torch_dtype", "transformers", "auto_map", "quantization", "_")
+_SUPERSEDED = (
+    "rope_",
+    "sliding_window_pattern",
+    "torch_dtype",
+    "transformers",
+    "auto_map",
+    "quantization",
+    "_",
+    "gemma3n_only_",
+)
 
 
 def read_config(outer: Fields, tensor_count: int) -> Config:

@@ -75,7 +75,7 @@ class WrapperBackbone(nn.Module):
                     hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: states.append(args[0])))
                 if output_attentions:
                     attention = layer.get_submodule("self_attn")
-                    hooks.enter_context(attention.register_weights_hook(weights.append))  # type: ignore[operator]
+                    hooks.enter_context(attention.register_attention_hook("weights", weights.append))  # type: ignore[operator]
             if cache is None:
                 hidden = decoder.hidden_states(input_ids, inputs_embeds, position_ids, keep, None, None, attention_mask)
             else:

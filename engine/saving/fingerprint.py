@@ -9,7 +9,7 @@ import json
 import numbers
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from itertools import chain
 from typing import Any
 
@@ -19,7 +19,8 @@ import xxhash
 from torch import Tensor, nn
 
 from ...kernels.memory import require_intact
-from ...model import Backbone
+from ...model import Backbone, Config
+from ...model.rearranging import per_layer_indices
 from .file_digests import PIECE, MappedRegion, mapped_regions
 
 # The other sizes show in the weights' shapes, and the other constants in the modules that took them over.
@@ -35,18 +36,24 @@ _MODULE_SETTINGS = (
     "used",
     "among_all",
 )
+_NOT_SETTINGS = ("training", "kind", "per_layer_index")  # the last two count through the config and the model
 _V1_SIZES = ("architecture", "hidden_size", "heads", "kv_heads", "head_dim", "window", "sliding", "shared_kv_layers")
 _V1_CONSTANTS = ("rope_base", "rope_base_sliding", "attention_scale")
 
 
 def fingerprint(model: Backbone) -> str:
     """32 hexadecimal digits, which are the same whatever dtype and device the model was loaded with."""
-    description = {
+    description: dict[str, Any] = {
         "config": {name: _plain(getattr(model.config, name)) for name in _CONFIG_SETTINGS},
         "layers": [_attention_settings(model, layer) for layer in range(model.config.layers)],
         "modules": _module_settings(model),
         "weights": _weight_digests(model),
     }
+    if model.config.per_layer_size and per_layer_indices(model) != list(range(model.config.layers)):
+        description["per-layer inputs"] = per_layer_indices(model)
+    own_settings = _own_config_fields(model.config)
+    if own_settings:
+        description["own config"] = own_settings
     return xxhash.xxh3_128_hexdigest(json.dumps(description, sort_keys=True).encode())
 
 
@@ -55,6 +62,13 @@ def fingerprint_v1(model: Backbone) -> str:
     sizes = [getattr(model.config, name) for name in _V1_SIZES]
     constants = [f"{getattr(model.config, name):.5g}" for name in _V1_CONSTANTS]
     return hashlib.sha256(json.dumps([sizes, constants]).encode() + _weight_samples(model)).hexdigest()
+
+
+def _own_config_fields(config: Config) -> dict[str, str]:
+    """Those that a user's subclass adds. Its modules may read them from the config at any time."""
+    ours = next(cls for cls in type(config).__mro__ if cls.__module__.startswith("gemma3n.model."))
+    known = {field.name for field in fields(ours)}
+    return {field.name: repr(getattr(config, field.name)) for field in fields(config) if field.name not in known}
 
 
 def _weight_samples(model: Backbone) -> bytes:
@@ -90,7 +104,9 @@ def _module_settings(model: Backbone) -> dict[str, Any]:
     for path, module in model.named_modules(remove_duplicate=False):
         values = {name: getattr(module, name, None) for name in _MODULE_SETTINGS}
         if _is_swapped_in(module):  # nothing is known about it, so its class and all that it shows must do
-            values |= {name: v for name, v in vars(module).items() if not name.startswith("_") and name != "training"}
+            values |= {
+                name: v for name, v in vars(module).items() if not name.startswith("_") and name not in _NOT_SETTINGS
+            }
             values["class"] = type(module).__qualname__
         settings |= {f"{path}.{name}": _plain(v) for name, v in values.items() if isinstance(v, str | numbers.Real)}
     return settings

@@ -46,9 +46,12 @@ def _rounding(dtype: torch.dtype | None) -> int:
 
 def _stored(weight: Tensor, packing: str | None) -> tuple[Tensor, int, Tensor]:
     """The bytes, the type number and the codebook of a dense or packed tensor."""
+    is_leading_columns = weight.ndim == 2 and weight.stride(1) == 1 and weight.stride(0) > weight.shape[1]
+    if not is_leading_columns:  # which the kernels read in place, as a live slice needs
+        weight = weight.contiguous()
     if packing is None:
-        return weight.detach().contiguous().view(torch.uint8), _DENSE[weight.dtype], codebook(None)
-    return weight.contiguous(), PACKINGS[packing], codebook(packing)
+        return weight.detach().view(torch.uint8), _DENSE[weight.dtype], codebook(None)
+    return weight, PACKINGS[packing], codebook(packing)
 
 
 def _as_floats(vector: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .mapped import Mapping, mapping_of
+from .mapped import Mapping, mapping_of, span_of
 from .pages import PAGE_SIZE
 
 _PIECE_BYTES = 1 << 24  # that one thread, or one launch on a GPU, takes at a time
@@ -32,9 +32,9 @@ def values_digest(tensors: Iterable[Tensor]) -> bytes:
         if not tensor.is_cpu:
             device_sums.append(row_sums(tensor))
         elif mapping:
-            mapped[mapping].append(_span(tensor))
+            mapped[mapping].append(span_of(tensor))
         else:
-            spans.append(_span(tensor))
+            spans.append(span_of(tensor))
     for mapping, own_spans in mapped.items():
         spans += _edited_spans(mapping, own_spans)
 
@@ -65,13 +65,6 @@ def _word_weights(device: torch.device) -> Tensor:
     """int64 [words]. They are distinct, so that moving a value shows, and small enough for no sum to overflow."""
     weights = 1 + np.random.default_rng(0).choice(1 << 21, _ROW_WORDS, replace=False)
     return torch.from_numpy(weights).to(device)
-
-
-def _span(tensor: Tensor) -> range:
-    """The addresses from its first value to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.data_ptr()
-    return range(start, start + (last + 1) * tensor.element_size())
 
 
 def _edited_spans(mapping: Mapping, spans: list[range]) -> list[range]:

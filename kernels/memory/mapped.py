@@ -66,7 +66,10 @@ class Mapping:
         memory = mmap.mmap(self.descriptor, 0, **_PRIVATE)
         Mapping(self.path, self.descriptor, memory)
         start = tensor.data_ptr() - self.start
-        return torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=start).view(tensor.shape)
+        values = torch.frombuffer(
+            memory, dtype=tensor.dtype, count=len(span_of(tensor)) // tensor.itemsize, offset=start
+        )
+        return values.as_strided(tensor.shape, tensor.stride())
 
     def _forget(self) -> None:
         _mappings.remove(self)
@@ -112,15 +115,23 @@ def mapping_of(tensor: Tensor) -> Mapping | None:
     return next((each for each in list(_mappings) if each.start <= address < each.stop), None)
 
 
+def span_of(tensor: Tensor) -> range:
+    """The addresses from its first value to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return range(start, start + (last + 1) * tensor.element_size())
+
+
 def for_one_read(tensor: Tensor) -> Tensor:
     """The same values. Where that is possible, reading them leaves the tensor's own pages out of memory.
 
     Linux then also tells far sooner that those pages have not been edited.
     """
     mapping = mapping_of(tensor)
-    if sys.platform != "linux" or mapping is None or not tensor.is_contiguous() or not mapping.is_intact():
+    if sys.platform != "linux" or mapping is None or not mapping.is_intact():
         return tensor
-    edited = mapping.written_pages(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    span = span_of(tensor)
+    edited = mapping.written_pages(span.start, span.stop)
     if edited is None or len(edited):
         return tensor
     return mapping.through_new_mapping(tensor)

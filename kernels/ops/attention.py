@@ -46,34 +46,38 @@ def store(x: Tensor, pool: Tensor, slots: Tensor) -> None:
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """Attention of q [batch, queries, heads, dim], already scaled, over k and v [batch, keys, kv heads, dim].
 
-    visible: bool [batch, queries, keys].
+    visible: bool [batch, queries, keys], or [batch, heads, queries, keys].
     """
     # On a GPU, torch's function would copy the keys for every head, and then make the same two products.
     # On the CPU, it supports neither `vmap` nor `jvp`.
     if not q.is_cpu or is_transformed():
         return grouped_attention(q, k, v, visible)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1), scale=1.0, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, _by_head(visible), scale=1.0, enable_gqa=True).transpose(1, 2)
 
 
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """`masked_attention` by two plain products."""
-    return _weighted_values(_attention_weights(q, k, visible), v)
+    return _weighted_values(_attention_scores(q, k, visible).softmax(-1), v)
 
 
 def edited_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, edit: Callable[[Tensor], Tensor | None]
 ) -> Tensor | None:
-    """`masked_attention` with what `edit` makes of its weights [batch, heads, queries, keys], unless that is None."""
-    edited = edit(_attention_weights(q, k, visible))
+    """`masked_attention` with the weights that `edit` makes of its scores [batch, heads, queries, keys], if any."""
+    edited = edit(_attention_scores(q, k, visible))
     if edited is None:
         return None
-    return _weighted_values(edited.masked_fill(~visible[:, None], 0), v)
+    return _weighted_values(edited.masked_fill(~_by_head(visible), 0), v)
 
 
-def _attention_weights(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+def _by_head(visible: Tensor) -> Tensor:
+    return visible[:, None] if visible.ndim == 3 else visible
+
+
+def _attention_scores(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
     scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k).flatten(1, 2)
-    return scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+    return scores.masked_fill(~_by_head(visible), -torch.inf)
 
 
 def _weighted_values(weights: Tensor, v: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class BiasedAttend(Attend):
         if self._cache is not None:
             k, v = self._cache.with_earlier(layer, k, v)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        edited = edit_weights((q @ k.mT + self._bias).softmax(-1)) if edit_weights else None
+        edited = edit_weights(q @ k.mT + self._bias) if edit_weights else None
         if edited is not None:
             return (edited.masked_fill(~self._visible[:, None], 0) @ v).transpose(1, 2)
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, self._bias, scale=1.0).transpose(1, 2)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..attention import LayerTokens
 from ..blocks import RMSNorm
 from ..gemma4 import Gemma4Config, Gemma4Layer
+from ..rearranging import per_layer_indices
 from ..specs import AttentionSpec, Purpose
 from ..weights import Linear
 from .encoder import Encoder
@@ -46,9 +47,9 @@ class EmbeddingGemma(Encoder):
         self, x: Tensor, ids: Tensor | None, by_layer: list[LayerTokens], table_rows: Tensor | None
     ) -> Tensor:
         projected = self.per_layer_model_projection(x) * self.config.hidden_size**-0.5
-        per_layer = self.per_layer_projection_norm(projected.unflatten(-1, (len(self.layers), -1)))
-        for layer, tokens, own in zip(self.layers, by_layer, per_layer.unbind(-2), strict=True):
-            x = self.run_layer(layer, x, tokens, tokens.kept(own))
+        per_layer = self.per_layer_projection_norm(projected.unflatten(-1, (-1, self.config.per_layer_size)))
+        for layer, tokens, index in zip(self.layers, by_layer, per_layer_indices(self), strict=True):
+            x = self.run_layer(layer, x, tokens, tokens.kept(per_layer[..., index, :]))
         return x
 
     def vectors(self, hidden: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def test_a_module_that_no_file_can_hold_is_refused(fresh, tmp_path):
 def test_a_changed_structure_is_refused(fresh, tmp_path):
     swapped, denser = fresh(), fresh()
     layers = swapped.model.layers
-    layers[0], layers[2] = layers[2], layers[0]  # a sparse one and a dense one
+    layers[0].mlp, layers[2].mlp = layers[2].mlp, layers[0].mlp  # a sparse one and a dense one
     denser.model.layers[0].mlp.sparsity.quantile = 0.0
     for lm in (swapped, denser):
         with pytest.raises(gemma3n.InvalidArgument, match="Only weights"):

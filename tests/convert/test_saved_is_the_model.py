@@ -30,7 +30,10 @@ def assert_gguf_is(lm, path):
 def assert_folder_is(lm, path):
     folder, expected = lm.save(path).path, logits_of(lm, IDS)
     assert relative_error(our_logits(folder, IDS), expected) < 1e-4
-    if lm.model.config.architecture != "rwkv7":  # which transformers lacks
+    if lm.model.config.is_variant:
+        with pytest.raises(ValueError, match="does not recognize this architecture"):
+            transformers_logits(folder, IDS)
+    elif lm.model.config.architecture != "rwkv7":  # which transformers lacks
         assert relative_error(transformers_logits(folder, IDS), expected) < 1e-4
 
 
@@ -134,9 +137,10 @@ EDITS = {
     r"patched method, forward": lambda model: setattr(model.layers[1].laurel, "forward", lambda x: x),
     r"patched method, route": lambda model: setattr(model.layers[1].altup, "route", lambda x: x[..., :4]),
     r"laurel has a hook": lambda model: model.layers[1].laurel.register_forward_hook(halve),
-    r"self_attn has a hook": lambda model: model.layers[1].self_attn.register_weights_hook(torch.zeros_like),
-    r"lacks the tensor layers\.5": lambda model: model.layers.pop(5),
-    r"no place for: layers\.6": lambda model: model.layers.append(model.layers[5]),
+    r"self_attn has a hook": lambda model: model.layers[1].self_attn.register_attention_hook(
+        "weights", torch.zeros_like
+    ),
+    r"layers no longer fit together": lambda model: model.layers.insert(0, model.layers[5]),
 }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import gguf_contents, random_ids, write_gguf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -72,6 +72,8 @@ def models(draw):
     for place in range(layers):
         alike = built[: len(owning)] if place < len(owning) else built[len(owning) :]
         model.layers[place] = alike[draw(st.integers(0, len(alike) - 1))]
+    kinds = [layer.self_attn.kind for layer in model.layers]
+    assume(set(kinds) == set(kinds[: len(owning)]))  # each sharing layer has keys to read
     return model
 
 
@@ -90,16 +92,13 @@ def test_the_other_families_take_a_repeated_layer_too(member, name):
     assert_generates_as_dense(lm, lm.runtime.reader.plain([20, 21, 22, 23]).ids)
 
 
-def test_a_layer_that_does_not_fit_its_place_is_refused(fresh):
+def test_an_attention_that_does_not_fit_its_layer_is_refused(fresh):
     for place, source, problem in [(0, -1, "has k_proj"), (-1, 0, "reads the keys and values of")]:
         lm = fresh()
-        lm.model.layers[place] = lm.model.layers[source]
+        lm.model.layers[place].self_attn = lm.model.layers[source].self_attn
         for run in (lambda: lm.generate(IDS), lambda: lm.model(torch.tensor([IDS]))):  # noqa: B023
             with pytest.raises(gemma3n.InvalidArgument, match=problem):
                 run()
-    del lm.model.layers[-1]
-    with pytest.raises(gemma3n.InvalidArgument, match="5 layers, but its config has 6"):
-        lm.generate(IDS)
 
 
 def test_a_layer_that_is_looped_in_its_place_is_refused_and_a_skipped_one_runs(folders):

@@ -125,7 +125,6 @@ def test_patching_the_final_state_carries_the_whole_answer(demo):
 @pytest.mark.parametrize(
     ("arguments", "pattern", "problem"),
     [
-        (([5, 6], [5, 6, 7], 9), "layers.*", "as long"),
         (([5, 6], [5, 6], 9), "layers.*", "both score"),
         (([5, 6], [5, 7], "several long words"), "layers.*", "answer must be one token"),
         (([5, 6], [5, 7], 9, 4000), "layers.*", "against must be"),

@@ -125,7 +125,7 @@ def test_copies_and_conversions_leave_weights_packed_and_tied(files):
 def test_a_new_model_starts_near_chance_and_every_weight_learns():
     torch.manual_seed(0)
     model, ids = Gemma3n(SMALL), torch.randint(1024, (4, 40))
-    with model.layers[1].self_attn.register_weights_hook((weights := []).append):
+    with model.layers[1].self_attn.register_attention_hook("weights", (weights := []).append):
         loss = model.loss(ids)
     loss.backward()
     assert abs(loss.item() - math.log(1024)) < 0.3 and weights[0][..., -1, :].max() < 0.5

@@ -59,6 +59,7 @@ static int bind_entry(Call *call, Word kind, Word type, const char *shape, const
             .rows = bytes->shape[0],
             .row_bytes = bytes->shape[1],
             .codebook_bytes = codebook->shape[0],
+            .stride = bytes->shape[1] + bytes->row_gap,
         };
         memcpy(field, &matrix, sizeof matrix);
         return sizeof matrix / sizeof *field;
@@ -75,7 +76,7 @@ static int bind_entry(Call *call, Word kind, Word type, const char *shape, const
     memcpy(field, &given->data, sizeof *field);
     if (IS(kind, "Maybe") && !strcmp(given->type, "none")) return 1;
     if (IS(kind, "Out") && !given->is_writable) return 0;
-    return IS(type, given->type) && has_shape(call, given, shape);
+    return IS(type, given->type) && !given->row_gap && has_shape(call, given, shape);
 }
 
 int bind_arguments(const Kernel *kernel, const Argument *arguments, int count, Call *call, char problem[128]) {

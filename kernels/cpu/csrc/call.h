@@ -7,6 +7,7 @@
 typedef struct {
     const uint8_t *bytes, *codebook;
     int64_t type, rows, row_bytes, codebook_bytes;
+    int64_t stride;  // from one row to the next. It is more than `row_bytes` in the leading columns of a wider matrix
 } Matrix;
 
 // The threads that a call may use. `workers` is NULL outside `run_with_workers`.
@@ -14,7 +15,8 @@ typedef struct Workers Workers;
 typedef struct { int threads; Workers *workers; } Team;
 
 // A kernel lists its arguments with these. The list is both the fields of a struct and, as text, the signature that
-// `bind_arguments` checks a call against. An array is contiguous, and its shape is a list of the SIZES below.
+// `bind_arguments` checks a call against. An array's shape is a list of the SIZES below. It is contiguous, except
+// that the rows of `Weights` may lie apart.
 #define Out(type, name, shape) type *name;
 #define In(type, name, shape) const type *name;
 #define Maybe(type, name, shape) const type *name;  // NULL for None
@@ -46,6 +48,7 @@ typedef struct {
     char type[8];  // "none", "number", or the C type of an array's values
     double number;
     int64_t axes, shape[4], is_writable;
+    int64_t row_gap;  // in a matrix, the bytes between the end of a row and the start of the next
     void *data;
 } Argument;
 

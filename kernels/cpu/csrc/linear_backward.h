@@ -37,7 +37,7 @@ static void backward_piece(const LinearBackward *call, int64_t token, int64_t co
     for (int64_t row = 0; row < call->rows; row += DEPTH) {
         const int depth = min64(DEPTH, call->rows - row);
         for (int r = 0; r < depth; r++) {
-            const uint8_t *ahead = m->bytes + (row + r + 8) * m->row_bytes + row_offset(m->type, column);
+            const uint8_t *ahead = m->bytes + (row + r + 8) * m->stride + row_offset(m->type, column);
             for (int64_t line = 0; line <= row_offset(m->type, columns); line += 64) __builtin_prefetch(ahead + line);
             dequantize_part(m, row + r, column, columns, values);
             for (int s = 0; s < strips; s++) memcpy(scratch->weights[s][r], values + s * STRIP, STRIP * sizeof *values);

@@ -15,10 +15,12 @@
 #define TILE_TOKENS (WIDE == 16 ? 4 : 3)
 #define CACHED_BYTES (192 * 1024)  // of weights, kept in L2 while a block's tokens pass over them
 
-// `rows` rows from `row` on, whose values start at w, times the listed tokens. Rows past `last` repeat that one.
+// `rows` rows from `row` on, which start at w and lie `bytes` apart, times the listed tokens.
+// Rows past `last` repeat that one.
 INLINE void float_tile(int type, int paired, int rows, int count, const Product *p, const int64_t *tokens, int64_t row,
-                       int64_t last, const uint8_t *w) {
-    const int64_t bytes = p->width * format_of(type).block_bytes;
+                       int64_t last, const uint8_t *w, int64_t bytes) {
+    const int size = format_of(type).block_bytes;
+    const int in_address_order = WIDE == 16 && bytes == p->width * size;
     wide sums[TILE_ROWS][TILE_TOKENS] = {{{0}}};
 #define EACH_CELL UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < count; t++)
 #define ACCUMULATE(n)                                                                                          \
@@ -32,8 +34,8 @@ INLINE void float_tile(int type, int paired, int rows, int count, const Product 
         if (count < 3 && at % 16 == 0)
             UNROLL for (int r = 0; r < rows; r++) {
                 // Prefetches the next tile. Address order is the faster on Zen 5, and row by row on Zen 3.
-                int64_t ahead = WIDE == 16 ? at * rows + 16 * r : r * p->width + at;
-                __builtin_prefetch(w + rows * bytes + ahead * format_of(type).block_bytes);
+                int64_t ahead = in_address_order ? (at * rows + 16 * r) * size : r * bytes + at * size;
+                __builtin_prefetch(w + rows * bytes + ahead);
             }
         ACCUMULATE(WIDE);
     }
@@ -43,13 +45,13 @@ INLINE void float_tile(int type, int paired, int rows, int count, const Product 
 #undef EACH_CELL
 }
 
-// Rows [begin, end), whose values start at w, times the listed tokens.
+// Rows [begin, end), which start at w and lie `bytes` apart, times the listed tokens.
 INLINE void float_tiles(int type, int paired, const Product *p, const int64_t *tokens, int count, int64_t begin,
-                        int64_t end, const uint8_t *w) {
+                        int64_t end, const uint8_t *w, int64_t bytes) {
     for (; count > 0; count -= TILE_TOKENS, tokens += TILE_TOKENS) {
         for (int64_t row = begin; row < end; row += TILE_ROWS) {
-            const uint8_t *values = w + (row - begin) * p->width * format_of(type).block_bytes;
-#define TILE(rows, count) float_tile(type, paired, rows, count, p, tokens, row, end - 1, values)
+            const uint8_t *values = w + (row - begin) * bytes;
+#define TILE(rows, count) float_tile(type, paired, rows, count, p, tokens, row, end - 1, values, bytes)
 #define TILES(rows)                     \
     if (count == 1) TILE(rows, 1);      \
     else if (count == 2) TILE(rows, 2); \
@@ -82,8 +84,8 @@ INLINE const char *float_block_as(int paired, const Product *p, const Block *blo
         if (unpacked)
             for (int64_t r = row; r < end; r++)
                 dequantize_part(&p->weight, r, 0, p->width, unpacked + (r - row) * p->width);
-        const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.row_bytes;
-#define WITH_TYPE(T) float_tiles(T, paired, p, tokens, count, row, end, w)
+        const uint8_t *w = unpacked ? (const uint8_t *)unpacked : p->weight.bytes + row * p->weight.stride;
+#define WITH_TYPE(T) float_tiles(T, paired, p, tokens, count, row, end, w, unpacked ? bytes : p->weight.stride)
         SPECIALIZE(DENSE_TYPES, paired ? F32 : type)
 #undef WITH_TYPE
     }

@@ -55,11 +55,13 @@ INLINE f32x8 add_chunk(int type, const Chunk *w, const Rounded *x, f32x8 totals)
 // One row times x[tokens[...]], whose chunks lie `stride` apart. It also prefetches, `ahead` bytes further on.
 INLINE void int8_row(int type, const Matrix *m, int64_t row, int64_t ahead, const Rounded *x, int64_t stride,
                      const int64_t *tokens, int count, f32x8 *totals) {
-    const uint8_t *blocks = m->bytes + row * m->row_bytes;
+    const uint8_t *blocks = m->bytes + row * m->stride;
     const uint8_t *end = blocks + m->row_bytes;
     for (int t = 0; t < count; t++) totals[t] = splat(0);
     for (; blocks < end; blocks += row_offset(type, CHUNK), x += stride) {
-        UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(blocks + ahead + line);
+        const uint8_t *upcoming = blocks + ahead;
+        if (upcoming >= end) upcoming += m->stride - m->row_bytes;
+        UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64) __builtin_prefetch(upcoming + line);
         Chunk w;
         unpack_centred(type, m, blocks, end, &w);
         for (int t = 0; t < count; t++) totals[t] = add_chunk(type, &w, x + tokens[t], totals[t]);
@@ -90,7 +92,7 @@ INLINE void int8_open_rows(int type, const Product *p, const Block *block) {
         int64_t tokens[BLOCK_TOKENS];
         f32x8 totals[BLOCK_TOKENS];
         int count = list_tokens(block, row, tokens);
-        int8_row(type, &weight, row, (lead - row) * weight.row_bytes, x, block->tokens, tokens, count, totals);
+        int8_row(type, &weight, row, (lead - row) * weight.stride, x, block->tokens, tokens, count, totals);
         for (int t = 0; t < count; t++) write_cell(p, tokens[t], row, sum_lanes(totals[t]));
         lead = next_open_row(block, lead + 1);
     }
@@ -173,7 +175,7 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
     const Format f = format_of(type);
     const Rounded *x = rounded_block(p, block->token);
     const Matrix weight = p->weight;
-    const uint8_t *upcoming = weight.bytes + (row + PANEL_ROWS) * weight.row_bytes;
+    const uint8_t *upcoming = weight.bytes + (row + PANEL_ROWS) * weight.stride;
     _Alignas(64) f32x8 totals[BLOCK_TOKENS][PANEL_ROWS];
     _Alignas(64) Panel panel;
     for (int64_t t = 0, at = block->token * p->rows + row; t < block->tokens; t++, at += p->rows) {
@@ -186,7 +188,7 @@ INLINE void int8_panel(int type, const Product *p, const Block *block, int64_t r
             UNROLL for (int line = 0; line < row_offset(type, CHUNK); line += 64)
                 __builtin_prefetch(upcoming + line, 0, 2);
             Chunk w;
-            const uint8_t *start = weight.bytes + min64(row + r, block->end - 1) * weight.row_bytes;
+            const uint8_t *start = weight.bytes + min64(row + r, block->end - 1) * weight.stride;
             unpack_centred(type, &weight, start + row_offset(type, at), start + weight.row_bytes, &w);
             UNROLL for (int i = 0; i < 8; i++) panel.codes[i][r] = w.codes[i];
             UNROLL for (int v = 0; v < 32 / f.group; v++) {

@@ -63,7 +63,16 @@ static int describe(PyObject *object, Py_buffer *buffer, Argument *out) {
         out->number = PyFloat_AsDouble(object);
         return !PyErr_Occurred();
     }
-    if (PyObject_GetBuffer(object, buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return 0;
+    if (PyObject_GetBuffer(object, buffer, PyBUF_STRIDES | PyBUF_FORMAT)) return 0;
+    out->row_gap = 0;
+    if (!PyBuffer_IsContiguous(buffer, 'C')) {
+        const int has_whole_rows = buffer->ndim == 2 && buffer->strides[1] == buffer->itemsize;
+        if (has_whole_rows) out->row_gap = buffer->strides[0] - buffer->shape[1] * buffer->itemsize;
+        if (out->row_gap <= 0) {
+            PyErr_SetString(PyExc_ValueError, "an array is not contiguous");
+            return 0;
+        }
+    }
     strcpy(out->type, buffer->ndim > 4 ? "other" : type_of(buffer));
     out->data = buffer->buf;
     out->axes = buffer->ndim;

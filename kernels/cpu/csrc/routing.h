@@ -80,7 +80,7 @@ static const char *compute_group(const Routes *routes, int64_t group, int64_t be
     const int64_t rows = min64(steps * end / routes->slices * ROW_STEP, call->rows) - first;
     Product p = {.weight = call->weight, .tokens = count, .width = call->width, .rows = rows};
     const int64_t matrix = call->chosen[pairs[0]] * call->parts + call->part;
-    p.weight.bytes += (matrix * call->rows + first) * p.weight.row_bytes;
+    p.weight.bytes += (matrix * call->rows + first) * p.weight.stride;
     p.weight.rows = rows;
     const Method method = method_for(&p, call->rounding);
     const int64_t rounded_bytes = round_up(count * method.token_bytes, 64);

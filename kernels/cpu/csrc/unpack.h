@@ -147,7 +147,7 @@ INLINE void unpack_iq4_xs(const uint8_t *block, Chunk *out) {
 INLINE void unpack_rest_of_row(int type, const Matrix *m, const uint8_t *blocks, int64_t bytes_left, Chunk *out) {
     const int size = format_of(type).block_bytes;
     uint8_t padded[8 * 34];  // Q8_0 has the largest of these blocks
-    if (__builtin_expect(m->bytes + m->rows * m->row_bytes - blocks < 8 * size, 0)) {
+    if (__builtin_expect(m->bytes + (m->rows - 1) * m->stride + m->row_bytes - blocks < 8 * size, 0)) {
         memset(padded, 0, 8 * size);
         blocks = memcpy(padded, blocks, bytes_left);
     }
@@ -175,7 +175,7 @@ INLINE void unpack(int type, const Matrix *m, const uint8_t *blocks, const uint8
 
 // `unpack` for a type that is not a constant. It is compiled once, for all callers that spend their time elsewhere.
 NOT_INLINE void unpack_any(const Matrix *m, int64_t row, int64_t at, Chunk *out) {
-    const uint8_t *start = m->bytes + row * m->row_bytes;
+    const uint8_t *start = m->bytes + row * m->stride;
 #define WITH_TYPE(T) unpack(T, m, start + row_offset(T, at), start + m->row_bytes, out)
     SPECIALIZE(QUANTIZED_TYPES, m->type)
 #undef WITH_TYPE
@@ -205,7 +205,7 @@ static void dequantize_part(const Matrix *m, int64_t row, int64_t first, int64_t
     if (format_of(m->type).group == 32) dequantize_groups(32, m, row, first, width, out);
 #define WITH_TYPE(T)                          \
     for (int64_t i = 0; i < width; i += WIDE) \
-        store_wide(out + i, load_wide(T, m->bytes + row * m->row_bytes, first + i, width - i), width - i)
+        store_wide(out + i, load_wide(T, m->bytes + row * m->stride, first + i, width - i), width - i)
     SPECIALIZE(DENSE_TYPES, m->type)
 #undef WITH_TYPE
 }

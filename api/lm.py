@@ -173,6 +173,8 @@ class LM:
 
     def _generate(self, engine: Engine, prompts: list[Prompt], options: Options, several: bool) -> object:
         results = engine.generate(prompts, options)
+        if options.beams > 1 and options.n and len(results) < options.n * len(prompts):
+            raise InvalidArgument(f"the format allows fewer than n={options.n} different texts")
         if not options.n:
             return results if several else results[0]
         by_prompt = [results[start : start + options.n] for start in range(0, len(results), options.n)]
@@ -235,20 +237,48 @@ class LM:
         per_token: Literal[True],
         **options: Unpack[ScoreOptions],
     ) -> list[list[float]]: ...
+    @overload
     def score(
         self,
-        prompt: PromptLike | Messages,
+        prompt: Prompts | Sequence[Messages],
+        continuation: Prompts,
+        *,
+        pairs: Literal[True],
+        per_token: Literal[False] = ...,
+        **options: Unpack[ScoreOptions],
+    ) -> list[float]: ...
+    @overload
+    def score(
+        self,
+        prompt: Prompts | Sequence[Messages],
+        continuation: Prompts,
+        *,
+        pairs: Literal[True],
+        per_token: Literal[True],
+        **options: Unpack[ScoreOptions],
+    ) -> list[list[float]]: ...
+    def score(
+        self,
+        prompt: Any,
         continuation: PromptLike | Prompts,
         *,
+        pairs: bool = False,
         per_token: bool = False,
         **options: Unpack[ScoreOptions],
     ) -> object:
         """The log-likelihood of text or ids after a prompt, or as the reply to messages. A list gives a list.
 
+        pairs: takes a list of prompts too, each with the continuation at its place.
         per_token: gives each token's log-probability, in place of their sum.
         """
         given, several = as_list(continuation)
-        logprobs = self.runtime.score(prompt, given, options)
+        if pairs:
+            prompts, are_prompts = ([prompt], False) if is_chat(prompt) else as_list(prompt)
+            if not (are_prompts and several) or len(prompts) != len(given):
+                raise InvalidArgument("pairs=True takes a list of prompts and a list of continuations, of one length")
+            logprobs = self.runtime.score(prompts, [[each] for each in given], options)
+        else:
+            logprobs = self.runtime.score([prompt], [given], options)
         scores = logprobs if per_token else [math.fsum(each) for each in logprobs]
         return scores if several else scores[0]
 

@@ -90,7 +90,8 @@ def head_positions(store: Store, rows: Rows, pool: Pool, layer: int) -> Tensor:
     if store.policy_pools is None or pool is not store.pools[0]:
         return positions
     lag = store.policy_pools.ledger.read(rows).lag[:, list(pool.layers).index(layer)]
-    return (positions - lag.nan_to_num().long()).masked_fill(lag.isnan(), -1)
+    # A user may have moved a row so far down that an earlier token in it lies before position 0.
+    return (positions - lag.nan_to_num().long()).clamp_min(0).masked_fill(lag.isnan(), -1)
 
 
 def _checked(name: str, given: object, present: Tensor, cache_type: torch.dtype) -> Tensor:

@@ -87,6 +87,13 @@ class EngineCache(KVCache):
                 length = pool.resumable(store.get(seq), length, store.rows.values())
         return length
 
+    def truncate(self, seq: int, length: int) -> bool:
+        """Keeps the first rows, unless the sequence could not go on from there. Returns whether it did."""
+        can_go_on = self.resumable_length(seq, length) == length
+        if can_go_on:
+            self.seq_select(seq, range(length))
+        return can_go_on
+
     def copy_prefix(self, src: int, dst: int, length: int) -> None:
         """Makes `dst` the first rows of `src`, without what a policy has noted about them."""
         store = self._store
@@ -122,6 +129,11 @@ class EngineCache(KVCache):
         return all(pool.can_rewind for pool in self._unrepaired_store.pools)
 
     # Self-Extend
+
+    def rows_from(self, seq: int, position: int) -> int:
+        """How many rows have that position or a later one."""
+        rows = self._store.get(seq)
+        return len(rows) - int(rows.first_at(position))
 
     def grouped_end(self, seq: int) -> int:
         """The position after the last one that several rows have."""

@@ -12,6 +12,7 @@ from ..cache import Integers
 from ..errors import InvalidBatch
 from ..errors.checks import integers, token_ids
 from ..model import Config
+from ..text.prompt import Prompt
 
 
 @dataclass
@@ -80,3 +81,17 @@ def _embeddings(values: Any, hidden: int) -> Tensor:
     if not embeddings.isfinite().all():
         raise InvalidBatch("the embeddings contain NaN or infinity")
     return embeddings
+
+
+def prompt_inputs(prompt: Prompt, start: int, stop: int, seq: int, needs_logits: bool) -> Inputs:
+    """For those of its tokens, with any spans among them. Only the last can need logits."""
+    count = stop - start
+    wanted = np.zeros(count, bool)
+    wanted[-1] = needs_logits
+    inputs = Inputs(np.array(prompt.ids[start:stop], np.int64), np.full(count, seq), None, None, wanted)
+    given = {place - start: row for place, row in prompt.embedded().items() if start <= place < stop}
+    if not given:
+        return inputs
+    rows = torch.stack(list(given.values()))
+    embeddings = rows.new_zeros(count, rows.shape[1]).index_put_((torch.tensor(list(given)),), rows)
+    return replace(inputs, embeddings=embeddings, is_embedded=np.isin(np.arange(count), list(given)))

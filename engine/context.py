@@ -1,6 +1,7 @@
 """A cache, and the means to decode into it."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Literal
@@ -14,6 +15,7 @@ from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import check_int
 from ..kernels.devices import explaining_memory, tokens_per_pass
 from ..model import Backbone
+from ..model.running import RunningTokens, running
 from .batch import Batch, Inputs, validate
 from .cache_layout import cache_layout, have_same_layout
 from .micro_batches import in_batch_order, locate_segments, micro_batches
@@ -46,6 +48,8 @@ class Context:
         self.watch = self._runner.watch
         self.provenance = Provenance(self.cache, self.watch)
         self.cache_policy = cache_policy
+        # By sequence. The next call that generates there closes the stream, which completes the sequence.
+        self.open_streams: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
         return f"Context({self.cache!r})"
@@ -128,7 +132,7 @@ class Context:
             cache.evict(due, policy)
         except Exception:  # the logits are lost, so their tokens go too
             for seq, length in lengths.items():
-                cache.seq_select(seq, range(length))
+                cache.truncate(seq, length)
             raise
         for seq in at_limit:
             if cache.length(seq) < self.config.context_length:
@@ -186,15 +190,17 @@ class Context:
         with self.cache.step(tokens) as plan:
             if is_wanted.all():
                 return self._runner.run(inputs, positions, keep, hidden, plan)
-            # Making the logits from the states would pass by a hook on the whole model.
-            spares_head = not hidden and self.watch.is_replayable
+            spares_head = not hidden and self.model.has_plain_forward
             outputs = self._runner.run(inputs, positions, keep, hidden or spares_head, plan)
             outputs = outputs[torch.from_numpy(np.flatnonzero(is_wanted))]
-            return self._logits(outputs) if spares_head else outputs
+            return self._logits(outputs, positions[inputs.wanted]) if spares_head else outputs
 
-    def _logits(self, states: Tensor) -> Tensor:
+    def _logits(self, states: Tensor, positions: np.ndarray | None = None) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocab]. positions: of those tokens, for an edit of the head."""
+        if self.is_edited and positions is not None:
+            running.tokens = RunningTokens(torch.from_numpy(positions)[None])
         with torch.no_grad():
-            return self.model.logits(states)
+            return self.model.output(states[None])[0]
 
     def decode_with_states(self, batch: Inputs) -> tuple[Tensor, Tensor]:
         """For the engine: the logits, and the hidden states that they are made from."""

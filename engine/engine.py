@@ -17,11 +17,14 @@ from ..scheduling.shifts import longest_span
 from ..text import Tokenizer
 from ..text.embedding import POOLINGS
 from ..text.prompt import Prompt
+from .beams import BeamSearch, Writer
 from .context import Context
 from .executor import Executor
+from .exiting import closed_at_exit
 from .forking import EngineLock
 from .options import Options
 from .requests import EmbeddingRequest, EngineRequest, GenerationRequest
+from .requests.reply import Reply
 from .results import Generation, Piece
 from .sampling.sampler import Sampler
 from .saving.prefix_files import export_prefixes, import_prefixes
@@ -76,17 +79,20 @@ class Engine:
 
     def generate(self, prompts: list[Prompt], options: Options) -> list[Generation]:
         """`options.n` results for each prompt, in order."""
+        if options.beams > 1:
+            return [result for prompt in prompts for result in self._beam_search_alone(prompt, options)]
         requests = self.requests(prompts, options)
         self.complete(requests)
         return [request.result for request in requests]
 
     def stream(self, prompt: Prompt, options: Options) -> Iterator[Piece]:
         """A bad request raises here, and not at the first piece."""
-        return self._pieces(self._stream_request(prompt, options))
+        return closed_at_exit(self._pieces(self._stream_request(prompt, options)))
 
-    def score(self, prompt: Prompt, continuations: list[Prompt], options: Options) -> list[list[float]]:
-        """The log-probability of each token of each continuation."""
-        requests = self._scoring_requests(prompt, continuations, options)
+    def score(self, prompts: list[Prompt], continuations: list[list[Prompt]], options: Options) -> list[list[float]]:
+        """The log-probability of each token of each continuation. continuations: some for each prompt."""
+        groups = zip(prompts, continuations, strict=True)
+        requests = [request for prompt, own in groups for request in self._scoring_requests(prompt, own, options)]
         self.complete(requests)
         return [request.prompt_logprobs for request in requests]
 
@@ -110,7 +116,32 @@ class Engine:
                 if request.error:
                     raise request.error
 
+    def _beam_search_alone(self, prompt: Prompt, options: Options) -> list[Generation]:
+        """It bypasses the scheduler, so the engine must be one that serves nothing else."""
+        with self._lock.held():
+            self.context.notice_changes()
+            try:
+                return self._beam_search(prompt, options, next(self.scheduler.ids))
+            finally:
+                self.cache.clear()
+
+    def _beam_search(self, prompt: Prompt, options: Options, seq: int) -> list[Generation]:
+        self.check_options(options)
+        self._check_prompt(prompt, options, scored_from=None)
+        constraint = self.schemas.compile(options)
+        source_length = self.config.segments.source_length(np.array(prompt.ids))
+        options = replace(options, temperature=0)  # so that no random number is drawn
+
+        def new_writer() -> Writer:
+            sampler = Sampler(options, 0, self.tokenizer.stop_ids, constraint.copy() if constraint else None)
+            return Writer(sampler, Reply(self.tokenizer, prompt.ids, options, False, source_length))
+
+        search = BeamSearch(self.context, options, prompt, self.sampled_vocab_size, new_writer, self.scheduler.ids)
+        return search.run(seq)
+
     def _stream_request(self, prompt: Prompt, options: Options) -> GenerationRequest:
+        if options.beams > 1:
+            raise InvalidArgument("beams cannot be streamed, because the best text is known only at the end")
         if options.n not in (None, 1):
             raise InvalidArgument("a stream has one sample; for n samples, use generate or chat")
         return self.requests([prompt], options, streamed=True)[0]
@@ -120,8 +151,11 @@ class Engine:
     ) -> list[GenerationRequest]:
         if not prompt:
             raise InvalidArgument("the prompt is empty, and this model has no BOS to predict the first token from")
-        only_scoring = replace(options, temperature=0, max_tokens=0)
-        return self.requests([prompt + each for each in continuations], only_scoring, scored_from=len(prompt))
+        only_scoring = replace(options, temperature=0, max_tokens=0, min_tokens=0)
+        requests = self.requests([prompt + each for each in continuations], only_scoring, scored_from=len(prompt))
+        for request in requests:
+            request.sequence.policy_start = len(prompt)  # a continuation is treated as if it were generated
+        return requests
 
     def _pieces(self, request: GenerationRequest) -> Generator[Piece, None, None]:
         with self._submitted([request], checks_weights=True):
@@ -189,7 +223,7 @@ class Engine:
         self.check_options(options)
         for prompt in prompts:
             self._check_prompt(prompt, options, scored_from)
-        constraint = self.schemas.compile(options.schema, options.tool_config)
+        constraint = self.schemas.compile(options)
         segments = self.config.segments
         requests = []
         for prompt in prompts:
@@ -229,16 +263,17 @@ class Engine:
             self.context.require_support(options.cache_policy)
             if options.context_shift and options.cache_policy.budget >= self.limit:
                 raise InvalidArgument(
-                    f"under a policy, only a budget below {self.limit} makes room, and context_shift cannot"
+                    f"with context_shift the cache policy makes room, so its budget must be below {self.limit}"
                 )
         self._self_extend(options)
         if options.draft and not self.cache.can_rewind:
             raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
-        highest = max(options.logit_bias, default=0)
-        if highest >= self.sampled_vocab_size:
-            raise InvalidArgument(
-                f"logit_bias has the token id {highest}, but the model writes 0 to {self.sampled_vocab_size - 1}"
-            )
+        for name, ids in (("logit_bias", options.logit_bias), ("stop_tokens", options.stop_tokens)):
+            highest = max(ids, default=0)
+            if highest >= self.sampled_vocab_size:
+                raise InvalidArgument(
+                    f"{name} has the token id {highest}, but the model writes 0 to {self.sampled_vocab_size - 1}"
+                )
 
     def _self_extend(self, options: Options) -> SelfExtend | None:
         if options.self_extend == 1:

@@ -83,8 +83,11 @@ class Executor:
         inputs = _inputs(batch)
         if not needs_logits:
             return None, context.decode_validated(inputs, hidden=True)
-        # Making the logits from the states would pass by a hook on the whole model.
-        if any(entry.needs.hidden_states for entry in batch) and context.watch.is_replayable:
+        if (
+            any(entry.needs.hidden_states for entry in batch)
+            and context.watch.is_replayable
+            and context.model.has_plain_forward
+        ):
             return context.decode_with_states(inputs)
         return context.decode_validated(inputs), None
 

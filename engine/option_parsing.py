@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -10,6 +11,7 @@ from ..cache import CachePolicy, as_policy
 from ..errors import InvalidArgument
 from ..errors.checks import check_float, check_int
 from ..text.chat_options import ChatOptions
+from .grammars import lark_text, regex_text
 from .options import ALIASES, DECLARATIONS, MAX_BIAS, Options
 from .sampling.processors import LogitsProcessor, as_processors
 from .schema import schema_text
@@ -25,6 +27,7 @@ class GenerationOptions(CacheOptions, total=False):
     """`Options` as a caller gives them, for editors. A test keeps it complete. `LM` adds `n` and `draft`."""
 
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -36,12 +39,17 @@ class GenerationOptions(CacheOptions, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_tokens: int | Sequence[int] | None
     ignore_eos: bool | None
     top_logprobs: int | None
+    beams: int | None
+    length_penalty: float | None
     context_shift: bool | None
     keep: int | None
     draft_tokens: int | None
     schema: Mapping[str, Any] | str | type | None
+    regex: str | re.Pattern[str] | None
+    grammar: str | None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
 
 
@@ -73,6 +81,11 @@ def _stop_strings(given: object) -> tuple:
     return tuple(given) if isinstance(given, list | tuple | set) else (given,)
 
 
+def _stop_tokens(given: Any) -> tuple[int, ...]:
+    is_several = isinstance(given, list | tuple | set | frozenset | range) or getattr(given, "ndim", 0) == 1
+    return tuple(check_int("each id in stop_tokens", token, 0) for token in (given if is_several else [given]))
+
+
 def _biases(given: Any) -> dict[int, float]:
     """JSON has ids as text. llama.cpp's clients send pairs, and False to forbid a token."""
     try:
@@ -90,6 +103,9 @@ def _biases(given: Any) -> dict[int, float]:
 _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "max_tokens": _token_limit,
     "stop": _stop_strings,
+    "stop_tokens": _stop_tokens,
+    "regex": regex_text,
+    "grammar": lark_text,
     "logit_bias": _biases,
     "schema": schema_text,
     "cache_policy": as_policy,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .sampling.processors import LogitsProcessor
 
 MAX_SAMPLES = 1024
+MAX_BEAMS = 64
 MAX_BIAS = 1_000_000
 
 
@@ -39,6 +40,7 @@ def _option(default: object, help: str, kind: type | None = None, *limits: float
 @dataclass(frozen=True, kw_only=True)
 class Options:
     max_tokens: int | None = _option(1024, "the most tokens to write; -1 for no limit", int, 0, has_flag=False)
+    min_tokens: int = _option(0, "no stop token comes before this many tokens", int, 0)
     temperature: float = _option(1.0, "divides the logits; 0 is greedy", float, 0)
     top_k: int = _option(64, "sample among this many tokens; 0 is off", int, 0)
     top_p: float = _option(0.95, "sample among the tokens that together have this probability; 1 is off", float, 0, 1)
@@ -53,11 +55,26 @@ class Options:
     )
     seed: int | None = _option(None, "the same seed gives the same text", int)
     stop: tuple[str, ...] = _option((), "stop before this text", has_flag=False)
+    stop_tokens: tuple[int, ...] = _option((), "stop before this token id", has_flag=False)
     ignore_eos: bool = _option(False, "go on past the model's stop tokens", bool)
     top_logprobs: int = _option(0, "report this many of the likeliest ids at each token", int, 0, 100, has_flag=False)
     schema: str | None = _option(None, "write only JSON that matches this schema", has_flag=False)  # as JSON text
+    regex: str | None = _option(None, "write only text that matches this regular expression", has_flag=False)
+    grammar: str | None = _option(None, "write only text of this grammar, in Lark's form or as GBNF", has_flag=False)
 
     n: int | None = _option(None, "samples of each prompt", int, 1, MAX_SAMPLES, has_flag=False, per_request=False)
+    beams: int = _option(
+        1, "search with this many beams; 1 is off", int, 1, MAX_BEAMS, has_flag=False, per_request=False
+    )
+    length_penalty: float = _option(
+        1.0,
+        "a beam's log-probability is divided by its length to this power",
+        float,
+        -10,
+        10,
+        has_flag=False,
+        per_request=False,
+    )
     context_shift: bool = _option(False, "when the context is full, drop old tokens and go on", bool, per_request=False)
     keep: int = _option(4, "first tokens that a context shift keeps", int, 0, per_request=False)
     cache_policy: "CachePolicy | None" = _option(
@@ -94,12 +111,43 @@ class Options:
                 object.__setattr__(self, name, _checked(name, value, declaration))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidArgument(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
-        if (self.schema is not None or self.tool_config) and self.ignore_eos:
-            raise InvalidArgument("ignore_eos cannot go with a schema or with tools, which end the text")
+        if self.is_constrained and self.ignore_eos:
+            raise InvalidArgument(
+                "ignore_eos cannot go with a schema or with tools, a regex or a grammar, which end the text"
+            )
+        formats = [name for name in ("schema", "regex", "grammar") if getattr(self, name) is not None]
+        if len(formats) > 1:
+            raise InvalidArgument(f"give {formats[0]} or {formats[1]}, not both")
+        if self.tool_config and formats and self.schema is None:
+            raise InvalidArgument(f"{formats[0]} cannot go with tools")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidArgument(f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}")
+        self._check_beams()
         if self.self_extend > 1 and (self.cache_policy or self.context_shift):
             raise InvalidArgument("self_extend keeps every token, so it cannot go with cache_policy or context_shift")
         if self.self_extend_window is not None and self.self_extend == 1:
             raise InvalidArgument("self_extend_window needs self_extend")
+
+    def _check_beams(self) -> None:
+        if self.beams == 1:
+            if self.length_penalty != 1:
+                raise InvalidArgument("length_penalty needs beams")
+        elif (self.n or 1) > self.beams:
+            raise InvalidArgument(f"{self.beams} beams cannot give the n={self.n} best texts")
+        elif self.passes_context_length:
+            raise InvalidArgument("beams cannot go with cache_policy, self_extend or context_shift")
+
+    @property
+    def has_format(self) -> bool:
+        """Whether a schema, a regex or a grammar governs the text."""
+        return self.schema is not None or self.regex is not None or self.grammar is not None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.has_format or self.tool_config is not None
+
+    def stop_ids(self, models_own: frozenset[int]) -> frozenset[int]:
+        return frozenset(self.stop_tokens) | (frozenset() if self.ignore_eos else models_own)
 
     @property
     def passes_context_length(self) -> bool:

@@ -22,6 +22,7 @@ class Generation:
     generation_seconds: float = 0.0  # from then on
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
     reasoning: str = ""  # what the model thought before its answer
+    stop_token: int | None = None  # the id that ended it, if one did
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""Keeps a generation to JSON of a schema, or to valid tool calls. llguidance says which tokens may come next."""
+"""Keeps a generation to a schema, a regex, a grammar or valid tool calls. llguidance says which tokens may follow."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from ..text.tools.config import ToolConfig
 from ..text.tools.reply import CallReader, quote_token, shown_markers
 from ..text.tools.schemas import enforceable
 from .grammar_tokens import GrammarTokens
+from .options import Options
 from .sets import SetGuard
 
 if TYPE_CHECKING:
@@ -101,8 +102,12 @@ class Constraint:
             if self._matcher.is_error():
                 reason = _reason(self._matcher)
                 if "forced bytes" in reason:
-                    raise InvalidArgument(f"the schema needs a character that this model's vocabulary lacks: {reason}")
-                raise InvalidArgument(f"the schema is too complex to follow; try fewer optional parts: {reason}")
+                    raise InvalidArgument(
+                        f"the schema or grammar needs a character that this model's vocabulary lacks: {reason}"
+                    )
+                raise InvalidArgument(
+                    f"the schema or grammar is too complex to follow; try fewer optional parts: {reason}"
+                )
             mask[self._vocabulary.stop_ids] = mask[-1]
             allowed = mask[:-1]
             if self._guard:
@@ -138,24 +143,33 @@ class SchemaCompiler:
         self._size = vocabulary
         self._vocabularies: dict[tuple[frozenset[int], int | None], GrammarTokens] = {}
 
-    def compile(self, schema: str | None, tool_config: ToolConfig | None) -> Constraint | None:
+    def compile(self, options: Options) -> Constraint | None:
         """With tools, the schema is that of a reply without calls."""
-        if tool_config:
-            return self._for_tools(tool_config, schema)
-        return None if schema is None else self._for_schema(schema)
+        if options.tool_config:
+            return self._for_tools(options.tool_config, options.schema)
+        if not options.has_format:
+            return None
+        from llguidance import LLMatcher
 
-    def _for_schema(self, schema: str) -> Constraint:
+        if options.regex is not None:
+            return self._for_format("regex", LLMatcher.grammar_from_regex, options.regex)
+        if options.grammar is not None:
+            return self._for_format("grammar", LLMatcher.grammar_from_lark, options.grammar)
+        # Only text is passed: llguidance would report a Ctrl-C while it reads a dict as a fault of that dict.
+        schema = json.dumps(_with_spacing(json.loads(str(options.schema))))
+        return self._for_format("schema", LLMatcher.grammar_from_json_schema, schema)
+
+    def _for_format(self, name: str, to_grammar: Callable[[str], str], text: str) -> Constraint:
         from llguidance import LLMatcher
 
         try:
-            # Only text is passed: llguidance would report a Ctrl-C while it reads a dict as a fault of that dict.
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(_with_spacing(json.loads(schema))))
+            grammar = to_grammar(text)
         except ValueError as error:
-            raise InvalidArgument(f"the schema cannot be used: {error}") from None
+            raise InvalidArgument(f"the {name} cannot be used: {error}") from None
         vocabulary = self._vocabulary(frozenset(), None)
         matcher = LLMatcher(vocabulary.tokens, grammar, log_level=0)
         if matcher.is_error():
-            raise InvalidArgument(f"the schema cannot be used: {_reason(matcher)}")
+            raise InvalidArgument(f"the {name} cannot be used: {_reason(matcher)}")
         return Constraint(matcher, vocabulary)
 
     def _for_tools(self, tool_config: ToolConfig, schema: str | None) -> Constraint:

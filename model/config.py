@@ -213,6 +213,9 @@ class Config:
             limit = _LIMITS.get(name, _DEFAULT_LIMIT)
             require(least <= size <= limit, f"{name} is {size}; it must be from {least} to {limit}")
 
+    def require_own_kv(self, reason: str) -> None:
+        require(not self.shared_kv_layers and not self.shares_kv, f"{reason}, so shared_kv_layers must be 0")
+
     def require_one_per_layer(self, *names: str) -> None:
         for name in names:
             count = len(getattr(self, name))

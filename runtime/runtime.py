@@ -134,14 +134,15 @@ class Runtime:
             return ContextEngine(given["context"], given.get("seq"), prompts, self.engine())
         if given.get("seq") is not None:
             raise InvalidArgument("seq names a sequence of a context, so it needs context=")
-        return self.engine()
+        return self.engine("main" if given.get("beams") in (None, 1) else "beams")
 
     def plain_prompts(self, engine: Engine, prompts: Sequence[PromptLike], special: bool | None) -> list[Prompt]:
+        return [self._plain_prompt(engine, index, prompt, special) for index, prompt in enumerate(prompts)]
+
+    def _plain_prompt(self, engine: Engine, index: int, prompt: PromptLike, special: bool | None) -> Prompt:
         """Text that follows other tokens gets no BOS."""
-        return [
-            self.reader.continuation(prompt, special) if engine.continues(index) else self.reader.plain(prompt, special)
-            for index, prompt in enumerate(prompts)
-        ]
+        read = self.reader.continuation if engine.continues(index) else self.reader.plain
+        return read(prompt, special)
 
     def set_defaults(self, given: Mapping[str, Any]) -> None:
         """For the options of every later call, as a server's flags are."""
@@ -177,11 +178,8 @@ class Runtime:
     def prepare_chats(
         self, engine: Engine, chats: list[Messages], given: Mapping[str, Any]
     ) -> tuple[list[Prompt], Options]:
-        if any(map(engine.continues, range(len(chats)))):
-            raise InvalidArgument(
-                "messages are laid out as a whole conversation, so they need an empty sequence. To add a turn to this "
-                "one, pass it as text with its markers and special=True"
-            )
+        for index in range(len(chats)):
+            _require_empty_sequence(engine, index)
         chat_settings = self.reader.chat_settings(given)
         options = self.options(given, chat_settings)
         room = None if options.passes_context_length else engine.limit
@@ -190,25 +188,31 @@ class Runtime:
     def stream(self, prompt: Any, given: Mapping[str, Any]) -> Iterator[Piece]:
         """prompt: messages, or anything that `reader.plain` takes."""
         engine = self.engine_for(given)
-        return engine.stream(*self._prepare(engine, prompt, given))
+        if not is_chat(prompt):
+            return engine.stream(self._plain_prompt(engine, 0, prompt, given.get("special")), self.options(given))
+        (read,), options = self.prepare_chats(engine, [prompt], given)
+        return engine.stream(read, options)
 
-    def score(self, prompt: Any, continuations: Sequence[PromptLike], given: Mapping[str, Any]) -> list[list[float]]:
-        """The log-probability of each token of each continuation."""
+    def score(
+        self, prompts: Sequence[Any], continuations: Sequence[Sequence[PromptLike]], given: Mapping[str, Any]
+    ) -> list[list[float]]:
+        """The log-probability of each token of each continuation. continuations: some for each prompt."""
         unknown = given.keys() - {*CACHE_OPTIONS, "special", "context", "seq"}
         if unknown:
             raise TypeError(f"score has no option {min(unknown)!r}")
-        read = [self.reader.continuation(each, given.get("special")) for each in continuations]
-        engine = self.engine_for(given)
+        special = given.get("special")
+        following = [[self.reader.continuation(each, special) for each in own] for own in continuations]
+        engine = self.engine_for(given, len(prompts))
         self.model.config.require_generation("write or score text")
-        whole, options = self._prepare(engine, prompt, given)
-        return engine.score(whole, read, options)
-
-    def _prepare(self, engine: Engine, prompt: Any, given: Mapping[str, Any]) -> tuple[Prompt, Options]:
-        if is_chat(prompt):
-            (read,), options = self.prepare_chats(engine, [prompt], given)
-            return read, options
-        (read,) = self.plain_prompts(engine, [prompt], given.get("special"))
-        return read, self.options(given)
+        options = self.options(given)
+        read = []
+        for index, prompt in enumerate(prompts):
+            if is_chat(prompt):
+                _require_empty_sequence(engine, index)
+                read.append(self.reader.read(prompt, special, None if options.passes_context_length else engine.limit))
+            else:
+                read.append(self._plain_prompt(engine, index, prompt, special))
+        return engine.score(read, following, options)
 
     def _drafter(self, draft: object) -> Drafter | None:
         other = getattr(draft, "runtime", None)  # that of an LM
@@ -226,6 +230,14 @@ class Runtime:
         """The model as it is now. Its weights are not copied."""
         require_intact(self.model.state_dict().values())
         return snapshot(self.model, self.present_origin())
+
+
+def _require_empty_sequence(engine: Engine, index: int) -> None:
+    if engine.continues(index):
+        raise InvalidArgument(
+            "messages are laid out as a whole conversation, so they need an empty sequence. To add a turn to this "
+            "one, pass it as text with its markers and special=True"
+        )
 
 
 def _without_weights(checkpoint: Checkpoint) -> Checkpoint:

@@ -26,7 +26,10 @@ def reusable_tokens(request: Request, limit: int) -> np.ndarray:
     """The start of its prompt. Tokens whose outputs or queries it needs are always computed."""
     tokens = request.sequence.tokens
     end = len(tokens) - 1 if request.first_awaited is None else request.first_awaited
-    end = int(min(end, first_observed(request.sequence, limit)))
+    end = int(min(end, first_observed(request, limit)))
+    rule = request.sequence.self_extend
+    if rule:  # later tokens are computed over grouped positions
+        end = min(end, rule.window + rule.block)
     return np.array(tokens[:end], np.int64)
 
 

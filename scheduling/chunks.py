@@ -37,7 +37,7 @@ def plan_chunks(
             rows_left = max(0, rows_left - max(0, stop - first_scored))
         may_draft = backlog == 1 and not observers.has_hooks
         drafts = _room_for_drafts(request, due) if may_draft else 0
-        work.append(Work(request, start, stop, drafts, first_observed(request.sequence, limit)))
+        work.append(Work(request, start, stop, drafts, first_observed(request, limit)))
     return work
 
 

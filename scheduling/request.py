@@ -61,11 +61,14 @@ class Sequence:
     # The ways to go on in a full context. Without any, the request ends there.
     kept_by_shift: int | None = None  # the first tokens, which a context shift keeps
     policy: Policy | None = None
+    policy_start: int = 0  # the end of the prompt, where the policy first acts
     self_extend: SelfExtend | None = None
 
-    offset: int = 0  # the position of its next token, less that token's index
+    # A new token's position is its index in `tokens` plus this. Gaps in a user's sequence make it positive, and
+    # renumbering the rows makes it smaller.
+    offset: int = 0
     started: bool = False
-    shifted: bool = False  # whether rows were moved or evicted, so that `tokens` alone no longer give its state
+    is_rewritten: bool = False  # whether a shift, a policy or Self-Extend has dropped or moved rows
     shareable: bool = True  # whether its keys and values are what the present model gives for `tokens`
     swapped: SwappedRows | None = None  # a shifted sequence, while it is preempted
     checkpoints: set[int] = field(default_factory=set)  # the lengths at which it is remembered as a prefix

@@ -134,7 +134,7 @@ class Scheduler(Generic[R]):
         return [len(request.sequence.tokens) - request.computed(self.cache) for request in requests]
 
     def _may_share(self, request: R) -> bool:
-        is_exact = request.sequence.base is None and not request.sequence.shifted
+        is_exact = request.sequence.base is None and not request.sequence.is_rewritten
         return request.lane is Lane.TEXT and is_exact and not self.observers.needs_every_token
 
     def _known_prefixes(self) -> list[Prefix]:
@@ -150,7 +150,7 @@ class Scheduler(Generic[R]):
         sequence = request.sequence
         if match.prefix:
             self.cache.copy_prefix(match.prefix.seq, sequence.id, match.usable)
-        if sequence.base and sequence.base.seq != sequence.id and not sequence.shifted:
+        if sequence.base and sequence.base.seq != sequence.id and not sequence.is_rewritten:
             self.cache.seq_cp(sequence.base.seq, sequence.id)
         sequence.shareable = self._may_share(request)
         if not sequence.started:
@@ -181,7 +181,7 @@ class Scheduler(Generic[R]):
             try:
                 self.upkeep.prepare(request)
             except CacheFull:  # a policy needs cells of its own in the place of shared ones
-                self._free_cells()
+                self._free_cells(need="the policy needs copies of the cells that the sequence shares")
                 continue
             except Exception as error:  # from a user's policy. It ends this request alone
                 request.error = error
@@ -191,7 +191,7 @@ class Scheduler(Generic[R]):
 
     def _newest_token(self, request: R) -> Work[R]:
         length = len(request.sequence.tokens)
-        return Work(request, length - 1, length, first_observed=first_observed(request.sequence, self.limit))
+        return Work(request, length - 1, length, first_observed=first_observed(request, self.limit))
 
     def _is_steady(self, work: list[Work[R]]) -> bool:
         if not work or len(work) < len(self._active()) or self.observers.needs_every_token:
@@ -211,13 +211,14 @@ class Scheduler(Generic[R]):
         """Frees cells until the step fits."""
         while work:
             seqs = [each.request.sequence.id for each in work]
-            if self.cache.has_room(sum(each.cells for each in work), seqs):
+            cells = sum(each.cells for each in work)
+            if self.cache.has_room(cells, seqs):
                 break
-            self._free_cells()
+            self._free_cells(need=f"the next step needs {cells} more cells, and any copies of shared ones")
             work = [each for each in work if each.request in self.running]
         return work
 
-    def _free_cells(self) -> None:
+    def _free_cells(self, need: str) -> None:
         """Evicts, or else preempts the youngest request. One that is alone lacks room only in a user's context."""
         if self._evict():
             return
@@ -225,7 +226,7 @@ class Scheduler(Generic[R]):
         if len(self.running) > 1:
             self._preempt(youngest)
         else:
-            youngest.error = self.cache_full("the request needs more cells")
+            youngest.error = self.cache_full(need)
             self._remove(youngest)
 
     def cache_full(self, need: str) -> CacheFull:
@@ -246,7 +247,7 @@ class Scheduler(Generic[R]):
 
     def _preempt(self, request: R) -> None:
         sequence = request.sequence
-        if sequence.shifted:
+        if sequence.is_rewritten:
             sequence.swapped = self.cache.export([sequence.id])
         self.waiting.insert(0, request)
         self._remove(request)
@@ -262,7 +263,7 @@ class Scheduler(Generic[R]):
                 if self._evict():
                     continue
                 if not self.running:  # so waiting would free nothing
-                    request.error = self.cache_full("the request needs more cells")
+                    request.error = self.cache_full("a request that had to give way needs all its cells back")
                 return False
         return True
 

@@ -22,7 +22,7 @@ def shift(cache: SequenceCache, sequence: Sequence, held: int) -> None:
     keep, dropped, recomputes = plan_shift(sequence.tokens, first_tokens, held, cache.windows, cache.rewind_slack)
     can_recompute = sequence.base is None  # a user's own rows may have been edited
     sequence.shareable = False
-    sequence.shifted = True
+    sequence.is_rewritten = True
     try:
         if recomputes and can_recompute:
             cache.seq_rm(sequence.id)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..errors import InvalidArgument
 from .request import Request, SelfExtend, Sequence
 from .sequence_cache import Policy, SequenceCache
 from .shifts import shift
@@ -23,10 +24,10 @@ class Upkeep:
         sequence = request.sequence
         sequence.swapped = None
         held = self.take_back(request, min(request.computed(self._cache), len(sequence.tokens) - 1))
-        needed = request.segment_around(held + 1).stop
-        self.compress(sequence, needed)
+        next_stop = request.segment_around(held + 1).stop  # of the shortest possible step
+        self.compress(sequence, next_stop)
         limit = self.limit(sequence)
-        if needed <= limit:
+        if next_stop <= limit:
             return
         if sequence.kept_by_shift is not None and sequence.kept_by_shift < limit:
             shift(self._cache, sequence, held)
@@ -37,23 +38,23 @@ class Upkeep:
         """Removes what follows so many tokens, such as rejected drafts. Returns how many the sequence then holds."""
         sequence = request.sequence
         if length < sequence.decoded(self._cache):
-            if sequence.base is None and not sequence.shifted:  # so more can go, and be computed again
+            if sequence.base is None and not sequence.is_rewritten:  # so more can go, and be computed again
                 length = self._cache.resumable_length(sequence.id, request.segment_around(length).start)
             self._cache.seq_rm(sequence.id, max(0, length + sequence.offset))
         return length
 
-    def compress(self, sequence: Sequence, needed: int) -> None:
-        """Applies its policy or Self-Extend, if that is due. needed: how many of its tokens should then fit."""
+    def compress(self, sequence: Sequence, next_stop: int) -> None:
+        """Applies its policy or Self-Extend, if that is due or if the tokens up to `next_stop` would not fit."""
         if sequence.policy:
-            self._apply_policy(sequence, sequence.policy, needed)
+            self._apply_policy(sequence, sequence.policy, next_stop)
         if sequence.self_extend:
             self._group_positions(sequence, sequence.self_extend)
 
     def limit(self, sequence: Sequence) -> int:
         """How many of its tokens fit in the context and in the cache, as its rows are now."""
-        cells = self._cache.capacity - (sequence.base.other_cells if sequence.base else 0)
+        most_rows = self._cache.capacity - (sequence.base.other_cells if sequence.base else 0)
         evicted = sequence.decoded(self._cache) - self._cache.length(sequence.id)
-        return min(self._context_length - sequence.offset, cells + evicted)
+        return min(self._context_length - sequence.offset, most_rows + evicted)
 
     def next_due(self, sequence: Sequence) -> int:
         """How many of its tokens may be decoded before it needs `prepare` again."""
@@ -66,23 +67,22 @@ class Upkeep:
 
     def _policy_due(self, sequence: Sequence, policy: Policy) -> int:
         held = sequence.decoded(self._cache)
-        if held < sequence.continuation_start:
-            return sequence.continuation_start
+        if held < sequence.policy_start:
+            return sequence.policy_start
         return held + policy.budget + policy.interval - self._cache.full_rows(sequence.id)
 
-    def _apply_policy(self, sequence: Sequence, policy: Policy, needed: int) -> None:
+    def _apply_policy(self, sequence: Sequence, policy: Policy, next_stop: int) -> None:
         cache = self._cache
         cache.drop_spent_queries(sequence.id, policy)
         held = sequence.decoded(cache)
-        is_after_prompt = held == sequence.continuation_start
-        is_due = is_after_prompt or held >= self._policy_due(sequence, policy) or needed > self.limit(sequence)
+        is_after_prompt = held == sequence.policy_start
+        is_due = is_after_prompt or held >= self._policy_due(sequence, policy) or next_stop > self.limit(sequence)
         if is_due and cache.full_rows(sequence.id) > policy.budget:
-            sequence.shareable = False
-            cache.evict([sequence.id], policy)
-            sequence.shifted = True
+            with self._rewriting(sequence):
+                cache.evict([sequence.id], policy)
         has_gaps = cache.length(sequence.id) < cache.end(sequence.id)
-        if has_gaps and needed + sequence.offset > self._context_length:
-            with self._moving(sequence):
+        if has_gaps and next_stop + sequence.offset > self._context_length:
+            with self._rewriting(sequence):
                 cache.close_gaps(sequence.id)
 
     def _grouping_due(self, sequence: Sequence, rule: SelfExtend) -> int:
@@ -91,25 +91,36 @@ class Upkeep:
     def _group_positions(self, sequence: Sequence, rule: SelfExtend) -> None:
         cache = self._cache
         start = cache.grouped_end(sequence.id)
+        if cache.rows_from(sequence.id, start) != cache.end(sequence.id) - start:
+            raise InvalidArgument(
+                f"self_extend needs consecutive positions from {start} on, but the sequence has gaps. "
+                "Close them with seq_move"
+            )
         blocks = (cache.end(sequence.id) - start - rule.window) // rule.block
         if blocks > 0:
-            with self._moving(sequence):
+            with self._rewriting(sequence):
                 cache.group_positions(sequence.id, start, blocks * rule.block, rule.group)
 
     @contextmanager
-    def _moving(self, sequence: Sequence) -> Iterator[None]:
-        """Around a change of positions, whether or not it completes."""
+    def _rewriting(self, sequence: Sequence) -> Iterator[None]:
+        """Around an operation of the cache. After Ctrl-C it may have taken effect, and after an error it has not."""
         held = sequence.decoded(self._cache)
+        was_rewritten = sequence.is_rewritten
         sequence.shareable = False
-        sequence.shifted = True
+        sequence.is_rewritten = True
         try:
             yield
+        except Exception:
+            sequence.is_rewritten = was_rewritten
+            raise
         finally:
             sequence.offset = self._cache.end(sequence.id) - held
 
 
-def first_observed(sequence: Sequence, limit: int) -> float:
-    """The first token whose queries its policy needs. It acts first after the prompt, or at the limit."""
+def first_observed(request: Request, limit: int) -> float:
+    """The first token whose queries its policy needs. It acts after the prompt, or before what passes the limit."""
+    sequence = request.sequence
     if sequence.policy is None or not sequence.policy.observed_tokens:
         return math.inf
-    return max(0, min(sequence.continuation_start, limit) - sequence.policy.observed_tokens)
+    acts_at = sequence.policy_start if sequence.policy_start <= limit else request.segment_around(limit).start
+    return max(0, acts_at - sequence.policy.observed_tokens)

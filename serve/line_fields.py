@@ -33,6 +33,7 @@ _OTHER_SPELLINGS = (
 _UNSUPPORTED: dict[str, object] = {
     "add_generation_prompt": True,
     "bad_words": None,
+    "beams": 1,
     "best_of": 1,
     "chat_template": None,
     "context_shift": False,
@@ -42,7 +43,6 @@ _UNSUPPORTED: dict[str, object] = {
     "echo": False,
     "function_call": "none",
     "functions": None,
-    "grammar": None,
     "guided_choice": None,
     "guided_grammar": None,
     "guided_json": None,
@@ -52,7 +52,6 @@ _UNSUPPORTED: dict[str, object] = {
     "length_penalty": 1,
     "max_length": None,
     "min_new_tokens": 0,
-    "min_tokens": 0,
     "mirostat": 0,
     "modalities": ["text"],
     "no_repeat_ngram_size": 0,

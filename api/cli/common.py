@@ -19,7 +19,8 @@ from ..lm import LM
 from ..loading import load
 from .adapters import apply_adapters
 
-_OPTIONS = [name for name, declaration in DECLARATIONS.items() if declaration.has_flag] + ["logit_bias", "stop"]
+_OPTIONS = [name for name, declaration in DECLARATIONS.items() if declaration.has_flag]
+_OPTIONS += ["logit_bias", "stop", "stop_tokens", "regex", "beams", "length_penalty"]
 _LOAD_OPTIONS = (
     "chat_template",
     "capacity",
@@ -119,6 +120,9 @@ def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     schema = args.json_schema
     if schema is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
+    if args.grammar is not None:
+        is_text = "::=" in args.grammar or "start:" in args.grammar
+        options["grammar"] = args.grammar if is_text else read_text(args.grammar)
     updated(Options(), options)  # likewise checks them early
     for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}
     return options | {name: value for name, value in for_chats.items() if value is not None}

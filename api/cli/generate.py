@@ -42,7 +42,7 @@ def run(args: Namespace) -> None:
     if args.prompt_cache and notes is None:
         lm.save_cache(args.prompt_cache)  # a path that cannot be written fails before the wait
 
-    if args.json or args.samples:
+    if args.json or args.samples or (args.beams or 1) > 1:
         _print_whole(lm.chat if chat else lm.generate, prompt, options | {"n": args.samples or 1}, args.json)
     else:
         _print_streamed(lm, prompt, options)
@@ -61,6 +61,8 @@ def _check_flags(args: Namespace) -> None:
         raise InvalidArgument("--top-logprobs needs --json")
     if args.samples and args.samples > MAX_SAMPLES:
         raise InvalidArgument(f"--samples is at most {MAX_SAMPLES}")
+    if (args.beams or 1) > 1 and args.prompt_cache:
+        raise InvalidArgument("--beams reuses no prefix, so it cannot go with --prompt-cache")
     if args.raw and args.parts:
         raise InvalidArgument("--image and --audio go in a user's turn, so they cannot go with --raw")
 

@@ -23,7 +23,7 @@ from ..storage import Contents, rotated
 from ..store import Store
 from .observing import Observation
 from .policy import CachePolicy
-from .pools import Ledger
+from .pools import Ledger, LedgerPool
 
 _EMPTY = -1  # in place of a row's index, where a head keeps fewer tokens than the fullest
 
@@ -59,8 +59,8 @@ def close_gaps(store: Store, seq: int) -> None:
 
     cells = full.index(seen.rows.cells(full))
     contents = []
-    for place, storage in enumerate(full.layers.values()):
-        old = seen.positions[:, place].flatten().numpy()
+    for nth, storage in enumerate(full.layers.values()):
+        old = seen.positions[:, nth].flatten().numpy()
         new = seen.places.repeat(full.spec.kv_heads)
         stored = {name: tensor[cells] for name, tensor in storage.tensors.items()}
         keys = stored["keys"].flatten(0, 1).unsqueeze(1)  # a view, with a row for each head
@@ -79,41 +79,58 @@ def _plan(store: Store, seq: int, policy: CachePolicy, slack: int) -> _Eviction:
     query_pool, ledger_pool = store.enable_policies()
     seen = Observation(store, seq)
     full = seen.pool
-    totals = seen.total_attention() if policy.attention_window == "all" else torch.zeros_like(seen.ledger.attention)
-    scores = [_checked_scores(policy, seen, place, totals) for place in range(len(full.layers))]
+    sums_attention = policy.attention_window == "all"
+    totals = seen.total_attention() if sums_attention else torch.zeros_like(seen.ledger.attention)
+    scores = [_checked_scores(policy, seen, nth, totals) for nth in range(len(full.layers))]
+    # Both count among the rows that have a full cell.
     chosen = _choose(torch.stack(scores, 1).masked_fill(seen.is_empty, -torch.inf), policy.budget)
-
-    is_empty = chosen == _EMPTY
-    sources = chosen.clamp_min(0)
-    owners = chosen.amax((1, 2)).numpy()
-    lag = torch.from_numpy(seen.rows.positions[owners])[:, None, None] - seen.positions.gather(0, sources)
-    ledger = Ledger(lag.float().masked_fill(is_empty, torch.nan), totals.gather(0, sources).masked_fill(is_empty, 0))
+    owners = chosen.amax((1, 2)).numpy()  # [kept]: the row that gets each new cell
 
     rows = store.get(seq).copy()
     rows.cells(full)[np.delete(seen.places, owners)] = RELEASED
     rows.cells(ledger_pool)[:] = RELEASED
-    if policy.attention_window == "all":  # they are in the totals now
+    if sums_attention:  # its queries are in the totals now
         rows.cells(query_pool)[:] = RELEASED
     is_needed = _release_windows(store, rows, slack)
-    places = (np.cumsum(is_needed) - 1)[seen.places[owners]]  # of the owners, among the rows that stay
+    new_places = (np.cumsum(is_needed) - 1)[seen.places[owners]]  # of the owners, once the needless rows are gone
 
-    # A cell that all heads keep stays shared with any forks. The others are packed, so that whole pages become free.
-    cells = seen.rows.cells(full)
-    is_whole = (chosen == torch.from_numpy(owners)[:, None, None]).flatten(1).all(1).numpy()
-    is_gathered = torch.from_numpy(~is_whole | (full.references[cells[owners]] == 1))
-    gathered = _gather(full, torch.from_numpy(cells)[sources[is_gathered]], is_empty[is_gathered])
-    has_entry = torch.cat(ledger, 1).flatten(1).ne(0).any(1)
-    entries = ledger_pool.contents(Ledger(*(field[has_entry] for field in ledger)))
     new = {
-        full: NewCells(places[is_gathered.numpy()], gathered),
-        ledger_pool: NewCells(places[has_entry.numpy()], entries),
+        full: _full_cells(seen, chosen, owners, new_places),
+        ledger_pool: _ledger_cells(ledger_pool, _ledger_of(seen, totals, chosen, owners), new_places),
     }
     return _Eviction(rows.select(is_needed), new)
 
 
-def _checked_scores(policy: CachePolicy, seen: Observation, place: int, totals: Tensor) -> Tensor:
+def _full_cells(seen: Observation, chosen: Tensor, owners: np.ndarray, new_places: np.ndarray) -> NewCells:
+    """A cell that all heads keep stays shared with any forks. The others are packed, so that whole pages come free."""
+    full = seen.pool
+    cells = seen.rows.cells(full)
+    is_kept_by_all = (chosen == torch.from_numpy(owners)[:, None, None]).flatten(1).all(1).numpy()
+    is_shared = full.references[cells[owners]] > 1
+    is_new = ~(is_kept_by_all & is_shared)
+    sources = chosen[torch.from_numpy(is_new)]
+    contents = _gather(full, torch.from_numpy(cells)[sources.clamp_min(0)], is_empty=sources == _EMPTY)
+    return NewCells(new_places[is_new], contents)
+
+
+def _ledger_of(seen: Observation, totals: Tensor, chosen: Tensor, owners: np.ndarray) -> Ledger:
+    """For the chosen tokens [kept, layers, kv heads]."""
+    is_empty = chosen == _EMPTY
+    sources = chosen.clamp_min(0)
+    lag = torch.from_numpy(seen.rows.positions[owners])[:, None, None] - seen.positions.gather(0, sources)
+    return Ledger(lag.float().masked_fill(is_empty, torch.nan), totals.gather(0, sources).masked_fill(is_empty, 0))
+
+
+def _ledger_cells(pool: LedgerPool, ledger: Ledger, new_places: np.ndarray) -> NewCells:
+    """An entry of zeros needs no cell."""
+    has_entry = torch.cat(ledger, 1).flatten(1).ne(0).any(1)
+    entries = Ledger(ledger.lag[has_entry], ledger.attention[has_entry])
+    return NewCells(new_places[has_entry.numpy()], pool.contents(entries))
+
+
+def _checked_scores(policy: CachePolicy, seen: Observation, nth: int, totals: Tensor) -> Tensor:
     """float64 [rows, kv heads] on the CPU. That type keeps the order of large integers, such as positions."""
-    layer = seen.view(place, policy, totals)
+    layer = seen.view(nth, policy, totals)
     shape = layer.positions.shape
     scores = policy.score(layer)
     method = f"{type(policy).__name__}.score"
@@ -121,7 +138,7 @@ def _checked_scores(policy: CachePolicy, seen: Observation, place: int, totals: 
         found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise InvalidArgument(f"{method} must return a tensor of shape [rows, kv heads], {list(shape)}, not {found}")
     scores = scores.cpu().double()
-    if scores[~seen.is_empty[:, place]].isnan().any():
+    if scores[~seen.is_empty[:, nth]].isnan().any():
         raise InvalidArgument(f"{method} returned NaN for layer {layer.index}")
     return scores
 
@@ -140,8 +157,8 @@ def _gather(pool: Pool, cells: Tensor, is_empty: Tensor) -> Contents:
     is_empty = is_empty.to(pool.device)
     heads = torch.arange(cells.shape[2], device=pool.device)
     return [
-        (storage, name, tensor[cells[:, place], heads].masked_fill_(is_empty[:, place, :, None], 0))
-        for place, storage in enumerate(pool.layers.values())
+        (storage, name, tensor[cells[:, nth], heads].masked_fill_(is_empty[:, nth, :, None], 0))
+        for nth, storage in enumerate(pool.layers.values())
         for name, tensor in storage.tensors.items()
     ]
 
@@ -153,5 +170,6 @@ def _release_windows(store: Store, rows: Rows, slack: int) -> np.ndarray:
     for pool in store.model_pools:
         if pool.window:
             rows.cells(pool)[: rows.first_at(rows.last_position + 1 - pool.window - slack)] = RELEASED
-            is_needed[:-1] |= rows.cells(pool)[1:] != RELEASED  # the row before a window shows that cells are missing
+            # One released row stays before the window. A rewind that reaches it then raises WindowLost.
+            is_needed[:-1] |= rows.cells(pool)[1:] != RELEASED
     return is_needed | (rows.table[FIRST_CELL:] != RELEASED).any(0)

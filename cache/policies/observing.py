@@ -35,27 +35,32 @@ class Observation:
         self.is_empty = self.ledger.lag.isnan()
         self.positions = torch.from_numpy(self.rows.positions)[:, None, None] - self.ledger.lag.nan_to_num().long()
 
-    def view(self, place: int, policy: CachePolicy, totals: Tensor) -> CachedLayer:
-        """Of the pool's layer at that place. totals: as `total_attention` gives them."""
+    def view(self, nth: int, policy: CachePolicy, totals: Tensor) -> CachedLayer:
+        """Of the pool's nth layer. totals: as `total_attention` gives them."""
         layers = list(self.pool.layers)
         window = policy.attention_window
 
         def load(name: str) -> Tensor:
             if name == "keys":
-                return self._keys(place)
+                return self._keys(nth)
             if name == "values":
-                return self.pool.layers[layers[place]].values(self._cells)
+                return self.pool.layers[layers[nth]].values(self._cells)
+            if window and not len(self._observed) and not totals.any():
+                raise InvalidArgument(
+                    f"{type(policy).__name__} must make room, but no token has been decoded under it, so it knows no "
+                    "attention. Decode the sequence with the policy, or leave room for the prompt"
+                )
             if name == "attention" and window not in (0, "all"):
-                return self._weights(place, self._observed.select(slice(-int(window), None)), len(self.rows))
+                return self._weights(nth, self._observed.select(slice(-int(window), None)), len(self.rows))
             if name == "total_attention" and window == "all":
-                return totals[:, place].to(self.pool.device, copy=True)
+                return totals[:, nth].to(self.pool.device, copy=True)
             needed = "a number of queries" if name == "attention" else '"all"'
             raise InvalidArgument(
                 f"to read layer.{name}, {type(policy).__name__} must set attention_window to {needed}"
             )
 
-        positions = self.positions[:, place].masked_fill(self.is_empty[:, place], -1).to(self.pool.device)
-        return CachedLayer(layers[place], place / max(1, len(layers) - 1), positions, load)
+        positions = self.positions[:, nth].clamp_min(0).masked_fill(self.is_empty[:, nth], -1).to(self.pool.device)
+        return CachedLayer(layers[nth], nth / max(1, len(layers) - 1), positions, load)
 
     def total_attention(self, queries: int | None = None) -> Tensor:
         """[rows, layers, kv heads]: the ledger's attention, and that of the first so many kept queries, or of all."""
@@ -64,31 +69,31 @@ class Observation:
             block = self._observed.select(slice(start, start + _BLOCK))
             # A row's tokens may lie before it, so later rows can be skipped only if they have no lag.
             is_seen = (self.positions <= block.last_position).flatten(1).any(1).numpy()
-            seen = int(np.flatnonzero(is_seen).max(initial=-1)) + 1
-            for place in range(len(self.pool.layers)):
-                totals[:seen, place] += self._weights(place, block, seen).sum((0, 1, 2)).cpu()
+            count = int(np.flatnonzero(is_seen).max(initial=-1)) + 1
+            for nth in range(len(self.pool.layers)):
+                totals[:count, nth] += self._weights(nth, block, count).sum((0, 1, 2)).cpu()
         return totals
 
-    def _keys(self, place: int, count: int | None = None) -> Tensor:
-        storage = list(self.pool.layers.values())[place]
+    def _keys(self, nth: int, count: int | None = None) -> Tensor:
+        storage = list(self.pool.layers.values())[nth]
         return cell_values(storage.tensors["keys"][self._cells[:count]])
 
-    def _weights(self, place: int, asking: Rows, count: int) -> Tensor:
+    def _weights(self, nth: int, asking: Rows, count: int) -> Tensor:
         """What those rows' queries give the first `count` rows: [readers, query heads, queries, rows, kv heads]"""
         device = self.pool.device
-        source = list(self.pool.layers)[place]
+        source = list(self.pool.layers)[nth]
         readers = [storage for layer, storage in self._queries.layers.items() if self._store.sources[layer] == source]
         cells = self._queries.index(asking.cells(self._queries))
         queries = torch.stack(
             [storage.tensors["keys"][cells] for storage in readers]
         )  # [readers, queries, heads, size]
         queries = queries.unflatten(2, (self.pool.spec.kv_heads, -1)).permute(2, 0, 3, 1, 4)
-        keys = self._keys(place, count).permute(1, 2, 0)  # [kv heads, size, rows]
+        keys = self._keys(nth, count).permute(1, 2, 0)  # [kv heads, size, rows]
         scores = (queries.flatten(1, 3) @ keys).unflatten(1, queries.shape[1:4])
 
-        key_positions = self.positions[:count, place].T[:, None]  # [kv heads, 1, rows]
+        key_positions = self.positions[:count, nth].T[:, None]  # [kv heads, 1, rows]
         is_later = key_positions > torch.from_numpy(asking.positions)[:, None]
-        is_hidden = (is_later | self.is_empty[:count, place].T[:, None]).to(device)
+        is_hidden = (is_later | self.is_empty[:count, nth].T[:, None]).to(device)
         weights = scores.masked_fill_(is_hidden[:, None, None], -torch.inf).softmax(-1)
         is_blind = is_hidden.all(-1, keepdim=True)  # a query whose own and earlier tokens have all gone
         if is_blind.any():

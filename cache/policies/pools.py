@@ -62,7 +62,7 @@ class LedgerPool(Pool):
         spec = replace(
             full.spec,
             name="ledger",
-            layers=(0,),
+            layers=(0,),  # one storage, whose axes of heads and of values serve for the layers and the kv heads
             kv_heads=len(full.layers),
             key_size=full.spec.kv_heads,
             frequencies=lambda: torch.zeros(0),

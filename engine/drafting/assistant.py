@@ -10,6 +10,8 @@ from ...errors import InvalidArgument
 from ...model import Backbone
 from ...model.families.gemma4_assistant import Assistant
 from ...model.specs import AttentionSpec
+from ..sampling.choices import PendingChoices
+from ..sampling.rules import TokenRule
 from .drafter import DraftInput
 
 
@@ -51,9 +53,15 @@ class AssistantDrafter:
         token = torch.tensor([given.ids[-1:]], device=device)
         state = given.hidden_state[None, None]
         guessed = []
-        for _ in range(count):
+        options = given.sampling(count, self._vocabulary)
+        for ahead in range(count):
             logits, state = self._assistant.guess(self._main.embed_tokens(token), state, position, attend)
-            token = logits[..., : self._vocabulary].argmax(-1)
+            if options.temperature == 0:  # which need not wait for the device
+                token = logits[..., : self._vocabulary].argmax(-1)
+            else:
+                rule = TokenRule(options, noise=given.draws.key(ahead), biases=options.logit_bias)
+                (choice,) = PendingChoices(logits[0], [rule], self._vocabulary).choices
+                token = torch.tensor([[choice.token]], device=device)
             guessed.append(token)
         return torch.cat(guessed).flatten().tolist()
 

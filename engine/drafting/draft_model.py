@@ -3,7 +3,6 @@
 from ...errors import InvalidArgument
 from ...text.prompt import Prompt
 from ..engine import Engine
-from ..options import Options
 from .drafter import DraftInput
 
 
@@ -24,7 +23,8 @@ class ModelDrafter:
         engine = self._engine
         if len(given.ids) > engine.limit or max(given.ids) >= engine.config.vocab_size:
             return []
-        (request,) = engine.requests([Prompt(given.ids)], Options(temperature=0, max_tokens=count))
+        (request,) = engine.requests([Prompt(given.ids)], given.sampling(count, engine.sampled_vocab_size))
+        request.sampler.draws = given.draws
         engine.complete([request], checks_weights=False)  # a stale prefix could only make the guesses worse
         # The draft model's table may have more padding rows than the main model's.
         return [min(token, self._highest_id) for token in request.result.tokens]

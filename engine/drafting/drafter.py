@@ -6,6 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from ...cache import EngineCache
+from ..options import Options
+from ..sampling.noise import Draws
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,23 @@ class DraftInput:
     cache: EngineCache  # the main model's, only to be read
     seq: int
     hidden_state: Tensor | None  # [hidden]: the main model's, from which the last id was chosen, if that is known
+    options: Options
+    draws: Draws  # from the next token on. A drafter that samples with these draws what the main model will
+
+    def sampling(self, count: int, vocabulary: int) -> Options:
+        """The options that shape the distribution, for `count` guesses among that many ids."""
+        own = self.options
+        return Options(
+            max_tokens=count,
+            temperature=own.temperature,
+            top_k=own.top_k,
+            top_p=own.top_p,
+            min_p=own.min_p,
+            repetition_penalty=own.repetition_penalty,
+            logit_bias={token: bias for token, bias in own.logit_bias.items() if token < vocabulary},
+            ignore_eos=own.ignore_eos,
+            seed=self.draws.seed,
+        )
 
 
 class Drafter(Protocol):

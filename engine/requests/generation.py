@@ -21,6 +21,14 @@ from .base import EngineRequest, Needs, StepOutput
 from .reply import Reply
 
 _MAX_UNREAD_PIECES = 16
+_LONGEST_HISTORY = 32_768  # tokens under a cache policy, whose text may have no end and should not slow down
+
+
+def broken_logits() -> NumericalError:
+    return NumericalError(
+        "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "
+        "overflowed float16; dtype=float32 rules out the second"
+    )
 
 
 class _Prediction(NamedTuple):
@@ -44,7 +52,7 @@ class GenerationRequest(EngineRequest):
     ) -> None:
         """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
         # A grammar and a logits processor have state, which could not take back a wrong guess.
-        is_stateful = options.schema is not None or options.tool_config is not None or options.logits_processor
+        is_stateful = options.is_constrained or options.logits_processor
         self._drafter = None if is_stateful else options.draft
         sequence = Sequence(
             seq,
@@ -53,6 +61,7 @@ class GenerationRequest(EngineRequest):
             continuation_start=len(prompt) if scored_from is None else scored_from,
             kept_by_shift=options.keep if options.context_shift and not options.cache_policy else None,
             policy=options.cache_policy,
+            policy_start=len(prompt),
             max_drafts=options.draft_tokens if self._drafter else 0,
             checkpoints={len(prompt)},
         )
@@ -61,12 +70,11 @@ class GenerationRequest(EngineRequest):
         self.streamed = streamed
         self.prompt_scores: list[Choice] = []
         self.stop_choice: Choice | None = None  # the stop token that ended it
-        self._sampler = sampler
+        self.sampler = sampler
         self._prediction: _Prediction | None = None
         self._source_length = segments.source_length(np.array(prompt.ids))
 
-        only_start_token_follows = 0 < self._source_length == len(prompt) - 1
-        self._reply = Reply(tokenizer, prompt.ids, options, streamed, is_new=only_start_token_follows)
+        self._reply = Reply(tokenizer, prompt.ids, options, streamed, self._source_length)
         self.result = self._reply.result
         self.pieces = self._reply.pieces
 
@@ -109,7 +117,7 @@ class GenerationRequest(EngineRequest):
         else:
             self.error = PromptTooLong(
                 f"the prompt's {self.result.prompt_tokens} tokens do not fit, even as far as the cache can drop any. "
-                "Use a larger capacity, or a smaller budget"
+                "The capacity must exceed the budget and the sliding window together"
             )
 
     # Before a step
@@ -122,10 +130,10 @@ class GenerationRequest(EngineRequest):
 
         drafts = []
         if work.stop == len(tokens):
-            history = self._history() if self._sampler.needs_history else []
+            history = self._history() if self.sampler.needs_history else []
             try:
                 drafts = self._guess(work.max_drafts, cache)
-                rules += self._sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
+                rules += self.sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
             except Error as error:  # from its drafter or its grammar. It ends this request alone
                 self.error = error
 
@@ -137,7 +145,7 @@ class GenerationRequest(EngineRequest):
         if not self.tokens_left:
             return rule
         try:
-            return self._sampler.processed(rule, logits, vocabulary)
+            return self.sampler.processed(rule, logits, vocabulary)
         except Exception as error:  # from a user's logits processor. It ends this request alone
             self.error = error
             return rule
@@ -150,8 +158,8 @@ class GenerationRequest(EngineRequest):
     def _history(self) -> list[int]:
         """The ids that a penalty or a logits processor is given."""
         tokens = self.sequence.tokens
-        if self.sequence.policy:  # the text may have no end. What lies before position 0 is forgotten, as in a shift
-            return self.ids(tokens[max(0, -self.sequence.offset - self.sequence.policy.budget) :])
+        if self.sequence.policy:
+            return self.ids(tokens[-_LONGEST_HISTORY:])
         return self.ids(tokens[self._source_length :])
 
     def _guess(self, count: int, cache: EngineCache) -> list[int]:
@@ -161,7 +169,9 @@ class GenerationRequest(EngineRequest):
         hidden_state = None
         if self._prediction and self._prediction.length == len(sequence.tokens):
             hidden_state = self._prediction.hidden_state
-        guesses = self._drafter.guess(DraftInput(self.ids(sequence.tokens), cache, sequence.id, hidden_state), count)
+        draws = self.sampler.draws._replace(start=len(self.result.tokens))
+        given = DraftInput(self.ids(sequence.tokens), cache, sequence.id, hidden_state, self.options, draws)
+        guesses = self._drafter.guess(given, count)
         return list(takewhile(self._segments.stands_alone, guesses))
 
     # After a step
@@ -174,10 +184,7 @@ class GenerationRequest(EngineRequest):
             if self.done:
                 return
             if math.isnan(choice.logprob):
-                self.error = NumericalError(
-                    "the model produced NaN or infinite logits. Either its weights are damaged, or an activation "
-                    "overflowed float16; dtype=float32 rules out the second"
-                )
+                self.error = broken_logits()
                 return
             if self._unscored:
                 self.prompt_scores.append(choice)
@@ -208,13 +215,13 @@ class GenerationRequest(EngineRequest):
         if not self.tokens_left:
             reply.finish("length")
             return False
-        if choice.token in self._sampler.stop_ids:
+        if choice.token in self.sampler.stop_ids:
             self.stop_choice = choice
-            reply.finish("stop")
+            reply.finish("stop", choice.token)
             return False
         self.sequence.tokens.append(choice.token)
         reply.append(choice)
-        if reply.has_stop_string or self._sampler.is_complete(reply.thought):
+        if reply.has_stop_string or self.sampler.is_complete(reply.thought):
             reply.finish("stop")
         elif not self.tokens_left:
             reply.finish("length")

@@ -21,16 +21,19 @@ class Mark(NamedTuple):
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: Options, streamed: bool, is_new: bool) -> None:
-        """is_new: whether it is a text of its own, and no continuation of the prompt."""
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], options: Options, streamed: bool, source_length: int
+    ) -> None:
+        """source_length: how many of the prompt's tokens an encoder reads."""
         self.result = Generation(prompt_tokens=len(prompt))
         self.pieces: deque[Piece] = deque()  # those of a stream that have not been read
         self._tokenizer = tokenizer
         self._prompt = prompt
         self._options = options
         self._streamed = streamed
-        self._is_new = is_new
-        self._submitted = time.perf_counter()
+        # After a source and only the start token, it is a text of its own, and no continuation of the prompt.
+        self._is_new = 0 < source_length == len(prompt) - 1
+        self.submitted = time.perf_counter()
         self._reset_parsers()
 
     @property
@@ -39,7 +42,7 @@ class Reply:
 
     def note_prompt_done(self) -> None:
         if not self.result.prompt_seconds:
-            self.result.prompt_seconds = time.perf_counter() - self._submitted
+            self.result.prompt_seconds = time.perf_counter() - self.submitted
 
     def append(self, choice: Choice) -> None:
         result = self.result
@@ -52,10 +55,11 @@ class Reply:
         result.tool_calls += new_calls
         self._emit(Piece(text, choice.token, choice.logprob, tool_calls=new_calls or (), reasoning=reasoning))
 
-    def finish(self, reason: FinishReason) -> None:
+    def finish(self, reason: FinishReason, stop_token: int | None = None) -> None:
         result = self.result
+        result.stop_token = stop_token
         self._emit(Piece(self._text.finish(), result=result, reasoning=self.thought.finish()))
-        result.generation_seconds = time.perf_counter() - self._submitted - result.prompt_seconds
+        result.generation_seconds = time.perf_counter() - self.submitted - result.prompt_seconds
         if self.has_stop_string:
             reason = "stop"
         if reason == "stop" and result.tool_calls:
@@ -74,6 +78,7 @@ class Reply:
         while len(self.pieces) > mark.pieces:
             self.pieces.pop()
         result.finish_reason = None
+        result.stop_token = None
         self._reset_parsers()
         parts = [self._parse(token) for token in result.tokens]
         result.text = "".join(text for text, _ in parts)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import kernels
 from ..options import Options
+from .noise import uniform
 from .rules import Choice, TokenRule
 
 _BLOCK = 64
@@ -42,6 +43,16 @@ def distribution(
     biases: Mapping[int, float] = {},
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that can be drawn from logits [vocab], and their probabilities."""
+    logits = penalised(logits, options, history, biases)
+    if allowed is None:
+        return _filtered(logits, options)
+    ids = np.flatnonzero(allowed)
+    places, probabilities = _filtered(logits[ids], options)
+    return ids[places], probabilities
+
+
+def penalised(logits: np.ndarray, options: Options, history: Sequence[int], biases: Mapping[int, float]) -> np.ndarray:
+    """[vocab], after the repetition penalty and the biases."""
     if options.repetition_penalty != 1:
         seen = np.array([token for token in set(history) if token < len(logits)], np.int64)
         logits = logits.copy()
@@ -49,11 +60,7 @@ def distribution(
     if biases:
         logits = logits.copy()
         logits[list(biases)] += np.array(list(biases.values()), logits.dtype)
-    if allowed is None:
-        return _filtered(logits, options)
-    ids = np.flatnonzero(allowed)
-    places, probabilities = _filtered(logits[ids], options)
-    return ids[places], probabilities
+    return logits
 
 
 def _filtered(logits: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
@@ -94,4 +101,5 @@ def choose(logits: Tensor, rule: TokenRule, vocabulary: int) -> Choice:
 def _draw(logits: np.ndarray, rule: TokenRule, vocabulary: int) -> int:
     scores = logits if rule.scores is None else rule.scores.numpy()
     tokens, probabilities = distribution(scores[:vocabulary], rule.options, rule.history, rule.allowed, rule.biases)
-    return int(tokens[np.cumsum(probabilities)[:-1].searchsorted(rule.draw, "right")])
+    noise = -np.log1p(-uniform(tokens.astype(np.int64), *rule.noise))
+    return int(tokens[(probabilities / noise).argmax()])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.staging import upload
+from .noise import uniform
 from .rules import Choice, TokenRule
 
 
@@ -19,7 +20,6 @@ class _Settings(NamedTuple):
     top_p: Tensor
     min_p: Tensor
     repetition_penalty: Tensor
-    draw: Tensor
     given_token: Tensor  # -1 where one is to be drawn
 
 
@@ -29,14 +29,15 @@ def start_choosing(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) 
     Returns float32 [rules, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs.
     """
     rows = [_settings_row(rule, vocabulary) for rule in rules]
-    (table,) = upload([torch.tensor(rows, dtype=torch.float32, device="cpu")], logits.device)
+    keys = torch.tensor([rule.noise for rule in rules], device="cpu")
+    table, keys = upload([torch.tensor(rows, dtype=torch.float32, device="cpu"), keys], logits.device)
     settings = _Settings(*table.split(1, 1))
 
     scores = _drawn_from(logits, rules)[:, :vocabulary]
     scores = _penalised(scores, rules, settings.repetition_penalty)
     scores = _restricted(_biased(scores, rules), rules)
     widest_top_k = max(_top_k(rule, vocabulary) for rule in rules)
-    drawn = scores.argmax(1, keepdim=True) if widest_top_k == 1 else _draw(scores, settings, widest_top_k)
+    drawn = scores.argmax(1, keepdim=True) if widest_top_k == 1 else _draw(scores, settings, keys, widest_top_k)
     token = torch.where(settings.given_token < 0, drawn, settings.given_token.long())
 
     normaliser = logits.logsumexp(1, keepdim=True)
@@ -59,8 +60,8 @@ def read_choices(table: Tensor, rules: Sequence[TokenRule]) -> list[Choice]:
     return choices
 
 
-def _draw(scores: Tensor, settings: _Settings, width: int) -> Tensor:
-    """[rules, vocabulary] -> tokens [rules, 1], each among the `width` highest of its row."""
+def _draw(scores: Tensor, settings: _Settings, keys: Tensor, width: int) -> Tensor:
+    """[rules, vocabulary] -> tokens [rules, 1], each among the `width` highest of its row. keys: [rules, 2]"""
     scores, tokens = scores.topk(width)
     rank = torch.arange(width, device=scores.device)
     weights = ((scores - scores[:, :1]) / settings.temperature).exp() * (rank < settings.top_k)
@@ -69,10 +70,8 @@ def _draw(scores: Tensor, settings: _Settings, width: int) -> Tensor:
     within_top_p = (sums - weights < settings.top_p * sums[:, -1:]) | (rank == 0)
     weights *= within_top_p & (weights >= settings.min_p)
 
-    sums = weights.cumsum(1)
-    place = (sums <= settings.draw * sums[:, -1:]).sum(1, keepdim=True)
-    last_possible = (weights > 0).sum(1, keepdim=True) - 1  # rounding may put the draw beyond it
-    return tokens.gather(1, place.minimum(last_possible).clamp_min(0))
+    noise = -(-uniform(tokens, *keys.split(1, 1))).log1p()
+    return tokens.gather(1, (weights / noise).argmax(1, keepdim=True))
 
 
 def _top_k(rule: TokenRule, vocabulary: int) -> int:
@@ -87,7 +86,7 @@ def _settings_row(rule: TokenRule, vocabulary: int) -> list[float]:
     temperature = min(max(options.temperature, 1e-30), 1e30)  # within float32
     given = -1 if rule.token is None else rule.token
     top_k = _top_k(rule, vocabulary)
-    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, rule.draw, given]
+    return [top_k, temperature, options.top_p, options.min_p, options.repetition_penalty, given]
 
 
 def _drawn_from(logits: Tensor, rules: Sequence[TokenRule]) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..options import Options
+from .noise import NoiseKey
 
 
 class TokenRule(NamedTuple):
@@ -14,7 +15,7 @@ class TokenRule(NamedTuple):
 
     options: Options
     history: Sequence[int] = ()  # for the repetition penalty and for logits processors
-    draw: float = 0.0  # uniform in [0, 1)
+    noise: NoiseKey = NoiseKey()
     allowed: np.ndarray | None = None  # bool [vocabulary]
     token: int | None = None  # if given, it is only scored
     scores: Tensor | None = None  # [vocab]: if given, the token is drawn from these in place of the logits

@@ -2,41 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from ...text.thinking import Thought
-from ..options import Options
+from ..options import MAX_BIAS, Options
 from ..schema import Constraint
+from .noise import Draws, random_seed
 from .processors import processed
 from .rules import TokenRule
-
-
-class Draws:
-    """One random number for each new token, so a seed gives the same text however the steps are batched or drafted."""
-
-    def __init__(self, seed: int | None, sample: int) -> None:
-        self._seed = None if seed is None else [int(seed) % 2**64, sample]
-        self._drawn: list[float] = []
-
-    @cached_property
-    def _random(self) -> np.random.Generator:
-        return np.random.default_rng(self._seed)
-
-    def __getitem__(self, index: int) -> float:
-        while len(self._drawn) <= index:
-            self._drawn.append(self._random.random())
-        return self._drawn[index]
 
 
 class Sampler:
     def __init__(self, options: Options, sample: int, stop_ids: frozenset[int], constraint: Constraint | None) -> None:
         """sample: which of the prompt's `n` samples this is."""
-        self.stop_ids = frozenset() if options.ignore_eos else stop_ids
+        self.stop_ids = options.stop_ids(stop_ids)
         self._options = options
-        self._draws = Draws(options.seed, sample)
+        is_random = options.seed is None and options.temperature > 0 and options.max_tokens != 0
+        self.draws = Draws(random_seed() if is_random else options.seed or 0, sample)
         self._constraint = constraint
 
     @property
@@ -52,9 +36,11 @@ class Sampler:
         rules = []
         for count in range(len(drafts) + 1):
             guessed = drafts[:count]
-            draw = self._draws[len(generated) + count]
+            place = len(generated) + count
             biases = self._biases(generated, guessed)
-            rules.append(TokenRule(self._options, history + guessed, draw, allowed, biases=biases))
+            if place < self._options.min_tokens:
+                biases = {**biases, **dict.fromkeys(self.stop_ids, -2 * MAX_BIAS)}
+            rules.append(TokenRule(self._options, history + guessed, self.draws.key(place), allowed, biases=biases))
         return rules
 
     def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
@@ -92,7 +78,7 @@ class Sampler:
         if thought.opening is not None and not thought.answer:
             options = self._options
             is_free = (
-                options.schema is None and options.tool_config is not None and options.tool_config.choice == "auto"
+                not options.has_format and options.tool_config is not None and options.tool_config.choice == "auto"
             )
             in_answer[thought.opening] = is_free or options.thinks
         return in_answer

@@ -40,7 +40,7 @@ class DeepSeek2Config(Config):
         if self.query_rank:
             self.require_sizes("query_rank")
         require(self.kv_heads == 1, f"all heads share one latent, so kv_heads must be 1, not {self.kv_heads}")
-        require(not self.shared_kv_layers, "each layer has its own latent, so shared_kv_layers must be 0")
+        self.require_own_kv("each layer has its own latent")
         require(self.rotated_size < self.head_dim, f"{self.rotated_size} of a head's {self.head_dim} values turn")
         require(
             0 < self.expert_scale < math.inf and self.dense_layers >= 0,

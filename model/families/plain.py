@@ -13,7 +13,7 @@ from ..weights import Linear
 def require_plain_attention(config: Config) -> None:
     """Refuses the settings that `PlainAttention` has no weights for."""
     require(config.kv_heads == config.heads, f"each head has its own key, so kv_heads must be {config.heads}")
-    require(not config.shared_kv_layers, "each layer has its own keys, so shared_kv_layers must be 0")
+    config.require_own_kv("each layer has its own keys")
 
 
 class PlainAttention(Attending):

@@ -36,7 +36,7 @@ class RWKV7Config(Config):
         super().__post_init__()
         self.require_sizes("decay_rank", "rate_rank", "value_rank", "gate_rank")
         require(not any(self.sliding), "RWKV has no attention, so no layer can slide")
-        require(not self.shared_kv_layers, "RWKV has no keys and values to share, so shared_kv_layers must be 0")
+        self.require_own_kv("RWKV has no keys and values to share")
         require(
             self.heads * self.head_dim == self.hidden_size, f"heads of {self.head_dim} cannot fill {self.hidden_size}"
         )

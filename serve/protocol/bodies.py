@@ -18,12 +18,14 @@ from .fields import known_fields
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 16
+MAX_STOP_TOKENS = 256
 MAX_STOP_LENGTH = 256  # characters
 
 # The options that a body has under their own name, and passes on as they are.
 _PLAIN_OPTIONS = [name for name in (*PER_REQUEST, "n") if name not in ("max_tokens", "stop", "schema", "top_logprobs")]
 _NO_LIMIT = -1
 _USUAL_COMPLETION_LIMIT = 16  # as OpenAI's
+_TokenIds = Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] | None
 _Limit = Annotated[int, Field(ge=_NO_LIMIT)] | None
 
 
@@ -93,6 +95,7 @@ class _Generating(Body):
     max_tokens: _Limit = None
     max_completion_tokens: _Limit = None
     n_predict: _Limit = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -106,6 +109,10 @@ class _Generating(Body):
     ignore_eos: bool | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     stop: Any = None
+    stop_tokens: _TokenIds = None
+    stop_token_ids: _TokenIds = None  # vLLM's name
+    regex: str | None = None
+    grammar: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = _ResponseFormat(type="text")
@@ -120,6 +127,8 @@ class _Generating(Body):
             options["top_k"] = 0
         return options | {
             "stop": self._stops(),
+            "stop_tokens": [*(self.stop_tokens or ()), *(self.stop_token_ids or ())],
+            "grammar": self.grammar or None,  # llama.cpp's clients send an empty one for none
             "schema": self._schema(),
             "max_tokens": self._token_limit(max_tokens),
             "top_logprobs": top_logprobs,

@@ -15,6 +15,7 @@ from .replies import JSON
 
 _AS_IN_A_CHAT = ["temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "stream"]
 _AS_IN_A_CHAT += ["repetition_penalty", "repeat_penalty", "logit_bias", "stop", "parallel_tool_calls"]
+_AS_IN_A_CHAT += ["stop_tokens", "min_tokens", "regex", "grammar"]
 _ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"}
 
 
@@ -38,6 +39,10 @@ class ResponsesBody(Body):
     repeat_penalty: float | None = None
     logit_bias: Any = None
     stop: Any = None
+    stop_tokens: list[int] | None = None
+    min_tokens: int | None = None
+    regex: str | None = None
+    grammar: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning: dict[str, Any] = Field(default={})
     reasoning_effort: Any = None

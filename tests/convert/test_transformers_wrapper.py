@@ -194,6 +194,33 @@ def test_trl_dpo(lm, four_bits, tmp_path):
 
 
 @pytest.mark.slow
+def test_trl_grpo(lm, four_bits, tmp_path):
+    import datasets
+    import trl
+
+    def capitals(completions, **_):
+        return [sum(map(str.isupper, text)) / max(len(text), 1) for text in completions]
+
+    def mean_reward(lm):
+        return sum(capitals([each.text for each in lm.generate("What", n=64, max_tokens=6, seed=0)])) / 64
+
+    view, before = lm.as_transformers(), mean_reward(lm)
+    settings = TRAINING | {"max_steps": 15, "per_device_train_batch_size": 16, "bf16": False}
+    trainer = trl.GRPOTrainer(
+        view,
+        capitals,
+        trl.GRPOConfig(tmp_path, num_generations=16, max_completion_length=6, **settings),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "What"}] * 16),
+        processing_class=view.tokenizer,
+        peft_config=lora(),
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "a")
+    (loaded := gemma3n.load(four_bits)).load_lora(tmp_path / "a")
+    assert mean_reward(loaded) > 3 * before
+
+
+@pytest.mark.slow
 def test_lm_evaluation_harness(lm):
     import datasets
     import lm_eval

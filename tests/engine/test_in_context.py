@@ -134,6 +134,42 @@ def test_a_stream_that_is_closed_late_or_has_read_ahead_adds_nothing_unseen(exac
     assert context.cache.token_ids(1) == [*IDS[:5], 7]
 
 
+def test_an_edit_just_before_leaving_a_stream_loses_no_token(exact):
+    context, read = exact.context(), []
+    for piece in exact.stream(IDS[:10], context=context, max_tokens=30, **GREEDY):
+        read.append(piece.token)
+        if len(read) == 5:
+            context.cache.seq_rm(0, 1, 2)
+            break
+    assert context.cache.token_ids(0) == [IDS[0], *IDS[2:10], *read]
+
+
+def test_the_next_call_closes_a_stream_that_was_left_open(exact):
+    context = exact.context()
+    stream = exact.stream(IDS[:5], context=context, max_tokens=30, **GREEDY)
+    first = next(stream).token
+    exact.generate([7], context=context, max_tokens=0)
+    assert context.cache.token_ids(0) == [*IDS[:5], first, 7] and not list(stream)
+
+
+def test_samples_share_their_prompt(exact):
+    found = exact.generate(IDS, context=exact.context(len(IDS) + 40), n=4, **SEEDED | {"max_tokens": 5})
+    assert list(map(outcome, found)) == list(map(outcome, exact.generate(IDS, n=4, **SEEDED | {"max_tokens": 5})))
+
+
+@pytest.mark.parametrize("keep_window", [True, False])
+def test_after_a_failed_call_the_sequence_can_go_on(exact, keep_window):
+    def failing(ids, scores):
+        raise RuntimeError("mine")
+
+    context = holding(exact, IDS[:20], keep_window=keep_window)
+    with pytest.raises(RuntimeError, match="mine"):
+        exact.generate(IDS[20:], context=context, logits_processor=failing)
+    held = context.cache.token_ids(0)
+    assert held == (IDS[:20] if keep_window else IDS)
+    assert torch.equal(context.decode([9]), exact.context().decode([*held, 9]))
+
+
 def test_a_full_context_ends_the_text_or_is_shifted(fresh):
     lm = fresh(capacity=40)
     context = holding(lm, IDS[:20], capacity=40)
@@ -264,6 +300,20 @@ def test_a_session_under_a_policy_reuses_its_exact_prefix_and_saves(demo, tmp_pa
 
 
 # Self-Extend
+
+
+def test_self_extend_reuses_no_more_of_a_prefix_than_it_would_leave_ungrouped(fresh):
+    lm, options = fresh(), {"self_extend": 4, "self_extend_window": 2 * W, **SEEDED}
+    lm.generate(IDS, max_tokens=1)
+    assert outcome(lm.generate(IDS, **options)) == outcome(fresh().generate(IDS, **options))
+
+
+def test_self_extend_refuses_gaps(exact):
+    context = holding(exact, IDS)
+    context.cache.seq_select(0, [0, *range(20, 60)])
+    with pytest.raises(gemma3n.InvalidArgument, match="has gaps"):
+        exact.generate([5], context=context, self_extend=4, self_extend_window=2 * W)
+    assert context.cache.token_ids(0) == [IDS[0], *IDS[20:]]
 
 
 def test_self_extend_is_seq_div_on_all_but_the_latest_tokens(fresh):

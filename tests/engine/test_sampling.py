@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from gemma3n.engine.options import Options
 from gemma3n.engine.sampling.cpu import choose, distribution, highest
 from gemma3n.engine.sampling.gpu import read_choices, start_choosing
+from gemma3n.engine.sampling.noise import Draws, uniform
 from gemma3n.engine.sampling.rules import TokenRule
-from gemma3n.engine.sampling.sampler import Draws
 
 
 @given(
@@ -47,7 +47,7 @@ def test_highest_equals_a_stable_sort(size, count, levels):
 @pytest.mark.slow
 def test_draws_follow_the_distribution(top_k):
     probabilities, draws = torch.tensor([0.1, 0.5, 0.15, 0.25]), Draws(0, sample=0)
-    rules = [TokenRule(Options(top_p=1, top_k=top_k), draw=draws[index]) for index in range(8000)]
+    rules = [TokenRule(Options(top_p=1, top_k=top_k), noise=draws.key(index)) for index in range(8000)]
     on_host = [choose(probabilities.log(), rule, 4) for rule in rules]
     for choices in (on_host, choose_all(probabilities.log().expand(8000, 4), rules, 4)):
         np.testing.assert_allclose(np.bincount([c.token for c in choices]) / 8000, probabilities, atol=0.02)
@@ -65,7 +65,7 @@ QUESTIONS = st.builds(
         top_logprobs=st.sampled_from([0, 1, 5]),
     ).filter(lambda options: options.temperature < 1e300 or options.min_p < 1),
     history=st.lists(st.integers(0, 99), max_size=60),
-    draw=st.sampled_from([0.0, 0.3137, 0.7713, 0.9791]),
+    noise=st.integers(0, 999).map(Draws(0, 0).key),
     allowed=st.sampled_from([None, np.arange(90) % 7 == 3, np.arange(90) == 89]),
     biases=st.sampled_from([{}, {3: 5.0, 89: -1e6, 40: 0.25}]),
     token=st.sampled_from([None, None, 0, 95]),
@@ -99,3 +99,11 @@ def test_broken_logits_show_in_their_own_row_only(bad):
 def test_extreme_settings_are_greedy(options):
     logits = np.array([1, -2, 30, 29.9], np.float32)
     assert distribution(logits, Options(**options), [])[0].tolist() == [2]
+
+
+def test_the_noise_is_uniform_and_independent_across_tokens_and_places():
+    noise = np.stack([uniform(np.arange(2000), *Draws(7, 0).key(place)) for place in range(2000)])
+    assert np.abs(np.histogram(noise, 50, (0, 1))[0] / noise.size * 50 - 1).max() < 0.02
+    for table in (noise, noise.T):  # each entry has a standard deviation of 1 / sqrt(2000), or 0.022
+        assert np.abs(np.corrcoef(table) - np.eye(2000)).max() < 0.14
+    assert np.abs(np.bincount(noise[:, :20].argmin(1)) - 100).max() < 35

@@ -26,6 +26,7 @@ from pydantic import BaseModel, Field, create_model
 from serving import writing
 
 import gemma3n
+from gemma3n.engine.options import Options
 from gemma3n.text.tools.numbers import number_terminal
 from gemma3n.text.tools.reply import CallingStream
 
@@ -291,7 +292,7 @@ def test_a_string_may_spell_the_quote_marker_in_ordinary_tokens(gemma4):
     stream = CallingStream(gemma4.tokenizer, (), tool_config, is_json=False)
     for token in tokens:
         stream.push(token)
-    assert caller.compiler.compile(None, tool_config).is_complete(tokens)
+    assert caller.compiler.compile(Options(tool_config=tool_config)).is_complete(tokens)
     assert json.loads(stream.calls[0]["function"]["arguments"]) == {"a": Q}
 
 
@@ -350,7 +351,7 @@ def test_a_faulty_schema_is_refused_with_its_tools_name(caller, schema, cause):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, TimeoutError])
 def test_what_is_raised_in_llguidances_callback_reaches_the_caller(demo, monkeypatch, failure):
     schema = one({"const": "a rather long constant"}) | {"additionalProperties": False}
-    constraint, tokens = Caller(demo).compiler.compile(json.dumps(schema), None), []
+    constraint, tokens = Caller(demo).compiler.compile(Options(schema=json.dumps(schema))), []
     expected = constraint.copy().allowed([])
 
     def fail(*arguments, **options):
@@ -366,9 +367,9 @@ def test_what_is_raised_in_llguidances_callback_reaches_the_caller(demo, monkeyp
 def test_a_signal_at_any_moment_interrupts(demo):
     caller = Caller(demo)
     constant = one({"const": "word " * 20}) | {"additionalProperties": False}
-    requests = [(json.dumps(constant), None), (None, caller.tool_config([tool(constant)]))]
+    requests = [Options(schema=json.dumps(constant)), Options(tool_config=caller.tool_config([tool(constant)]))]
     for request in requests:
-        caller.compiler.compile(*request)  # which prepares the vocabulary
+        caller.compiler.compile(request)  # which prepares the vocabulary
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     gc.disable()  # Python itself drops an interrupt that lands in the collector's callbacks
     try:
@@ -376,7 +377,7 @@ def test_a_signal_at_any_moment_interrupts(demo):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 3e-6)
                 for _ in range(10_000):
-                    caller.compiler.compile(*requests[trial % 2]).allowed([])
+                    caller.compiler.compile(requests[trial % 2]).allowed([])
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

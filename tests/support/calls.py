@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 
+from gemma3n.engine.options import Options
 from gemma3n.engine.schema import SchemaCompiler
 from gemma3n.text.tools.reply import CallingStream
 
@@ -73,7 +74,7 @@ class Caller:
 
     def _call(self, schema, choose):
         tool_config = self.tool_config([tool(schema)])
-        constraint, tokens = self.compiler.compile(None, tool_config), []
+        constraint, tokens = self.compiler.compile(Options(tool_config=tool_config)), []
         stream = CallingStream(self.tokenizer, (), tool_config, is_json=False)
         while not constraint.is_complete(tokens):
             token = choose(constraint.allowed(tokens))

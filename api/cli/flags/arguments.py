@@ -62,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--top-logprobs", type=int, metavar="N", help="with --json, the N likeliest ids at each token"
     )
+    generate.add_argument("--beams", type=positive, metavar="N", help=_help("beams"))
+    generate.add_argument("--length-penalty", type=float, metavar="X", help=f"{_help('length_penalty')} (default: 1)")
     generate.add_argument("--prompt-cache", metavar="FILE", help="reuse the prompt's keys and values across runs")
     _add_generation(generate)
 
@@ -341,6 +343,10 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
         help=f"{_help('logit_bias')}; may be repeated",
     )
     group.add_argument("--stop", action="append", metavar="TEXT", help=f"{_help('stop')}; may be repeated")
+    stop_help = f"{_help('stop_tokens')}; may be repeated"
+    group.add_argument("--stop-token", type=int, action="append", dest="stop_tokens", metavar="ID", help=stop_help)
+    group.add_argument("--regex", metavar="PATTERN", help=_help("regex"))
+    group.add_argument("--grammar", metavar="FILE|TEXT", help=_help("grammar"))
     group.add_argument("--json-schema", metavar="FILE|JSON", help=_help("schema"))
     group.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
     group.add_argument("--think", action=Switch, help="reason before answering, if the model can")

@@ -29,7 +29,7 @@ def start_choosing(logits: Tensor, rules: Sequence[TokenRule], vocabulary: int) 
     Returns float32 [rules, 2 + 2n]: the token and its log-probability, then the n likeliest ids and theirs.
     """
     rows = [_settings_row(rule, vocabulary) for rule in rules]
-    keys = torch.tensor([rule.noise for rule in rules], device="cpu")
+    keys = torch.tensor([rule.noise for rule in rules], dtype=torch.int64, device="cpu")
     table, keys = upload([torch.tensor(rows, dtype=torch.float32, device="cpu"), keys], logits.device)
     settings = _Settings(*table.split(1, 1))
 

@@ -67,9 +67,8 @@ def test_accepted_guesses_give_the_tokens_of_plain_decoding_in_fewer_steps(membe
         text, place = divmod(errors.argmin().item(), 46)
         if errors.min() > 1e-3 or not position - 1 <= place <= position:
             return torch.zeros(1, 1, 512), state
-        return torch.eye(512)[plain[text][min(place + 2, len(plain[text]) - 1)]][None, None], states[text][place + 1][
-            None, None
-        ]
+        logits = 100 * torch.eye(512)[plain[text][min(place + 2, len(plain[text]) - 1)]]
+        return logits[None, None], states[text][place + 1][None, None]
 
     monkeypatch.setattr(Assistant, "guess", guess)
     replies = lm.generate(prompts, draft=draft, max_tokens=25, seed=1, ignore_eos=True)

@@ -172,7 +172,7 @@ def test_unpacking_and_sampling_stay_on_their_device(device, mps_lacks, monkeypa
             return [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in tensors]
 
         monkeypatch.setattr(gpu_sampling, "upload", upload)
-        monkeypatch.setattr(torch, "tensor", lambda rows, **_: torch.empty(np.shape(rows), device=device))
+        monkeypatch.setattr(torch, "tensor", lambda rows, dtype, **_: x.new_empty(np.shape(rows), dtype=dtype))
         monkeypatch.setattr(torch, "from_numpy", lambda mask: torch.empty(mask.shape, dtype=bool, device=device))
         assert watched(gpu_sampling.start_choosing, x, rules, 90).shape == (2, 8)
         assert watched(gpu_sampling.start_choosing, x[:1], rules[1:], 90).shape == (1, 2)

@@ -148,7 +148,7 @@ def test_generation_shifts_whole_spans_out(folder, monkeypatch):
         shift(cache, sequence, length)
         held.add(sum(token < 0 for token in sequence.tokens))
 
-    monkeypatch.setattr("gemma3n.scheduling.scheduler.shift", counting)
+    monkeypatch.setattr("gemma3n.scheduling.upkeep.shift", counting)
     lm.chat(asking(CLIP, OTHER_CLIP, CLIP), **GREEDY | {"max_tokens": 250}, context_shift=True, keep=30)
     assert held == {378, 189, 0}
     with pytest.raises(gemma3n.PromptTooLong, match="cannot part a span of 190 tokens"):

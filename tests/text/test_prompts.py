@@ -239,7 +239,7 @@ def test_no_part_of_a_system_message_is_lost(exact):
 
 
 def test_two_threads_share_one_engine(demo, monkeypatch):
-    real, made, both_inside = engines.Engine, [], threading.Barrier(2)
+    real, made, both_inside = engines.new_engine, [], threading.Barrier(2)
 
     def engine(*args):
         with suppress(threading.BrokenBarrierError):
@@ -247,7 +247,7 @@ def test_two_threads_share_one_engine(demo, monkeypatch):
         made.append(real(*args))
         return made[-1]
 
-    monkeypatch.setattr(engines, "Engine", engine)
+    monkeypatch.setattr(engines, "new_engine", engine)
     with ThreadPoolExecutor(2) as pool:
         replies = list(pool.map(lambda _: demo.generate("Hi", **GREEDY).tokens, range(2)))
     assert len(made) == 1

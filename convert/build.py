@@ -13,13 +13,16 @@ from ..kernels import devices
 from ..kernels.cpu import extension, native
 from ..kernels.memory import mapped_copy, require_intact
 from ..kernels.ops.products import row_tiles
-from ..kernels.unpack import TORCH_UNPACKERS
+from ..kernels.unpack import SCALED_NVFP4, TORCH_UNPACKERS
 from ..model import Backbone, Decoder
 from ..model.towers import Tower
 from ..model.weights import Matrix
 from .architectures import architecture_of
 from .checkpoint import Checkpoint, Stored
 from .fitting import skeleton
+from .output import OutputTensor
+from .quantize.encode import encode
+from .selection import Selection
 from .towers.checkpoint import TowerCheckpoint, tower_skeleton
 
 _MAX_UNPACKED_SHARE = 0.6  # of free memory. Above it, weights are unpacked only if the user asks
@@ -42,9 +45,9 @@ class Placement:
     def dense_type(self, checkpoint: Checkpoint, name: str, unpack: bool) -> torch.dtype | None:
         """The type that a matrix is converted to, if any. Dense ones change only to float32, for exact gradients."""
         stored = checkpoint.tensors[name]
-        if name == _row_table(checkpoint):
+        if name == _row_table(checkpoint) and stored.packing != SCALED_NVFP4:
             return None
-        if stored.packing is None:
+        if stored.packing is None or (stored.packing == SCALED_NVFP4 and not unpack):
             return self.dtype if self.dtype == torch.float32 else None
         only_cpu_unpacks = self.device.type != "cpu" and stored.packing not in TORCH_UNPACKERS
         if unpack or (only_cpu_unpacks and self.unpack is None):
@@ -57,7 +60,12 @@ class Placement:
             if self.stays_mapped(checkpoint, name):
                 continue
             dtype = self.dense_type(checkpoint, name, unpack)
-            total += math.prod(stored.shape) * dtype.itemsize if dtype else stored.data.nbytes
+            if dtype:
+                total += math.prod(stored.shape) * dtype.itemsize
+            elif stored.packing == SCALED_NVFP4:
+                total += OutputTensor(stored.shape, "Q8_0", []).size
+            else:
+                total += stored.data.nbytes
         return total
 
     def unpacks(self, checkpoint: Checkpoint) -> bool:
@@ -105,6 +113,8 @@ def build_model(checkpoint: Checkpoint, placement: Placement) -> Backbone:
         dtype = placement.dense_type(checkpoint, name, unpack)
         if dtype:
             return Stored(_converted(stored, device, dtype))
+        if stored.packing == SCALED_NVFP4:
+            stored = _as_q8_0(name, stored)
         if device.type != "cpu" and not placement.stays_mapped(checkpoint, name):
             return Stored(stored.data.to(device), stored.packing)
         if stored.packing:  # slicing may have copied it out of its file
@@ -178,6 +188,12 @@ def _converted(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tens
     for rows in row_tiles(stored.data, stored.packing):
         dense[rows].copy_(kernels.dequantize(stored.data[rows], stored.packing, dtype))
     return dense
+
+
+def _as_q8_0(name: str, stored: Stored) -> Stored:
+    """For a type that has no kernels. It adds about as much error as the rounding of activations does."""
+    whole = Selection(name, stored)
+    return Stored(torch.cat([encode(name, whole.read(block), "Q8_0").data for block in whole.blocks()]), "Q8_0")
 
 
 def _warn_if_slow(model: Backbone, device: torch.device) -> None:

@@ -17,6 +17,7 @@ from ..model import Config
 from ..text import ChatTemplate, Tokenizer
 from ..text.embedding import PoolingConfig
 from .fields import Fields
+from .provenance import Provenance
 
 HEAD = "lm_head.weight"
 TABLE = "embed_tokens.weight"
@@ -82,6 +83,7 @@ class Checkpoint:
     files: tuple[Path, ...] = ()  # those with weights or GGUF metadata, which a conversion must not replace
     tokenizer_stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # see hf.tokenizer.side_file_stamps
     repository: str = ""  # its address on the hub, if it came from there
+    provenance: Provenance = field(default_factory=Provenance)
     updates: dict[str, Factors] = field(default_factory=dict)  # a conversion adds B A to these matrices
 
     suppressed: list[int] = field(default_factory=list)  # ids that are never sampled

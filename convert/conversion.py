@@ -11,8 +11,10 @@ from .checkpoint import Checkpoint
 from .destination import Destination
 from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
+from .hf.card import provenance_files
 from .hf.export import FolderPlan, closed_to_transformers, folder_files, plan_folder
 from .options import WriteOptions
+from .output import OutputFile
 from .slicing import Slice
 from .towers.checkpoint import TowerCheckpoint
 from .towers.folder import SECTIONS, with_towers
@@ -55,6 +57,8 @@ def export(
         if folder.unmet:
             folder = _only_for_gemma3n(folder, is_chosen=checkpoint.format != "memory" or config.is_variant)
         files = folder_files(folder, options.shard_size)
+        notes = provenance_files(checkpoint.provenance, destination.path)
+        files += [OutputFile(name, data) for name, data in notes.items()]
     if not dry_run:
         sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
         destination.towers = {SECTIONS[tower.kind] for tower in towers}

@@ -18,6 +18,7 @@ from .hub.names import parse_hub_name
 from .hub.short_names import full_name
 from .ollama.read import read_ollama
 from .ollama.store import find_manifest
+from .provenance import HUB_URL
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 
@@ -47,9 +48,13 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     elif not is_local:
         raise ModelNotFound(f'{source} does not exist. A model is a path, "owner/repo[:QUANT]", "e2b", "e4b" or "demo"')
     try:
-        return replace(_open_folder(path) if path.is_dir() else _open_file(path), repository=repository)
+        checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     except PermissionError as error:
         raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
+    provenance = checkpoint.provenance
+    if name and not provenance.source_url:
+        provenance = replace(provenance, source_url=HUB_URL + name.repo)
+    return replace(checkpoint, repository=repository, provenance=provenance)
 
 
 def _looks_like_gguf(path: Path) -> bool:

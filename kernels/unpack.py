@@ -13,11 +13,15 @@ from torch import Tensor
 
 _CPU = torch.device("cpu")
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# No file has this type. It is an NVFP4 block and then the float32 scale of its tensor, which a GGUF keeps apart.
+SCALED_NVFP4 = "SCALED_NVFP4"
 
 
 @cache
 def block_size(packing: str) -> tuple[int, int]:
     """The number of values and of bytes in one block."""
+    if packing == SCALED_NVFP4:
+        return 64, 40
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packing]]
@@ -72,6 +76,8 @@ def unpack(packed: Tensor, packing: str) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=packed.device)
     if packing in TORCH_UNPACKERS:
         return TORCH_UNPACKERS[packing](blocks).reshape(shape)
+    if packing == SCALED_NVFP4:
+        return (unpack(blocks[:, :-4], "NVFP4") * blocks[:, -4:].contiguous().view(torch.float32)).reshape(shape)
     import gguf
 
     values = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[packing])

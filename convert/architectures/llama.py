@@ -47,7 +47,7 @@ class LlamaFiles(Architecture):
 
     def mixed_type(self, gguf_name: str, kind: str, config: LlamaConfig) -> str:
         is_70b = config.layers == _70B_LAYERS and config.heads > config.kv_heads
-        if is_70b and kind == "Q4_K" and gguf_name.endswith("attn_v.weight"):
+        if is_70b and kind in ("Q3_K", "Q4_K") and gguf_name.endswith("attn_v.weight"):
             return "Q5_K"  # as in llama.cpp: with grouped heads V is small, so more bits cost little
         return kind
 

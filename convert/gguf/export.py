@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...errors import BadCheckpoint, InvalidArgument, MissingExtra
+from ...kernels.unpack import SCALED_NVFP4
 from ...model import Config
 from ..architectures import ONLY_HERE, gguf_format_of
 from ..architectures.gguf_keys import ROPE_FACTORS, has_rope_factors
@@ -33,6 +34,7 @@ from .config import EXTRA_SETTINGS, config_metadata, extra_settings, gguf_layout
 from .file import GGUFFile
 from .imatrix import ImportanceMatrix
 from .overrides import gguf_override
+from .provenance import provenance_keys
 from .read import SAMPLING_KEYS, SUPPRESSED
 from .tokenizer import read_tokenizer, tokenizer_metadata
 from .write import encoded, gguf_file, header
@@ -100,6 +102,8 @@ def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptio
         width = tensor.shape[-1]
         mixed = matrix_type(name, width, options.mix, config, options.imatrix is not None) if options.mix else None
         kept = tensor.type if tensor.is_copied or tensor.type in WRITABLE_TYPES else "Q8_0"
+        if kept == SCALED_NVFP4:
+            kept = "F32"  # no other type holds its values
         if kept not in DENSE_TYPES and any(part.update for part in tensor.parts):
             kept = "F16"  # most of an adapter's changes are smaller than a step between quantized values
         kinds[name] = fitted(chosen.get(name) or mixed or kept, width)
@@ -165,6 +169,7 @@ def _metadata(
     if "tokenizer.ggml.tokens" not in carried:
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
+    metadata |= {key: value for key, value in provenance_keys(checkpoint.provenance).items() if key not in metadata}
     if checkpoint.suppressed:
         metadata[SUPPRESSED] = checkpoint.suppressed
     metadata |= prefixed(config, pooling_keys(checkpoint))

@@ -18,6 +18,8 @@ from ..norm_shift import read_unshifted
 from ..pooling_config import gguf_pooling_config
 from .config import own_keys, read_config, widest_layout
 from .file import GGUFFile
+from .provenance import gguf_provenance
+from .tensor_scales import with_scales_applied
 from .tokenizer import read_tokenizer, suits_llama_cpp
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -59,6 +61,7 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
     stored = {
         name: shard.tensor(name) for shard in shards for name in shard.infos if not name.startswith(TOWER_PREFIXES)
     }
+    stored = with_scales_applied(path, architecture, stored)
     stored = architecture.from_gguf(_with_qkv_apart(path, stored), own_keys(architecture, fields))
     repaired = architecture.repaired(fields, stored)
     if repaired:
@@ -88,6 +91,7 @@ def read_gguf(path: Path, other_shards: Sequence[Path] = ()) -> Checkpoint:
         unused=unused,
         unshifted_norms=read_unshifted(config, fields),
         gguf_values=values,
+        provenance=gguf_provenance(fields),
         files=tuple(shard.path for shard in shards),
         suppressed=special_tokens(path, fields, SUPPRESSED, config.vocab_size),
         pooling_config=gguf_pooling_config(own_keys(architecture, fields), architecture.usual_pooling_config),

@@ -12,6 +12,7 @@ from ..default_options import FOLDER_KEY
 from ..fields import Fields
 from ..fitting import check_layer_count
 from ..pooling_config import OWN_KEY, has_pooling_config
+from .compressed_tensors import replaced_names
 from .names import text_tensor_names
 
 # Prefixes of the source's keys that are not copied. They repeat what is written here, or describe the source's files.
@@ -42,10 +43,11 @@ def claims_quantization(outer: Fields) -> bool:
     return "quantization_config" in outer or "quantization" in outer
 
 
-def check_plain_weights(outer: Fields, types: dict[str, str]) -> None:
-    """Refuses quantized tensors. Their types decide, because a dequantized model often keeps its old config."""
+def check_weight_types(outer: Fields, types: dict[str, str]) -> None:
+    """Refuses tensors that cannot be read. Their types decide: a dequantized model often keeps its old config."""
+    readable = replaced_names(outer, types)
     for name in text_tensor_names(types, hf_architecture(outer)):
-        if types[name] in DENSE_TYPES:
+        if types[name] in DENSE_TYPES or name in readable:
             continue
         if claims_quantization(outer):
             raise UnsupportedModel(f"{outer.origin} is quantized by another library. Use the plain weights, or a GGUF")

@@ -1,7 +1,10 @@
 """Reads a Hugging Face folder, single or sharded, multimodal or text-only, as a `Checkpoint`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+
+import torch
 
 from ...errors import BadCheckpoint, FileAccessError, ModelNotFound, UnsupportedModel
 from ...kernels.memory import MappedFile
@@ -22,7 +25,9 @@ from ..fields import Fields
 from ..fitting import fit_to_model, unused_tensors
 from ..norm_shift import shifted
 from ..pooling_config import stored_pooling_config
-from .config import check_plain_weights, read_config
+from .card import folder_provenance
+from .compressed_tensors import INTEGER_TYPES, decompressed
+from .config import check_weight_types, read_config
 from .names import text_tensor_names
 from .sentence_transformers import folder_pooling_config
 from .shards import INDEX, WEIGHTS, complete_sets, has_weights, read_index, text_shards
@@ -65,6 +70,7 @@ def read_folder(folder: Path) -> Checkpoint:
         options=folder_options(generation),
         unused=unused,
         unshifted_norms=norms,
+        provenance=folder_provenance(folder),
         hf_config=hf_config,
         multimodal="text_config" in outer,
         hf_generation=dict(generation.values),
@@ -94,14 +100,14 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _text_tensors(folder: Path, outer: Fields, paths: tuple[Path, ...]) -> dict[str, Stored]:
     """The text model's tensors, under our names."""
-    files = list(map(map_safetensors, paths))
+    files = [map_safetensors(path, DENSE_TYPES | INTEGER_TYPES) for path in paths]
     loaded = {name: tensor for tensors, _ in files for name, tensor in tensors.items()}
-    types = {name: tensor.type for name, tensor in loaded.items()}
-    types |= {name: kind for _, unreadable in files for name, kind in unreadable.items()}
-    check_plain_weights(outer, types)
-    names = text_tensor_names(types, hf_architecture(outer))
-    if types and set(names.values()) <= {HEAD}:
-        example = max(types, key=lambda name: "layers." in name)
+    others = {name: kind for _, types in files for name, kind in types.items()}
+    check_weight_types(outer, {name: tensor.type for name, tensor in loaded.items() if name not in others} | others)
+    loaded = decompressed(outer, loaded)
+    names = text_tensor_names(loaded, hf_architecture(outer))
+    if loaded and set(names.values()) <= {HEAD}:
+        example = max(loaded, key=lambda name: "layers." in name)
         raise BadCheckpoint(f"{folder} has no tensors named as in transformers' text model. One of them is {example}")
     their_names = {ours: name for name, ours in names.items()}
     for name, ours in names.items():
@@ -123,8 +129,10 @@ def _tensor_names(path: Path) -> list[str]:
         raise FileAccessError(f"cannot read {path}: {error}") from None
 
 
-def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """Maps a safetensors file. Returns its dense tensors, and the types of the others."""
+def map_safetensors(
+    path: Path, mapped_types: Mapping[str, torch.dtype] = DENSE_TYPES
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Maps a safetensors file. Returns its tensors of those types, and the types of all that are not dense."""
     names = _tensor_names(path)
     # We map the file ourselves, so that a conversion can free the pages that it has read.
     file = MappedFile(path)
@@ -135,9 +143,9 @@ def map_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     for name in names:
         first, end = header[name]["data_offsets"]
         kind = header[name]["dtype"]
-        if kind in DENSE_TYPES:
-            values = file.values(start + first, end - first, DENSE_TYPES[kind])
+        if kind in mapped_types:
+            values = file.values(start + first, end - first, mapped_types[kind])
             tensors[name] = Stored(values.view(header[name]["shape"]), None, file)
-        else:
+        if kind not in DENSE_TYPES:
             others[name] = kind
     return tensors, others

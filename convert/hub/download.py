@@ -9,11 +9,13 @@ from ...errors import BadCheckpoint, DownloadFailed, ModelNotFound
 from ...files.writing import explaining_write
 from ..architectures import hf_architecture
 from ..fields import Fields
-from ..hf.config import check_plain_weights, claims_quantization
+from ..hf.card import CARD
+from ..hf.config import check_weight_types, claims_quantization
 from ..hf.read import CONFIG
 from ..hf.sentence_transformers import MODULES, SETTINGS_FILES, module_files
 from ..hf.shards import INDEX, WEIGHTS, read_index, text_shards
 from ..hf.tokenizer import TOKENIZER_FILES
+from ..provenance import NOTICE_NAME
 from .cache import cached_model, remember
 from .choice import choose_gguf, is_folder_model
 from .layout import parts, repo_folder
@@ -116,11 +118,12 @@ def _fetch_model(listing: Listing) -> Path:
         index = read_index(download(listing, [INDEX])) if INDEX in files else {}
         weights = text_shards(name, files, index)
     if claims_quantization(config):
-        check_plain_weights(config, _remote_types(listing, weights))
+        check_weight_types(config, _remote_types(listing, weights))
     module_settings = module_files(download(listing, [MODULES])) if MODULES in files else []
     settings = [file for file in (*_SETTINGS, *module_settings) if file in files]
     tokenizer = [file for file in TOKENIZER_FILES if file in files][:1]
-    download(listing, [*settings, *tokenizer, *weights])
+    terms = [file for file in files if file == CARD or NOTICE_NAME.fullmatch(file)]
+    download(listing, [*settings, *terms, *tokenizer, *weights])
     return config_path.parent
 
 

@@ -8,11 +8,12 @@ from ..checkpoint import Checkpoint, sampling_defaults
 from ..default_options import GGUF_KEY
 from ..fields import Fields
 from ..gguf.read import SAMPLING_KEYS, read_gguf
+from ..provenance import Provenance
 from .chat import chat_template
 from .store import Manifest
 
-_USED_LAYERS = {"model", "projector", "template", "prompt", "system", "messages", "params"}
-_IGNORED_LAYERS = {"license", "draft", "embed"}  # a drafter changes only the speed, and Ollama itself ignores "embed"
+_USED_LAYERS = {"model", "projector", "template", "prompt", "system", "messages", "params", "license"}
+_IGNORED_LAYERS = {"draft", "embed"}  # a drafter changes only the speed, and Ollama itself ignores "embed"
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} | {
     "repeat_penalty": "repetition_penalty"
 }
@@ -35,8 +36,14 @@ def read_ollama(manifest: Manifest) -> Checkpoint:
         sampling=_sampling(manifest, params, checkpoint),
         options=checkpoint.options | _options(params, checkpoint),
         gguf_values=gguf_values,
+        provenance=_with_licences(checkpoint.provenance, manifest),
         projector=manifest.layers.get("projector", [None])[0],
     )
+
+
+def _with_licences(provenance: Provenance, manifest: Manifest) -> Provenance:
+    texts = [blob.read_text("utf-8", "replace") for blob in manifest.layers.get("license", []) if blob.is_file()]
+    return replace(provenance, notices=provenance.notices | {"LICENSE": "\n\n".join(texts)}) if texts else provenance
 
 
 def _check_layers(manifest: Manifest) -> None:

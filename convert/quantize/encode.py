@@ -20,7 +20,7 @@ def has_libgguf() -> bool:
 
 def needs_libgguf(kind: str) -> bool:
     """Whether the type needs libgguf even without an importance matrix. With one, every type does."""
-    return kind in ("IQ4_XS", "IQ4_NL")
+    return kind in ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL")
 
 
 def uses_importance(kind: str) -> bool:
@@ -61,10 +61,9 @@ def _quantize(values: Tensor, kind: str, importance: Tensor | None) -> Tensor:
     code = gguf.GGMLQuantizationType[kind]
     if importance is None and not needs_libgguf(kind):
         with np.errstate(over="ignore", invalid="ignore"):  # the caller reports an overflow
-            rows = values.numpy()
-            if kind in k_quants.BITS:
-                return torch.from_numpy(k_quants.quantize(rows, kind))
-            return torch.from_numpy(gguf.quantize(rows, code))
+            if kind in k_quants.TYPES:
+                return k_quants.quantize(values, kind)
+            return torch.from_numpy(gguf.quantize(values.numpy(), code))
     import libgguf
 
     weights = None if importance is None else importance.numpy()

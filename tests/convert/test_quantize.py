@@ -1,6 +1,7 @@
 """Types and mixes, importance matrices, and `compare`."""
 
 import json
+import re
 import struct
 import sys
 
@@ -33,6 +34,7 @@ pytestmark = ignore_caveats
 # The error of each type on Gaussian values, as a share of their norm, with a tenth to spare.
 ERRORS = {"F32": 0, "F16": 3e-4, "BF16": 2e-3, "Q8_0": 0.006, "Q6_K": 0.02, "Q5_K": 0.04, "Q5_1": 0.042}
 ERRORS |= {"Q5_0": 0.048, "Q4_K": 0.08, "Q4_1": 0.087, "Q4_0": 0.095, "IQ4_XS": 0.085, "IQ4_NL": 0.085}
+ERRORS |= {"Q3_K": 0.166, "Q2_K": 0.33}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def run(*args):
 
 
 @pytest.mark.parametrize(
-    ("mix", "usual", "first_down", "head", "narrow"),
+    ("mix", "down", "first_down", "head", "narrow"),
     [
         ("f16", "F16", "F16", "F16", "F16"),
         ("bf16", "BF16", "BF16", "BF16", "BF16"),
@@ -64,14 +66,22 @@ def run(*args):
         ("q4_k_m", "Q4_K", "Q6_K", "Q6_K", "Q5_0"),
         ("q5_k_m", "Q5_K", "Q6_K", "Q6_K", "Q5_1"),
         ("q6_k", "Q6_K", "Q6_K", "Q6_K", "Q8_0"),
+        ("q2_k", "Q3_K", "Q3_K", "Q6_K", "Q4_0"),
+        ("q3_k_s", "Q3_K", "Q3_K", "Q6_K", "Q4_0"),
+        ("q3_k_m", "Q4_K", "Q4_K", "Q6_K", "Q5_0"),
+        ("q3_k_l", "Q5_K", "Q5_K", "Q6_K", "Q5_1"),
+        ("q4_k_s", "Q4_K", "Q5_K", "Q6_K", "Q5_0"),
+        ("q5_k_s", "Q5_K", "Q5_K", "Q6_K", "Q5_1"),
+        ("iq4_nl", "IQ4_NL", "Q5_K", "Q6_K", "IQ4_NL"),
         ("IQ4_XS", "IQ4_XS", "Q5_K", "Q6_K", "IQ4_NL"),
     ],
 )
-def test_each_mix(wide, tmp_path, mix, usual, first_down, head, narrow):
+def test_each_mix(wide, tmp_path, mix, down, first_down, head, narrow):
     path = convert_model(wide, tmp_path / "q.gguf", type=mix).path
     kinds, exact = gguf_types(path), gguf_values(wide)
     names = ["blk.1.ffn_down", "blk.0.ffn_down", "output", "blk.1.attn_output", "token_embd", "output_norm"]
-    assert [kinds[f"{name}.weight"] for name in names] == [usual, first_down, head, narrow, usual, "F32"]
+    main_type = re.sub("_[sml]$", "", mix).upper()
+    assert [kinds[f"{name}.weight"] for name in names] == [down, first_down, head, narrow, main_type, "F32"]
     for name, values in gguf_values(path).items():
         assert np.linalg.norm(values - exact[name]) <= ERRORS[kinds[name]] * np.linalg.norm(exact[name]), name
     assert gguf.LlamaFileType(gguf_metadata(path)["general.file_type"][0]).name == f"MOSTLY_{mix.upper()}"

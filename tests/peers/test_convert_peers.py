@@ -138,7 +138,7 @@ def test_every_mix_matches_llama_cpps_quantizer(dense, tmp_path, mix, weighted):
     exact, kinds = gguf_values(source), gguf_types(ours)
     for name, values in gguf_values(ours).items():
         if not np.array_equal(values, expected[name]):  # not bytes: a row of zeros has more than one encoding
-            assert kinds[name] in k_quants.BITS, name  # whose scales we find in another way
+            assert kinds[name] in k_quants.TYPES, name  # whose scales we find in another way
             assert np.linalg.norm(values - exact[name]) <= 1.03 * np.linalg.norm(expected[name] - exact[name]), name
     assert llama_cpp_logits(ours, IDS).isfinite().all()
 

@@ -153,7 +153,10 @@ class DeepSeek2Files(LlamaFiles):
         for name, stack in stacks.items():
             if sorted(stack) != list(range(config.experts.count)) or len({t.shape for t in stack.values()}) > 1:
                 raise BadCheckpoint(f"the folder lacks an expert's part of {name}, or has one of another shape")
-            ours[name] = Stored(torch.cat([stack[expert].data for expert in sorted(stack)]))
+            parts = [stack[expert] for expert in sorted(stack)]
+            if len({part.packing for part in parts}) > 1:
+                parts = [Stored(part.dequantize()) for part in parts]
+            ours[name] = Stored(torch.cat([part.data for part in parts]), parts[0].packing)
             stack[0].release()
         return ours
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..convert import Conversion, Destination, Media, Slice, TowerSource, WriteOptions, checked_media, export, merged
+from ..lab.calibrating import calibration_texts
+from ..lab.tuning.data import Data
 from ..lab.weighting import weighted
 from .arguments import Source
 from .loading import open_source
@@ -17,6 +19,9 @@ def convert_model(
     type: str | None = None,
     tensor_types: Mapping[str, str] | None = None,
     imatrix: Source | None = None,
+    calibrate: Data | None = None,
+    calibration_tokens: int | None = None,
+    size: int | str | None = None,
     override_kv: Mapping[str, Any] | None = None,
     split_max_size: int | str | None = None,
     prune_layers: Iterable[int] | None = None,
@@ -35,6 +40,9 @@ def convert_model(
     type: such as "bf16", "q8_0" or "q4_k_m". By default no value changes.
     tensor_types: a type for the matrices whose names match each regular expression.
     imatrix: an importance matrix, from `gemma3n imatrix` or from llama.cpp.
+    calibrate: a text or conversations, as `finetune` takes them. Rounding errors are then corrected (GPTQ).
+    calibration_tokens: the most tokens to take from that; by default 8,192.
+    size: in place of `type`, the most bytes, or such as "2.2G". Each tensor then gets a type by its sensitivity.
     override_kv: GGUF metadata, or entries of config.json.
     split_max_size: the most that one file may hold, in bytes or such as "2G".
     prune_layers, ffn_widths, slice: as in `load`.
@@ -46,6 +54,7 @@ def convert_model(
     destination = Destination(dest, force)
     slicing = Slice.checked(prune_layers, ffn_widths, slice)
     options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+    options = options.calibrated(destination.is_gguf, calibrate is not None, size)
     adapters = weighted(merge_lora, 1.0, "scale")
     given_media = checked_media(media)
     if not dry_run:  # a refusal should not have to wait for a download
@@ -54,4 +63,5 @@ def convert_model(
     checkpoint = open_source(source, revision)
     towers = TowerSource.of(checkpoint, given_media).all_to_convert({})
     checkpoint = merged(checkpoint, adapters, text_only=given_media is False)
-    return export(checkpoint, towers, destination, options, slicing, dry_run)
+    texts = calibration_texts(checkpoint, calibrate, calibration_tokens)
+    return export(checkpoint, towers, destination, options, slicing, dry_run, texts)

@@ -33,6 +33,7 @@ from ..engine.results import Generation, Piece
 from ..errors import InvalidArgument
 from ..kernels.devices import checked_dtype
 from ..lab import Adapter, ControlVector, Patching, Session, Trace, Training, steering
+from ..lab.calibrating import calibration_texts
 from ..lab.display import labelled_rows, model_facts
 from ..lab.edit import Edit, Positions
 from ..lab.patching import PatchOptions, patch_pairs
@@ -595,6 +596,9 @@ class LM:
         type: str | None = None,
         tensor_types: Mapping[str, str] | None = None,
         imatrix: Source | None = None,
+        calibrate: Data | None = None,
+        calibration_tokens: int | None = None,
+        size: int | str | None = None,
         override_kv: Mapping[str, Any] | None = None,
         split_max_size: int | str | None = None,
         media: Media = None,
@@ -604,7 +608,9 @@ class LM:
         """Writes the model with its present weights, to a .gguf file or a folder. See `convert_model`."""
         destination = Destination(dest, force)
         options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+        options = options.calibrated(destination.is_gguf, calibrate is not None, size)
         checkpoint = self.runtime.snapshot()
+        texts = calibration_texts(checkpoint, calibrate, calibration_tokens)
         given_media = checked_media(media)
         tower_source = self.runtime.tower_source
         if given_media is None:  # the towers that are loaded may have been edited, so they are saved as they are now
@@ -612,7 +618,7 @@ class LM:
             towers = tower_source.all_to_convert(loaded)
         else:
             towers = replace(tower_source, given=given_media).all_to_convert({})
-        return export(checkpoint, towers, destination, options, Slice(), dry_run)
+        return export(checkpoint, towers, destination, options, Slice(), dry_run, texts)
 
     def to_transformers(self, dtype: torch.dtype | str | None = None) -> Any:
         """A transformers model with a copy of the present weights: in their type, or float32 if they are quantized."""

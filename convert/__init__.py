@@ -6,6 +6,7 @@ from .adapters.lora import adaptable, check_fit, check_weights, replaceable
 from .adapters.merge import merged
 from .architectures import Architecture, Assumed, NamedSlice, NameMap, architecture_of, register, register_subclass
 from .build import Placement, build_model, build_tower
+from .calibration.calibration import CalibrationTexts
 from .caveats import warn
 from .checkpoint import Checkpoint, Factors, Stored, model_name
 from .conversion import Conversion, export
@@ -29,6 +30,7 @@ __all__ = [
     "Adapter",
     "Architecture",
     "Assumed",
+    "CalibrationTexts",
     "Checkpoint",
     "Collector",
     "ControlVector",

@@ -1,11 +1,15 @@
 """Writes a checkpoint, or a slice of it, as GGUF or as a Hugging Face folder."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import FileAccessError, InvalidArgument
+from ..model import Config
 from .architectures import architecture_of
+from .calibration.calibration import Calibration, CalibrationTexts
 from .caveats import warn
 from .checkpoint import Checkpoint
 from .destination import Destination
@@ -13,8 +17,9 @@ from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
 from .hf.card import provenance_files
 from .hf.export import FolderPlan, closed_to_transformers, folder_files, plan_folder
-from .options import WriteOptions
-from .output import OutputFile
+from .options import AS_Q8_0, WriteOptions
+from .output import OutputFile, OutputTensor
+from .selection import Selection
 from .slicing import Slice
 from .towers.checkpoint import TowerCheckpoint
 from .towers.folder import SECTIONS, with_towers
@@ -45,36 +50,73 @@ def export(
     options: WriteOptions,
     cut: Slice,
     dry_run: bool,
+    texts: CalibrationTexts | None = None,
 ) -> Conversion:
-    config, tensors = cut.select(_without_fillers(checkpoint))
-    if destination.is_gguf:
-        files = plan_gguf(destination.path.name, checkpoint, config, tensors, options)
-        if towers:
-            files.append(plan_projector(projector_name(destination.path.name), towers, options.mix))
-    else:
-        folder = plan_folder(checkpoint, config, tensors, options)
-        folder = with_towers(folder, towers, checkpoint, options.mix)
-        if folder.unmet:
-            folder = _only_for_gemma3n(folder, is_chosen=checkpoint.format != "memory" or config.is_variant)
-        files = folder_files(folder, options.shard_size)
-        notes = provenance_files(checkpoint.provenance, destination.path)
-        files += [OutputFile(name, data) for name, data in notes.items()]
+    """texts: to calibrate with."""
+    config, tensors = cut.select(without_fillers(checkpoint))
+    sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
+    if options.imatrix:
+        sources.add(options.imatrix)
+    destination.towers = {SECTIONS[tower.kind] for tower in towers}
+    if not destination.is_gguf:
+        files = _folder_files(checkpoint, config, tensors, towers, destination, options)
+        if not dry_run:
+            destination.write(files, sources)
+        return summary(destination.path, destination.folder, files)
+
+    name = destination.path.name
+    plan = partial(plan_gguf, checkpoint=checkpoint, config=config, tensors=tensors)
+    files = plan(name, options=options)
+    projectors = [plan_projector(projector_name(name), towers, options.mix)] if towers else []
     if not dry_run:
-        sources = {*checkpoint.files, *(file for tower in towers for file in tower.files)}
-        destination.towers = {SECTIONS[tower.kind] for tower in towers}
-        if destination.is_gguf and not towers and architecture_of(config).tower_types:
+        if not towers and architecture_of(config).tower_types:
             _require_no_projector(destination.path)
-        if options.imatrix:
-            sources.add(options.imatrix)
-        destination.write(files, sources)
-    paths = tuple(destination.folder / file.name for file in files)
-    summary = {}
+        destination.check([file.name for file in files + projectors], sources)  # before a calibration's long wait
+    with ExitStack() as stack:
+        if texts:
+            calibration = stack.enter_context(Calibration(texts, destination.path, partial(plan, options=AS_Q8_0)))
+            if options.size:
+                types = calibration.types_within(options.size, files, _adjustable(files, options))
+                files = plan(name, options=replace(options, types_for_size=types))
+            if not dry_run:
+                calibration.prepare(file.tensors for file in files)
+        result = summary(destination.folder / files[0].name, destination.folder, files + projectors)
+        if not dry_run:
+            finished = [replace(file, tensors=calibration.rounded(file.tensors)) for file in files] if texts else files
+            destination.write(finished + projectors, sources)
+            del finished  # it maps the calibration's files, and Windows could not delete those
+    return result
+
+
+def summary(path: Path, folder: Path, files: list[OutputFile]) -> Conversion:
+    tensors = {}
     for file in files:
         for name, tensor in file.tensors.items():
             source_type = tensor.parts[0].stored.type if tensor.parts else None
-            summary[name] = ConvertedTensor(tensor.shape, source_type, tensor.type, tensor.size)
-    size = sum(file.size for file in files)
-    return Conversion(paths[0] if destination.is_gguf else destination.path, size, paths, summary)
+            tensors[name] = ConvertedTensor(tensor.shape, source_type, tensor.type, tensor.size)
+    return Conversion(path, sum(file.size for file in files), tuple(folder / file.name for file in files), tensors)
+
+
+def _adjustable(files: list[OutputFile], options: WriteOptions) -> dict[str, OutputTensor]:
+    """In a plan in Q8_0, the tensors whose type a size may decide."""
+    tensors = {name: tensor for file in files for name, tensor in file.tensors.items() if tensor.type == "Q8_0"}
+    return {name: t for name, t in tensors.items() if not any(each.search(name) for each in options.tensor_types)}
+
+
+def _folder_files(
+    checkpoint: Checkpoint,
+    config: Config,
+    tensors: dict[str, Selection],
+    towers: list[TowerCheckpoint],
+    destination: Destination,
+    options: WriteOptions,
+) -> list[OutputFile]:
+    folder = plan_folder(checkpoint, config, tensors, options)
+    folder = with_towers(folder, towers, checkpoint, options.mix)
+    if folder.unmet:
+        folder = _only_for_gemma3n(folder, is_chosen=checkpoint.format != "memory" or config.is_variant)
+    notes = provenance_files(checkpoint.provenance, destination.path)
+    return folder_files(folder, options.shard_size) + [OutputFile(name, data) for name, data in notes.items()]
 
 
 def _only_for_gemma3n(folder: FolderPlan, is_chosen: bool) -> FolderPlan:
@@ -101,7 +143,7 @@ def _require_no_projector(model: Path) -> None:
         )
 
 
-def _without_fillers(checkpoint: Checkpoint) -> Checkpoint:
+def without_fillers(checkpoint: Checkpoint) -> Checkpoint:
     """Keeps the unused K and V tensors, unless they are all zeros, are not finite or have the wrong shape."""
     shapes = tensor_shapes(architecture_of(checkpoint.config).with_unused(checkpoint.config))
     unused = {}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ class WriteOptions:
     overrides: dict[str, Any]
     imatrix: Path | None
     shard_size: int | None
+    is_calibrated: bool = False
+    size: int | None = None  # the most bytes. The mix is then "q8_0", until `types_for_size` are known
+    types_for_size: Mapping[str, str] = field(default_factory=dict)  # by GGUF's names
 
     @classmethod
     def checked(
@@ -37,12 +40,28 @@ class WriteOptions:
             tensor_types=types_by_pattern,
             overrides=_mapping("override_kv", overrides),
             imatrix=None if imatrix is None else user_path(imatrix),
-            shard_size=None if shard_size is None else _byte_count(shard_size),
+            shard_size=None if shard_size is None else _byte_count("the shard size", shard_size),
         )
         kinds = {MIXES[options.mix or "f32"][0], *options.tensor_types.values()}
         if not to_gguf and (options.imatrix or not kinds <= set(DENSE_TYPES)):
             raise InvalidArgument("a folder holds only f32, f16 or bf16. To quantize, end the destination in .gguf")
         return options
+
+    def calibrated(self, to_gguf: bool, has_text: bool, size: object) -> "WriteOptions":
+        """With the options `calibrate` and `size`."""
+        if not has_text:
+            if size is not None:
+                raise InvalidArgument("a size needs a text to measure with: pass --calibrate (in Python, calibrate=)")
+            return self
+        if not to_gguf:
+            raise InvalidArgument("a calibration is for quantizing. End the destination in .gguf")
+        if self.imatrix:
+            raise InvalidArgument("a calibration measures the importance of each input itself, so leave imatrix out")
+        if size is None:
+            return replace(self, is_calibrated=True)
+        if self.mix:
+            raise InvalidArgument("a size chooses each tensor's type, so give either a type or a size")
+        return replace(self, is_calibrated=True, mix="q8_0", size=_byte_count("the size", size))
 
     def chosen_types(self, matrices: Collection[str]) -> dict[str, str]:
         """The types that `tensor_types` gives to these names. The first pattern that matches counts."""
@@ -56,6 +75,9 @@ class WriteOptions:
                 )
             chosen = dict.fromkeys(names, kind) | chosen
         return chosen
+
+
+AS_Q8_0 = WriteOptions("q8_0", {}, {}, None, None)
 
 
 def _one_of(what: str, value: object, names: Collection[str]) -> str:
@@ -79,7 +101,7 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise InvalidArgument(f"{text!r} is not a regular expression: {error}") from None
 
 
-def _byte_count(size: object) -> int:
+def _byte_count(what: str, size: object) -> int:
     parts = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if parts:
         number, prefix, is_binary = parts.groups()
@@ -88,4 +110,4 @@ def _byte_count(size: object) -> int:
         count = int(float(number) * base**exponent)
         if count >= 1000:
             return count
-    raise InvalidArgument(f"the shard size must be like 500M, 2G or 2GiB, and at least 1,000 bytes, not {size!r}")
+    raise InvalidArgument(f"{what} must be like 500M, 2G or 2GiB, and at least 1,000 bytes, not {size!r}")

@@ -17,7 +17,18 @@ from ..loading import open_source
 from .adapters import summed
 from .common import set_threads
 
-_PASSED_ON = ("type", "imatrix", "split_max_size", "prune_layers", "ffn_widths", "slice", "media", "dry_run", "force")
+_PASSED_ON: tuple[str, ...] = (
+    "type",
+    "imatrix",
+    "split_max_size",
+    "prune_layers",
+    "ffn_widths",
+    "slice",
+    "media",
+    "dry_run",
+    "force",
+)
+_PASSED_ON += ("calibrate", "calibration_tokens", "size")
 
 
 def run(args: Namespace) -> None:

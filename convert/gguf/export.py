@@ -51,9 +51,13 @@ def plan_gguf(
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
         outputs = _weighted(outputs, imatrix, set(checkpoint.unused))
-    _check_quantizing(outputs)
+    _check_quantizing(outputs, options)
 
     metadata = _metadata(checkpoint, config, outputs, options.mix)
+    if options.size:
+        metadata["general.file_type"] = _file_type(outputs)
+    if options.is_calibrated:
+        metadata["quantize.method"] = "GPTQ"
     if imatrix:
         metadata |= imatrix.metadata()
     if all(tensor.type in DENSE_TYPES for tensor in outputs.values()):
@@ -96,11 +100,12 @@ def _typed(outputs: dict[str, OutputTensor], config: Config, options: WriteOptio
     """Gives each tensor a type: the one that `tensor_types` chooses, or else the mix's, or else its own."""
     matrices = [name for name, tensor in outputs.items() if not needs_float32(name, tensor.shape, config)]
     kinds = dict.fromkeys(outputs, "F32")
-    chosen = options.chosen_types(matrices)
+    chosen = options.chosen_types(matrices) | dict(options.types_for_size)
+    is_weighted = options.is_calibrated or options.imatrix is not None
     for name in matrices:
         tensor = outputs[name]
         width = tensor.shape[-1]
-        mixed = matrix_type(name, width, options.mix, config, options.imatrix is not None) if options.mix else None
+        mixed = matrix_type(name, width, options.mix, config, is_weighted) if options.mix else None
         kept = tensor.type if tensor.is_copied or tensor.type in WRITABLE_TYPES else "Q8_0"
         if kept == SCALED_NVFP4:
             kept = "F32"  # no other type holds its values
@@ -134,8 +139,13 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
     return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
 
 
-def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:
+def _check_quantizing(outputs: dict[str, OutputTensor], options: WriteOptions) -> None:
     quantized = [tensor for tensor in outputs.values() if tensor.type not in DENSE_TYPES and not tensor.is_copied]
+    if options.is_calibrated and not (quantized or options.size):
+        raise InvalidArgument(
+            "the calibration would have no effect, since no matrix is being quantized. "
+            "Choose a type such as q4_k_m, and a source that does not have that type yet"
+        )
     libgguf_types = {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}
     if libgguf_types and not has_libgguf():
         raise InvalidArgument(

@@ -188,8 +188,8 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
     command.add_argument("dest", metavar="DEST", help="a file ending in .gguf, or else a Hugging Face folder")
     command.add_argument(
         "--type",
-        help="f32, f16 or bf16; for GGUF also q8_0, q4_0, q4_1, q5_0, q5_1, q4_k_m, q5_k_m, q6_k or iq4_xs "
-        "(default: no value changes)",
+        help="f32, f16 or bf16; for GGUF also q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q2_k_s, q3_k_s, q3_k_m, q3_k_l, "
+        "q4_k_s, q4_k_m, q5_k_s, q5_k_m, q6_k, iq4_nl or iq4_xs (default: no value changes)",
     )
     command.add_argument(
         "--tensor-type",
@@ -200,6 +200,16 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
         help="a type for the matrices whose names match, such as ffn_down=q6_k; may be repeated",
     )
     command.add_argument("--imatrix", metavar="FILE", help="an importance matrix from `gemma3n imatrix` or llama.cpp")
+    command.add_argument(
+        "--calibrate",
+        action="append",
+        metavar="FILE",
+        help="a text or conversations, with which rounding errors are corrected (GPTQ); may be repeated",
+    )
+    command.add_argument(
+        "--calibration-tokens", type=positive, metavar="N", help="the most tokens to take from those (default: 8192)"
+    )
+    command.add_argument("--size", help="with --calibrate, choose each tensor's type to fit this size, such as 2.2G")
     command.add_argument(
         "--override-kv",
         type=key_and_value,

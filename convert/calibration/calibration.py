@@ -1,0 +1,228 @@
+"""`Calibration`: what a conversion learns by running the model over texts.
+
+The model that runs is a Q8_0 copy of the result in a temporary file. So it is sliced and merged as the result is,
+it runs on the fast kernels, and it is mapped and not held in memory.
+The weights that are rounded are the source's own.
+"""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ...errors import InvalidArgument, OutOfMemory
+from ...kernels import devices
+from ...kernels.memory import MappedFile
+from ...model import Backbone
+from ...model.weights import Embedding, Matrix
+from ..architectures import gguf_format_of
+from ..build import Placement, build_model
+from ..checkpoint import Checkpoint, Stored
+from ..gguf.read import read_gguf
+from ..gguf.write import ALIGNMENT
+from ..output import OutputFile, OutputTensor, aligned, write_files
+from ..quantize.blocks import FORMATS
+from ..selection import Selection
+from .budget import Choice, fitting_types, rounding_costs, within_budget
+from .gradients import HEAD_PATH, Gradients, measure_gradients
+from .layerwise import inputs_by_stage, stage_count
+from .matrices import rounded_rows
+from .texts import Row, packed
+from .workspace import Workspace, workspace_for
+
+_T = TypeVar("_T")
+Outputs = Mapping[str, OutputTensor]  # by GGUF's names
+_COPY = "copy.gguf"
+_METHOD = "1"  # part of the key of kept results. Raise it when they would be computed otherwise
+_CORRECTED_COST = 0.5  # about what is left of a rounding's cost after GPTQ. A table's lookups get no such gain
+
+
+@dataclass(frozen=True)
+class CalibrationTexts:
+    given: list[list[int]]
+    write_more: Callable[[Checkpoint, Backbone], list[list[int]]]  # the model's own, which keep it from overfitting
+
+
+class Calibration(ExitStack):
+    """A context manager, which starts no work until it is asked for a result. It serves any number of mixes."""
+
+    def __init__(
+        self, texts: CalibrationTexts, destination: Path, plan_copy: Callable[[str], list[OutputFile]]
+    ) -> None:
+        """plan_copy: plans the model as one Q8_0 file of that name."""
+        super().__init__()
+        self._texts = texts
+        self._destination = destination
+        self._plan_copy = plan_copy
+
+    def types_within(self, size: int, files: list[OutputFile], adjustable: Outputs) -> dict[str, str]:
+        """A type for each of the adjustable tensors, with which these files have at most `size` bytes."""
+        sizes = {
+            name: {kind: _size(replace(tensor, type=kind)) for kind in fitting_types(tensor.shape[-1])}
+            for name, tensor in adjustable.items()
+        }
+        fixed = sum(file.size for file in files) - sum(map(_size, adjustable.values()))
+        least = fixed + sum(min(own.values()) for own in sizes.values())
+        if size < least:
+            raise InvalidArgument(f"this model needs a size of at least {least:,} bytes, not {size:,}")
+        choices = {}
+        for name, tensor in _progress(adjustable.items(), "Trying types", "tensor"):
+            costs = self._costs(name, tensor)
+            choices[name] = [Choice(kind, own_size, costs[kind]) for kind, own_size in sizes[name].items()]
+        return within_budget(choices, size - fixed)
+
+    def prepare(self, plans: Iterable[Outputs]) -> None:
+        """Rounds the matrices of all these plans in one pass over the layers, except those that are done already."""
+        pending: dict[str, dict[str, OutputTensor]] = defaultdict(dict)  # by path in the model, and then by type
+        for outputs in plans:
+            for path, (_, tensor) in self._correctable(outputs).items():
+                if not self._workspace.path(_file_name(path, tensor.type)).exists():
+                    pending[path][tensor.type] = tensor
+        if not pending:
+            return
+        token_weights = self._gradients.tokens
+        stages = inputs_by_stage(self._model, self._rows, pending)
+        for inputs in _progress(stages, "Rounding", "layer", total=stage_count(self._model)):
+            for path, calls in inputs.items():
+                if calls:
+                    self._round(path, pending[path], calls, None if path == HEAD_PATH else token_weights[path])
+            self._release()
+
+    def rounded(self, outputs: Outputs) -> dict[str, OutputTensor]:
+        """A plan that was prepared, with the finished bytes of each matrix that multiplies inputs."""
+        result = dict(outputs)
+        for path, (name, tensor) in self._correctable(outputs).items():
+            kept = self._workspace.path(_file_name(path, tensor.type))
+            if kept.exists():  # unless the model never calls it
+                file = MappedFile(kept)
+                data = file.values(0, tensor.size, torch.uint8).view(math.prod(tensor.shape[:-1]), -1)
+                result[name] = replace(tensor, parts=[Selection(tensor.parts[0].name, Stored(data, tensor.type, file))])
+        return result
+
+    # What is computed once
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        workspace = self.enter_context(workspace_for(self._destination))
+        self.callback(self._drop_model)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the result's own plan has given them
+            (copy,) = self._plan_copy(_COPY)
+        path = workspace.scratch / _COPY
+        write_files(path, [copy], is_folder=False)
+        digest = xxhash.xxh3_128(f"{_METHOD} {self._texts.given}".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+        workspace.resume(digest.hexdigest())
+        return workspace
+
+    @cached_property
+    def _copy(self) -> Checkpoint:
+        return read_gguf(self._workspace.scratch / _COPY)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return devices.choose(None)
+
+    @cached_property
+    def _model(self) -> Backbone:
+        try:
+            return build_model(self._copy, Placement(self._device, automatic=True).settled(self._copy))
+        except OutOfMemory:  # the GPU still does the rounding
+            return build_model(self._copy, Placement(torch.device("cpu")))
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        def write() -> dict[str, Tensor]:
+            texts = self._texts.write_more(self._copy, self._model)
+            return {f"{number:09}": torch.tensor(text) for number, text in enumerate(texts)}
+
+        written = self._workspace.tensors("texts", write)
+        return packed([*self._texts.given, *(written[name].tolist() for name in sorted(written))])
+
+    @cached_property
+    def _gradients(self) -> Gradients:
+        def measure() -> dict[str, Tensor]:
+            return measure_gradients(self._model, _progress(self._rows, "Measuring", "text")).as_tensors()
+
+        return Gradients.from_tensors(self._workspace.tensors("gradients", measure))
+
+    @cached_property
+    def _paths(self) -> dict[str, list[str]]:
+        """The modules that use each of GGUF's matrices. A tied table has two."""
+        config = self._copy.config
+        paths = defaultdict(list)
+        for path, module in self._model.named_modules():
+            if isinstance(module, Matrix):
+                owner = "embed_tokens" if path == HEAD_PATH and config.tied_head else path
+                paths[gguf_format_of(config).gguf_name(f"{owner}.weight")].append(path)
+        return paths
+
+    def _drop_model(self) -> None:
+        """Windows cannot delete a file that is mapped."""
+        for name in ("_model", "_copy"):
+            vars(self).pop(name, None)
+
+    # For one matrix
+
+    def _correctable(self, outputs: Outputs) -> dict[str, tuple[str, OutputTensor]]:
+        """By its path in the model, the name and the plan of each matrix that is quantized and multiplies inputs."""
+        return {
+            path: (name, tensor)
+            for name, tensor in outputs.items()
+            if tensor.type in FORMATS and not tensor.is_copied and len(tensor.parts) == 1
+            for path in self._paths[name]
+            if not isinstance(self._model.get_submodule(path), Embedding)
+        }
+
+    def _round(self, path: str, by_type: Outputs, calls: list[tuple], token_weights: Tensor | None) -> None:
+        (matrix,) = next(iter(by_type.values())).parts
+        experts = getattr(self._model.get_submodule(path), "count", 1)
+        device = self._device if self._device.type == "cuda" else torch.device("cpu")
+        with ExitStack() as stack, devices.explaining_memory(device, "the calibration", "Set GEMMA3N_DEVICE=cpu"):
+            files = {kind: stack.enter_context(self._workspace.writing(_file_name(path, kind))) for kind in by_type}
+            for kind, rows in rounded_rows(matrix, list(by_type), calls, token_weights, experts, device):
+                files[kind].write(rows.numpy().data)
+
+    def _costs(self, name: str, tensor: OutputTensor) -> dict[str, float]:
+        """Of each type. They are 0 for a tensor that the model does not use."""
+        gradients = self._gradients
+        config = self._copy.config
+        costs = dict.fromkeys(fitting_types(tensor.shape[-1]), 0.0)
+        for path in self._paths[name]:
+            if path not in gradients.rows:
+                continue
+            rows = gradients.rows[path]
+            order = gguf_format_of(config).gguf_row_order(f"{path}.weight", len(rows), config)
+            own = rounding_costs(tensor.parts[0], rows if order is None else rows[order], gradients.columns[path])
+            share = 1 if isinstance(self._model.get_submodule(path), Embedding) else _CORRECTED_COST
+            costs = {kind: cost + share * own[kind] for kind, cost in costs.items()}
+        tensor.release()
+        return costs
+
+    def _release(self) -> None:
+        next(iter(self._copy.tensors.values())).release()
+
+
+def _size(tensor: OutputTensor) -> int:
+    return aligned(tensor.size, ALIGNMENT)
+
+
+def _file_name(path: str, kind: str) -> str:
+    return f"{path}.{kind}"
+
+
+def _progress(items: Iterable[_T], task: str, unit: str, **more: Any) -> Iterable[_T]:
+    from tqdm import tqdm
+
+    return tqdm(items, task, unit=unit, leave=False, disable=None, **more)

@@ -175,7 +175,7 @@ class LM:
     def _generate(self, engine: Engine, prompts: list[Prompt], options: Options, several: bool) -> object:
         results = engine.generate(prompts, options)
         if options.beams > 1 and options.n and len(results) < options.n * len(prompts):
-            raise InvalidArgument(f"the format allows fewer than n={options.n} different texts")
+            raise InvalidArgument(f"the beams found fewer than n={options.n} different texts. Ask for fewer")
         if not options.n:
             return results if several else results[0]
         by_prompt = [results[start : start + options.n] for start in range(0, len(results), options.n)]
@@ -420,10 +420,13 @@ class LM:
 
         positions: the function gets only the tokens at these, counted from 0.
         """
+        by_position = 0 if positions is None else 1
+        self.runtime.edits_by_position += by_position
         try:
             with editing_all(self.model, self.runtime.towers, edits, positions):
                 yield
         finally:
+            self.runtime.edits_by_position -= by_position
             # A stream that began earlier may have stepped within the block, and cached edited keys and values.
             self.runtime.engines.forget()
 

@@ -158,7 +158,10 @@ def _load_weights(
     compute_dtype: torch.dtype | None,
 ) -> None:
     """Fills a skeleton. `place(name, stored, is_matrix)` gives each tensor its device and type."""
+    tied = _tied_names(model, tensors)
     for name, stored in tensors.items():
+        if name in tied:
+            continue
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         if isinstance(module, Matrix) and attribute == "weight":
@@ -166,15 +169,33 @@ def _load_weights(
             module.set_weight(placed.data, placed.packing)
             continue
         empty = getattr(module, attribute)
-        values = place(name, stored, False).data.view(empty.shape)
+        values = place(name, stored, False).data
+        if not empty.is_floating_point():  # stored as its bytes
+            values = values.to(torch.uint8).view(empty.dtype)
+        values = values.view(empty.shape)
         if isinstance(empty, nn.Parameter):
             setattr(module, attribute, nn.Parameter(values, empty.requires_grad))
         else:  # a buffer of a user's own module
             setattr(module, attribute, values.to(empty.dtype))
+    for name, first in tied.items():
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, model.get_parameter(first))
     require_intact(stored.data for stored in tensors.values())
     for module in model.modules():
         if compute_dtype is not None and hasattr(module, "compute_dtype"):
             module.compute_dtype = compute_dtype  # type: ignore[assignment]
+
+
+def _tied_names(model: nn.Module, tensors: Mapping[str, Stored]) -> dict[str, str]:
+    """For each parameter that a user's class shares, and that was saved alike, its first name."""
+    first_names: dict[Tensor, str] = {}
+    tied = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(parameter, name)
+        is_dense_repeat = first != name and name in tensors and not (tensors[name].packing or tensors[first].packing)
+        if is_dense_repeat and torch.equal(tensors[name].dequantize(), tensors[first].dequantize()):
+            tied[name] = first
+    return tied
 
 
 def _row_table(checkpoint: Checkpoint) -> str | None:

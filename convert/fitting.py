@@ -12,6 +12,7 @@ from torch import nn
 from ..errors import BadCheckpoint
 from ..kernels.ops.products import row_tiles
 from ..model import Backbone, Config
+from ..model.base import without_weights
 from ..model.weights import Routed
 from .architectures import Architecture, architecture_of
 from .checkpoint import HEAD, TABLE, Stored, some
@@ -21,8 +22,7 @@ Shape = tuple[int, ...]
 
 def skeleton(config: Config) -> Backbone:
     """The model on the meta device, where its weights take no memory."""
-    with torch.device("meta"):
-        return architecture_of(config).model_class(config)
+    return without_weights(architecture_of(config).model_class, config)
 
 
 def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
@@ -38,8 +38,10 @@ def tensor_shapes(config: Config) -> Mapping[str, Shape]:
 def _shapes(architecture: Architecture, config: Config) -> Mapping[str, Shape]:
     """The architecture is part of the key, since `register` can replace it."""
     model = skeleton(config)
-    tensors = chain(model.named_parameters(), model.named_buffers())
-    return {name: tuple(architecture.as_stored(tensor).shape) for name, tensor in tensors}
+    tensors = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
+    if config.tied_head:
+        tensors.pop(HEAD, None)
+    return {name: tuple(architecture.as_stored(tensor).shape) for name, tensor in tensors.items()}
 
 
 def stacked_shapes(config: Config) -> Mapping[str, Shape]:

@@ -70,9 +70,13 @@ def _text_weights(model: Backbone, config: Config) -> dict[str, Stored]:
     """With the buffers that a state leaves out, since a model that is loaded cannot compute them."""
     tensors = stored_weights(model)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name not in tensors and ".adapters." not in name:
+        is_packed = name in tensors and tensors[name].packing
+        if not buffer.is_floating_point() and not is_packed:
+            tensors[name] = Stored(buffer)
+        elif name not in tensors and ".adapters." not in name:
             tensors[name] = Stored(buffer.float())
-    return {name: replace(each, data=architecture_of(config).as_stored(each.data)) for name, each in tensors.items()}
+    as_stored = architecture_of(config).as_stored
+    return {name: each if each.packing else replace(each, data=as_stored(each.data)) for name, each in tensors.items()}
 
 
 def _per_layer_selections(model: Backbone, config: Config, tensors: dict[str, Stored]) -> dict[str, Selection]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..errors import InvalidArgument
 from ..model import Backbone
+from ..model.base import forward_hooks
 from ..model.blocks import GatedMLP
 from ..model.weights import Linear
 from .checkpoint import Stored
@@ -17,8 +18,10 @@ from .slicing import Slice
 def live_slice(model: Backbone, cut: Slice) -> Backbone:
     """It has modules of its own, whose weights are the model's or views of them."""
     model.require_fitting_layers()
-    if model.active_edits:
-        raise InvalidArgument("a slice would keep the edits for ever. Make it outside the lm.edit block")
+    if any(any(forward_hooks(module)) for module in model.modules()):
+        raise InvalidArgument(
+            "a slice would keep the hooks for ever. Make it outside the lm.edit block, or remove them"
+        )
     kept, widths = cut.layers_and_widths(model.config)
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     sliced = copy.deepcopy(model, dict(shared))
@@ -63,6 +66,5 @@ def _leading_columns(weight: Tensor, packing: str | None, width: int) -> Stored:
     if selection.splits_blocks:
         return Stored(selection.whole().data.to(weight.device))
     view = weight[:, : weight.shape[1] * width // whole.shape[1]]
-    return Stored(
-        view if weight.is_cpu else view.contiguous(), packing
-    )  # only the CPU's kernels skip the rest of a row
+    # Only the CPU's kernels can skip the rest of a row.
+    return Stored(view if weight.is_cpu else view.contiguous(), packing)

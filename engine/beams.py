@@ -1,7 +1,7 @@
 """Beam search on forks of one sequence. It follows transformers' rules, and so finds the same texts."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,11 @@ class BeamSearch:
     vocabulary: int  # how many ids may be chosen
     new_writer: Callable[[], Writer]
     free_ids: Iterator[int]  # for forks
+    _finished: list[tuple[float, Generation]] = field(default_factory=list)  # with their scores, best first
+    # What every result reports
+    _started: float = 0.0
+    _prompt_seconds: float = 0.0
+    _reused: int = 0
 
     def run(self, seq: int) -> list[Generation]:
         """The `n` best texts, best first. `seq` holds the start of the prompt, and afterwards all of it."""
@@ -56,7 +61,6 @@ class BeamSearch:
         first = self.new_writer()
         self._started = first.reply.submitted
         self._reused = cache.length(seq)
-        self._finished: list[tuple[float, Generation]] = []  # best first
         logits = self.context.decode_validated(prompt_inputs(self.prompt, self._reused, len(self.prompt), seq, True))
         first.reply.note_prompt_done()
         self._prompt_seconds = first.reply.result.prompt_seconds
@@ -124,7 +128,7 @@ class BeamSearch:
             may_finish = rank < self.options.beams
             if len(children) == self.options.beams or (is_last and not may_finish):
                 break
-            writer = self._writer_after(parent)
+            writer = self._take_writer(parent)
             sampler, reply = writer
             is_stop_token = choice.token in sampler.stop_ids
             if not is_stop_token:
@@ -137,7 +141,8 @@ class BeamSearch:
                 self._finish(writer, score, length, is_cut=not has_ended, stop_token=stop_token)
         return children
 
-    def _writer_after(self, beam: _Beam) -> Writer:
+    def _take_writer(self, beam: _Beam) -> Writer:
+        """One in the beam's state. Its first child gets its own, and the others a new one that has caught up."""
         writer = beam.writer
         beam.writer = None
         if writer is None:
@@ -154,6 +159,9 @@ class BeamSearch:
         reply.finish("length" if is_cut else "stop", stop_token)
         self._finished.append((score / length**self.options.length_penalty, reply.result))
         self._finished.sort(key=lambda each: -each[0])
+        if self.options.has_format:  # which leaves so few texts that beams would spell one in several ways
+            best_of = {result.text: result for _, result in reversed(self._finished)}
+            self._finished = [each for each in self._finished if each[1] is best_of[each[1].text]]
         del self._finished[self.options.beams :]
 
     def _cannot_improve(self, best: _Beam, length: int) -> bool:

@@ -15,6 +15,7 @@ from ..errors import InvalidArgument, InvalidBatch
 from ..errors.checks import check_int
 from ..kernels.devices import explaining_memory, tokens_per_pass
 from ..model import Backbone
+from ..model.rearranging import have_moved
 from ..model.running import RunningTokens, running
 from .batch import Batch, Inputs, validate
 from .cache_layout import cache_layout, have_same_layout
@@ -42,6 +43,7 @@ class Context:
             micro_batch = tokens_per_pass(self.device)
         self.micro_batch = check_int("micro_batch", micro_batch, 1)
         self.model = model
+        self._layers = list(map(weakref.ref, model.layers))
         self.keep_window = keep_window
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)
         self._runner = Runner(model, self.cache)
@@ -139,16 +141,19 @@ class Context:
                 cache.close_gaps(seq)
         return logits
 
+    @property
+    def have_layers_moved(self) -> bool:
+        """Whether a layer now stands where the cache has another one's keys and values."""
+        return have_moved(self.model.layers, self._layers)
+
     def notice_changes(self) -> None:
-        """Before decoding. Refuses a model whose new config needs another cache."""
+        """Before decoding. Refuses a model that now needs another cache."""
         self.model.require_fitting_layers()
         self.watch.refresh()
         config = self.model.config
-        if config is self.config:
-            return
-        if not have_same_layout(config, self.config):
+        if self.have_layers_moved or not (config is self.config or have_same_layout(config, self.config)):
             raise InvalidArgument(
-                "the model's config has changed its layers or their attention since this cache was made. "
+                "the model's config has changed its layers, their order or their attention since this cache was made. "
                 "Make a new context, or start the request again"
             )
         self.config = config

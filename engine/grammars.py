@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 
 from ..errors import InvalidArgument
 from .schema import schema_text
@@ -12,6 +13,9 @@ MAX_LENGTH = 100_000  # characters
 MAX_RULES = 500
 MAX_BRACKETS = 1500
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# A string, a character class, a comment or a name.
+_GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*\]?|#.*|(?P<name>[A-Za-z][\w-]*)')
+_GBNF_ESCAPE = re.compile(r"\\(?:u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8}|.)")
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(?:\[[^\n]*\])?[ \t]*:", re.MULTILINE)
 _SCHEMA_START = re.compile(r"%json\s*(?=\{)")
 _FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
@@ -50,9 +54,36 @@ def _from_gbnf(text: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     try:
-        return gbnf_to_lark(text)
+        return gbnf_to_lark(_plain_gbnf(text))
     except Exception as error:  # it raises plain Exception
         raise InvalidArgument(f"the grammar cannot be used: {error!s:.300}") from None
+
+
+def _plain_gbnf(text: str) -> str:
+    """The same grammar without what llguidance's converter gets wrong: some escapes, and names that it would merge."""
+    names = {"root": "root"}
+    taken = {"root", "start"}
+
+    def plain(part: re.Match[str]) -> str:
+        name = part["name"]
+        if name is None:
+            is_string = part[0].startswith('"')
+            return _GBNF_ESCAPE.sub(partial(_plain_escape, is_string), part[0])
+        if name not in names:
+            merged = re.sub("[-_]", "", name).lower()
+            names[name] = f"{name}-{len(names)}" if merged in taken else name
+            taken.add(merged)
+        return names[name]
+
+    return _GBNF_PART.sub(plain, text)
+
+
+def _plain_escape(is_string: bool, escape: re.Match[str]) -> str:
+    letter, digits = escape[0][1], escape[0][2:]
+    if not digits:
+        return letter if is_string and letter in "[]" else escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0xA0 else chr(code)
 
 
 def _text(name: str, given: object) -> str:

@@ -105,6 +105,8 @@ class Constraint:
                     raise InvalidArgument(
                         f"the schema or grammar needs a character that this model's vocabulary lacks: {reason}"
                     )
+                if "NoExtension" in reason:
+                    raise InvalidArgument("the schema or grammar allows no text from here on")
                 raise InvalidArgument(
                     f"the schema or grammar is too complex to follow; try fewer optional parts: {reason}"
                 )

@@ -1,6 +1,6 @@
 """Activation editing: hooks that change what modules are given or give, for the length of a block."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from ..model.running import running
 Edit = Callable[[Tensor], Tensor | None]
 """edit(output) -> the new output, or None after changing it in place. It gets one sequence, as in a trace."""
 Positions = int | slice | Iterable[int] | Tensor
-_Chooser = Callable[[Tensor], Tensor]  # the tokens' positions [tokens] -> whether each is edited
+_Chooser = Callable[[Tensor], Tensor]  # positions [tokens] -> the indices of those to edit, in the edit's order
 
 EDITS_USAGE = 'edits map patterns to functions, as in {"layers.*.laurel": lambda x: x * 0}'
 
@@ -25,11 +25,11 @@ EDITS_USAGE = 'edits map patterns to functions, as in {"layers.*.laurel": lambda
 def editing(model: nn.Module, edits: Mapping[str, Edit], positions: Positions | None = None) -> Iterator[None]:
     if not all(map(callable, edits.values())):
         raise InvalidArgument(EDITS_USAGE)
-    is_chosen = None if positions is None else _chooser(positions)
+    choose = None if positions is None else _chooser(positions)
     with ExitStack() as hooks:
         for pattern, edit in edits.items():
             for path in addressed(model, [pattern]):
-                hook = _Hook(edit, path, batch_axis(path, model), token_axis(path, model), is_chosen)
+                hook = _Hook(edit, path, batch_axis(path, model), token_axis(path, model), choose)
                 hooks.enter_context(hooked(model, path, hook))
         yield
 
@@ -40,15 +40,15 @@ class _Hook:
     path: str
     batch_axis: int
     token_axis: int  # in one sequence
-    is_chosen: _Chooser | None
+    choose: _Chooser | None
 
     def __call__(self, output: Tensor) -> Tensor:
-        if self.is_chosen is None and self._is_flat(output):
+        if self.choose is None and self._is_flat(output):
             return self._edited(output)
         rows = output.unbind(self.batch_axis)
-        if self.is_chosen is None:
+        if self.choose is None:
             return torch.stack(list(map(self._edited, rows)), self.batch_axis)
-        chosen = map(self.is_chosen, self._positions(output))
+        chosen = map(self.choose, self._positions(output))
         return torch.stack(list(map(self._edited_at, rows, chosen)), self.batch_axis)
 
     def _is_flat(self, output: Tensor) -> bool:
@@ -66,8 +66,8 @@ class _Hook:
                 return positions
         raise InvalidArgument(f"positions= cannot apply to {self.path} here, because it has no row for each token")
 
-    def _edited_at(self, row: Tensor, is_chosen: Tensor) -> Tensor:
-        places = is_chosen.nonzero().flatten().to(row.device)
+    def _edited_at(self, row: Tensor, places: Tensor) -> Tensor:
+        places = places.to(row.device)
         if not len(places):
             return row
         return row.index_copy(self.token_axis, places, self._edited(row.index_select(self.token_axis, places)))
@@ -93,9 +93,15 @@ def _chooser(given: Positions) -> _Chooser:
         start = check_int("the start of positions", given.start or 0, 0)
         stop = np.inf if given.stop is None else check_int("the end of positions", given.stop, 0)
         step = check_int("the step of positions", 1 if given.step is None else given.step, 1)
-        return lambda positions: (positions >= start) & (positions < stop) & ((positions - start) % step == 0)
+        return lambda at: ((at >= start) & (at < stop) & ((at - start) % step == 0)).nonzero().flatten()
+    if isinstance(given, Set):
+        given = sorted(given)
+    elif isinstance(given, Iterator):
+        given = list(given)
     is_one = isinstance(given, int) or getattr(given, "ndim", None) == 0
     wanted = torch.from_numpy(integers("positions", [given] if is_one else given))
     if (wanted < 0).any():
         raise InvalidArgument(f"positions count from 0, because a generation has no last token: not {wanted.min()}")
-    return lambda positions: (positions[:, None] == wanted.to(positions.device)).any(1)
+    if len(wanted.unique()) < len(wanted):
+        raise InvalidArgument("positions names a token twice")
+    return lambda at: (wanted.to(at.device)[:, None] == at).nonzero()[:, 1]

@@ -1,6 +1,6 @@
 """Activation patching: how much of one prompt's answer each single activation carries over to another prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -74,16 +74,17 @@ def patch_pairs(
     listed, several = ([sources], False) if is_chat(sources) else as_list(sources)
     if not several or not listed:
         return patch(runtime, sources, targets, _metric(runtime.reader, answers, rivals), options)
-    sources = listed
-    columns = {"targets": [targets] if is_chat(targets) else as_list(targets)[0]}
-    for name, given in (("answers", answers), ("tokens in against", rivals)):
-        columns[name] = given if isinstance(given, list | tuple) else [given] * len(sources)
-    for name, column in columns.items():
-        if len(column) != len(sources):
-            raise InvalidArgument(f"there are {len(sources)} sources, but {len(column)} {name}")
-    targets, answers, rivals = columns.values()
-    metrics = [_metric(runtime.reader, answer, rival) for answer, rival in zip(answers, rivals, strict=True)]
-    return [patch(runtime, *pair, options) for pair in zip(sources, targets, metrics, strict=True)]
+
+    def for_each_source(name: str, given: Any) -> Sequence[Any]:
+        column = given if isinstance(given, list | tuple) else [given] * len(listed)
+        if len(column) != len(listed):
+            raise InvalidArgument(f"there are {len(listed)} sources, but {len(column)} {name}")
+        return column
+
+    own_targets = for_each_source("targets", [targets] if is_chat(targets) else as_list(targets)[0])
+    compared = zip(for_each_source("answers", answers), for_each_source("tokens in against", rivals), strict=True)
+    metrics = [_metric(runtime.reader, answer, rival) for answer, rival in compared]
+    return [patch(runtime, *pair, options) for pair in zip(listed, own_targets, metrics, strict=True)]
 
 
 def patch(
@@ -139,6 +140,10 @@ def _recorded(
         ids = torch.tensor([prompt.ids], device=model.device)
         hidden = model.hidden_states(ids, model.embed(ids, [prompt.embedded()]))
         score = metric(model.logits(hidden[:, -1:])[0, 0])
+        if torch.as_tensor(score).numel() != 1:
+            raise InvalidArgument(
+                f"the answer must return one number, not {list(torch.as_tensor(score).shape)} of them"
+            )
         outputs = recorder.outputs()
         if not outputs:
             raise InvalidArgument(f"no module that {pattern!r} matches is called")

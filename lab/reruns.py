@@ -31,7 +31,9 @@ class Reruns:
         """[rows, vocab], for a batch of that many copies of the prompt, where `change` edits what the path names."""
         place = layer_of(path) if self._outputs else None
         is_layer_output = place is not None and path == f"layers.{place}"
-        first_to_run = (place or 0) + 1 if is_layer_output else place or 0
+        first_to_run = place or 0
+        if is_layer_output:  # which is recalled, and then changed
+            first_to_run += 1
 
         def run_or_recall(layer: nn.Module, *args: Any) -> Tensor:
             if not first_to_run or _tokens_among(args).layer >= first_to_run:

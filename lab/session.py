@@ -37,7 +37,7 @@ class Session:
         self._options = dict(options)
         self.dropped_turns = dropped  # leading turns that `context_shift` has left out of the prompt
         self._seen_in: dict[Path, object] = {}  # each file's messages, when this session last loaded or saved it
-        _refuse_context(options)
+        _refuse_unfit(options)
         # A missing template or a mistyped option fails now, and not at the first message. An unread stream never runs.
         runtime.stream([_user("")], options)
 
@@ -72,7 +72,7 @@ class Session:
         if not isinstance(text, str) and not is_parts:
             raise InvalidArgument(f"a message is text or a list of parts, not {text!r:.80}")
         options = self._options | options
-        _refuse_context(options)
+        _refuse_unfit(options)
         checked = self._runtime.options(options, self._runtime.reader.chat_settings(options))
         room = None if checked.passes_context_length else self._runtime.engine().limit
         text = _inline_media(self._runtime, text, room)
@@ -202,9 +202,11 @@ def inline_part(runtime: Runtime, part: dict[str, Any], room: int | None = None)
     return {"type": medium.kind, medium.kind: runtime.towers.inline(medium, room)}
 
 
-def _refuse_context(options: Mapping[str, Any]) -> None:
+def _refuse_unfit(options: Mapping[str, Any]) -> None:
     if options.get("context") is not None:
         raise InvalidArgument("a session keeps its keys and values in the model's own cache, so it takes no context=")
+    if options.get("beams") not in (None, 1):
+        raise InvalidArgument("a session shows its reply as it is written, so it takes no beams. Use chat")
 
 
 def _inline_media(runtime: Runtime, content: Content, room: int | None = None) -> Content:

@@ -68,6 +68,11 @@ def steer(model: Backbone, strengths: Mapping[ControlVector, float], layers: Ite
         for layer in used:
             direction = vector.directions[layer].detach().to(model.device, torch.float32)
             total[layer] = strength * direction + total.get(layer, 0)
+    for index in total:
+        if sum(layer is model.layers[index] for layer in model.layers) > 1:
+            raise InvalidArgument(
+                f"layer {index} stands at several places, so it cannot have a direction for one. Repeat a copy.deepcopy"
+            )
     for index, module in enumerate(model.layers):
         module.get_submodule("steer").register_buffer("direction", total.get(index))
 

@@ -1,7 +1,9 @@
 """The base of our modules, and what tells whether a module's Python can be skipped."""
 
+import copy
 import weakref
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -11,6 +13,9 @@ from ..kernels.torch_internals import HookTable, backward_hook_tables, forward_h
 # torch's layers that treat each token by itself, and always alike.
 _PLAIN_LAYERS = {nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Sequential, nn.ModuleList}
 _PLAIN_LAYERS |= {nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.Softplus, nn.Tanh, nn.Sigmoid}
+# The files of those that draw random numbers or keep statistics.
+_TORCH_UNPREDICTABLE = {f"torch.nn.modules.{name}" for name in ("dropout", "batchnorm", "instancenorm")}
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class Block(nn.Module):
@@ -36,12 +41,25 @@ def promise(model_class: type) -> None:
 
 
 def promised_classes(model: nn.Module) -> set[type]:
-    """Of a registered model: its own class, and those of the modules that it is built with, other than torch's."""
+    """Of a registered model: its own class, and those of the modules that it is built with."""
     if type(model) not in _promised:
         return set()
-    with torch.device("meta"):
-        as_built = type(model)(model.config)
-    return {type(module) for module in as_built.modules() if not type(module).__module__.startswith("torch.")}
+    classes = {type(module) for module in without_weights(type(model), model.config).modules()}
+    return {cls for cls in classes if cls.__module__ not in _TORCH_UNPREDICTABLE and cls is not nn.RReLU}
+
+
+def without_weights(build: Callable[[Any], _Module], config: object) -> _Module:
+    """A model on the meta device, where its weights take no memory."""
+    try:
+        with torch.device("meta"):
+            return build(config)
+    except (NotImplementedError, RuntimeError):  # a user's class reads the values of a tensor that it makes
+        with torch.random.fork_rng(devices=[]):
+            model = build(config)
+    # Not `.to("meta")`, which would untie shared parameters.
+    empty: dict[int, Any] = {id(each): each.to("meta") for each in model.buffers()}
+    empty |= {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
+    return copy.deepcopy(model, empty)
 
 
 def is_predictable(module: nn.Module) -> bool:

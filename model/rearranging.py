@@ -4,6 +4,8 @@ A layer takes its own settings along: its kind of attention, whether it owns key
 the per-layer embeddings. A module that does not show one of these gets that of its place.
 """
 
+import weakref
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -35,6 +37,12 @@ def config_for(layers: list[nn.Module], config: Config) -> Config:
         sparsity_quantiles=quantiles if is_any_sparse else (),
         **kv_sharing_fields([each.shares_kv for each in settings]),
     )
+
+
+def have_moved(layers: Iterable[nn.Module], earlier: list[weakref.ref[nn.Module]]) -> bool:
+    """Whether one of the earlier layers now stands at another one's place. A new module there is no move."""
+    then = [reference() for reference in earlier]
+    return any(layer is not old and layer in then for layer, old in zip(layers, then, strict=False))
 
 
 def per_layer_indices(model: nn.Module) -> list[int]:

@@ -1,5 +1,6 @@
 """Making LoRA adapters, and putting them into a model."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from ..errors import InvalidArgument
 from ..errors.checks import check_finite, check_int
 from ..model import Backbone, Config
 from ..model.paths import select
+from ..model.rearranging import have_moved, per_layer_indices
 from ..model.weights import LowRank, Matrix
 from ..text.reader import PromptReader
 from .whole_weights import WholeWeights, chosen_weights
@@ -28,10 +30,21 @@ class AdaptersInUse:
         self._base = base
         self._reader = reader
         self.scales: dict[Adapter, float] = {}
+        self.are_inherited = False  # whether this is a slice whose matrices have its parent's adapters
         self._whole = WholeWeights()
+        self._layers: dict[weakref.ref[Adapter], list[weakref.ref[nn.Module]]] = {}  # when each was first used
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_layers": {}}
 
     def use(self, model: Backbone, scales: dict[Adapter, float]) -> None:
+        if self.are_inherited:
+            raise InvalidArgument(
+                "this slice runs with its parent's adapters, which it cannot change. Slice after set_lora(None)"
+            )
         updates = _updates(model, scales)
+        for adapter in scales:
+            self._require_same_order(model, adapter)
         weights = self._whole.wanted(model, scales)
         template = None if self._reader.chosen_template else template_under(scales, self._reader.own_template)
         for matrix, own in updates.items():
@@ -39,6 +52,15 @@ class AdaptersInUse:
         self._whole.put(model, weights)
         self.scales = scales
         self._reader.adapter_template = template
+
+    def _require_same_order(self, model: Backbone, adapter: Adapter) -> None:
+        """An adapter names layers by their places."""
+        first = self._layers.setdefault(weakref.ref(adapter), list(map(weakref.ref, model.layers)))
+        if have_moved(model.layers, first):
+            raise InvalidArgument(
+                "the layers were rearranged since this adapter was first used, so it would adapt other layers. "
+                "To keep it, save the model while it is in use, which merges it"
+            )
 
     def reader_with(self, adapter: Adapter | None) -> PromptReader:
         """As it would be with only that one in use."""
@@ -107,6 +129,7 @@ def _updates(model: Backbone, scales: Mapping[Adapter, float]) -> dict[Matrix, l
         if not isinstance(adapter, Adapter):
             raise InvalidArgument(f"{adapter!r:.80} is not an Adapter; load_lora reads one from a file or a folder")
         check_fit("the adapter", model.config, adapter.factors)
+        _require_fixed_places(model, adapter, matrices)
         replaced = [path for path in adapter.factors if path not in matrices]
         if replaced:
             raise InvalidArgument(f"{replaced[0]} was replaced by another kind of module, and cannot be adapted")
@@ -121,3 +144,14 @@ def _updates(model: Backbone, scales: Mapping[Adapter, float]) -> dict[Matrix, l
             with torch.inference_mode(False):
                 updates[path].append(LowRank(placed(a), placed(b), scale * adapter.alpha / len(a)))
     return {matrix: updates[path] for path, matrix in matrices.items()}
+
+
+def _require_fixed_places(model: Backbone, adapter: Adapter, matrices: Mapping[str, Matrix]) -> None:
+    """A saved model has a copy of a repeated layer at each place, and its per-layer parts in the layers' order."""
+    all_paths = {path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, Matrix)}
+    repeated = [path for path in adapter.factors if path in all_paths and path not in matrices]
+    if repeated:
+        raise InvalidArgument(f"{repeated[0]} is a repeat of an earlier module. To adapt it, repeat a copy.deepcopy")
+    by_layer = [path for path in adapter.factors if "per_layer" in path and not path.startswith("layers.")]
+    if by_layer and per_layer_indices(model) != list(range(len(model.layers))):
+        raise InvalidArgument(f"the layers were rearranged, so save and load the model before adapting {by_layer[0]}")

@@ -25,7 +25,7 @@ class Engines:
     def get(self, role: str, model: Backbone, tokenizer: Tokenizer) -> Engine:
         with self._lock:
             engine = self._by_role.get(role)
-            if engine is None or (engine.model, engine.config, engine.device) != (model, model.config, model.device):
+            if engine is None or not _serves(engine, model):
                 engine = new_engine(model, tokenizer, self.capacity, self.cache_dtype)
                 self._by_role[role] = engine
             return engine
@@ -37,3 +37,8 @@ class Engines:
 
     def clear(self) -> None:
         self._by_role = {}
+
+
+def _serves(engine: Engine, model: Backbone) -> bool:
+    is_same = (engine.model, engine.config, engine.device) == (model, model.config, model.device)
+    return is_same and not engine.context.have_layers_moved

@@ -74,6 +74,7 @@ class Runtime:
             source_ending=config.source_ending,
         )
         self.adapters = AdaptersInUse(self.origin, self.reader)
+        self.edits_by_position = 0  # open `lm.edit` blocks with positions
         self.engines = Engines(
             capacity or max(_LEAST_CAPACITY, config.context_length), cache_dtype or placement.dtype or torch.float16
         )
@@ -111,9 +112,11 @@ class Runtime:
         origin = replace(self.present_origin(), config=model.config, unused={}, unshifted_norms={})
         engines = self.engines
         template = self.reader.chosen_template
-        return Runtime(
+        runtime = Runtime(
             origin, self._placement, engines.capacity, template, engines.cache_dtype, model, self.tower_source
         )
+        runtime.adapters.are_inherited = self.adapters.are_inherited or bool(self.adapters.scales)
+        return runtime
 
     def close(self) -> None:
         if self._model is None:
@@ -163,6 +166,10 @@ class Runtime:
 
         own = {name: value for name, value in given.items() if name not in _NOT_FOR_THE_ENGINE}
         options = updated(self._defaults, own | {"draft": self._drafter(given.get("draft"))})
+        if self.edits_by_position and (options.context_shift or options.self_extend > 1):
+            raise InvalidArgument(
+                "an edit with positions cannot go with context_shift or self_extend, which move tokens"
+            )
         vocabulary = self.engine().sampled_vocab_size
         options = options.without(token for token in self.origin.suppressed if token < vocabulary)
         if not chat_settings:
@@ -218,7 +225,7 @@ class Runtime:
         other = getattr(draft, "runtime", None)  # that of an LM
         if isinstance(other, Runtime):
             draft = other.model if other.model.config.is_drafter else other.engine("draft")
-        return choose_drafter(draft, self.engine())
+        return choose_drafter(None if draft is False else draft, self.engine())
 
     # For saving
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import struct
 import sys
 from argparse import Namespace
@@ -121,7 +122,7 @@ def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
     if schema is not None:
         options["schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     if args.grammar is not None:
-        is_text = "::=" in args.grammar or "start:" in args.grammar
+        is_text = re.search(r"::=|\bstart\s*:", args.grammar)
         options["grammar"] = args.grammar if is_text else read_text(args.grammar)
     updated(Options(), options)  # likewise checks them early
     for_chats = {"chat_template_kwargs": args.chat_template_kwargs or None, "thinking": args.think}

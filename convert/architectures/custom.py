@@ -24,7 +24,7 @@ from .hf_format import HFFormat
 PREFIX = "custom-"  # of such an architecture's name, which goes on with MODEL-CONFIG, the names of its two classes
 _OWN_TENSOR = "own."  # in a GGUF, before the name of a tensor that the parent architecture has no name for
 _SETTINGS = "gemma3n_only_config"
-_NOT_KNOWN = ["one of its own architectures"]
+_NOT_KNOWN = ["that the model is of a class that it knows"]
 
 
 def custom_architecture(parent: Architecture, model_class: type, config_class: type[Config]) -> Architecture:
@@ -116,7 +116,9 @@ class _Custom(Architecture):
             return _OWN_TENSOR + name
 
     def as_stored(self, tensor: Tensor) -> Tensor:
-        """The writers take vectors and matrices."""
+        """The writers take vectors and matrices of floats. Integers become their bytes, which any float holds."""
+        if not tensor.is_floating_point():
+            return tensor.reshape(-1).view(torch.uint8).float()
         return tensor.flatten(1) if tensor.ndim > 2 else torch.atleast_1d(tensor)
 
     def is_unused(self, name: str, config: Config) -> bool:

@@ -1,5 +1,6 @@
 """The registry of architectures, and finding the one for a config or a file."""
 
+import inspect
 import sys
 from typing import NamedTuple
 
@@ -49,6 +50,10 @@ def register_subclass(model_class: type[Backbone], config_class: type[Config] | 
     parent = _parent(model_class) if is_class else None
     if parent is None or parent.model_class is model_class:
         raise InvalidArgument(f"register takes your own subclass of a model such as Gemma3n, not {model_class!r:.80}")
+    try:
+        inspect.signature(model_class).bind("a config")
+    except TypeError:
+        raise InvalidArgument(f"{model_class.__name__} must be built from its config alone, to be loaded") from None
     base = parent.config_class
     if config_class is not None and not (isinstance(config_class, type) and issubclass(config_class, base)):
         raise InvalidArgument(f"the config's class must derive from {base.__name__}, unlike {config_class!r:.80}")
@@ -67,6 +72,11 @@ def stored_config(model: Backbone) -> Config:
     if subclass is None or subclass.model_class is not type(model):
         if type(model) is not architecture_of(config).model_class and _parent(type(model)):
             name = type(model).__name__
+            if subclass:
+                raise InvalidArgument(
+                    f"the model cannot be saved: {name} was defined again since it was built. "
+                    "Call gemma3n.register(type(lm.model)), or load its state_dict into a model of the new class"
+                )
             raise InvalidArgument(f"the model cannot be saved: it is a {name}. Call gemma3n.register({name}) first")
         return config
     require_storable(config)

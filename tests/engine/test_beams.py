@@ -75,6 +75,7 @@ def test_beams_obey_a_schema_and_stop_strings(demo):
     names = ["Romeo", "Juliet", "Mercutio"]
     found = demo.generate("My name is ", beams=8, n=2, schema={"enum": names})
     assert all(json.loads(each.text) in names and each.finish_reason == "stop" for each in found)
+    assert {each.text for each in demo.generate("ROMEO:", beams=3, n=2, regex="yes|no")} == {"yes", "no"}
     assert "\n" not in demo.generate("ROMEO:\n", beams=3, stop="\n").text
 
 

@@ -154,3 +154,15 @@ print(len(list(map(next, streams))))
 """
     result = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True, timeout=300)
     assert (result.stdout, result.stderr) == ("2\n", "")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        (r'root ::= "\u00e9" [\u00e9] "\U0001F600\u0022" # "\u', 'éé😀"'),
+        (r'root ::= "a\[\\u00e9" [\]]', r"a[\u00e9]"),
+        ('root ::= start a A a-b aB\nstart ::= "start"\na ::= "1"\nA ::= "2"\na-b ::= "3"\naB ::= "4"', "start1234"),
+    ],
+)
+def test_gbnf_escapes_and_names(demo, grammar, text):
+    assert demo.generate("ROMEO:", grammar=grammar).text == text

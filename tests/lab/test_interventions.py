@@ -142,3 +142,11 @@ def test_lists_of_pairs(exact, member):
     ]:
         with pytest.raises(gemma3n.InvalidArgument, match=message):
             call()
+
+
+def test_an_edit_gets_its_tokens_in_the_order_of_its_positions(exact):
+    plain = exact.trace(IDS, "layers.2")
+    with exact.edit({"layers.2": lambda _: plain["layers.2"][:, [5, 2]]}, positions=iter([5, 2])):
+        assert torch.equal(exact.trace(IDS).logits, plain.logits)
+        with pytest.raises(gemma3n.InvalidArgument, match="move tokens"):
+            exact.generate(IDS, context_shift=True)

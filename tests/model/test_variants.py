@@ -333,3 +333,68 @@ def test_a_live_slice_shares_the_memory_drafts_trains_and_is_saved(tmp_path):
     assert len(lm.generate(IDS, **options).tokens) == 20
     with pytest.raises(gemma3n.InvalidArgument, match="donor"):
         lm.slice(prune_layers=[3])
+
+
+def swapped(lm):
+    layers = lm.model.layers
+    layers[0], layers[1] = layers[1], layers[0]
+    return lm
+
+
+def test_what_names_layers_by_their_places_refuses_to_outlast_a_move(demo):
+    context, adapter = demo.context(), demo.new_lora()
+    context.decode(IDS)
+    demo.generate(IDS, max_tokens=1)
+    swapped(demo)
+    assert demo.score(IDS, [5]) == swapped(gemma3n.load("demo")).score(IDS, [5])
+    with pytest.raises(gemma3n.InvalidArgument, match="their order"):
+        context.decode([5])
+    with pytest.raises(gemma3n.InvalidArgument, match="would adapt other layers"):
+        demo.set_lora(adapter)
+    with pytest.raises(gemma3n.InvalidArgument, match="save and load"):
+        demo.new_lora(targets=["per_layer_model_projection"])
+
+
+def test_a_repeated_layer_takes_nothing_that_is_meant_for_one_place(demo):
+    vector = demo.derive_control_vector(["AB"], ["ab"])
+    demo.model.layers.insert(3, demo.model.layers[1])
+    demo.set_control_vector(vector, layers=[2])
+    for call in (lambda: demo.set_control_vector(vector, layers=[1]), demo.new_lora):
+        with pytest.raises(gemma3n.InvalidArgument, match="deepcopy"):
+            call()
+
+
+def test_a_slice_neither_keeps_a_hook_nor_drops_an_adapter(demo):
+    with demo.model.norm.register_forward_hook(lambda *_: None), pytest.raises(gemma3n.InvalidArgument, match="hooks"):
+        demo.slice(ffn_widths=64)
+    demo.new_lora()
+    with pytest.raises(gemma3n.InvalidArgument, match="its parent's adapters"):
+        demo.slice(ffn_widths=64).new_lora()
+
+
+class Idiomatic(Gemma3n):
+    """Integers, tied weights, a looped layer, torch's containers, and a constructor that reads a tensor."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.rates = torch.linspace(0.5, 1, config.layers).tolist()
+        self.register_buffer("primes", torch.tensor([[2654435761, -16777217]]))
+        self.register_buffer("flags", torch.tensor([True, False, True]), persistent=False)
+        self.maps = nn.ModuleDict({name: nn.Linear(config.hidden_size, config.hidden_size) for name in "ab"})
+        self.maps.b.weight = self.maps.a.weight
+        self.gains = nn.ParameterList([nn.Parameter(torch.ones(config.hidden_size))])
+        self.layers[1].mlp = self.layers[0].mlp
+
+    def from_streams(self, streams):
+        return self.maps.b(self.maps.a(super().from_streams(streams))) * self.gains[0] * self.rates[1]
+
+
+@pytest.mark.filterwarnings("error:.*replay")
+def test_a_registered_class_may_use_torchs_idioms(tmp_path, replays):
+    gemma3n.register(Idiomatic)
+    config = plain_config("gemma3n")
+    lm = gemma3n.from_model(Idiomatic(dataclasses.replace(config, ffn_widths=config.ffn_widths[:1] * config.layers)))
+    loaded = assert_runs_and_survives(lm, tmp_path).model
+    assert replays and loaded.maps.b.weight is loaded.maps.a.weight
+    rounded = gemma3n.load(lm.save(tmp_path / "rounded", type="bf16").path).model
+    assert rounded.primes.tolist() == [[2654435761, -16777217]] and rounded.flags.tolist() == [True, False, True]

@@ -1,7 +1,7 @@
-"""Comparing two models on a text: perplexity, KL divergence and the error of each layer."""
+"""Comparing models with a reference on a text: perplexity, KL divergence and the error of each layer."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -22,31 +22,60 @@ class Comparison:
     kl_divergence_p99: float
     top_token_agreement: float
     layer_errors: list[float] | None  # the mean over tokens of |B - A| / |A|, for each layer's output
+    # Standard errors
+    kl_divergence_error: float
+    top_token_agreement_error: float
+    perplexity_change_error: float  # of perplexity_b / perplexity_a
 
 
-def compare(a: LM, b: LM, chunks: Iterable[list[int]], layers: bool = False) -> Comparison:
-    """Scores every token but the first of each chunk. `a` is the reference."""
-    _check(a, b, layers)
-    scores = []
-    errors = []
-    with _layer_outputs(a, layers) as outputs_a, _layer_outputs(b, layers) as outputs_b:
+def compare(a: LM, others: Sequence[LM], chunks: Iterable[list[int]], layers: bool = False) -> list[Comparison]:
+    """Scores every token but the first of each chunk. `a` is the reference, and runs once for all the others."""
+    for b in others:
+        _check(a, b, layers)
+    scores: list[list[Tensor]] = [[] for _ in others]
+    errors: list[list[Tensor]] = [[] for _ in others]
+    with ExitStack() as hooks:
+        outputs_a, *outputs = (hooks.enter_context(_layer_outputs(lm, layers)) for lm in (a, *others))
         for ids in chunks:
-            slices_a = log_probabilities(a, ids, "model A")
-            slices_b = log_probabilities(b, ids, "model B")
-            for (rows_a, targets), (rows_b, _) in zip(slices_a, slices_b, strict=True):
-                scores.append(_token_scores(rows_a, rows_b, targets))
-                if layers:
-                    errors.append(torch.stack(list(map(_relative_errors, outputs_a, outputs_b))))
+            slices = [log_probabilities(b, ids, f"model {letter(index)}") for index, b in enumerate(others, 1)]
+            for rows_a, targets in log_probabilities(a, ids, "model A"):
+                for index, own in enumerate(slices):
+                    rows_b, _ = next(own)
+                    scores[index].append(_token_scores(rows_a, rows_b, targets))
+                    if layers:
+                        errors[index].append(torch.stack(list(map(_relative_errors, outputs_a, outputs[index]))))
+    return list(map(_summary, scores, errors))
+
+
+def letter(index: int) -> str:
+    """A model's name in messages: A for the reference, then B, C and so on."""
+    return chr(ord("A") + index) if index < 26 else str(index + 1)
+
+
+def _summary(scores: list[Tensor], errors: list[Tensor]) -> Comparison:
     loss_a, loss_b, divergence, agrees = torch.cat(scores, 1)
+    perplexity_a = perplexity_of(loss_a.mean().item())
+    perplexity_b = perplexity_of(loss_b.mean().item())
     return Comparison(
         tokens=len(divergence),
-        perplexity_a=perplexity_of(loss_a.mean().item()),
-        perplexity_b=perplexity_of(loss_b.mean().item()),
+        perplexity_a=perplexity_a,
+        perplexity_b=perplexity_b,
         kl_divergence=divergence.mean().item(),
         kl_divergence_p99=divergence.kthvalue(math.ceil(0.99 * len(divergence))).values.item(),
         top_token_agreement=agrees.mean().item(),
-        layer_errors=torch.cat(errors, 1).mean(1).tolist() if layers else None,
+        layer_errors=torch.cat(errors, 1).mean(1).tolist() if errors else None,
+        kl_divergence_error=standard_error(divergence),
+        top_token_agreement_error=standard_error(agrees),
+        perplexity_change_error=standard_error(loss_b - loss_a) * perplexity_b / perplexity_a,
     )
+
+
+def standard_error(values: Tensor) -> float:
+    """Of the mean of values [tokens]. Neighbours are alike, so it goes by the means of √n runs of √n tokens."""
+    if len(values) < 2:
+        return 0.0
+    means = torch.stack([run.mean() for run in values.tensor_split(max(2, math.isqrt(len(values))))])
+    return means.std().item() / math.sqrt(len(means))
 
 
 def _check(a: LM, b: LM, layers: bool) -> None:

@@ -3,12 +3,25 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..convert import Conversion, Destination, Media, Slice, TowerSource, WriteOptions, checked_media, export, merged
-from ..lab.calibrating import calibration_texts
+from ..convert import (
+    Conversion,
+    Destination,
+    Media,
+    Slice,
+    TowerSource,
+    WriteOptions,
+    checked_media,
+    export,
+    merged,
+    write_release,
+)
+from ..errors import InvalidArgument
+from ..lab.calibrating import calibration_texts, release_texts
 from ..lab.tuning.data import Data
 from ..lab.weighting import weighted
 from .arguments import Source
 from .loading import open_source
+from .model_card import CardWriter
 
 
 def convert_model(
@@ -22,6 +35,8 @@ def convert_model(
     calibrate: Data | None = None,
     calibration_tokens: int | None = None,
     size: int | str | None = None,
+    publish: str | Iterable[str] | None = None,
+    evaluate: Data | None = None,
     override_kv: Mapping[str, Any] | None = None,
     split_max_size: int | str | None = None,
     prune_layers: Iterable[int] | None = None,
@@ -43,6 +58,8 @@ def convert_model(
     calibrate: a text or conversations, as `finetune` takes them. Rounding errors are then corrected (GPTQ).
     calibration_tokens: the most tokens to take from that; by default 8,192.
     size: in place of `type`, the most bytes, or such as "2.2G". Each tensor then gets a type by its sensitivity.
+    publish: in place of `type`, several. `dest` becomes a folder with a GGUF of each, a model card and a Modelfile.
+    evaluate: the text for the card's figures; by default a part of `calibrate` that is held out.
     override_kv: GGUF metadata, or entries of config.json.
     split_max_size: the most that one file may hold, in bytes or such as "2G".
     prune_layers, ffn_widths, slice: as in `load`.
@@ -53,8 +70,16 @@ def convert_model(
     """
     destination = Destination(dest, force)
     slicing = Slice.checked(prune_layers, ffn_widths, slice)
-    options = WriteOptions.checked(destination.is_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
-    options = options.calibrated(destination.is_gguf, calibrate is not None, size)
+    to_gguf = destination.is_gguf or publish is not None
+    options = WriteOptions.checked(to_gguf, type, tensor_types, override_kv, imatrix, split_max_size)
+    if publish is None:
+        if evaluate is not None:
+            raise InvalidArgument("evaluate is for the model card of publish. To judge one file, use compare")
+        options = options.calibrated(to_gguf, calibrate is not None, size)
+    elif destination.is_gguf:
+        raise InvalidArgument(f"publish writes a folder, so {dest} must not end in .gguf")
+    else:
+        variants = options.published(publish, calibrate is not None, size)
     adapters = weighted(merge_lora, 1.0, "scale")
     given_media = checked_media(media)
     if not dry_run:  # a refusal should not have to wait for a download
@@ -63,5 +88,9 @@ def convert_model(
     checkpoint = open_source(source, revision)
     towers = TowerSource.of(checkpoint, given_media).all_to_convert({})
     checkpoint = merged(checkpoint, adapters, text_only=given_media is False)
-    texts = calibration_texts(checkpoint, calibrate, calibration_tokens)
-    return export(checkpoint, towers, destination, options, slicing, dry_run, texts)
+    if publish is None:
+        texts = calibration_texts(checkpoint, calibrate, calibration_tokens)
+        return export(checkpoint, towers, destination, options, slicing, dry_run, texts)
+    texts, measured = release_texts(checkpoint, calibrate, calibration_tokens, evaluate)
+    card = CardWriter(checkpoint.provenance, measured, is_held_out=evaluate is None, is_calibrated=texts is not None)
+    return write_release(checkpoint, towers, destination, variants, slicing, dry_run, texts, card.files)

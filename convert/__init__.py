@@ -14,11 +14,14 @@ from .destination import Destination, is_gguf_name
 from .fields import Fields
 from .from_model import as_transformers, snapshot, to_transformers
 from .gguf.imatrix import Collector
+from .hf.card import CARD, card_header, card_text
 from .hf.from_transformers import tokenizer_from_transformers
 from .hub.downloads import downloads, size_on_disk
 from .hub.removal import remove_download
 from .model_slice import live_slice
 from .options import WriteOptions
+from .provenance import HUB_URL, Provenance
+from .release import PLOT, Release, ReleasedModel, write_release
 from .selection import Selection
 from .slicing import Slice
 from .source import open_checkpoint
@@ -27,6 +30,9 @@ from .towers.checkpoint import kind_of, tower_of
 from .towers.source import Media, TowerSource, checked_media
 
 __all__ = [
+    "CARD",
+    "HUB_URL",
+    "PLOT",
     "Adapter",
     "Architecture",
     "Assumed",
@@ -43,6 +49,9 @@ __all__ = [
     "NameMap",
     "NamedSlice",
     "Placement",
+    "Provenance",
+    "Release",
+    "ReleasedModel",
     "Selection",
     "Slice",
     "Stored",
@@ -54,6 +63,8 @@ __all__ = [
     "as_transformers",
     "build_model",
     "build_tower",
+    "card_header",
+    "card_text",
     "check_fit",
     "check_weights",
     "checked_media",
@@ -79,4 +90,5 @@ __all__ = [
     "tokenizer_from_transformers",
     "tower_of",
     "warn",
+    "write_release",
 ]

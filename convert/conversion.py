@@ -1,6 +1,5 @@
 """Writes a checkpoint, or a slice of it, as GGUF or as a Hugging Face folder."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +16,8 @@ from .fitting import tensor_shapes
 from .gguf.export import plan_gguf
 from .hf.card import provenance_files
 from .hf.export import FolderPlan, closed_to_transformers, folder_files, plan_folder
-from .options import AS_Q8_0, WriteOptions
-from .output import OutputFile, OutputTensor
+from .options import WriteOptions
+from .output import OutputFile
 from .selection import Selection
 from .slicing import Slice
 from .towers.checkpoint import TowerCheckpoint
@@ -67,24 +66,21 @@ def export(
     name = destination.path.name
     plan = partial(plan_gguf, checkpoint=checkpoint, config=config, tensors=tensors)
     files = plan(name, options=options)
+    if texts and not options.size and not any(t.is_quantized_anew for file in files for t in file.tensors.values()):
+        raise InvalidArgument(
+            "the calibration would have no effect, since no matrix is being quantized. "
+            "Choose a type such as q4_k_m, and a source that does not have that type yet"
+        )
     projectors = [plan_projector(projector_name(name), towers, options.mix)] if towers else []
     if not dry_run:
         if not towers and architecture_of(config).tower_types:
             _require_no_projector(destination.path)
         destination.check([file.name for file in files + projectors], sources)  # before a calibration's long wait
-    with ExitStack() as stack:
-        if texts:
-            calibration = stack.enter_context(Calibration(texts, destination.path, partial(plan, options=AS_Q8_0)))
-            if options.size:
-                types = calibration.types_within(options.size, files, _adjustable(files, options))
-                files = plan(name, options=replace(options, types_for_size=types))
-            if not dry_run:
-                calibration.prepare(file.tensors for file in files)
+    with Calibration(texts, destination.path, plan) as calibration:
+        files = calibration.sized(name, files, options)
         result = summary(destination.folder / files[0].name, destination.folder, files + projectors)
         if not dry_run:
-            finished = [replace(file, tensors=calibration.rounded(file.tensors)) for file in files] if texts else files
-            destination.write(finished + projectors, sources)
-            del finished  # it maps the calibration's files, and Windows could not delete those
+            destination.write(calibration.rounded(files) + projectors, sources)
     return result
 
 
@@ -95,12 +91,6 @@ def summary(path: Path, folder: Path, files: list[OutputFile]) -> Conversion:
             source_type = tensor.parts[0].stored.type if tensor.parts else None
             tensors[name] = ConvertedTensor(tensor.shape, source_type, tensor.type, tensor.size)
     return Conversion(path, sum(file.size for file in files), tuple(folder / file.name for file in files), tensors)
-
-
-def _adjustable(files: list[OutputFile], options: WriteOptions) -> dict[str, OutputTensor]:
-    """In a plan in Q8_0, the tensors whose type a size may decide."""
-    tensors = {name: tensor for file in files for name, tensor in file.tensors.items() if tensor.type == "Q8_0"}
-    return {name: t for name, t in tensors.items() if not any(each.search(name) for each in options.tensor_types)}
 
 
 def _folder_files(

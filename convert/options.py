@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,21 @@ class WriteOptions:
         if self.mix:
             raise InvalidArgument("a size chooses each tensor's type, so give either a type or a size")
         return replace(self, is_calibrated=True, mix="q8_0", size=_byte_count("the size", size))
+
+    def published(self, mixes: object, has_text: bool, size: object) -> list["WriteOptions"]:
+        """The options of each model in a release: one for each of the mixes, and one for any size."""
+        if self.mix or self.imatrix:
+            raise InvalidArgument("publish names its own types, and goes with neither type nor imatrix")
+        listed = list(mixes) if isinstance(mixes, Iterable) and not isinstance(mixes, str) else [mixes]
+        names = [name.strip() for each in listed for name in str(each).split(",")]
+        variants = []
+        for mix in dict.fromkeys(_one_of("each type to publish", name, MIXES).lower() for name in names):
+            variants.append(replace(self, mix=mix, is_calibrated=has_text and MIXES[mix][0] not in DENSE_TYPES))
+        if size is not None:
+            variants.append(self.calibrated(True, has_text, size))
+        if not variants:
+            raise InvalidArgument("publish names no type")
+        return variants
 
     def chosen_types(self, matrices: Collection[str]) -> dict[str, str]:
         """The types that `tensor_types` gives to these names. The first pattern that matches counts."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..files.atomic_writes import staged
 from ..files.writing import explaining_write
 from ..kernels.unpack import block_size
-from .checkpoint import Stored
+from .checkpoint import DENSE_TYPES, Stored
 from .quantize.encode import encode
 from .selection import Selection
 
@@ -47,6 +47,10 @@ class OutputTensor:
     def is_copied(self) -> bool:
         """Whether the source's bytes are written as they are."""
         return all(part.stored.type == self.type and not (part.splits_blocks or part.update) for part in self.parts)
+
+    @property
+    def is_quantized_anew(self) -> bool:
+        return self.type not in DENSE_TYPES and not self.is_copied
 
     def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
         """For each block of rows, a function that reads and encodes it."""

@@ -15,6 +15,7 @@ from ..engine.options import Options
 from ..errors import InvalidArgument
 from ..errors.checks import check_int
 from ..model import Backbone
+from ..model.config import Purpose
 from ..runtime import Runtime
 from ..text.prompt import Prompt
 from ..text.reader import PromptReader
@@ -24,6 +25,7 @@ from .tuning.records import Record
 
 USUAL_TOKENS = 8192
 LEAST_TOKENS = 512
+_MEASURED = 4096  # tokens, for a model card
 _LONGEST_CONVERSATION = 2048  # tokens
 _WRITTEN_LENGTH = 256  # tokens
 _WRITTEN_AT_ONCE = 32  # texts
@@ -36,8 +38,29 @@ def calibration_texts(checkpoint: Checkpoint, data: Data | None, tokens: int | N
         if tokens is not None:
             raise InvalidArgument("calibration_tokens needs a text: pass --calibrate (in Python, calibrate=)")
         return None
+    return _calibration_of(checkpoint, _read_texts(checkpoint, data), tokens)
+
+
+def release_texts(
+    checkpoint: Checkpoint, data: Data | None, tokens: int | None, evaluated: Data | None
+) -> tuple[CalibrationTexts | None, list[list[int]]]:
+    """Those to calibrate with, and those to measure on. Without `evaluated`, up to a fifth of the data is held out."""
+    config = checkpoint.config
+    if evaluated is not None:
+        config.require_causal_lm("be measured on a text")
+        return calibration_texts(checkpoint, data, tokens), _spread(_read_texts(checkpoint, evaluated), _MEASURED)
+    if config.purpose is not Purpose.GENERATE:
+        return calibration_texts(checkpoint, data, tokens), []
+    if data is None:
+        raise InvalidArgument("a model card needs a text to measure on: pass --calibrate or --evaluate")
+    texts = _read_texts(checkpoint, data)
+    held_out = _spread(texts, min(_MEASURED, sum(map(len, texts)) // 5))
+    return _calibration_of(checkpoint, [text for text in texts if text not in held_out], tokens), held_out
+
+
+def _calibration_of(checkpoint: Checkpoint, texts: list[list[int]], tokens: int | None) -> CalibrationTexts:
     limit = USUAL_TOKENS if tokens is None else check_int("calibration_tokens", tokens, LEAST_TOKENS)
-    given = spread(read_texts(checkpoint, data), limit)
+    given = _spread(texts, limit)
     count = sum(map(len, given))
     if count < LEAST_TOKENS:
         raise InvalidArgument(
@@ -48,7 +71,7 @@ def calibration_texts(checkpoint: Checkpoint, data: Data | None, tokens: int | N
     return CalibrationTexts(given, partial(_written_texts, max(count, least_written)))
 
 
-def read_texts(checkpoint: Checkpoint, data: Data) -> list[list[int]]:
+def _read_texts(checkpoint: Checkpoint, data: Data) -> list[list[int]]:
     """Plain text in pieces, and conversations as the chat template lays them out."""
     config = checkpoint.config
     config.require_generation("be calibrated")
@@ -67,7 +90,7 @@ def read_texts(checkpoint: Checkpoint, data: Data) -> list[list[int]]:
     return [example.ids[: min(_LONGEST_CONVERSATION, config.context_length)].tolist() for example in examples]
 
 
-def spread(texts: list[list[int]], tokens: int) -> list[list[int]]:
+def _spread(texts: list[list[int]], tokens: int) -> list[list[int]]:
     """The texts, or a sample from all over them that just reaches so many tokens."""
     order = np.random.default_rng(0).permutation(len(texts))
     totals = np.cumsum([len(texts[index]) for index in order])

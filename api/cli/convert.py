@@ -28,7 +28,7 @@ _PASSED_ON: tuple[str, ...] = (
     "dry_run",
     "force",
 )
-_PASSED_ON += ("calibrate", "calibration_tokens", "size")
+_PASSED_ON += ("calibrate", "calibration_tokens", "size", "publish", "evaluate")
 
 
 def run(args: Namespace) -> None:
@@ -52,9 +52,10 @@ def run(args: Namespace) -> None:
     weights = sum(math.prod(tensor.shape) for tensor in result.tensors.values())
     bits = 8 * sum(tensor.size for tensor in result.tensors.values()) / weights
     files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
+    density = "" if args.publish else f", {bits:.2f} bits a weight"
     print(
         f"{'Would write' if args.dry_run else 'Wrote'} {result.path}: {readable_size(result.size)} "
-        f"({result.size:,} bytes){files}, {bits:.2f} bits a weight"
+        f"({result.size:,} bytes){files}{density}"
     )
 
 

@@ -5,15 +5,14 @@ it runs on the fast kernels, and it is mapped and not held in memory.
 The weights that are rounded are the source's own.
 """
 
-import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import xxhash
@@ -21,23 +20,22 @@ from torch import Tensor
 
 from ...errors import InvalidArgument, OutOfMemory
 from ...kernels import devices
-from ...kernels.memory import MappedFile
 from ...model import Backbone
+from ...model.heap import trim_heap
 from ...model.weights import Embedding, Matrix
 from ..architectures import gguf_format_of
 from ..build import Placement, build_model
-from ..checkpoint import Checkpoint, Stored
+from ..checkpoint import Checkpoint
 from ..gguf.read import read_gguf
 from ..gguf.write import ALIGNMENT
+from ..options import AS_Q8_0, WriteOptions
 from ..output import OutputFile, OutputTensor, aligned, write_files
-from ..quantize.blocks import FORMATS
-from ..selection import Selection
 from .budget import Choice, fitting_types, rounding_costs, within_budget
 from .gradients import HEAD_PATH, Gradients, measure_gradients
 from .layerwise import inputs_by_stage, stage_count
 from .matrices import rounded_rows
 from .texts import Row, packed
-from .workspace import Workspace, workspace_for
+from .workspace import FinishedTensor, Workspace, workspace_for
 
 _T = TypeVar("_T")
 Outputs = Mapping[str, OutputTensor]  # by GGUF's names
@@ -52,39 +50,59 @@ class CalibrationTexts:
     write_more: Callable[[Checkpoint, Backbone], list[list[int]]]  # the model's own, which keep it from overfitting
 
 
-class Calibration(ExitStack):
-    """A context manager, which starts no work until it is asked for a result. It serves any number of mixes."""
+class Planner(Protocol):
+    def __call__(self, name: str, *, options: WriteOptions) -> list[OutputFile]: ...
 
-    def __init__(
-        self, texts: CalibrationTexts, destination: Path, plan_copy: Callable[[str], list[OutputFile]]
-    ) -> None:
-        """plan_copy: plans the model as one Q8_0 file of that name."""
+
+class Calibration(ExitStack):
+    """A context manager, which starts no work until it is asked for a result. Without texts, it changes no plan."""
+
+    def __init__(self, texts: CalibrationTexts | None, destination: Path, plan: Planner) -> None:
+        """plan: gives the GGUF files of the model that is converted."""
         super().__init__()
         self._texts = texts
         self._destination = destination
-        self._plan_copy = plan_copy
+        self._plan = plan
 
-    def types_within(self, size: int, files: list[OutputFile], adjustable: Outputs) -> dict[str, str]:
-        """A type for each of the adjustable tensors, with which these files have at most `size` bytes."""
+    def sized(self, name: str, files: list[OutputFile], options: WriteOptions) -> list[OutputFile]:
+        """If the options have a size, those files planned again with the best types that fit it."""
+        if options.size is None:
+            return files
+        adjustable = {
+            key: tensor
+            for file in files
+            for key, tensor in file.tensors.items()
+            if tensor.type == "Q8_0" and not any(pattern.search(key) for pattern in options.tensor_types)
+        }
         sizes = {
-            name: {kind: _size(replace(tensor, type=kind)) for kind in fitting_types(tensor.shape[-1])}
-            for name, tensor in adjustable.items()
+            key: {kind: _size(replace(tensor, type=kind)) for kind in fitting_types(tensor.shape[-1])}
+            for key, tensor in adjustable.items()
         }
         fixed = sum(file.size for file in files) - sum(map(_size, adjustable.values()))
         least = fixed + sum(min(own.values()) for own in sizes.values())
-        if size < least:
-            raise InvalidArgument(f"this model needs a size of at least {least:,} bytes, not {size:,}")
+        if options.size < least:
+            raise InvalidArgument(f"this model needs a size of at least {least:,} bytes, not {options.size:,}")
+        gradients = self._gradients
         choices = {}
-        for name, tensor in _progress(adjustable.items(), "Trying types", "tensor"):
-            costs = self._costs(name, tensor)
-            choices[name] = [Choice(kind, own_size, costs[kind]) for kind, own_size in sizes[name].items()]
-        return within_budget(choices, size - fixed)
+        for key, tensor in _progress(adjustable.items(), "Trying types", "tensor"):
+            costs = self._costs(key, tensor, gradients)
+            choices[key] = [Choice(kind, size, costs[kind]) for kind, size in sizes[key].items()]
+        types = within_budget(choices, options.size - fixed)
+        return self._plan(name, options=replace(options, types_for_size=types))
 
-    def prepare(self, plans: Iterable[Outputs]) -> None:
-        """Rounds the matrices of all these plans in one pass over the layers, except those that are done already."""
+    def rounded(self, files: list[OutputFile]) -> list[OutputFile]:
+        """The files, with the finished bytes of each matrix that multiplies inputs. They may be of several mixes."""
+        if self._texts is None:
+            return files
+        self._round_all(files)
+        return [replace(file, tensors=file.tensors | self._finished(file.tensors)) for file in files]
+
+    def _round_all(self, files: list[OutputFile]) -> None:
+        """In one pass over the layers, and without the matrices that are done already."""
         pending: dict[str, dict[str, OutputTensor]] = defaultdict(dict)  # by path in the model, and then by type
-        for outputs in plans:
-            for path, (_, tensor) in self._correctable(outputs).items():
+        for file in files:
+            for path, name in self._correctable(file.tensors).items():
+                tensor = file.tensors[name]
                 if not self._workspace.path(_file_name(path, tensor.type)).exists():
                     pending[path][tensor.type] = tensor
         if not pending:
@@ -95,18 +113,16 @@ class Calibration(ExitStack):
             for path, calls in inputs.items():
                 if calls:
                     self._round(path, pending[path], calls, None if path == HEAD_PATH else token_weights[path])
-            self._release()
+                self._release()
 
-    def rounded(self, outputs: Outputs) -> dict[str, OutputTensor]:
-        """A plan that was prepared, with the finished bytes of each matrix that multiplies inputs."""
-        result = dict(outputs)
-        for path, (name, tensor) in self._correctable(outputs).items():
+    def _finished(self, outputs: Outputs) -> dict[str, OutputTensor]:
+        finished: dict[str, OutputTensor] = {}
+        for path, name in self._correctable(outputs).items():
+            tensor = outputs[name]
             kept = self._workspace.path(_file_name(path, tensor.type))
             if kept.exists():  # unless the model never calls it
-                file = MappedFile(kept)
-                data = file.values(0, tensor.size, torch.uint8).view(math.prod(tensor.shape[:-1]), -1)
-                result[name] = replace(tensor, parts=[Selection(tensor.parts[0].name, Stored(data, tensor.type, file))])
-        return result
+                finished[name] = FinishedTensor(tensor.shape, tensor.type, tensor.parts, path=kept)
+        return finished
 
     # What is computed once
 
@@ -116,9 +132,10 @@ class Calibration(ExitStack):
         self.callback(self._drop_model)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the result's own plan has given them
-            (copy,) = self._plan_copy(_COPY)
+            (copy,) = self._plan(_COPY, options=AS_Q8_0)
         path = workspace.scratch / _COPY
         write_files(path, [copy], is_folder=False)
+        assert self._texts is not None
         digest = xxhash.xxh3_128(f"{_METHOD} {self._texts.given}".encode())
         with path.open("rb") as file:
             while block := file.read(1 << 24):
@@ -143,19 +160,25 @@ class Calibration(ExitStack):
 
     @cached_property
     def _rows(self) -> list[Row]:
+        texts = self._texts
+        assert texts is not None
+
         def write() -> dict[str, Tensor]:
-            texts = self._texts.write_more(self._copy, self._model)
-            return {f"{number:09}": torch.tensor(text) for number, text in enumerate(texts)}
+            more = texts.write_more(self._copy, self._model)
+            return {f"{number:09}": torch.tensor(text) for number, text in enumerate(more)}
 
         written = self._workspace.tensors("texts", write)
-        return packed([*self._texts.given, *(written[name].tolist() for name in sorted(written))])
+        return packed([*texts.given, *(written[name].tolist() for name in sorted(written))])
 
     @cached_property
     def _gradients(self) -> Gradients:
-        def measure() -> dict[str, Tensor]:
-            return measure_gradients(self._model, _progress(self._rows, "Measuring", "text")).as_tensors()
+        def rows() -> Iterator[Row]:
+            for row in _progress(self._rows, "Measuring", "text"):
+                self._release()
+                yield row
 
-        return Gradients.from_tensors(self._workspace.tensors("gradients", measure))
+        kept = self._workspace.tensors("gradients", lambda: measure_gradients(self._model, rows()).as_tensors())
+        return Gradients.from_tensors(kept)
 
     @cached_property
     def _paths(self) -> dict[str, list[str]]:
@@ -175,12 +198,12 @@ class Calibration(ExitStack):
 
     # For one matrix
 
-    def _correctable(self, outputs: Outputs) -> dict[str, tuple[str, OutputTensor]]:
-        """By its path in the model, the name and the plan of each matrix that is quantized and multiplies inputs."""
+    def _correctable(self, outputs: Outputs) -> dict[str, str]:
+        """By its path in the model, the name of each matrix that is quantized and multiplies inputs."""
         return {
-            path: (name, tensor)
+            path: name
             for name, tensor in outputs.items()
-            if tensor.type in FORMATS and not tensor.is_copied and len(tensor.parts) == 1
+            if tensor.is_quantized_anew and len(tensor.parts) == 1
             for path in self._paths[name]
             if not isinstance(self._model.get_submodule(path), Embedding)
         }
@@ -194,9 +217,8 @@ class Calibration(ExitStack):
             for kind, rows in rounded_rows(matrix, list(by_type), calls, token_weights, experts, device):
                 files[kind].write(rows.numpy().data)
 
-    def _costs(self, name: str, tensor: OutputTensor) -> dict[str, float]:
+    def _costs(self, name: str, tensor: OutputTensor, gradients: Gradients) -> dict[str, float]:
         """Of each type. They are 0 for a tensor that the model does not use."""
-        gradients = self._gradients
         config = self._copy.config
         costs = dict.fromkeys(fitting_types(tensor.shape[-1]), 0.0)
         for path in self._paths[name]:
@@ -211,7 +233,9 @@ class Calibration(ExitStack):
         return costs
 
     def _release(self) -> None:
+        """Hands back the pages of the copy that were read, and the memory that was freed."""
         next(iter(self._copy.tensors.values())).release()
+        trim_heap()
 
 
 def _size(tensor: OutputTensor) -> int:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...errors import NumericalError
 from ...model import Backbone
+from ...model.heap import trimming_heap
 from ...model.weights import Embedding, Matrix, Routed
 from .texts import Row
 
@@ -46,21 +47,26 @@ class Gradients:
 def measure_gradients(model: Backbone, rows: Iterable[Row]) -> Gradients:
     """The model is the calibration's own, and is left frozen."""
     recorder = _Recorder()
-    matrices = {path: module for path, module in model.named_modules() if isinstance(module, Matrix)}
     generator = torch.Generator().manual_seed(0)
     model.requires_grad_(False).train()  # in which products with packed weights are fastest
     model.gradient_checkpointing = True
-    with torch.enable_grad():
-        for row in rows:
-            with ExitStack() as hooks:  # they are gone when the backward pass runs each layer again
-                for path, module in matrices.items():
-                    hooks.enter_context(module.register_forward_hook(partial(recorder.watch, path)))
-                hidden = row.hidden_states(model)[0]
-                gradient = torch.cat([_head_gradient(model, part, generator) for part in hidden.split(_LOGIT_ROWS)])
-            hidden.backward(gradient)
+    for row in rows:
+        with trimming_heap(model, len(row.positions)):
+            _backpropagate(model, row, recorder, generator)
     model.gradient_checkpointing = False
     model.eval()
     return recorder.result()
+
+
+@torch.enable_grad()
+def _backpropagate(model: Backbone, row: Row, recorder: "_Recorder", generator: torch.Generator) -> None:
+    with ExitStack() as hooks:  # they are gone when the backward pass runs each layer again
+        for path, module in model.named_modules():
+            if isinstance(module, Matrix):
+                hooks.enter_context(module.register_forward_hook(partial(recorder.watch, path)))
+        hidden = row.hidden_states(model)[0]
+        gradient = torch.cat([_head_gradient(model, part, generator) for part in hidden.split(_LOGIT_ROWS)])
+    hidden.backward(gradient)
 
 
 def _head_gradient(model: Backbone, hidden: Tensor, generator: torch.Generator) -> Tensor:

@@ -5,16 +5,40 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ...errors import FileAccessError
 from ...files.locks import Busy, locked
 from ...files.writing import explaining_write
+from ..checkpoint import Stored
+from ..output import OutputTensor
 
+_BYTES_AT_ONCE = 1 << 22
 _log = logging.getLogger("gemma3n.convert")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FinishedTensor(OutputTensor):
+    """Its bytes are in a file of the workspace."""
+
+    path: Path
+
+    def steps(self, name: str) -> Iterator[Callable[[], Stored]]:
+        return (partial(self._read, start) for start in range(0, self.size, _BYTES_AT_ONCE))
+
+    def _read(self, start: int) -> Stored:
+        count = min(_BYTES_AT_ONCE, self.size - start)
+        data = np.fromfile(self.path, np.uint8, count, offset=start)
+        if len(data) < count:
+            raise FileAccessError(f"{self.path} is cut short. Delete it, and convert again")
+        return Stored(torch.from_numpy(data), self.type)
 
 
 class Workspace:

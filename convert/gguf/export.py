@@ -51,12 +51,12 @@ def plan_gguf(
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
         outputs = _weighted(outputs, imatrix, set(checkpoint.unused))
-    _check_quantizing(outputs, options)
+    _check_quantizing(outputs)
 
     metadata = _metadata(checkpoint, config, outputs, options.mix)
     if options.size:
         metadata["general.file_type"] = _file_type(outputs)
-    if options.is_calibrated:
+    if options.is_calibrated and any(tensor.is_quantized_anew for tensor in outputs.values()):
         metadata["quantize.method"] = "GPTQ"
     if imatrix:
         metadata |= imatrix.metadata()
@@ -139,13 +139,8 @@ def _weighted(outputs: dict[str, OutputTensor], imatrix: ImportanceMatrix, unuse
     return {name: replace(t, importance=found.get(name)) for name, t in outputs.items()}
 
 
-def _check_quantizing(outputs: dict[str, OutputTensor], options: WriteOptions) -> None:
-    quantized = [tensor for tensor in outputs.values() if tensor.type not in DENSE_TYPES and not tensor.is_copied]
-    if options.is_calibrated and not (quantized or options.size):
-        raise InvalidArgument(
-            "the calibration would have no effect, since no matrix is being quantized. "
-            "Choose a type such as q4_k_m, and a source that does not have that type yet"
-        )
+def _check_quantizing(outputs: dict[str, OutputTensor]) -> None:
+    quantized = [tensor for tensor in outputs.values() if tensor.is_quantized_anew]
     libgguf_types = {tensor.type for tensor in quantized if needs_libgguf(tensor.type)}
     if libgguf_types and not has_libgguf():
         raise InvalidArgument(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...model import Backbone
+from ...model.heap import trimming_heap
 from ...model.loss import IGNORED
 from .examples import Example
-from .memory import trimming_heap
 
 _TOKENS_AT_ONCE = 512  # short examples share a pass, because each pass unpacks every matrix
 

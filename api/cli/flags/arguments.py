@@ -132,9 +132,9 @@ def _parser() -> argparse.ArgumentParser:
     imatrix.add_argument("--force", action="store_true", help="replace that file if it exists")
     _add_model(imatrix)
 
-    compare = command("compare", "measure how far one model's predictions are from another's")
+    compare = command("compare", "measure how far models' predictions are from a reference's")
     compare.add_argument("a", metavar="A", help=f"the reference: {_SOURCES}")
-    compare.add_argument("b", metavar="B", help="the model to judge")
+    compare.add_argument("b", metavar="B", nargs="+", help="the models to judge")
     _add_text(compare)
     compare.add_argument("--layers", action="store_true", help="also show the error in each layer's output")
     compare.add_argument("--json", action="store_true", help="print JSON")
@@ -210,6 +210,18 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
         "--calibration-tokens", type=positive, metavar="N", help="the most tokens to take from those (default: 8192)"
     )
     command.add_argument("--size", help="with --calibrate, choose each tensor's type to fit this size, such as 2.2G")
+    command.add_argument(
+        "--publish",
+        action="append",
+        metavar="TYPES",
+        help="make DEST a folder to upload, with these types, such as q8_0,q4_k_m, a model card and a Modelfile",
+    )
+    command.add_argument(
+        "--evaluate",
+        action="append",
+        metavar="FILE",
+        help="the text for the card's figures (default: a part of the calibration's that is held out)",
+    )
     command.add_argument(
         "--override-kv",
         type=key_and_value,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ...model import Backbone
+from .backbone import Backbone
 
 _WORTH_TRIMMING = 1 << 17  # the fewest values in one hidden state
 _TRIMMED_AT_ONCE = 1 << 21  # values in the hidden states of all the layers between two trims
@@ -20,14 +20,19 @@ def trimming_heap(model: Backbone, tokens: int) -> Iterator[None]:
     aligned blocks of the same size. Without this, each layer of E2B keeps about 130 MB of them for 256 tokens.
     Pages that were handed back cost a fault each, so it waits until a few layers' worth have gathered.
     """
-    trim = _malloc_trim()
     hidden_values = tokens * model.config.hidden_size
     with ExitStack() as hooks:
-        if trim and model.device.type == "cpu" and hidden_values >= _WORTH_TRIMMING:
+        if _malloc_trim() and model.device.type == "cpu" and hidden_values >= _WORTH_TRIMMING:
             stride = max(1, _TRIMMED_AT_ONCE // hidden_values)
             for layer in model.layers[::stride]:
-                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: trim(ctypes.c_size_t(0))))
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: trim_heap()))
         yield
+
+
+def trim_heap() -> None:
+    trim = _malloc_trim()
+    if trim:
+        trim(ctypes.c_size_t(0))
 
 
 @cache

@@ -70,7 +70,7 @@ class CardWriter:
         return "\n".join([*facts, f"- Quantized by gemma3n{rounding}"])
 
     def _method(self, results: list[Comparison]) -> str:
-        text = "a part of the calibration's text that it did not use" if self.is_held_out else "a separate text"
+        text = "text that was held out of the calibration" if self.is_held_out else "a separate text"
         return (
             f"The figures compare each file's predictions with the source's, whose perplexity is "
             f"{results[0].perplexity_a:.2f}. They are from {results[0].tokens:,} tokens of {text}. "
@@ -99,7 +99,12 @@ def _table(release: Release, results: list[Comparison]) -> str:
 
 def _usage(release: Release) -> str:
     file = release.default.path.name
-    commands = f"```sh\ngemma3n chat -m {file}\nllama-cli -m {file}\nollama create my-model -f Modelfile\n```"
+    lines = [f"gemma3n serve -m {file}"]
+    if release.is_portable:
+        lines += [f"llama-cli -m {file}", "ollama create my-model -f Modelfile"]
+    commands = "\n".join(["```sh", *lines, "```"])
+    if not release.is_portable:
+        commands += "\n\nllama.cpp and Ollama do not run this model's architecture."
     if release.projector is None:
         return commands
     return f"{commands}\n\n`{release.projector}` has the towers for images and sound. Keep it beside any of the files."

@@ -76,7 +76,7 @@ def export(
         if not towers and architecture_of(config).tower_types:
             _require_no_projector(destination.path)
         destination.check([file.name for file in files + projectors], sources)  # before a calibration's long wait
-    with Calibration(texts, destination.path, plan) as calibration:
+    with Calibration(texts, destination.path, plan, dry_run) as calibration:
         files = calibration.sized(name, files, options)
         result = summary(destination.folder / files[0].name, destination.folder, files + projectors)
         if not dry_run:

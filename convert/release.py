@@ -13,11 +13,13 @@ from typing import NamedTuple
 from ..errors import InvalidArgument
 from ..files.atomic_writes import staged
 from ..files.writing import check_replaceable, explaining_write
+from .architectures import ONLY_HERE
 from .calibration.calibration import Calibration, CalibrationTexts, Planner
 from .checkpoint import Checkpoint, model_name
 from .conversion import Conversion, summary, without_fillers
 from .destination import Destination
 from .gguf.export import plan_gguf
+from .gguf.file import GGUFFile
 from .gguf.read import read_gguf
 from .hf.card import CARD, notice_files
 from .hub.choice import quant_rank
@@ -46,6 +48,7 @@ class Release(NamedTuple):
     models: list[ReleasedModel]
     default: ReleasedModel
     projector: str | None
+    is_portable: bool  # whether llama.cpp and Ollama run it
 
 
 def write_release(
@@ -77,10 +80,11 @@ def write_release(
             size = sum(file.size for file in own)
             models[label] = ReleasedModel(label, folder / own[0].name, size, 8 * size / weights)
         projector = projectors[0].name if projectors else None
+        is_portable = not GGUFFile(models[default].path).fields.get("general.architecture", str).endswith(ONLY_HERE)
         with _reference(checkpoint, cut, plan, folder) as reference:
-            return describe(Release(name, reference, list(models.values()), models[default], projector))
+            return describe(Release(name, reference, list(models.values()), models[default], projector, is_portable))
 
-    with Calibration(texts, destination.path, plan) as calibration:
+    with Calibration(texts, destination.path, plan, dry_run) as calibration:
         for label, options in by_label.items():
             plans[label] = calibration.sized(f"{name}-{label}.gguf", plans[label], options)
         files = [file for own in plans.values() for file in own]

@@ -57,11 +57,12 @@ class Planner(Protocol):
 class Calibration(ExitStack):
     """A context manager, which starts no work until it is asked for a result. Without texts, it changes no plan."""
 
-    def __init__(self, texts: CalibrationTexts | None, destination: Path, plan: Planner) -> None:
+    def __init__(self, texts: CalibrationTexts | None, destination: Path, plan: Planner, dry_run: bool) -> None:
         """plan: gives the GGUF files of the model that is converted."""
         super().__init__()
         self._texts = texts
-        self._destination = destination
+        # A dry run has a workspace of its own, or it would clear that of an interrupted conversion.
+        self._destination = destination.with_name(f"dry-run-{destination.name}") if dry_run else destination
         self._plan = plan
 
     def sized(self, name: str, files: list[OutputFile], options: WriteOptions) -> list[OutputFile]:

@@ -56,7 +56,7 @@ def convert_model(
     tensor_types: a type for the matrices whose names match each regular expression.
     imatrix: an importance matrix, from `gemma3n imatrix` or from llama.cpp.
     calibrate: a text or conversations, as `finetune` takes them. Rounding errors are then corrected (GPTQ).
-    calibration_tokens: the most tokens to take from that; by default 8,192.
+    calibration_tokens: about how many tokens to take from that; by default 8,192.
     size: in place of `type`, the most bytes, or such as "2.2G". Each tensor then gets a type by its sensitivity.
     publish: in place of `type`, several. `dest` becomes a folder with a GGUF of each, a model card and a Modelfile.
     evaluate: the text for the card's figures; by default a part of `calibrate` that is held out.
@@ -92,5 +92,5 @@ def convert_model(
         texts = calibration_texts(checkpoint, calibrate, calibration_tokens)
         return export(checkpoint, towers, destination, options, slicing, dry_run, texts)
     texts, measured = release_texts(checkpoint, calibrate, calibration_tokens, evaluate)
-    card = CardWriter(checkpoint.provenance, measured, is_held_out=evaluate is None, is_calibrated=texts is not None)
+    card = CardWriter(measured, is_held_out=evaluate is None)
     return write_release(checkpoint, towers, destination, variants, slicing, dry_run, texts, card.files)

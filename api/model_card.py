@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..convert import CARD, HUB_URL, PLOT, Placement, Provenance, Release, card_header, card_text
+from ..convert import CARD, HUB_URL, PLOT, Placement, Release, card_header, card_text
 from ..errors import MissingExtra
 from ..kernels import devices
 from ..runtime import Runtime
@@ -16,10 +16,8 @@ from .loading import load
 
 @dataclass(frozen=True)
 class CardWriter:
-    provenance: Provenance
     texts: list[list[int]]  # to measure on; none for a model that predicts no plain text
     is_held_out: bool  # whether those are a part of the calibration's text
-    is_calibrated: bool
 
     def __post_init__(self) -> None:
         if self.texts:
@@ -27,11 +25,11 @@ class CardWriter:
 
     def files(self, release: Release) -> dict[str, bytes]:
         results = self._measured(release) if self.texts else []
-        sections = [f"# {release.name} in GGUF", self._origin(), _table(release, results)]
+        sections = [f"# {release.name} in GGUF", _origin(release), _table(release, results)]
         if results:
             sections += [f"![KL divergence against size]({PLOT})", self._method(results)]
         sections += ["## Use", _usage(release)]
-        card = card_text(self._header(), "\n" + "\n\n".join(sections) + "\n")
+        card = card_text(_header(release), "\n" + "\n\n".join(sections) + "\n")
         return {CARD: card.encode()} | ({PLOT: _plot(release, results)} if results else {})
 
     def _measured(self, release: Release) -> list[Comparison]:
@@ -46,36 +44,45 @@ class CardWriter:
                     results += compare(reference, [lm], self.texts)
         return results
 
-    def _header(self) -> dict[str, Any]:
-        """The hub lists a quantization under the model that it was made from, and not under that one's base."""
-        header = card_header(self.provenance)
-        if self.provenance.source_url.startswith(HUB_URL):
-            header["base_model"] = [self.provenance.source_url.removeprefix(HUB_URL)]
-            header["base_model_relation"] = "quantized"
-        return header | {"tags": ["gguf"]}
-
-    def _origin(self) -> str:
-        provenance = self.provenance
-        facts = []
-        if provenance.source_url:
-            facts.append(f"- Converted from {_code(provenance.source_url)}")
-        if provenance.base_models:
-            facts.append(f"- Trained from {', '.join(map(_code, provenance.base_models))}")
-        terms = [
-            _code(each) for each in (provenance.license_name or provenance.license, provenance.license_link) if each
-        ]
-        terms += [f"[{name}]({name})" for name in provenance.notices]
-        facts.append(f"- Licence: {', '.join(terms) or 'the source states none'}")
-        rounding = ", with GPTQ on a calibration text" if self.is_calibrated else ""
-        return "\n".join([*facts, f"- Quantized by gemma3n{rounding}"])
-
     def _method(self, results: list[Comparison]) -> str:
-        text = "text that was held out of the calibration" if self.is_held_out else "a separate text"
+        text = "text that was held out of the calibration" if self.is_held_out else "a text that was chosen for this"
         return (
             f"The figures compare each file's predictions with the source's, whose perplexity is "
             f"{results[0].perplexity_a:.2f}. They are from {results[0].tokens:,} tokens of {text}. "
             "The KL divergence is the mean in nats, with its standard error, and lower is better."
         )
+
+
+def _header(release: Release) -> dict[str, Any]:
+    """The hub lists a quantization under the model that it was made from, and not under that one's base."""
+    provenance = release.reference.provenance
+    header = card_header(provenance)
+    if provenance.source_url.startswith(HUB_URL):
+        header["base_model"] = [provenance.source_url.removeprefix(HUB_URL)]
+    if _is_plain_copy(release):
+        header["base_model_relation"] = "quantized"
+    return header | {"tags": ["gguf"]}
+
+
+def _is_plain_copy(release: Release) -> bool:
+    """Whether its weights are those of a model on the hub. A local source may have been trained since."""
+    return bool(release.reference.repository) and not release.is_changed
+
+
+def _origin(release: Release) -> str:
+    provenance = release.reference.provenance
+    facts = []
+    if provenance.source_url:
+        facts.append(f"{'Converted' if _is_plain_copy(release) else 'Derived'} from {_code(provenance.source_url)}")
+    if release.is_changed:
+        facts.append("Sliced, or merged with an adapter. Below, the source is the model after that change")
+    if provenance.base_models:
+        facts.append(f"Trained from {', '.join(map(_code, provenance.base_models))}")
+    terms = [_code(each) for each in (provenance.license_name or provenance.license, provenance.license_link) if each]
+    terms += [f"[{name}]({name})" for name in provenance.notices]
+    facts.append(f"Licence: {', '.join(terms) or 'the source states none'}")
+    facts.append("Written by gemma3n" + (", with GPTQ on a calibration text" if release.is_calibrated else ""))
+    return "\n".join(f"- {fact}" for fact in facts)
 
 
 def _code(text: str) -> str:
@@ -100,10 +107,12 @@ def _table(release: Release, results: list[Comparison]) -> str:
 def _usage(release: Release) -> str:
     file = release.default.path.name
     lines = [f"gemma3n serve -m {file}"]
-    if release.is_portable:
-        lines += [f"llama-cli -m {file}", "ollama create my-model -f Modelfile"]
+    if release.runs_in_llama_cpp:
+        lines.append(f"llama-cli -m {file}")
+    if release.runs_in_llama_cpp and not release.is_split:
+        lines.append("ollama create my-model -f Modelfile")
     commands = "\n".join(["```sh", *lines, "```"])
-    if not release.is_portable:
+    if not release.runs_in_llama_cpp:
         commands += "\n\nllama.cpp and Ollama do not run this model's architecture."
     if release.projector is None:
         return commands

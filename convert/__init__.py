@@ -20,7 +20,7 @@ from .hub.downloads import downloads, size_on_disk
 from .hub.removal import remove_download
 from .model_slice import live_slice
 from .options import WriteOptions
-from .provenance import HUB_URL, Provenance
+from .provenance import HUB_URL
 from .release import PLOT, Release, ReleasedModel, write_release
 from .selection import Selection
 from .slicing import Slice
@@ -49,7 +49,6 @@ __all__ = [
     "NameMap",
     "NamedSlice",
     "Placement",
-    "Provenance",
     "Release",
     "ReleasedModel",
     "Selection",

@@ -71,12 +71,12 @@ def export(
             "the calibration would have no effect, since no matrix is being quantized. "
             "Choose a type such as q4_k_m, and a source that does not have that type yet"
         )
-    projectors = [plan_projector(projector_name(name), towers, options.mix)] if towers else []
+    projectors = [plan_projector(projector_name(name), towers, options.mix, checkpoint.provenance)] if towers else []
     if not dry_run:
         if not towers and architecture_of(config).tower_types:
-            _require_no_projector(destination.path)
+            require_no_projector(destination.path)
         destination.check([file.name for file in files + projectors], sources)  # before a calibration's long wait
-    with Calibration(texts, destination.path, plan, dry_run) as calibration:
+    with Calibration(texts, destination.path, plan, options, dry_run) as calibration:
         files = calibration.sized(name, files, options)
         result = summary(destination.folder / files[0].name, destination.folder, files + projectors)
         if not dry_run:
@@ -124,7 +124,7 @@ def _only_for_gemma3n(folder: FolderPlan, is_chosen: bool) -> FolderPlan:
     return closed_to_transformers(folder)
 
 
-def _require_no_projector(model: Path) -> None:
+def require_no_projector(model: Path) -> None:
     projector = model.with_name(projector_name(model.name))
     if projector.exists():
         raise FileAccessError(

@@ -47,6 +47,10 @@ class WriteOptions:
             raise InvalidArgument("a folder holds only f32, f16 or bf16. To quantize, end the destination in .gguf")
         return options
 
+    @classmethod
+    def plain(cls, mix: str | None, overrides: dict[str, Any]) -> "WriteOptions":
+        return cls(mix, {}, overrides, None, None)
+
     def calibrated(self, to_gguf: bool, has_text: bool, size: object) -> "WriteOptions":
         """With the options `calibrate` and `size`."""
         if not has_text:
@@ -90,9 +94,6 @@ class WriteOptions:
                 )
             chosen = dict.fromkeys(names, kind) | chosen
         return chosen
-
-
-AS_Q8_0 = WriteOptions("q8_0", {}, {}, None, None)
 
 
 def _one_of(what: str, value: object, names: Collection[str]) -> str:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InvalidArgument
 from ..files.atomic_writes import staged
@@ -16,12 +17,12 @@ from ..files.writing import check_replaceable, explaining_write
 from .architectures import ONLY_HERE
 from .calibration.calibration import Calibration, CalibrationTexts, Planner
 from .checkpoint import Checkpoint, model_name
-from .conversion import Conversion, summary, without_fillers
+from .conversion import Conversion, require_no_projector, summary, without_fillers
 from .destination import Destination
 from .gguf.export import plan_gguf
 from .gguf.file import GGUFFile
-from .gguf.read import read_gguf
-from .hf.card import CARD, notice_files
+from .gguf.read import SHARD_NAME, read_gguf
+from .hf.card import CARD
 from .hub.choice import quant_rank
 from .ollama.modelfile import modelfile
 from .options import WriteOptions
@@ -32,7 +33,6 @@ from .towers.projector import plan_projector, projector_name
 
 PLOT = "quality.png"
 _MODELFILE = "Modelfile"
-_UNCHANGED = WriteOptions(None, {}, {}, None, None)
 
 
 class ReleasedModel(NamedTuple):
@@ -44,11 +44,14 @@ class ReleasedModel(NamedTuple):
 
 class Release(NamedTuple):
     name: str
-    reference: Checkpoint  # the source, sliced and merged as the models are
+    reference: Checkpoint  # the source, with the same slice, adapters and overrides as the models
     models: list[ReleasedModel]
     default: ReleasedModel
     projector: str | None
-    is_portable: bool  # whether llama.cpp and Ollama run it
+    runs_in_llama_cpp: bool
+    is_split: bool
+    is_calibrated: bool
+    is_changed: bool  # whether the reference differs from the source
 
 
 def write_release(
@@ -67,58 +70,86 @@ def write_release(
     name = _plain_name(checkpoint.path)
     weights = sum(math.prod(tensor.shape) for tensor in tensors.values())
     by_label = {_label(options, weights): options for options in variants}
-    plans = {label: plan(f"{name}-{label}.gguf", options=options) for label, options in by_label.items()}
-    projectors = [plan_projector(projector_name(f"{name}.gguf"), towers, None)] if towers else []
-    notices = [OutputFile(*each) for each in notice_files(checkpoint.provenance, destination.path).items()]
-    default = min(plans, key=quant_rank)
+    first_plans = {label: plan(f"{name}-{label}.gguf", options=options) for label, options in by_label.items()}
+    projector = projector_name(f"{name}.gguf")
+    projectors = [plan_projector(projector, towers, None, checkpoint.provenance)] if towers else []
+    notices = [OutputFile(file, text.encode(errors="replace")) for file, text in checkpoint.provenance.notices.items()]
+    default = min(by_label, key=quant_rank)
     if not dry_run:
-        _check(destination, checkpoint, [file for files in plans.values() for file in files] + projectors)
+        _check(destination, checkpoint, [*chain(*first_plans.values()), *projectors, *notices])
+        if not towers:
+            require_no_projector(destination.path / f"{name}.gguf")
 
-    def measure(folder: Path) -> dict[str, bytes]:
-        models = {}
-        for label, own in plans.items():
-            size = sum(file.size for file in own)
-            models[label] = ReleasedModel(label, folder / own[0].name, size, 8 * size / weights)
-        projector = projectors[0].name if projectors else None
-        is_portable = not GGUFFile(models[default].path).fields.get("general.architecture", str).endswith(ONLY_HERE)
-        with _reference(checkpoint, cut, plan, folder) as reference:
-            return describe(Release(name, reference, list(models.values()), models[default], projector, is_portable))
+    with Calibration(texts, destination.path, plan, variants[0], dry_run) as calibration:
+        plans = {
+            label: calibration.sized(f"{name}-{label}.gguf", first_plans[label], options)
+            for label, options in by_label.items()
+        }
+        files = list(chain(*plans.values()))
 
-    with Calibration(texts, destination.path, plan, dry_run) as calibration:
-        for label, options in by_label.items():
-            plans[label] = calibration.sized(f"{name}-{label}.gguf", plans[label], options)
-        files = [file for own in plans.values() for file in own]
-        others = [*projectors, *notices, OutputFile(_MODELFILE, modelfile(plans[default][0].name, checkpoint).encode())]
+        def describe_written(folder: Path) -> dict[str, bytes]:
+            models = {}
+            for label, own in plans.items():
+                size = sum(file.size for file in own)
+                models[label] = ReleasedModel(label, folder / own[0].name, size, 8 * size / weights)
+            path = models[default].path
+            with _reference(checkpoint, cut, plan, variants[0].overrides, folder) as reference:
+                release = Release(
+                    name=name,
+                    reference=reference,
+                    models=list(models.values()),
+                    default=models[default],
+                    projector=projector if towers else None,
+                    runs_in_llama_cpp=not GGUFFile(path).fields.get("general.architecture", str).endswith(ONLY_HERE),
+                    is_split=len(plans[default]) > 1,
+                    is_calibrated=bool(texts) and any(t.is_quantized_anew for f in files for t in f.tensors.values()),
+                    is_changed=bool(checkpoint.updates) or config != checkpoint.config,
+                )
+                return describe(release) | {_MODELFILE: modelfile(path.name, reference).encode()}
+
+        others = projectors + notices
         if not dry_run:
-            others += _write(destination, calibration.rounded(files) + others, measure)
+            earlier = _earlier_models(destination.path, name, plans)
+            others += _write(destination, calibration.rounded(files) + others, describe_written, earlier)
     everything = summary(destination.path, destination.path, files + others)
     return replace(everything, tensors=summary(destination.path, destination.path, plans[default] + projectors).tensors)
 
 
 def _write(
-    destination: Destination, files: list[OutputFile], measure: Callable[[Path], dict[str, bytes]]
+    destination: Destination,
+    files: list[OutputFile],
+    describe: Callable[[Path], dict[str, bytes]],
+    obsolete: list[Path],
 ) -> list[OutputFile]:
-    """The files appear together with those that `measure` makes from them, which are returned."""
+    """The files appear together with those that `describe` makes from them, which are returned."""
     with explaining_write(destination.given):
         destination.path.parent.mkdir(parents=True, exist_ok=True)
         with staged(destination.path, alone=True) as stage:
             write_files(stage.new / files[0].name, files, is_folder=False)
-            described = [OutputFile(*each) for each in measure(stage.new).items()]
+            described = [OutputFile(*each) for each in describe(stage.new).items()]
             write_files(stage.new / CARD, described, is_folder=False)
-            stage.commit(destination.path, [file.name for file in described + files])
+            stage.commit(destination.path, [file.name for file in described + files], obsolete)
     return described
 
 
+def _earlier_models(folder: Path, name: str, labels: Collection[str]) -> list[Path]:
+    """The files of those types, in any number of shards."""
+    names = {f"{name}-{label}.gguf" for label in labels}
+    return [path for path in sorted(folder.glob("*.gguf")) if SHARD_NAME.sub(r"\1.gguf", path.name) in names]
+
+
 @contextmanager
-def _reference(checkpoint: Checkpoint, cut: Slice, plan: Planner, folder: Path) -> Iterator[Checkpoint]:
-    if not checkpoint.updates:
+def _reference(
+    checkpoint: Checkpoint, cut: Slice, plan: Planner, overrides: dict[str, Any], stage: Path
+) -> Iterator[Checkpoint]:
+    if not (checkpoint.updates or overrides):
         yield cut.apply(checkpoint)
         return
-    # A merged model exists only once it is written.
-    with TemporaryDirectory(dir=folder.parent.parent, prefix=".", ignore_cleanup_errors=True) as scratch:
-        path = Path(scratch) / "merged.gguf"
-        write_files(path, plan(path.name, options=_UNCHANGED), is_folder=False)
-        yield read_gguf(path)
+    # Adapters and overrides take effect only as a file is written.
+    with TemporaryDirectory(dir=stage, ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch) / "reference.gguf"
+        write_files(path, plan(path.name, options=WriteOptions.plain(None, overrides)), is_folder=False)
+        yield replace(read_gguf(path), repository=checkpoint.repository)
 
 
 def _plain_name(source: Path) -> str:

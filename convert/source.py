@@ -10,6 +10,7 @@ from .checkpoint import Checkpoint
 from .diagnose import diagnose
 from .gguf.file import GGUFFile, is_gguf
 from .gguf.read import SHARD_NAME, read_gguf, side_file_kind
+from .hf.card import folder_provenance
 from .hf.read import CONFIG, read_folder
 from .hf.shards import INDEX, WEIGHTS
 from .hub.cache import address
@@ -18,7 +19,6 @@ from .hub.names import parse_hub_name
 from .hub.short_names import full_name
 from .ollama.read import read_ollama
 from .ollama.store import find_manifest
-from .provenance import HUB_URL
 
 _AN_ADAPTER = "a LoRA adapter, not a language model. Pass the model that it adapts, with --lora or convert's --base"
 
@@ -51,10 +51,12 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     except PermissionError as error:
         raise FileAccessError(f"cannot read {error.filename}: {error.strerror}") from None
+    if name is None:
+        return checkpoint
     provenance = checkpoint.provenance
-    if name and not provenance.source_url:
-        provenance = replace(provenance, source_url=HUB_URL + name.repo)
-    return replace(checkpoint, repository=repository, provenance=provenance)
+    if checkpoint.format == "GGUF":  # its repository may say more than the file does
+        provenance = provenance.completed(folder_provenance(path.parent))
+    return replace(checkpoint, repository=repository, provenance=provenance.from_repository(name.repo))
 
 
 def _looks_like_gguf(path: Path) -> bool:

@@ -26,14 +26,14 @@ from .tuning.records import Record
 USUAL_TOKENS = 8192
 LEAST_TOKENS = 512
 _MEASURED = 4096  # tokens, for a model card
-_LONGEST_CONVERSATION = 2048  # tokens
+_LONGEST_CONVERSATION = 1024  # tokens. The backward pass needs memory in step with it
 _WRITTEN_LENGTH = 256  # tokens
 _WRITTEN_AT_ONCE = 32  # texts
 _SOURCE_LENGTH = 600  # characters, for an encoder-decoder
 
 
 def calibration_texts(checkpoint: Checkpoint, data: Data | None, tokens: int | None) -> CalibrationTexts | None:
-    """tokens: the most to take from the data."""
+    """tokens: about how many to take from the data."""
     if data is None:
         if tokens is not None:
             raise InvalidArgument("calibration_tokens needs a text: pass --calibrate (in Python, calibrate=)")
@@ -44,7 +44,7 @@ def calibration_texts(checkpoint: Checkpoint, data: Data | None, tokens: int | N
 def release_texts(
     checkpoint: Checkpoint, data: Data | None, tokens: int | None, evaluated: Data | None
 ) -> tuple[CalibrationTexts | None, list[list[int]]]:
-    """Those to calibrate with, and those to measure on. Without `evaluated`, up to a fifth of the data is held out."""
+    """Those to calibrate with, and those to measure on. Without `evaluated`, about a fifth of the data is held out."""
     config = checkpoint.config
     if evaluated is not None:
         config.require_causal_lm("be measured on a text")
@@ -55,7 +55,10 @@ def release_texts(
         raise InvalidArgument("a model card needs a text to measure on: pass --calibrate or --evaluate")
     texts = _read_texts(checkpoint, data)
     held_out = _spread(texts, min(_MEASURED, sum(map(len, texts)) // 5))
-    return _calibration_of(checkpoint, [text for text in texts if text not in held_out], tokens), held_out
+    others = [text for text in texts if text not in held_out]
+    if sum(map(len, others)) < LEAST_TOKENS <= sum(map(len, texts)):
+        raise InvalidArgument("the text is too short to hold a part of it out for the card. Give more, or --evaluate")
+    return _calibration_of(checkpoint, others, tokens), held_out
 
 
 def _calibration_of(checkpoint: Checkpoint, texts: list[list[int]], tokens: int | None) -> CalibrationTexts:

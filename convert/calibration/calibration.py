@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -28,7 +29,7 @@ from ..build import Placement, build_model
 from ..checkpoint import Checkpoint
 from ..gguf.read import read_gguf
 from ..gguf.write import ALIGNMENT
-from ..options import AS_Q8_0, WriteOptions
+from ..options import WriteOptions
 from ..output import OutputFile, OutputTensor, aligned, write_files
 from .budget import Choice, fitting_types, rounding_costs, within_budget
 from .gradients import HEAD_PATH, Gradients, measure_gradients
@@ -57,13 +58,16 @@ class Planner(Protocol):
 class Calibration(ExitStack):
     """A context manager, which starts no work until it is asked for a result. Without texts, it changes no plan."""
 
-    def __init__(self, texts: CalibrationTexts | None, destination: Path, plan: Planner, dry_run: bool) -> None:
+    def __init__(
+        self, texts: CalibrationTexts | None, destination: Path, plan: Planner, options: WriteOptions, dry_run: bool
+    ) -> None:
         """plan: gives the GGUF files of the model that is converted."""
         super().__init__()
         self._texts = texts
-        # A dry run has a workspace of its own, or it would clear that of an interrupted conversion.
-        self._destination = destination.with_name(f"dry-run-{destination.name}") if dry_run else destination
+        self._destination = destination
         self._plan = plan
+        self._overrides = options.overrides
+        self._dry_run = dry_run
 
     def sized(self, name: str, files: list[OutputFile], options: WriteOptions) -> list[OutputFile]:
         """If the options have a size, those files planned again with the best types that fit it."""
@@ -129,11 +133,18 @@ class Calibration(ExitStack):
 
     @cached_property
     def _workspace(self) -> Workspace:
-        workspace = self.enter_context(workspace_for(self._destination))
+        """Its first use starts the calibration: it locks the folder, and writes the Q8_0 copy."""
+        for mode in (torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False)):
+            self.enter_context(mode)  # whatever the caller's are
+        self.enter_context(devices.explaining_memory(self._device, "the calibration", "Set GEMMA3N_DEVICE=cpu"))
+        destination = self._destination
+        if self._dry_run:  # which must leave an interrupted conversion's work alone
+            destination = Path(self.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))) / destination.name
+        workspace = self.enter_context(workspace_for(destination))
         self.callback(self._drop_model)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the result's own plan has given them
-            (copy,) = self._plan(_COPY, options=AS_Q8_0)
+            (copy,) = self._plan(_COPY, options=WriteOptions.plain("q8_0", self._overrides))
         path = workspace.scratch / _COPY
         write_files(path, [copy], is_folder=False)
         assert self._texts is not None
@@ -154,10 +165,11 @@ class Calibration(ExitStack):
 
     @cached_property
     def _model(self) -> Backbone:
+        copy = self._copy
         try:
-            return build_model(self._copy, Placement(self._device, automatic=True).settled(self._copy))
+            return build_model(copy, Placement(self._device, automatic=True).settled(copy))
         except OutOfMemory:  # the GPU still does the rounding
-            return build_model(self._copy, Placement(torch.device("cpu")))
+            return build_model(copy, Placement(torch.device("cpu")))
 
     @cached_property
     def _rows(self) -> list[Row]:
@@ -213,7 +225,7 @@ class Calibration(ExitStack):
         (matrix,) = next(iter(by_type.values())).parts
         experts = getattr(self._model.get_submodule(path), "count", 1)
         device = self._device if self._device.type == "cuda" else torch.device("cpu")
-        with ExitStack() as stack, devices.explaining_memory(device, "the calibration", "Set GEMMA3N_DEVICE=cpu"):
+        with ExitStack() as stack:
             files = {kind: stack.enter_context(self._workspace.writing(_file_name(path, kind))) for kind in by_type}
             for kind, rows in rounded_rows(matrix, list(by_type), calls, token_weights, experts, device):
                 files[kind].write(rows.numpy().data)
@@ -231,7 +243,7 @@ class Calibration(ExitStack):
             share = 1 if isinstance(self._model.get_submodule(path), Embedding) else _CORRECTED_COST
             costs = {kind: cost + share * own[kind] for kind, cost in costs.items()}
         tensor.release()
-        return costs
+        return {kind: 0.0 if replace(tensor, type=kind).is_copied else cost for kind, cost in costs.items()}
 
     def _release(self) -> None:
         """Hands back the pages of the copy that were read, and the memory that was freed."""

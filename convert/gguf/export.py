@@ -34,7 +34,7 @@ from .config import EXTRA_SETTINGS, config_metadata, extra_settings, gguf_layout
 from .file import GGUFFile
 from .imatrix import ImportanceMatrix
 from .overrides import gguf_override
-from .provenance import provenance_keys
+from .provenance import gguf_provenance, provenance_keys
 from .read import SAMPLING_KEYS, SUPPRESSED
 from .tokenizer import read_tokenizer, tokenizer_metadata
 from .write import encoded, gguf_file, header
@@ -51,12 +51,13 @@ def plan_gguf(
     outputs = _typed(_arranged(config, tensors), config, options)
     if imatrix:
         outputs = _weighted(outputs, imatrix, set(checkpoint.unused))
-    _check_quantizing(outputs)
+    if options.size is None or options.types_for_size:  # and not for the plan that a size only starts from
+        _check_quantizing(outputs)
 
     metadata = _metadata(checkpoint, config, outputs, options.mix)
     if options.size:
         metadata["general.file_type"] = _file_type(outputs)
-    if options.is_calibrated and any(tensor.is_quantized_anew for tensor in outputs.values()):
+    if options.size or (options.is_calibrated and any(tensor.is_quantized_anew for tensor in outputs.values())):
         metadata["quantize.method"] = "GPTQ"
     if imatrix:
         metadata |= imatrix.metadata()
@@ -174,7 +175,10 @@ def _metadata(
     if "tokenizer.ggml.tokens" not in carried:
         metadata |= tokenizer_metadata(checkpoint.path, checkpoint.tokenizer, config)
     metadata |= {key: value for key, value in carried.items() if key != "general.architecture"}
-    metadata |= {key: value for key, value in provenance_keys(checkpoint.provenance).items() if key not in metadata}
+    # A GGUF's own keys stay as they are, unless more is known than they say.
+    own = gguf_provenance(_as_read({key: value for key, value in carried.items() if key.startswith("general.")}, ""))
+    if own != checkpoint.provenance:
+        metadata |= provenance_keys(checkpoint.provenance)
     if checkpoint.suppressed:
         metadata[SUPPRESSED] = checkpoint.suppressed
     metadata |= prefixed(config, pooling_keys(checkpoint))

@@ -41,7 +41,7 @@ def card_text(header: dict[str, Any], body: str) -> str:
 
 def provenance_files(provenance: Provenance, destination: Path) -> dict[str, bytes]:
     """By name. A card that is already at the destination keeps its text, and gets this model's licence and origin."""
-    files = notice_files(provenance, destination)
+    files = _notice_files(provenance, destination)
     own = card_header(provenance)
     if own:
         card = destination / CARD
@@ -51,7 +51,7 @@ def provenance_files(provenance: Provenance, destination: Path) -> dict[str, byt
     return files
 
 
-def notice_files(provenance: Provenance, destination: Path) -> dict[str, bytes]:
+def _notice_files(provenance: Provenance, destination: Path) -> dict[str, bytes]:
     """By name. Other terms that are at the destination may be the user's own, so they are not replaced."""
     files = {}
     for name, text in provenance.notices.items():

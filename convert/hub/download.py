@@ -107,8 +107,9 @@ def download(listing: Listing, files: list[str]) -> Path:
 def _fetch_model(listing: Listing) -> Path:
     name = listing.name
     files = listing.sizes
+    terms = [file for file in files if file == CARD or NOTICE_NAME.fullmatch(file)]
     if not is_folder_model(name, files):
-        return download(listing, choose_gguf(name, files))
+        return download(listing, [*choose_gguf(name, files), *terms])
     config_path = download(listing, [CONFIG])
     config = Fields.from_json(config_path)
     hf_architecture(config)  # refuses an unsupported model before its weights are fetched
@@ -122,7 +123,6 @@ def _fetch_model(listing: Listing) -> Path:
     module_settings = module_files(download(listing, [MODULES])) if MODULES in files else []
     settings = [file for file in (*_SETTINGS, *module_settings) if file in files]
     tokenizer = [file for file in TOKENIZER_FILES if file in files][:1]
-    terms = [file for file in files if file == CARD or NOTICE_NAME.fullmatch(file)]
     download(listing, [*settings, *terms, *tokenizer, *weights])
     return config_path.parent
 

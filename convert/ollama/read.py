@@ -43,7 +43,9 @@ def read_ollama(manifest: Manifest) -> Checkpoint:
 
 def _with_licences(provenance: Provenance, manifest: Manifest) -> Provenance:
     texts = [blob.read_text("utf-8", "replace") for blob in manifest.layers.get("license", []) if blob.is_file()]
-    return replace(provenance, notices=provenance.notices | {"LICENSE": "\n\n".join(texts)}) if texts else provenance
+    own = provenance.notices.get("LICENSE", "")
+    joined = "\n\n".join(dict.fromkeys(text.strip() for text in (own, *texts) if text))
+    return replace(provenance, notices=provenance.notices | {"LICENSE": joined + "\n"}) if texts else provenance
 
 
 def _check_layers(manifest: Manifest) -> None:

@@ -11,9 +11,11 @@ import numpy as np
 from ...errors import BadCheckpoint, InvalidArgument
 from ..checkpoint import DENSE_TYPES, Stored
 from ..gguf.file import GGUFFile
+from ..gguf.provenance import provenance_keys
 from ..gguf.read import SHARD_NAME, TOWER_PREFIXES
 from ..gguf.write import gguf_file
 from ..output import OutputFile, OutputTensor
+from ..provenance import Provenance
 from .checkpoint import FORMATS, TowerCheckpoint, as_rows, checked_tower
 from .format import Shapes, TowerFormat
 
@@ -55,7 +57,7 @@ def read_projector(path: Path, kind: str) -> TowerCheckpoint | None:
     return checked_tower(path, tower_format, settings, tensors, (path,))
 
 
-def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None) -> OutputFile:
+def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None, provenance: Provenance) -> OutputFile:
     """The towers are not quantized: a mix that is not a dense type leaves their values as they are."""
     metadata: dict[str, Any] = {"general.architecture": "clip", "general.type": "mmproj"}
     tensors = {}
@@ -66,7 +68,7 @@ def plan_projector(name: str, towers: Sequence[TowerCheckpoint], mix: str | None
             theirs = tower.format.gguf_names.theirs(ours)
             kind = tower.format.required_type(stored, mix) or _type(theirs, stored, mix)
             tensors[theirs] = OutputTensor(stored.shape or (1,), kind, [as_rows(ours, stored)])
-    return gguf_file(name, metadata | {"general.quantization_version": 2}, tensors)
+    return gguf_file(name, metadata | {"general.quantization_version": 2} | provenance_keys(provenance), tensors)
 
 
 def _type(name: str, stored: Stored, mix: str | None) -> str:

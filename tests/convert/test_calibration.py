@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from itertools import pairwise, product
 
 import families
@@ -165,6 +166,26 @@ def test_conversations_a_slice_an_adapter_and_shards(dense_demo, tmp_path):
     options |= {"calibrate": tmp_path / "chats.jsonl", "split_max_size": "400K"}
     result = convert_model(dense_demo, tmp_path / "m.gguf", type="q4_0", **options)
     assert len(result.files) > 1 and cost(result.path, exact) < 0.8 * cost(plain, exact)
+
+
+def test_the_callers_modes_change_nothing(folders, text, tmp_path):
+    options = {"type": "q4_0", "calibrate": text, "calibration_tokens": 512}
+    expected = convert_model(folders["llama"], tmp_path / "a.gguf", **options).path
+    with torch.inference_mode(), torch.autocast("cpu"):
+        found = convert_model(folders["llama"], tmp_path / "b.gguf", **options).path
+    assert found.read_bytes() == expected.read_bytes()
+
+
+def test_a_size_keeps_its_bound_and_never_enlarges_a_quantized_source(folders, text, tmp_path):
+    options = {"calibrate": text, "calibration_tokens": 512, "dry_run": True}
+    source = convert_model(folders["llama"], tmp_path / "q8.gguf", type="q8_0").path
+    with pytest.raises(gemma3n.InvalidArgument) as refusal:
+        convert_model(source, tmp_path / "m.gguf", size=1000, **options)
+    least = int(re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    assert convert_model(source, tmp_path / "new/m.gguf", size=least, **options).size == least
+    source = convert_model(folders["llama"], tmp_path / "q4.gguf", type="q4_0").path
+    plan = convert_model(source, tmp_path / "m.gguf", size="1G", **options)
+    assert all(each.type == each.source_type for each in plan.tensors.values()) and not (tmp_path / "new").exists()
 
 
 def test_an_interrupted_calibration_resumes_to_the_same_file(folders, text, tmp_path, monkeypatch, caplog):

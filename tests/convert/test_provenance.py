@@ -77,3 +77,12 @@ def test_a_key_cannot_name_a_path(source, tmp_path):
     keys = {"general.license.text.../escaped": "x", "general.license.text.config.json": "x"}
     folder = convert_model(convert_model(source, tmp_path / "m.gguf", override_kv=keys).path, tmp_path / "m").path
     assert not (tmp_path / "escaped").exists() and gemma3n.load(folder)
+
+
+def test_a_gguf_on_the_hub_gets_the_terms_of_its_repository(folders, tmp_path, monkeypatch):
+    bare = convert_model(folders["llama"], tmp_path / "bare.gguf").path
+    with serving(tmp_path / "cache", monkeypatch) as hub:
+        hub.commit({"m.gguf": bare.read_bytes(), "README.md": CARD.encode(), "MODEL_LICENSE-2.0.txt": b"Terms"})
+        file = convert_model("owner/repo", tmp_path / "m.gguf").path
+    folder = convert_model(file, tmp_path / "m").path
+    assert header(folder)["license"] == "other" and (folder / "MODEL_LICENSE-2.0.txt").read_text() == "Terms"

@@ -8,6 +8,7 @@ import families
 import pytest
 import torch
 from conversions import gguf_types, ignore_caveats, prose
+from hub_server import serving
 from huggingface_hub import ModelCard
 
 import gemma3n
@@ -146,3 +147,28 @@ def test_the_standard_error_allows_for_neighbours_being_alike():
     trials = torch.randn(300, 512, dtype=torch.float64).repeat_interleave(8, 1)
     estimated = sum(map(standard_error, trials)) / len(trials)
     assert estimated == pytest.approx(trials.mean(1).std().item(), rel=0.1)
+
+
+def test_publishing_again_leaves_nothing_stale_and_follows_the_overrides(source, tmp_path):
+    options = {"publish": "f32", "evaluate": [{"text": prose()[:200]}], "force": True}
+    folder = convert_model(source, tmp_path / "release", split_max_size="200K", **options).path
+    assert len(list(folder.glob("*.gguf"))) > 1 and "ollama create" not in (folder / "README.md").read_text("utf-8")
+    (source / "LICENSE").write_text("New terms")
+    keys = {"general.license": "mit", "llama.rope.freq_base": 3.0, "general.sampling.temp": 0.25}
+    result = convert_model(source, folder, override_kv=keys, **options)
+    assert sorted(folder.iterdir()) == sorted(result.files) and (folder / "LICENSE").read_text() == "New terms"
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.license == "mit" and "| 0.0000 ± 0.0000 |" in card.text and "GPTQ" not in card.text
+    assert "PARAMETER temperature 0.25" in (folder / "Modelfile").read_text()
+
+
+def test_only_an_unchanged_model_from_the_hub_counts_as_its_quantization(source, tmp_path, monkeypatch):
+    (source / "README.md").write_text("---\nsource_url: https://huggingface.co/first/model\n---\n")
+    options = {"publish": "q8_0", "evaluate": [{"text": prose()[:200]}]}
+    with serving(tmp_path / "cache", monkeypatch) as hub:
+        hub.commit({path.name: path.read_bytes() for path in source.iterdir()})
+        plain = convert_model("owner/repo", tmp_path / "plain", **options).path
+        sliced = convert_model("owner/repo", tmp_path / "sliced", prune_layers=[1], **options).path
+    plain, sliced = (ModelCard.load(folder / "README.md") for folder in (plain, sliced))
+    assert (plain.data.base_model, plain.data.get("base_model_relation")) == (["owner/repo"], "quantized")
+    assert "first/model" in plain.text and "Sliced" in sliced.text and not sliced.data.get("base_model_relation")

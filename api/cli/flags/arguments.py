@@ -207,7 +207,7 @@ def _add_conversion(command: argparse.ArgumentParser) -> None:
         help="a text or conversations, with which rounding errors are corrected (GPTQ); may be repeated",
     )
     command.add_argument(
-        "--calibration-tokens", type=positive, metavar="N", help="the most tokens to take from those (default: 8192)"
+        "--calibration-tokens", type=positive, metavar="N", help="about how many tokens to take (default: 8192)"
     )
     command.add_argument("--size", help="with --calibrate, choose each tensor's type to fit this size, such as 2.2G")
     command.add_argument(

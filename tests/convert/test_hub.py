@@ -68,7 +68,7 @@ def test_the_hub_gives_only_the_text_model(hub, folders, tmp_path, caplog):
     hub.commit(files_of(folder) | dict.fromkeys(["README.md", "modeling.py", "pytorch_model.bin"], b"x"))
     assert_right("owner/repo")
     not_json = [name for name in hub.fetched if not name.endswith(".json")]
-    assert not_json == ["tokenizer.model", "model-00002-of-00002.safetensors"]
+    assert not_json == ["README.md", "tokenizer.model", "model-00002-of-00002.safetensors"]  # the card has the licence
     assert "Downloading owner/repo (2 MB)" in caplog.text
     go_offline()
     assert_right("owner/repo")

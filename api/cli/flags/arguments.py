@@ -24,6 +24,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     first = args.prompt if args.command == "generate" else None
     if first and args.model is DEFAULT_MODEL and _names_model(first, is_followed=bool(extra)):
         root.exit(2, f"gemma3n generate: error: -m is missing before {first} (a model goes after -m)\n")
+    if args.command == "compare" and not args.files and args.b[-1].endswith((".txt", ".md")):
+        extra.append(args.b[-1])  # taken as a model, it would leave the command waiting for a text on stdin
     if extra:  # argparse would show only the root's usage, which has none of the command's flags
         forms = {"model": "a model goes after -m", "files": "a file goes after -f", "prompt": "a prompt goes in quotes"}
         hints = [hint for name, hint in forms.items() if name in args and not extra[0].startswith("-")]
@@ -379,7 +381,7 @@ def _add_generation(command: argparse.ArgumentParser) -> None:
     _add_sampling(command)
     group = command.add_argument_group("context and drafts")
     _add_declared(group, per_request=False)
-    group.add_argument("--draft", metavar="ngram|MODEL", help=_help("draft"))
+    group.add_argument("--draft", metavar="auto|none|ngram|MODEL", default="auto", help=_help("draft"))
 
 
 def _add_declared(group: argparse._ArgumentGroup, per_request: bool) -> None:

@@ -74,7 +74,7 @@ class ScoreOptions(CacheOptions, total=False):
 class CallOptions(GenerationOptions, ChatOptions, ScoreOptions, total=False):
     """The options of `generate`, `chat`, `stream` and a session. docs/reference/python.md explains them."""
 
-    draft: "Literal['ngram'] | LM | None"
+    draft: "Literal['auto', 'ngram', False] | LM | None"
 
 
 class LM:

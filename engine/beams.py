@@ -115,7 +115,7 @@ class BeamSearch:
         generated = reply.result.tokens
         source_length = self.context.config.segments.source_length(np.array(self.prompt.ids))
         history = self.prompt.ids[source_length:] + generated if sampler.needs_history else []
-        (rule,) = sampler.rules(history, generated, [], reply.thought)
+        rule = sampler.rule(history, generated, reply.thought)
         rule = sampler.processed(rule, logprobs, self.vocabulary)
         given = logprobs if rule.scores is None else rule.scores
         scores = penalised(given[: self.vocabulary].numpy(), self.options, rule.history, rule.biases)

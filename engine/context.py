@@ -48,6 +48,7 @@ class Context:
         self.cache = EngineCache(cache_layout(model), capacity, cache_dtype, self.device)
         self._runner = Runner(model, self.cache)
         self.watch = self._runner.watch
+        self.step_costs = self._runner.costs
         self.provenance = Provenance(self.cache, self.watch)
         self.cache_policy = cache_policy
         # By sequence. The next call that generates there closes the stream, which completes the sequence.

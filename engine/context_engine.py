@@ -210,7 +210,6 @@ class ContextEngine(Engine):
             seqs = np.full(len(rest), sequence.id)
             self.context.decode_validated(Inputs(rest, seqs, None, None, wanted=nothing, observed=observed))
             upkeep.compress(sequence, next_stop=len(sequence.tokens))
-        sequence.max_drafts = 0  # every row is confirmed now
 
     @contextmanager
     def _undoing_failure(self, requests: Sequence[GenerationRequest]) -> Iterator[None]:

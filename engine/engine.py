@@ -19,6 +19,8 @@ from ..text.embedding import POOLINGS
 from ..text.prompt import Prompt
 from .beams import BeamSearch, Writer
 from .context import Context
+from .drafting.auto import AutoDrafter
+from .drafting.drafter import Drafter
 from .executor import Executor
 from .exiting import closed_at_exit
 from .forking import EngineLock
@@ -232,11 +234,27 @@ class Engine:
                 sampler = Sampler(options, sample, self.tokenizer.stop_ids, own_constraint)
                 seq = next(self.scheduler.ids)
                 request = GenerationRequest(
-                    seq, prompt, segments, options, self.tokenizer, sampler, streamed, scored_from
+                    seq,
+                    prompt,
+                    segments,
+                    options,
+                    self.tokenizer,
+                    sampler,
+                    self._drafter(options),
+                    streamed,
+                    scored_from,
                 )
                 request.sequence.self_extend = self._self_extend(options)
                 requests.append(request)
         return requests
+
+    def _drafter(self, options: Options) -> Drafter | None:
+        if options.logits_processor:  # it is the user's code, and may change the model between two tokens
+            return None
+        if options.draft != "auto":
+            return options.draft
+        can_draft = self.device.type == "cpu" and self.cache.is_plain and not self.executor.looks_ahead
+        return AutoDrafter(self.context.step_costs) if can_draft else None
 
     def embedding_requests(self, prompts: list[Prompt], pooling: str) -> list[EmbeddingRequest]:
         """Checked, and not yet submitted."""
@@ -266,7 +284,7 @@ class Engine:
                     f"with context_shift the cache policy makes room, so its budget must be below {self.limit}"
                 )
         self._self_extend(options)
-        if options.draft and not self.cache.can_rewind:
+        if options.draft not in (None, "auto") and not self.cache.can_rewind:
             raise InvalidArgument("draft cannot go with a recurrent state, which could not take back a wrong guess")
         for name, ids in (("logit_bias", options.logit_bias), ("stop_tokens", options.stop_tokens)):
             highest = max(ids, default=0)

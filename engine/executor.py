@@ -1,6 +1,8 @@
 """Runs a planned step: builds a batch for each lane, decodes it, and samples from the logits."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from .context import Context
 from .requests import EngineRequest, Needs, StepOutput
 from .requests.base import is_embedded
 from .sampling.choices import PendingChoices
+from .sampling.rules import Choice, TokenRule
 
 Outputs = dict[EngineRequest, StepOutput]
 
@@ -25,6 +28,12 @@ class _Entry:
     tokens: list[int]  # to decode, drafts included
     needs: Needs
     observed: np.ndarray  # bool, for each of those tokens: whether a cache policy needs its queries
+
+    @property
+    def rows(self) -> range:
+        """Of those tokens, the ones whose outputs are needed."""
+        rows = self.needs.rows
+        return range(rows.start, rows.stop + len(self.needs.drafts))
 
 
 @dataclass(frozen=True)
@@ -92,24 +101,36 @@ class Executor:
         return context.decode_validated(inputs), None
 
     def _sample(self, batch: list[_Entry], logits: Tensor | None, states: Tensor | None, looks_ahead: bool) -> Outputs:
+        """The rows after drafts are left for `take` to sample, because their rules depend on the tokens before them."""
+        first_rows = list(accumulate((len(entry.rows) for entry in batch), initial=0))
         choices = []
         if logits is not None:
-            asked = [(entry.request, rule) for entry in batch for rule in entry.needs.rules]
-            vocabulary = self._vocabulary
-            rules = [request.processed(rule, logits[row], vocabulary) for row, (request, rule) in enumerate(asked)]
-            pending = PendingChoices(logits, rules, vocabulary)
+            asked = [
+                (first + index, entry.request, rule)
+                for entry, first in zip(batch, first_rows, strict=False)
+                for index, rule in enumerate(entry.needs.rules)
+            ]
+            rules = [request.processed(rule, logits[row], self._vocabulary) for row, request, rule in asked]
+            own_logits = logits if len(asked) == len(logits) else logits[[row for row, _, _ in asked]]
+            pending = PendingChoices(own_logits, rules, self._vocabulary)
             if looks_ahead:
                 self._start_next_step(batch, pending)
             choices = pending.choices
 
         outputs = {}
-        first_row = 0
-        for entry in batch:
-            rows = slice(first_row, first_row + len(entry.needs.rows))
-            own_states = None if states is None else states[rows]
-            outputs[entry.request] = StepOutput(choices[rows], own_states, entry.needs.drafts)
-            first_row = rows.stop
+        remaining = iter(choices)
+        for entry, (first, stop) in zip(batch, pairwise(first_rows), strict=True):
+            needs = entry.needs
+            own_choices = list(islice(remaining, len(needs.rules)))
+            own_states = None if states is None else states[first:stop]
+            choose_after = partial(self._choose, logits, first + len(needs.rows))
+            outputs[entry.request] = StepOutput(own_choices, own_states, needs.drafts, choose_after)
         return outputs
+
+    def _choose(self, logits: Tensor | None, first_row: int, index: int, rule: TokenRule) -> Choice:
+        assert logits is not None
+        (choice,) = PendingChoices(logits[first_row + index, None], [rule], self._vocabulary).choices
+        return choice
 
     def _start_next_step(self, batch: list[_Entry], pending: PendingChoices) -> None:
         requests = [entry.request for entry in batch]
@@ -135,7 +156,7 @@ def _inputs(batch: list[_Entry]) -> Inputs:
         seqs=np.repeat([entry.request.sequence.id for entry in batch], [len(entry.tokens) for entry in batch]),
         embeddings=None,
         positions=None,
-        wanted=np.array([row in entry.needs.rows for entry in batch for row in range(len(entry.tokens))]),
+        wanted=np.array([row in entry.rows for entry in batch for row in range(len(entry.tokens))]),
         observed=np.concatenate([entry.observed for entry in batch]),
     )
     given = [entry.request.embedding(token) for entry in batch for token in entry.tokens if is_embedded(token)]

@@ -7,7 +7,7 @@ fields against them. This file imports no torch, so that `--help` need not wait 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import InvalidArgument
 from ..errors.checks import check_float, check_int
@@ -92,10 +92,10 @@ class Options:
     self_extend_window: int | None = _option(
         None, "latest tokens that Self-Extend leaves ungrouped", int, 1, has_flag=False, per_request=False
     )
-    draft: "Drafter | None" = _option(
+    draft: "Drafter | Literal['auto'] | None" = _option(
         None, "speculative decoding; the output does not change", has_flag=False, per_request=False
     )
-    draft_tokens: int = _option(4, "guesses per step, 1 to 8", int, 1, 8, per_request=False)
+    draft_tokens: int | None = _option(None, "the most guesses in a step, 1 to 8", int, 1, 8, per_request=False)
     logits_processor: "tuple[LogitsProcessor, ...]" = _option(
         (), "functions that change the logits", has_flag=False, per_request=False
     )

@@ -1,6 +1,8 @@
 """Runs the model for one planned step: by replaying a recording where that changes nothing, and otherwise eagerly."""
 
 import os
+import time
+from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,6 +17,7 @@ from ..kernels.staging import upload
 from ..model import Backbone
 from ..model.watch import ModelWatch
 from .batch import Inputs
+from .step_costs import StepCosts
 from .step_inputs import StepInputs
 
 
@@ -26,6 +29,8 @@ class Runner:
         # A recorded step can copy nothing from the host.
         model.frequencies.update({kind: each.to(self._device) for kind, each in model.frequencies.items()})
         self.watch = ModelWatch(model)
+        self._costs = StepCosts()
+        self._costs_conditions: Hashable = None
 
         self._logit_steps = self._new_step_cache(hidden=False)
         self._hidden_steps = self._new_step_cache(hidden=True)
@@ -40,9 +45,19 @@ class Runner:
         if self._hidden_steps is None:
             self._hidden_steps = self._new_step_cache(hidden=True)
 
+    def costs(self) -> StepCosts:
+        """Of the model as it is now. They stay unknown wherever a token's logits could depend on its batch."""
+        conditions = (self.watch.epoch, devices.kernel_set(self._device), self._can_skip_python())
+        if conditions != self._costs_conditions:
+            self._costs.forget()
+            self._costs_conditions = conditions
+        return self._costs
+
     def run(self, batch: Inputs, positions: np.ndarray, keep: np.ndarray, hidden: bool, plan: CachePlan) -> Tensor:
         """Logits [kept tokens, vocab], or the hidden states that they would be made from. The watch must be fresh."""
         step = StepInputs(torch.from_numpy(batch.tokens), torch.from_numpy(positions), torch.from_numpy(keep), plan)
+        replays = self._invariant_replays()
+        started = time.perf_counter()
         had_gradients = torch.is_grad_enabled()
         try:
             with torch.no_grad():
@@ -50,10 +65,19 @@ class Runner:
         finally:  # a Ctrl-C inside `no_grad`'s own exit would leave a notebook without gradients
             torch.set_grad_enabled(had_gradients)
         self.watch.require_intact_files()  # a mapped file may have been overwritten during the step
+        if len(keep) == len(positions) and not hidden:
+            was_replayed = self._invariant_replays() > replays
+            self.costs().note(len(positions), time.perf_counter() - started, was_replayed)
         return result
 
+    def _invariant_replays(self) -> int:
+        return self._logit_steps.invariant_replays if self._logit_steps else 0
+
+    def _can_skip_python(self) -> bool:
+        return self.watch.is_replayable and not torch.is_autocast_enabled(self._device.type)
+
     def _run(self, step: StepInputs, embeddings: Tensor | None, hidden: bool) -> Tensor:
-        can_skip_python = self.watch.is_replayable and not torch.is_autocast_enabled(self._device.type)
+        can_skip_python = self._can_skip_python()
         if can_skip_python and self._device.type != "cpu":
             step = step._replace(table_rows=self._model.host_rows(step.tokens))
         if can_skip_python and embeddings is None:

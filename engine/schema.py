@@ -116,6 +116,11 @@ class Constraint:
                 self._guard.restrict(allowed)
         return allowed
 
+    def forced(self, tokens: list[int]) -> list[int]:
+        """The tokens that must follow the output so far."""
+        with self._following(tokens):
+            return self._matcher.compute_ff_tokens()
+
     def is_complete(self, tokens: list[int]) -> bool:
         with self._following(tokens):
             return self._matcher.is_stopped() and not self._matcher.is_error()

@@ -84,6 +84,8 @@ class Session:
         written = ""
         result = Generation()
         printer = Printer()
+        if options.get("draft") is None:  # no code of the user's runs between the pieces of this stream
+            options["draft"] = "auto"
         stream: Any = self._runtime.stream(self._prompt(text, dropped), options)
         try:
             # A notebook keeps a traceback, which would keep an unclosed stream's place in the engine.

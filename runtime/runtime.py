@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -195,6 +195,8 @@ class Runtime:
     def stream(self, prompt: Any, given: Mapping[str, Any]) -> Iterator[Piece]:
         """prompt: messages, or anything that `reader.plain` takes."""
         engine = self.engine_for(given)
+        if given.get("draft") is None:  # drafts would run ahead of a reader who edits the model between pieces
+            given = {**given, "draft": False}
         if not is_chat(prompt):
             return engine.stream(self._plain_prompt(engine, 0, prompt, given.get("special")), self.options(given))
         (read,), options = self.prepare_chats(engine, [prompt], given)
@@ -221,11 +223,11 @@ class Runtime:
                 read.append(self._plain_prompt(engine, index, prompt, special))
         return engine.score(read, following, options)
 
-    def _drafter(self, draft: object) -> Drafter | None:
+    def _drafter(self, draft: object) -> Drafter | Literal["auto"] | None:
         other = getattr(draft, "runtime", None)  # that of an LM
         if isinstance(other, Runtime):
             draft = other.model if other.model.config.is_drafter else other.engine("draft")
-        return choose_drafter(None if draft is False else draft, self.engine())
+        return choose_drafter("auto" if draft is None else draft, self.engine())
 
     # For saving
 

@@ -35,7 +35,8 @@ def plan_chunks(
             continue
         if first_scored is not None:
             rows_left = max(0, rows_left - max(0, stop - first_scored))
-        may_draft = backlog == 1 and not observers.has_hooks
+        is_crowded = request.sequence.drafts_only_alone and len(requests) > 1
+        may_draft = backlog == 1 and not observers.has_hooks and not is_crowded
         drafts = _room_for_drafts(request, due) if may_draft else 0
         work.append(Work(request, start, stop, drafts, first_observed(request, limit)))
     return work

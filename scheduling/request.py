@@ -56,6 +56,8 @@ class Sequence:
     prompt_length: int
     continuation_start: int  # the first token that is scored or generated
     max_drafts: int = 0  # guessed tokens in one step
+    drafts_only_alone: bool = False  # whether it guesses only in steps that serve no other request
+    ends_in_guess: bool = False  # whether the cache may hold a rejected guess in the newest token's place
     base: Base | None = None
 
     # The ways to go on in a full context. Without any, the request ends there.
@@ -133,8 +135,8 @@ class Request(ABC, Generic[Output]):
         """
         sequence = self.sequence
         confirmed = len(sequence.tokens)
-        if sequence.max_drafts:
-            confirmed -= 1  # the cache may hold a rejected guess in the newest token's place
+        if sequence.ends_in_guess:
+            confirmed -= 1
         if self.first_awaited is not None:
             confirmed = min(confirmed, self.first_awaited)
         return min(sequence.decoded(cache), confirmed)

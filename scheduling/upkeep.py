@@ -41,6 +41,7 @@ class Upkeep:
             if sequence.base is None and not sequence.is_rewritten:  # so more can go, and be computed again
                 length = self._cache.resumable_length(sequence.id, request.segment_around(length).start)
             self._cache.seq_rm(sequence.id, max(0, length + sequence.offset))
+        sequence.ends_in_guess = False
         return length
 
     def compress(self, sequence: Sequence, next_stop: int) -> None:

@@ -132,11 +132,16 @@ def sampling_options(args: Namespace, **more: Any) -> dict[str, Any]:
 def load_with_options(args: Namespace, **more: Any) -> tuple[LM, dict[str, Any]]:
     if args.keep is not None and not args.context_shift:
         raise InvalidArgument("--keep needs --context-shift")
-    if args.draft_tokens is not None and not args.draft:
-        raise InvalidArgument("--draft-tokens needs --draft")
+    if args.draft_tokens is not None and args.draft == "none":
+        raise InvalidArgument("--draft-tokens cannot go with --draft none")
     options = sampling_options(args, **more)
     lm = load_model(args)
-    options["draft"] = args.draft if args.draft in (None, "ngram") else load(args.draft, args.device, args.dtype)
+    if args.draft == "none":
+        options["draft"] = False
+    elif args.draft in ("auto", "ngram"):
+        options["draft"] = args.draft
+    else:
+        options["draft"] = load(args.draft, args.device, args.dtype)
     return lm, options
 
 

@@ -13,6 +13,7 @@ from ..sampling.noise import Draws
 @dataclass(frozen=True)
 class DraftInput:
     ids: list[int]  # the sequence so far. The last is not yet in the cache
+    forced: list[int]  # the next tokens, as far as a grammar leaves no choice
     cache: EngineCache  # the main model's, only to be read
     seq: int
     hidden_state: Tensor | None  # [hidden]: the main model's, from which the last id was chosen, if that is known

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +23,9 @@ class Needs:
     rows: range  # the tokens whose outputs it needs, counted from its first in the step
     rules: list[TokenRule] = field(default_factory=list)  # if it needs logits: one for each of those rows
     hidden_states: bool = False
-    drafts: list[int] = field(default_factory=list)  # guessed tokens, to decode after its own
+    drafts: list[int] = field(
+        default_factory=list
+    )  # guessed tokens, to decode after its own. It needs their outputs too
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,9 @@ class StepOutput:
     """What it gets."""
 
     choices: list[Choice]  # one for each rule
-    hidden_states: Tensor | None  # [rows, hidden]
+    hidden_states: Tensor | None  # [rows + drafts, hidden]
     drafts: list[int]
+    choose_after: Callable[[int, TokenRule], Choice]  # samples the token after the draft with that index
 
 
 def is_embedded(token: int) -> bool:

@@ -13,7 +13,8 @@ from ...model.segments import Segments
 from ...scheduling import Sequence, Work
 from ...text import Tokenizer
 from ...text.prompt import Prompt
-from ..drafting.drafter import DraftInput
+from ..drafting.auto import MOST_AUTO_DRAFTS
+from ..drafting.drafter import Drafter, DraftInput
 from ..options import Options
 from ..sampling.rules import Choice, TokenRule
 from ..sampling.sampler import Sampler
@@ -21,6 +22,7 @@ from .base import EngineRequest, Needs, StepOutput
 from .reply import Reply
 
 _MAX_UNREAD_PIECES = 16
+_USUAL_DRAFTS = 4
 _LONGEST_HISTORY = 32_768  # tokens under a cache policy, whose text may have no end and should not slow down
 
 
@@ -47,13 +49,14 @@ class GenerationRequest(EngineRequest):
         options: Options,
         tokenizer: Tokenizer,
         sampler: Sampler,
+        drafter: Drafter | None,
         streamed: bool = False,
         scored_from: int | None = None,
     ) -> None:
         """scored_from: the first of the prompt's tokens, from 1 on, whose log-probability is wanted."""
-        # A grammar and a logits processor have state, which could not take back a wrong guess.
-        is_stateful = options.is_constrained or options.logits_processor
-        self._drafter = None if is_stateful else options.draft
+        self._drafter = drafter
+        is_automatic = options.draft == "auto"
+        usual_drafts = MOST_AUTO_DRAFTS if is_automatic else _USUAL_DRAFTS
         sequence = Sequence(
             seq,
             prompt.identities(),
@@ -62,7 +65,8 @@ class GenerationRequest(EngineRequest):
             kept_by_shift=options.keep if options.context_shift and not options.cache_policy else None,
             policy=options.cache_policy,
             policy_start=len(prompt),
-            max_drafts=options.draft_tokens if self._drafter else 0,
+            max_drafts=(options.draft_tokens or usual_drafts) if drafter else 0,
+            drafts_only_alone=is_automatic,  # a batch already shares each pass over the weights
             checkpoints={len(prompt)},
         )
         super().__init__(sequence, prompt, segments)
@@ -130,14 +134,15 @@ class GenerationRequest(EngineRequest):
 
         drafts = []
         if work.stop == len(tokens):
-            history = self._history() if self.sampler.needs_history else []
             try:
+                rules.append(self._next_rule())
                 drafts = self._guess(work.max_drafts, cache)
-                rules += self.sampler.rules(history, self.result.tokens, drafts, self._reply.thought)
             except Error as error:  # from its drafter or its grammar. It ends this request alone
                 self.error = error
 
-        count = work.stop - work.start + len(drafts)
+        if drafts:
+            self.sequence.ends_in_guess = True
+        count = work.stop - work.start
         wants_states = self._drafter is not None and self._drafter.needs_hidden_state
         return Needs(range(count - len(rules), count), rules, wants_states, drafts)
 
@@ -155,6 +160,10 @@ class GenerationRequest(EngineRequest):
         """The places in the prompt whose tokens still await their score."""
         return range(self.sequence.continuation_start + len(self.prompt_scores), self.sequence.prompt_length)
 
+    def _next_rule(self) -> TokenRule:
+        history = self._history() if self.sampler.needs_history else []
+        return self.sampler.rule(history, self.result.tokens, self._reply.thought)
+
     def _history(self) -> list[int]:
         """The ids that a penalty or a logits processor is given."""
         tokens = self.sequence.tokens
@@ -170,7 +179,8 @@ class GenerationRequest(EngineRequest):
         if self._prediction and self._prediction.length == len(sequence.tokens):
             hidden_state = self._prediction.hidden_state
         draws = self.sampler.draws._replace(start=len(self.result.tokens))
-        given = DraftInput(self.ids(sequence.tokens), cache, sequence.id, hidden_state, self.options, draws)
+        forced = self.sampler.forced(self._reply.thought)
+        given = DraftInput(self.ids(sequence.tokens), forced, cache, sequence.id, hidden_state, self.options, draws)
         guesses = self._drafter.guess(given, count)
         return list(takewhile(self._segments.stands_alone, guesses))
 
@@ -179,24 +189,38 @@ class GenerationRequest(EngineRequest):
     def take(self, output: StepOutput) -> None:
         self.result.reused_tokens = self.reused_tokens
         self.result.drafted_tokens += len(output.drafts)
-        guesses = iter(output.drafts)
-        for row, choice in enumerate(output.choices):
+        if self.done:
+            return
+        if any(math.isnan(choice.logprob) for choice in output.choices):
+            self.error = broken_logits()
+            return
+        scored = len(self._unscored)
+        self.prompt_scores += output.choices[:scored]
+        if len(output.choices) > scored:
+            self._take_new_tokens(output)
+
+    def _take_new_tokens(self, output: StepOutput) -> None:
+        """A draft stands only where it is the very token that was sampled, so drafts cannot change the output."""
+        choice = output.choices[-1]
+        for index, guess in enumerate([*output.drafts, None]):
+            if not self._accept(choice):
+                return
+            if output.hidden_states is not None:
+                row = len(output.choices) - 1 + index
+                self._prediction = _Prediction(len(self.sequence.tokens), output.hidden_states[row])
+            if choice.token != guess:
+                return
+            self.result.accepted_tokens += 1
             if self.done:
+                return
+            try:
+                choice = output.choose_after(index, self._next_rule())
+            except Error as error:  # from its grammar. It ends this request alone
+                self.error = error
                 return
             if math.isnan(choice.logprob):
                 self.error = broken_logits()
                 return
-            if self._unscored:
-                self.prompt_scores.append(choice)
-                continue
-            if not self._accept(choice):
-                return
-            if output.hidden_states is not None:
-                self._prediction = _Prediction(len(self.sequence.tokens), output.hidden_states[row])
-            # A draft stands only where it is the very token that was sampled, so drafts cannot change the output.
-            if choice.token != next(guesses, None):
-                return
-            self.result.accepted_tokens += 1
 
     def _accept(self, choice: Choice) -> bool:
         """Appends the token, or ends the request in its place. Returns whether it was appended."""
@@ -217,6 +241,7 @@ class GenerationRequest(EngineRequest):
             return False
         if choice.token in self.sampler.stop_ids:
             self.stop_choice = choice
+            self.sequence.ends_in_guess = False  # these logits came from the newest token's own row
             reply.finish("stop", choice.token)
             return False
         self.sequence.tokens.append(choice.token)

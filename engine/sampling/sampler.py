@@ -27,21 +27,21 @@ class Sampler:
     def needs_history(self) -> bool:
         return self._options.repetition_penalty != 1 or bool(self._options.logits_processor)
 
-    def rules(self, history: list[int], generated: list[int], drafts: list[int], thought: Thought) -> list[TokenRule]:
-        """One for the next token, and one for the token after each draft.
+    def rule(self, history: list[int], generated: list[int], thought: Thought) -> TokenRule:
+        """For the next token.
 
         history: the ids of the prompt and the reply, if it `needs_history`. generated: those of the reply.
         """
-        allowed = self._allowed(thought)
-        rules = []
-        for count in range(len(drafts) + 1):
-            guessed = drafts[:count]
-            place = len(generated) + count
-            biases = self._biases(generated, guessed)
-            if place < self._options.min_tokens:
-                biases = {**biases, **dict.fromkeys(self.stop_ids, -2 * MAX_BIAS)}
-            rules.append(TokenRule(self._options, history + guessed, self.draws.key(place), allowed, biases=biases))
-        return rules
+        biases = self._biases(generated)
+        if len(generated) < self._options.min_tokens:
+            biases = {**biases, **dict.fromkeys(self.stop_ids, -2 * MAX_BIAS)}
+        return TokenRule(self._options, history, self.draws.key(len(generated)), self._allowed(thought), biases=biases)
+
+    def forced(self, thought: Thought) -> list[int]:
+        """The next tokens, as far as a grammar leaves no choice."""
+        if self._constraint is None or thought.is_open:
+            return []
+        return self._constraint.forced(thought.answer)
 
     def processed(self, rule: TokenRule, logits: Tensor, vocabulary: int) -> TokenRule:
         """The rule, with the scores that the user's logits processors make of the logits [vocab]."""
@@ -54,13 +54,13 @@ class Sampler:
         """Whether a grammar allows nothing more."""
         return self._constraint is not None and self._constraint.is_complete(thought.answer)
 
-    def _biases(self, generated: list[int], guessed: list[int]) -> Mapping[int, float]:
+    def _biases(self, generated: list[int]) -> Mapping[int, float]:
         """As OpenAI defines them, the two penalties count only the tokens of the reply."""
         options = self._options
         if not (options.frequency_penalty or options.presence_penalty):
             return options.logit_bias
         biases = dict(options.logit_bias)
-        for token, count in Counter(generated + guessed).items():
+        for token, count in Counter(generated).items():
             biases[token] = biases.get(token, 0) - count * options.frequency_penalty - options.presence_penalty
         return biases
 

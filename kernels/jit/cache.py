@@ -1,6 +1,6 @@
 """The cache of compiled steps: a recording for each shape of step, with the tensors that it reads its inputs from."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -49,9 +49,11 @@ class StepCache(Generic[_StepT]):
         self.lowering = lowering
         self._forward = forward
         self._device = device
-        # The least recently used comes first. None stands for a shape that has been seen, but not recorded.
-        self._steps: OrderedDict[StepShape, _CompiledStep | None] = OrderedDict()
+        self._steps: OrderedDict[StepShape, _CompiledStep] = OrderedDict()  # the least recently used comes first
+        self._seen: deque[StepShape] = deque(maxlen=lowering.max_recordings)  # those that lately ran eagerly
         self._conditions: Hashable = None
+        # Counts the steps that needed no more compiling, and whose tokens' results do not depend on their batch.
+        self.invariant_replays = 0
 
     def run(self, step: _StepT, conditions: Hashable) -> Tensor | None:
         """The result of `forward`, or None if the step must run eagerly.
@@ -60,40 +62,36 @@ class StepCache(Generic[_StepT]):
         """
         if conditions != self._conditions:
             self._steps.clear()
+            self._seen.clear()
             self._conditions = conditions
         shape = step.shape
         padded = self.lowering.padded_shape(shape)
-        is_new = padded not in self._steps
-        compiled = self._look_up(padded)
-
-        if compiled is not None:
-            result = self._replay(compiled, step)
-        elif is_new and not self.lowering.traces_dry:
-            result = None
-        else:
+        if padded in self._steps:
+            self._steps.move_to_end(padded)
+            result = self._replay(self._steps[padded], step)
+        elif padded in self._seen or self.lowering.traces_dry:
             result = self._record(padded, step)
+        else:
+            self._seen.append(padded)
+            result = None
         if result is None:
             return None
         return self.lowering.take_outputs(result, shape, step.keep)
 
-    def _look_up(self, shape: StepShape) -> _CompiledStep | None:
-        """Also marks the shape as the most recently used, and evicts the least recent if there are too many."""
-        compiled = self._steps.setdefault(shape)
-        self._steps.move_to_end(shape)
-        if len(self._steps) > self.lowering.max_recordings:
-            self._steps.popitem(last=False)
-        return compiled
-
     def _replay(self, compiled: _CompiledStep, step: _StepT) -> Tensor | None:
         if not compiled.recording.replayable:
             return None
+        if compiled.recording.is_batch_invariant:
+            self.invariant_replays += 1
         compiled.inputs.fill(step.tensors())
         return compiled.recording.replay()
 
     def _record(self, shape: StepShape, step: _StepT) -> Tensor | None:
+        if len(self._steps) >= self.lowering.max_recordings:
+            self._steps.popitem(last=False)
         inputs = Staging(step.tensors(), step.lengths(shape), self._device)
         inputs.fill(step.tensors())
-        for dropped in self.lowering.make_room(shape, self._steps.keys() - {shape}):
+        for dropped in self.lowering.make_room(shape, set(self._steps)):
             del self._steps[dropped]
 
         static_step = step.holding(inputs.tensors)

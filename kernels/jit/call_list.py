@@ -14,6 +14,11 @@ from ..nested import tensors_in
 from .intercept import Interceptor, call_and_check_purity, name_of
 
 _COMPUTE_NOTHING = {"__get__", "__len__", "numel", "view", "detach", "empty", "new_empty", "empty_like"}
+# These compute each value by itself. torch's sums and products take an order that depends on the shape.
+_BATCH_INVARIANT = {
+    "add", "sub", "mul", "div", "neg", "cos", "sin", "lt", "ne", "__and__", "where", "arange",
+    "stack", "cat", "__getitem__", "contiguous", "flatten", "reshape", "clone", "to", "float", "long", "int",
+}  # fmt: skip
 
 
 class CallList:
@@ -22,6 +27,7 @@ class CallList:
     def __init__(self, function: Callable[[], Tensor]) -> None:
         collector = _CallCollector()
         self.result = collector.run(function)
+        self.is_batch_invariant = collector.foreign_calls <= _BATCH_INVARIANT
         self._steps: list[Callable[[], object]] = []
         for is_python, group in groupby(collector.steps, callable):
             if is_python:
@@ -46,6 +52,7 @@ def launch_gpu_kernel(kernel: Callable[..., None], *args: object, **options: obj
 class _CallCollector(Interceptor):
     def __init__(self) -> None:
         self.steps: list[Any] = []  # the extension's prepared calls, and Python callables for the rest
+        self.foreign_calls: set[str] = set()  # the names of the rest
         self._memory = BufferPool()
 
     def intercept(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -64,6 +71,7 @@ class _CallCollector(Interceptor):
             kernel, *operands = args
             launch = partial(kernel, *operands, **kwargs)
             self.steps.append(launch)
+            self.foreign_calls.add(name_of(function))
             return launch()
         return self._collect_torch_call(function, args, kwargs)
 
@@ -71,12 +79,14 @@ class _CallCollector(Interceptor):
         result, is_pure = call_and_check_purity(function, args, kwargs)
         if not is_pure:
             self.steps.append(partial(function, *args, **kwargs))
+            self.foreign_calls.add(name_of(function))
             return result
         if args and result is args[0]:
             return result
         outputs = tensors_in(result)
         if not all(_is_empty_or_view(output, args) for output in outputs):
             self.steps.append(partial(_recompute, outputs, function, args, kwargs))
+            self.foreign_calls.add(name_of(function))
         return result
 
 

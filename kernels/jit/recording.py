@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from .call_list import CallList
 from .lowering import Executable, Lower
 from .passes import fuse
 from .trace import trace
@@ -30,6 +31,11 @@ class Recording:
         self.replayable = traced.is_replayable
         if not dry_run_inputs:
             self.result = traced.result
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether each token's result is the same to the last bit in any batch. False until it has been lowered."""
+        return isinstance(self._lowered, CallList) and self._lowered.is_batch_invariant
 
     def replay(self) -> Tensor:
         """The next replay may overwrite what it returns."""

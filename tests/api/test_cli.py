@@ -119,7 +119,7 @@ def test_samples_and_drafts(cli):
         (["generate", "Hi", "-m", "missing.gguf"], b"", "does not exist"),
         (["generate", "Hi", "--top-p", "2"], b"", "top_p must be"),
         (["generate", "Hi", "-m", "demo", "--keep", "0"], b"", "--keep needs --context-shift"),
-        (["chat", "-m", "demo", "--draft-tokens", "2"], b"", "--draft-tokens needs --draft"),
+        (["chat", "-m", "demo", "--draft=none", "--draft-tokens=2"], b"", "--draft-tokens cannot go with --draft none"),
         (["generate", "-f", "missing.txt"], b"", "cannot read missing.txt"),
         (["generate", "-m", "demo"], b"", "prompt is empty"),
         (["generate"], "ok\ncafé".encode("cp1252"), "not UTF-8 text (line 2)"),

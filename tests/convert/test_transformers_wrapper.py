@@ -217,7 +217,7 @@ def test_trl_grpo(lm, four_bits, tmp_path):
     trainer.train()
     trainer.save_model(tmp_path / "a")
     (loaded := gemma3n.load(four_bits)).load_lora(tmp_path / "a")
-    assert mean_reward(loaded) > 3 * before
+    assert before < 0.5 and mean_reward(loaded) > (before + 1) / 2  # halfway to the most that there is
 
 
 @pytest.mark.slow

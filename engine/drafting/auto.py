@@ -1,6 +1,6 @@
 """The default drafter: n-grams and a grammar's forced tokens, as many as are likely to save time."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate
 from operator import mul
@@ -29,8 +29,8 @@ class AutoDrafter:
 
     def __init__(self, costs: Callable[[], StepCosts]) -> None:
         self._costs = costs
-        self._tries: dict[int, float] = Counter()  # by evidence
-        self._hits: dict[int, float] = Counter()
+        self._tries: dict[int, float] = defaultdict(float)  # by evidence
+        self._hits: dict[int, float] = defaultdict(float)
         self._last_guesses: list[_Guess] = []
         self._last_length = 0  # of the text that they follow
 

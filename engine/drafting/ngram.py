@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .drafter import DraftInput
 
 LONGEST_MATCH = 8
-SHORTEST_MATCH = 2
+_SHORTEST_MATCH = 2
 _SEARCHED = 32_768  # of the latest tokens, so that an endless text does not slow down
 
 
@@ -27,7 +27,7 @@ def find_repeat(tokens: list[int], count: int) -> Repeat:
     tokens = tokens[-_SEARCHED:]
     text = "".join(map(chr, tokens))  # Python searches a string far faster than a list
     repeat = Repeat(0, [])
-    for matched in range(SHORTEST_MATCH, LONGEST_MATCH + 1):
+    for matched in range(_SHORTEST_MATCH, LONGEST_MATCH + 1):
         start = text.rfind(text[-matched:], 0, -1)
         if start < 0:
             break

@@ -23,9 +23,8 @@ class Needs:
     rows: range  # the tokens whose outputs it needs, counted from its first in the step
     rules: list[TokenRule] = field(default_factory=list)  # if it needs logits: one for each of those rows
     hidden_states: bool = False
-    drafts: list[int] = field(
-        default_factory=list
-    )  # guessed tokens, to decode after its own. It needs their outputs too
+    # Guessed tokens, to decode after its own. It needs their outputs too.
+    drafts: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

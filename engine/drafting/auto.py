@@ -11,6 +11,7 @@ from .drafter import DraftInput
 from .ngram import LONGEST_MATCH, find_repeat
 
 MOST_AUTO_DRAFTS = max(SIZES) - 1
+_SEARCHED = 8192  # of the latest tokens. Every step pays for the search, also when it finds nothing
 _FORCED = 0  # the evidence for a token that the grammar forces. Any other is the length of a match
 _FIRST_CHANCES = {_FORCED: 1.0, 2: 0.2, 3: 0.35, 4: 0.5, 5: 0.55, 6: 0.6, 7: 0.65, 8: 0.8}  # by evidence
 _FIRST_WEIGHT = 2  # those count as this many guesses
@@ -66,6 +67,6 @@ class AutoDrafter:
 def _guesses(given: DraftInput, count: int) -> list[_Guess]:
     """The forced tokens, and then what the text repeats."""
     forced = given.forced[:count]
-    matched, following = find_repeat(given.ids + forced, count - len(forced))
+    matched, following = find_repeat(given.ids[-_SEARCHED:] + forced, count - len(forced))
     repeated = [_Guess(token, min(matched + place, LONGEST_MATCH)) for place, token in enumerate(following)]
     return [_Guess(token, _FORCED) for token in forced] + repeated
